@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from ppl.inference.mcmc.kernels import Kernel
 from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
-from ppl.inference.mcmc.whitening import Metric, Whitening
+from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
 from ppl.runtime.one_kernel import for_one_kernel

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ppl.inference.mcmc.chains import Chain
-from ppl.inference.mcmc.whitening import Metric
 from ppl.inference.quasi_newton import DENSE_LIMIT, Ascent
+from ppl.inference.whitening import Metric
 
 _MOST_STEPS = 200
 _FEWEST_CLIMBS = 4

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl.inference.mcmc import estimation
+from ppl.inference import metric_estimation
 from ppl.inference.mcmc.chains import Chain, Rows
-from ppl.inference.mcmc.whitening import Metric
+from ppl.inference.whitening import Metric
 
 
 class Window:
@@ -37,7 +37,7 @@ class Window:
         has_moved = self.rows.stat("acceptance_rate").mean() > 0.5 and len(draws) >= 10
         if not (self.uses_gradients and is_common and has_moved):
             return np.inf
-        return estimation.fisher_divergence(metric, draws, _pool(self.gradients))
+        return metric_estimation.fisher_divergence(metric, draws, _pool(self.gradients))
 
     def autocorrelation_time(self) -> float:
         """That of the slowest coordinate, taking it for an AR(1) process."""
@@ -66,8 +66,8 @@ class Window:
         if moves < 3 or not float(np.abs(draws).max()) < 1e100:
             return old
         if self.uses_gradients:
-            return estimation.fisher_metric(_pool(draws), _pool(gradients), old)
-        return estimation.covariance_metric(_pool(draws), moves, old)
+            return metric_estimation.fisher_metric(_pool(draws), _pool(gradients), old)
+        return metric_estimation.covariance_metric(_pool(draws), moves, old)
 
     def negligible(self, climbing: np.ndarray) -> np.ndarray:
         """The chains that have come to rest in a mode of negligible mass, beside another's."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from ppl.inference.mcmc.hmc import hmc_transition
 from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
-from ppl.inference.mcmc.whitening import Metric, Whitening
 from ppl.inference.smc.mixture import Normals
+from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime import devices, hosts
 from ppl.runtime.batching import rows_at_once
 from ppl.runtime.compilation import jit

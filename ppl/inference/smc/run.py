@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import InferenceError
-from ppl.inference.mcmc.estimation import fisher_metric
-from ppl.inference.mcmc.whitening import Metric
+from ppl.inference.metric_estimation import fisher_metric
 from ppl.inference.smc.mixture import LARGEST_DIMENSION, fit_normals
 from ppl.inference.smc.moves import Mover, Particles
+from ppl.inference.whitening import Metric
 
 _KEPT_SHARE = 0.95  # small rises cost more stages, and give a far steadier evidence
 _MOST_STAGES = 2000

@@ -11,11 +11,11 @@ from jax import Array
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.inference.mcmc import estimation
+from ppl.inference import metric_estimation
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update
 from ppl.inference.mcmc.kernels import Kernel
 from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
-from ppl.inference.mcmc.whitening import Metric, Whitening
+from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Values
 from ppl.tracing.unconstrained import Space
@@ -74,13 +74,15 @@ class Tuned(Update):
         if not self.kernel.uses_gradients:
             moves = int(np.diff(lessons[:, 0], axis=0).any(1).sum())
             return (
-                estimation.covariance_metric(lessons[:, 0], moves, metric) if moves > 2 else metric
+                metric_estimation.covariance_metric(lessons[:, 0], moves, metric)
+                if moves > 2
+                else metric
             )
         lessons = lessons[lessons[:, 0].any(1) & (np.abs(lessons) < 1e100).all((1, 2))]
         if len(lessons) < 3:
             return metric
         gradients = metric.restore_gradients(lessons[:, 1])
-        return estimation.fisher_metric(lessons[:, 0], gradients, metric)
+        return metric_estimation.fisher_metric(lessons[:, 0], gradients, metric)
 
     def _density(self, x: Array, others: Values) -> Callable[..., tuple[Array, Any]]:
         joint = self.joint

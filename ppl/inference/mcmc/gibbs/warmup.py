@@ -9,7 +9,7 @@ from ppl.inference.mcmc.gibbs.relabelling import Relabeller
 from ppl.inference.mcmc.gibbs.sweeps import Rows, State, Sweeper
 from ppl.inference.mcmc.gibbs.tuned import Tuned
 from ppl.inference.mcmc.gibbs.updates import Controls
-from ppl.inference.mcmc.whitening import Metric
+from ppl.inference.whitening import Metric
 
 _WINDOWS = [*[("settle", 25)] * 4, ("learn", 50), ("learn", 100), ("tune", 50)]
 _SHORTEST_PLAN = 60

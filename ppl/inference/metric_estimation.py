@@ -7,7 +7,7 @@ after only D + 1 draws, where the covariance of the draws alone needs many times
 
 import numpy as np
 
-from ppl.inference.mcmc.whitening import Metric, most_directions
+from ppl.inference.whitening import Metric, most_directions
 
 _RIDGE = 1e-5
 # A direction is kept if it stretches by more than a cutoff, either way. The first keeps none.
