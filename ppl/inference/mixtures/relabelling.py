@@ -1,0 +1,216 @@
+"""Gives draws of a mixture the labels of other draws.
+
+Relabelling moves a mode onto another. Their ratio of masses is the mean, over the mode's draws, of
+the ratio of densities after and before. So draws are relabelled only if that importance weight is
+1 at each of them, but for rounding.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ppl.inference.mixtures.components import Components, Draws, state_count, swap
+from ppl.inference.mixtures.finding import find_mixtures
+from ppl.structure.sampled import Sampled
+from ppl.tracing.problem import Problem
+
+_PROBES = (1.0, -2.0)  # positions, as `Problem.probe_values` takes them
+_PROBED_TERMS = 2000  # of each site
+_WEIGHED_DRAWS = 100
+_MOST_SHARES = 4
+
+Point = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Components that the observations treat alike.
+
+    Those with equal numbers in `kinds` may be exchangeable. The priors tell all others apart.
+    """
+
+    components: Components
+    kinds: np.ndarray
+
+    @property
+    def is_symmetric(self) -> bool:
+        return not self.kinds.any()
+
+
+class Terms(Sampled):
+    """A model's terms: all those of continuous latents, and at most `most` of any other site."""
+
+    def __init__(self, problem: Problem, example: Point, most: float = np.inf) -> None:
+        continuous = [name for name, site in problem.latents.items() if not site.discrete]
+        log_terms = functools.partial(problem.log_terms, in_support=False)
+        super().__init__(log_terms, example, most, whole=continuous)
+
+
+class Relabeller:
+    """Relabels the exchangeable components of a problem's mixtures. Use it in the run's precision.
+
+    Values are by site name, in the sites' own supports. Finite latents may be left out, and other
+    entries pass through. In a model without a mixture nothing is ever changed.
+
+    >>> import numpy as np
+    >>> import ppl
+    >>> from ppl import distributions as dist
+    >>> from ppl.tracing.problem import prepare
+    >>> def model():
+    ...     mean = ppl.sample("mean", dist.Normal(np.zeros(2), 5))
+    ...     ppl.observe("y", dist.Mixture([0.5, 0.5], dist.Normal(mean, 1)), [-3.0, 3.0])
+    >>> relabeller = Relabeller(prepare(model, None))
+    >>> relabeller.align({"mean": np.array([3.0, -3.0])}, {"mean": np.array([-2.9, 3.1])})
+    {'mean': array([-3.,  3.])}
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @functools.cached_property
+    def mixtures(self) -> list[Mixture]:
+        """The mixtures in the model's structure, less those whose symmetry a probe refutes."""
+        found = map(self._tested, find_mixtures(self.problem))
+        return [mixture for mixture in found if mixture]
+
+    def align(self, point: Point, reference: Point) -> dict[str, np.ndarray]:
+        """`point` with the labels that bring it nearest to `reference`.
+
+        Two points differ only by labels if one, once aligned, is close to the other.
+        """
+        own, wanted = ({k: np.asarray(x)[None] for k, x in p.items()} for p in (point, reference))
+        return {name: x[0, ...] for name, x in self.align_draws(own, wanted).items()}
+
+    def align_draws(self, draws: Draws, reference: Draws) -> Draws:
+        """One mode's draws, all relabelled alike to match `reference`, or else `draws` itself."""
+        for mixture in self.mixtures:
+            components = mixture.components
+            distances = _distances(components, spread(draws), spread(reference))
+            order = best_order(-distances, mixture.kinds)
+            # Chains that each visit every labelling are alike as they are.
+            if np.trace(distances) - np.trace(distances[:, order]) < 1:
+                continue
+            if not any(self.log_weights(components, spread(draws), order)):
+                draws = components.permuted(draws, order)
+        return draws
+
+    def log_weights(
+        self,
+        components: Components,
+        draws: Draws,
+        order: np.ndarray,
+        sites: Collection[str] | None = None,
+    ) -> Iterator[float]:
+        """How much reordering changes the terms of `sites` at each draw: 0 if only by rounding."""
+        latents = draws.keys() & self.problem.latents.keys()
+        for row in range(len(draws[next(iter(latents))])):
+            point = self._probes[0] | {name: draws[name][row] for name in latents}
+            moved = permuted(components, point, order)
+            yield _change(self._all_terms(point, sites), self._all_terms(moved, sites))
+
+    @functools.cached_property
+    def _probes(self) -> list[dict[str, np.ndarray]]:
+        rng, points = np.random.default_rng(0), [self.problem.probe_values(x) for x in _PROBES]
+        for point, (name, site) in itertools.product(points, self.problem.latents.items()):
+            if site.finite:
+                states = int(site.bounds[0]) + rng.integers(state_count(site), size=site.shape)
+                point[name] = np.asarray(states, point[name].dtype)
+        return points
+
+    @functools.cached_property
+    def _all_terms(self) -> Terms:
+        return Terms(self.problem, self._probes[0])
+
+    @functools.cached_property
+    def _some_terms(self) -> Terms:
+        return Terms(self.problem, self._probes[0], _PROBED_TERMS)
+
+    def _is_refuted(
+        self, components: Components, order: np.ndarray, sites: Collection[str] | None = None
+    ) -> bool:
+        """Whether a probe shows that reordering changes the terms of `sites`, by default all."""
+        terms = self._some_terms
+        return not components.allows(order) or any(
+            _change(terms(point, sites), terms(permuted(components, point, order), sites))
+            for point in self._probes
+        )
+
+    def _tested(self, found: Components) -> Mixture | None:
+        """The mixture with the fewest shares that make it symmetric, at least in its likelihood."""
+        shares, count = found.shares[:_MOST_SHARES], found.count
+        subsets = (x for n in range(len(shares) + 1) for x in itertools.combinations(shares, n))
+        options = [replace(found, shares=subset) for subset in subsets]
+        generators = [swap(count, 0, 1), np.roll(np.arange(count), 1)][: count - 1]
+        for components in options:
+            if not any(self._is_refuted(components, order) for order in generators):
+                return Mixture(components, np.zeros(count, int))
+        observed = self.problem.of_kind("observe")
+        # A share is needed only by the labels' prior, or by a factor: take all that do no harm.
+        for components in reversed(options):
+            if not any(self._is_refuted(components, order, observed) for order in generators):
+                return Mixture(components, self._kinds(components))
+        kinds = self._kinds(options[0])
+        return Mixture(options[0], kinds) if len(set(kinds)) < count else None
+
+    def _kinds(self, components: Components) -> np.ndarray:
+        """For each component, the first one with which it may be exchangeable."""
+        kinds = np.arange(components.count)
+        for k in range(1, components.count):
+            swaps = ((i, swap(components.count, i, k)) for i in np.unique(kinds[:k]))
+            kinds[k] = next((i for i, order in swaps if not self._is_refuted(components, order)), k)
+        return kinds
+
+
+def permuted(components: Components, point: Point, order: np.ndarray) -> dict[str, np.ndarray]:
+    """`Components.permuted`, for a single point."""
+    draws = components.permuted({name: x[None] for name, x in point.items()}, order)
+    return {name: x[0, ...] for name, x in draws.items()}
+
+
+def spread(draws: Draws, count: int = _WEIGHED_DRAWS) -> Draws:
+    """At most `count` evenly spaced draws."""
+    return {name: x[:: -(-len(x) // count)] for name, x in draws.items()}
+
+
+def best_order(scores: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """The column of its own kind for each row, all different, with the highest total score."""
+    scores = np.where(kinds[:, None] == kinds, scores, -np.inf)
+    if len(set(best := scores.argmax(1))) == len(scores):
+        return best
+    from scipy.optimize import linear_sum_assignment  # which takes a second to import
+
+    return linear_sum_assignment(scores, maximize=True)[1]
+
+
+def _change(before: Point, after: Point) -> float:
+    """The change in the sum of some terms, or 0 if adding them in another order could cause it."""
+    total, squares, precision = 0.0, 0.0, 0.0
+    for name, terms in before.items():
+        differs = (terms != after[name]) & ~(np.isnan(terms) & np.isnan(after[name]))
+        old, new = terms[differs].astype(float), after[name][differs].astype(float)
+        with np.errstate(invalid="ignore"):
+            total, squares = total + (new - old).sum(), squares + (old**2).sum()
+        precision = max(precision, float(np.finfo(terms.dtype).eps) ** 0.75)
+    is_rounding = np.isfinite(total) and abs(total) <= 30 * precision * (1 + squares**0.5)
+    return 0.0 if is_rounding else float(total)
+
+
+def _distances(components: Components, own: Draws, reference: Draws) -> np.ndarray:
+    """Squared, in sds, between the mean of each component of `reference` and each of `own`."""
+    shared = own.keys() & reference.keys()
+    parts = [components.coordinates({k: x[k] for k in shared}) for x in (reference, own)]
+    if not parts[0]:
+        return np.zeros((components.count, components.count))
+    wanted, found = (np.concatenate([x[name] for name in parts[0]], -1) for x in parts)
+    with np.errstate(all="ignore"):
+        variance, centre = (wanted.var(0) + found.var(0)).mean(0), wanted.mean((0, 1))
+        if len(wanted) == len(found) == 1:  # single points have only the spread of their components
+            variance = (wanted.var(1) + found.var(1))[0] / 100
+        rows, columns = (
+            np.nan_to_num((x.mean(0) - centre) / np.sqrt(variance), posinf=0, neginf=0)
+            for x in (wanted, found)
+        )
+    return (rows**2).sum(1)[:, None] - 2 * rows @ columns.T + (columns**2).sum(1)
