@@ -46,6 +46,10 @@ class Metric:
         """The inverse of `whiten`. It can be traced."""
         return self._power(white, -0.5) * self.scale
 
+    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
+        """The gradient with respect to whitened coordinates: the transpose of `colour`."""
+        return self._power(gradient * self.scale, -0.5)
+
     @property
     def own_curvatures(self) -> np.ndarray:
         """The diagonal of H."""

@@ -19,6 +19,7 @@ from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.runtime.stand_ins import row_of, with_row
+from ppl.runtime.work import work_of
 from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import Values
 
@@ -47,7 +48,7 @@ class Evaluator:
         with on_this_thread():
             self._program = place(fused or program)
         self._capacity = capacity
-        self.evaluations = 0
+        self.evaluations, self.work = 0, work_of(program)  # the latter for each row
 
     def __call__(self, shared: Any, rows: Any) -> np.ndarray:
         arrays, layout = jax.tree.flatten(rows)
@@ -127,15 +128,23 @@ class Density:
     def at(self, points: np.ndarray, batches: Values | None = None) -> np.ndarray:
         """For each point, the log density and then its gradient."""
         batches = dict(batches or {})
+        return self._evaluator(batches)(batches, points)
+
+    @property
+    def work(self) -> float:
+        """The arithmetic of one gradient on all the rows, as `work_of` counts it."""
+        return self._evaluator({}).work
+
+    def _evaluator(self, batches: Values) -> Evaluator:
         if bool(batches) not in self._evaluators:
 
             def evaluate(batches: Values, point: Any) -> jax.Array:
                 return with_gradient(lambda x: self.log_density(*self.split(x), batches), point)
 
             self._evaluators[bool(batches)] = Evaluator(
-                evaluate, batches, points[0], self._capacity
+                evaluate, batches, np.zeros(self.size), self._capacity
             )
-        return self._evaluators[bool(batches)](batches, points)
+        return self._evaluators[bool(batches)]
 
     def objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         return value_and_gradient(self.at(point[None])[0])

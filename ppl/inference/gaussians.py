@@ -75,7 +75,7 @@ def image_posterior(
     params: Values,
     seed: int,
     **known: Any,
-) -> Posterior:
+) -> Approximation:
     """The latents at the coordinates that `points` makes of rows of standard normal noise.
 
     `known` holds the means, sds and marginals that have a closed form.
@@ -106,7 +106,7 @@ def image_posterior(
 
 def normal_posterior(
     target: Target, loc: np.ndarray, covariance: Covariance, params: Values, seed: int
-) -> Posterior:
+) -> Approximation:
     """The image of a normal under the bijectors of the latents."""
 
     def points(noise: np.ndarray) -> np.ndarray:

@@ -119,7 +119,7 @@ def climb_far(objective: Objective, x: np.ndarray) -> Generator[None, None, np.n
 
         def whitened(white: np.ndarray, origin: Any = origin, metric: Metric = metric) -> Any:
             value, gradient = objective(origin + metric.colour(white))
-            return value, metric.colour(gradient * metric.scale) / metric.scale
+            return value, metric.whiten_gradient(gradient)
 
         step = yield from _climb(whitened, np.zeros(len(x)))
         if step is None:

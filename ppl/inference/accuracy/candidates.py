@@ -1,0 +1,94 @@
+"""How an engine hands its approximation to the check."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.inference.accuracy.whitening import Evaluate, Whitening
+from ppl.inference.covariances import Covariance
+from ppl.inference.density import Density, Evaluator, with_gradient
+from ppl.inference.gaussians import paired_normals
+from ppl.inference.target import Target
+from ppl.results.posteriors import Approximation
+from ppl.runtime.batching import map_rows_on_host
+from ppl.tracing.problem import Values
+
+_CAPACITY = 32  # points for each call of a compiled density
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The target's log density and gradient at rows of points, and the work that one row takes."""
+
+    evaluate: Evaluate
+    work: float
+
+    @classmethod
+    def compiled(cls, target: Target, params: Values) -> "Gradients":
+        def at_point(_: None, point: jax.Array) -> jax.Array:
+            return with_gradient(lambda x: target.log_density(x, params), point)
+
+        evaluator = Evaluator(at_point, (), np.zeros(target.dimension), _CAPACITY)
+        return cls(lambda points: evaluator((), points), evaluator.work)
+
+    @classmethod
+    def of_density(cls, density: Density, point: np.ndarray) -> "Gradients":
+        """Those of a density that an engine has compiled, with its params held as in `point`."""
+        size = density.latent_size
+
+        def evaluate(points: np.ndarray) -> np.ndarray:
+            params = np.broadcast_to(point[size:], (len(points), len(point) - size))
+            return density.at(np.hstack([points, params]))[:, : 1 + size]
+
+        return cls(evaluate, density.work)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """An approximation to check, over the unconstrained coordinates of a target.
+
+    `draw(rng, n)` gives n points, independent or in adjacent antithetic pairs. `means` and `sds`
+    hold the moments of the sites for which they are known exactly. Without a `whitening`, one is
+    estimated from the draws, and without `gradients` the target is compiled.
+    """
+
+    target: Target
+    params: Values
+    draw: Callable[[np.random.Generator, int], np.ndarray]
+    means: Mapping[str, np.ndarray] = field(default_factory=dict)
+    sds: Mapping[str, np.ndarray] = field(default_factory=dict)
+    whitening: Whitening | None = None
+    gradients: Gradients | None = None
+
+    @classmethod
+    def of_normal(
+        cls, density: Density, point: np.ndarray, covariance: Covariance, posterior: Approximation
+    ) -> "Candidate":
+        """For a normal in the coordinates. `point` holds its mean, and then the free params."""
+
+        def draw(rng: np.random.Generator, count: int) -> np.ndarray:
+            offsets = covariance.offsets(paired_normals(rng, count, covariance.noise_size))
+            return point[: density.latent_size] + offsets
+
+        means, sds, _ = posterior.exact_moments
+        whitening, gradients = Whitening.of(covariance), Gradients.of_density(density, point)
+        return cls(density.target, density.params_at(point), draw, means, sds, whitening, gradients)
+
+    @classmethod
+    def of_posterior(cls, target: Target, params: Values, posterior: Approximation) -> "Candidate":
+        """For an approximation that draws the sites' values, and not their coordinates."""
+        space = target.space
+
+        def coordinates(values: Values) -> jax.Array:
+            free = space.inverted(np.zeros(space.dimension), values, space.completed(params))
+            return jnp.concatenate([free[name].ravel() for name in space.shapes])
+
+        def draw(rng: np.random.Generator, count: int) -> np.ndarray:
+            drawn = posterior.sample_of(list(space.shapes), count, int(rng.integers(2**31)))
+            return map_rows_on_host(coordinates, {name: drawn[name] for name in space.shapes})
+
+        means, sds, _ = posterior.exact_moments
+        return cls(target, params, draw, means, sds)

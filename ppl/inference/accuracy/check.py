@@ -1,0 +1,189 @@
+"""Checking the means and sds of an approximation against the posterior's density.
+
+1. The curvature at the approximation's centre gives a normal. If that normal reproduces the
+   gradients far into its own tails, it stands for the posterior, at the cost of a few gradients.
+2. Otherwise short Markov chains start at the approximation's draws, and run until their moments
+   show either that it is far off or that it is not.
+
+Neither step sees a mode that lies far away: `mode_search` looks for those.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.accuracy.chains import Chains
+from ppl.inference.accuracy.comparison import GOOD, Errors, Moments, compare, tail_allowance
+from ppl.inference.accuracy.quantities import Quantities
+from ppl.inference.accuracy.report import Accuracy, describe
+from ppl.inference.accuracy.whitening import Whitening
+from ppl.inference.gaussians import paired_normals
+
+_STREAM = 98  # of the seed; no run draws from it
+_FEWEST_CHAINS, _MOST_CHAINS = 32, 256
+_FEWEST_DRAWS, _MOST_DRAWS, _DRAWN_ENTRIES = 256, 4096, 2**21  # of the approximation itself
+_PROBES = 32  # points at which a normal must reproduce the gradient
+_FARTHEST_PROBE = 4.0  # the probes are draws that are widened by up to this factor
+_NORMAL_TOLERANCE = 0.1  # on the relative error of the gradients there
+_FEWEST_ROUNDS, _SURE_ROUNDS, _MOST_ROUNDS = 4, 8, 64
+_WORK_OF_A_ROUND = 2**20  # arithmetic operations of one gradient for every chain
+_WORK_OF_ALL_ROUNDS = 2**27
+_HOST_WORK = 30  # for each coordinate, beside the gradient itself
+
+
+def check(candidate: Candidate, seed: int) -> Accuracy:
+    """Check an approximation. Call it in the precision of the fit."""
+    if not candidate.target.dimension:
+        return Accuracy(None)
+    with np.errstate(all="ignore"):
+        return _Check(candidate, np.random.default_rng([_STREAM, seed])).run()
+
+
+class _Check:
+    def __init__(self, candidate: Candidate, rng: np.random.Generator) -> None:
+        gradients = candidate.gradients or Gradients.compiled(candidate.target, candidate.params)
+        self.candidate, self.rng, self.evaluations = candidate, rng, 0
+        self._gradients, self.dimension = gradients, candidate.target.dimension
+        self.work = gradients.work + _HOST_WORK * self.dimension
+        self.chains = _power_of_two(_WORK_OF_A_ROUND / self.work, _FEWEST_CHAINS, _MOST_CHAINS)
+        self.quantities = Quantities(candidate.target, candidate.params, self.chains)
+
+    def evaluate(self, points: np.ndarray) -> np.ndarray:
+        self.evaluations += len(points)
+        return self._gradients.evaluate(points).astype(float)
+
+    def run(self) -> Accuracy:
+        count = _power_of_two(_DRAWN_ENTRIES / self.quantities.size, _FEWEST_DRAWS, _MOST_DRAWS)
+        draws = _finite_rows(np.asarray(self.candidate.draw(self.rng, count), float))
+        if draws is None:
+            return Accuracy("the approximation's draws are infinite, or on the edge of a support.")
+        self.draws, self.values = draws, self.quantities(draws)
+        known = map(self.quantities.flatten, (self.candidate.means, self.candidate.sds))
+        self.own = Moments.of_sample(self.values, *known)
+        whitening, centre = self.candidate.whitening or Whitening.of_draws(draws), draws.mean(0)
+        corrected = whitening.corrected(self.evaluate, centre)
+        if (mean := self._mean_if_normal(centre, corrected)) is None:
+            return self._by_chains([whitening, corrected])
+        normal = mean + corrected.offsets(paired_normals(self.rng, *draws.shape))
+        moments = Moments.of_sample(normal), Moments.of_sample(self.quantities(normal))
+        return self._verdict(self._errors(*moments, count // 2, count // 2))
+
+    def _errors(self, coordinates: Moments, values: Moments, groups: int, size: int) -> Errors:
+        """Compare with the moments of `size` draws from the posterior, in so many groups."""
+        allowance = tail_allowance(self.values, self.own.sd, size)
+        # The coordinates have light tails. Where they differ too, no missed tail is to blame.
+        differs = np.max(compare(self._own_coordinates, coordinates, groups).least - GOOD, 0) > 0
+        slices = self.candidate.target.space.slices
+        blamed = self.quantities.flatten(
+            {name: differs[span].any() for name, span in slices.items()}
+        )
+        is_blamed = np.where(np.isnan(blamed), differs.any(), blamed)
+        return compare(self.own, values, groups, np.where(is_blamed, 0, allowance))
+
+    @functools.cached_property
+    def _own_coordinates(self) -> Moments:
+        return Moments.of_sample(self.draws)
+
+    def _mean_if_normal(self, centre: np.ndarray, whitening: Whitening) -> np.ndarray | None:
+        """The posterior's mean, if it is a normal that `whitening` makes standard.
+
+        The mismatch of gradients under a wider distribution is a Fisher distance, which bounds the
+        errors of means and sds (Huggins, Campbell, Kasprzak and Broderick, 2018).
+        """
+
+        def newton_steps(points: np.ndarray) -> np.ndarray:
+            return whitening.offsets(whitening.gradients(self.evaluate(points)[:, 1:]))
+
+        mode = centre + newton_steps(centre[None])[0]
+        widths = np.repeat(np.linspace(1, _FARTHEST_PROBE, _PROBES // 2), 2)[:, None]
+        offsets = whitening.offsets(paired_normals(self.rng, _PROBES, self.dimension))
+        # On a normal, a Newton step from any point lands on the mode.
+        misses = (widths * offsets + newton_steps(mode + widths * offsets)) / widths
+        relative = np.sqrt(np.sum(misses**2, axis=0) / np.sum(offsets**2, axis=0))
+        return mode if np.all(relative < _NORMAL_TOLERANCE) else None
+
+    def _by_chains(self, whitenings: list[Whitening]) -> Accuracy:
+        chains = Chains(self.evaluate, self.draws[: self.chains], whitenings, self.rng)
+        for errors, stuck in self._stages(chains):
+            if errors.far_off.any():
+                break
+            if errors.is_surely_close and stuck is None and chains.rounds >= _SURE_ROUNDS:
+                break
+        if stuck is None or errors.far_off.any():
+            return self._verdict(errors)
+        problem = (
+            "the approximation could not be confirmed, because Markov chains that start at its "
+            f"draws hardly move in {stuck!r}. The posterior is curved or narrows there."
+        )
+        return Accuracy.of(errors, problem, self.evaluations)
+
+    def _stages(self, chains: Chains) -> Iterator[tuple[Errors, str | None]]:
+        """Double the chains' length while that is affordable, and judge each new half.
+
+        Each stage gives the errors, and a site in which the chains have not left their starts.
+        """
+        affordable = _WORK_OF_ALL_ROUNDS / (self.work * self.chains)
+        longest = _power_of_two(affordable, 2 * _SURE_ROUNDS, _MOST_ROUNDS)
+        starts, variance, pairs = chains.positions, self._own_coordinates.sd**2, self.chains // 2
+        for _ in range(_FEWEST_ROUNDS // 2):
+            chains.advance()
+        while (rounds := chains.rounds) < longest:
+            coordinates, values, moved = _PairTally(), _PairTally(), np.zeros(self.dimension)
+            for _ in range(rounds):
+                chains.advance()
+                coordinates.add(chains.positions)
+                values.add(self.quantities(chains.positions))
+                moved += np.mean((chains.positions - starts) ** 2, axis=0) / rounds
+            errors = self._errors(coordinates.moments(), values.moments(), pairs, pairs * rounds)
+            yield errors, self._stuck_site(moved / (variance + chains.positions.var(axis=0)))
+
+    def _stuck_site(self, forgotten: np.ndarray) -> str | None:
+        """`forgotten` is 1 less each coordinate's correlation with where the chains started."""
+        # The least of many noisy values lies below their mean by chance alone.
+        chance = (1 + np.sqrt(2 * np.log(self.dimension))) / np.sqrt(self.chains // 2)
+        position = int(np.argmin(np.nan_to_num(forgotten)))
+        if forgotten[position] > 0.8 * np.exp(-chance):
+            return None
+        slices = self.candidate.target.space.slices
+        return next(name for name, span in slices.items() if position < span.stop)
+
+    def _verdict(self, errors: Errors) -> Accuracy:
+        faulty = errors.far_off | errors.likely_wrong
+        spans = self.quantities.sites_among(faulty.any(axis=0))
+        problem = describe(errors, faulty, spans, self.quantities.label) if spans else None
+        return Accuracy.of(errors, problem, self.evaluations)
+
+
+class _PairTally:
+    """Running moments of each pair of chains."""
+
+    def __init__(self) -> None:
+        self._origin = self._sum = self._squares = np.zeros(0)
+        self._count = 0
+
+    def add(self, values: np.ndarray) -> None:
+        if not self._count:
+            self._origin = np.median(values, axis=0)  # so that the squares lose no digits
+            self._sum = self._squares = np.zeros((len(values) // 2, values.shape[1]))
+        pairs = (values - self._origin).reshape(-1, 2, values.shape[1])
+        self._sum = self._sum + pairs.sum(axis=1)
+        self._squares = self._squares + (pairs**2).sum(axis=1)
+        self._count += 2
+
+    def moments(self) -> Moments:
+        means = self._sum / self._count
+        return Moments.of_groups(self._origin + means, self._squares / self._count - means**2)
+
+
+def _power_of_two(wanted: float, least: int, most: int) -> int:
+    return int(2 ** np.floor(np.log2(np.clip(wanted, least, most))))
+
+
+def _finite_rows(draws: np.ndarray) -> np.ndarray | None:
+    """The draws, with others standing in for those that are not finite; None if most are not."""
+    is_finite = np.isfinite(draws).all(axis=1)
+    if is_finite.all():
+        return draws
+    return np.resize(draws[is_finite], draws.shape) if is_finite.mean() > 0.5 else None

@@ -1,0 +1,156 @@
+"""Comparing an approximation's means and sds with those of better draws, on bare arrays.
+
+An error of a mean is counted in posterior sds, and an error of an sd as the log of a ratio. Arrays
+of shape (2, entries) hold the first kind in row 0 and the second in row 1.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# Errors below GOOD should never be reported, and errors above WRONG always. TOLERANCE divides them.
+GOOD = np.array([[0.1], [np.log(1.1)]])
+TOLERANCE = np.array([[0.3], [np.log(1.45)]])
+WRONG = np.array([[0.5], [np.log(2.0)]])
+
+_FALSE_ALARM_RATE = 0.002  # over all the entries together
+_SURELY_SEEN = 11  # a sample misses a tail that should hold this many draws with the chance e⁻¹¹
+_LARGEST_ALLOWANCE = np.log(1000)
+_ROUNDING = 1e-9  # an entry whose sd is this small beside its mean is a constant
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The mean and sd of each entry, with the standard errors of the mean and of the log sd."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+    mean_error: np.ndarray
+    log_sd_error: np.ndarray
+
+    @classmethod
+    def exact(cls, mean: np.ndarray, sd: np.ndarray) -> "Moments":
+        zeros = np.zeros(len(mean))
+        return cls(mean, sd, zeros, zeros)
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of_sample(
+        cls, draws: np.ndarray, mean: np.ndarray | None = None, sd: np.ndarray | None = None
+    ) -> "Moments":
+        """From draws (n, entries), which are independent or come in adjacent antithetic pairs.
+
+        `mean` and `sd` hold the moments that are known exactly, and NaN for the others.
+        """
+        pairs = draws[: len(draws) // 2 * 2].reshape(len(draws) // 2, 2, -1)
+        sample = cls.of_groups(pairs.mean(axis=1), pairs.var(axis=1))
+        if mean is None or sd is None:
+            return sample
+        return cls(
+            mean=np.where(np.isnan(mean), sample.mean, mean),
+            sd=np.where(np.isnan(sd), sample.sd, sd),
+            mean_error=np.where(np.isnan(mean), sample.mean_error, 0),
+            log_sd_error=np.where(np.isnan(sd), sample.log_sd_error, 0),
+        )
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of_groups(cls, means: np.ndarray, variances: np.ndarray) -> "Moments":
+        """From the moments (groups, entries) of independent groups of draws of equal size.
+
+        The draws within a group may be dependent, as those of a Markov chain are. The standard
+        errors are the jackknife's.
+        """
+        groups, mean = len(means), means.mean(axis=0)
+        offsets = means - mean
+        squares = variances + offsets**2
+        variance = squares.mean(axis=0)
+        without = (groups * variance - squares) / (groups - 1) - (offsets / (groups - 1)) ** 2
+        log_sds = 0.5 * np.log(np.maximum(without, 1e-12 * variance))
+        return cls(
+            mean=mean,
+            sd=np.sqrt(variance),
+            mean_error=offsets.std(axis=0) / np.sqrt(groups - 1),
+            log_sd_error=log_sds.std(axis=0) * np.sqrt(groups - 1),
+        )
+
+
+@dataclass(frozen=True)
+class Errors:
+    """How far each entry of an approximation is from the posterior. All arrays are (2, entries)."""
+
+    signed: np.ndarray  # the approximation less the posterior
+    least: np.ndarray  # sizes that the errors exceed, all at once, beyond reasonable doubt
+    standard_error: np.ndarray
+
+    @property
+    def size(self) -> np.ndarray:
+        return np.abs(self.signed)
+
+    @property
+    def far_off(self) -> np.ndarray:
+        """Which errors are surely not small, and are estimated to be beyond the tolerance."""
+        return (self.least > GOOD) & (self.size > TOLERANCE)
+
+    @property
+    def likely_wrong(self) -> np.ndarray:
+        """Which errors look large, though they may fall short of the proof that `far_off` needs."""
+        return (self.size > WRONG) & (self.least + self.standard_error > GOOD)
+
+    @property
+    def is_surely_close(self) -> bool:
+        """Whether more draws could hardly change the verdict that nothing is far off."""
+        is_bounded = self.size + 2 * self.standard_error < WRONG
+        return bool(np.all(is_bounded & (self.least <= GOOD)))
+
+
+@np.errstate(all="ignore")
+def tail_allowance(draws: np.ndarray, sd: np.ndarray, sample_size: int) -> np.ndarray:
+    """By how much the log sd of a sample may fall short of `sd`, because it misses a heavy tail.
+
+    `draws` show the distribution, and the sample in question has `sample_size` independent draws.
+    """
+    beyond = int(np.ceil(len(draws) * min(_SURELY_SEEN / sample_size, 0.1)))
+    ends = [beyond, len(draws) - 1 - beyond]
+    bulk = np.clip(draws, *np.partition(draws, ends, axis=0)[ends])
+    return np.nan_to_num(np.log(sd / bulk.std(axis=0))).clip(0, _LARGEST_ALLOWANCE)
+
+
+@np.errstate(all="ignore")
+def compare(
+    approximate: Moments,
+    posterior: Moments,
+    groups: int | None = None,
+    allowance: np.ndarray | float = 0.0,
+) -> Errors:
+    """The errors of `approximate`.
+
+    Give `groups` if `posterior` comes from so many groups of draws, and a `tail_allowance` if
+    those draws may have missed a tail that the approximation rightly has.
+    """
+    from scipy import special
+
+    unit = np.maximum(posterior.sd, _ROUNDING * np.abs(posterior.mean))
+    ratio = np.log(np.clip(approximate.sd / unit, 1e-16, 1e16))
+    signed = np.stack([np.clip((approximate.mean - posterior.mean) / unit, -1e16, 1e16), ratio])
+    standard_error = np.stack(
+        [
+            np.hypot(_zero_if_unknown(approximate.mean_error), posterior.mean_error) / unit,
+            np.hypot(_zero_if_unknown(approximate.log_sd_error), posterior.log_sd_error),
+        ]
+    )
+    # Bonferroni's correction keeps the check quiet in thousands of dimensions.
+    level = _FALSE_ALARM_RATE / max(signed.size, 1)
+    reach = -special.ndtri(level) if groups is None else -special.stdtrit(groups - 1, level)
+    least = np.abs(signed) - reach * standard_error
+    shortfall = np.minimum(allowance, np.maximum(ratio, 0))  # of the posterior's log sd
+    least = np.stack([least[0] * np.exp(-shortfall), least[1] - shortfall])
+    # A constant, such as the corner of a Cholesky factor, has nothing to compare.
+    varies = posterior.sd > _ROUNDING * np.abs(posterior.mean)
+    counts = varies & np.isfinite(standard_error).all(axis=0) & ~np.isnan(signed).any(axis=0)
+    return Errors(*(np.where(counts, array, 0) for array in (signed, least, standard_error)))
+
+
+def _zero_if_unknown(error: np.ndarray) -> np.ndarray:
+    """A collapsed or overflowed approximation has no standard error, but must still be judged."""
+    return np.where(np.isfinite(error), error, 0)

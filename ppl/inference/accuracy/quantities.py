@@ -1,0 +1,82 @@
+"""What the check compares: the entries of the sites, on the scale that the user sees."""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.inference.target import Target
+from ppl.results.origin import element_name
+from ppl.runtime.program import Program, stage
+from ppl.tracing.problem import Values
+
+_MOST_DETERMINISTIC_ENTRIES = 10_000  # in one site; a larger one has a value for each row of data
+
+
+class Quantities:
+    """The continuous latents and the small deterministic sites, as one flat vector."""
+
+    def __init__(self, target: Target, params: Values, block: int) -> None:
+        """`block` is how many points are converted at a time."""
+        self._target, self._params, self._block = target, params, block
+        sites = target.problem.sites
+        self._names = [*target.space.shapes, *self._deterministic_names()]
+        self._ends = np.cumsum([sites[name].size for name in self._names])
+        self._is_identity = all(
+            sites[name].kind == "sample" and sites[name].is_real for name in self._names
+        )
+        self._program: Program | None = None
+
+    @property
+    def size(self) -> int:
+        return int(self._ends[-1])
+
+    def _deterministic_names(self) -> list[str]:
+        problem = self._target.problem
+        if self._target.hidden is not None:  # they may read the sites that were summed out
+            return []
+        return [
+            name
+            for name, site in problem.of_kind("deterministic").items()
+            if name not in problem.data_decide
+            and name not in problem.own_rows
+            and not site.discrete
+            and site.size <= _MOST_DETERMINISTIC_ENTRIES
+        ]
+
+    def __call__(self, points: np.ndarray) -> np.ndarray:
+        """The quantities at each unconstrained point. The points come in whole blocks."""
+        if self._is_identity:
+            return points
+        if self._program is None:
+            self._program = stage(jax.vmap(self._at_point), points[: self._block])
+        blocks = points.reshape(-1, self._block, points.shape[1])
+        return np.concatenate([self._program.on_host(block) for block in blocks], dtype=float)
+
+    def _at_point(self, point: jax.Array) -> jax.Array:
+        space = self._target.space
+        run = space.trace(point, space.completed(self._params))
+        return jnp.concatenate([jnp.ravel(run[name].value).astype(float) for name in self._names])
+
+    def flatten(self, by_site: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Values that are given for some of the sites, with NaN for the others."""
+        sites = self._target.problem.sites
+        parts = [
+            np.broadcast_to(by_site.get(name, np.nan), sites[name].shape) for name in self._names
+        ]
+        return np.concatenate([part.ravel() for part in parts], dtype=float)
+
+    def site_at(self, position: int) -> str:
+        return self._names[int(np.searchsorted(self._ends, position, side="right"))]
+
+    def sites_among(self, chosen: np.ndarray) -> list[slice]:
+        """The span of each site in which the mask `chosen` picks an entry."""
+        spans = map(slice, [0, *self._ends[:-1]], self._ends)
+        return [span for span in spans if chosen[span].any()]
+
+    def label(self, position: int) -> str:
+        """The name of one entry, as in "level[north]"."""
+        problem, name = self._target.problem, self.site_at(position)
+        start = self._ends[self._names.index(name)] - problem.sites[name].size
+        return element_name(problem.sites[name], problem.plates, position - start)

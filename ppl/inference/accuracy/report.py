@@ -1,0 +1,68 @@
+"""The outcome of checking an approximation, and its wording."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.inference.accuracy.comparison import TOLERANCE, Errors
+
+_MOST_NAMED = 4  # sites in a message
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """`problem` is a sentence that names the sites at fault, or None if the check was passed."""
+
+    problem: str | None
+    mean_error: float = np.nan  # the largest, in posterior sds
+    sd_ratio: float = np.nan  # of the approximation to the posterior, the furthest from 1
+    evaluations: int = 0
+
+    @classmethod
+    def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
+        # The largest of many noisy errors is too large, by about this much.
+        chance = np.sqrt(2 * np.log(errors.size.shape[1])) * errors.standard_error
+        sizes = np.where(errors.far_off, errors.size, np.maximum(errors.size - chance, 0))
+        worst = np.argmax(sizes[1])
+        ratio = np.exp(np.copysign(sizes[1, worst], errors.signed[1, worst]))
+        return cls(problem, float(sizes[0].max()), float(ratio), evaluations)
+
+    @property
+    def diagnostics(self) -> dict[str, Any]:
+        return {
+            "mean_error": self.mean_error,
+            "sd_ratio": self.sd_ratio,
+            "check_evaluations": self.evaluations,
+        }
+
+
+def describe(
+    errors: Errors, faulty: np.ndarray, spans: Sequence[slice], label: Callable[[int], str]
+) -> str:
+    """Say what is wrong with the worst entry of each of the worst sites.
+
+    `faulty` (2, entries) marks the errors to speak of, `spans` are the entries of the sites that
+    have any, and `label` names an entry.
+    """
+    severity = np.where(faulty, errors.size / TOLERANCE, 0).max(axis=0)
+    worst = [span.start + int(np.argmax(severity[span])) for span in spans]
+    worst.sort(key=lambda position: -severity[position])
+    phrases = [
+        _phrase(label(position), errors.signed[:, position], faulty[:, position])
+        for position in worst[:_MOST_NAMED]
+    ]
+    if others := len(worst) - len(phrases):
+        phrases.append(f"{others} more {'site is' if others == 1 else 'sites are'} off too")
+    # Short chains may not get all the way to the posterior.
+    listed = "; ".join(phrases)
+    return f"the approximation is far from the posterior: {listed}. The errors may be larger still."
+
+
+def _phrase(name: str, signed: np.ndarray, faulty: np.ndarray) -> str:
+    mean = f"a mean {abs(signed[0]):.2g} sd too {'high' if signed[0] > 0 else 'low'}"
+    times = np.exp(min(abs(signed[1]), 700))
+    factor = f"{times:.2g}" if times < 10 or times > 1e6 else f"{times:,.0f}"
+    sd = f"an sd {factor} times too {'large' if signed[1] > 0 else 'small'}"
+    return f"{name!r} has " + " and ".join(np.array([mean, sd])[faulty])
