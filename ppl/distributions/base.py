@@ -23,6 +23,7 @@ from ppl.distributions.arrays import (
 )
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.pytree import Pytree, derived
+from ppl.distributions.subclasses import guard_closed_forms
 from ppl.errors import ModelError
 
 Parameters = Iterator[tuple[str, Any, Constraint]]
@@ -55,6 +56,11 @@ class Distribution(Pytree):
     batch_shape: Shape = ()
     event_shape: Shape = ()
     _ranks: tuple[tuple[str, int], ...] = ()  # of the attributes that hold the first batch axis
+    _has_own_density: ClassVar[bool] = False  # whether a subclass overrides its parent's density
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        guard_closed_forms(cls, Distribution)
 
     def __init__(self, batch_shape: Any = (), event_shape: Any = (), **parameters: Any) -> None:
         """Store the parameters as attributes, and broadcast their batch shapes together."""
@@ -140,6 +146,11 @@ class Distribution(Pytree):
         """The values that can be drawn, which for a point mass is less than its `support`."""
         return self.support
 
+    @property
+    def _wrapped(self) -> "Distribution | None":
+        """The distribution that this one reshapes, transforms or limits, if there is one."""
+        return None
+
     def _is_atom(self, value: Any) -> Any:
         """Whether `log_prob` at a value is a mass rather than a density."""
         return self._reach.is_discrete
@@ -174,6 +185,10 @@ class Distribution(Pytree):
             raise self._undefined("density (`log_density`)")
         return self.log_prob(value)
 
+    def _formula(self, value: Any) -> Array:
+        """What `log_prob` applies inside the support."""
+        return self.log_density(value)
+
     def sample(self, key: Array, shape: Any = ()) -> Array:
         """Draw an array of shape `shape + batch_shape + event_shape`."""
         leading = as_shape(shape) + self.batch_shape
@@ -191,13 +206,13 @@ class Distribution(Pytree):
         domain, split = self._domain, value.ndim - self.event_dim
         inside = domain.check(value)
         if is_concrete(inside) and np.all(inside):
-            return broadcast(self.log_density(value), self.batch_shape, value.shape[:split])
+            return broadcast(self._formula(value), self.batch_shape, value.shape[:split])
         # The formula sees only harmless values, so that masked entries leave gradients finite.
         xp, value, filler, _ = namespace(value, domain.feasible_like(value), inside)
         safe = xp.where(append_axes(inside, domain.event_dim), value, filler)
         inside = inside.all(last_axes(self.event_dim - domain.event_dim))
         outside = jnp.where(xp.isnan(value).any(last_axes(self.event_dim)), jnp.nan, -jnp.inf)
-        return broadcast(jnp.where(inside, self.log_density(safe), outside), self.batch_shape)
+        return broadcast(jnp.where(inside, self._formula(safe), outside), self.batch_shape)
 
     def _as_events(self, value: Any) -> Any:
         value = as_array(value)
@@ -300,7 +315,8 @@ class Distribution(Pytree):
         return broadcast(as_float(value), self.batch_shape)
 
     def _undefined(self, what: str) -> ModelError:
-        return ModelError(f"{type(self).__name__} has no {what}.")
+        why = " It overrides its parent's density, so it must define this too."
+        return ModelError(f"{type(self).__name__} has no {what}.{why * self._has_own_density}")
 
     def __repr__(self) -> str:
         shown = [
@@ -337,6 +353,10 @@ class Wrapper(Distribution):
     """A distribution made from a `base`, whose support and sampler it keeps unless it says so."""
 
     base: Distribution
+
+    @property
+    def _wrapped(self) -> Distribution:
+        return self.base
 
     @property
     def support(self) -> Constraint:

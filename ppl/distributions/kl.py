@@ -18,6 +18,7 @@ from ppl.distributions.gamma import Chi2, Exponential, Gamma, InverseGamma
 from ppl.distributions.matrices import InverseWishart, Wishart
 from ppl.distributions.multivariate import LowRankMultivariateNormal, MultivariateNormal
 from ppl.distributions.normal import HalfNormal, LogNormal, Normal
+from ppl.distributions.subclasses import family_of
 from ppl.errors import ModelError
 
 
@@ -35,7 +36,7 @@ def kl_divergence(p: Distribution, q: Distribution) -> Array:
     return broadcast(rule(p, q), shape)
 
 
-def has_closed_form(p: Distribution, q: Distribution) -> bool:
+def has_closed_form(p: Distribution | None, q: Distribution | None) -> bool:
     """Say whether `kl_divergence` can do this pair."""
     return _find_rule(p, q) is not None
 
@@ -45,16 +46,16 @@ def _find_rule(p: Any, q: Any) -> Callable[[Any, Any], Array] | None:
         return None
     if p.event_shape != q.event_shape:
         return None
-    if type(p) is Delta:
+    if family_of(p) is Delta:
         return lambda p, q: as_float(p.log_weight) - q.log_prob(p.v)
-    if isinstance(p, Independent) and isinstance(q, Independent):
-        return _independent if has_closed_form(p.base, q.base) else None
+    if family_of(p) is family_of(q) is Independent:
+        return _independent if has_closed_form(p._wrapped, q._wrapped) else None
     if _is_normal_vector(p) and _is_normal_vector(q):
         return _normal_vectors
     if isinstance(p, Categorical) and isinstance(q, Categorical) and p._size != q._size:
         return None
-    # Exact types only: a subclass may have another density.
-    return next((rule for kinds, rule in _RULES if {type(p), type(q)} <= kinds), None)
+    families = {family_of(p), family_of(q)}
+    return next((rule for kinds, rule in _RULES if families <= kinds), None)
 
 
 def _independent(p: Independent, q: Independent) -> Array:
@@ -118,8 +119,8 @@ def _uniform(p: Uniform, q: Uniform) -> Array:
 
 def _is_normal_vector(d: Distribution) -> bool:
     if isinstance(d, Independent):
-        return type(d.base) is Normal and d.event_dim == 1
-    return type(d) in (MultivariateNormal, LowRankMultivariateNormal)
+        return family_of(d) is Independent and family_of(d.base) is Normal and d.event_dim == 1
+    return family_of(d) in (MultivariateNormal, LowRankMultivariateNormal)
 
 
 def _root(d: Any) -> Array:

@@ -13,3 +13,9 @@ def parts_of(distribution: Any, kind: type) -> list[Any]:
     inner = distribution if isinstance(distribution, list | tuple) else inner
     nested = (part for part in inner if isinstance(part, Distribution | list | tuple))
     return [found for part in nested for found in parts_of(part, kind)]
+
+
+def is_made_from(distribution: Distribution, kind: type) -> bool:
+    """Whether it is of a class, perhaps under wrappers that reshape, transform or limit it."""
+    inner = distribution._wrapped
+    return isinstance(distribution, kind) or (inner is not None and is_made_from(inner, kind))

@@ -56,6 +56,10 @@ class Transformed(Univariate):
                 yield "|bijector.scale|", abs(part.scale), constraints.positive
 
     @property
+    def _wrapped(self) -> Distribution:
+        return self.base
+
+    @property
     def _steps(self) -> tuple[Bijector, ...]:
         return getattr(self.bijector, "parts", (self.bijector,))
 

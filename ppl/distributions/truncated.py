@@ -50,6 +50,10 @@ class _Limited(Univariate):
         yield from prefixed("base", self.base.parameters())
 
     @property
+    def _wrapped(self) -> Distribution:
+        return self.base
+
+    @property
     def _discrete(self) -> bool:
         return self.base.support.is_discrete
 

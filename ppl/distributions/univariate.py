@@ -59,14 +59,14 @@ class Univariate(Distribution):
 
 def log_tails(distribution: Distribution, value: Any) -> Tails:
     """Both log tail probabilities of any distribution that has a CDF."""
-    if isinstance(distribution, Univariate):
+    if isinstance(distribution, Univariate) and not distribution._has_own_density:
         return distribution._tails_anywhere(value)
     return distribution.log_cdf(value), distribution.log_sf(value)
 
 
 def quantile(distribution: Distribution, log_below: Array, log_above: Array) -> Array:
     """The value that leaves these log probabilities below and above it."""
-    if isinstance(distribution, Univariate):
+    if isinstance(distribution, Univariate) and not distribution._has_own_density:
         return distribution._quantile(log_below, log_above)
     return search_quantile(distribution, log_below, log_above)
 

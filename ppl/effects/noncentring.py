@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from ppl import distributions as dist
+from ppl.distributions.subclasses import family_of
 from ppl.effects.handlers import ByName
 from ppl.effects.site import Site
 from ppl.effects.stack import Forward
@@ -25,7 +26,7 @@ class Noncentre(ByName):
 
 def _standardise(request: Site, given: Any) -> tuple[dist.Distribution, Callable[[Any], Any]]:
     """A distribution free of location and scale, and the map from its draws to those of `given`."""
-    family = type(given)
+    family = family_of(given)
     if family is dist.Independent:
         standard, restore = _standardise(request, given.base)
         return standard.independent(given.reinterpreted_batch_ndims), restore

@@ -194,7 +194,7 @@ def _integrate_out(
     vectors = [
         site.name
         for site in map(origin.sites.__getitem__, names)
-        if site.event_dim == len(site.shape) == 1 and site.family != "MarkovChain"
+        if site.event_dim == len(site.shape) == 1 and not site.is_chain
     ]
     posterior = GaussianMarginals(means, sds, graph, memory, vectors)
     width = plan_gaussian(graph, memory=memory).width

@@ -155,7 +155,7 @@ class Suitability:
             return Verdict(False, "It needs the discrete latents summed out: see above.")
         if not self.continuous and (engine == "laplace" or not self.problem.param_names):
             return Verdict(False, "There is no continuous latent.")
-        flat = [name for name, site in self.problem.latents.items() if site.family == "Flat"]
+        flat = [name for name, site in self.problem.latents.items() if site.is_improper]
         if engine == "smc" and flat:
             return Verdict(False, f"It starts from the prior, and {flat[0]!r} is Flat.")
         if engine == "optimize" and not self.has_discrete:

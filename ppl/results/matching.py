@@ -77,7 +77,7 @@ def match_observed(fitted: Problem, new: Problem, posterior: Collection[str]) ->
     chains = {
         name
         for name, site in fitted.latents.items()
-        if site.family == "MarkovChain" and not site.axes and site.shape[0] in lengths
+        if site.is_chain and not site.axes and site.shape[0] in lengths
     }
     is_new = chains and new is not fitted and observations_differ(fitted, new)
     return match_latents(fitted, new, set(posterior) - chains if is_new else posterior)

@@ -1,5 +1,6 @@
 """All that depends on the insides of JAX and XLA, tested on the oldest and newest JAX."""
 
+import dis
 import functools
 import os
 import sys
@@ -172,6 +173,22 @@ def equation_line(source_info: Any) -> tuple[str, int] | None:
     """The user's line from which an equation was traced."""
     frames = source_info.traceback.frames if source_info.traceback else ()
     return users_line((frame.file_name, frame.line_num) for frame in frames)
+
+
+def keywords_of_call(source_info: Any) -> tuple[str, ...]:
+    """The names of the keyword arguments in the user's call from which an equation was traced."""
+    frames = source_info.traceback.raw_frames() if source_info.traceback else ((), ())
+    for code, offset in zip(*frames, strict=True):
+        if not code.co_filename.startswith(_LIBRARIES):
+            steps = [x for x in dis.get_instructions(code) if x.offset <= offset]
+            *_, before, call = (x for x in steps if x.opname not in ("EXTENDED_ARG", "PRECALL"))
+            # Python loads the names just before the call: by KW_NAMES up to version 3.12.
+            for step in (before, call):
+                is_names = step.opname == "KW_NAMES" and (step is call or call.opname == "CALL")
+                if is_names or (step is before and call.opname == "CALL_KW"):
+                    return code.co_consts[step.arg]
+            break
+    return ()
 
 
 def calling_line() -> tuple[str, int] | None:

@@ -10,10 +10,8 @@ Line = tuple[str, int] | None  # a file and a line number, where known
 _MOST_LINES = 6
 
 
-def text_of(line: Line) -> str:
+def _text_of(line: tuple[str, int]) -> str:
     """The text of a line, and of the few after it that close its brackets."""
-    if line is None:
-        return ""
     text = ""
     for number in range(line[1], line[1] + _MOST_LINES):
         text += linecache.getline(line[0], number).strip()
@@ -26,7 +24,7 @@ def at(line: Line) -> str:
     """A suffix for a message that shows the line, or nothing if it is unknown."""
     if line is None:
         return ""
-    text = text_of(line)
+    text = _text_of(line)
     return f"\n  at {os.path.basename(line[0])}, line {line[1]}" + (f": {text}" if text else "")
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ppl.errors import DataError, ModelError
-from ppl.runtime import blocks
+from ppl.runtime import blocks, internals
 from ppl.runtime.blocks import Operation
-from ppl.runtime.source import at, text_of
+from ppl.runtime.source import at
 
 # The operations that only move an index on its way to the array.
 _PASSING = {
@@ -68,8 +68,19 @@ class IndexWatch:
             # A lone number may be a literal x[-1], and x[z - 1] may be meant to wrap.
             may_wrap = use.from_latents or index.ndim == 0
             outside = (index >= use.size) | (index < (-use.size if may_wrap else 0))
-            if outside.any() and "mode=" not in text_of(use.operation.line).replace(" ", ""):
+            if outside.any() and not _has_chosen_mode(use.operation):
                 raise _error(use, index, outside)
+
+
+def _has_chosen_mode(operation: Operation) -> bool:
+    """Whether the user told JAX what to do with indices out of range.
+
+    The traced operation is the same for x.at[i].add(y) as with mode="drop", so the call decides.
+    """
+    mode = operation.params.get("mode")
+    if mode is not None and mode.name == "PROMISE_IN_BOUNDS":
+        return False
+    return any("mode" in internals.keywords_of_call(source) for source in operation.sources)
 
 
 def _index_operands(operation: Operation) -> tuple[int, ...]:

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions import GaussianProcess, constraints
+from ppl.distributions import Delta, Flat, GaussianProcess, MarkovChain, Mixture, constraints
 from ppl.distributions.bijectors import biject_to
-from ppl.distributions.nesting import parts_of
+from ppl.distributions.nesting import is_made_from, parts_of
 from ppl.distributions.simulator import is_simulated
 from ppl.effects import Handler, Site, Trace, trace
 from ppl.effects.site import Plate
@@ -43,8 +43,8 @@ class SiteInfo:
     axes: tuple[str | None, ...] = ()  # the plate of each leading axis; None for a loop's
     line: Line = None
     fixed: bool = False  # by `condition` or `do`
-    family: str = ""
-    support: str = ""  # in words
+    family: str = ""  # for messages only: decide by the `is_` and `has_` fields
+    support: str = ""  # in words, for messages only
     event_dim: int = 0
     discrete: bool = False
     states: tuple[str, ...] | None = None
@@ -55,6 +55,12 @@ class SiteInfo:
     complete: bool = True  # no entry is NaN
     simulated: bool = False  # by a `Simulator`, so it has no density
     has_process: bool = False  # its distribution is a `GaussianProcess`, or is made from one
+    has_mixture: bool = False  # likewise for `Mixture`
+    is_improper: bool = False  # likewise for `Flat`
+    is_chain: bool = False  # a `MarkovChain`, under any wrappers
+    is_point_mass: bool = False  # a `Delta`, under any wrappers
+    is_real: bool = False  # its unconstrained form is the value itself
+    has_fixed_total: bool = False  # its entries are counts with a given sum
 
     @property
     def size(self) -> int:
@@ -64,11 +70,6 @@ class SiteInfo:
     def finite(self) -> bool:
         """Whether it is discrete, with a bounded number of states."""
         return self.discrete and bool(np.isfinite(self.bounds).all())
-
-    @property
-    def is_real(self) -> bool:
-        """Whether its unconstrained form is the value itself."""
-        return self.support.removesuffix(" throughout") == str(constraints.real)
 
 
 @dataclass
@@ -218,7 +219,23 @@ def _describe(request: Site) -> dict[str, Any]:
         "free_shape": free_shape,
         "given": given,
         "simulated": is_simulated(distribution),
+        "traits": _traits(distribution),
+    }
+
+
+def _traits(distribution: Any) -> dict[str, bool]:
+    """The fields of `SiteInfo` by which engines tell kinds of distribution apart."""
+    entries: Any = constraints.elementwise(distribution.support)
+    is_interval = isinstance(entries, constraints.Interval) and not hasattr(entries, "bijector")
+    is_smooth = not (entries.is_discrete or isinstance(entries, constraints.WithAtoms))
+    return {
         "has_process": bool(parts_of(distribution, GaussianProcess)),
+        "has_mixture": bool(parts_of(distribution, Mixture)),
+        "is_improper": bool(parts_of(distribution, Flat)),
+        "is_chain": is_made_from(distribution, MarkovChain),
+        "is_point_mass": is_made_from(distribution, Delta),
+        "is_real": is_interval and is_smooth and entries.low is entries.high is None,
+        "has_fixed_total": isinstance(entries, constraints.Multinomial),
     }
 
 
@@ -242,11 +259,10 @@ def _site_info(found: Survey, site: Site) -> SiteInfo:
     )
     steps = tuple(plate.size for plate in site.plates if plate.name is None)
     free_shape = facts["free_shape"]
+    described = ("family", "support", "event_dim", "discrete", "states", "simulated")
     return SiteInfo(
         *common,
-        **{key: facts[key] for key in ("family", "support", "event_dim", "discrete", "states")},
-        simulated=facts["simulated"],
-        has_process=facts["has_process"],
+        **{key: facts[key] for key in described} | facts["traits"],
         bounds=(low, high),
         support_moves=not notes or any(moves["support"]) or moves.get("value", False),
         unconstrained_shape=None if free_shape is None else steps + free_shape,

@@ -37,7 +37,7 @@ def row_latents(problem: Problem) -> list[str]:
 
     rows = set().union(*map(axes, problem.of_kind("observe").values()))
     sites = problem.latents.items()
-    return [name for name, site in sites if site.family == "MarkovChain" or axes(site) & rows]
+    return [name for name, site in sites if site.is_chain or axes(site) & rows]
 
 
 class Derived:

@@ -59,7 +59,7 @@ class _WhereSeen(dist.Distribution):
 
 def _can_open(request: Site) -> bool:
     mixture = request.distribution
-    if not isinstance(mixture, dist.Mixture) or request.loops:
+    if not isinstance(mixture, dist.Mixture) or mixture._has_own_density or request.loops:
         return False
     if isinstance(constraints.elementwise(mixture.support), constraints.WithAtoms):
         return False
@@ -108,7 +108,7 @@ class _Finds(Handler):
 
 def with_assignments(problem: Problem) -> Problem:
     """The same posterior, with a further finite latent for each mixture."""
-    if not any(site.family == "Mixture" for site in problem.sites.values()):
+    if not any(site.has_mixture for site in problem.sites.values()):
         return problem
     counts: dict[str, int] = {}
 

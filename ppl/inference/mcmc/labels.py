@@ -225,7 +225,7 @@ def aligned(problem: Problem, chains: Draws) -> tuple[dict[str, np.ndarray], tup
 def component_counts(problem: Problem) -> list[int]:
     """How many components there may be. A factor may be a mixture's density, written out."""
     counts = {state_count(site)} if (site := label_site(problem.latents)) else set()
-    if any(site.family == "Mixture" or site.kind == "factor" for site in problem.sites.values()):
+    if any(site.has_mixture or site.kind == "factor" for site in problem.sites.values()):
         sizes = {n for x in problem.latents.values() if not x.discrete for n in x.shape}
         counts |= sizes | {2, *map(len, _like_sites(problem.latents))}
     return sorted(count for count in counts if 1 < count <= _MOST_LABELS)

@@ -160,7 +160,7 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
 def _runaway(posterior: Draws, problem: Problem) -> str | None:
     """Words on a latent with a flat prior whose draws range over many orders of magnitude."""
     for name, site in problem.latents.items():
-        sizes = np.abs(posterior.values[name]) if site.family == "Flat" else np.zeros(0)
+        sizes = np.abs(posterior.values[name]) if site.is_improper else np.zeros(0)
         if sizes.size and (sizes.std((0, 1)) > 1e4 + 0.1 * sizes.mean((0, 1))).any():
             return (
                 f"{name!r} has a flat prior and wanders as far as {sizes.max():.3g}, so the "

@@ -32,7 +32,7 @@ def proposed_latents(problem: Problem) -> list[str]:
     sites = [
         site
         for site in sorted(problem.latents.values(), key=lambda site: site.size)
-        if not (site.discrete or site.simulated or site.family == "Delta")
+        if not (site.discrete or site.simulated or site.is_point_mass)
     ]
     totals = np.cumsum([site.size for site in sites])
     return [site.name for site, total in zip(sites, totals, strict=True) if total <= _MOST_PROPOSED]

@@ -72,7 +72,7 @@ def obstacle(problem: Problem) -> str | None:
         if name not in problem.data_decide:
             return f"Simulations would ignore the factor {name!r}. Remove it.{at(site.line)}"
     for name, site in problem.latents.items():
-        if site.family == "Flat":
+        if site.is_improper:
             return f"Site {name!r} is Flat, so it cannot be simulated. Give it a proper prior."
     if not any(site.size for site in problem.latents.values()):
         return "sbi.fit has nothing to infer: the model has no latent."

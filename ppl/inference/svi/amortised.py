@@ -122,7 +122,7 @@ def _proposal(
         return None, fit.params
     sampler = posterior.on_rows(problem, kept)
     for name, site in sampler.guide.latents.items():
-        if name not in kept and site.family == "Delta":
+        if name not in kept and site.is_point_mass:
             raise StructureError(
                 f"The guide gives {name!r} a point mass, which cannot propose for importance "
                 f"sampling. Give it a spread, as with dist.Normal.{at(site.line)}"

@@ -15,6 +15,7 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import as_float
+from ppl.distributions.subclasses import family_of
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.structure.rewrites import tiny
@@ -78,9 +79,8 @@ def map_name(site: str) -> str:
 
 def elementwise(distribution: Any) -> Any:
     """The distribution inside any `.independent(n)`."""
-    return (
-        elementwise(distribution.base) if type(distribution) is dist.Independent else distribution
-    )
+    is_wrapped = family_of(distribution) is dist.Independent
+    return elementwise(distribution.base) if is_wrapped else distribution
 
 
 def scale_of(site: Site) -> Any:
@@ -88,9 +88,9 @@ def scale_of(site: Site) -> Any:
     prior = elementwise(site.distribution)
     if site.mask is not None or site.scale is not None:
         return None
-    if type(prior) is dist.MultivariateNormal and prior.event_shape[0] <= LONGEST_VECTOR:
+    if family_of(prior) is dist.MultivariateNormal and prior.event_shape[0] <= LONGEST_VECTOR:
         return prior.scale_tril
-    return prior.scale if type(prior) in _SCALAR_FAMILIES else None
+    return prior.scale if family_of(prior) in _SCALAR_FAMILIES else None
 
 
 class Recentre(Handler):
@@ -117,15 +117,15 @@ class Recentre(Handler):
         terms = jnp.sum(_standard(prior).log_density(entries.z)) + log_narrowing
         forward(Site(prior_name(name), "factor", value=terms, line=request.line))
         forward(Site(map_name(name), "deterministic", value=entries))
-        is_log = type(prior) is dist.LogNormal
+        is_log = family_of(prior) is dist.LogNormal
         return site.replace(value=jnp.exp(entries.value) if is_log else entries.value)
 
 
 def _standard(prior: Any) -> dist.Distribution:
-    if type(prior) is dist.StudentT:
+    if family_of(prior) is dist.StudentT:
         return dist.StudentT(prior.df, 0, 1)
-    is_normal = type(prior) in (dist.LogNormal, dist.MultivariateNormal)
-    return dist.Normal(0, 1) if is_normal else type(prior)(0, 1)
+    is_normal = family_of(prior) in (dist.LogNormal, dist.MultivariateNormal)
+    return dist.Normal(0, 1) if is_normal else family_of(prior)(0, 1)
 
 
 def _standardise(x: Any, prior: Any, evidence: Any) -> tuple[Standardised, Any]:

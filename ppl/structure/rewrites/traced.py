@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions.arrays import as_float
+from ppl.distributions.subclasses import family_of
 from ppl.effects import Site
 from ppl.runtime import blocks
 from ppl.runtime.blocks import Operation
@@ -80,7 +81,7 @@ class TracedModel:
         rows = {name: self._rows(site) for name, site in run.items() if self._has_rows(site)}
         scales = {name: recentring.scale_of(run[name]) for name in free if free[name].size}
         for name in [*rows, *free]:
-            self.families[name] = type(recentring.elementwise(run[name].distribution))
+            self.families[name] = family_of(recentring.elementwise(run[name].distribution))
         maps = {k: run[key].value for k in free if (key := recentring.map_name(k)) in run}
         return totals, rows, {k: x for k, x in scales.items() if x is not None}, maps
 

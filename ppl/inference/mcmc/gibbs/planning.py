@@ -75,7 +75,7 @@ def _movable(joint: Joint, updates: list[Update]) -> list[Update]:
     for update in updates:
         if isinstance(update, ChromaticSweep | CollapsedSweep | CountWalk | SingleSite):
             for site in map(joint.problem.sites.__getitem__, update.names):
-                if site.support.startswith("counts that sum to"):
+                if site.has_fixed_total:
                     raise StructureError(
                         f"Site {site.name!r} must be {site.support}, so {update.method} cannot "
                         "move it. Write it as a chain of Binomial sites, or give it a conditional "
