@@ -108,7 +108,6 @@ class Density:
         self.size = self.latent_size + self.parameters.layout.size
         self._options, self._capacity = options, capacity
         self._evaluators: dict[bool, Evaluator] = {}
-        self._starts: Starts | None = None
 
     @property
     def evaluations(self) -> int:
@@ -149,18 +148,20 @@ class Density:
     def objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         return value_and_gradient(self.at(point[None])[0])
 
+    @functools.cached_property
+    def starts(self) -> Starts:
+        parameters = self.parameters
+        latents = {k: value for k, value in self.init.items() if k not in parameters.names}
+        return Starts(self.target, latents, parameters.values(parameters.start))
+
     def start(self, rng: np.random.Generator, *, checked: bool = True) -> np.ndarray:
         """A random point with the values of `init` put in. If `checked`, all is finite there."""
-        parameters = self.parameters
-        if self._starts is None:
-            latents = {k: value for k, value in self.init.items() if k not in parameters.names}
-            self._starts = Starts(self.target, latents, parameters.values(parameters.start))
-        free = parameters.layout.flatten(parameters.start)
+        free = self.parameters.layout.flatten(self.parameters.start)
 
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
             return self.objective(np.concatenate([x, free])) if checked else (0.0, x)
 
-        return np.concatenate([self._starts.draw(objective, rng)[0], free])
+        return np.concatenate([self.starts.draw(objective, rng)[0], free])
 
     def params_at(self, point: np.ndarray) -> dict[str, Any]:
         return self.parameters.values(self.split(point)[1])

@@ -49,6 +49,10 @@ class Metric:
     def whiten(self, offsets: np.ndarray) -> np.ndarray:
         return self._stretch(offsets / self.scales, 1 / self.stretches)
 
+    def color(self, z: np.ndarray) -> np.ndarray:
+        """The inverse of `whiten`."""
+        return self._stretch(z, self.stretches) * self.scales
+
     def whiten_gradients(self, gradients: np.ndarray) -> np.ndarray:
         return self._stretch(gradients * self.scales, self.stretches)
 

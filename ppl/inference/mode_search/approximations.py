@@ -1,0 +1,71 @@
+"""The search on a `Density`, for engines that approximate the posterior around one point."""
+
+import numpy as np
+
+from ppl.inference.density import Density
+from ppl.inference.mode_search.comparing import differing_sites, is_distorted, percent
+from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mode_search.search import Modes, find_modes
+
+
+def density_modes(density: Density, seed: int, center: np.ndarray | None = None) -> Modes:
+    """The modes over the latents' coordinates, with the params held as they are at `center`.
+
+    `center` is a point of the density, by default a random start, and the first climb begins there.
+    The search takes some 500 to 5,000 gradients, and ten times that where there are rival modes.
+    It is quickest if the density has a capacity of 16 or more.
+    """
+    rng, size = np.random.default_rng([seed, 2, 0]), density.latent_size
+    center = density.start(rng) if center is None else center
+
+    def evaluate(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        params = np.broadcast_to(center[size:], (len(points), density.size - size))
+        results = density.at(np.hstack([points, params]))[:, : 1 + size]
+        return np.where(np.isfinite(results).all(1), results[:, 0], -np.inf), results[:, 1:]
+
+    start = np.asarray(center[None, :size], float)
+    if not size or not evaluate(start)[0][0] > -np.inf:
+        return Modes.unknown(1)
+    is_copy = LabelCopies(density.target, density.params_at(center))
+    return find_modes(evaluate, density.starts.disperse, rng, start, is_copy)
+
+
+def other_modes(
+    density: Density, center: np.ndarray, seed: int, draws: np.ndarray | None = None
+) -> str | None:
+    """A sentence on the modes that an approximation around `center` misses, or None if none matter.
+
+    One that may cover several modes gives its `draws` of the latents' coordinates too.
+    """
+    return missed_modes(density, density_modes(density, seed, center), draws=draws)
+
+
+def missed_modes(
+    density: Density, modes: Modes, *, is_at_best: bool = False, draws: np.ndarray | None = None
+) -> str | None:
+    """As `other_modes`, from the result of `density_modes`.
+
+    The approximation lies in the mode of that search's `center`, or in the best if `is_at_best`.
+    """
+    home, slices = modes.best if is_at_best else modes.reached[0], density.target.space.slices
+    if modes.best is None or home is None:
+        return None
+    if home not in modes.peaks:
+        return (
+            "The fit lies in a mode that holds almost none of the posterior's mass. The main mode "
+            f"differs from it in {differing_sites(slices, home, [modes.best])}."
+        )
+    if modes.regions is None:
+        return None
+    given = np.array([peak is home for peak in modes.peaks], float)
+    if draws is not None and not modes.has_copies:
+        given = np.bincount(modes.regions.of(draws), minlength=len(given)) / len(draws)
+    is_short = given < modes.shares
+    if not is_distorted(modes, given, modes.shares_favoring(is_short)):
+        return None
+    others = [peak for peak, short in zip(modes.peaks, is_short, strict=True) if short]
+    sites = differing_sites(slices, modes.peaks[int(np.argmax(given - modes.shares))], others)
+    return (
+        f"The posterior has {len(given)} separate modes, which differ in {sites}, and the fit "
+        f"misses {percent(np.maximum(modes.shares - given, 0).sum())} of the mass."
+    )

@@ -1,0 +1,153 @@
+"""Many BFGS climbs side by side, so that one call of the density serves them all.
+
+Each call makes one trial of every climb's line search (Nocedal & Wright, 2006, chapters 6 and 7).
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ppl.inference.quasi_newton import DENSE_LIMIT
+
+# Gives the log density at each row, -inf unless all is finite there, and the gradients.
+Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+TOLERANCE = 1e-4  # a climb stalls when its next step promises to gain less than this
+_MEMORY = 8
+_LONGEST_STEP = 16.0  # as a multiple of the quasi-Newton step
+
+
+def row_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", a, b)
+
+
+class _DenseCurvature:
+    """An estimate of the inverse of minus the Hessian for each climb."""
+
+    def __init__(self, variances: np.ndarray) -> None:
+        self.matrices = variances[:, None] * np.eye(variances.shape[1])
+
+    def times(self, vectors: np.ndarray) -> np.ndarray:
+        return (self.matrices @ vectors[..., None])[..., 0]
+
+    def learn(self, moves: np.ndarray, changes: np.ndarray, weights: np.ndarray) -> None:
+        """The BFGS update. `weights` is 1 / (move · change), or 0 to leave a climb as it is."""
+        bent = self.times(changes) * weights[:, None]
+        other = moves * (weights * (1 + row_products(changes, bent)) / 2)[:, None] - bent
+        pairs = np.concatenate([moves[:, None], other[:, None]], axis=1)
+        self.matrices += pairs.mT @ pairs[:, ::-1]
+
+    def covariance(self, row: int) -> np.ndarray:
+        return self.matrices[row]
+
+    def reset(self, row: int, covariance: np.ndarray) -> None:
+        self.matrices[row] = covariance if covariance.ndim == 2 else np.diag(covariance)
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.matrices = self.matrices[rows]
+
+
+class _LimitedCurvature:
+    """The same from the latest few steps and a diagonal, so that nothing is D × D."""
+
+    def __init__(self, variances: np.ndarray) -> None:
+        self.variances = variances
+        self.steps: list[tuple[np.ndarray, ...]] = []
+
+    def times(self, vectors: np.ndarray) -> np.ndarray:
+        shares = []
+        for moves, changes, weights in reversed(self.steps):
+            shares.append(weights * row_products(moves, vectors))
+            vectors = vectors - shares[-1][:, None] * changes
+        vectors = vectors * self.variances
+        for (moves, changes, weights), share in zip(self.steps, reversed(shares), strict=True):
+            vectors += (share - weights * row_products(changes, vectors))[:, None] * moves
+        return vectors
+
+    def learn(self, moves: np.ndarray, changes: np.ndarray, weights: np.ndarray) -> None:
+        self.steps = [*self.steps[1 - _MEMORY :], (moves, changes, weights)]
+        # The diagonal of the BFGS update, after rescaling (Gilbert & Lemaréchal, 1989).
+        scale = weights * row_products(changes, self.variances * changes)
+        precisions = scale[:, None] / self.variances
+        pulls = precisions * moves
+        precisions += weights[:, None] * changes**2 - pulls**2 / row_products(pulls, moves)[:, None]
+        self.variances = np.where(precisions > 0, 1 / precisions, self.variances)
+
+    def covariance(self, row: int) -> np.ndarray:
+        return self.variances[row]
+
+    def reset(self, row: int, covariance: np.ndarray) -> None:
+        self.variances[row] = covariance
+        for _, _, weights in self.steps:
+            weights[row] = 0
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.variances = self.variances[rows]
+        self.steps = [tuple(array[rows] for array in step) for step in self.steps]
+
+
+class Climbs:
+    """Arrays with a row for each climb that is still under way. `numbers` tells which those are.
+
+    Far below the best start, a climb follows the logarithm of its shortfall. That has the same
+    modes, and crosses in a few steps the hundreds of orders of magnitude of an exploding model.
+    """
+
+    def __init__(self, x: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> None:
+        self.numbers, self.x = np.arange(len(x)), x.astype(float)
+        self._knee = values.max() - 10 * (x.shape[1] + 10)
+        self._softness = max(abs(values.max()), 100.0)
+        self._rounding = 8 * np.finfo(gradients.dtype).eps
+        self.values, self.gradients = self._softened(values, gradients)
+        kind = _DenseCurvature if x.shape[1] <= DENSE_LIMIT else _LimitedCurvature
+        self.curvature = kind(self._guess_variances())
+        self.sizes = np.ones(len(x))  # of the next trials, as multiples of the quasi-Newton step
+
+    def _softened(self, values: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if values.min() >= self._knee:
+            return values.astype(float), gradients.astype(float)
+        shortfall = np.maximum(self._knee - values.astype(float), 0) / self._softness
+        softened = np.maximum(values, self._knee) - self._softness * np.log1p(shortfall)
+        return softened, gradients / (1 + shortfall)[:, None]
+
+    def _guess_variances(self) -> np.ndarray:
+        """Inverse curvatures for a first step, in each coordinate's own units."""
+        slopes = np.abs(self.gradients) + 1e-100
+        longest = np.minimum(2 * (1 + np.abs(self.values))[:, None] / slopes, 2 + np.abs(self.x))
+        return np.minimum(longest / slopes, 1 + self.x**2)
+
+    def step(self, evaluate: Evaluate) -> np.ndarray:
+        """Make one trial of each climb. Returns which have stalled."""
+        directions = self.curvature.times(self.gradients)
+        # A trial stays near, so that a poor curvature cannot leap into another basin.
+        reach = (np.abs(directions) / (2 + np.abs(self.x))).max(1)
+        sizes = np.fmin(self.sizes, 1 / reach)
+        moves = directions * sizes[:, None]
+        promised = row_products(self.gradients, moves)
+        values, gradients = self._softened(*evaluate(self.x + moves))
+        gains = values - self.values
+        is_taken = (gains >= 1e-4 * promised) & (promised > 0)
+        taken = is_taken[:, None]
+        moves, changes = np.where(taken, moves, 0), np.where(taken, self.gradients - gradients, 0)
+        bends = row_products(moves, changes)
+        self.curvature.learn(moves, changes, np.where(bends > 1e-8 * promised, 1 / bends, 0))
+        self.x, self.gradients = self.x + moves, np.where(taken, gradients, self.gradients)
+        self.values = np.where(is_taken, values, self.values)
+        # Go further where the slope has hardly fallen, and after a loss to the top of a parabola.
+        is_straight = is_taken & (bends < 0.1 * promised)
+        retreat = sizes * np.fmax(0.1, 0.5 * promised / (promised - gains))
+        self.sizes = np.where(is_straight, 4 * sizes, np.where(is_taken, 1, retreat))
+        is_level = ~(promised > np.maximum(TOLERANCE, self._rounding * np.abs(self.values)))
+        return is_level & ~(is_straight & (sizes < _LONGEST_STEP) & (gains > 0))
+
+    def restart(self, row: int, x: np.ndarray, evaluate: Evaluate, covariance: np.ndarray) -> None:
+        """Go on from `x` with a measured covariance, which is a vector if it is diagonal."""
+        values, gradients = self._softened(*evaluate(x[None]))
+        self.x[row], self.values[row], self.gradients[row] = x, values[0], gradients[0]
+        self.curvature.reset(row, covariance)
+        self.sizes[row] = 1
+
+    def keep(self, rows: np.ndarray) -> None:
+        self.numbers, self.x, self.sizes = self.numbers[rows], self.x[rows], self.sizes[rows]
+        self.values, self.gradients = self.values[rows], self.gradients[rows]
+        self.curvature.keep(rows)

@@ -1,0 +1,33 @@
+"""Whether a fit gives the modes their due, and the words for one that does not."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.search import Modes
+
+_MOST_SHIFT, _MOST_WIDENING = 0.3, 1.3  # of a mean, in standard deviations; of one of those
+_MOST_NAMED = 3
+
+
+def is_distorted(modes: Modes, given: np.ndarray, due: np.ndarray) -> bool:
+    """Whether some mean or sd is far off if the rivals get the shares `given`, and not `due`."""
+    means = np.array([mode.draws.mean(0) for mode in modes.rivals])
+    variances = np.array([mode.draws.var(0) for mode in modes.rivals])
+    sd, due_sd = (np.sqrt(x @ (variances + (means - x @ means) ** 2)) for x in (given, due))
+    is_shifted = np.abs((given - due) @ means) > _MOST_SHIFT * np.minimum(sd, due_sd)
+    is_misscaled = np.maximum(sd, due_sd) > _MOST_WIDENING * np.minimum(sd, due_sd)
+    return bool((is_shifted | is_misscaled).any())
+
+
+def differing_sites(slices: Mapping[str, slice], one: Peak, others: Sequence[Peak]) -> str:
+    """The names of the few sites in which other peaks differ most from one, quoted and listed."""
+    gaps = np.max([np.abs(x.x - one.x) / (x.metric.scales + one.metric.scales) for x in others], 0)
+    sizes = {name: gaps[part].max(initial=0) for name, part in slices.items()}
+    ranked = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_NAMED]
+    return ", ".join(repr(name) for name in ranked if sizes[name] >= sizes[ranked[0]] / 5)
+
+
+def percent(share: float) -> str:
+    return "under 1%" if share < 0.01 else "over 99%" if share > 0.99 else f"about {share:.0%}"

@@ -1,0 +1,62 @@
+"""Telling a new mode from a known one whose exchangeable components have swapped their labels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.target import Target
+from ppl.runtime.program import Program, stage
+from ppl.tracing.problem import Values
+
+_DRAWS = 8  # around a peak, for the width of each latent
+
+
+class LabelCopies:
+    """An `IsCopy` for a target. It traces nothing until two peaks are equally high.
+
+    If the search runs in other coordinates, `to_target` maps them to the target's.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        params: Values | None = None,
+        to_target: Callable[[np.ndarray], np.ndarray] = lambda x: x,
+    ) -> None:
+        self.target, self.params, self.to_target = target, params, to_target
+
+    def __call__(self, x: np.ndarray, peak: Peak) -> bool:
+        if not self._relabeller.mixtures:
+            return False
+        own, wanted = self._values(x), self._values(peak.x)
+        aligned = self._relabeller.align(own, wanted)
+        if all(np.array_equal(aligned[name], own[name]) for name in own):
+            return False
+        offsets = peak.metric.color(np.random.default_rng(0).standard_normal((_DRAWS, len(x))))
+        around = [self._values(peak.x + offset) for offset in offsets]
+        return all(
+            (abs(aligned[name] - value) <= np.std([near[name] for near in around], 0) + 1e-12).all()
+            for name, value in wanted.items()
+        )
+
+    def _values(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        return self._constrain.on_host(self.to_target(x))
+
+    @functools.cached_property
+    def _relabeller(self) -> Any:
+        from ppl.inference.mixtures import Relabeller  # most fits never need it
+
+        return Relabeller(self.target.problem)
+
+    @functools.cached_property
+    def _constrain(self) -> Program:
+        space = self.target.space
+
+        def values(x: np.ndarray) -> dict[str, Any]:
+            run = space.trace(x, space.completed(self.params))
+            return {name: run[name].value for name in space.shapes}
+
+        return stage(values, np.zeros(space.dimension))

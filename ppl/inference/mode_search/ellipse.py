@@ -1,0 +1,49 @@
+"""A multivariate Student's t that is fitted to the draws of one mode."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppl.inference.whitening import Metric
+
+_DEGREES = (2.0, 4.0, 8.0, 16.0, 40.0, 150.0, 1000.0)
+_EM_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Ellipse:
+    """Its scale matrix is `spread` squared times the covariance of `metric`."""
+
+    center: np.ndarray
+    metric: Metric
+    spread: float
+    degrees: float
+
+    @classmethod
+    def fitted(cls, center: np.ndarray, metric: Metric, draws: np.ndarray) -> "Ellipse":
+        """With the spread and the degrees of freedom under which the draws are likeliest."""
+        squares, dimension = (metric.whiten(draws - center) ** 2).sum(1) + 1e-12, len(center)
+        options = []
+        for degrees in _DEGREES:
+            variance = np.median(squares) / dimension
+            for _ in range(_EM_STEPS):
+                weights = 1 / (degrees + squares / variance)
+                variance = weights @ squares / weights.sum() / dimension
+            options.append(cls(center, metric, math.sqrt(variance), degrees))
+        return max(options, key=lambda option: option._at_squares(squares).sum())
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        return self._at_squares((self.metric.whiten(points - self.center) ** 2).sum(-1))
+
+    def _at_squares(self, squares: np.ndarray) -> np.ndarray:
+        dimension, width = len(self.center), self.degrees * self.spread**2
+        power = (self.degrees + dimension) / 2
+        constant = math.lgamma(power) - math.lgamma(self.degrees / 2) - self.metric.log_volume
+        constant -= dimension / 2 * math.log(math.pi * width)
+        return constant - power * np.log1p(squares / width)
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        radii = self.spread * np.sqrt(self.degrees / rng.chisquare(self.degrees, (count, 1)))
+        normals = rng.standard_normal((count, len(self.center)))
+        return self.center + self.metric.color(radii * normals)

@@ -1,0 +1,206 @@
+"""Climbing from many dispersed starts, until the modes that matter have been found repeatedly."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ppl.inference.mode_search.climbs import Climbs, Evaluate
+from ppl.inference.mode_search.masses import NEGLIGIBLE, Mode, weigh
+from ppl.inference.mode_search.peaks import LEVEL, Peak, is_on_slope, share_ridge, survey
+from ppl.inference.mode_search.regions import Regions
+
+# Gives so many points, spread over the range of the prior.
+Disperse = Callable[[int, np.random.Generator], np.ndarray]
+# Whether a point is a peak with the labels of exchangeable components swapped.
+IsCopy = Callable[[np.ndarray, Peak], bool]
+
+LARGEST_DIMENSION = 10_000  # the search holds some 400 vectors at a time
+_STARTS, _SCREENED_STARTS, _POOL = 16, 4, 64
+_MOST_ROUNDS = 12
+_MOST_PEAKS = 48  # no round begins once there are so many
+_MOST_STALLS = 4  # of one climb, on points that prove to be no peak
+_CHECK_EVERY, _PACE_STEPS = 3, 24  # steps
+_FEWEST_HITS = 3
+_MOST_UNSEEN = 0.1  # a share of the mass
+
+
+@dataclass(frozen=True)
+class Modes:
+    """What a search found."""
+
+    best: Peak | None  # of the heaviest mode; None if no climb reached a peak, as in a funnel
+    rivals: list[Mode]  # all that are not negligible, heaviest first; empty unless several are
+    reached: list[Peak | None]  # by the climb from each of the given starts
+    heights: np.ndarray  # the log density at which each of those climbs ended
+    has_copies: bool = False  # some climbs ended on relabelled copies of a peak
+    is_complete: bool = True  # false if new modes that matter were still turning up at the end
+    regions: Regions | None = None  # of the rivals
+
+    @classmethod
+    def unknown(cls, starts: int) -> "Modes":
+        """The result where no search is made."""
+        return cls(None, [], [None] * starts, np.full(starts, np.inf))
+
+    @property
+    def peaks(self) -> list[Peak]:
+        """Of the modes that are not negligible, heaviest first."""
+        return [mode.peak for mode in self.rivals] or ([self.best] if self.best else [])
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Of the rivals in their total mass."""
+        return _shares(np.array([mode.log_mass for mode in self.rivals]))
+
+    def shares_favoring(self, favors: np.ndarray) -> np.ndarray:
+        """The shares if each rival's log mass is raised by so many times its error."""
+        masses, errors = np.array([(mode.log_mass, mode.error) for mode in self.rivals]).T
+        return _shares(masses + favors * errors)
+
+
+def _shares(log_masses: np.ndarray) -> np.ndarray:
+    return np.exp(log_masses - np.logaddexp.reduce(log_masses))
+
+
+def find_modes(
+    evaluate: Evaluate,
+    disperse: Disperse,
+    rng: np.random.Generator,
+    starts: np.ndarray,
+    is_copy: IsCopy | None = None,
+) -> Modes:
+    """Maximize from the given `starts` and from dispersed ones, and weigh the distinct modes.
+
+    The density must be finite at the `starts`, of which there is at least one. A mode that is
+    already known is best given as one of them.
+    """
+    if starts.shape[1] > LARGEST_DIMENSION:
+        return Modes.unknown(len(starts))
+    with np.errstate(all="ignore"):
+        search = _Search(evaluate, rng, is_copy)
+        fresh = _choose_starts(evaluate, disperse, rng, max(_STARTS - len(starts), _STARTS // 2))
+        reached, heights = search.climb(np.concatenate([starts, fresh]))
+        for _ in range(_MOST_ROUNDS - 1):
+            if not search.needs_more_starts():
+                break
+            search.climb(_choose_starts(evaluate, disperse, rng, _STARTS))
+        return search.conclude(reached[: len(starts)], heights[: len(starts)])
+
+
+def _choose_starts(
+    evaluate: Evaluate, disperse: Disperse, rng: np.random.Generator, count: int
+) -> np.ndarray:
+    """Mostly points as they come, and the few highest of a larger pool."""
+    pool = np.concatenate([disperse(count - _SCREENED_STARTS, rng), disperse(_POOL, rng)])
+    values = evaluate(pool)[0]
+    finite = np.flatnonzero(values > -np.inf)
+    plain, rest = finite[: count - _SCREENED_STARTS], finite[count - _SCREENED_STARTS :]
+    return pool[np.concatenate([plain, rest[np.argsort(-values[rest])[:_SCREENED_STARTS]]])]
+
+
+@dataclass
+class _Search:
+    evaluate: Evaluate
+    rng: np.random.Generator
+    is_copy: IsCopy | None
+    hits: dict[Peak, int] = field(default_factory=dict)  # how many climbs reached each peak
+    has_copies: bool = False
+
+    def climb(self, starts: np.ndarray) -> tuple[list[Peak | None], np.ndarray]:
+        """Returns the peak that each climb reached, if any, and the height at which it ended."""
+        reached: list[Peak | None] = [None] * len(starts)
+        if not len(starts):
+            return reached, np.zeros(0)
+        climbs = Climbs(starts, *self.evaluate(starts))
+        heights, stalls = climbs.values.copy(), np.zeros(len(starts), int)
+        most_steps = 200 + 2 * min(starts.shape[1], 100)
+        for step in range(1, most_steps + 1):
+            stalled = climbs.step(self.evaluate)
+            if step % _CHECK_EVERY and not stalled.any():
+                continue
+            ended = self._note_ends(climbs, stalled, stalls, reached)
+            if step % _PACE_STEPS == 0:
+                ended |= self._hopeless(climbs, heights[climbs.numbers], most_steps - step)
+                heights[climbs.numbers] = climbs.values
+            if ended.any():
+                heights[climbs.numbers[ended]] = climbs.values[ended]
+                climbs.keep(~ended)
+            if not len(climbs.numbers):
+                break
+        heights[climbs.numbers] = climbs.values
+        for peak in filter(None, reached):
+            self.hits[peak] += 1
+        return reached, heights
+
+    def _note_ends(
+        self, climbs: Climbs, stalled: np.ndarray, stalls: np.ndarray, reached: list[Peak | None]
+    ) -> np.ndarray:
+        """Enter the peaks that climbs have reached in `reached`. Returns which climbs are over."""
+        ended = np.zeros(len(stalled), bool)
+        for peak in self._peaks_just_above(climbs):
+            for row in np.flatnonzero(peak.attracts(climbs) & ~ended):
+                reached[climbs.numbers[row]], ended[row] = peak, True
+        for row in np.flatnonzero(stalled & ~ended).tolist():
+            number = climbs.numbers[row]
+            stalls[number] += 1
+            reached[number] = self._examine(climbs, row)
+            ended[row] = reached[number] is not None or stalls[number] == _MOST_STALLS
+        return ended
+
+    def _peaks_just_above(self, climbs: Climbs) -> list[Peak]:
+        gaps = np.array([peak.value + LEVEL for peak in self.hits])[:, None] - climbs.values
+        is_near = ((gaps > 0) & (gaps < 2 + climbs.x.shape[1] / 2)).any(1)
+        return [peak for peak, near in zip(self.hits, is_near, strict=True) if near]
+
+    def _hopeless(self, climbs: Climbs, before: np.ndarray, steps_left: int) -> np.ndarray:
+        """The climbs that crawl so far below a known peak that they cannot come near its height."""
+        highest = max((peak.value for peak in self.hits), default=-np.inf)
+        outlook = climbs.values + 3 * (climbs.values - before) * steps_left / _PACE_STEPS
+        return outlook < highest - 10 * (NEGLIGIBLE + climbs.x.shape[1])
+
+    def _examine(self, climbs: Climbs, row: int) -> Peak | None:
+        """The peak on which a climb has stalled. If there is none, set the climb going again."""
+        x = climbs.x[row].copy()
+        for peak in sorted(self.hits, key=lambda peak: peak.distance(x))[:1]:
+            if is_on_slope(self.evaluate, x, peak):
+                return peak
+        (value,), (gradient,) = self.evaluate(x[None])
+        around = survey(self.evaluate, x, value, climbs.curvature.covariance(row), self.rng)
+        if around.is_measured:
+            return self._enter(Peak(x, float(value), gradient, around.metric))
+        onward = x if around.higher is None else around.higher
+        climbs.restart(row, onward, self.evaluate, around.covariance)
+        return None
+
+    def _enter(self, new: Peak) -> Peak:
+        """A known peak that is the same mode as a new one, or else the new one, now known."""
+        alike = [peak for peak in self.hits if abs(peak.value - new.value) < 1]
+        alike.sort(key=lambda peak: peak.distance(new.x))
+        for peak in alike:
+            if self.is_copy and self.is_copy(new.x, peak):
+                self.has_copies = True
+                return peak
+        if alike and share_ridge(self.evaluate, alike[0], new):
+            return alike[0]
+        self.hits[new] = 0
+        return new
+
+    def needs_more_starts(self) -> bool:
+        """Whether there are several peaks, and few climbs have reached one of the heavier."""
+        if not 1 < len(self.hits) < _MOST_PEAKS:
+            return False
+        shares = _shares(np.array([peak.laplace_log_mass for peak in self.hits]))
+        return bool(shares @ (np.array(list(self.hits.values())) < _FEWEST_HITS) > _MOST_UNSEEN)
+
+    def conclude(self, reached: list[Peak | None], heights: np.ndarray) -> Modes:
+        peaks = list(self.hits)
+        found = weigh(self.evaluate, peaks, self.rng) if len(peaks) > 1 else next(iter(peaks), None)
+        if not isinstance(found, list) or len(found) == 1:
+            best = found[0].peak if isinstance(found, list) else found
+            return Modes(best, [], reached, heights, self.has_copies)
+        # Modes that were never reached hold about as much mass as those reached once (Good, 1953).
+        is_single = np.array([self.hits[mode.peak] == 1 for mode in found])
+        shares = _shares(np.array([mode.log_mass for mode in found]))
+        is_complete = bool(shares @ is_single < _MOST_UNSEEN or shares[0] > 1 - _MOST_UNSEEN)
+        regions = Regions.around([mode.peak for mode in found])
+        return Modes(found[0].peak, found, reached, heights, self.has_copies, is_complete, regions)
