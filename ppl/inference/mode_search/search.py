@@ -138,7 +138,7 @@ class _Search:
         """Enter the peaks that climbs have reached in `reached`. Returns which climbs are over."""
         ended = np.zeros(len(stalled), bool)
         for peak in self._peaks_just_above(climbs):
-            for row in np.flatnonzero(peak.attracts(climbs) & ~ended):
+            for row in np.flatnonzero(peak.attracts(climbs) & ~ended).tolist():
                 reached[climbs.numbers[row]], ended[row] = peak, True
         for row in np.flatnonzero(stalled & ~ended).tolist():
             number = climbs.numbers[row]
