@@ -11,18 +11,22 @@ from ppl.errors import DataError
 from ppl.results import identity, storage
 from ppl.results.fit import Fit
 from ppl.runtime import archive, hosts
+from ppl.runtime.digests import digest
 from ppl.runtime.precision import float_type
+from ppl.runtime.program import Program
 from ppl.runtime.randomness import resolve_seed
 from ppl.tracing.problem import Problem
+from ppl.tracing.unknowns import site_digests
 
 # Raise this when an engine's state changes its meaning. Older files then still open as results.
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 class Checkpoint:
     """The file in which a run keeps its work. It does nothing if `path` is None.
 
     Make it in the precision of the run. `settings` holds every option that changes the results.
+    Code in it, such as a `Program` or a guide's `Problem`, is known by a hash of what it computes.
     `state` is what the engine last saved, or None if the run is fresh, and `seed` is the run's.
     """
 
@@ -43,22 +47,23 @@ class Checkpoint:
         self._call = {
             "method": method,
             "dtype": float_type().name,
-            **jax.tree.map(_plain, settings),
+            **jax.tree.map(_plain, settings, is_leaf=lambda x: isinstance(x, Program)),
             **({"rows": problem.windows.size} if problem.windows else {}),
         }
         if hosts.count() > 1:
             self._compare_processes(problem, seed)
         if self.path is not None:
             with hosts.failing_together():
+                self._code = _code_of(problem)
                 self._open(self.path, problem, None if seed is None else self.seed)
 
     def _compare_processes(self, problem: Problem, seed: int | None) -> None:
         """All must make one call. The file then stands for the rows of all, by their digests."""
         found = self.path and self.path.exists()
-        for name, digest in identity.digests(
+        for name, hashed in identity.digests(
             {**self._call, "seed": seed, "checkpoint": found}
         ).items():
-            if len(set(hosts.gathered_text(digest))) > 1:
+            if len(set(hosts.gathered_text(hashed))) > 1:
                 raise DataError(
                     f"The processes of this fit differ in {name}=. They must make the same call, "
                     "and a checkpoint must lie where all of them can read it."
@@ -83,6 +88,7 @@ class Checkpoint:
         """Write the results so far, and the state: nested dicts and lists of arrays and numbers."""
         if self.path is not None and hosts.is_first():
             run = {"version": _STATE_VERSION, "call": self._call, "seed": self.seed}
+            run["code"] = self._code
             results = storage.results(fit)
             archive.write(self.path, {**results, "model": self._model, "run": run, "state": state})
 
@@ -96,6 +102,8 @@ class Checkpoint:
         if is_own and not reason:
             change = identity.model_difference(fingerprint, problem, strict=True)
             reason = change and f"it comes from another model: {change}"
+            with archive.reading(path):
+                reason = reason or _code_obstacle(stored["run"]["code"], self._code)
         if reason:
             raise DataError(
                 f"Cannot resume from {str(path)!r}, as {reason}. The file is left as it is, and "
@@ -121,10 +129,35 @@ class Checkpoint:
 
 
 def _plain(setting: Any) -> Any:
-    """A setting in a form for a file. An object that has none is known by its type alone."""
+    """A setting in a form for a file. An object that has none is known by a hash."""
     if archive.is_storable(setting):
         return setting
-    return np.asarray(setting, float) if hasattr(setting, "__array__") else type(setting).__name__
+    if hasattr(setting, "__array__"):
+        return np.asarray(setting, float)
+    return f"<code {digest(_code_of(setting) if isinstance(setting, Problem) else setting)}>"
+
+
+def _code_of(problem: Problem) -> dict[str, Any]:
+    """What tells a model from one that differs only away from the points of its fingerprint."""
+    return {
+        "jax": jax.__version__,
+        "sites": site_digests(problem),
+        "batches": {name: plate.batch_size for name, plate in problem.plates.items()},
+        "rows": problem.windows and problem.windows.digest(),
+    }
+
+
+def _code_obstacle(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    if before["rows"] != now["rows"]:
+        return "it comes from other data: some rows after the first part differ"
+    if before["batches"] != now["batches"]:
+        return f"the plates' batch sizes were {before['batches']}, and are {now['batches']}"
+    changed = [name for name, code in now["sites"].items() if before["sites"].get(name) != code]
+    if changed and before["jax"] != now["jax"]:
+        return f"JAX {before['jax']} traced its model, and this JAX gives another program"
+    if changed:
+        return f"it comes from another model: the code or a constant of {changed[0]!r} has changed"
+    return None
 
 
 def _data_obstacle(model: Mapping[str, Any], problem: Problem) -> str | None:

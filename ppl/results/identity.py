@@ -1,7 +1,7 @@
 """Telling whether a model and its data are those that a file was made from.
 
-Code cannot be compared across processes and versions, so a model is known by what it does: its
-sites, and its terms at some arbitrary values of the latents.
+A saved fit must outlive the JAX that traced it, so `ppl.load` knows a model by what it does: its
+sites, and its terms at some values of the latents. A checkpoint also compares the traced programs.
 """
 
 import hashlib

@@ -164,6 +164,26 @@ def _jaxpr_key(closed: Any) -> tuple[Any, ...]:
     )
 
 
+def jaxpr_parts(value: Any) -> list[Any] | None:
+    """A jaxpr as nested lists of names, numbers and parameters. None for anything else."""
+    if not isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+        return None
+    jaxpr: Any = getattr(value, "jaxpr", value)
+    numbers = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def names(atoms: Iterable[Any]) -> list[Any]:
+        return [
+            np.asarray(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers))
+            for x in atoms
+        ]
+
+    equations = [
+        [x.primitive.name, called_jaxpr(x) or x.params, names(x.invars), names(x.outvars)]
+        for x in jaxpr.eqns
+    ]
+    return [list(getattr(value, "consts", ())), equations, names(jaxpr.outvars)]
+
+
 def users_line(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """The first of some (file, line) pairs, innermost first, that lies in the user's code."""
     return next((frame for frame in frames if not frame[0].startswith(_LIBRARIES)), None)

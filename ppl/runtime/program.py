@@ -60,7 +60,7 @@ class Program:
 
     def unpacked(self) -> Callable[..., Any]:
         """The function, with its constants unpacked now: call this before a loop, not in it."""
-        values = self._values()
+        values = self.slot_values()
         return lambda *arguments: self.code.result.unflatten(
             run_in_jax(self.code.block, values, self._inputs(arguments, jax.numpy))
         )
@@ -78,7 +78,9 @@ class Program:
     def on_host(self, *arguments: Any) -> Any:
         """Run in NumPy, which for a few calls is far quicker than compiling."""
         code = self.code
-        results = run_on_host(code.block, code.types, self._values(), self._inputs(arguments, np))
+        results = run_on_host(
+            code.block, code.types, self.slot_values(), self._inputs(arguments, np)
+        )
         return code.result.unflatten(results)
 
     def _inputs(self, arguments: Any, xp: Any) -> list[Any]:
@@ -88,7 +90,8 @@ class Program:
             for leaf, dtype in zip(jax.tree.leaves(arguments), dtypes, strict=True)
         ]
 
-    def _values(self) -> Values:
+    def slot_values(self) -> Values:
+        """The value of each constant slot."""
         code = self.code
         constants = [x.trimmed() if isinstance(x, Padded) else x for x in self.constants]
         values = code.numbers | dict(zip(code.arrays, constants, strict=False))

@@ -8,6 +8,7 @@ from typing import Any
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, StructureError
+from ppl.runtime.digests import digest
 from ppl.runtime.source import at
 from ppl.tracing import rows
 from ppl.tracing.binding import Data
@@ -72,6 +73,11 @@ class Windows:
             return problem
         heavy = replace(plate, weight=self.size / plate.size)
         return replace(problem, plates={**problem.plates, self.plate: heavy})
+
+    def digest(self) -> str:
+        """A hash of all the rows, which takes a pass over them."""
+        parts = map(self._parts.read, range(self.count))
+        return digest([digest(list(part.arguments.items())) for part in parts])
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.read, range(self.count))

@@ -175,9 +175,9 @@ def _rewrites(target: Any) -> tuple[str, ...]:
 
 
 def _settings(kernel: AnyKernel, in_use: Kernel) -> Any:
-    """What tells this kernel from another in a checkpoint. A proposal is told by its numbers."""
+    """What tells this kernel from another in a checkpoint. A proposal is told by its program."""
     if isinstance(kernel, MetropolisHastings):
-        return [type(in_use).__name__, *map(np.asarray, jax.tree.leaves(in_use))]
+        return vars(in_use)
     return vars(kernel)
 
 

@@ -87,7 +87,7 @@ def fit(
         if isinstance(objective, IWAE):
             settings["objective"] = "IWAE"
         if checkpoint is not None:
-            settings |= {"guide": _describe(written or guide), "optimizer": _probe(optimizer)}
+            settings |= {"guide": written or repr(guide), "optimizer": _update_rule(optimizer)}
         store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
         if isinstance(guide, guides.Point) and optimizer is None and not problem.windows:
             density = Density(Target(problem), init, jacobian=False)
@@ -206,35 +206,25 @@ def _plain(init: Any) -> dict[str, Any]:
     }
 
 
-def _describe(guide: Any) -> Any:
-    """What tells one guide from another in a checkpoint."""
-    if not isinstance(guide, Problem):
-        return repr(guide)
-    values = guide.probe_values()
-    terms = stage(guide.log_terms, values).on_host(values)
-    sites = [f"{name}: {site.family}" for name, site in guide.latents.items()]
-    return [*sites, *guide.param_names, *(f"{np.sum(x):.5g}" for x in terms.values())]
+def _update_rule(optimizer: Any) -> Any:
+    """What tells one optimiser from another in a checkpoint.
 
-
-def _probe(optimizer: Any) -> Any:
-    """What tells one optimiser from another in a checkpoint: its first steps on a parabola."""
+    The traced update holds the schedules. The functions hold any masks and labels of params.
+    """
     if optimizer is None:
         return None
     import optax
 
-    def descend(x: Any) -> Any:
-        update, memory = optax.with_extra_args_support(optimizer).update, optimizer.init(x)
-        for _ in range(3):
-            extras = {"value": x @ x / 2, "grad": x, "value_fn": lambda y: y @ y / 2}
-            change, memory = update(x, memory, x, **extras)
-            x = x + change
-        return x
+    def update(x: Any, gradient: Any, memory: Any) -> Any:
+        extras = {"value": x.sum(), "grad": gradient, "value_fn": lambda y: (y * gradient).sum()}
+        step = optax.with_extra_args_support(optimizer).update(gradient, memory, x, **extras)
+        return step, optimizer.init(x)
 
-    start = np.array([1.0, -3.0])
+    x, functions = np.ones((2, 2)), [optimizer.init, optimizer.update]
     try:
-        return [f"{x:.5g}" for x in stage(descend, start).on_host(start) - start]
+        return [stage(update, x, x, jax.eval_shape(optimizer.init, x)), *functions]
     except (TypeError, ValueError, KeyError, AttributeError):  # it wants the params by name
-        return "optax"
+        return functions
 
 
 def _run(problem: Problem, run: Run, store: Checkpoint, progress: bool | None, dtype: Any) -> Fit:

@@ -12,6 +12,7 @@ from ppl.inference.mcmc.gibbs.planning import describe, plan_sweep
 from ppl.inference.mcmc.gibbs.run import GibbsRun
 from ppl.inference.mcmc.gibbs.starting import Starter
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
+from ppl.inference.mcmc.gibbs.written import written_programs
 from ppl.inference.mcmc.labels import aligned, label_site
 from ppl.inference.mcmc.verdict import judge
 from ppl.results.checkpoint import Checkpoint
@@ -41,12 +42,14 @@ def fit_gibbs(
     """The work of `mcmc.fit`, in the precision of the run."""
     sweeper = Sweeper(*plan_sweep(problem, kernel))
     starter = Starter(sweeper, init)
-    blocks = [rule if callable(rule) else vars(rule) for rule in kernel.rules.values()]
-    choices = {
+    blocks = [_options(rule) for rule in kernel.rules.values()]
+    choices: dict[str, Any] = {
         "updates": list(describe(sweeper.updates)),
         "blocks": blocks,
         "memory": kernel.memory,
     }
+    if checkpoint is not None:
+        choices["your updates"] = written_programs(sweeper.updates)
     settings = {**sizes, **choices, "init": init and dict(init)}
     store = Checkpoint(checkpoint, problem, method=_METHOD, settings=settings, seed=seed)
     run = GibbsRun(sweeper, starter, problem.sites, kernel.memory, seed=store.seed, **sizes)
@@ -61,6 +64,11 @@ def fit_gibbs(
     if complaint:
         warn(complaint, ConvergenceWarning)
     return result
+
+
+def _options(rule: Any) -> dict[str, Any]:
+    """A block's settings, apart from the user's functions, which are known by their programs."""
+    return {} if callable(rule) else {k: x for k, x in vars(rule).items() if not callable(x)}
 
 
 def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:

@@ -15,9 +15,11 @@ from ppl.errors import ModelError
 from ppl.inference.mcmc.gibbs.kernel import Conditional
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, floored
 from ppl.inference.mcmc.proposals import ask_proposal
+from ppl.runtime.program import Program, stage
 from ppl.runtime.randomness import key_for_name
 from ppl.tracing.problem import Values
 from ppl.tracing.translation import translated_errors
+from ppl.tracing.unknowns import blank_latents
 
 
 def _standard_key(key: Array) -> Array:
@@ -82,3 +84,15 @@ class WrittenProposal(Update):
         gain += self.joint.log_conditional(self.names, changes)
         is_accepted = jnp.log1p(-jax.random.uniform(test)) < gain
         return Move({name: jnp.where(is_accepted, new[name], values[name]) for name in sites})
+
+
+def written_programs(updates: Sequence[Update]) -> list[Program]:
+    """The traced program of each update that the user wrote."""
+
+    def program(update: WrittenConditional | WrittenProposal) -> Program:
+        def move(key: Array, values: Values, controls: Any) -> Values:
+            return update.move(key, values, None, controls).values
+
+        return stage(move, jax.random.key(0), blank_latents(update.joint.problem), None)
+
+    return [program(x) for x in updates if isinstance(x, WrittenConditional | WrittenProposal)]
