@@ -243,15 +243,20 @@ class MarkovChain(Distribution):
 
     def log_density(self, value: Any) -> Array:
         value = broadcast(self._as_states(value), self._own_shape + self.event_shape)
+        return self._for_each_copy(self._log_density_one, value)
+
+    def _for_each_copy(self, function: Callable[[Array], Array], value: Array) -> Array:
+        """Apply a function of one chain's value, which keeps its batch axes, to all the copies."""
         shape = value.shape[: value.ndim - self.event_dim]
         axes = self._copy_axes(shape)
         if not axes:
-            return self._log_density_one(value)
+            return function(value)
         value = jnp.moveaxis(value, axes, range(len(axes)))
         count = math.prod(value.shape[: len(axes)])
-        copies = value.reshape(count, *self._own_shape, *self.event_shape)
-        densities = jax.vmap(self._log_density_one)(copies).reshape(value.shape[: len(shape)])
-        return jnp.moveaxis(densities, range(len(axes)), axes)
+        results = jax.vmap(function)(value.reshape(count, *self._own_shape, *self.event_shape))
+        trailing = results.shape[1 + len(self._own_shape) :]
+        results = results.reshape(value.shape[: len(shape)] + trailing)
+        return jnp.moveaxis(results, range(len(axes)), axes)
 
 
 def _without_traced_bounds(support: Constraint) -> Constraint:

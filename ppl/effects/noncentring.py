@@ -4,12 +4,15 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax.numpy as jnp
+from jax import Array, lax
 
 from ppl import distributions as dist
 from ppl.distributions.subclasses import family_of
 from ppl.effects.handlers import ByName
 from ppl.effects.site import Site
 from ppl.effects.stack import Forward
+from ppl.errors import ModelError
+from ppl.runtime.blocks import dependents, trace_block
 
 
 class Noncentre(ByName):
@@ -30,6 +33,8 @@ def _standardise(request: Site, given: Any) -> tuple[dist.Distribution, Callable
     if family is dist.Independent:
         standard, restore = _standardise(request, given.base)
         return standard.independent(given.reinterpreted_batch_ndims), restore
+    if family is dist.MarkovChain:
+        return _standardise_chain(request, given)
     if family is dist.MultivariateNormal:
         standard = dist.Normal(0, 1).expand(given.shape()).independent(1)
         return standard, lambda z: given.loc + jnp.einsum("...ij,...j->...i", given.scale_tril, z)
@@ -43,10 +48,46 @@ def _standardise(request: Site, given: Any) -> tuple[dist.Distribution, Callable
     else:
         raise request.error(
             f"noncentre needs a location and a scale, which {family.__name__} does not have. "
-            "It takes Normal, StudentT, Cauchy, Laplace, Logistic, Gumbel, LogNormal and "
-            "MultivariateNormal."
+            "It takes Normal, StudentT, Cauchy, Laplace, Logistic, Gumbel, LogNormal, "
+            "MultivariateNormal, and a MarkovChain of these."
         )
     return standard.expand(given.batch_shape), lambda z: given.loc + given.scale * z
+
+
+def _standardise_chain(
+    request: Site, chain: dist.MarkovChain
+) -> tuple[dist.Distribution, Callable[[Array], Array]]:
+    """The chain's standardised innovations, and the recursion that turns them into its states."""
+    batch = chain._own_shape
+    first, restore_first = _standardise(request, chain.initial.expand(batch))
+
+    def step(state: Array, entry: Any = None) -> tuple[dist.Distribution, Callable[[Any], Any]]:
+        return _standardise(request, chain._following(state, entry).expand(batch))
+
+    block = trace_block(lambda *given: step(*given)[0], *chain._abstract_arguments())[0].block
+    if not dependents(block, block.inputs[:1]).isdisjoint(block.outputs):
+        raise request.error("noncentre needs steps whose degrees of freedom ignore the state.")
+
+    def restore_one(innovations: Array) -> Array:
+        def advance(state: Array, drive: tuple[Array, Any]) -> tuple[Array, Array]:
+            return (step(state, drive[1])[1](drive[0]).astype(state.dtype),) * 2
+
+        innovations = jnp.moveaxis(innovations, len(batch), 0)
+        start = restore_first(innovations[0])
+        later = lax.scan(advance, start, (innovations[1:], chain.inputs))[1]
+        return jnp.moveaxis(jnp.concatenate([start[None], later]), 0, len(batch))
+
+    standard = dist.MarkovChain(first, lambda *given: step(*given)[0], chain.length, chain.inputs)
+    return standard.expand(chain.batch_shape), lambda z: chain._for_each_copy(restore_one, z)
+
+
+def can_noncentre(request: Site) -> bool:
+    """Whether `noncentre` takes this site."""
+    try:
+        _standardise(request, request.distribution)
+    except ModelError:
+        return False
+    return True
 
 
 def noncentre(function: Callable[..., Any], names: Collection[str]) -> Callable[..., Any]:

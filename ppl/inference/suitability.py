@@ -18,8 +18,8 @@ from ppl.inference.mcmc.gibbs.kernel import Gibbs
 from ppl.inference.mcmc.gibbs.planning import plan_sweep
 from ppl.inference.mcmc.gibbs.updates import Update, listed
 from ppl.inference.mcmc.kernels import NUTS
-from ppl.inference.mcmc.labels import state_count
 from ppl.inference.mcmc.rewritten import find_rewrites
+from ppl.inference.mixtures.components import state_count
 from ppl.inference.target import Target
 from ppl.structure.findings import Finding, find_discrete, find_gaussian
 from ppl.tracing.problem import Problem

@@ -14,6 +14,7 @@ import numpy as np
 
 _CHUNK_ENTRIES = 2**17  # few enough for the temporaries to stay in the cache
 _FEWEST_DRAWS = 4
+_ROUNDING = 1e-20
 _TAILS = (0.05, 0.95)
 
 
@@ -45,7 +46,7 @@ def nested_rhat(draws: np.ndarray, superchains: int) -> np.ndarray:
         groups = _normal_scores(chains).reshape(len(chains), -1, superchains, chains.shape[2])
         means = groups.mean(3)
         within = means.var(1, ddof=1) + groups.var(3, ddof=1).mean(1)
-        return [np.sqrt(1 + means.mean(1).var(1, ddof=1) / within.mean(1))]
+        return [np.sqrt(1 + _ratio(means.mean(1).var(1, ddof=1), within.mean(1)))]
 
     return _for_each_element(nested, 1, draws[: len(draws) // superchains * superchains])[0]
 
@@ -132,7 +133,12 @@ def _score_table(count: int) -> np.ndarray:
 def _rhat(chains: np.ndarray) -> np.ndarray:
     length = chains.shape[2]
     within = chains.var(2, ddof=1).mean(1)
-    return np.sqrt((length - 1) / length + chains.mean(2).var(1, ddof=1) / within)
+    return np.sqrt((length - 1) / length + _ratio(chains.mean(2).var(1, ddof=1), within))
+
+
+def _ratio(between: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Of two variances of normal scores. Chains that stand still leave only rounding in them."""
+    return np.where(between > _ROUNDING, between, 0) / np.where(within > _ROUNDING, within, 0)
 
 
 def _ess(chains: np.ndarray) -> np.ndarray:

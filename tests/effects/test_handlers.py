@@ -191,3 +191,27 @@ def test_numbers_in_a_params_containers_become_floating_arrays():
     value = ppl.param("w", {"a": 1.0, "b": [np.ones(2), 2.0], "depth": 3})
     assert value["a"].dtype == value["b"][1].dtype == float and value["depth"] == 3
     assert ppl.param("v", [1, 2]).dtype == ppl.param("u", 1).dtype == float
+
+
+def test_noncentre_keeps_the_density_of_a_markov_chain():
+    scales, drifts = np.array([0.5, 2.0]), np.arange(3.0)
+
+    def model():
+        def step(x, drift):
+            return dist.StudentT(4, 0.8 * x + drift, scales)
+
+        ppl.sample("x", dist.MarkovChain(dist.Normal(1, 3), step, 4, drifts).expand((3, 2)))
+
+    raw = np.random.default_rng(0).normal(size=(3, 2, 4))
+    run = effects.trace(effects.substitute(effects.noncentre(model, ["x"]), {"x_raw": raw}))()
+    centred = effects.trace(effects.substitute(model, {"x": run["x"].value}))()
+    jacobian = np.log(3) + 3 * np.log(scales)
+    np.testing.assert_allclose(run["x_raw"].log_prob - jacobian, centred["x"].log_prob)
+
+
+def test_noncentre_refuses_a_chain_whose_innovations_depend_on_the_state():
+    def model():
+        ppl.sample("x", dist.MarkovChain(dist.Normal(0, 1), lambda x: dist.StudentT(2 + x**2), 3))
+
+    with pytest.raises(ppl.ModelError, match=r"'x'.*degrees of freedom"):
+        effects.seed(effects.noncentre(model, ["x"]), 0)()

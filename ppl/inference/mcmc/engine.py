@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ppl.errors import ConvergenceWarning, ModelError, StructureError
+from ppl.inference.mcmc.causes import Setup, careful_kernel
 from ppl.inference.mcmc.compiled import STATS, Sampler
 from ppl.inference.mcmc.gibbs.kernel import Gibbs
 from ppl.inference.mcmc.kernels import HMC, NUTS, ChEES, Kernel, MetropolisHastings, RandomWalk
@@ -16,6 +17,7 @@ from ppl.inference.mcmc.proposals import ValueStarts, ValueTarget, stage_proposa
 from ppl.inference.mcmc.rewritten import RewrittenStarts, RewrittenTarget, rewritten
 from ppl.inference.mcmc.run import ChainsRun
 from ppl.inference.mcmc.verdict import judge
+from ppl.inference.mixtures import Relabeller
 from ppl.inference.spreading import parting, prepared, require_one_process
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
@@ -28,7 +30,6 @@ from ppl.runtime.driver import drive
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
-from ppl.runtime.randomness import resolve_seed
 from ppl.runtime.source import warn
 from ppl.structure.recovery import average_probs
 from ppl.tracing.problem import Problem
@@ -98,7 +99,10 @@ def fit(
         _check_room(problem, draws * chains)
         method, target = type(kernel).__name__, _target(problem, kernel, rewrite)
         if target.dimension == 0:
-            return _independent_fit(target, method, chains, draws, seed)
+            store = Checkpoint(checkpoint, problem, method=method, settings=sizes, seed=seed)
+            result = _independent_fit(target, method, chains, draws, store.seed)
+            store.save(result, {})
+            return result
         kernel_in_use, program, starts = _staged(kernel, target, init)
         settings = {
             **sizes,
@@ -197,9 +201,10 @@ def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) 
         table[:, window], filled = stats, window.stop
     for name, site in target.problem.of_kind("sample", "deterministic").items():
         values.setdefault(name, np.empty((chains, 0, *site.shape)))
-    values, relabelled = aligned(target.problem, values)
+    relabeller = Relabeller(target.problem)
+    values, relabelled = aligned(relabeller, values)
     posterior = Draws(values, _named_stats(table), _exact_probs(target, values) if kept else None)
-    measures, complaint = judge(posterior, target.problem, run, superchains=run.superchains)
+    measures, complaint = judge(posterior, relabeller, run, _setup(run, target), run.superchains)
     cost = "gradient" if run.sampler.kernel.uses_gradients else "density"
     diagnostics = {
         **measures,
@@ -225,6 +230,18 @@ def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) 
     return result, complaint
 
 
+def _setup(run: ChainsRun, target: Any) -> Setup:
+    latents, kernel = target.problem.latents, run.sampler.kernel
+    if isinstance(target, ValueTarget):
+        return Setup(latents, by_user=latents)
+    # Finite sites are summed out and then drawn exactly, so they have nothing of their own to show.
+    return Setup(
+        [name for name, site in latents.items() if not site.finite],
+        recentred=target.form.recentred if isinstance(target, RewrittenTarget) else (),
+        smaller_steps=careful_kernel(kernel) and f"kernel={careful_kernel(kernel)}",
+    )
+
+
 def _exact_probs(target: Any, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
     """The probabilities of the sites that were summed out, given chains of the others."""
     target = target.plain if isinstance(target, RewrittenTarget) else target
@@ -241,9 +258,8 @@ def _named_stats(table: np.ndarray) -> dict[str, np.ndarray]:
     return stats | {"n_steps": stats["n_steps"].astype(int), "diverging": stats["diverging"] > 0}
 
 
-def _independent_fit(target: Any, method: str, chains: int, draws: int, seed: Any) -> Fit:
+def _independent_fit(target: Any, method: str, chains: int, draws: int, seed: int) -> Fit:
     """With every latent summed out there is nothing to sample, and the draws are exact."""
-    seed = hosts.agreed(resolve_seed(seed))
     flat = target.draws(np.zeros((chains * draws, 0)), None, seed)
     values = {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in flat.items()}
     posterior = Draws(values, probs=_exact_probs(target, values))

@@ -1,7 +1,6 @@
 """Metropolis-Hastings with a user's proposal, which works on the latents' own values."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl.distributions import Distribution
 from ppl.effects.recording import total
-from ppl.errors import InferenceError, ModelError
+from ppl.errors import InferenceError
 from ppl.inference.mcmc.kernels import Kernel
 from ppl.inference.mcmc.metropolis import metropolis_transition
 from ppl.inference.mcmc.transition import Density, Noise, Point, Report
+from ppl.inference.mcmc.user_moves import UserMove
 from ppl.inference.quasi_newton import Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.program import Program, stage
-from ppl.runtime.randomness import key_for_name
-from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.translation import translated_errors
 from ppl.tracing.unconstrained import Space, checked_init
 
 _ATTEMPTS = 100
@@ -121,50 +117,10 @@ class Proposed(Kernel):
 
 
 def stage_proposal(target: ValueTarget, proposal: Callable[..., Any]) -> Proposed:
-    ask = functools.partial(ask_proposal, target.problem, proposal)
+    move = UserMove(target.problem, proposal, tuple(target.problem.latents))
 
     def propose(x: Array, key: Array) -> tuple[Array, Array]:
-        old = target.split(x)
-        forward = ask(old)
-        new = {name: forward[name].sample(key_for_name(key, name)) for name in old}
-        backward = ask(new)
-        there = total({name: forward[name].log_prob(new[name]) for name in old})
-        back = total({name: backward[name].log_prob(old[name]) for name in old})
-        return target.join(new), back - there
+        new, correction = move.propose(key, target.split(x))
+        return target.join(new), correction
 
     return Proposed(stage(propose, np.zeros(target.dimension), np.zeros(2, np.uint32)))
-
-
-def ask_proposal(problem: Problem, proposal: Any, values: Values) -> dict[str, Distribution]:
-    """Call the user's proposal, and check that it suits the latents."""
-    with translated_errors():
-        given = proposal(dict(values))
-    if not isinstance(given, Mapping):
-        raise ModelError(f"The proposal must return {{name: distribution}}, not {given!r:.80}.")
-    for name in given:
-        if name not in values:
-            raise unknown_name(name, "The proposal", values, "latent")
-    checked = {}
-    for name, site in problem.latents.items():
-        distribution = given.get(name)
-        if not isinstance(distribution, Distribution):
-            raise ModelError(
-                f"The proposal must give a distribution for every latent, but for {name!r} gives "
-                f"{distribution!r:.60}."
-            )
-        if site.discrete and not distribution.support.is_discrete:
-            raise ModelError(f"{name!r} is discrete, so its proposal must be discrete too.")
-        if not site.discrete and distribution.support.is_discrete:
-            raise ModelError(f"{name!r} is continuous, so its proposal must be continuous too.")
-        try:
-            checked[name] = distribution.expand(
-                site.shape[: len(site.shape) - distribution.event_dim]
-            )
-        except ModelError:
-            checked[name] = distribution
-        if checked[name].shape() != site.shape:
-            raise ModelError(
-                f"The proposal for {name!r} has shape {distribution.shape()}, but the site has "
-                f"shape {site.shape}."
-            )
-    return checked

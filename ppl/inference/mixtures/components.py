@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppl.structure.graph import Numbers
+from ppl.structure.primitives import library
 from ppl.tracing.survey import SiteInfo
 
 Draws = Mapping[str, np.ndarray]  # by site, with the draws along a first axis
@@ -19,6 +21,7 @@ class Components:
     rows: tuple[tuple[str | None, ...], ...]  # a site for each component, as in ("low", "high")
     labels: Mapping[str, int]  # the finite sites that pick a component, with their lowest states
     shares: tuple[str, ...] = ()  # the sites that are the weight of one of two components
+    by_triangle: bool = False  # one triangle of each square site stands for a symmetric matrix
 
     @property
     def parameters(self) -> list[str]:
@@ -32,19 +35,22 @@ class Components:
             bool(row[k]) == bool(row[old]) for row in self.rows for k, old in enumerate(order)
         )
 
-    def permuted(self, draws: Draws, order: np.ndarray) -> dict[str, np.ndarray]:
+    def permuted(self, draws: Draws, order: Numbers) -> dict[str, np.ndarray]:
         """The draws in which component k is what component `order[k]` was. Sites may be absent."""
-        result = dict(draws)
+        xp, result = library(order), dict(draws)
         for row in self.rows:
-            moves = [(new, row[old]) for new, old in zip(row, order, strict=True)]
-            result |= {new: draws[old] for new, old in moves if new and old and old in draws}
+            if (first := next(filter(None, row))) in draws:
+                stacked = xp.stack([draws[name or first] for name in row])[order]
+                result |= {name: stacked[k] for k, name in enumerate(row) if name}
         for name in self.axes.keys() & result.keys():
             for axis in self.axes[name]:
                 result[name] = result[name].take(order, axis + 1)
-        for name in result.keys() & self.shares if order[0] else ():
-            result[name] = 1 - result[name]
+            if self.by_triangle and len(self.axes[name]) == 2:
+                result[name] = _in_own_triangles(result[name], self.axes[name], order)
+        for name in result.keys() & self.shares:
+            result[name] = xp.where(order[0] > 0, 1 - result[name], result[name])
         for name in self.labels.keys() & result.keys():
-            states = (np.argsort(order) + self.labels[name]).astype(result[name].dtype)
+            states = (xp.argsort(order) + self.labels[name]).astype(result[name].dtype)
             result[name] = states[result[name] - self.labels[name]]
         return result
 
@@ -66,6 +72,14 @@ class Components:
             else:
                 found[name] = np.stack([draws[name], 1 - draws[name]], 1)
         return {k: x.reshape(len(x), self.count, -1).astype(float) for k, x in found.items()}
+
+
+def _in_own_triangles(draws: Numbers, axes: tuple[int, ...], order: Numbers) -> Numbers:
+    """Mirror back the entries of permuted matrices that have crossed the diagonal."""
+    xp, places, square = library(order), np.arange(len(order)), [axis + 1 for axis in axes]
+    crossed = (order[:, None] < order) != (places[:, None] < places)
+    matrices = xp.moveaxis(draws, square, (-2, -1))
+    return xp.moveaxis(xp.where(crossed, matrices.mT, matrices), (-2, -1), square)
 
 
 def state_count(site: SiteInfo) -> int:

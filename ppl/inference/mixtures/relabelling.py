@@ -11,9 +11,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ppl.inference.mixtures.components import Components, Draws, state_count, swap
 from ppl.inference.mixtures.finding import find_mixtures
+from ppl.runtime.precision import float_type
+from ppl.structure.graph import Numbers
 from ppl.structure.sampled import Sampled
 from ppl.tracing.problem import Problem
 
@@ -109,7 +112,7 @@ class Relabeller:
         for row in range(len(draws[next(iter(latents))])):
             point = self._probes[0] | {name: draws[name][row] for name in latents}
             moved = permuted(components, point, order)
-            yield _change(self._all_terms(point, sites), self._all_terms(moved, sites))
+            yield _change(self.all_terms(point, sites), self.all_terms(moved, sites))
 
     @functools.cached_property
     def _probes(self) -> list[dict[str, np.ndarray]]:
@@ -121,18 +124,20 @@ class Relabeller:
         return points
 
     @functools.cached_property
-    def _all_terms(self) -> Terms:
+    def all_terms(self) -> Terms:
+        """The model's terms, in NumPy."""
         return Terms(self.problem, self._probes[0])
 
     @functools.cached_property
-    def _some_terms(self) -> Terms:
+    def some_terms(self) -> Terms:
+        """Those of the continuous latents, and a bounded number of the others."""
         return Terms(self.problem, self._probes[0], _PROBED_TERMS)
 
     def _is_refuted(
         self, components: Components, order: np.ndarray, sites: Collection[str] | None = None
     ) -> bool:
         """Whether a probe shows that reordering changes the terms of `sites`, by default all."""
-        terms = self._some_terms
+        terms = self.some_terms
         return not components.allows(order) or any(
             _change(terms(point, sites), terms(permuted(components, point, order), sites))
             for point in self._probes
@@ -143,13 +148,15 @@ class Relabeller:
         shares, count = found.shares[:_MOST_SHARES], found.count
         subsets = (x for n in range(len(shares) + 1) for x in itertools.combinations(shares, n))
         options = [replace(found, shares=subset) for subset in subsets]
+        if any(len(axes) == 2 for axes in found.axes.values()):
+            options += [replace(option, by_triangle=True) for option in options]
         generators = [swap(count, 0, 1), np.roll(np.arange(count), 1)][: count - 1]
         for components in options:
             if not any(self._is_refuted(components, order) for order in generators):
                 return Mixture(components, np.zeros(count, int))
         observed = self.problem.of_kind("observe")
         # A share is needed only by the labels' prior, or by a factor: take all that do no harm.
-        for components in reversed(options):
+        for components in sorted(options, key=lambda x: -len(x.shares)):
             if not any(self._is_refuted(components, order, observed) for order in generators):
                 return Mixture(components, self._kinds(components))
         kinds = self._kinds(options[0])
@@ -164,7 +171,7 @@ class Relabeller:
         return kinds
 
 
-def permuted(components: Components, point: Point, order: np.ndarray) -> dict[str, np.ndarray]:
+def permuted(components: Components, point: Point, order: Numbers) -> dict[str, np.ndarray]:
     """`Components.permuted`, for a single point."""
     draws = components.permuted({name: x[None] for name, x in point.items()}, order)
     return {name: x[0, ...] for name, x in draws.items()}
@@ -187,15 +194,20 @@ def best_order(scores: np.ndarray, kinds: np.ndarray) -> np.ndarray:
 
 def _change(before: Point, after: Point) -> float:
     """The change in the sum of some terms, or 0 if adding them in another order could cause it."""
-    total, squares, precision = 0.0, 0.0, 0.0
+    total, squares = 0.0, 0.0
     for name, terms in before.items():
         differs = (terms != after[name]) & ~(np.isnan(terms) & np.isnan(after[name]))
         old, new = terms[differs].astype(float), after[name][differs].astype(float)
         with np.errstate(invalid="ignore"):
             total, squares = total + (new - old).sum(), squares + (old**2).sum()
-        precision = max(precision, float(np.finfo(terms.dtype).eps) ** 0.75)
-    is_rounding = np.isfinite(total) and abs(total) <= 30 * precision * (1 + squares**0.5)
-    return 0.0 if is_rounding else float(total)
+    return 0.0 if is_rounding(total, squares**0.5, float_type()) else float(total)
+
+
+def is_rounding(change: float, size: float, dtype: DTypeLike) -> bool:
+    """Whether a sum of terms of this size could change so much by being added in another order."""
+    return bool(
+        np.isfinite(change) and abs(change) <= 30 * np.finfo(dtype).eps ** 0.75 * (1 + size)
+    )
 
 
 def _distances(components: Components, own: Draws, reference: Draws) -> np.ndarray:

@@ -58,6 +58,7 @@ def test_a_log_density_too_large_for_float32_is_named():
 
     with pytest.warns(ppl.ConvergenceWarning, match=r"3e\+06.*float64"):
         mcmc.fit(model, kernel=mcmc.MetropolisHastings(), dtype="float32", seed=0)
+    assert mcmc.fit(model, kernel=mcmc.MetropolisHastings(), dtype="float64", seed=0).converged
 
 
 @pytest.mark.slow
@@ -147,11 +148,21 @@ def test_a_funnel_is_named():
 
 @pytest.mark.slow
 def test_separable_data_under_a_flat_prior_are_named():
-    def logistic(x):
-        ppl.observe("y", dist.Bernoulli(logits=ppl.sample("slope", dist.Flat()) * x), x > 0)
+    def logistic(x, prior=dist.Flat):
+        ppl.observe("y", dist.Bernoulli(logits=ppl.sample("slope", prior()) * x), x > 0)
 
     with pytest.warns(ppl.ConvergenceWarning, match="'slope'.*improper.*separable"):
         mcmc.fit(logistic, np.linspace(-1, 1, 10), draws=200, seed=0)
+    assert mcmc.fit(lambda x: logistic(x, dist.Normal), np.linspace(-1, 1, 10), seed=0).converged
+
+
+def test_a_fit_with_every_latent_summed_out_writes_its_checkpoint(tmp_path):
+    def model():
+        ppl.observe("y", dist.Normal(ppl.sample("z", dist.Bernoulli(0.5)), 1), 0.3)
+
+    fit = mcmc.fit(model, checkpoint=tmp_path / "run")
+    for again in (ppl.load(tmp_path / "run"), mcmc.fit(model, checkpoint=tmp_path / "run")):
+        np.testing.assert_array_equal(again.draws["z"], fit.draws["z"])
 
 
 def test_few_draws_warn():

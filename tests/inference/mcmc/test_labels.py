@@ -6,6 +6,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference.mcmc.labels import aligned
+from ppl.inference.mixtures import Relabeller
 from ppl.tracing.problem import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -36,14 +37,14 @@ def swapped_chains():
 
 def test_components_are_matched_and_other_sites_of_that_size_left_alone():
     wanted, found = swapped_chains()
-    result, changed = aligned(prepare(mixture, None), found)
+    result, changed = aligned(Relabeller(prepare(mixture, None)), found)
     assert changed == (1,)
     np.testing.assert_equal(result, wanted)
 
 
 def test_modes_that_the_prior_tells_apart_are_kept_for_r_hat_to_show():
     found = swapped_chains()[1]
-    result, changed = aligned(prepare(mixture, {"prior": 1.0}), found)
+    result, changed = aligned(Relabeller(prepare(mixture, {"prior": 1.0})), found)
     assert changed == ()
     np.testing.assert_equal(result, found)
 
@@ -58,6 +59,8 @@ def test_components_that_are_sites_of_their_own_swap_with_their_share_and_assign
     a, b, share = RNG.normal([-3, 3, 0.6], 0.05, (50, 3)).T
     z = np.tile(Y > 0, (50, 1)).astype(int)
     found = {"share": [share, 1 - share], "a": [a, b], "b": [b, a], "z": [z, 1 - z]}
-    result, _ = aligned(prepare(model, None), {name: np.array(x) for name, x in found.items()})
+    result, _ = aligned(
+        Relabeller(prepare(model, None)), {name: np.array(x) for name, x in found.items()}
+    )
     for first, second in result.values():
         np.testing.assert_allclose(second, first)

@@ -103,10 +103,10 @@ def hidden_markov_by_scan():
     ppl.scan(step, ppl.sample("first", dist.Categorical(np.ones(2) / 2)), Y)
 
 
-def blocks():
-    chances = ppl.sample("chances", dist.Beta(1, 1).expand((3, 3)))
+def blocks(shaped=lambda chances: chances):
+    chances = shaped(ppl.sample("chances", dist.Beta(1, 1).expand((3, 3))))
     z = ppl.sample("z", dist.Categorical(simplex("w", 3)).expand((3,)))
-    ppl.observe("y", dist.Bernoulli(chances[z[:, None], z]), np.eye(3, dtype=int))
+    ppl.observe("y", dist.Bernoulli(chances[z[:, None], z]), np.tri(3, dtype=int))
 
 
 def topics():
@@ -134,6 +134,7 @@ MIXTURES = {
     "hidden Markov": (hidden_markov, {"moves", "mean"}),
     "scan": (hidden_markov_by_scan, {"moves", "mean"}),
     "blocks": (blocks, {"w", "chances"}),
+    "undirected": (lambda: blocks(lambda x: jnp.triu(x) + jnp.triu(x, 1).T), {"w", "chances"}),
     "topics": (topics, {"shares", "words"}),
 }
 

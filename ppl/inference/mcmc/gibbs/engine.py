@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import ConvergenceWarning
+from ppl.inference.mcmc.causes import Setup, careful_kernel
 from ppl.inference.mcmc.gibbs.kernel import Gibbs
+from ppl.inference.mcmc.gibbs.modes import missed_mode
 from ppl.inference.mcmc.gibbs.planning import describe, plan_sweep
 from ppl.inference.mcmc.gibbs.run import GibbsRun
 from ppl.inference.mcmc.gibbs.starting import Starter
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
-from ppl.inference.mcmc.gibbs.written import written_programs
-from ppl.inference.mcmc.labels import aligned, label_site
+from ppl.inference.mcmc.gibbs.tuned import Tuned
+from ppl.inference.mcmc.gibbs.written import WrittenConditional, WrittenProposal, written_programs
+from ppl.inference.mcmc.labels import aligned
 from ppl.inference.mcmc.verdict import judge
+from ppl.inference.mixtures import Relabeller
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.results.posteriors import Draws
@@ -23,10 +27,7 @@ from ppl.runtime.source import warn
 from ppl.tracing.problem import Problem
 
 _METHOD = "Gibbs"
-_ADVICE = (
-    "Take more draws, or update latents that are strongly correlated in one block, as "
-    "Gibbs(blocks={names: mcmc.NUTS()}) does."
-)
+_MOST_NAMED = 8
 
 
 def fit_gibbs(
@@ -71,19 +72,50 @@ def _options(rule: Any) -> dict[str, Any]:
     return {} if callable(rule) else {k: x for k, x in vars(rule).items() if not callable(x)}
 
 
+def _setup(sweeper: Sweeper, problem: Problem) -> Setup:
+    """What to judge, and the advice that suits these updates."""
+    updates = sweeper.updates
+    # Finite sites that are all drawn at once depend on the past only through the other latents.
+    exact = [x.names for x in updates if x.is_exact_block]
+    judged = [k for k in problem.latents if len(exact) != 1 or k not in exact[0]]
+    written = [x for x in updates if isinstance(x, WrittenConditional | WrittenProposal)]
+    tuned = [x for x in updates if isinstance(x, Tuned) and x.kernel.uses_gradients]
+    blocks = [f"{x.names}: {kernel}" for x in tuned if (kernel := careful_kernel(x.kernel))]
+    continuous = tuple(k for k, site in problem.latents.items() if site.size and not site.discrete)
+    advice = "Take more draws."
+    if sum(x.names[0] in continuous for x in updates) > 1 and not updates[-1].collapsed:
+        names = continuous if len(continuous) <= _MOST_NAMED else "names"
+        advice = (
+            "Take more draws, or update latents that are strongly correlated in one block, with "
+            f"mcmc.Gibbs(blocks={{{names}: mcmc.NUTS()}})."
+        )
+    return Setup(
+        judged,
+        by_user=[name for update in written for name in update.names],
+        smaller_steps=f"mcmc.Gibbs(blocks={{{', '.join(blocks)}}})" if blocks else "",
+        slow_advice=advice,
+        is_gibbs=True,
+    )
+
+
 def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
     """The fit so far, and what is wrong with it."""
     sweeper, posterior = run.sweeper, run.record.posterior(run.kept)
     relabelled = tuple(run.warmup.relabelled)
-    # Warm-up matches the chains by their assignments, so without any it has left them as they are.
-    if not label_site(sweeper.joint.problem.latents) and not run.record.thinned:
-        values, relabelled = aligned(problem, posterior.values)
-        posterior = Draws(values, posterior.stats)
-    # Finite sites that are all drawn at once depend on the past only through the other latents,
-    # and those of a collapsed sweep show in the sites that are drawn given them.
-    exact = [x.names for x in sweeper.updates if x.is_exact_block or x.collapsed]
-    judged = [k for k in problem.latents if len(exact) != 1 or k not in exact[0]]
-    measures, complaint = judge(posterior, problem, run, judged, _ADVICE)
+    relabeller = sweeper.joint.relabeller
+    relabeller = relabeller if relabeller.problem is problem else Relabeller(problem)
+    if not run.record.thinned:  # warm-up matches the chains only where they have assignments
+        values, changed = aligned(relabeller, posterior.values)
+        posterior, relabelled = (
+            Draws(values, posterior.stats),
+            tuple(sorted({*relabelled, *changed})),
+        )
+    measures, complaint = judge(posterior, relabeller, run, _setup(sweeper, problem))
+    if not complaint and (site := missed_mode(relabeller, run.warmup.rivals, posterior.chains)):
+        complaint = (
+            f"A search found another mode, which differs in {site!r} and may hold as much mass, "
+            "but no chain visits it. The draws describe one mode only."
+        )
     diagnostics = {
         **measures,
         "gradient_evaluations": run.counts["evaluations"],

@@ -44,9 +44,10 @@ class GibbsRun:
         thin: int,
     ) -> None:
         self.sweeper, self.starter, self.draws, self.thin = sweeper, starter, draws, thin
-        self.rngs = [np.random.default_rng([seed, n]) for n in range(chains)]
         self.chains: list[State] = []
-        self.warmup = Warmup.plan(warmup, sweeper, chains)
+        self.warmup = Warmup.plan(warmup, sweeper, chains, draws * thin)
+        self.seed, self._chain_count = seed, chains
+        self.rngs = [np.random.default_rng([seed, n]) for n in range(chains + self.warmup.scouts)]
         like = sweeper.row_types
         in_order = {name: like.sites[name] for name in sites if name in like.sites}
         self.record = Record(sites, in_order, like.stats, (chains, draws), memory)
@@ -77,14 +78,16 @@ class GibbsRun:
     def advance(self, most: int) -> None:
         started = time.perf_counter()
         if not self.chains:
-            self.chains = [self.starter.draw(n, rng) for n, rng in enumerate(self.rngs)]
+            count = self._chain_count
+            self.chains = [self.starter.draw(n, rng) for n, rng in enumerate(self.rngs[:count])]
+            self.chains += self.starter.scouts(self.chains[0], self.rngs[count:])
         most = most if self._seconds_per_sweep else min(most, _FIRST_SWEEPS)
         most = min(most, self.sweeper.capacity, self.total - self.step)
         if self.warmup.windows:
             controls = self.warmup.controls(most, self.sweeper)
             parts = self._sweep_all(controls, lambda chain, rows: None)
             self.counts["warmup"] += len(controls)
-            self.warmup.absorb(parts, len(controls), self.chains, self.sweeper)
+            self.warmup.absorb(parts, len(controls), self.chains, self.sweeper, self.seed)
         else:
             is_recorded = (self.counts["sampled"] + 1 + np.arange(most)) % self.thin == 0
             controls = np.column_stack(np.broadcast_arrays(*Controls(is_recorded=is_recorded)))
@@ -103,7 +106,8 @@ class GibbsRun:
             with precision(self.sweeper.dtype):
                 state, rows = self.sweeper.run(self.chains[chain], self.rngs[chain], controls)
                 recorded = jax.tree.map(lambda x: x[chosen], rows)
-                self._require_finite(recorded)
+                if chain < self._chain_count:
+                    self._require_finite(recorded)
             keep(chain, recorded)
             return state, recorded._replace(sites={}), rows.stats
 
@@ -139,7 +143,7 @@ class GibbsRun:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.chains = [State(*saved) for saved in state["chains"]]
-        for rng, saved in zip(self.rngs, state["rngs"], strict=True):
+        for rng, saved in zip(self.rngs, state["rngs"], strict=False):
             rng.bit_generator.state = saved
         self.record.restore(state["record"])
         self.warmup, self.counts = Warmup(**state["warmup"]), state["counts"]

@@ -1,16 +1,16 @@
 """Where a Gibbs chain starts."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ppl.errors import ModelError
 from ppl.inference.coordinate.clusters import cluster
-from ppl.inference.mcmc import labels
 from ppl.inference.mcmc.gibbs.sweeps import State, Sweeper
 from ppl.inference.mcmc.gibbs.updates import Controls
+from ppl.inference.mixtures.components import state_count
 from ppl.inference.starts import Starts
 from ppl.results.storage import observations
 from ppl.runtime.program import stage
@@ -19,13 +19,15 @@ from ppl.tracing.unconstrained import Space, checked_init
 
 _SEARCH_SWEEPS = 60  # for discrete values that are possible, from one start
 _SEARCH_RATE = 1.0
+_LED_SWEEPS = 3
+_MOST_CLUSTERS = 1000
 
 
 class Starter:
     """Continuous latents start in a box, as for NUTS, and discrete ones wherever is possible.
 
-    A mixture of real observations starts from a clustering of its rows, since from random labels
-    a chain tends to merge two components for good. Each chain makes a clustering of its own.
+    A mixture or a block model starts from a clustering of its rows, since from random labels a
+    chain tends to merge two components for good. Each chain makes a clustering of its own.
     """
 
     def __init__(self, sweeper: Sweeper, init: Mapping[str, Any] | None) -> None:
@@ -56,7 +58,7 @@ class Starter:
 
         def objective(x: np.ndarray) -> tuple[float, Any]:
             state = self.sweeper.state_at(self._values.on_host(x) | self.discrete)
-            state, level = self._make_possible(state, rng)
+            state, level = self._make_possible(state, rng, self.given)
             self._latest = {name: state.values[name] for name in self.discrete}
             return (level if np.isfinite(level) else -np.inf), state.values
 
@@ -65,20 +67,46 @@ class Starter:
             values = self._clustered(values, *self._mixture, rng, scaled=chain % 2 == 1)
         return self._following_labels(self.sweeper.state_at(values), rng)
 
+    def scouts(self, known: State, rngs: Sequence[np.random.Generator]) -> list[State]:
+        """Starts of several kinds, spread over the prior whatever `init` says.
+
+        One that has no finite density is replaced by the `known` state.
+        """
+        points = self._starts.disperse(len(rngs), rngs[0]) if rngs else ()
+        found = [self._scout(n, x, rngs[n]) for n, x in enumerate(points)]
+        return [state if np.isfinite(level) else known for state, level in found]
+
+    def _scout(self, number: int, x: np.ndarray, rng: np.random.Generator) -> tuple[State, float]:
+        """In turn, the labels are clusters, follow the parameters at `x`, or are random."""
+        sweeper, kind = self.sweeper, number % 3
+        state = sweeper.state_at(self._values.on_host(x) | self.discrete)
+        state, level = self._make_possible(state, rng, ())
+        if not (self.discrete and np.isfinite(level)):
+            return state, level
+        if kind == 0 and self._mixture:
+            values = self._clustered(state.values, *self._mixture, rng, scaled=number % 2 == 1)
+            state = sweeper.state_at(values)
+        for _ in range(_LED_SWEEPS if kind == 1 else 0):
+            state, level = sweeper.once(state, rng, Controls(moves_continuous=False))
+        return self._following_labels(state, rng), level
+
     @functools.cached_property
     def _mixture(self) -> tuple[SiteInfo, np.ndarray] | None:
-        """The finite site that assigns rows of real observations to components, and the rows."""
+        """The finite site that assigns rows of observations to components, and the rows."""
         joint = self.sweeper.joint
-        site = labels.label_site(joint.problem.latents)
-        if site is None or site.size < labels.state_count(site) or not self.space.dimension:
+        finite = [x for x in joint.problem.latents.values() if x.finite and x.size]
+        finite = [site for site in finite if 1 < state_count(site) <= _MOST_CLUSTERS]
+        site = max(finite, key=lambda site: site.size, default=None)
+        if site is None or site.size < state_count(site) or not self.space.dimension:
             return None
         readers = [joint.problem.sites[k] for k in joint.readers([site.name]) if k != site.name]
         if not readers or not all(
-            x.kind == "observe" and x.is_real and x.shape[: len(site.shape)] == site.shape
-            for x in readers
+            x.kind == "observe" and x.shape[: len(site.shape)] == site.shape for x in readers
         ):
             return None
         observed = observations(joint.problem)
+        if sum(x.size for x in readers) == site.size and not readers[0].is_real:
+            return None  # one count or category says too little of its row
         columns = [observed[x.name].reshape(site.size, -1) for x in readers]
         return site, columns[0] if len(columns) == 1 else np.hstack(columns)
 
@@ -86,14 +114,10 @@ class Starter:
         self, values: Any, site: SiteInfo, rows: np.ndarray, rng: np.random.Generator, scaled: bool
     ) -> Any:
         """The values with the rows' clusters as labels, unless the prior rules those out."""
-        found = cluster(rows, labels.state_count(site), rng, scaled=scaled, quick=False)
+        found = cluster(rows, state_count(site), rng, scaled=scaled, quick=False)
         proposed = {**values, site.name: found.reshape(site.shape) + int(site.bounds[0])}
-        prior = self._all_terms(proposed, [site.name])
+        prior = self.sweeper.joint.relabeller.all_terms(proposed, [site.name])
         return proposed if all(np.isfinite(x).all() for x in prior.values()) else values
-
-    @functools.cached_property
-    def _all_terms(self) -> labels.Terms:
-        return labels.Terms(self.sweeper.joint.problem, self.sweeper.joint.example)
 
     def _following_labels(self, state: State, rng: np.random.Generator) -> State:
         """A collapsed sweep draws the labels first, so the other latents must already fit them."""
@@ -105,12 +129,14 @@ class Starter:
         moved, level = sweeper.once(state, rng, Controls(moves_discrete=False))
         return moved if np.isfinite(level) else state
 
-    def _make_possible(self, state: State, rng: np.random.Generator) -> tuple[State, float]:
+    def _make_possible(
+        self, state: State, rng: np.random.Generator, given: Collection[str]
+    ) -> tuple[State, float]:
         sweeper = self.sweeper
-        if not self.discrete or self.discrete.keys() <= self.given.keys():
+        if all(name in given for name in self.discrete):
             return sweeper.once(state, rng, Controls(False, False))
         # Random parameters would leave most of a mixture's components empty for good.
-        search = Controls(moves_continuous=False, is_blind=not self.given, rate=_SEARCH_RATE)
+        search = Controls(moves_continuous=False, is_blind=not given, rate=_SEARCH_RATE)
         is_immediate = all(x.is_exact_block for x in sweeper.updates if x.names[0] in self.discrete)
         for _ in range(1 if is_immediate else _SEARCH_SWEEPS):
             drawn = sweeper.updates[-1].start(state.values, rng, search.is_blind)

@@ -10,11 +10,15 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.effects.recording import total
+from ppl.inference.mcmc.gibbs.swaps import swap_labels
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Update
+from ppl.inference.mcmc.labels import is_swappable
+from ppl.inference.mixtures.components import Components
 from ppl.runtime.compilation import jit
 from ppl.runtime.light_keys import light_key
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
+from ppl.tracing.problem import Values
 
 _BUFFER_ENTRIES, _LONGEST_CALL = 2**18, 256
 _WIDE = 2**22  # entries of an array
@@ -35,20 +39,40 @@ class Rows(NamedTuple):
     lessons: list[Any]
 
 
+def without_position(tuning: Any) -> Any:
+    """A copy of an update's tuning, for a state whose values are changed from outside."""
+    return tuning and {k: x * np.nan if k == "x" else x for k, x in tuning.items()}
+
+
 def _sweep(
-    joint: Joint, updates: Sequence[Update], words: Array, state: State, scalars: Array
+    joint: Joint,
+    updates: Sequence[Update],
+    swapped: Sequence[Components],
+    words: Array,
+    state: State,
+    scalars: Array,
 ) -> tuple[State, Rows]:
     *flags, rate, depth_limit = jnp.unstack(scalars)
     controls = Controls(*(flag > 0 for flag in flags), rate, depth_limit.astype(np.int32))  # type: ignore[call-arg]
-    problem, values, tunings, moves = joint.problem, dict(state.values), [], []
-    for update, tuning, own in zip(updates, state.tunings, jnp.unstack(words), strict=True):
-        move = update.move(light_key(own), values, tuning, controls)
+    problem, values, tunings = joint.problem, dict(state.values), list(state.tunings)
+    keys, moves = [light_key(own) for own in jnp.unstack(words)], []
+    for number, update in enumerate(updates):
+        # The last update reports the log density, so nothing may move after it.
+        for components in swapped if update is updates[-1] else ():
+            key, keys[-1] = jax.random.split(keys[-1])
+            moved, accepts = swap_labels(joint, components, key, values)
+            accepts &= controls.moves_discrete & controls.moves_continuous
+            pick = functools.partial(jnp.where, accepts)
+            values = jax.tree.map(pick, moved, values)
+            tunings = jax.tree.map(pick, list(map(without_position, tunings)), tunings)
+        tuning = tunings[number]
+        move = update.move(keys[number], values, tuning, controls)
         may_move = controls.moves_discrete
         for name, value in move.values.items():
             discrete = problem.sites[name].discrete
             may_move = controls.moves_discrete if discrete else controls.moves_continuous
             values[name] = jnp.where(may_move, value.astype(values[name].dtype), values[name])
-        tunings.append(jax.tree.map(functools.partial(jnp.where, may_move), move.tuning, tuning))
+        tunings[number] = jax.tree.map(functools.partial(jnp.where, may_move), move.tuning, tuning)
         moves.append(move)
     level = moves[-1].log_density
     level = total(joint.checked_terms(values)) if level is None else level
@@ -112,7 +136,9 @@ class Sweeper:
     def __init__(self, joint: Joint, updates: Sequence[Update]) -> None:
         self.joint, self.updates, self.dtype = joint, updates, float_type()
         words, scalars = np.zeros((len(updates), 2), np.uint32), np.array(Controls(), self.dtype)
-        sweep = functools.partial(_sweep, joint, updates)
+        mixtures = joint.relabeller.mixtures
+        swapped = [x.components for x in mixtures if is_swappable(joint.problem, x)]
+        sweep = functools.partial(_sweep, joint, updates, swapped)
         example = self.state_at(joint.example)
         program = stage(sweep, words, example, scalars)
         self.row_types = _row_types(program)
@@ -124,6 +150,10 @@ class Sweeper:
         self.is_lazy = bool(collapsed) and all(collapsed >= set(x.names) for x in updates[:-1])
         # XLA spreads such a sweep over the cores, so chains side by side would only take memory.
         self.is_wide = not collapsed and any(x.size > _WIDE for x in program.code.types)
+        last = updates[-1]
+        summed_out = last.names if last.sums_out_finite else ()
+        # The latents of which the log density that a sweep reports is a function.
+        self.not_summed_out = [name for name in joint.problem.latents if name not in summed_out]
         self.run(example, np.random.default_rng(0), [])  # compile it now
 
     def state_at(self, values: Any) -> State:
@@ -150,6 +180,11 @@ class Sweeper:
             *self._programs, state, pairs, scalars, np.int32(count), self.is_lazy
         )
         return jax.tree.map(np.asarray, state), jax.tree.map(lambda x: np.asarray(x)[:count], rows)
+
+    def log_density(self, values: Values) -> float:
+        """The log density that a sweep reports, at values that lie in the supports."""
+        frozen = Controls(moves_discrete=False, moves_continuous=False, depth_limit=1)
+        return self.once(self.state_at(values), np.random.default_rng(0), frozen)[1]
 
     def once(
         self, state: State, rng: np.random.Generator, controls: Controls

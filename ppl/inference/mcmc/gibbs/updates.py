@@ -11,12 +11,11 @@ import numpy as np
 from jax import Array
 
 from ppl.effects.recording import total
-from ppl.inference.mcmc.labels import Terms
+from ppl.inference.mixtures import Relabeller
 from ppl.structure.program import Program, trace_program
 from ppl.tracing.problem import Problem, Values
 
 IMPOSSIBLE = -1e30  # stands for a log density of -inf, where a chain must find its way out of one
-_SAMPLED_TERMS = 500
 
 
 class Controls(NamedTuple):
@@ -79,6 +78,7 @@ class Joint:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.example = problem.probe_values()
+        self.relabeller = Relabeller(problem)
         # A latent whose support depends on others restricts their values in turn.
         self.in_support = not any(site.support_moves for site in problem.latents.values())
 
@@ -93,11 +93,6 @@ class Joint:
     @functools.cached_property
     def program(self) -> Program:
         return trace_program(self.log_terms, self.example, self.example)
-
-    @functools.cached_property
-    def terms(self) -> Terms:
-        """Some of the terms in NumPy, by which to tell what a relabelling changes."""
-        return Terms(self.problem, self.example, _SAMPLED_TERMS)
 
     def readers(self, names: Collection[str]) -> list[str]:
         """The sites whose terms depend on any of these latents, and the latents themselves."""

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ppl.inference.mcmc.gibbs.relabelling import Relabeller
-from ppl.inference.mcmc.gibbs.sweeps import Rows, State, Sweeper
+from ppl.inference.mcmc.gibbs.modes import compare_modes, scout_count
+from ppl.inference.mcmc.gibbs.relabelling import favoured, matched
+from ppl.inference.mcmc.gibbs.sweeps import Rows, State, Sweeper, without_position
 from ppl.inference.mcmc.gibbs.tuned import Tuned
 from ppl.inference.mcmc.gibbs.updates import Controls
 from ppl.inference.whitening import Metric
+from ppl.tracing.problem import Values
 
 _WINDOWS = [*[("settle", 25)] * 4, ("learn", 50), ("learn", 100), ("tune", 50)]
 _SHORTEST_PLAN = 60
@@ -34,24 +36,21 @@ class Warmup:
     highest: Any = None  # each chain's best mean log density in a window so far
     restarted: list[int] = field(default_factory=list)
     relabelled: list[int] = field(default_factory=list)
+    scouts: int = 0  # how many of the states, at the end of their list, are those of scouts
+    rivals: list[Any] = field(default_factory=list)  # a few draws of each mode that matters
 
     @classmethod
-    def plan(cls, length: int | None, sweeper: Sweeper, chains: int) -> "Warmup":
-        """The default plan, which grows while the chains climb, or one of `length` sweeps."""
-        updates = sweeper.updates
-        first = [vars(x.first_metric()) if isinstance(x, Tuned) else None for x in updates]
-        metrics = [list(first) for _ in range(chains)]
-        if length is None:
-            walks = any(isinstance(x, Tuned) and not x.kernel.uses_gradients for x in updates)
-            factor = _RANDOM_WALK_FACTOR if walks else 1
-            return cls([[s, n * factor] for s, n in _WINDOWS], _MOST_EXTRA_SETTLING, metrics)
-        if length < _SHORTEST_PLAN:
-            return cls([["tune", length]] * (length > 0), 0, metrics)
-        ends = np.cumsum([0, *(n for _, n in _WINDOWS)])
-        lengths = np.diff(ends * length // ends[-1]).tolist()
-        return cls(
-            [[stage, n] for (stage, _), n in zip(_WINDOWS, lengths, strict=True)], 0, metrics
-        )
+    def plan(cls, length: int | None, sweeper: Sweeper, chains: int, sweeps: int) -> "Warmup":
+        """The default plan, which grows while the chains climb, or one of `length` sweeps.
+
+        Each of the `chains` makes `sweeps` more sweeps after it.
+        """
+        windows = _windows(length, sweeper)
+        in_all = chains * (sweeps + sum(count for _, count in windows))
+        scouts = scout_count(sweeper, in_all) if len(windows) > 1 else 0
+        first = [vars(x.first_metric()) if isinstance(x, Tuned) else None for x in sweeper.updates]
+        metrics = [list(first) for _ in range(chains + scouts)]
+        return cls(windows, _MOST_EXTRA_SETTLING if length is None else 0, metrics, scouts=scouts)
 
     @property
     def remaining(self) -> int:
@@ -69,7 +68,9 @@ class Warmup:
         controls = controls._replace(depth_limit=_SHALLOW) if stage == "settle" else controls
         return np.column_stack(np.broadcast_arrays(*controls))
 
-    def absorb(self, parts: list[Rows], count: int, states: list[State], sweeper: Sweeper) -> None:
+    def absorb(
+        self, parts: list[Rows], count: int, states: list[State], sweeper: Sweeper, seed: int
+    ) -> None:
         """Take in `count` sweeps of each chain, and change `states` if they end a window."""
         stage, length = self.windows[0]
         self.done += count
@@ -80,6 +81,10 @@ class Warmup:
             return
         levels, lessons = np.concatenate(self.levels, axis=1, dtype=float), self.lessons
         self.windows, self.levels, self.lessons, self.done = self.windows[1:], [], [], 0
+        if self.scouts and not (is_kept := np.isfinite(levels).all(1)).all():
+            # A scout can break down so far from the posterior, which is no fault of the model.
+            self._keep(np.flatnonzero(is_kept), states)
+            levels, lessons = levels[is_kept], [x if x is None else x[is_kept] for x in lessons]
         if stage != "tune":
             with np.errstate(all="ignore"):
                 self._learn_metrics(lessons, states, sweeper)
@@ -91,7 +96,14 @@ class Warmup:
         if stage == "settle" and climbing.any() and self.extensions:
             self.windows, self.extensions = [["settle", 50], *self.windows], self.extensions - 1
             return
-        self._regroup(means + 3 * spread, int(means.argmax()), states, sweeper, stage != "learn")
+        rng = np.random.default_rng([seed, len(self.windows), self.extensions])
+        self._regroup(means, states, sweeper, stage != "learn", rng)
+
+    def _keep(self, numbers: np.ndarray, states: list[State]) -> None:
+        """Drop the scouts that are not among `numbers`."""
+        self.scouts -= len(states) - len(numbers)
+        states[:], self.metrics = ([x[n] for n in numbers] for x in (states, self.metrics))
+        self.highest = None if self.highest is None else self.highest[numbers]
 
     def _learn_metrics(self, lessons: list[Any], states: list[State], sweeper: Sweeper) -> None:
         for number, update in enumerate(sweeper.updates):
@@ -108,41 +120,43 @@ class Warmup:
                 self.metrics[chain][number] = vars(new)
 
     def _regroup(
-        self, peaks: np.ndarray, best: int, states: list[State], sweeper: Sweeper, search: bool
+        self,
+        levels: np.ndarray,
+        states: list[State],
+        sweeper: Sweeper,
+        may_swap: bool,
+        rng: np.random.Generator,
     ) -> None:
-        """Move chains out of modes of negligible mass, and give all the best chain's labels."""
-        margin, relabeller = _greatest_advantage(sweeper), Relabeller(sweeper, states[best])
-        found = [relabeller.improved(x.values) if search else x.values for x in states]
-        tunings, metrics = states[best].tunings, self.metrics[best]
-        for chain, values in enumerate(found):
-            if peaks[chain] < peaks[best] - margin:
-                values, self.restarted = found[best], sorted({*self.restarted, chain})
-            elif (values := relabeller.matched(values, found[best])) is not states[chain].values:
-                self.relabelled = sorted({*self.relabelled, chain})
-            else:
-                continue
-            states[chain] = State(dict(values), list(map(_borrowed, tunings)))
-            self.metrics[chain] = list(metrics)
+        """Give the chains one labelling, move those in negligible modes, and end the scouts."""
+        chains = len(states) - self.scouts
+        best = int(levels[:chains].argmax())  # not a scout, as `init` may have chosen the labels
+        found = [favoured(sweeper, x.values) if may_swap else x.values for x in states]
+        for number, values in enumerate(found):
+            if (values := matched(sweeper, values, found[best])) is not states[number].values:
+                self._move(number, values, best, states)
+                self.relabelled = sorted({*self.relabelled, number} & {*range(chains)})
+        heaviest, negligible, rivals = compare_modes(sweeper, states, levels, chains, rng)
+        for chain in negligible:
+            self._move(chain, states[heaviest].values, heaviest, states)
+        self.restarted = sorted({*self.restarted, *negligible})
+        self.rivals = self.rivals or list(map(dict, rivals))
+        self._keep(np.arange(chains), states)
+
+    def _move(self, chain: int, values: Values, like: int, states: list[State]) -> None:
+        """Give a chain new values, with the tuning of another."""
+        states[chain] = State(dict(values), list(map(without_position, states[like].tunings)))
+        self.metrics[chain] = list(self.metrics[like])
 
 
-def _greatest_advantage(sweeper: Sweeper) -> float:
-    """How much lower in log density a mode of a mixture may lie, and still hold as much mass.
-
-    Each parameter that the data leave free makes a mode up to √rows times as wide (Schwarz, 1978).
-    This bounds nothing unless the density has the finite latents summed out.
-    """
-    problem, last = sweeper.joint.problem, sweeper.updates[-1]
-    discrete = {name for name, site in problem.latents.items() if site.discrete}
-    if not (last.sums_out_finite and discrete <= set(last.names)):
-        return np.inf
-    parameters = sum(site.size for site in problem.latents.values() if not site.discrete)
-    rows = sum(site.size for site in problem.of_kind("observe", "factor").values())
-    return 20 + parameters * np.log(rows + 1) / 2
-
-
-def _borrowed(tuning: Any) -> Any:
-    """A copy of another chain's tuning, without its position."""
-    return tuning and {k: np.full_like(x, np.nan) if k == "x" else x for k, x in tuning.items()}
+def _windows(length: int | None, sweeper: Sweeper) -> list[Any]:
+    if length is None:
+        walks = any(isinstance(x, Tuned) and not x.kernel.uses_gradients for x in sweeper.updates)
+        return [[stage, n * (_RANDOM_WALK_FACTOR if walks else 1)] for stage, n in _WINDOWS]
+    if length < _SHORTEST_PLAN:
+        return [["tune", length]] * (length > 0)
+    ends = np.cumsum([0, *(n for _, n in _WINDOWS)])
+    lengths = np.diff(ends * length // ends[-1]).tolist()
+    return [[stage, n] for (stage, _), n in zip(_WINDOWS, lengths, strict=True)]
 
 
 def _stacked(lessons: list[Any]) -> Any:

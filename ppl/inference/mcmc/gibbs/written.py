@@ -1,7 +1,6 @@
 """Updates that the user writes: a conditional, or a proposal."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,9 +13,8 @@ from ppl.effects.stack import isolated
 from ppl.errors import ModelError
 from ppl.inference.mcmc.gibbs.kernel import Conditional
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, floored
-from ppl.inference.mcmc.proposals import ask_proposal
+from ppl.inference.mcmc.user_moves import UserMove
 from ppl.runtime.program import Program, stage
-from ppl.runtime.randomness import key_for_name
 from ppl.tracing.problem import Values
 from ppl.tracing.translation import translated_errors
 from ppl.tracing.unknowns import blank_latents
@@ -64,18 +62,12 @@ class WrittenProposal(Update):
     method = "Metropolis-Hastings with your proposal"
 
     def __init__(self, joint: Joint, names: Sequence[str], proposal: Callable[..., Any]) -> None:
-        self.joint, self.names, self.proposal = joint, tuple(names), proposal
+        self.joint, self.names = joint, tuple(names)
+        self._move = UserMove(joint.problem, proposal, self.names)
 
     def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
-        sites = {name: self.joint.problem.sites[name] for name in self.names}
-        block = replace(self.joint.problem, sites=sites)
         key, test = jax.random.split(key)
-        forward, key = ask_proposal(block, self.proposal, values), _standard_key(key)
-        new = {k: forward[k].sample(key_for_name(key, k)).astype(values[k].dtype) for k in sites}
-        backward = ask_proposal(block, self.proposal, {**values, **new})
-        gain = total(
-            {k: backward[k].log_prob(values[k]) - forward[k].log_prob(new[k]) for k in sites}
-        )
+        new, gain = self._move.propose(_standard_key(key), values)
         before, after = (
             self.joint.checked_terms(values),
             self.joint.checked_terms({**values, **new}),
@@ -83,7 +75,7 @@ class WrittenProposal(Update):
         changes = {site: floored(after[site]) - floored(before[site]) for site in before}
         gain += self.joint.log_conditional(self.names, changes)
         is_accepted = jnp.log1p(-jax.random.uniform(test)) < gain
-        return Move({name: jnp.where(is_accepted, new[name], values[name]) for name in sites})
+        return Move({name: jnp.where(is_accepted, new[name], values[name]) for name in new})
 
 
 def written_programs(updates: Sequence[Update]) -> list[Program]:

@@ -43,7 +43,6 @@ def test_priors_that_tell_the_classes_apart_decide_their_labels():
         ppl.observe("label", dist.Categorical(confusion[rater, z[:, None]]), labels)
 
     fit = run(model, draws=200, init={"z": 1 - truth})
-    assert fit.diagnostics["relabelled_chains"] == (0, 1)
     assert (fit.probs("z").argmax(1) == truth).mean() > 0.95
 
 

@@ -1,0 +1,168 @@
+"""Why chains diverge or mix slowly, and what would mend that in the model at hand."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppl.effects import Handler, Site
+from ppl.effects.noncentring import can_noncentre
+from ppl.effects.stack import Forward
+from ppl.inference.mcmc import labels
+from ppl.inference.mixtures import Relabeller
+from ppl.inference.mixtures.relabelling import Mixture
+from ppl.results.posteriors import Draws
+from ppl.structure.program import trace_program
+from ppl.tracing.problem import Problem, Values
+
+_LEAST_BFMI = 0.3  # Betancourt (2016)
+_CAREFUL = 0.99  # a target_accept
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the verdict needs to know of how the draws were made."""
+
+    judged: Collection[str]  # the latents that are not drawn exactly, given the others
+    by_user: Collection[str] = ()  # those that a proposal or a conditional of the user's moves
+    recentred: Collection[str] = ()  # those whose funnel the rewrites have already treated
+    smaller_steps: str = ""  # the option that shortens the kernel's steps, if any is left
+    slow_advice: str = "Take more draws."
+    is_gibbs: bool = False
+
+
+def careful_kernel(kernel: object) -> str:
+    """The kernel as a user would write it with shorter steps, or "" if it cannot have them."""
+    is_hasty = getattr(kernel, "target_accept", 1.0) < _CAREFUL
+    return f"mcmc.{type(kernel).__name__}(target_accept={_CAREFUL})" if is_hasty else ""
+
+
+def cause_of_divergences(posterior: Draws, problem: Problem, setup: Setup) -> str:
+    if scale := _funnel_scale(posterior, problem, posterior.stats["diverging"]):
+        mend = _funnel_mend(problem, scale, setup)
+        return f"They come where {scale!r} is small, which is a funnel. {mend}"
+    if runaway := _runaway(posterior, problem):
+        return runaway
+    steps = f"Take shorter steps, with {setup.smaller_steps}. " if setup.smaller_steps else ""
+    return (
+        f"The draws may miss part of the posterior. {steps}If some values of a latent make a "
+        "parameter invalid, give it a support that leaves them out."
+    )
+
+
+def cause_of_slow_mixing(
+    posterior: Draws, relabeller: Relabeller, names: Sequence[str], setup: Setup, diverged: bool
+) -> str:
+    problem = relabeller.problem
+    if runaway := _runaway(posterior, problem):
+        return "" if diverged else runaway
+    if switched := labels.switched_site(relabeller, posterior.chains):
+        return (
+            f"One cause is label switching: the chains agree far better on {switched[1]!r} once "
+            "the components are sorted. So means and sds mix the components up. "
+            + labelling_mend(relabeller, switched[0], setup)
+        )
+    chains, draws = posterior.shape
+    for name in names if chains > 1 and draws >= 100 else ():
+        values = posterior.values[name]
+        if values[0, 0].size <= 1000 and (values.mean(1).std(0) > 3 * values.std(1).max(0)).any():
+            return f"They sit in different modes of {name!r}, which the draws do not weigh rightly."
+    uses_gradients = "energy" in posterior.stats and posterior.stats["n_steps"].max() > 1
+    if uses_gradients and draws >= 100 and not diverged:
+        energy = posterior.stats["energy"]
+        is_sluggish = (np.diff(energy) ** 2).mean(1) < _LEAST_BFMI * energy.var(1)
+        high = energy < np.quantile(energy, 0.1)
+        if is_sluggish.any() and (scale := _funnel_scale(posterior, problem, high)):
+            mend = _funnel_mend(problem, scale, setup)
+            return f"The posterior narrows where {scale!r} is small: a funnel. {mend}"
+    return setup.slow_advice
+
+
+def labelling_mend(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> str:
+    """Advice for chains that differ in their labels, or that miss some labellings."""
+    ordering = (
+        "order one of their sites, with a prior such as "
+        f"dist.Flat(dist.constraints.ordered_vector, {mixture.components.count})"
+    )
+    if mixture.is_symmetric:
+        return f"Predictions do not depend on the labels. To fix the labels, {ordering}."
+    mend = f"The priors tell the components apart. Give them all one prior, or {ordering}."
+    if not setup.is_gibbs and labels.is_swappable(relabeller.problem, mixture):
+        return f"{mend} With these priors, kernel=mcmc.Gibbs() moves between the labellings."
+    return mend
+
+
+def _funnel_mend(problem: Problem, scale: str, setup: Setup) -> str:
+    """Advise `noncentre` only for the sites that it takes, and that are not recentred already."""
+    suited: set[str] = set()
+
+    def terms(values: Values) -> Values:
+        return problem.trace(
+            values, handler=lambda model: _FindsNoncentrable(model, suited)
+        ).log_terms()
+
+    example = problem.probe_values()
+    outputs = trace_program(terms, example, ()).outputs
+    scaled = [k for k in problem.latents if k != scale and scale in outputs[k].sites]
+    if sites := [name for name in scaled if name in suited and name not in setup.recentred]:
+        return (
+            f"Fit ppl.effects.noncentre(model, {sites}), the non-centred form, or give {scale!r} a "
+            "prior that keeps it from 0."
+        )
+    steps = f", or take shorter steps, with {setup.smaller_steps}" if setup.smaller_steps else ""
+    return f"Give it a prior that keeps it from 0{steps}."
+
+
+class _FindsNoncentrable(Handler):
+    def __init__(self, model: Callable[..., object], found: set[str]) -> None:
+        super().__init__(model)
+        self.found = found
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind == "sample" and can_noncentre(request):
+            self.found.add(request.name)
+        return forward(request)
+
+
+def _scales(posterior: Draws, problem: Problem) -> dict[str, np.ndarray]:
+    """The logs of the draws of the positive latents, as (chain, draw, element)."""
+    return {
+        name: np.log(np.maximum(posterior.values[name], 1e-300)).reshape(*posterior.shape, -1)
+        for name, site in problem.latents.items()
+        if site.bounds[0] == 0 and not site.discrete and not site.event_dim and site.size <= 100
+    }
+
+
+def _funnel_scale(posterior: Draws, problem: Problem, troubled: np.ndarray) -> str | None:
+    """The latent that is most unusually small at the troubled draws, if one clearly is."""
+    shifts = {}
+    candidates = _scales(posterior, problem) | {
+        name: posterior.values[name][..., None]
+        for name, site in problem.latents.items()
+        if site.is_real and not site.shape  # it may be a log scale
+    }
+    for name, logs in candidates.items():
+        if troubled.any() and logs.size:
+            shift = (logs[troubled].mean(0) - logs.mean((0, 1))) / (logs.std((0, 1)) + 1e-300)
+            # In a funnel, the density also rises as the scale falls.
+            rises = _correlation(posterior.stats["lp"], logs[..., shift.argmin()]) < -0.5
+            shifts[name] = shift.min() if rises else 0.0
+    lowest = min(shifts, key=shifts.__getitem__, default=None)
+    return lowest if lowest and shifts[lowest] < -0.5 else None
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    return float(((a - a.mean()) * (b - b.mean())).mean() / (a.std() * b.std() + 1e-300))
+
+
+def _runaway(posterior: Draws, problem: Problem) -> str | None:
+    """Words on a latent with a flat prior whose draws range over many orders of magnitude."""
+    for name, site in problem.latents.items():
+        sizes = np.abs(posterior.values[name]) if site.is_improper else np.zeros(0)
+        if sizes.size and (sizes.std((0, 1)) > 1e4 + 0.1 * sizes.mean((0, 1))).any():
+            return (
+                f"{name!r} has a flat prior and wanders as far as {sizes.max():.3g}, so the "
+                "posterior may be improper, as it is when a logistic regression's data are "
+                "separable or its predictors collinear. Give it a proper prior."
+            )
+    return None

@@ -1,0 +1,46 @@
+"""Whether a few draws lie in a region that many others never reach."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ppl.inference.mixtures.components import Draws
+
+_LEAST_GAP = 4.0  # in sds of the many draws
+_DISCRETE_VARIANCE = 0.01  # added to that of a discrete element, which may never have moved
+
+
+def separating_site(draws: Draws, reference: Draws) -> str | None:
+    """The site in which `draws` differ most from `reference`, if the two lie apart.
+
+    A narrow mode may lie in the middle of a wide one, so distances from it are compared too.
+    """
+    names = sorted(draws.keys() & reference.keys())
+    if site := _by_location(names, draws, reference):
+        return site
+    continuous = [name for name in names if draws[name].dtype.kind == "f"]
+    centres = {name: draws[name][: len(draws[name]) // 2].mean(0) for name in continuous}
+    own, others = (
+        {k: np.log(abs(x[k] - centre).astype(float) + 1e-300) for k, centre in centres.items()}
+        for x in (draws, reference)
+    )
+    return _by_location(continuous, own, others)
+
+
+def _by_location(names: Sequence[str], draws: Draws, reference: Draws) -> str | None:
+    """The first half of the draws picks a direction, and the second is tested along it.
+
+    In many dimensions any point is extreme in its own direction, so one half cannot do both.
+    """
+    tested, known, squares = np.zeros(1), np.zeros(1), {}
+    for name in names:
+        own, others = (x[name].reshape(len(x[name]), -1).astype(float) for x in (draws, reference))
+        centre, half = others.mean(0), len(own) // 2
+        variance = others.var(0) + _DISCRETE_VARIANCE * (draws[name].dtype.kind != "f")
+        gap = own[:half].mean(0) - centre
+        direction = np.divide(gap, variance, out=np.zeros_like(gap), where=variance > 0)
+        tested = tested + (own[half:] - centre) @ direction
+        known = known + (others - centre) @ direction
+        squares[name] = gap @ direction
+    is_apart = tested.min() > max(known.max(), _LEAST_GAP * known.std())
+    return max(squares, key=squares.__getitem__) if is_apart else None
