@@ -66,10 +66,16 @@ class Starts:
             f"a start with init={{name: value}}. {self.target.fault_at(first, self.params)}"
         )
 
-    def disperse(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """A Latin hypercube of points over the whole range of the prior. It ignores `init`."""
+    def disperse(self, count: int, rng: np.random.Generator, tied: bool = False) -> np.ndarray:
+        """A Latin hypercube of points over the whole range of the prior. It ignores `init`.
+
+        If `tied`, all entries of a site lie at about one quantile. Independent entries would never
+        come near a mode in which they are all high or all low.
+        """
         columns = np.arange(len(self.centre))
         strata = rng.permuted(np.tile(np.arange(count)[:, None], len(columns)), axis=0)
+        for part in self.target.space.slices.values() if tied else ():
+            strata[:, part] = strata[:, part][:, :1]
         places = (strata + rng.random(strata.shape)) / count * (len(_LEVELS) - 1)
         below = places.astype(int)
         low, high = self._quantiles[columns, below], self._quantiles[columns, below + 1]

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 def search(evaluate, dimension, reach=3.0, seed=0):
-    def disperse(count, rng):
+    def disperse(count, rng, tied=False):
         return rng.uniform(-reach, reach, (count, dimension))
 
     rng = np.random.default_rng(seed)

@@ -51,14 +51,18 @@ class Chain:
         self.log_density, self.gradient = value, metric.whiten_gradients(gradient)
         self._use(metric)
 
+    @property
+    def point(self) -> tuple[np.ndarray, float, np.ndarray]:
+        """The position, its log density and its gradient, as `place` takes them."""
+        return self.position, self.log_density, self.metric.restore_gradients(self.gradient)
+
     def _use(self, metric: Metric) -> None:
-        self.metric, self._packed = metric, metric.packed().astype(self.sampler.dtype)
+        if metric is not getattr(self, "metric", None):
+            self.metric, self._packed = metric, metric.packed().astype(self.sampler.dtype)
 
     def set_metric(self, metric: Metric, like: "Chain | None" = None) -> None:
         """Change the metric, and stay in place or move to where another chain is."""
-        source = like or self
-        gradient = source.metric.restore_gradients(source.gradient)
-        self.place(source.position, source.log_density, gradient, metric)
+        self.place(*(like or self).point, metric)
 
     def inputs(self, controls: Controls) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What the sampler takes for one call."""

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.inference.mcmc.kernels import Kernel
-from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
+from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point, choose
 from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
@@ -25,6 +25,7 @@ from ppl.runtime.program import Program
 
 STATS = ("lp", "log_step", "acceptance_rate", "n_steps", "diverging", "energy", "max_energy_error")
 NO_LIMIT = 30
+_MOST_DIFFERENCED = 50  # dimensions in which a kernel without gradients searches for modes
 CYCLE = 2**20  # transitions; float32 counts this far exactly
 
 
@@ -41,6 +42,7 @@ class Controls(NamedTuple):
     clock: Any = 1.0
     most_steps: Any = 1.0  # of a ChEES trajectory
     number: Any = 0  # of the first transition, within a cycle
+    is_query: Any = 0  # if 1, the noise holds points at which to evaluate the density
 
 
 def _transitions(
@@ -67,6 +69,11 @@ def _transitions(
     def advance(carry: Any) -> Any:
         number, point, log_step, rows = carry
         normals = lax.dynamic_index_in_dim(noise, number, 0, False, allow_negative_indices=False)
+        # A query is a step of size 0 from a log density of -inf, which accepts what is finite.
+        asked = Point(normals[:dimension], jnp.full_like(log_step, -np.inf), gradient)
+        point, normals = choose(
+            controls.is_query > 0, (asked, jnp.zeros_like(normals)), (point, normals)
+        )
         in_cycle = (common.number.astype(np.int32) + number) & (CYCLE - 1)
         limit = kernel.limit(depth_limit, common.most_steps, in_cycle)
         point, report = kernel.transition(
@@ -121,11 +128,9 @@ class Sampler:
         self.is_vectorised = devices.is_vectorised()
         self.evaluations = 0
         self.use(program)
-        self._silence = _place(self.empty_noise())
         self._identity = _place(Metric.diagonal(np.ones(dimension)).packed().astype(self.dtype))
         self._query = np.zeros(3 * dimension + len(Controls._fields), self.dtype)
-        self._query[3 * dimension :] = Controls(-np.inf, -np.inf, count=1, depth_limit=1)
-        idle = np.zeros_like(self._query), self._identity, self._silence
+        idle = self._query, self._identity, self.empty_noise()
         self.run(*idle)  # compiles now, so that a run's clock leaves that out
         if self.is_vectorised:
             self.run_all([jax.device_get(idle)] * chains)
@@ -152,9 +157,35 @@ class Sampler:
         mesh = devices.parting_mesh() if len(inputs) > 1 else None
         return np.asarray(_vectorised(mesh)(*self._arguments, stacked))
 
+    def evaluate_all(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density at each row, and the gradient, which is 0 if the kernel uses none."""
+        dimension, tables = self.dimension, []
+        for first in range(0, len(points), self.capacity):
+            part, noise = points[first : first + self.capacity], self.empty_noise()
+            noise[: len(part), :dimension] = part
+            self._query[3 * dimension :] = Controls(-np.inf, -np.inf, len(part), 1, is_query=1)
+            tables.append(self.run(self._query, self._identity, noise)[: len(part)])
+        self.evaluations += len(points)
+        table = np.concatenate(tables)
+        return table[:, 2 * dimension].astype(float), table[:, dimension : 2 * dimension]
+
     def evaluate(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        """The log density and its gradient: a step of size 0, from a log density of -inf."""
-        self._query[: self.dimension] = x
-        row = self.run(self._query, self._identity, self._silence)[0]
-        self.evaluations += 1
-        return float(row[2 * self.dimension]), row[self.dimension : 2 * self.dimension].copy()
+        values, gradients = self.evaluate_all(x[None])
+        return float(values[0]), gradients[0]
+
+    @property
+    def can_climb(self) -> bool:
+        """Whether `with_gradients` is cheap enough to search for modes with."""
+        return self.kernel.uses_gradients or self.dimension <= _MOST_DIFFERENCED
+
+    def with_gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `evaluate_all`, with forward differences if the kernel uses no gradients."""
+        if self.kernel.uses_gradients:
+            return self.evaluate_all(points)
+        points = points.astype(self.dtype)
+        steps = np.sqrt(np.finfo(self.dtype).eps) * (1 + np.abs(points))
+        moves = np.eye(self.dimension + 1, self.dimension, -1) * steps[:, None]
+        values = self.evaluate_all((points[:, None] + moves).reshape(-1, self.dimension))[0]
+        values = values.reshape(len(points), -1)
+        gradients = ((values[:, 1:] - values[:, :1]) / steps).astype(self.dtype)
+        return np.where(np.isfinite(gradients).all(1), values[:, 0], -np.inf), gradients

@@ -16,10 +16,10 @@ from ppl.inference.mcmc.labels import aligned
 from ppl.inference.mcmc.proposals import ValueStarts, ValueTarget, stage_proposal
 from ppl.inference.mcmc.rewritten import RewrittenStarts, RewrittenTarget, rewritten
 from ppl.inference.mcmc.run import ChainsRun
+from ppl.inference.mcmc.starting import TargetStarts
 from ppl.inference.mcmc.verdict import judge
 from ppl.inference.mixtures import Relabeller
 from ppl.inference.spreading import parting, prepared, require_one_process
-from ppl.inference.starts import Starts
 from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
@@ -166,7 +166,7 @@ def _staged(kernel: Any, target: Any, init: Any) -> tuple[Kernel, Program, Any]:
     if isinstance(target, ValueTarget):
         starts, kernel = ValueStarts(target, init), stage_proposal(target, kernel.proposal)
     else:
-        starts = Starts(target, init)
+        starts = TargetStarts(target, init)
         kernel = RandomWalk() if isinstance(kernel, MetropolisHastings) else kernel
     density = (
         jax.value_and_grad(target.log_density) if kernel.uses_gradients else target.log_density
@@ -187,7 +187,7 @@ def _settings(kernel: AnyKernel, in_use: Kernel) -> Any:
 
 def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) -> tuple[Fit, str]:
     """The fit so far, and what is wrong with it. With `release`, the run gives up its draws."""
-    chains, kept = len(run.chains), run.kept
+    chains, kept, about_modes = len(run.chains), run.kept, run.complaint_about_modes()
     values: dict[str, np.ndarray] = {}
     table, filled = np.empty((chains, kept, len(STATS))), 0
     width = sum(site.size for site in target.problem.of_kind("sample", "deterministic").values())
@@ -205,6 +205,7 @@ def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) 
     values, relabelled = aligned(relabeller, values)
     posterior = Draws(values, _named_stats(table), _exact_probs(target, values) if kept else None)
     measures, complaint = judge(posterior, relabeller, run, _setup(run, target), run.superchains)
+    complaint = f"{complaint} {about_modes}".strip()
     cost = "gradient" if run.sampler.kernel.uses_gradients else "density"
     diagnostics = {
         **measures,

@@ -1,5 +1,6 @@
 """Metropolis-Hastings with a user's proposal, which works on the latents' own values."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,11 @@ from ppl.inference.mcmc.kernels import Kernel
 from ppl.inference.mcmc.metropolis import metropolis_transition
 from ppl.inference.mcmc.transition import Density, Noise, Point, Report
 from ppl.inference.mcmc.user_moves import UserMove
+from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.quasi_newton import Objective
+from ppl.inference.starts import Starts
+from ppl.inference.target import Target
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.program import Program, stage
 from ppl.tracing.problem import Problem, Values
@@ -71,6 +76,32 @@ class ValueStarts:
 
         self.states = {name: x for name, x in self.states.items() if name not in continuous}
         self.point = stage(point, np.zeros(self.space.dimension), self.states)
+        # Modes are sought among the values themselves, so those must fill a continuous space.
+        is_continuous = self.space.dimension == target.dimension and not self.states
+        self.slices, self.init = self.space.slices if is_continuous else None, given
+
+    def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray:
+        def values(x: Array) -> Array:
+            return ValueTarget(self.space.problem).join(self.space.constrain(x))
+
+        return map_rows_on_host(values, self._starts.disperse(count, rng, tied))
+
+    def is_copy(self, x: np.ndarray, peak: Peak) -> bool:
+        return self._copies(x, peak)
+
+    @functools.cached_property
+    def _starts(self) -> Starts:
+        return Starts(Target(self.space.problem))
+
+    @functools.cached_property
+    def _copies(self) -> LabelCopies:
+        target, origin = ValueTarget(self.space.problem), np.zeros(self.space.dimension)
+
+        def unconstrained(x: Array) -> Array:
+            parts = self.space.inverted(origin, target.split(x)).values()
+            return jnp.concatenate([part.ravel() for part in parts])
+
+        return LabelCopies(self._starts.target, to_target=stage(unconstrained, origin).on_host)
 
     def draw(self, objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, float, Any]:
         for attempt in range(_ATTEMPTS):

@@ -1,11 +1,14 @@
 """Sampling a rewritten density: its starts, the tuning of its coordinates, and the way back."""
 
+import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 from ppl.inference.mcmc.compiled import Sampler
+from ppl.inference.mode_search.climbs import Evaluate
+from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.quasi_newton import Ascent, Objective
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
@@ -65,7 +68,9 @@ class RewrittenStarts:
 
     def __init__(self, target: RewrittenTarget, init: Values | None, program: Program) -> None:
         self.target, self.form, self.program = target, target.form, program
-        self.plain = Starts(target.plain, init)
+        self.plain, self.slices = Starts(target.plain, init), self.form.space.slices
+        self.init = self.plain.init
+        self.is_copy = LabelCopies(target.plain, to_target=self._in_plain)
         if self.form.recentred:
             example = np.zeros(target.dimension), target.tuning
             self._standardise = stage(self.form.standardised, *example)
@@ -74,16 +79,34 @@ class RewrittenStarts:
         point, value, slope = self.plain.draw(lambda point: objective(self._convert(point)), rng)
         return self._convert(point), value, slope
 
+    def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray:
+        return self._convert_rows(self.plain.disperse(count, rng, tied))
+
+    def _convert_rows(self, points: np.ndarray) -> np.ndarray:
+        """Recentred sites start around 0."""
+        form, columns = self.form, []
+        for name in form.space.shapes:
+            part = form.original.slices[name]
+            values = points[:, part] - self.plain.centre[part] * (name in form.recentred)
+            if name in form.bent:
+                values = skew.unbend(values, self.target.tuning[name].reshape(3, -1))
+            columns.append(values)
+        return np.hstack(columns)
+
     def _convert(self, point: np.ndarray) -> np.ndarray:
-        """Recentred sites start near 0, or where `init` puts them."""
-        form, wanted = self.form, self.form.original.split(point)
-        centres = form.original.split(self.plain.centre)
-        parts = [wanted[k] - centres[k] * (k in form.recentred) for k in form.space.shapes]
-        x = np.concatenate([part.ravel() for part in parts])
-        for name in form.bent:
-            x[form.space.slices[name]] = skew.unbend(wanted[name], self.target.tuning[name]).ravel()
-        given = {name: wanted[name] for name in form.recentred if name in self.plain.init}
-        return self._moved_to(x, given)
+        """As `_convert_rows`, but with recentred sites where `init` puts them."""
+        wanted = self.form.original.split(point)
+        given = {name: wanted[name] for name in self.form.recentred if name in self.init}
+        return self._moved_to(self._convert_rows(point[None])[0], given)
+
+    def _in_plain(self, x: np.ndarray) -> np.ndarray:
+        """The plain target's coordinates, with integrated effects at their conditional means."""
+        return self._restore.on_host(x, np.zeros(self.form.noise_shape), self.target.tuning)[0]
+
+    @functools.cached_property
+    def _restore(self) -> Program:
+        examples = np.zeros(self.target.dimension), np.zeros(self.form.noise_shape)
+        return stage(self.form.restore, *examples, self.target.tuning)
 
     def _moved_to(self, x: np.ndarray, values: Values) -> np.ndarray:
         """`x` with some recentred sites at given values. Each pass settles a level of nesting."""
@@ -116,7 +139,7 @@ class RewrittenStarts:
             top, has_settled = self._recentre(top, sampler, rng)
             if has_settled:
                 break
-        shapes = {name: self._shape(name, top, sampler.evaluate) for name in self.form.bent}
+        shapes = {name: self._shape(name, top, sampler.evaluate_all) for name in self.form.bent}
         self.use_tuning({**self.target.tuning, **shapes}, sampler)
 
     def _recentre(
@@ -140,23 +163,20 @@ class RewrittenStarts:
         top = Ascent(x, value, gradient, tolerance=_TOLERANCE)
         return top.run(sampler.evaluate, _STEPS), has_settled
 
-    def _shape(self, name: str, top: Ascent, objective: Objective) -> np.ndarray:
+    def _shape(self, name: str, top: Ascent, evaluate: Evaluate) -> np.ndarray:
         part = self.form.space.slices[name]
-        shapes = [_fit_skew(objective, top, at) for at in range(part.start, part.stop)]
+        shapes = [_fit_skew(evaluate, top, at) for at in range(part.start, part.stop)]
         return np.transpose(shapes).reshape(3, *self.form.space.shapes[name])
 
 
-def _fit_skew(objective: Objective, top: Ascent, coordinate: int) -> np.ndarray:
+def _fit_skew(evaluate: Evaluate, top: Ascent, coordinate: int) -> np.ndarray:
     """Fit a bend to the density along one log scale, unless that falls quickly to the left."""
-
-    def at(offset: float) -> float:
-        x = top.x.copy()
-        x[coordinate] += offset
-        return max(-1e30, objective(x)[0])
-
-    if at(-1.0) < top.value - 8:
+    points = np.tile(top.x, (len(_OFFSETS), 1))
+    points[:, coordinate] += _OFFSETS
+    values = np.maximum(evaluate(points)[0], -1e30)
+    if values[_OFFSETS == -1] < top.value - 8:
         return skew.no_bend(())
-    return skew.fit_bend(top.x[coordinate] + _OFFSETS, np.array([at(x) for x in _OFFSETS]))
+    return skew.fit_bend(points[:, coordinate], values)
 
 
 def _curvature(

@@ -8,17 +8,23 @@ import numpy as np
 
 from ppl.inference.mcmc.chains import Chain, Rows, advance_all
 from ppl.inference.mcmc.compiled import STATS, Controls, Sampler
+from ppl.inference.mcmc.jumps import WORTH_JUMPS, Jumps, can_jump
 from ppl.inference.mcmc.kernels import ChEES
 from ppl.inference.mcmc.lengths import BEST_FOR_A_NORMAL
 from ppl.inference.mcmc.rewritten import RewrittenStarts
-from ppl.inference.mcmc.starting import place_chains, superchains
+from ppl.inference.mcmc.starting import move_to_modes, start_chains, superchains
+from ppl.inference.mcmc.visits import MOST_MISSED, complaint_about_modes
 from ppl.inference.mcmc.warmup import Warmup, plan_warmup
+from ppl.inference.mode_search import Modes
 
 # Draws are kept in blocks, so that each can be freed once it is converted. The allocator gives
 # memory back to the system only in pieces of over 32 MB.
 _BLOCK_ENTRIES = 2**22 + 2**19
 _PART_ENTRIES = 2**21  # converted at a time, which takes several temporary copies
 _WORTH_THREADS_SECONDS = 1.5e-3
+_REVIEWS = (250, 500, 1000)  # draws
+_MODES_ADVICE = "Use smc.fit, which weighs modes, or constrain the model so that it has one."
+_INIT_ADVICE = "Leave out init, so that they may jump, or constrain the model to the mode you want."
 
 
 class ChainsRun:
@@ -47,7 +53,10 @@ class ChainsRun:
         self.counts = {"warmup": 0, "sampled": 0, "evaluations": 0, "divergences": 0}
         self.seconds = 0.0
         self._is_placed, self._is_rewritten = False, isinstance(starts, RewrittenStarts)
-        self._seconds_per_step = 0.0
+        self._seed, self._seconds_per_step = seed, 0.0
+        self.modes = Modes.unknown(chains)
+        self._jumps: Jumps | None = None
+        self._will_jump = False
 
     @property
     def thin(self) -> int:
@@ -75,36 +84,68 @@ class ChainsRun:
         return "warming up" if self.warmup.windows else f"{self.counts['divergences']} divergences"
 
     def advance(self, most: int) -> None:
-        started = time.perf_counter()
+        started, evaluations = time.perf_counter(), self.sampler.evaluations
         if not self._is_placed:
+            if self._is_rewritten:
+                with np.errstate(all="ignore"):
+                    self.starts.tune(self.sampler, np.random.default_rng([self._seed, 0, 1]))
             self._place()
         most = min(most, 1 + self.block_size // 4)
         if self.warmup.windows:
             rows = self._transitions(self.warmup.controls(most))
             self.counts["warmup"] += rows.table.shape[1]
             self.warmup.absorb(rows, self.chains)
+            if self._will_jump and not self.warmup.windows:
+                self._jumps = Jumps.after_warmup(self.modes, self.chains)
         else:
-            self._keep(self._transitions(Controls(None, None, min(most, self.total - self.step))))
+            self._sample(most)
+        self.counts["evaluations"] += self.sampler.evaluations - evaluations
         self.seconds += time.perf_counter() - started
 
+    def _sample(self, most: int) -> None:
+        """Keep some draws. At fixed points among the first, start again if a few diverged."""
+        sampled, wanted = self.counts["sampled"], self.draws * self.thin
+        reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
+        end = min([review for review in reviews if review > sampled], default=wanted)
+        self._keep(self._transitions(Controls(None, None, min(most, end - sampled))))
+        if self.counts["sampled"] not in reviews:
+            return
+        diverged = self.counts["divergences"] / (end * len(self.chains))
+        if retreat := self.warmup.retreat_for_retry(diverged):
+            self.counts |= {"warmup": self.step, "sampled": 0, "divergences": 0}
+            self.blocks = []
+            for chain in self.chains:
+                chain.log_step += retreat
+            if self._jumps:
+                self._jumps.tunings = [(x, step + retreat) for x, step in self._jumps.tunings]
+            self.warmup.fit_steps(self.chains)
+
     def _place(self) -> None:
+        """Search for modes and place the chains. The outcome depends on the seed alone."""
+        leaders, rng = self.chains[: self.superchains], np.random.default_rng([self._seed, 0, 2])
         with np.errstate(all="ignore"):
-            if self._is_rewritten:
-                self.starts.tune(self.sampler, self.chains[0].rng)
-            leaders = self.chains[: self.superchains]
-            self.warmup.restarted = place_chains(leaders, self.starts, bool(self.warmup.windows))
+            self.modes = modes = start_chains(leaders, self.starts, rng)
+        adapts = bool(self.warmup.windows) and self.sampler.kernel.is_whitened
+        # With an init the chains keep to the mode that it leads to.
+        spread = adapts and bool(modes.rivals) and not self.starts.init
+        self._will_jump = spread and can_jump(modes)
+        wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
+        self.warmup.restarted = move_to_modes(leaders, modes, wanted, spread=spread, adapts=adapts)
+        self.warmup.cleared = list(range(len(self.chains))) if spread and len(wanted) > 1 else []
         for chain, leader in zip(self.chains[len(leaders) :], itertools.cycle(leaders)):
             chain.set_metric(leader.metric, like=leader)
             chain.log_step = leader.log_step
         self.warmup.fit_steps(self.chains)
-        self.counts["evaluations"] += self.sampler.evaluations
         self._is_placed = True
 
     def _transitions(self, controls: Controls) -> Rows:
         started = time.perf_counter()
         controls = controls._replace(most_steps=self.warmup.most_steps, number=self.step)
         in_parallel = controls.count * self._seconds_per_step > _WORTH_THREADS_SECONDS
-        rows = advance_all(self.chains, controls, in_parallel)
+        if self._jumps is None:
+            rows = advance_all(self.chains, controls, in_parallel)
+        else:
+            rows = self._jumps.advance(self.chains, controls)
         self._seconds_per_step = (time.perf_counter() - started) / controls.count
         self.counts["evaluations"] += int(rows.stat("n_steps").sum(dtype=float))
         return rows
@@ -123,6 +164,16 @@ class ChainsRun:
             self.blocks[-1][:, offset : offset + count] = fresh[:, :count]
             filled, fresh = filled + count, fresh[:, count:]
 
+    def complaint_about_modes(self) -> str:
+        """Why the draws may not weigh the modes rightly, or "". Ask before releasing the blocks."""
+        regions = self.modes.regions
+        if regions is None or not self.finished:
+            return ""
+        parts = [[regions.of(x[:, : -len(STATS)]) for x in block] for block in self.blocks]
+        complaint = complaint_about_modes(self.modes, np.hstack(parts), self.starts.slices)
+        advice = _INIT_ADVICE if self.starts.init and can_jump(self.modes) else _MODES_ADVICE
+        return complaint and f"{complaint} {advice}"
+
     def take_blocks(self, release: bool, width: int) -> Any:
         """Yield the positions and stats so far in parts, for draws that will be `width` wide."""
         length = max(1, _PART_ENTRIES // (len(self.chains) * width))
@@ -140,14 +191,18 @@ class ChainsRun:
             "blocks": self.blocks,
             "counts": self.counts,
             "seconds": self.seconds,
+            "jumps": self._jumps and self._jumps.snapshot(),
             "tuning": self.starts.target.tuning if self._is_rewritten else None,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         if self._is_rewritten:
             self.starts.use_tuning(state["tuning"], self.sampler)
+        self._place()  # repeats the search, which is cheaper than storing its modes
+        if state.get("jumps"):
+            self._jumps = Jumps.restored(self.modes, state["jumps"])
         for chain, saved in zip(self.chains, state["chains"], strict=True):
             chain.restore(saved)
         self.warmup, self.counts = Warmup(**state["warmup"]), state["counts"]
         self.blocks = [np.array(block) for block in state["blocks"]]
-        self.seconds, self._is_placed = state["seconds"], True
+        self.seconds = state["seconds"]

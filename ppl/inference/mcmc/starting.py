@@ -1,40 +1,50 @@
-"""Placing the chains: each climbs from its own random start, and keeps a mode if it finds one."""
+"""Placing the chains: each climbs from its own random start, and keeps a mode that matters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from ppl.inference.mcmc.chains import Chain
-from ppl.inference.quasi_newton import DENSE_LIMIT, Ascent
+from ppl.inference.mcmc.compiled import Sampler
+from ppl.inference.mode_search import Modes, find_modes
+from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mode_search.masses import NEGLIGIBLE
+from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.quasi_newton import DENSE_LIMIT, Objective
+from ppl.inference.starts import Starts
+from ppl.inference.target import Target
 from ppl.inference.whitening import Metric
+from ppl.tracing.problem import Values
 
-_MOST_STEPS = 200
-_FEWEST_CLIMBS = 4
 _SUPERCHAINS = 8
-_EXTRA_CLIMBS = 6  # once two modes have turned up
-_NEGLIGIBLE = 10.0  # a mode with e¹⁰ times less mass than the best, by Laplace's estimate
+_FEWEST_STARTS = 4
+_MOST_DRAWS = 20  # of a start at which the density is not absurdly low
+_ABSURD = 1e4  # times the size of the highest start's log density
+
+Start = tuple[np.ndarray, float, np.ndarray]  # a point, its log density and its gradient
 
 
-@dataclass(frozen=True, eq=False)
-class _Mode:
-    x: np.ndarray
-    value: float
-    gradient: np.ndarray
-    metric: Metric
+class StartSource(Protocol):
+    """`Starts`, in the coordinates that a kernel works in."""
 
     @property
-    def log_mass(self) -> float:
-        return self.value + self.metric.log_volume
+    def slices(self) -> dict[str, slice] | None:
+        """Each site's coordinates, or None if they are no space in which to search for modes."""
 
-    def attracts(self, ascent: Ascent) -> bool:
-        """Whether a climb is so close, and sees so nearly this mode's Gaussian, as to stop."""
-        if not 0 <= self.value - ascent.value + 1e-3 < 2:
-            return False
-        z = self.metric.whiten(ascent.x - self.x)
-        mismatch = z + self.metric.whiten_gradients(ascent.gradient)
-        return bool(z @ z < 4 and mismatch @ mismatch < 0.01 + 0.1 * (z @ z))
+    def draw(self, objective: Objective, rng: np.random.Generator) -> Start: ...
+
+    def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray: ...
+
+    def is_copy(self, x: np.ndarray, peak: Peak) -> bool: ...
+
+
+class TargetStarts(Starts):
+    """The `StartSource` of a `Target`."""
+
+    def __init__(self, target: Target, init: Values | None) -> None:
+        super().__init__(target, init)
+        self.slices, self.is_copy = target.space.slices, LabelCopies(target)
 
 
 def superchains(chains: int) -> int:
@@ -45,61 +55,68 @@ def superchains(chains: int) -> int:
     return chains if chains < 2 * _SUPERCHAINS else _SUPERCHAINS
 
 
-def place_chains(chains: Sequence[Chain], starts: Any, climb: bool) -> list[int]:
-    """Give each chain a position and a metric. Returns those moved out of a negligible mode."""
+def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Generator) -> Modes:
+    """Put each chain at a random start, and search for modes from there and from afar."""
     sampler = chains[0].sampler
-    for chain in chains:
-        x, value, gradient = starts.draw(sampler.evaluate, chain.rng)
-        steep = np.clip(np.abs(gradient), 1e-2, 1e20) if sampler.kernel.uses_gradients else 1.0
-        chain.place(x, value, gradient, Metric.diagonal(np.ones(len(x)) / np.sqrt(steep)))
-        chain.log_step = np.log(0.25)
-    if not (climb and sampler.kernel.uses_gradients and sampler.dimension <= DENSE_LIMIT):
-        return []
-    modes: list[_Mode] = []
-    reached: list[_Mode | None] = []
-    while len(reached) < max(len(chains), _FEWEST_CLIMBS) + _EXTRA_CLIMBS * (len(modes) > 1):
-        if len(reached) == 2 and not modes:
-            return []  # there may be no mode at all, as in a centred hierarchy
-        if len(reached) < len(chains):
-            chain = chains[len(reached)]
-            start = (
-                chain.position,
-                chain.log_density,
-                chain.metric.restore_gradients(chain.gradient).astype(sampler.dtype),
-            )
-        else:
-            start = starts.draw(sampler.evaluate, chains[0].rng)
-        reached.append(_climb(Ascent(*start, tolerance=1e-3), sampler.evaluate, modes))
-    return _move_to_modes(chains, reached, modes)
+    streams = [chain.rng for chain in chains] + [rng] * (_FEWEST_STARTS - len(chains))
+    starts = [source.draw(sampler.evaluate, stream) for stream in streams]
+    modes = Modes.unknown(len(starts))
+    if source.slices is not None and sampler.can_climb:
+        points = np.array([x for x, _, _ in starts])
+        modes = find_modes(sampler.with_gradients, source.disperse, rng, points, source.is_copy)
+    highest = max(modes.best.value if modes.best else -np.inf, *(value for _, value, _ in starts))
+    for chain, start, peak in zip(chains, starts, modes.reached, strict=False):
+        # Where a recursion explodes, no sampler can find its way out.
+        for _ in range(_MOST_DRAWS if peak is None else 0):
+            if start[1] > highest - _ABSURD * (100 + abs(highest)):
+                break
+            start = max(start, source.draw(sampler.evaluate, chain.rng), key=lambda x: x[1])
+        _place_at_start(chain, start)
+    return modes
 
 
-def _climb(ascent: Ascent, objective: Any, modes: list[_Mode]) -> _Mode | None:
-    """Climb to a known mode, or to a new one, which joins `modes`."""
-    while ascent.steps < _MOST_STEPS and not ascent.finished:
-        ascent.step(objective)
-        for mode in modes:
-            if mode.attracts(ascent):
-                return mode
-    if not ascent.converged:
-        return None
-    modes.append(_Mode(ascent.x, ascent.value, ascent.gradient, Metric.from_root(ascent.root)))
-    return modes[-1]
+def _place_at_start(chain: Chain, start: Start) -> None:
+    x, value, gradient = start
+    steep = np.clip(np.abs(gradient), 1e-2, 1e20) if chain.sampler.kernel.uses_gradients else 1.0
+    chain.place(x, value, gradient, Metric.diagonal(np.ones(len(x)) / np.sqrt(steep)))
+    chain.log_step = np.log(0.25)
 
 
-def _move_to_modes(
-    chains: Sequence[Chain], reached: Sequence[_Mode | None], modes: Sequence[_Mode]
+def move_to_modes(
+    chains: Sequence[Chain], modes: Modes, wanted: Sequence[Peak], *, spread: bool, adapts: bool
 ) -> list[int]:
-    best = max(mode.log_mass for mode in modes)
-    major = [mode for mode in modes if mode.log_mass > best - _NEGLIGIBLE]
-    homes, moved = list(reached[: len(chains)]), []
+    """Put the chains in the `wanted` modes. Returns those whose climbs had led to negligible ones.
+
+    With `spread` the chains take the modes in turn, and otherwise each keeps its own. Unless a
+    warm-up `adapts` them, only those that are bound for a negligible mode are moved.
+    """
+    if modes.best is None:
+        return []
+    dimension, moved = chains[0].sampler.dimension, []
     for number, chain in enumerate(chains):
-        home = homes[number]
-        if home is None:
-            continue  # it starts where it is
-        if home not in major:
-            # It goes to the emptiest major mode, so that R-hat can show that there are several.
-            home = homes[number] = min(major, key=homes.count)
+        own = modes.reached[number]
+        if own is None and modes.heights[number] > modes.best.value - NEGLIGIBLE - dimension:
+            if not spread:
+                continue  # it may be bound for a region with mass but no peak, such as a funnel
+        elif own not in modes.peaks:
             moved.append(number)
-        chain.place(home.x, home.value, home.gradient, home.metric)
-        chain.log_step = -0.25 * np.log(len(home.x))
+        elif not (spread or (adapts and dimension <= DENSE_LIMIT)):
+            continue
+        home = own if own in modes.peaks and not spread else wanted[number % len(wanted)]
+        _place_at_peak(chain, home or modes.best)
     return moved
+
+
+def _place_at_peak(chain: Chain, peak: Peak) -> None:
+    if chain.sampler.kernel.is_whitened:
+        chain.place(peak.x, peak.value, peak.gradient, peak.metric)
+        chain.log_step = first_log_step(chain.sampler)
+    else:
+        _place_at_start(chain, (peak.x, peak.value, peak.gradient))
+
+
+def first_log_step(sampler: Sampler) -> float:
+    """The step that suits a standard normal (for a random walk, Gelman, Roberts & Gilks, 1996)."""
+    if sampler.kernel.uses_gradients:
+        return -0.25 * np.log(sampler.dimension)
+    return np.log(2.38 / np.sqrt(sampler.dimension))

@@ -5,6 +5,7 @@
 3. Tune: the step size under the final metric.
 4. Confirm: where transitions nearly diverged, shrink the step while a trial run's still do.
 
+If the first draws still have a rare divergence, they become warm-up, and the step shrinks again.
 Where even the last metric mixes slowly, each draw then takes two or three transitions.
 """
 
@@ -17,6 +18,7 @@ import numpy as np
 from ppl.inference.mcmc.chains import Chain, Rows
 from ppl.inference.mcmc.compiled import NO_LIMIT, Controls
 from ppl.inference.mcmc.lengths import EXPLORATION, best_length
+from ppl.inference.mcmc.stragglers import weigh_stragglers
 from ppl.inference.mcmc.window import Window
 
 _SETTLE, _LEARN, _TUNE, _CONFIRM = [10] * 3, [15, 25, 40, 50], 30, 150
@@ -28,6 +30,8 @@ _RETREAT = np.log(0.7)
 # Energy errors this large are much commoner than divergences, so a short trial run shows them.
 _NEAR_DIVERGENCE = 50.0
 _MOST_REPEATS = 3
+_MOST_RETRIES, _RETRY_RETREAT = 3, np.log(0.6)
+_RARE = 0.005  # a share of the transitions; more divergences than this show a fault of the model
 _CAUTION = np.log(0.8)
 _MOVING = np.log(1.3)  # a change of any scale that calls for another window
 _WINDOW_ENTRIES = 2**20  # per chain; bounds the memory of added windows
@@ -48,8 +52,10 @@ class Warmup:
     is_suspect: bool = False  # some transition nearly diverged
     is_curved: bool = False  # no metric makes the posterior look Gaussian
     pooled: bool = False
+    retries: int = 0  # how often sampling began again
     repeats: int = 1  # transitions for each draw
     restarted: list[int] = field(default_factory=list)
+    cleared: list[int] = field(default_factory=list)  # chains whose modes are known to matter
     length: float = 0.0  # the best limit on a ChEES trajectory; 0 for other kernels
     most_steps: float = 1.0  # the limit in use, in steps
 
@@ -88,6 +94,13 @@ class Warmup:
                 self._adapt_step(stage, rows, chains)
         self.fit_steps(chains)
 
+    def retreat_for_retry(self, diverged: float) -> float:
+        """The change of the log step with which to sample anew, if this share diverged, or 0."""
+        if not (self.flexible and 0 < diverged <= _RARE and self.retries < _MOST_RETRIES):
+            return 0.0
+        self.retries += 1
+        return _RETRY_RETREAT
+
     def fit_steps(self, chains: Sequence[Chain]) -> None:
         """Count the steps of the longest ChEES trajectory, at the chains' typical step size."""
         step = np.exp(np.median([chain.log_step for chain in chains]))
@@ -117,7 +130,7 @@ class Warmup:
         self.earlier = None if climbing.any() else [window.draws, window.gradients]
         window.update_metrics(*recent, self.pooled)
         if not self.pooled and self.windows[0][0] != "settle":
-            self._restart(window.negligible(climbing), window, chains)
+            self._restart(window, ~climbing)
         if self.flexible and self.windows[0][0] != stage:
             change = max(
                 np.abs(np.log(c.metric.scales / m.scales)).max()
@@ -132,9 +145,12 @@ class Warmup:
             return 1
         return int(np.clip(round(window.autocorrelation_time() / 3), 1, _MOST_REPEATS))
 
-    def _restart(self, stragglers: np.ndarray, window: Window, chains: Sequence[Chain]) -> None:
-        others = np.flatnonzero(~stragglers)
-        for turn, number in enumerate(np.flatnonzero(stragglers).tolist()):
+    def _restart(self, window: Window, resting: np.ndarray) -> None:
+        """Move the chains that rest in a negligible mode to where others are."""
+        stragglers, weighty = weigh_stragglers(window, resting, self.cleared)
+        self.cleared, chains = self.cleared + weighty, window.chains
+        others = [number for number in range(len(chains)) if number not in stragglers]
+        for turn, number in enumerate(stragglers):
             host = others[turn % len(others)]
             chains[number].set_metric(chains[host].metric, like=chains[host])
             chains[number].log_step = chains[host].log_step

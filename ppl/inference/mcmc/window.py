@@ -69,15 +69,6 @@ class Window:
             return metric_estimation.fisher_metric(_pool(draws), _pool(gradients), old)
         return metric_estimation.covariance_metric(_pool(draws), moves, old)
 
-    def negligible(self, climbing: np.ndarray) -> np.ndarray:
-        """The chains that have come to rest in a mode of negligible mass, beside another's."""
-        volumes = np.array([chain.metric.log_volume for chain in self.chains])
-        masses = self.rows.stat("lp").mean(1) + volumes
-        best, centres = masses.argmax(), self.draws.mean(1)
-        width = np.maximum(self.draws[best].std(0), self.chains[best].metric.scales)
-        is_elsewhere = (np.abs(centres - centres[best]) > 8 * width).any(1)
-        return (masses < masses[best] - 4 - self.slack) & is_elsewhere & ~climbing
-
 
 def _pool(rows: np.ndarray) -> np.ndarray:
     return rows.reshape(-1, rows.shape[-1])

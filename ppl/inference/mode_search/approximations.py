@@ -7,6 +7,8 @@ from ppl.inference.mode_search.comparing import differing_sites, is_distorted, p
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.search import Modes, find_modes
 
+_NEAR_STARTS = 3  # in the small box, where fewer models overflow than over the prior's range
+
 
 def density_modes(density: Density, seed: int, center: np.ndarray | None = None) -> Modes:
     """The modes over the latents' coordinates, with the params held as they are at `center`.
@@ -26,8 +28,9 @@ def density_modes(density: Density, seed: int, center: np.ndarray | None = None)
     start = np.asarray(center[None, :size], float)
     if not size or not evaluate(start)[0][0] > -np.inf:
         return Modes.unknown(1)
+    near = [density.start(rng)[:size] for _ in range(_NEAR_STARTS)]
     is_copy = LabelCopies(density.target, density.params_at(center))
-    return find_modes(evaluate, density.starts.disperse, rng, start, is_copy)
+    return find_modes(evaluate, density.starts.disperse, rng, np.vstack([start, *near]), is_copy)
 
 
 def other_modes(

@@ -1,6 +1,7 @@
-"""A multivariate Student's t that is fitted to the draws of one mode."""
+"""A multivariate Student's t that is fitted to the draws of one mode, and mixtures of such."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,3 +48,19 @@ class Ellipse:
         radii = self.spread * np.sqrt(self.degrees / rng.chisquare(self.degrees, (count, 1)))
         normals = rng.standard_normal((count, len(self.center)))
         return self.center + self.metric.color(radii * normals)
+
+
+@dataclass(frozen=True)
+class Ellipses:
+    """A mixture."""
+
+    parts: Sequence[Ellipse]
+    weights: np.ndarray
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        terms = np.array([part.log_density(points) for part in self.parts])
+        return np.logaddexp.reduce(terms + np.log(self.weights)[:, None])
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        pairs = zip(self.parts, rng.multinomial(count, self.weights), strict=True)
+        return rng.permutation(np.concatenate([part.sample(n, rng) for part, n in pairs if n]))

@@ -5,6 +5,7 @@ Laplace's estimate can be off by tens of nats on a mode with heavy tails, so it 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,23 @@ from ppl.inference.mode_search.regions import Regions
 from ppl.inference.mode_search.walkers import Walkers
 
 NEGLIGIBLE = 10.0  # nats between an upper bound of a mode's mass and a lower bound of another's
-_GLANCE_WALKERS, _GLANCE_TRANSITIONS, _GLANCE_LEAPFROGS = 2, 6, 2
 _WINDOWS, _TRANSITIONS, _LEAPFROGS = (10, 15, 30), 30, 6
+LEAST_OVERLAP = 0.1  # with less, too few jumps to a mode's ellipse would be accepted
 _BRIDGE_STEPS = 24
 _FEWEST_SHARED = 5  # draws where the ellipse and the density overlap
 _LEAST_ERROR = 0.02
+
+
+class _Glance(NamedTuple):
+    """A short run that rules out the modes that are lighter by a margin. Shorter runs need more."""
+
+    walkers: int
+    transitions: int
+    margin: float
+    margin_per_dimension: float
+
+
+_GLANCES, _GLANCE_LEAPFROGS = (_Glance(2, 5, 15.0, 1.0), _Glance(4, 16, NEGLIGIBLE, 0.25)), 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +48,37 @@ class Mode:
     log_step: float  # that suits HMC under the ellipse's metric
 
 
-def weigh(evaluate: Evaluate, peaks: Sequence[Peak], rng: np.random.Generator) -> list[Mode] | Peak:
-    """The modes that are not negligible, heaviest first, or the peak if a glance leaves one."""
-    regions = Regions.around(peaks)
-    homes = _after_a_glance(evaluate, peaks, regions, rng)
+def weigh(
+    evaluate: Evaluate, peaks: Sequence[Peak], rng: np.random.Generator
+) -> tuple[list[Peak], list[Mode]]:
+    """The peaks that are not negligible, heaviest first, and if there are several, their modes."""
+    if len(peaks) < 2:
+        return list(peaks), []
+    regions, homes = Regions.around(peaks), list(range(len(peaks)))
+    for glance in _GLANCES:
+        ruled_out = _too_light(evaluate, peaks, regions, homes, glance, rng)
+        homes = [home for home in homes if home not in ruled_out]
     if len(homes) == 1:
-        return peaks[homes[0]]
+        return [peaks[homes[0]]], []
+    modes = _measure(evaluate, peaks, regions, homes, rng)
+    floor = max(mode.log_mass - 3 * mode.error for mode in modes) - NEGLIGIBLE
+    kept = [mode for mode in modes if not mode.log_mass + 3 * mode.error < floor]
+    kept.sort(key=lambda mode: -mode.log_mass)
+    return [mode.peak for mode in kept], kept if len(kept) > 1 else []
+
+
+def measure_alone(evaluate: Evaluate, peak: Peak, rng: np.random.Generator) -> Mode:
+    """The mode of a peak that has no rival."""
+    return _measure(evaluate, [peak], Regions.around([peak]), [0], rng)[0]
+
+
+def _measure(
+    evaluate: Evaluate,
+    peaks: Sequence[Peak],
+    regions: Regions,
+    homes: Sequence[int],
+    rng: np.random.Generator,
+) -> list[Mode]:
     walkers = Walkers(evaluate, peaks, regions, homes, int(np.clip(64 // len(homes), 4, 16)))
     for length in _WINDOWS:
         earlier, _, gradients = walkers.run(length, _LEAPFROGS, rng)
@@ -52,44 +90,43 @@ def weigh(evaluate: Evaluate, peaks: Sequence[Peak], rng: np.random.Generator) -
         ellipse = Ellipse.fitted(earlier[row].mean(0), walkers.metrics[row], earlier[row])
         inner = values[row] - ellipse.log_density(draws[row])
         outer = _log_ratios(evaluate, ellipse, regions, home, len(inner), rng)
-        log_mass, error, overlap = _bridge(inner.reshape(_TRANSITIONS, -1), outer)
+        log_mass, error, overlap = bridge(inner.reshape(_TRANSITIONS, -1), outer)
         step = float(walkers.log_steps[row])
         modes.append(Mode(peaks[home], log_mass, error, ellipse, overlap, draws[row], step))
-    floor = max(mode.log_mass - 3 * mode.error for mode in modes) - NEGLIGIBLE
-    kept = [mode for mode in modes if mode.log_mass + 3 * mode.error > floor]
-    return sorted(kept, key=lambda mode: -mode.log_mass)
+    return modes
 
 
-def _after_a_glance(
-    evaluate: Evaluate, peaks: Sequence[Peak], regions: Regions, rng: np.random.Generator
+def _too_light(
+    evaluate: Evaluate,
+    peaks: Sequence[Peak],
+    regions: Regions,
+    homes: Sequence[int],
+    glance: _Glance,
+    rng: np.random.Generator,
 ) -> list[int]:
-    """The peaks that remain once a very short run has ruled out those that are far too light.
+    """Those of the `homes` whose mass is below another's by the margin of a glance.
 
-    The log mass is the mean log density plus the entropy, which is at most that of a normal with
-    the same spread. The margin allows for a mode many times wider than so short a run shows.
+    The log mass is the mean log density plus the entropy. That is at most the entropy of a normal
+    with the same spread, and the spread is taken to be that of the farthest draw.
     """
-    dimension = len(peaks[0].x)
-    best = int(np.argmax([peak.laplace_log_mass for peak in peaks]))
-    margin = 3 * NEGLIGIBLE + 2 * dimension
-    light = [
-        number
-        for number, peak in enumerate(peaks)
-        if peak.laplace_log_mass < peaks[best].laplace_log_mass - margin
-    ]
+    dimension, guesses = len(peaks[0].x), {home: peaks[home].laplace_log_mass for home in homes}
+    best = max(homes, key=guesses.__getitem__)
+    margin = glance.margin + glance.margin_per_dimension * dimension
+    light = [home for home in homes if guesses[home] < guesses[best] - margin]
     if not light:
-        return list(range(len(peaks)))
+        return []
     ellipse = Ellipse(peaks[best].x, peaks[best].metric, 1.0, 1000.0)
-    floor = _log_mean(_log_ratios(evaluate, ellipse, regions, best, 32, rng)) - margin
-    walkers = Walkers(evaluate, peaks, regions, light, _GLANCE_WALKERS)
-    draws, values, _ = walkers.run(_GLANCE_TRANSITIONS, _GLANCE_LEAPFROGS, rng)
-    ruled_out = set()
-    for row, number in enumerate(light):
-        peak = peaks[number]
-        variance = max((peak.metric.whiten(draws[row] - peak.x) ** 2).mean(1).max(), 1.0)
+    floor = _log_mean(_log_ratios(evaluate, ellipse, regions, best, 16, rng)) - margin
+    walkers = Walkers(evaluate, peaks, regions, light, glance.walkers)
+    draws, values, _ = walkers.run(glance.transitions, _GLANCE_LEAPFROGS, rng)
+
+    def most_mass(peak: Peak, draws: np.ndarray, values: np.ndarray) -> float:
+        variance = max((peak.metric.whiten(draws - peak.x) ** 2).mean(1).max(), 1.0)
         entropy = peak.metric.log_volume + dimension / 2 * np.log(2 * np.pi * np.e * variance)
-        if values[row].mean() + entropy < floor:
-            ruled_out.add(number)
-    return [number for number in range(len(peaks)) if number not in ruled_out]
+        return values.mean() + entropy
+
+    runs = zip(light, draws, values, strict=True)
+    return [home for home, *run in runs if most_mass(peaks[home], *run) < floor]
 
 
 def _log_ratios(
@@ -110,7 +147,7 @@ def _log_mean(logs: np.ndarray) -> float:
     return float(np.logaddexp.reduce(logs.ravel()) - np.log(logs.size))
 
 
-def _bridge(inner: np.ndarray, outer: np.ndarray) -> tuple[float, float, float]:
+def bridge(inner: np.ndarray, outer: np.ndarray) -> tuple[float, float, float]:
     """The log mass, its error and the overlap, from the log ratios of the density to the ellipse.
 
     `inner`, (transition, walker), is at draws of the density, and `outer` at draws of the ellipse.

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.climbs import Climbs, Evaluate
+from ppl.inference.mode_search.climbs import Climbs, Evaluate, row_products
 from ppl.inference.mode_search.masses import NEGLIGIBLE, Mode, weigh
 from ppl.inference.mode_search.peaks import LEVEL, Peak, is_on_slope, share_ridge, survey
 from ppl.inference.mode_search.regions import Regions
 
-# Gives so many points, spread over the range of the prior.
-Disperse = Callable[[int, np.random.Generator], np.ndarray]
+# Gives so many points over the range of the prior, as `Starts.disperse` does.
+Disperse = Callable[[int, np.random.Generator, bool], np.ndarray]
 # Whether a point is a peak with the labels of exchangeable components swapped.
 IsCopy = Callable[[np.ndarray, Peak], bool]
 
 LARGEST_DIMENSION = 10_000  # the search holds some 400 vectors at a time
-_STARTS, _SCREENED_STARTS, _POOL = 16, 4, 64
+_STARTS, _SCREENED_STARTS, _POOL = 16, 4, 40
+_START_ENTRIES = 96  # in few dimensions climbs are short, so more of them are affordable
 _MOST_ROUNDS = 12
 _MOST_PEAKS = 48  # no round begins once there are so many
 _MOST_STALLS = 4  # of one climb, on points that prove to be no peak
@@ -47,6 +49,11 @@ class Modes:
         """Of the modes that are not negligible, heaviest first."""
         return [mode.peak for mode in self.rivals] or ([self.best] if self.best else [])
 
+    def holding(self, share: float) -> list[Peak]:
+        """Those of the `peaks` whose modes may hold more than a share of the mass, and the best."""
+        upper = [self.shares_favoring(row) @ row for row in np.eye(len(self.rivals))]
+        return self.peaks[:1] + [self.peaks[k] for k in range(1, len(upper)) if upper[k] > share]
+
     @property
     def shares(self) -> np.ndarray:
         """Of the rivals in their total mass."""
@@ -60,6 +67,11 @@ class Modes:
 
 def _shares(log_masses: np.ndarray) -> np.ndarray:
     return np.exp(log_masses - np.logaddexp.reduce(log_masses))
+
+
+def _far_below(value: float, dimension: int) -> float:
+    """A log density so far below a peak's that no plausible width would make up for it."""
+    return value - 10 * (NEGLIGIBLE + dimension)
 
 
 def find_modes(
@@ -78,24 +90,37 @@ def find_modes(
         return Modes.unknown(len(starts))
     with np.errstate(all="ignore"):
         search = _Search(evaluate, rng, is_copy)
-        fresh = _choose_starts(evaluate, disperse, rng, max(_STARTS - len(starts), _STARTS // 2))
+        count = max(_STARTS, _START_ENTRIES // starts.shape[1])
+        fresh, rest = _choose_starts(evaluate, disperse, rng, count)
         reached, heights = search.climb(np.concatenate([starts, fresh]))
+        search.climb(search.unexplained(rest))
         for _ in range(_MOST_ROUNDS - 1):
             if not search.needs_more_starts():
                 break
-            search.climb(_choose_starts(evaluate, disperse, rng, _STARTS))
+            search.climb(_choose_starts(evaluate, disperse, rng, count)[0])
         return search.conclude(reached[: len(starts)], heights[: len(starts)])
+
+
+class _Pool(NamedTuple):
+    """Points from which no climb has begun, highest first."""
+
+    x: np.ndarray
+    values: np.ndarray
+    gradients: np.ndarray
 
 
 def _choose_starts(
     evaluate: Evaluate, disperse: Disperse, rng: np.random.Generator, count: int
-) -> np.ndarray:
-    """Mostly points as they come, and the few highest of a larger pool."""
-    pool = np.concatenate([disperse(count - _SCREENED_STARTS, rng), disperse(_POOL, rng)])
-    values = evaluate(pool)[0]
+) -> tuple[np.ndarray, _Pool]:
+    """Mostly points as they come, and the few highest of a larger pool. Also gives its rest."""
+    plain = count - _SCREENED_STARTS
+    kinds = (plain, False), (_POOL, False), (_POOL, True)
+    points = np.concatenate([disperse(size, rng, tied) for size, tied in kinds])
+    values, gradients = evaluate(points)
     finite = np.flatnonzero(values > -np.inf)
-    plain, rest = finite[: count - _SCREENED_STARTS], finite[count - _SCREENED_STARTS :]
-    return pool[np.concatenate([plain, rest[np.argsort(-values[rest])[:_SCREENED_STARTS]]])]
+    order = np.concatenate([finite[:plain], finite[plain:][np.argsort(-values[finite[plain:]])]])
+    rest = order[count:]
+    return points[order[:count]], _Pool(points[rest], values[rest], gradients[rest])
 
 
 @dataclass
@@ -156,7 +181,7 @@ class _Search:
         """The climbs that crawl so far below a known peak that they cannot come near its height."""
         highest = max((peak.value for peak in self.hits), default=-np.inf)
         outlook = climbs.values + 3 * (climbs.values - before) * steps_left / _PACE_STEPS
-        return outlook < highest - 10 * (NEGLIGIBLE + climbs.x.shape[1])
+        return outlook < _far_below(highest, climbs.x.shape[1])
 
     def _examine(self, climbs: Climbs, row: int) -> Peak | None:
         """The peak on which a climb has stalled. If there is none, set the climb going again."""
@@ -185,6 +210,22 @@ class _Search:
         self.hits[new] = 0
         return new
 
+    def unexplained(self, pool: _Pool) -> np.ndarray:
+        """The few highest points from which the density falls toward every known peak.
+
+        They may lie in a small basin. The mirror image of the highest peak is tried as well, since
+        many models are nearly symmetric under a change of sign.
+        """
+        if not self.hits:
+            return pool.x[:0]
+        top = max(self.hits, key=lambda peak: peak.value)
+        mirrored = -top.x[None], *self.evaluate(-top.x[None])
+        x, values, gradients = (np.concatenate(pair) for pair in zip(mirrored, pool, strict=True))
+        is_wanted = values > _far_below(top.value, x.shape[1])
+        for peak in self.hits:
+            is_wanted &= row_products(gradients, peak.x - x) < 0
+        return x[is_wanted][:_SCREENED_STARTS]
+
     def needs_more_starts(self) -> bool:
         """Whether there are several peaks, and few climbs have reached one of the heavier."""
         if not 1 < len(self.hits) < _MOST_PEAKS:
@@ -193,14 +234,12 @@ class _Search:
         return bool(shares @ (np.array(list(self.hits.values())) < _FEWEST_HITS) > _MOST_UNSEEN)
 
     def conclude(self, reached: list[Peak | None], heights: np.ndarray) -> Modes:
-        peaks = list(self.hits)
-        found = weigh(self.evaluate, peaks, self.rng) if len(peaks) > 1 else next(iter(peaks), None)
-        if not isinstance(found, list) or len(found) == 1:
-            best = found[0].peak if isinstance(found, list) else found
-            return Modes(best, [], reached, heights, self.has_copies)
+        peaks, found = weigh(self.evaluate, list(self.hits), self.rng)
+        if not found:
+            return Modes(peaks[0] if peaks else None, [], reached, heights, self.has_copies)
         # Modes that were never reached hold about as much mass as those reached once (Good, 1953).
         is_single = np.array([self.hits[mode.peak] == 1 for mode in found])
         shares = _shares(np.array([mode.log_mass for mode in found]))
         is_complete = bool(shares @ is_single < _MOST_UNSEEN or shares[0] > 1 - _MOST_UNSEEN)
-        regions = Regions.around([mode.peak for mode in found])
-        return Modes(found[0].peak, found, reached, heights, self.has_copies, is_complete, regions)
+        regions = Regions.around(peaks)
+        return Modes(peaks[0], found, reached, heights, self.has_copies, is_complete, regions)

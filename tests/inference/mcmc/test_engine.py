@@ -113,27 +113,6 @@ def test_huge_numbers_come_out_right(first, gap, offset):
         assert_moments(draws["beta"][..., 1] * gap, line.slope, line.stderr**2 * 98 / 95)
 
 
-def two_modes(weight):
-    parts = dist.Normal(np.array([-1.0, 1.0]), 0.02)
-    ppl.factor(
-        "modes",
-        dist.Mixture(np.array([weight, 1 - weight]), parts).log_prob(ppl.sample("x", dist.Flat())),
-    )
-
-
-@pytest.mark.slow
-def test_a_negligible_mode_is_left_and_recorded():
-    fits = [mcmc.fit(two_modes, 1e-9, seed=seed) for seed in range(3)]
-    assert all((fit.draws["x"] > 0).all() for fit in fits)
-    assert any(fit.diagnostics["restarted_chains"] for fit in fits)
-
-
-def test_a_comparable_mode_is_kept_for_r_hat_to_show():
-    with pytest.warns(ppl.ConvergenceWarning, match="R-hat.*modes"):
-        fit = mcmc.fit(two_modes, 0.05, chains=8, seed=0)
-    assert not fit.converged and not fit.diagnostics["restarted_chains"]
-
-
 @pytest.mark.slow
 def test_a_funnel_is_named():
     def funnel():
@@ -216,10 +195,6 @@ def test_ctrl_c_keeps_the_draws_so_far(monkeypatch, when, words):
         part = fit.draws["rate"]
         assert 0 < part.shape[1] < 1000
         np.testing.assert_array_equal(part, whole[:, : part.shape[1]])
-
-
-def test_init_chooses_the_mode():
-    assert (mcmc.fit(two_modes, 0.5, init={"x": -0.9}, seed=0).draws["x"] < 0).all()
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def test_chees_finds_the_best_length_of_a_normal(monkeypatch):
 
 
 @pytest.mark.slow
-def test_many_short_chains_in_two_modes_are_told_apart():
+def test_many_short_chains_in_two_modes_are_told_apart(monkeypatch):
+    monkeypatch.setattr("ppl.inference.mcmc.run.can_jump", lambda modes: False)
+
     def model():
         ppl.sample("x", dist.Mixture(np.ones(2) / 2, dist.Normal(np.array([-1.0, 1.0]), 0.01)))
 

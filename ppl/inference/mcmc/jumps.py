@@ -1,0 +1,98 @@
+"""Sampling a posterior with several known modes, so that the draws weigh them rightly.
+
+Each transition has two parts, and both leave the posterior invariant whatever the search estimated.
+The kernel moves under the metric of the chain's region, and a move out of the region is refused.
+Then the chain may jump, by iterated importance resampling (Tjelmeland, 2004) among its own point
+and fresh draws from a mixture that is fitted to the modes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl.inference.mcmc.chains import Chain, Rows, advance_all
+from ppl.inference.mcmc.compiled import Controls
+from ppl.inference.mcmc.starting import first_log_step
+from ppl.inference.mode_search import Modes
+from ppl.inference.mode_search.ellipse import Ellipses
+from ppl.inference.mode_search.masses import LEAST_OVERLAP
+from ppl.inference.whitening import Metric
+
+WORTH_JUMPS = 1e-3  # a share of the mass
+_OFFERS = 8  # for each jump
+_CAUTION = np.log(0.6)  # for a step that no warm-up has tuned
+
+
+def can_jump(modes: Modes) -> bool:
+    """Whether there are several modes that matter, and jumps between them would be accepted.
+
+    Relabelled copies rule jumps out: modes can differ in how many copies they have.
+    """
+    wanted = modes.holding(WORTH_JUMPS)
+    overlaps = [mode.overlap for mode in modes.rivals if mode.peak in wanted]
+    return len(overlaps) > 1 and min(overlaps) > LEAST_OVERLAP and not modes.has_copies
+
+
+class Jumps:
+    """`tunings` has a metric and a log step for each of the rival modes."""
+
+    def __init__(self, modes: Modes, tunings: Sequence[tuple[Metric, float]]) -> None:
+        assert modes.regions is not None
+        self.regions, self.tunings = modes.regions, tunings
+        self.proposal = Ellipses([mode.ellipse for mode in modes.rivals], modes.shares)
+
+    @classmethod
+    def after_warmup(cls, modes: Modes, chains: Sequence[Chain]) -> "Jumps":
+        """Each mode takes the tuning of a chain that warmed up in it, or else the search's."""
+        assert modes.regions is not None
+        sampler = chains[0].sampler
+        tunings = [
+            (mode.ellipse.metric, min(mode.log_step, first_log_step(sampler)) + _CAUTION)
+            for mode in modes.rivals
+        ]
+        for chain in chains:
+            tunings[modes.regions.of(chain.position[None])[0]] = chain.metric, chain.log_step
+        return cls(modes, tunings)
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        return [{"metric": vars(metric), "log_step": float(step)} for metric, step in self.tunings]
+
+    @classmethod
+    def restored(cls, modes: Modes, state: Sequence[dict[str, Any]]) -> "Jumps":
+        return cls(modes, [(Metric(**saved["metric"]), saved["log_step"]) for saved in state])
+
+    def advance(self, chains: Sequence[Chain], controls: Controls) -> Rows:
+        """As `advance_all`, with a chance to jump after every transition."""
+        tables = []
+        for number in range(controls.number, controls.number + controls.count):
+            rows = self._move_within(chains, controls._replace(count=1, number=number))
+            with np.errstate(all="ignore"):
+                self._jump(chains)
+            rows.positions[:, 0] = [chain.position for chain in chains]
+            rows.stat("lp")[:, 0] = [chain.log_density for chain in chains]
+            tables.append(rows.table)
+        return Rows(np.concatenate(tables, axis=1))
+
+    def _move_within(self, chains: Sequence[Chain], controls: Controls) -> Rows:
+        before = [chain.point for chain in chains]
+        homes = self.regions.of(np.array([chain.position for chain in chains]))
+        for chain, point, home in zip(chains, before, homes, strict=True):
+            metric, chain.log_step = self.tunings[home]
+            chain.place(*point, metric)
+        rows = advance_all(chains, controls, in_parallel=False)
+        for number in np.flatnonzero(self.regions.of(rows.positions[:, 0]) != homes).tolist():
+            chains[number].place(*before[number], chains[number].metric)
+        return rows
+
+    def _jump(self, chains: Sequence[Chain]) -> None:
+        sampler, rng = chains[0].sampler, chains[0].rng
+        offers = self.proposal.sample(len(chains) * _OFFERS, rng).astype(sampler.dtype)
+        values, gradients = sampler.evaluate_all(offers)
+        points = np.concatenate([[chain.position for chain in chains], offers])
+        weights = np.append([chain.log_density for chain in chains], values)
+        weights += rng.gumbel(size=len(points)) - self.proposal.log_density(points)
+        choices = weights.reshape(1 + _OFFERS, len(chains)).argmax(0)
+        for number in np.flatnonzero(choices).tolist():
+            chain, row = chains[number], (choices[number] - 1) * len(chains) + number
+            chain.place(offers[row].astype(float), values[row], gradients[row], chain.metric)

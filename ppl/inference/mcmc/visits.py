@@ -1,0 +1,34 @@
+"""Whether the chains have moved between the modes that the search found."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ppl.inference.mode_search import Modes
+from ppl.inference.mode_search.comparing import differing_sites, is_distorted, percent
+
+_FEWEST_ENTRIES = 10  # into a mode, over all chains, for the draws to say anything of its weight
+MOST_MISSED = 0.02  # a share of the mass
+
+
+def complaint_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, slice]) -> str:
+    """Why draws that lie in these `regions`, (chain, draw), may misweigh the modes; else ""."""
+    count, sites = len(modes.rivals), differing_sites(slices, modes.peaks[0], modes.peaks[1:])
+    given = np.bincount(regions.ravel(), minlength=count) / regions.size
+    entries = np.bincount(regions[:, 1:][np.diff(regions) != 0], minlength=count)
+    is_unweighed = entries < _FEWEST_ENTRIES
+    is_unweighed[given.argmax()] = False
+    due = modes.shares_favoring(is_unweighed)
+    doubtful = np.maximum(due, given) @ is_unweighed
+    if doubtful > MOST_MISSED or (is_unweighed.any() and is_distorted(modes, given, due)):
+        return (
+            f"The posterior has {count} separate modes, which differ in {sites}, and the chains "
+            f"do not move between them. The heaviest holds {percent(modes.shares[0])} of the "
+            f"mass, and has {percent(given[0])} of the draws."
+        )
+    if not modes.is_complete:
+        return (
+            f"The posterior has at least {count} separate modes, which differ in {sites}. The "
+            "search for them kept finding new ones, so the draws may miss some."
+        )
+    return ""
