@@ -8,6 +8,7 @@ Slots are numbered across loops, so a loop's body may read those outside it.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -16,6 +17,16 @@ import numpy as np
 from ppl.runtime import internals
 
 Slots = tuple[int, ...]
+
+_POINTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
+    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
+    nextafter not or polygamma population_count pow regularized_incomplete_beta rem round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor zeta
+"""
+POINTWISE = frozenset(_POINTWISE.split())
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,16 @@ def _inline(
                 )
         slots.update(zip(equation.outvars, results, strict=True))
     return tuple(map(read, jaxpr.outvars))
+
+
+def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
+    """The jaxprs among an operation's parameters, as blocks whose inputs are new slots."""
+    for jaxpr in internals.jaxprs_among(params):
+        inputs = tuple(traced.new_slot(variable.aval) for variable in jaxpr.invars)
+        blanks = [np.zeros(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.constvars]
+        steps: list[Operation | Loop] = []
+        outputs = _inline(traced, SimpleNamespace(jaxpr=jaxpr, consts=blanks), inputs, steps, ())
+        yield prune(Block(inputs, tuple(steps), outputs))
 
 
 def _constant(traced: Traced, value: Any, slot_type: Any) -> int:

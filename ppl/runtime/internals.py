@@ -48,6 +48,7 @@ _LIBRARIES = (
 )
 
 Literal = core.Literal
+jaxprs_among = core.jaxprs_in_params
 
 
 def as_one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

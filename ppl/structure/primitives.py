@@ -13,19 +13,11 @@ from jax import lax
 from jax.extend import source_info_util
 
 from ppl.runtime import internals
+from ppl.runtime.blocks import POINTWISE
 from ppl.runtime.evaluation import apply_on_host
 from ppl.runtime.numpy_rules import RULES
 from ppl.structure.graph import Numbers
 
-_POINTWISE = """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
-    convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not or polygamma population_count pow regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor zeta
-"""
-POINTWISE = frozenset(_POINTWISE.split())
 CALLS = frozenset(["jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"])
 CUSTOM_DERIVATIVES = frozenset(["custom_jvp_call", "custom_vjp_call"])
 

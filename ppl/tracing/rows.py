@@ -1,5 +1,7 @@
 """Checks that a model's log density is a sum over rows, so that they can be held in parts."""
 
+import itertools
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +14,8 @@ from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, StructureError
+from ppl.runtime import blocks
+from ppl.runtime.evaluation import run_on_host
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.source import at
@@ -19,6 +23,13 @@ from ppl.tracing.binding import Data
 from ppl.tracing.groups import Groups
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo, is_learnt, site_infos, survey
+from ppl.tracing.ties import tied_outputs
+from ppl.tracing.unknowns import UnknownParams, blank_latents, site_digests
+
+_FEWEST_TRACED_ROWS = 1000
+Halves = Collection[tuple[Problem, Callable[..., Any]]]  # each with how to cut the whole to it
+
+_INDEXING = ("gather", "scatter", "concatenate")
 
 
 def row_count(problem: Problem) -> int:
@@ -76,10 +87,9 @@ class _OffZero(Handler):
         return site.replace(value=value)
 
 
-def _terms(problem: Problem, values: Mapping[str, Any], but: Collection[str] = ()) -> Any:
+def _terms(problem: Problem, values: Mapping[str, Any]) -> Any:
     def terms(values: Mapping[str, Any]) -> dict[str, Any]:
-        found = problem.log_terms(values, handler=_OffZero)
-        return {name: x for name, x in found.items() if name not in but}
+        return problem.log_terms(values, handler=_OffZero)
 
     return stage(terms, values).on_host(values)
 
@@ -94,40 +104,142 @@ def _later_rows(array: Any, like: tuple[int, ...]) -> Any:
     return array[tuple(slice(start, None) for start in starts)]
 
 
-def halves(problem: Problem, rows: int, model: Callable[..., Any] | None = None) -> list[Problem]:
-    """The problem on its first and last rows, equally many. `model` stands in for its own."""
+def sites_of_rows(
+    problem: Problem, rows: int, model_on: Callable[[int], Callable[..., Any]] | None = None
+) -> tuple[frozenset[str], Problem]:
+    """The sites that have an entry for each row, and the problem on the later half of the rows.
+
+    It raises if one row can affect another's terms. `model_on(n)` is the model for n rows.
+    """
     if rows < 2:
         raise DataError(f"Each part of the data needs at least 2 rows, but one has {rows}.")
-    parts = (taken(problem.data, rows, x) for x in (slice(-(rows // 2)), slice(rows // 2, None)))
-    return [_on_fewer_rows(problem, model or problem.model, data) for data in parts]
+
+    def on(index: np.ndarray) -> Problem:
+        model = model_on(len(index)) if model_on else problem.model
+        return _on_other_rows(problem, model, taken(problem.data, rows, index))
+
+    # It takes both halves to show a maximum, or a sum over the rows that follow.
+    earlier, later = on(np.arange(rows - rows // 2)), on(np.arange(rows // 2, rows))
+    halves = (later, _later_rows), (earlier, _earlier_rows)
+    _compare_terms(problem, halves)
+    _compare_constants(problem, halves)
+    count = _next_prime(max(rows, _FEWEST_TRACED_ROWS))
+    _check_operations(on(np.arange(count) % rows), count)
+    changed = (k for k, site in later.sites.items() if site.shape != problem.sites[k].shape)
+    return frozenset(changed), later
 
 
-def _on_fewer_rows(problem: Problem, model: Callable[..., Any], data: Data) -> Problem:
+def _next_prime(start: int) -> int:
+    numbers = itertools.count(start + 1)
+    return next(n for n in numbers if all(n % k for k in range(2, math.isqrt(n) + 1)))
+
+
+def _on_other_rows(problem: Problem, model: Callable[..., Any], data: Data) -> Problem:
     try:
         found = survey(model, data)
     except (Error, TypeError, ValueError, IndexError) as error:
         raise StructureError(
             "The rows are held in parts, so the model must work on any number of them. Pass them "
-            "along the first axis of each array, and size their plate by len(...). On fewer "
+            "along the first axis of each array, and size their plate by len(...). On other "
             f"rows: {error}"
         ) from None
     return replace(problem, model=model, data=data, sites=site_infos(found), plates=found.plates)
 
 
-def sites_of_rows(problem: Problem, earlier: Problem, later: Problem) -> frozenset[str]:
-    """The sites that have an entry for each row. Dropping rows must change no other's terms.
+def _check_operations(problem: Problem, rows: int) -> None:
+    """Refuse a model whose traced program combines rows.
 
-    It takes both halves to show a maximum, or a sum over the rows that follow.
+    The columns are unknowns too if the model allows that, so that a statistic of them shows.
+    """
+    leaves, structure = jax.tree.flatten(dict(problem.data.arguments))
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, np.ndarray)}
+    columns = {i: x for i, x in arrays.items() if x.shape[:1] == (rows,) and x.dtype.kind in "biuf"}
+
+    def terms(latents: Any, scalar: Any, columns: Mapping[int, Any]) -> dict[str, Any]:
+        data = Data(structure.unflatten([columns.get(i, x) for i, x in enumerate(leaves)]))
+        on_data = replace(problem, data=data)
+        return on_data.trace(latents, handler=lambda f: UnknownParams(f, scalar)).log_terms()
+
+    try:
+        traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, columns)
+    except Exception:  # it needs their values, as NumPy does. Any other fault comes again.
+        traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, {})
+    tied = tied_outputs(traced, rows)
+    for name, position in names.unflatten(range(names.num_leaves)).items():
+        if position in tied:
+            raise _ties_rows(problem.sites[name])
+
+
+def _compare_constants(problem: Problem, halves: Halves) -> None:
+    """Refuse a model that computes, before JAX sees it, a constant from other rows."""
+    whole = _constants(problem)
+    for half, cut in halves:
+        for name, constants in _constants(half).items():
+            for constant in constants:
+                if not any(_is_part(constant, x, cut) for x in whole.get(name, ())):
+                    raise _ties_rows(half.sites[name])
+
+
+def _is_part(part: np.ndarray, whole: np.ndarray, cut: Callable[..., Any]) -> bool:
+    if part.ndim != whole.ndim or np.greater(part.shape, whole.shape).any():
+        return False
+    # A matrix product may round a row differently when it has other neighbours.
+    scale = np.abs(part[np.isfinite(part)]).max(initial=0) if part.dtype.kind == "f" else 0
+    rounding = 100 * np.finfo(float_type()).eps * scale
+    return np.allclose(cut(whole, part.shape), part, 0, rounding, equal_nan=True)
+
+
+def _constants(problem: Problem) -> dict[str, list[np.ndarray]]:
+    """For each site, the arrays that no latent affects and that its terms are computed from."""
+
+    def inputs(latents: Any, scalar: Any) -> dict[str, Any]:
+        run = problem.trace(latents, handler=lambda model: UnknownParams(model, scalar))
+        sites = (run[name] for name in problem.of_kind("sample", "observe", "factor"))
+        return {x.name: jax.tree.leaves([x.distribution, x.value, x.mask, x.scale]) for x in sites}
+
+    traced, layout = blocks.trace_block(inputs, blank_latents(problem), 0.0)
+    moving = blocks.dependents(traced.block, traced.block.inputs)
+    found = {}
+    for name, outputs in layout.unflatten(traced.block.outputs).items():
+        block = blocks.prune(replace(traced.block, inputs=(), outputs=tuple(outputs)))
+        readers = [op for op in block.operations() if not moving.isdisjoint(op.outputs)]
+        numbers = {x for op in readers if not op.name.startswith(_INDEXING) for x in op.inputs}
+        numbers.update(outputs)
+        # A loop is one step here, so the constants inside it are taken as they were given.
+        loops = [step for step in block.steps if isinstance(step, blocks.Loop)]
+        numbers.update(slot for loop in loops for slot in (*loop.inputs, *loop.body.reads()))
+        outside = {*traced.constants, *(slot for step in block.steps for slot in step.outputs)}
+        slots = tuple(numbers.union(*(op.inputs for op in readers)) & outside - moving)
+        work = blocks.prune(replace(block, outputs=slots))
+        values = run_on_host(work, traced.types, traced.constants, ())
+        numbers -= {slot for loop in loops for slot in loop.inputs}
+        found[name] = [
+            value
+            for slot, value in zip(slots, values, strict=True)
+            if isinstance(value, np.ndarray) and (slot in numbers or not _is_row_index(value))
+        ]
+    return found
+
+
+def _is_row_index(array: np.ndarray) -> bool:
+    """Whether an array counts 0, 1, 2... along an axis. `tied_outputs` judges such an index."""
+    axes = (np.moveaxis(array, axis, -1) for axis in range(array.ndim))
+    return array.dtype.kind == "i" and any((x == np.arange(x.shape[-1])).all() for x in axes)
+
+
+def _compare_terms(problem: Problem, halves: Halves) -> None:
+    """Refuse a model whose terms, at one point, change when rows are left out.
+
+    This proves nothing, but it sees into what the other checks cannot, such as a chain's step.
     """
     values, tolerance = problem.probe_values(), np.finfo(float_type()).eps ** 0.5
     whole = _terms(problem, values)
-    for half, cut in ((later, _later_rows), (earlier, _earlier_rows)):
+    for half, cut in halves:
         part = _terms(half, {name: cut(x, half.sites[name].shape) for name, x in values.items()})
         for name, terms in part.items():
             kept = cut(whole[name], terms.shape)
             if not np.allclose(kept, terms, tolerance, tolerance, equal_nan=True):
                 raise _ties_rows(half.sites[name])
-    return frozenset(k for k, site in later.sites.items() if site.shape != problem.sites[k].shape)
 
 
 def _ties_rows(site: SiteInfo) -> StructureError:
@@ -139,18 +251,15 @@ def _ties_rows(site: SiteInfo) -> StructureError:
     )
 
 
-def common_facts(problem: Problem, of_rows: Collection[str]) -> dict[str, str]:
+def common_facts(problem: Problem, of_rows: frozenset[str]) -> dict[str, str]:
     """What must be the same for every part of the rows. `of_rows` are the rows' own sites."""
-    # With the rows' latents last, the others get the same probes however many rows there are.
-    sites = dict(sorted(problem.sites.items(), key=lambda item: item[0] in of_rows))
-    terms = _terms(problem, replace(problem, sites=sites).probe_values(), but=of_rows)
-    digits = np.finfo(float_type()).precision - 3
+    digests = site_digests(problem, problem.of_kind("sample", "observe", "factor").keys() - of_rows)
     facts = {f"the plate {k!r}": str(plate.batch_size) for k, plate in problem.plates.items()}
     for name, site in problem.sites.items():
         fact = f"{site.kind} {site.family}"
         if name not in of_rows:
             labels = [problem.plates[axis].labels for axis in site.axes if axis]
-            fact += f" {site.shape} {np.sum(terms.get(name, 0.0)):.{digits}g} {labels}"
+            fact += f" {site.shape} {labels}, code {digests.get(name)}"
         facts[f"the site {name!r}"] = fact
     return facts
 

@@ -22,7 +22,7 @@ def prepare_share(model: Callable[..., Any], data: Any) -> Problem:
     bound = _with_common_levels(bound)
     with hosts.failing_together():
         problem = prepare(model, bound)
-        own = rows.sites_of_rows(problem, *rows.halves(problem, rows.row_count(problem)))
+        own, _ = rows.sites_of_rows(problem, rows.row_count(problem))
         facts = rows.common_facts(problem, own)
     first, *others = map(json.loads, hosts.gathered_text(json.dumps(facts)))
     for number, other in enumerate(others, 1):

@@ -1,5 +1,6 @@
 """A model on one part of its rows at a time, for engines that take minibatches."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -44,9 +45,8 @@ class Windows:
     def check_rows(self) -> None:
         """Find the plate of the rows, and make sure that each row has terms of its own."""
         length = self._parts.length(0)
-        resized = self.resized(self._model, length - length // 2)
-        earlier, self.half = rows.halves(self.first, length, resized)
-        self._of_rows = rows.sites_of_rows(self.first, earlier, self.half)
+        model_on = functools.partial(self.resized, self._model)
+        self._of_rows, self.half = rows.sites_of_rows(self.first, length, model_on)
         self._facts = rows.common_facts(self.first, self._of_rows)
         plates = self.first.plates.items()
         names = [name for name, plate in plates if plate.size != self.half.plates[name].size]
