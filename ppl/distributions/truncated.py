@@ -135,7 +135,8 @@ def _tighter(bound: Any, limit: Any, direction: int, discrete: bool) -> tuple[An
         return limit, False
     xp, bound, limit = namespace(bound, limit)
     loose = direction * limit <= direction * bound
-    return xp.where(loose, bound, limit), xp is np and bool(loose.all())
+    tighter = xp.maximum(bound, limit) if direction > 0 else xp.minimum(bound, limit)
+    return tighter, xp is np and bool(loose.all())
 
 
 class Truncated(_Limited):

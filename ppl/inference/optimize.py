@@ -14,6 +14,7 @@ from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.source import at
 from ppl.tracing.checks import unknown_name
+from ppl.tracing.limits import for_point_estimates
 from ppl.tracing.problem import Problem
 
 __all__ = ["fit"]
@@ -48,7 +49,7 @@ def fit(
     """
     require_objective(objective)
     with prepared(model, data, dtype, devices) as problem:
-        names = chosen_estimates(problem, estimate)
+        problem, names = for_point_estimates(problem), chosen_estimates(problem, estimate)
         density = Density(Target(problem, names), init, jacobian=False, priors=objective == "map")
         settings = {"objective": objective, "estimate": names, "init": density.init}
         store = Checkpoint(checkpoint, problem, method="optimize", settings=settings, seed=seed)

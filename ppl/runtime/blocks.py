@@ -157,7 +157,9 @@ def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
     """The jaxprs among an operation's parameters, as blocks whose inputs are new slots."""
     for jaxpr in internals.jaxprs_among(params):
         inputs = tuple(traced.new_slot(variable.aval) for variable in jaxpr.invars)
-        blanks = [np.zeros(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.constvars]
+        blanks = [
+            np.zeros(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.constvars
+        ]
         steps: list[Operation | Loop] = []
         outputs = _inline(traced, SimpleNamespace(jaxpr=jaxpr, consts=blanks), inputs, steps, ())
         yield prune(Block(inputs, tuple(steps), outputs))

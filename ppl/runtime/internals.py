@@ -48,7 +48,7 @@ _LIBRARIES = (
 )
 
 Literal = core.Literal
-jaxprs_among = core.jaxprs_in_params
+jaxprs_among: Callable[[dict[str, Any]], Iterable[Any]] = core.jaxprs_in_params
 
 
 def as_one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:

@@ -1,7 +1,7 @@
 """A model bound to its data and checked: what every engine starts from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions.bijectors import biject_to
+from ppl.distributions.restricted import Limits, Restricted, truncated
 from ppl.effects import Handler, Site, Trace, seed, shapes, trace
 from ppl.effects.site import Plate
 from ppl.effects.stack import Forward, isolated
@@ -38,6 +39,9 @@ class Problem:
     shielded: bool = False  # see `shield`
     own_rows: frozenset[str] = frozenset()  # the sites of which other processes hold other rows
     windows: Any = None  # if these rows are only the first of the data's `Windows`
+    limits: Mapping[str, Limits] = field(default_factory=dict)  # that observations put on latents
+    walls: tuple[str, ...] = ()  # the sites whose bounds on the latents could not be made limits
+    truncates_priors: bool = False  # whether priors are renormalised within their limits
 
     @property
     def latents(self) -> dict[str, SiteInfo]:
@@ -69,7 +73,7 @@ class Problem:
         for the latents, and support masks are left out. `handler` wraps the model first.
         """
         supply = _Supply(self, values or {}, unconstrained or {}, batches or {}, in_support)
-        supply.function = handler(self.model)
+        supply.function = handler(_Restrict(self) if self.limits else self.model)
         with isolated(), translated_errors():
             return self.data.call(trace(supply if key is None else seed(supply, key)), self.like)
 
@@ -106,6 +110,23 @@ class Problem:
             return {name: run[name].value for name in self.latents}
 
         return stage(values, free).on_host(free)
+
+
+class _Restrict(Handler):
+    """Gives latents the supports that the observations leave them."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.model)
+        self.problem = problem
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind != "sample" or request.name not in self.problem.limits:
+            return forward(request)
+        prior, limits = request.distribution, self.problem.limits[request.name]
+        limits = Limits(*map(request.part_of, limits))
+        if self.problem.truncates_priors:
+            prior = truncated(prior, limits)
+        return forward(request.replace(distribution=Restricted(prior, limits)))
 
 
 class _AtFeasibleStates(Handler):
@@ -211,7 +232,21 @@ def prepare(
         like=like or model,
     )
     is_differentiated = fitting and found.is_concrete and not problem.simulators
+    if is_differentiated and needs_density and (bounded := _bounded_by_latents(found)):
+        from ppl.tracing.limits import with_found_limits  # it builds on `Problem`
+
+        problem = with_found_limits(problem, bounded)
     return _with_shield(problem, found) if is_differentiated else problem
+
+
+def _bounded_by_latents(found: Survey) -> list[str]:
+    """The observed sites with a bound, such that the latents decide whether they are within it."""
+    return [
+        name
+        for name, moves in found.moves.items()
+        if moves.get("inside") and found.sites[name].kind == "observe"
+        if any(moves["bounds"]) or any(np.isfinite(x).any() for x in found.notes()[name]["bounds"])
+    ]
 
 
 def _constants(found: Survey) -> dict[str, np.ndarray]:

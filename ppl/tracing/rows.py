@@ -143,7 +143,8 @@ def _on_other_rows(problem: Problem, model: Callable[..., Any], data: Data) -> P
             "along the first axis of each array, and size their plate by len(...). On other "
             f"rows: {error}"
         ) from None
-    return replace(problem, model=model, data=data, sites=site_infos(found), plates=found.plates)
+    sites, plates = site_infos(found), found.plates
+    return replace(problem, model=model, data=data, sites=sites, plates=plates, limits={})
 
 
 def _check_operations(problem: Problem, rows: int) -> None:
@@ -156,7 +157,8 @@ def _check_operations(problem: Problem, rows: int) -> None:
     columns = {i: x for i, x in arrays.items() if x.shape[:1] == (rows,) and x.dtype.kind in "biuf"}
 
     def terms(latents: Any, scalar: Any, columns: Mapping[int, Any]) -> dict[str, Any]:
-        data = Data(structure.unflatten([columns.get(i, x) for i, x in enumerate(leaves)]))
+        merged = [columns.get(i, x) for i, x in enumerate(leaves)]
+        data = Data(jax.tree.unflatten(structure, merged))
         on_data = replace(problem, data=data)
         return on_data.trace(latents, handler=lambda f: UnknownParams(f, scalar)).log_terms()
 
@@ -253,7 +255,8 @@ def _ties_rows(site: SiteInfo) -> StructureError:
 
 def common_facts(problem: Problem, of_rows: frozenset[str]) -> dict[str, str]:
     """What must be the same for every part of the rows. `of_rows` are the rows' own sites."""
-    digests = site_digests(problem, problem.of_kind("sample", "observe", "factor").keys() - of_rows)
+    common = problem.of_kind("sample", "observe", "factor").keys() - of_rows
+    digests = site_digests(replace(problem, limits={}), common)
     facts = {f"the plate {k!r}": str(plate.batch_size) for k, plate in problem.plates.items()}
     for name, site in problem.sites.items():
         fact = f"{site.kind} {site.family}"

@@ -12,6 +12,7 @@ from ppl.runtime import hosts
 from ppl.tracing import rows
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.groups import Groups
+from ppl.tracing.limits import tightest, with_limits
 from ppl.tracing.problem import Problem, prepare
 
 
@@ -27,7 +28,14 @@ def prepare_share(model: Callable[..., Any], data: Any) -> Problem:
     first, *others = map(json.loads, hosts.gathered_text(json.dumps(facts)))
     for number, other in enumerate(others, 1):
         rows.require_same_facts(first, other, f"Processes 0 and {number}")
-    return replace(problem, own_rows=own)
+    return replace(_with_common_limits(problem, own), own_rows=own)
+
+
+def _with_common_limits(problem: Problem, own: frozenset[str]) -> Problem:
+    """The rows of every process limit the latents that all of them share."""
+    shared = {k: [x.tolist() for x in xs] for k, xs in problem.limits.items() if k not in own}
+    each = map(json.loads, hosts.gathered_text(json.dumps(shared)))
+    return with_limits(problem, tightest(each, but=own))
 
 
 def _with_common_levels(data: Data) -> Data:

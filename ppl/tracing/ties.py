@@ -100,7 +100,9 @@ class _Finder:
         if name in _ALONG_ONE_AXIS:
             return axis == params[_ALONG_ONE_AXIS[name]]
         if name in _RESIZING:
-            is_cut = any(self.shape(x)[axis] != result[axis] for x in operation.inputs if self.shape(x))
+            is_cut = any(
+                self.shape(x)[axis] != result[axis] for x in operation.inputs if self.shape(x)
+            )
             return is_cut or (name == "top_k" and axis == params.get("axis", len(result) - 1))
         if name in _ON_MATRICES:
             return axis >= len(self.shape(first)) - 2 + (name == "lu_pivots_to_permutation")
@@ -138,4 +140,6 @@ class _Finder:
             return False
         (values,) = run_on_host(work, self.traced.types, self.traced.constants, ())
         along_rows = np.moveaxis(values[..., column], self.row_axes(index)[0], -1)
-        return along_rows.shape[-1] == self.rows and bool((along_rows == np.arange(self.rows)).all())
+        return along_rows.shape[-1] == self.rows and bool(
+            (along_rows == np.arange(self.rows)).all()
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from ppl.distributions.restricted import Limits
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, StructureError
@@ -13,6 +14,7 @@ from ppl.runtime.digests import digest
 from ppl.runtime.source import at
 from ppl.tracing import rows
 from ppl.tracing.binding import Data
+from ppl.tracing.limits import tightest, with_limits
 from ppl.tracing.parts import FileParts, Parts, parts_of
 from ppl.tracing.problem import Problem, prepare
 
@@ -40,6 +42,7 @@ class Windows:
         self._model, self._parts = model, parts
         self.size, self.count = parts.size, parts.count
         self._checked: dict[int, Problem] = {}  # without their data
+        self._limits: dict[str, Limits] = {}  # that all the rows put on the latents
         self.first = self._prepare(0, parts.read(0))
 
     def check_rows(self) -> None:
@@ -60,6 +63,10 @@ class Windows:
                 )
         if not names:
             raise StructureError("No site of the model reads the rows of the data.")
+        if any(site.support_moves for site in self.first.of_kind("observe").values()):
+            self._limits = tightest((window.limits for window in self), but=self._of_rows)
+            self._checked = {k: with_limits(x, self._limits) for k, x in self._checked.items()}
+            self.first = with_limits(self.first, self._limits)
 
     def resized(self, function: Callable[..., Any], length: int) -> Callable[..., Any]:
         return _Resized(function, self.size, length)
@@ -86,7 +93,7 @@ class Windows:
         data = self._parts.read(number)
         if number in self._checked:
             return replace(self._checked[number], data=data)
-        problem = self._prepare(number, data)
+        problem = with_limits(self._prepare(number, data), self._limits)
         facts = rows.common_facts(problem, self._of_rows)
         rows.require_same_facts(self._facts, facts, "Two parts of the data")
         if isinstance(self._parts, FileParts):

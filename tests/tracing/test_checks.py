@@ -183,7 +183,9 @@ def test_a_support_that_moves_is_enforced_by_the_density():
         ppl.observe("y", dist.Uniform(0, ppl.sample("top", dist.Exponential(1))), y)
 
     target = ppl.unconstrained(model, [50.0])
-    assert target.log_density([np.log(49)]) == -np.inf < target.log_density([np.log(51)])
+    assert np.isfinite(target.log_density([-5.0]))
+    (name,) = target.constrain([-5.0])
+    assert target.constrain([-5.0])[name] > 50
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,9 @@ class Path:
 
     def __init__(self, target: Target) -> None:
         self.target, self.space = target, target.space
-        self.prior = replace(target.problem, model=_Prior(target.problem.model))
+        self.prior = replace(
+            target.problem, model=_Prior(target.problem.model), truncates_priors=True
+        )
         self.hidden = self._read_by_prior(target.hidden.names) if target.hidden else None
 
     def _read_by_prior(self, finite: tuple[str, ...]) -> Elimination | None:
@@ -97,7 +99,7 @@ class Path:
             return self.hidden.log_joint({}, unconstrained=free, jacobian=True, without=data)
 
         def density(x: Any) -> Any:
-            run = self.space.trace(x, self.space.completed(None), handler=_Prior)
+            run = self.prior.trace(self.space.completed(None), unconstrained=self.space.split(x))
             terms = {name: run[name].log_prob for name in self.space.shapes}
             return total(terms) + self.space.log_jacobian(run)
 

@@ -31,6 +31,7 @@ from ppl.runtime.driver import drive
 from ppl.runtime.limits import require_count
 from ppl.runtime.program import stage
 from ppl.runtime.source import warn
+from ppl.tracing.limits import for_point_estimates
 from ppl.tracing.problem import Problem
 from ppl.tracing.windows import Windows
 
@@ -90,7 +91,7 @@ def fit(
             settings |= {"guide": written or repr(guide), "optimizer": _update_rule(optimizer)}
         store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
         if isinstance(guide, guides.Point) and optimizer is None and not problem.windows:
-            density = Density(Target(problem), init, jacobian=False)
+            density = Density(Target(for_point_estimates(problem)), init, jacobian=False)
             if not density.parameters.is_network(()):
                 options = {"progress": progress, "dtype": dtype, "most_steps": steps}
                 return optimize.fit_point(density, store, method="svi", **options)

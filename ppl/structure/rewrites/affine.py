@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.runtime.blocks import Operation
-from ppl.structure.rewrites.traced import Move, TracedModel, align_product
+from ppl.runtime.moves import Move
+from ppl.structure.rewrites.traced import TracedModel, align_product
 
 _DEEPEST = 100  # operations between a large array and the small ones
 

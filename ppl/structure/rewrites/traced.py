@@ -14,20 +14,10 @@ from ppl.effects import Site
 from ppl.runtime import blocks
 from ppl.runtime.blocks import Operation
 from ppl.runtime.evaluation import run_in_jax, run_on_host
-from ppl.runtime.numpy_rules import RULES
+from ppl.runtime.moves import Move, find_move
 from ppl.structure.models import placeholders
 from ppl.structure.rewrites import recentring
 from ppl.tracing.problem import Problem, Values
-
-# Operations that only move entries, and which of their operands hold those entries.
-_MOVES = {
-    **dict.fromkeys(["gather", "dynamic_slice"], slice(1)),
-    "dynamic_update_slice": slice(2),
-    "select_n": slice(1, None),
-    **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze", "transpose", "rev"], slice(None)),
-    **dict.fromkeys(["slice", "split", "unstack", "concatenate", "stack", "pad"], slice(None)),
-    **dict.fromkeys(["copy", "convert_element_type"], slice(None)),
-}
 
 
 class Rows(NamedTuple):
@@ -36,13 +26,6 @@ class Rows(NamedTuple):
     value: int
     weight: int  # of each entry's term; 0 where it is masked or missing
     parameters: list[int]
-
-
-class Move(NamedTuple):
-    """Each entry of a result, as a position in the `operands` laid end to end."""
-
-    operands: tuple[int, ...]
-    positions: np.ndarray
 
 
 class TracedModel:
@@ -131,29 +114,13 @@ class TracedModel:
 
     def move(self, slot: int) -> Move | None:
         """How a slot is picked out of others, if the data alone decide that."""
-        operation = self.producers[slot]
-        if operation.name not in _MOVES or self._traced.types[slot].dtype.kind != "f":
+        if self._traced.types[slot].dtype.kind != "f":
             return None
-        moved, operands, start = range(len(operation.inputs))[_MOVES[operation.name]], [], 0
-        for number, source in enumerate(operation.inputs):
-            if number in moved:
-                end = start + self.size(source)
-                operands.append(np.arange(start, end, dtype=float).reshape(self.shape(source)))
-                start = end
-            elif source in self.varying:
-                return None
-            else:
-                operands.append(self.data(source))
-        gaps = {"fill_value": np.nan} if "fill_value" in operation.params else {}
-        result = RULES[operation.name](*operands, **{**operation.params, **gaps})
-        if result is NotImplemented:
-            return None
-        if operation.primitive.multiple_results:
-            result = result[operation.outputs.index(slot)]
-        if np.isnan(result).any():  # an index out of range
-            return None
-        positions = np.broadcast_to(result, self.shape(slot)).astype(int)
-        return Move(operation.inputs[_MOVES[operation.name]], positions)
+
+        def known(source: int) -> np.ndarray | None:
+            return None if source in self.varying else self.data(source)
+
+        return find_move(self.producers[slot], slot, self._traced.types, known)
 
 
 def align_product(operation: Operation, side: int, array: np.ndarray, ranks: list[int]) -> Any:
