@@ -196,6 +196,14 @@ def equation_line(source_info: Any) -> tuple[str, int] | None:
     return users_line((frame.file_name, frame.line_num) for frame in frames)
 
 
+def is_traced_by_ppl(source_info: Any) -> bool:
+    """Whether the code that called JAX for an equation is ppl's own."""
+    frames = source_info.traceback.frames if source_info.traceback else ()
+    files = (frame.file_name for frame in frames)
+    caller = next((name for name in files if not name.startswith(_LIBRARIES[1:])), "")
+    return caller.startswith(_LIBRARIES[0])
+
+
 def keywords_of_call(source_info: Any) -> tuple[str, ...]:
     """The names of the keyword arguments in the user's call from which an equation was traced."""
     frames = source_info.traceback.raw_frames() if source_info.traceback else ((), ())

@@ -58,7 +58,8 @@ def _compare(site: str, own: np.ndarray, parts: Sequence[np.ndarray]) -> None:
         scale = 1 + sum(np.abs(part).sum(dtype=float) for part in (own, *parts))
         tolerance = scale * np.finfo(np.result_type(own, np.float32)).eps ** 0.5
         agree = np.isfinite(scale) and abs(found - expected) <= tolerance
-    if not (agree or found == expected or np.isnan(expected)):
+    # A model may be undefined at this point, but then so must be what was derived from it.
+    if not (agree or np.array_equal(found, expected, equal_nan=True)):
         raise StructureError(
             f"The structure found for site {site!r} gives a log density of {found:.10g} where "
             f"the model gives {expected:.10g}, so it is not used. This happens when infinite "

@@ -99,6 +99,15 @@ def for_point_estimates(problem: Problem) -> Problem:
     return replace(problem, limits=limits)
 
 
+def describe_walls(problem: Problem) -> str:
+    """Sentences for the warning of a fit that has run into one of the problem's `walls`."""
+    return (
+        f"The support of {', '.join(map(repr, problem.walls))} depends on the latents in a way "
+        "that cannot be solved for one of them, so the density drops to zero in their supports. "
+        "Make each bound a latent of its own, as in Uniform(low, high), or use smc.fit."
+    )
+
+
 def tightest(parts: Iterable[Mapping[str, Limits]], but: Collection[str]) -> dict[str, Limits]:
     """The limits that hold for all the parts of the rows together. `but` are the rows' own."""
     each: dict[str, list[Limits]] = defaultdict(list)

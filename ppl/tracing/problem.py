@@ -1,5 +1,6 @@
 """A model bound to its data and checked: what every engine starts from."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +18,7 @@ from ppl.runtime.program import stage
 from ppl.tracing import checks
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.groups import warn_of_lookalikes
-from ppl.tracing.shield import shielded
+from ppl.tracing.shield import poisoned, shielded
 from ppl.tracing.survey import SiteInfo, Survey, is_learnt, site_infos, survey
 from ppl.tracing.translation import translated_errors
 
@@ -255,13 +256,17 @@ def _constants(found: Survey) -> dict[str, np.ndarray]:
 
 
 def _with_shield(problem: Problem, found: Survey) -> Problem:
-    """Shield the gradients if covariates have gaps, provided that no term changes."""
+    """Shield the gradients if covariates have gaps, provided that the gaps reach no term."""
     outcomes = [id(site.value) for site in found.sites.values() if site.kind == "observe"]
     leaves = jax.tree.leaves(dict(problem.data.arguments))
     arrays = [x for x in leaves if isinstance(x, np.ndarray) and id(x) not in outcomes]
     if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
         return problem
-    guarded, values = replace(problem, shielded=True), problem.probe_values()
-    before, after = (stage(p.log_terms, values).on_host(values) for p in (problem, guarded))
-    same = all(np.array_equal(before[name], after[name], equal_nan=True) for name in before)
-    return guarded if same else problem
+    values = problem.probe_values()
+    filled, reached = (
+        stage(functools.partial(run, problem.log_terms), values).on_host(values)
+        for run in (shielded, poisoned)
+    )
+    # A term may be NaN for a reason of its own, such as a parameter that is invalid at this point.
+    is_safe = all(np.array_equal(filled[name], reached[name], equal_nan=True) for name in filled)
+    return replace(problem, shielded=is_safe)

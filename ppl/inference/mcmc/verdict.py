@@ -12,6 +12,7 @@ from ppl.results import diagnostics
 from ppl.results.origin import element_name
 from ppl.results.posteriors import Draws
 from ppl.runtime.precision import float_type
+from ppl.tracing.limits import describe_walls
 from ppl.tracing.problem import Problem
 
 _MOST_RHAT = 1.01
@@ -112,7 +113,9 @@ def _rounding(posterior: Draws) -> Iterator[str]:
 
 
 def _divergences(posterior: Draws, problem: Problem, run: Progress, setup: Setup) -> Iterator[str]:
-    if count := run.counts["divergences"]:
+    if problem.walls:
+        yield describe_walls(problem)
+    elif count := run.counts["divergences"]:
         yield f"{count} of {run.counts['sampled'] * len(run.chains)} transitions diverged."
         yield causes.cause_of_divergences(posterior, problem, setup)
 

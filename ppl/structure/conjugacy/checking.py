@@ -54,7 +54,7 @@ def mismatch(
                 ]
             found = sum(float(part) for part in parts)
             scale = 1 + abs(size) + sum(abs(float(part)) for part in parts)
-        is_impossible = max(found, expected) < log_zero() / 1e6
+        is_impossible = np.maximum(found, expected) < log_zero() / 1e6  # False for NaN
         is_close = abs(found - expected) <= scale * np.finfo(float_type()).eps ** 0.5 < np.inf
         if not (is_impossible or is_close):
             return source

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from ppl.runtime.internals import is_traced_by_ppl
 from ppl.structure import expressions as ex
 from ppl.structure.evaluation import Evaluator, combine
 from ppl.structure.expressions import Expression
@@ -112,7 +113,7 @@ class Tidier:
         if name == "select_n":
             which, *cases = node.arguments
             valid = [case for case in cases if not _is_nan(case)]
-            if len(valid) == 1 and self.latents(which):
+            if len(valid) == 1 and self.latents(which) and not _is_written_by_user(node):
                 return self.tidy(valid[0])
             which = self._settled(self.tidy(which))
             if isinstance(which, ex.Literal):
@@ -134,23 +135,53 @@ class Tidier:
         """Drop the maximum that a softmax subtracts before `exp`, if that changes nothing."""
         powers = [node.arguments[0] for node in self._walk(root) if name_of(node) == "exp"]
         shifts = {x for x in powers if name_of(x) == "sub" and _is_maximum(x.arguments[1])}
-        peaks = {shift.arguments[1]: ex.literal(0, shift.dtype) for shift in shifts}
-        if not peaks:
-            return root
-        plain = rewrite(root, lambda x: peaks.get(x) if self.latents(x) else x)
-        evaluate, slack = Evaluator(self._probes[0]), np.finfo(root.dtype).eps ** 0.5
-        is_close = functools.partial(np.isclose, rtol=slack, atol=slack)
-        return plain if combine(is_close, evaluate(root), evaluate(plain)).values.all() else root
+        peaks = {shift.arguments[1] for shift in shifts}
 
-    def _is_analytic(self, root: Expression) -> bool:
+        def replacement(node: Expression) -> Expression | None:
+            if peaks.isdisjoint(self._walk(node)):
+                return node
+            return self._without_peaks(node, peaks)
+
+        return rewrite(root, replacement) if peaks else root
+
+    def _without_peaks(self, root: Expression, peaks: set[Expression]) -> Expression | None:
+        """`root` with 0 for the peaks, if it is an analytic function that they do not affect."""
+
+        def with_peaks_at(value: float) -> Expression:
+            numbers = {peak: ex.literal(value, peak.dtype) for peak in peaks}
+            return rewrite(root, lambda x: numbers.get(x) if self.latents(x) else x)
+
+        plain = with_peaks_at(0)
+        # A factor with a kink, even in a site that is given, could hide the peaks at the probe.
+        if root in peaks or not self._is_analytic(plain, in_all_sites=True):
+            return None
+        evaluate, slack = Evaluator(self._probes[0]), np.finfo(root.dtype).eps ** 0.5
+        is_close = functools.partial(np.isclose, rtol=slack, atol=0)
+        agree = combine(is_close, evaluate(with_peaks_at(math.pi / 4)), evaluate(plain))
+        return plain if agree.values.all() else None
+
+    def _is_analytic(self, root: Expression, in_all_sites: bool = False) -> bool:
+        """Whether it is so in the latents. One value then shows what holds almost everywhere."""
+
+        def varies(node: Expression) -> bool:
+            return bool(node.sites if in_all_sites else self.latents(node))
+
         def is_smooth(node: Expression) -> bool:
             if isinstance(node, ex.Read):
-                return not any(map(self.latents, node.arguments))
+                is_computed = node.detail.site is None and bool(node.detail.sites)
+                return not is_computed and not any(map(self.latents, node.arguments))
             if name_of(node) == "select_n":
-                return not self.latents(node.arguments[0])
+                return not varies(node.arguments[0])
             return isinstance(node, ex.Sum) or name_of(node) in _ANALYTIC
 
-        return all(node.dtype.kind == "f" and is_smooth(node) for node in self._walk(root))
+        waiting, seen = [root], set()
+        while waiting:
+            if (node := waiting.pop()) not in seen and varies(node):
+                if node.dtype.kind != "f" or not is_smooth(node):
+                    return False
+                seen.add(node)
+                waiting += () if isinstance(node, ex.Read) else node.arguments
+        return True
 
     def _almost_surely(self, test: Expression) -> Expression:
         """An equation between analytic functions holds everywhere, or almost nowhere."""
@@ -171,6 +202,8 @@ class Tidier:
             is_whole = last is index and total.detail.size == read.detail.shape[-1]
             if is_whole and not any(index in row.free for row in rows):
                 return True
+        if not self._is_analytic(total):
+            return False  # it may be 1 around the probes, and not elsewhere
         probed = [self._probed(total, probe) for probe in range(2)]
         return probed[0].is_static and all(
             np.abs(Evaluator({})(x).values - 1).max() < 100 * np.finfo(total.dtype).eps
@@ -208,6 +241,13 @@ def _varies_with_one_read(node: Expression) -> bool:
         return isinstance(node, ex.Read)
     moving = [x for x in node.arguments if not isinstance(x, ex.Literal) or x.detail == 0]
     return len(moving) == 1 and _varies_with_one_read(moving[0])
+
+
+def _is_written_by_user(node: Expression) -> bool:
+    """A NaN of the user's own may rule out values that the supports allow, so it must stay."""
+    if (call := node.origin) is None:
+        return False
+    return not any(is_traced_by_ppl(x.source_info) for x in (*call.callers, call.equation)[-2:])
 
 
 def _is_nan(node: Expression) -> bool:

@@ -225,6 +225,7 @@ def _agrees(rewritten: Rewritten, log_density: Callable[..., Any]) -> bool:
     except (TypeError, ValueError, ModelError, StructureError):
         return False  # as when a distribution cannot be rebuilt on fewer rows
     ours, theirs = np.array([program.on_host(*point) for point in points]).T
-    ours, theirs = (np.where(np.isfinite(x), x, -np.inf) for x in (ours, theirs))
+    # Both NaN and -inf mean that there is no density, so at least one point must have some.
+    ours, theirs = (np.where(np.isnan(x), -np.inf, x) for x in (ours, theirs))
     tolerance = np.finfo(float_type()).eps ** 0.6
     return bool(np.isfinite(theirs[0]).any() and np.allclose(ours, theirs, tolerance, tolerance))
