@@ -23,8 +23,8 @@ _LINEAR_REACH = 10  # in spacings: beyond it, an endless side grows exponentiall
 class Limits(NamedTuple):
     """What the observations allow of each entry of a latent. A free side is infinite.
 
-    `spacing` is the distance between the tightest few bounds, which is about the posterior's
-    width. It is positive if they are lower bounds, negative if upper, and 0 if unknown.
+    `spacing` is a cautious guess at the posterior's width, from the gaps between the tightest few
+    bounds. It is positive if they are lower bounds, negative if upper, and 0 if unknown.
     """
 
     low: Any

@@ -29,7 +29,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
-_TIGHTEST = 5  # gaps between bounds, from which their spacing is taken
+_TIGHTEST = 10  # gaps between bounds, from which their spacing is taken
 _MARGIN = 4  # roundings, by which a limit moves inwards so that the limit itself is possible
 
 
@@ -211,9 +211,9 @@ def _limits(site: SiteInfo, found: list[Bounds]) -> Limits | None:
 
 
 def _highest(size: int, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At each position, the highest of its values, and half the spacing of the highest few.
+    """At each position, the highest of its values, and the spacing of the highest few.
 
-    Half, because the coordinates suffer far less from a spacing that is too small than too large.
+    That is divided by 3, as the coordinates suffer far less from one too small than too large.
     """
     highest, spacing = np.full(size, -np.inf), np.zeros(size)
     order = np.lexsort((-values, positions))
@@ -224,5 +224,5 @@ def _highest(size: int, positions: np.ndarray, values: np.ndarray) -> tuple[np.n
     tied = np.bincount(positions, values == highest[positions], size)[entries].astype(int)
     gaps = np.minimum(np.maximum(_TIGHTEST, tied), counts - 1)
     with np.errstate(invalid="ignore"):
-        spacing[entries] = (values[first] - values[first + gaps]) / (2 * gaps)
+        spacing[entries] = (values[first] - values[first + gaps]) / (3 * gaps)
     return highest, np.where(np.isfinite(spacing), spacing, 0)

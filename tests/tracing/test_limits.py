@@ -140,3 +140,13 @@ def test_every_engine_finds_the_scale_of_a_pareto():
     assert particles.log_evidence == pytest.approx(np.log(np.trapezoid(joint, grid)), abs=0.2)
     point = optimize.fit(pareto, data, seed=0)
     assert point.converged and point.mean("low") == pytest.approx(y.min(), abs=1e-3 * sd)
+
+
+@pytest.mark.slow
+def test_a_fit_that_runs_into_a_wall_names_the_site():
+    def model(y):
+        centre, width = ppl.sample("centre", dist.Normal(5, 3)), ppl.sample("width", dist.Chi2(5))
+        ppl.observe("y", dist.Uniform(centre - width, centre + width), y)
+
+    with pytest.warns(ppl.ConvergenceWarning, match="The support of 'y'"):
+        assert not mcmc.fit(model, {"y": Y}, draws=100, seed=0).converged

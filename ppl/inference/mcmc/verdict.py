@@ -113,11 +113,12 @@ def _rounding(posterior: Draws) -> Iterator[str]:
 
 
 def _divergences(posterior: Draws, problem: Problem, run: Progress, setup: Setup) -> Iterator[str]:
-    if problem.walls:
-        yield describe_walls(problem)
-    elif count := run.counts["divergences"]:
+    if count := run.counts["divergences"]:
         yield f"{count} of {run.counts['sampled'] * len(run.chains)} transitions diverged."
-        yield causes.cause_of_divergences(posterior, problem, setup)
+        if problem.walls:
+            yield describe_walls(problem)
+        else:
+            yield causes.cause_of_divergences(posterior, problem, setup)
 
 
 def _unreached(posterior: Draws, problem: Problem, setup: Setup) -> Iterator[str]:
