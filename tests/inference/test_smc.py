@@ -57,6 +57,49 @@ def test_separate_modes_get_their_weights(narrow):
     assert fit.log_evidence == pytest.approx(np.log(masses.sum()), abs=0.1)
 
 
+def hidden_mode(log_weight):
+    """At a low heat, no particle comes near the narrow mode."""
+    x = ppl.sample("x", dist.Normal(0, 2).expand((12,)))
+    wide, narrow = dist.Normal(1, 1).log_prob(x).sum(), dist.Normal(-2, 0.1).log_prob(x).sum()
+    ppl.factor("modes", jnp.logaddexp(wide, log_weight + narrow))
+
+
+@pytest.mark.parametrize(
+    "log_weight",
+    [pytest.param(3.0, marks=pytest.mark.slow), pytest.param(40.0, marks=pytest.mark.long)],
+)
+def test_a_mode_that_tempering_misses_is_restored_with_its_evidence(log_weight):
+    fit = smc.fit(hidden_mode, log_weight, particles=400, seed=0)
+    masses = 12 * stats.norm.logpdf([1, -2], 0, np.hypot(2, [1, 0.1])) + [0, log_weight]
+    share = (fit.sample(4000, seed=0)["x"].mean(1) < -1.5).mean()
+    assert fit.converged and share == pytest.approx(special.softmax(masses)[1], abs=4 * 0.5 / 20)
+    error = fit.diagnostics["log_evidence_error"]
+    assert error < 0.1 and abs(fit.log_evidence - special.logsumexp(masses)) < 4 * error
+
+
+@pytest.mark.long
+def test_a_lost_mode_that_cannot_be_restored_is_named(monkeypatch):
+    monkeypatch.setattr("ppl.inference.smc.guard.LEAST_OVERLAP", 2.0)
+    with pytest.warns(ppl.ConvergenceWarning, match="separate modes, which differ in 'x'"):
+        assert not smc.fit(hidden_mode, 3.0, particles=400, seed=0).converged
+
+
+@pytest.mark.long
+def test_particles_that_cannot_move_along_a_funnel_are_reported():
+    def groups(y):
+        spread = ppl.sample("spread", dist.HalfCauchy(5))
+        ppl.observe("y", dist.Normal(ppl.sample("x", dist.Normal(0, spread).expand((65,))), 1), y)
+
+    y = np.random.default_rng(0).normal(size=65)
+    with pytest.warns(ppl.ConvergenceWarning, match="stopped moving.*'spread'.*noncentre"):
+        smc.fit(groups, y, particles=400, seed=0)
+    fit = smc.fit(ppl.effects.noncentre(groups, ["x"]), y, particles=400, seed=0)
+    grid = np.linspace(0, 3, 1000)
+    logs = stats.norm.logpdf(y[:, None], 0, np.hypot(1, grid)).sum(0) - np.log1p(grid**2 / 25)
+    wanted = special.softmax(logs) @ grid
+    assert fit.converged and abs(fit.mean("spread") - wanted) < 4 * fit.sd("spread") / 20
+
+
 @pytest.mark.long
 def test_a_prior_may_read_a_finite_latent_and_the_data_may_rule_out_draws():
     def model(y):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import ConvergenceWarning, InferenceError, ModelError, StructureError
+from ppl.inference.smc.guard import ModeGuard
 from ppl.inference.smc.moves import Mover
 from ppl.inference.smc.path import Path, near_limits
 from ppl.inference.smc.run import Tempering
@@ -24,6 +25,7 @@ from ppl.tracing.problem import Problem
 
 _FEWEST_PARTICLES = 50
 _STUCK = 0.9  # a correlation between stages
+_LEAST_ESS = 50  # at which a mean has an error of a seventh of an sd
 _LARGEST_ERROR = 0.5  # of the log evidence
 _NEAR_LIMIT, _MOST_NEAR = 0.9, 0.01  # of the way to the limit of a float; and of the draws there
 
@@ -65,7 +67,8 @@ def fit(
         x = path.first_particles(particles, store.seed)
         program = stage(path.evaluate, x[0], np.zeros((), float_type()))
         with parting(program, particles):
-            run = Tempering(Mover(program), x, store.seed)
+            mover = Mover(program)
+            run = Tempering(mover, ModeGuard(target, mover, x), x, store.seed)
             _check_start(run, target)
             if store.state is not None:
                 run.restore(store.state)
@@ -108,6 +111,8 @@ def _check_start(run: Tempering, target: Target) -> None:
 
 def _evidence_error(run: Tempering) -> float:
     """As if each stage's weights followed the last one's like an AR(1) process."""
+    if run.bridge_error is not None:
+        return run.bridge_error
     variances, memories = run.stages[:, 2], run.stages[:, 3].clip(0, _STUCK)
     return float(np.sqrt(np.sum(variances * (1 + memories) / (1 - memories))))
 
@@ -122,10 +127,20 @@ def _flaw(run: Tempering, target: Target, draws: Mapping[str, np.ndarray]) -> st
                 f"The posterior of {name!r} reaches beyond the range of a float, so smc.fit misses "
                 "a part of it and of the evidence. Give it a less extreme prior."
             )
+    if run.lost_modes:
+        return run.lost_modes
+    sizes = run.effective_sizes()
+    slowest = next(k for k, part in target.space.slices.items() if sizes.argmin() < part.stop)
     if (run.stages[-3:, 3] > _STUCK).all():
         return (
-            "The particles of smc.fit have stopped moving, so they may be copies of a few. If the "
-            "posterior has a funnel, write it in non-centred form, as ppl.effects.noncentre does."
+            f"The particles of smc.fit have stopped moving, most of all in {slowest!r}, so they "
+            "may be copies of a few. If the posterior has a funnel, write it in non-centred form, "
+            "as ppl.effects.noncentre does."
+        )
+    if sizes.min() < _LEAST_ESS:
+        return (
+            f"The effective sample size of smc.fit is only {sizes.min():.0f} for {slowest!r}. Use "
+            "more particles."
         )
     if (error := _evidence_error(run)) > _LARGEST_ERROR:
         return f"The log evidence of smc.fit has an error of about {error:.1f}. Use more particles."

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl.inference.mcmc.hmc import hmc_transition
 from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
+from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.smc.mixture import Normals
 from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime import devices, hosts
@@ -115,7 +116,7 @@ class Mover:
         return particles.replaced(moved.value > -np.inf, moved), float(acceptance.mean())
 
     def jump(
-        self, particles: Particles, heat: float, proposals: Sequence[Normals], rng: Any
+        self, particles: Particles, heat: float, proposals: Sequence[Normals | Ellipses], rng: Any
     ) -> Particles:
         """Metropolis-Hastings to independent draws. Each equal part has its own proposal."""
         parts = list(zip(proposals, np.array_split(particles.x, len(proposals)), strict=True))

@@ -11,6 +11,7 @@ import numpy as np
 
 from ppl.errors import InferenceError
 from ppl.inference.metric_estimation import fisher_metric
+from ppl.inference.smc.guard import ModeGuard
 from ppl.inference.smc.mixture import LARGEST_DIMENSION, fit_normals
 from ppl.inference.smc.moves import Mover, Particles
 from ppl.inference.whitening import Metric
@@ -56,8 +57,11 @@ def _ranks(columns: np.ndarray) -> np.ndarray:
 
 
 def _features(particles: Particles) -> np.ndarray:
-    """What must be forgotten. Gradients, unlike positions, do not tell one mode from another."""
-    return _ranks(np.column_stack([particles.likelihood, particles.gradient]))
+    """What must be forgotten. Gradients, unlike positions, do not tell one mode from another.
+
+    The log density is slow to change in a funnel, where the gradients are quick.
+    """
+    return _ranks(np.column_stack([particles.likelihood, particles.value, particles.gradient]))
 
 
 class Tempering:
@@ -65,9 +69,12 @@ class Tempering:
 
     total = None
 
-    def __init__(self, mover: Mover, x: np.ndarray, seed: int) -> None:
-        self.mover, self.seed = mover, seed
+    def __init__(self, mover: Mover, guard: ModeGuard, x: np.ndarray, seed: int) -> None:
+        self.mover, self.guard, self.seed = mover, guard, seed
+        self.bridge_error: float | None = None  # of the log evidence, if the guard gave that
+        self.lost_modes = ""  # the guard's complaint
         self.particles, self.draws = mover.at(x, 0.0), x[np.isfinite(x).all(1)]
+        self.families = np.arange(len(x))  # the draw of the prior that each particle descends from
         self.metric = Metric.diagonal(np.ones(x.shape[1]))
         self.log_step = -0.25 * np.log(x.shape[1]) - 0.5
         # For each stage: its heat, the log evidence so far, the variance that it adds to that, and
@@ -103,12 +110,25 @@ class Tempering:
         evidence = (self.stages[-1, 1] if self.step else 0) + highest + np.log(weights.mean())
         variance = weights.var() / weights.mean() ** 2 / len(weights)
         with np.errstate(all="ignore"):
-            self.particles = self.mover.at(self.particles.x[resampled(weights, rng)], heat)
-            memory, self.draws = self._mix(heat, rng), self.particles.x
+            parents = resampled(weights, rng)
+            self.particles = self.mover.at(self.particles.x[parents], heat)
+            self.families = self.families[parents]
+            memory = self._mix(heat, rng)
+            if heat == 1:
+                evidence = self._review_modes(evidence, rng)
+            self.draws = self.particles.x
             for _ in range(_FURTHER_SETS if heat == 1 else 0):
                 self._mix(heat, rng)
                 self.draws = np.vstack([self.draws, self.particles.x])
         self.stages = np.vstack([self.stages, [heat, evidence, variance, memory]])
+
+    def _review_modes(self, evidence: float, rng: np.random.Generator) -> float:
+        """Let the guard restore any lost modes. Returns the log evidence with them."""
+        outcome = self.guard.review(self.particles, evidence, rng)
+        self.particles, self.lost_modes = outcome.particles or self.particles, outcome.flaw
+        if outcome.evidence:
+            evidence, self.bridge_error = outcome.evidence
+        return evidence
 
     def _mix(self, heat: float, rng: np.random.Generator) -> float:
         """Move the particles. Returns their highest correlation with where they were."""
@@ -139,12 +159,33 @@ class Tempering:
         self.particles = moved
         return acceptance
 
+    def effective_sizes(self) -> np.ndarray:
+        """Of the final draws in each coordinate, from how much whole families of them differ.
+
+        Families are nearly independent, however poorly the moves mix (Chan & Lai, 2013).
+        """
+        ranks, size = _ranks(self.draws), len(self.families)
+        totals = np.zeros((size, ranks.shape[1]))
+        np.add.at(totals, self.families, ranks.reshape(-1, *totals.shape).mean(0) / size)
+        apart = 1 - ((np.bincount(self.families) / size) ** 2).sum()
+        return apart / ((totals**2).sum(0) + 1e-300)
+
     def state(self) -> dict[str, Any]:
         parts = {"particles": self.particles._asdict(), "metric": vars(self.metric)}
         counts = {"log_step": self.log_step, "evaluations": self.mover.evaluations}
-        return {**parts, **counts, "stages": self.stages, "draws": self.draws}
+        verdict = {"bridge_error": self.bridge_error, "lost_modes": self.lost_modes}
+        return {
+            **parts,
+            **counts,
+            **verdict,
+            "stages": self.stages,
+            "draws": self.draws,
+            "families": self.families,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.particles, self.metric = Particles(**state["particles"]), Metric(**state["metric"])
         self.log_step, self.stages = state["log_step"], state["stages"]
         self.mover.evaluations, self.draws = state["evaluations"], state["draws"]
+        self.families = state.get("families", self.families)
+        self.bridge_error, self.lost_modes = state.get("bridge_error"), state.get("lost_modes", "")
