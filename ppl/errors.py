@@ -17,6 +17,10 @@ class DataError(Error):
     """The data or a file do not suit the model."""
 
 
+class OtherRunError(DataError):
+    """A checkpoint holds another run than the one that was asked for."""
+
+
 class StructureError(Error):
     """This engine cannot do this model."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import Distribution
-from ppl.effects.primitives import in_precision, sample
+from ppl.effects.primitives import in_precision, sample_weight
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line
 from ppl.runtime.source import at
@@ -45,7 +45,7 @@ def sample_weights(
         chosen = distribution(site, leaf) if is_function else distribution  # type: ignore[operator]
         if is_function and chosen is None:
             return in_precision(leaf)
-        return sample(site, _as_one_event(site, chosen, leaf.shape))
+        return sample_weight(site, _as_one_event(site, chosen, leaf.shape))
 
     return jax.tree.map_with_path(latent, network)
 

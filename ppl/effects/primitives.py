@@ -29,6 +29,11 @@ def sample(name: str, distribution: Distribution) -> Any:
     return send(_random_site(name, "sample", distribution)).value
 
 
+def sample_weight(name: str, distribution: Distribution) -> Any:
+    """As `sample`, for an array of a network, whose marginals engines need not get right."""
+    return send(_random_site(name, "sample", distribution).replace(is_weight=True)).value
+
+
 def observe(name: str, distribution: Distribution, value: Any, mask: Any = None) -> Any:
     """Declare data, and return them.
 

@@ -60,6 +60,7 @@ class Site:
     written: Any = field(default=None, repr=False)  # the distribution before and after plates
     hidden: bool = field(default=False, repr=False)  # by `block`
     in_support: bool = field(default=False, repr=False)  # known, so not tested again
+    is_weight: bool = False  # one of a network's arrays, from `sample_weights`
     complete: bool = field(default=False, repr=False)  # known to have no missing entries
     loops: tuple[Any, ...] = field(default=(), repr=False)  # those left so far, outermost first
     notes: Mapping[str, Any] = field(default_factory=dict, repr=False)  # arrays that loops stack

@@ -1,23 +1,31 @@
 """`ppl.fit`: a posterior by whichever engine suits the model."""
 
+import contextlib
 import importlib
 import inspect
 import os
 import sys
-import warnings
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ppl.errors import DataWarning, ModelError, StructureError
+from ppl.errors import Error, InferenceError, ModelError, OtherRunError, StructureError
 from ppl.inference.choices import EXACT_FINITE, Choice
 from ppl.results.fit import Fit
+from ppl.runtime import archive, hosts
+from ppl.runtime.driver import watching_for_interrupts
 from ppl.runtime.precision import precision
+from ppl.runtime.source import Warned, held_warnings, warn
 from ppl.structure.networks import network_graph
 from ppl.structure.solve import plan_discrete
 from ppl.tracing.windows import prepare_in_windows
+
+if TYPE_CHECKING:
+    from ppl.inference.suitability import Suitability
+
+_CLOSE = 0.15  # an approximation's error in a mean, counted in sds, and its relative error in an sd
 
 
 def fit(
@@ -33,8 +41,9 @@ def fit(
 ) -> Fit:
     """Fit a model exactly where that is affordable, else by sampling, or if large, variationally.
 
-    The summary and `diagnostics["choice"]` say which engine ran and why, and `ppl.explain` says so
-    beforehand. An engine that does not iterate ignores `init`, `checkpoint` and `devices`.
+    If the result has not converged, it goes on to a more exact engine where there is one. The
+    summary and `diagnostics["choice"]` say which engines ran and why, and `ppl.explain` names the
+    first beforehand. Exact inference has no use for `init`, `checkpoint` and `devices`.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -44,39 +53,151 @@ def fit(
     ppl.fit chose exact.fit, because all the latents are linear-Gaussian, and the exact answer is
     affordable.
     """
-    choice = _choose(model, data, dtype)
-    sentence = f"ppl.fit chose {choice}"
-    if progress:
-        print(sentence, file=sys.stderr)
+    options = {"seed": seed, "progress": progress, "dtype": dtype}
+    options |= {"init": init, "checkpoint": checkpoint, "devices": devices}
+    attempts: list[_Attempt] = []
+    is_fresh = checkpoint is not None and not archive.as_path(checkpoint).exists()
+    for choice in _choices(model, data, dtype):
+        if attempts and not attempts[-1].may_be_followed_by(choice):
+            continue
+        if attempts and checkpoint is not None and (is_fresh or attempts[-1].fit is not None):
+            _discard(checkpoint)
+        if progress:
+            print(_sentence(choice, attempts), file=sys.stderr)
+        attempts.append(_attempt(choice, model, data, options, attempts))
+        if attempts[-1].is_final:
+            break
+    return _conclude(attempts)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One engine's run, with the warnings that it would have given."""
+
+    sentence: str
+    outcome: Fit | Error
+    warnings: Sequence[Warned]
+    is_interrupted: bool
+
+    @property
+    def fit(self) -> Fit | None:
+        return self.outcome if isinstance(self.outcome, Fit) else None
+
+    @property
+    def is_final(self) -> bool:
+        """Nobody asked for an approximation, so one must be closer than `converged` demands."""
+        if self.is_interrupted or self.fit is None:
+            return self.is_interrupted
+        found = self.fit.diagnostics
+        shift, ratio = found.get("mean_error", 0.0), found.get("sd_ratio", 1.0)
+        is_rough = shift > _CLOSE or max(ratio, 1 / ratio) > 1 + _CLOSE
+        return self.fit.converged and not is_rough
+
+    def may_be_followed_by(self, choice: Choice) -> bool:
+        """An engine for separate modes is tried only where such modes were seen."""
+        if not choice.is_for_modes or isinstance(self.outcome, OtherRunError):
+            return True
+        return self.fit is not None and self.fit.diagnostics.get("modes", 1) > 1
+
+    @property
+    def shortfall(self) -> str:
+        if isinstance(self.outcome, OtherRunError):
+            return "The checkpoint is from a later engine"
+        if self.fit is None:
+            return "That failed"
+        return "That was only roughly right" if self.fit.converged else "That did not converge"
+
+
+def _sentence(choice: Choice, earlier: Sequence[_Attempt]) -> str:
+    if not earlier:
+        return f"ppl.fit chose {choice}"
+    return f"{earlier[-1].shortfall}, so it went on to {choice}"
+
+
+def _attempt(
+    choice: Choice,
+    model: Callable[..., Any],
+    data: Any,
+    options: Mapping[str, Any],
+    earlier: Sequence[_Attempt],
+) -> _Attempt:
     engine = importlib.import_module(f"ppl.inference.{choice.module}").fit
     known = inspect.signature(engine).parameters
-    given = {"init": init, "checkpoint": checkpoint, "devices": devices}
-    options: dict[str, Any] = {key: x for key, x in given.items() if key in known}
-    options |= {"seed": seed, "progress": progress, "dtype": dtype, **choice.options}
-    result = engine(model, data=data, **options)
-    diagnostics = ChainMap({"choice": sentence}, result.diagnostics)  # a copy would compute all
-    return replace(result, diagnostics=MappingProxyType(diagnostics))
+    if choice.engine == "sbi" and options["init"] is not None:
+        raise ModelError(f"ppl.fit chose {choice} It draws from the prior, so leave out init.")
+    outcome: Fit | Error
+    with held_warnings() as held, watching_for_interrupts() as interrupted:
+        try:
+            given = {key: value for key, value in options.items() if key in known}
+            outcome = engine(model, data=data, **given, **choice.options)
+        except Error as error:
+            if not (earlier or isinstance(error, InferenceError | OtherRunError)):
+                raise  # a mistake in the call, which no other engine would accept
+            outcome = error
+    return _Attempt(_sentence(choice, earlier), outcome, held, interrupted.is_set())
 
 
-def _choose(model: Callable[..., Any], data: Any, dtype: Any) -> Choice:
+def _discard(checkpoint: str | os.PathLike[str]) -> None:
+    """Make way for the next engine. The file holds this call's own run, which fell short."""
+    if hosts.is_first():
+        archive.as_path(checkpoint).unlink(missing_ok=True)
+    hosts.gathered(True)  # no process may look for the file before it is gone
+
+
+def _conclude(attempts: Sequence[_Attempt]) -> Fit:
+    """The last converged fit, or else the last fit, with its warnings; or else the first error."""
+    fitted = [attempt for attempt in attempts if attempt.fit is not None]
+    converged = [attempt for attempt in fitted if attempt.fit and attempt.fit.converged]
+    chosen = (converged or fitted or attempts[:1])[-1]
+    for message, category in chosen.warnings:
+        warn(message, category)
+    if isinstance(chosen.outcome, Error):
+        raise chosen.outcome
+    story = [attempt.sentence for attempt in attempts]
+    if chosen is not attempts[-1]:
+        story.append(f"{attempts[-1].shortfall}, so this is the fit by {chosen.outcome.method}.")
+    # A copy would compute all the deferred diagnostics.
+    own: Any = chosen.outcome.diagnostics
+    diagnostics = ChainMap({"choice": " ".join(story)}, own)
+    return replace(chosen.outcome, diagnostics=MappingProxyType(diagnostics))
+
+
+def _choices(model: Callable[..., Any], data: Any, dtype: Any) -> Iterator[Choice]:
+    """The engines to try in turn. The later ones are worked out only if they are needed."""
     if data is None and _is_narrow_network(model):
-        return EXACT_FINITE
+        yield EXACT_FINITE
+        return
     from ppl.inference.suitability import Suitability  # it imports several engines
 
-    with precision(dtype), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DataWarning)  # the engine gives them, once
+    with _quietly(dtype):
         suitability = Suitability(prepare_in_windows(model, data, needs_density=False))
-        if (choice := suitability.choose()) is not None:
-            return choice
-        if suitability.nothing_to_fit:
-            raise ModelError(f"{suitability.nothing_to_fit} Declare one with ppl.sample.")
-        if suitability.problem.simulators:
-            raise StructureError(suitability.verdict("sbi").reason)
-        raise StructureError(
-            f"No engine can fit this model as it is. {suitability.discrete.obstacle}\n"
-            "Give each param a prior with ppl.sample, so that Gibbs sampling applies. "
-            "ppl.explain(model, data) gives every engine's reason."
-        )
+        choices = suitability.choices()
+        choice = next(choices, None)
+        if choice is None:
+            raise _refusal(suitability)
+    while choice is not None:
+        yield choice
+        with _quietly(dtype):
+            choice = next(choices, None)
+
+
+@contextlib.contextmanager
+def _quietly(dtype: Any) -> Iterator[None]:
+    """The engine that runs gives the warnings about the data, so choosing it does not."""
+    with precision(dtype), held_warnings():
+        yield
+
+
+def _refusal(suitability: "Suitability") -> Error:
+    if suitability.nothing_to_fit:
+        return ModelError(f"{suitability.nothing_to_fit} Declare one with ppl.sample.")
+    if suitability.problem.simulators:
+        return StructureError(suitability.verdict("sbi").reason)
+    return StructureError(
+        f"No engine can fit this model as it is. {suitability.discrete.obstacle}\n"
+        "Give each param a prior with ppl.sample, so that Gibbs sampling applies. "
+        "ppl.explain(model, data) gives every engine's reason."
+    )
 
 
 def _is_narrow_network(model: Any) -> bool:

@@ -17,6 +17,7 @@ class Choice(NamedTuple):
     engine: str
     reason: str
     options: Mapping[str, Any] = {}
+    is_for_modes: bool = False  # worth trying only after separate modes have been seen
 
     @property
     def module(self) -> str:

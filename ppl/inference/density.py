@@ -13,6 +13,7 @@ from ppl.inference.parameters import Parameters
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
 from ppl.results.origin import element_name
+from ppl.runtime import hosts
 from ppl.runtime.compilation import jit, on_this_thread
 from ppl.runtime.one_kernel import for_one_kernel
 from ppl.runtime.placing import place
@@ -22,6 +23,8 @@ from ppl.runtime.stand_ins import row_of, with_row
 from ppl.runtime.work import work_of
 from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import Values
+
+_CAPACITY, _CAPACITY_ENTRIES = 16, 2**17  # points for each call, and their numbers in all
 
 
 def _first_rows(program: Program, shared: Any, rows: Any, count: Any) -> jax.Array:
@@ -99,14 +102,15 @@ class Density:
     """
 
     def __init__(
-        self, target: Target, init: Values | None, *, capacity: int = 1, **options: Any
+        self, target: Target, init: Values | None, *, capacity: int = _CAPACITY, **options: Any
     ) -> None:
         problem = target.problem
         self.init = checked_init(init, [*target.space.shapes, *problem.param_names])
         self.target, self.parameters = target, Parameters(problem, init=self.init)
         self.latent_size = target.dimension
         self.size = self.latent_size + self.parameters.layout.size
-        self._options, self._capacity = options, capacity
+        self._options = options
+        self._capacity = int(np.clip(_CAPACITY_ENTRIES // max(self.size, 1), 1, capacity))
         self._evaluators: dict[bool, Evaluator] = {}
 
     @property
@@ -132,7 +136,7 @@ class Density:
     @property
     def work(self) -> float:
         """The arithmetic of one gradient on all the rows, as `work_of` counts it."""
-        return self._evaluator({}).work
+        return hosts.agreed(int(self._evaluator({}).work))  # all processes must budget alike
 
     def _evaluator(self, batches: Values) -> Evaluator:
         if bool(batches) not in self._evaluators:

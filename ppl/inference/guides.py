@@ -17,7 +17,7 @@ __all__ = ["Flow", "FullRank", "Guide", "LowRank", "MeanField", "Point"]
 
 @dataclass(frozen=True)
 class Guide:
-    """The base of the automatic guides."""
+    """The base of the automatic guides. A guide of your own is a function, not a subclass."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +48,8 @@ class Flow(Guide):
 @dataclass(frozen=True)
 class Point(Guide):
     """All mass at one point: the posterior's mode in the model's own parameterisation."""
+
+
+def is_automatic(guide: object) -> bool:
+    """Whether ppl builds this guide from the model. One that can be called is the user's own."""
+    return isinstance(guide, MeanField | FullRank | LowRank | Flow | Point) and not callable(guide)

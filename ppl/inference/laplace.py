@@ -1,20 +1,26 @@
 """Laplace's method: a normal at the posterior's mode, in unconstrained coordinates."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ppl.errors import ModelError, StructureError
+from ppl.inference.accuracy.assessment import assess, has_network, warning
+from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.covariances import Dense
 from ppl.inference.density import Density
 from ppl.inference.gaussians import normal_posterior, point_posterior
-from ppl.inference.modes import Peak, fit_mode
+from ppl.inference.modes import fit_mode
+from ppl.inference.optimum import Peak
 from ppl.inference.spreading import prepared
 from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
+from ppl.runtime.precision import float_type
 
 __all__ = ["fit"]
 
@@ -36,6 +42,7 @@ def fit(
 
     Both are taken in unconstrained coordinates, Jacobians included. `log_evidence` is the normal's
     estimate (Tierney and Kadane, 1986). Params are set to their values at the joint mode.
+    If the normal's means or sds are far off, the fit warns and is not `converged`.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -52,31 +59,42 @@ def fit(
         settings = {"init": density.init}
         store = Checkpoint(checkpoint, problem, method="laplace", settings=settings, seed=seed)
 
-        def report(peak: Peak, history: Any, diagnostics: Mapping[str, Any]) -> Fit:
-            target, params = density.target, density.params_at(peak.point)
-            mode, covariance = peak.point[: density.latent_size], _covariance(density, peak)
-            evidence = None
-            if covariance is None:
-                posterior = point_posterior(target, mode, params, store.seed)
-            else:
-                posterior = normal_posterior(target, mode, covariance, params, store.seed)
-                if peak.flaw is None:
-                    evidence = peak.value - covariance.log_density_of(np.zeros((1, len(mode))))[0]
-            return make_fit(
-                problem,
-                posterior,
-                method="laplace",
-                seed=store.seed,
-                dtype=dtype,
-                converged=peak.flaw is None,
-                diagnostics={**diagnostics, **posterior.verdict},
-                history=history,
-                params=params,
-                log_evidence=evidence,
-                evidence_kind=None if evidence is None else "estimate",
-            )
-
+        report = functools.partial(_report, density, store.seed)
         return fit_mode(density, store, report, label="laplace", progress=progress, estimate=False)
+
+
+def _report(
+    density: Density, seed: int, peak: Peak, history: list[float], diagnostics: Mapping[str, Any]
+) -> tuple[Fit, str | None]:
+    """The normal at a peak, and a warning if it is far from the posterior."""
+    target, params = density.target, density.params_at(peak.point)
+    mode, covariance = peak.point[: density.latent_size], _covariance(density, peak)
+    evidence = complaint = None
+    if covariance is None:
+        posterior = point_posterior(target, mode, params, seed)
+    else:
+        posterior = normal = normal_posterior(target, mode, covariance, params, seed)
+    if covariance is not None and peak.flaw is None:
+        evidence = peak.value - covariance.log_density_of(np.zeros((1, len(mode))))[0]
+        if not has_network(target.problem):
+            candidate = Candidate.of_normal(density, peak.point, covariance, normal)
+            accuracy = assess(replace(candidate, seeks_modes=not peak.is_only_mode), seed)
+            diagnostics = {**diagnostics, **accuracy.diagnostics}
+            complaint = accuracy.problem and warning("laplace.fit", accuracy, target.problem)
+    result = make_fit(
+        target.problem,
+        posterior,
+        method="laplace",
+        seed=seed,
+        dtype=float_type(),
+        converged=peak.flaw is None and not complaint,
+        diagnostics={**diagnostics, **posterior.verdict},
+        history=history,
+        params=params,
+        log_evidence=evidence,
+        evidence_kind=None if evidence is None else "estimate",
+    )
+    return result, complaint
 
 
 def _require_workable_size(density: Density) -> None:
@@ -88,7 +106,7 @@ def _require_workable_size(density: Density) -> None:
     if density.size > _MOST_COORDINATES:
         raise StructureError(
             f"laplace.fit needs a full Hessian, and takes up to {_MOST_COORDINATES:,} coordinates, "
-            f"but the model has {density.size:,}. Use svi.fit with guides.LowRank or MeanField."
+            f"but the model has {density.size:,}. Use mcmc.fit, or svi.fit with guides.LowRank."
         )
 
 

@@ -1,35 +1,34 @@
 """Finding the highest mode of a density, and telling whether it is a true peak."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ppl.errors import ConvergenceWarning, ModelError
-from ppl.inference.curvature import measure
+from ppl.inference.accuracy.assessment import has_network
 from ppl.inference.density import Density
+from ppl.inference.mode_search import density_modes, is_affordable
+from ppl.inference.optimum import Peak, examine, funnel
 from ppl.inference.quasi_newton import DENSE_LIMIT, Ascent
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.driver import drive
-from ppl.runtime.precision import float_type
 from ppl.runtime.source import warn
 
 _MOST_STARTS = 4
 _MOST_STEPS = 5000
 _TOLERANCE = 1e-10
 _SAME_HEIGHT = 1e-2
-_MOST_ROUNDS = 5  # of whitening
-_REACH = 0.1  # in standard deviations: this near, a peak must look like a parabola
-_FAR_OUT = 8.0  # an unconstrained coordinate beyond this is at the edge of its support
 _LOST, _PATIENT_STEPS = 16.0, 200  # a climb that is this far out after so many steps is given up
 
 
 class Climb:
-    """Ascents from random starts, until two of them agree. It is a `Run` for the driver.
+    """Ascents from random starts until two of them agree, then from the modes that a search finds.
 
-    With `by_mass`, the best mode is the one with the most mass rather than the highest.
+    It is a `Run` for the driver. With `by_mass`, the best mode is the one with the most mass
+    rather than the highest.
     """
 
     total = None
@@ -41,6 +40,7 @@ class Climb:
         self.tolerance, self.most_steps, self.by_mass = tolerance, most_steps, by_mass
         self.ascents: list[Ascent] = []
         self.histories: list[list[float]] = []
+        self.searched: dict[str, Any] | None = None  # what is kept of the search, once it is made
         self._begin()
 
     @property
@@ -49,14 +49,26 @@ class Climb:
 
     @property
     def finished(self) -> bool:
-        if not self._has_ended(self.ascents[-1]):
-            return False
+        is_searched = self.searched is not None and not self.searched["starts"]
+        return is_searched and self._has_ended(self.ascents[-1])
+
+    @property
+    def has_one_mode(self) -> bool:
+        """Whether the search was made, and found no mode beside the best that holds any mass."""
+        return self.searched is not None and self.searched["has_one_mode"]
+
+    @property
+    def _is_chosen(self) -> bool:
+        """Whether the user has said where to start."""
         density = self.density
-        is_chosen = not density.latent_size or density.init.keys() & density.target.space.shapes
+        return not density.latent_size or bool(density.init.keys() & density.target.space.shapes)
+
+    @property
+    def _has_enough_random_starts(self) -> bool:
         heights = np.sort([ascent.value for ascent in self.ascents if ascent.converged])
         agree = len(heights) > 1 and heights[-1] - heights[-2] < _SAME_HEIGHT
         hopeless = len(self.ascents) > 1 and not len(heights)
-        return bool(is_chosen or agree or hopeless or len(self.ascents) == _MOST_STARTS)
+        return bool(self._is_chosen or agree or hopeless or len(self.ascents) == _MOST_STARTS)
 
     @property
     def best(self) -> Ascent:
@@ -68,7 +80,12 @@ class Climb:
 
     def advance(self, most: int) -> None:
         if self._has_ended(self.ascents[-1]):
-            self._begin()
+            if self.searched is not None:
+                self._begin(self.searched["starts"].pop())
+            elif self._has_enough_random_starts:
+                return self._search()
+            else:
+                self._begin()
         ascent = self.ascents[-1]
         for _ in range(most):
             with np.errstate(all="ignore"):
@@ -82,23 +99,45 @@ class Climb:
 
     def state(self) -> dict[str, Any]:
         histories = [np.array(history) for history in self.histories]
-        return {"ascents": [vars(ascent) for ascent in self.ascents], "histories": histories}
+        ascents = [vars(ascent) for ascent in self.ascents]
+        return {"ascents": ascents, "histories": histories, "searched": self.searched}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.ascents = [Ascent(**fields) for fields in state["ascents"]]
         self.histories = [history.tolist() for history in state["histories"]]
+        self.searched = state.get("searched")
 
-    def _begin(self) -> None:
-        point = self.density.start(np.random.default_rng([0, len(self.ascents), self.seed]))
+    def _begin(self, point: np.ndarray | None = None) -> None:
+        if point is None:
+            point = self.density.start(np.random.default_rng([0, len(self.ascents), self.seed]))
         self.ascents.append(Ascent(point, *self.density.objective(point), self.tolerance))
         self.histories.append([])
+
+    def _search(self) -> None:
+        """Look for a better mode from dispersed starts, with the params held at their best."""
+        density, best = self.density, self.best.x
+        self.searched = {"starts": [], "has_one_mode": False, "has_moved": False}
+        if (
+            self._is_chosen
+            or not is_affordable(density.work)
+            or has_network(density.target.problem)
+        ):
+            return
+        modes = density_modes(density, self.seed, best)
+        better = modes.best if self.by_mass else modes.highest
+        if better is not None and (better is not modes.reached[0] or not self.best.converged):
+            self.searched["starts"] = [np.concatenate([better.x, best[density.latent_size :]])]
+            self.searched["has_moved"] = True
+        self.searched["has_one_mode"] = (
+            len(modes.peaks) == 1 and density.size == density.latent_size
+        )
 
     def _has_ended(self, ascent: Ascent) -> bool:
         if ascent.finished or ascent.steps >= self.most_steps:
             return True
         if ascent.steps < _PATIENT_STEPS:
             return False
-        return _funnel(self.density, ascent, self.density.at_edges(ascent.x, _LOST)) is not None
+        return funnel(self.density, ascent, self.density.at_edges(ascent.x, _LOST)) is not None
 
     def _best_position(self) -> int:
         def merit(ascent: Ascent) -> tuple[bool, float]:
@@ -106,23 +145,19 @@ class Climb:
             volume = np.linalg.slogdet(ascent.root)[1] if has_volume else 0.0
             return ascent.converged, ascent.value + volume
 
-        return max(range(len(self.ascents)), key=lambda i: merit(self.ascents[i]))
-
-
-@dataclass(frozen=True)
-class Peak:
-    """Where a climb ended. `flaw` says why that is not a true peak, if it is not."""
-
-    point: np.ndarray
-    value: float
-    axes: np.ndarray | None  # rows A with AᵀA the inverse of minus the Hessian
-    flaw: str | None = None
+        count = len(self.ascents)
+        if self.searched and self.searched["has_moved"] and not self.searched["starts"]:
+            if not self.ascents[-1].converged:
+                count -= 1
+            elif self.by_mass:  # the search weighs modes by sampling, which is surer than `merit`
+                return count - 1
+        return max(range(count), key=lambda i: merit(self.ascents[i]))
 
 
 def fit_mode(
     density: Density,
     store: Checkpoint,
-    report: Callable[[Peak, list[float], Mapping[str, Any]], Fit],
+    report: Callable[[Peak, list[float], Mapping[str, Any]], tuple[Fit, str | None]],
     *,
     label: str,
     progress: bool | None,
@@ -131,6 +166,7 @@ def fit_mode(
 ) -> Fit:
     """Climb, and `report` the peak with its history and diagnostics. Warn if it is flawed.
 
+    `report` returns the fit, and a warning of its own or None.
     The peak is wanted either as a point `estimate`, or as the centre of a normal.
     """
     if not density.size:
@@ -145,9 +181,10 @@ def fit_mode(
         climb.restore(store.state)
         earlier = store.state["evaluations"] - density.evaluations
 
-    def fit_at(peak: Peak) -> Fit:
+    def fit_at(peak: Peak) -> tuple[Fit, str | None]:
         count = earlier + density.evaluations
         diagnostics = {"gradient_evaluations": count, "log_density": peak.value}
+        diagnostics |= {"optimizer_converged": peak.flaw is None}
         return report(peak, climb.history, diagnostics | {"starts": len(climb.ascents)})
 
     def so_far() -> Peak:
@@ -157,7 +194,7 @@ def fit_mode(
         return climb.state() | {"evaluations": earlier + density.evaluations}
 
     def save() -> None:
-        store.save(fit_at(so_far()), state())
+        store.save(fit_at(so_far())[0], state())
 
     drive(climb, label=label, progress=progress, save=save if store.path else None)
     final_state = state()
@@ -165,134 +202,11 @@ def fit_mode(
     peak = so_far()
     if climb.finished:
         peak = examine(density, climb.best, dense=dense, edges_count=estimate)
-    fit = fit_at(peak)
+        peak = replace(peak, is_only_mode=climb.has_one_mode)
+    fit, complaint = fit_at(peak)
     store.save(fit, final_state)
     if peak.flaw:
-        warn(f"{label}.fit has not found a proper optimum: {peak.flaw}", ConvergenceWarning)
+        complaint = f"{label}.fit has not found a proper optimum: {peak.flaw}"
+    if complaint:
+        warn(complaint, ConvergenceWarning)
     return fit
-
-
-def examine(density: Density, ascent: Ascent, *, dense: bool, edges_count: bool) -> Peak:
-    """Check the end of an ascent. If `edges_count`, the edge of a support can be the optimum.
-
-    Unless `dense`, the Hessian is left alone and the check is rougher.
-    """
-    x = ascent.x
-    with np.errstate(all="ignore"):
-        if not dense:
-            return Peak(x, ascent.value, None, _rough_flaw(density, ascent, edges_count))
-        axes = _whitening_axes(density, ascent)
-        ahead, behind = (_slopes(density, x, axes, sign * _REACH) for sign in (1, -1))
-        bends = np.stack([-ahead, behind]) / _REACH  # 1 at the top of a parabola
-        odd = ~np.all((bends > 1 / 3) & (bends < 3), axis=0)
-        if not odd.any():
-            polished = x + (axes @ ascent.gradient) @ axes
-            value = density.objective(polished)[0]
-            gained = value >= ascent.value - 1e-6 * (1 + abs(value))
-            return Peak(polished, value, axes) if gained else Peak(x, ascent.value, axes)
-        flaw = _flaw(density, ascent, axes[odd], bends[:, odd], edges_count)
-        return Peak(x, ascent.value, axes, flaw)
-
-
-def _slopes(density: Density, x: np.ndarray, axes: np.ndarray, distance: float) -> np.ndarray:
-    return np.sum(density.at(x + distance * axes)[:, 1:] * axes, axis=1)
-
-
-def _whitening_axes(density: Density, ascent: Ascent) -> np.ndarray:
-    """Take central differences along the axes found so far, until the Hessian along them is 1."""
-    x, eps = ascent.x, np.finfo(float_type()).eps
-    if ascent.root is not None:
-        axes = ascent.root.T
-    else:
-        axes = measure(lambda y: density.objective(y)[1], x).colour(np.eye(len(x)))
-    for _ in range(_MOST_ROUNDS):
-        # Far from the origin, a step must be long enough to survive rounding.
-        grain = eps * np.max(np.abs(x) / np.linalg.norm(axes, axis=0))
-        step = np.clip(np.cbrt(max(grain, eps * abs(ascent.value), eps)) * 3, 1e-4, _REACH)
-        ahead, behind = x + step * axes, x - step * axes
-        product = (density.at(behind) - density.at(ahead))[:, 1:] @ axes.T / (2 * step)
-        if not np.isfinite(product).all():
-            break
-        curvatures, rotation = np.linalg.eigh((product + product.T) / 2)
-        axes = rotation.T @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-4))[:, None]
-        if np.all((np.abs(curvatures) > 0.25) & (np.abs(curvatures) < 4)):
-            break
-    return axes
-
-
-def _rough_flaw(density: Density, ascent: Ascent, edges_count: bool) -> str | None:
-    x, edges = ascent.x, density.at_edges(ascent.x, _FAR_OUT)
-    if cause := _funnel(density, ascent, edges):
-        return cause
-    farthest = int(np.argmax(np.where(edges & edges_count, 0, np.abs(x))))
-    if abs(x[farthest]) > 1 and density.objective(2 * x)[0] >= ascent.value:
-        return None if edges[farthest] and edges_count else _runaway(density, x, farthest)
-    return None if ascent.converged else _unfinished(ascent)
-
-
-def _flaw(
-    density: Density, ascent: Ascent, axes: np.ndarray, bends: np.ndarray, edges_count: bool
-) -> str | None:
-    """Explain the `axes` along which the density is no parabola."""
-    x, edges = ascent.x, density.at_edges(ascent.x, _FAR_OUT)
-    if cause := _funnel(density, ascent, edges):
-        return cause
-    if not ascent.finished:
-        return _unfinished(ascent)
-    if edges.any():
-        name = density.label(int(np.argmax(edges)))
-        # Estimates may lie there, provided that the other coordinates have nothing left to gain.
-        is_best = ascent.converged or np.abs(ascent.gradient * x).max() < 1e-3
-        if edges_count and is_best:
-            return None
-        return (
-            f"{name!r} has reached the edge of its support. Give it a prior that avoids the edge."
-        )
-    weights = np.nan_to_num(np.abs(axes) / (1 + np.abs(x))).max(axis=0)
-    names = dict.fromkeys(
-        density.label(i) for i in np.argsort(-weights)[:3] if weights[i] > weights.max() / 10
-    )
-    listed = ", ".join(map(repr, names))
-    if not np.isfinite(bends).all():
-        return (
-            f"the log density stops being finite close by, along {listed}. Give the latents "
-            "supports within which the model is defined."
-        )
-    flat, steep = np.abs(bends) < 1 / 3, np.abs(bends) > 3
-    outward = density.objective(2 * x)[0] >= ascent.value and np.abs(x).max() > 1
-    if np.any(flat.any(axis=0) & ~flat.all(axis=0)) or (outward and not flat.all()):
-        return _runaway(density, x, int(np.argmax(np.abs(x) * (weights > weights.max() / 10))))
-    if ascent.converged and np.any(steep.all(axis=0) & (np.abs(np.log(bends[0] / bends[1])) > 1)):
-        return _runaway(density, x, int(np.argmax(np.abs(x) * (weights > weights.max() / 10))))
-    return (
-        f"the Hessian is singular, or the density has a kink, along {listed}. If the data cannot "
-        "tell these apart or do not bound them, remove one or give them proper priors."
-    )
-
-
-def _funnel(density: Density, ascent: Ascent, edges: np.ndarray) -> str | None:
-    """At an edge, a bounded density levels off. One that keeps its slope has no top."""
-    rising = edges & (np.abs(ascent.gradient) > 0.01)
-    if ascent.converged or not rising.any():
-        return None
-    name = density.label(int(np.argmax(np.where(rising, np.abs(ascent.x), 0))))
-    return (
-        f"the density grows without bound as {name!r} nears the edge of its support, so it has no "
-        "mode. That is a funnel, as in a centred hierarchy: use ppl.effects.noncentre, or svi.fit "
-        "or mcmc.fit, which need no mode."
-    )
-
-
-def _runaway(density: Density, x: np.ndarray, position: int) -> str:
-    return (
-        f"the density has no mode: it never falls as {density.label(position)!r} runs off to "
-        f"infinity (its coordinate is now {x[position]:.4g}). That happens when classes are "
-        "perfectly separable, or the posterior is otherwise improper. Give it a proper prior."
-    )
-
-
-def _unfinished(ascent: Ascent) -> str:
-    return (
-        f"the density was still rising after {ascent.steps} steps. It may have no mode; if it "
-        "has, start nearer with init=, or put the data on a scale of about 1."
-    )

@@ -7,7 +7,8 @@ from typing import Any
 from ppl.errors import ModelError, StructureError
 from ppl.inference.density import Density
 from ppl.inference.gaussians import point_posterior
-from ppl.inference.modes import Peak, fit_mode
+from ppl.inference.modes import fit_mode
+from ppl.inference.optimum import Peak
 from ppl.inference.spreading import prepared
 from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
@@ -90,9 +91,9 @@ def fit_point(
     """Climb a density, and report where that ends as a point estimate."""
     target = density.target
 
-    def report(peak: Peak, history: Any, diagnostics: Mapping[str, Any]) -> Fit:
+    def report(peak: Peak, history: Any, diagnostics: Mapping[str, Any]) -> tuple[Fit, None]:
         params = density.params_at(peak.point)
-        return make_fit(
+        estimate = make_fit(
             target.problem,
             point_posterior(target, peak.point[: density.latent_size], params, store.seed),
             method=method,
@@ -103,6 +104,7 @@ def fit_point(
             history=history,
             params=params,
         )
+        return estimate, None
 
     return fit_mode(
         density,

@@ -4,6 +4,7 @@ Each question is answered when it is first asked, since most cost a trace of the
 the precision of the run.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import jax
@@ -29,7 +30,8 @@ ENGINES = (*_WITHOUT_PARAMS, "vbem", "vmp", "em", "svi", "laplace", "optimize", 
 
 _LARGE = 10**6  # numbers in one pass over the model, past which a sampler takes minutes
 _SMALL, _SWEEPS_PER_DRAW = 20_000, 5  # a small model's sweeps cost less than compiling them
-_MOST_FULL_RANK = 200
+_MOST_FULL_RANK = 200  # coordinates, for which a full-rank guide is quick
+_MOST_DENSE = 2000  # coordinates, for which any full covariance is affordable
 
 
 class Suitability:
@@ -174,20 +176,30 @@ class Suitability:
         return Verdict(True, f"{method}{summed}.")
 
     def choose(self) -> Choice | None:
-        """Exact inference where it is affordable, else a sampler, or at large sizes a bound."""
+        """The engine to try first."""
+        return next(self.choices(), None)
+
+    def choices(self) -> Iterator[Choice]:
+        """The engines to try in turn, each more exact than the last.
+
+        That is exact inference where it is affordable, and else samplers. At large sizes,
+        approximations come before the samplers.
+        """
         if self.nothing_to_fit:
-            return None
+            return
         if self.problem.simulators:
-            reason = f"{self.problem.simulators[0]!r} can only be simulated"
-            return Choice("sbi", reason) if self.verdict("sbi").applies else None
-        if self.problem.windows:
-            return self._variational("the data are read in parts")
-        if self.problem.param_names:
-            return self._for_params()
-        if self._may_be_exact and self.verdict("exact").applies:
-            return EXACT_FINITE if self.has_discrete else EXACT_GAUSSIAN
-        large = self._variational(self._largeness) if self._largeness else None
-        return large or self._sampler()
+            if self.verdict("sbi").applies:
+                yield Choice("sbi", f"{self.problem.simulators[0]!r} can only be simulated")
+        elif self.problem.windows:
+            yield from self._approximations("the data are read in parts", is_last_resort=True)
+        elif self.problem.param_names:
+            yield from self._for_params()
+        elif self._may_be_exact and self.verdict("exact").applies:
+            yield EXACT_FINITE if self.has_discrete else EXACT_GAUSSIAN
+        else:
+            if self._largeness:
+                yield from self._approximations(self._largeness, is_last_resort=False)
+            yield from self._samplers()
 
     @property
     def _may_be_exact(self) -> bool:
@@ -202,35 +214,71 @@ class Suitability:
                 return f"plate {name!r} asks for minibatches"
         return f"each pass reads {self.size:,} numbers" if self.size > _LARGE else ""
 
-    def _for_params(self) -> Choice | None:
+    def _for_params(self) -> Iterator[Choice]:
         reason = f"{self.problem.param_names[0]!r} is a param to learn"
-        if not any(plate.batch_size for plate in self.problem.plates.values()):
-            if not self.continuous and not self.discrete.obstacle:
-                summed = ", and the latents can be summed out" * self.has_discrete
-                return Choice("optimize", reason + summed)
-            if self._may_be_exact and not self.has_discrete:
-                found, not_gaussian = self.gaussian
-                if not (not_gaussian or found.obstacle):
-                    reason += ", and the latents can be integrated out"
-                    return Choice("optimize", reason, {"estimate": []})
-        return self._variational(reason)
+        if estimate := self._point_estimate(reason):
+            yield estimate
+        else:
+            yield from self._approximations(reason, is_last_resort=True)
 
-    def _variational(self, reason: str) -> Choice | None:
-        if self.problem.latents and (self.continuous or self.problem.param_names):
-            if applicability.is_closed_form(self.problem):
-                return Choice("vbem", f"{reason}, and every update has a closed form")
-        elif not self.problem.param_names:
-            is_finite = self.verdict("bp").applies
-            return Choice("bp", f"{reason}, and elimination costs too much") if is_finite else None
+    def _point_estimate(self, reason: str) -> Choice | None:
+        if any(plate.batch_size for plate in self.problem.plates.values()):
+            return None
+        if not self.continuous and not self.discrete.obstacle:
+            summed = ", and the latents can be summed out" * self.has_discrete
+            return Choice("optimize", reason + summed)
+        if self._may_be_exact and not self.has_discrete:
+            found, not_gaussian = self.gaussian
+            if not (not_gaussian or found.obstacle):
+                reason += ", and the latents can be integrated out"
+                return Choice("optimize", reason, {"estimate": []})
+        return None
+
+    def _approximations(self, reason: str, *, is_last_resort: bool) -> Iterator[Choice]:
+        """If they are the last resort, no sampler can take the model."""
+        if not (self.continuous or self.problem.param_names):
+            if self.verdict("bp").applies:
+                yield Choice("bp", f"{reason}, and elimination costs too much")
+            return
+        is_closed_form = bool(self.problem.latents) and applicability.is_closed_form(self.problem)
+        if is_closed_form:
+            yield Choice("vbem", f"{reason}, and every update has a closed form")
         if self.verdict("svi").applies:
-            dimension = sum(self.problem.sites[name].size for name in self.continuous)
-            guide = guides.FullRank() if dimension <= _MOST_FULL_RANK else guides.MeanField()
-            return Choice("svi", reason, {"guide": guide})
-        return Choice("vbem", reason) if self._mean_field.applies else None
+            yield from self._normals(reason, is_last_resort)
+        elif is_last_resort and not is_closed_form and self._mean_field.applies:
+            yield Choice("vbem", reason)
+
+    def _normals(self, reason: str, is_last_resort: bool) -> Iterator[Choice]:
+        """A mean field understates sds, so it is offered only where nothing else can be had."""
+        sites = [self.problem.sites[name] for name in self.continuous]
+        dimension = sum(site.size for site in sites)
+        if dimension <= _MOST_FULL_RANK:
+            yield Choice("svi", reason, {"guide": guides.FullRank()})
+            if is_last_resort and dimension:
+                yield Choice("svi", "a flow can follow skew and curves", {"guide": guides.Flow()})
+        elif is_last_resort or any(site.is_weight for site in sites):
+            yield Choice("svi", reason, {"guide": guides.MeanField()})
+            if dimension <= _MOST_DENSE:
+                yield Choice("svi", "it keeps the correlations", {"guide": guides.FullRank()})
+        elif dimension <= _MOST_DENSE:
+            yield Choice("laplace", reason)
+
+    def _samplers(self) -> Iterator[Choice]:
+        first = self._sampler()
+        if first is None:
+            return
+        yield first
+        if first.engine == "gibbs" and self.continuous and self.verdict("mcmc").applies:
+            yield Choice("mcmc", "it moves correlated latents together", {"kernel": NUTS()})
+        if self.continuous and self.verdict("smc").applies:
+            yield Choice("smc", "it weighs separate modes", is_for_modes=True)
 
     def _sampler(self) -> Choice | None:
         thin = {"thin": _SWEEPS_PER_DRAW} if self.size <= _SMALL else {}
         options = {"kernel": Gibbs(), **thin}
+        if self._largeness and not self.has_discrete:
+            # On many rows the latents are so correlated that one at a time they hardly move.
+            return Choice("mcmc", "all the latents are continuous", {"kernel": NUTS()})
         if not self.verdict("gibbs").applies:
             nuts = Choice("mcmc", "the model has no Gibbs updates", {"kernel": NUTS()})
             return nuts if self.verdict("mcmc").applies else None

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.errors import DataError
+from ppl.errors import DataError, OtherRunError
 from ppl.results import identity, storage
 from ppl.results.fit import Fit
 from ppl.runtime import archive, hosts
@@ -105,7 +105,7 @@ class Checkpoint:
             with archive.reading(path):
                 reason = reason or _code_obstacle(stored["run"]["code"], self._code)
         if reason:
-            raise DataError(
+            raise OtherRunError(
                 f"Cannot resume from {str(path)!r}, as {reason}. The file is left as it is, and "
                 "ppl.load opens its results. To start afresh, give another path or delete it."
             )

@@ -87,7 +87,10 @@ def verdict(diagnostics: Mapping[str, Any]) -> str:
         rows = f" for the median row ({diagnostics['unreliable_rows']:.0%} are above {UNRELIABLE})"
     if np.isnan(k):
         return "Pareto k-hat is not known: the model's density is too costly to evaluate often."
-    if k <= UNRELIABLE and diagnostics.get("misplaced_mass", 0) > _FAR:
+    has_passed = diagnostics.get("check_passed")  # the check of the means and sds, if it was made
+    if k <= UNRELIABLE and has_passed is False:
+        meaning = "it sees only where the approximation draws, and misses that this is far off"
+    elif k <= UNRELIABLE and diagnostics.get("misplaced_mass", 0) > _FAR:
         # A q that is far too wide has bounded weights, and so a low k.
         meaning = (
             f"the tails are covered, but {diagnostics['misplaced_mass']:.0%} of the mass is "
@@ -100,6 +103,8 @@ def verdict(diagnostics: Mapping[str, Any]) -> str:
     elif diagnostics.get("misplaced_mass", 1) < _NEAR:
         share = diagnostics["misplaced_mass"]
         meaning = f"the far tails are too thin, but only {share:.1%} of the mass is misplaced"
+    elif has_passed:
+        meaning = "each mean and sd has passed its check, but joint tails are unreliable"
     else:
         meaning = (
             "unreliable. Do not trust this approximation's sds and tails: use mcmc.fit, or "

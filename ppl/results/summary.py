@@ -110,6 +110,8 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield "The components were relabelled, so that all chains show them in one order."
     if divergences := int(np.sum(fit.diagnostics.get("divergences", 0))):
         yield f"Divergent transitions: {divergences:,}."
+    if fit.diagnostics.get("optimizer_replaced"):
+        yield "The optimiser stopped short of the optimum, so the default steps were used instead."
     if "pareto_k" in fit.diagnostics:
         yield pareto.verdict(fit.diagnostics)
     if failed := fit.diagnostics.get("failed_simulations"):

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from ppl.runtime import hosts
@@ -15,6 +16,7 @@ _FIRST_CHUNK = 50
 _CHECKPOINT_SECONDS = 1.0
 _CHECKPOINT_SHARE = 0.1  # of the run's time, at most
 _PROGRESS_DELAY_SECONDS = 1.0
+_WATCHER: ContextVar[threading.Event | None] = ContextVar("interrupt watcher", default=None)
 
 
 class Run(Protocol):
@@ -57,6 +59,19 @@ def drive(
                 next_save = ended + max(_CHECKPOINT_SECONDS, cost / _CHECKPOINT_SHARE)
         if save:
             save()
+    if not run.finished and (watcher := _WATCHER.get()):
+        watcher.set()
+
+
+@contextlib.contextmanager
+def watching_for_interrupts() -> Iterator[threading.Event]:
+    """Yield an event that is set if Ctrl-C cuts short a run inside the block."""
+    watcher = threading.Event()
+    token = _WATCHER.set(watcher)
+    try:
+        yield watcher
+    finally:
+        _WATCHER.reset(token)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,18 @@
 """Pointing at the user's code in messages."""
 
+import contextlib
 import linecache
 import os
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 from ppl.runtime.internals import calling_line
 
 Line = tuple[str, int] | None  # a file and a line number, where known
+Warned = tuple[str, type[Warning]]
 _MOST_LINES = 6
+_HELD: ContextVar[list[Warned] | None] = ContextVar("held warnings", default=None)
 
 
 def _text_of(line: tuple[str, int]) -> str:
@@ -30,4 +35,18 @@ def at(line: Line) -> str:
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the user's call. Every fit warns anew, even from the same line."""
-    warnings.warn_explicit(message, category, *(calling_line() or ("ppl", 0)))
+    if (held := _HELD.get()) is not None:
+        held.append((message, category))
+    else:
+        warnings.warn_explicit(message, category, *(calling_line() or ("ppl", 0)))
+
+
+@contextlib.contextmanager
+def held_warnings() -> Iterator[list[Warned]]:
+    """Collect what `warn` would say in this thread, for a caller that may discard the result."""
+    held: list[Warned] = []
+    token = _HELD.set(held)
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)

@@ -61,6 +61,7 @@ class SiteInfo:
     is_point_mass: bool = False  # a `Delta`, under any wrappers
     is_real: bool = False  # its unconstrained form is the value itself
     has_fixed_total: bool = False  # its entries are counts with a given sum
+    is_weight: bool = False  # one of a network's arrays, from `sample_weights`
 
     @property
     def size(self) -> int:
@@ -263,6 +264,7 @@ def _site_info(found: Survey, site: Site) -> SiteInfo:
     return SiteInfo(
         *common,
         **{key: facts[key] for key in described} | facts["traits"],
+        is_weight=site.is_weight,
         bounds=(low, high),
         support_moves=not notes or any(moves["support"]) or moves.get("value", False),
         unconstrained_shape=None if free_shape is None else steps + free_shape,

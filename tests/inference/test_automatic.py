@@ -49,7 +49,7 @@ def grid():
 
 
 def choice(model, data=None):
-    return str(automatic._choose(model, data, None))
+    return str(next(automatic._choices(model, data, None)))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference.density import Density
-from ppl.inference.mode_search import density_modes, find_modes, other_modes
+from ppl.inference.mode_search import density_modes, find_modes, missed_modes
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
 from ppl.tracing.problem import prepare
@@ -137,9 +137,13 @@ def test_a_missed_mode_is_named(prior_mean, center, words):
         ppl.factor("tilt", prior_mean * root)
 
     density = density_of(model)
-    assert re.search(words, other_modes(density, np.array([center, 0.0]), 0))
+
+    def missed(center):
+        return missed_modes(density.target, density_modes(density, 0, np.array([center, 0.0])))
+
+    assert re.search(words, missed(center))
     if prior_mean:
-        assert other_modes(density, np.array([-center, 0.0]), 0) is None
+        assert missed(-center) is None
 
 
 @pytest.mark.parametrize(("prior_means", "count"), [([0.0, 0.0, 0.0], 1), ([0.0, 0.0, 1.0], 3)])

@@ -7,6 +7,7 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import laplace, optimize
+from tests.inference.accuracy.marks import may_be_far_off
 from tests.inference.svi import models
 
 DATA = models.regression_data()
@@ -135,6 +136,7 @@ def test_mistakes_in_the_call(options, message):
 @pytest.mark.parametrize(
     "name, accuracy, log_likelihood", [("yeast", 0.801, -0.449), ("scene", 0.894, -0.259)]
 )
+@may_be_far_off  # the rarer labels give skewed posteriors
 def test_the_table_of_wang_and_blei(name, accuracy, log_likelihood, reference_data):
     data = np.load(reference_data / "multilabel" / f"{name}.npz")
     train, test = (np.insert(data[f"X_{part}"], 0, 1, axis=1) for part in ("train", "test"))

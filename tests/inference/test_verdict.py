@@ -11,6 +11,7 @@ from ppl import distributions as dist
 from ppl.inference import guides, laplace, svi, vbem, verdict, vmp
 from ppl.inference.coordinate import weights
 from ppl.results import pareto
+from tests.inference.accuracy.marks import far_off
 from tests.structure.conjugacy import models
 
 
@@ -48,9 +49,9 @@ def test_degenerate_weights():
 
 def test_a_mean_field_is_flagged_just_where_the_correlation_is_strong():
     """Its weights have the tail shape ρ, which finite draws understate a little."""
-    weak, strong = (
-        svi.fit(correlated, guides.MeanField(), {"rho": rho}, seed=0) for rho in (0.2, 0.95)
-    )
+    weak = svi.fit(correlated, guides.MeanField(), {"rho": 0.2}, seed=0)
+    with far_off():
+        strong = svi.fit(correlated, guides.MeanField(), {"rho": 0.95}, seed=0)
     assert weak.diagnostics["pareto_k"] < 0.5 and "good" in str(weak)
     assert strong.diagnostics["pareto_k"] > 0.7 and "Do not trust" in str(strong)
 
@@ -69,8 +70,10 @@ def test_an_approximation_that_is_far_too_wide_is_not_called_good():
     def cubed():  # flat at the mode, where Laplace finds an sd of 1 in place of 0.29
         ppl.observe("y", dist.Normal(ppl.sample("x", dist.Normal(0, 1)) ** 3, 0.1), 0.0)
 
-    fit = laplace.fit(cubed, seed=0)
-    assert fit.diagnostics["pareto_k"] < 0.5 and "sds may be off" in str(fit)
+    with far_off():
+        fit = laplace.fit(cubed, seed=0)
+    assert fit.diagnostics["pareto_k"] < 0.5 and "misses that this is far off" in str(fit)
+    assert "sds may be off" in pareto.verdict({**fit.diagnostics, "check_passed": None})
 
 
 @pytest.mark.slow
@@ -84,7 +87,8 @@ def test_a_family_that_holds_the_posterior_passes():
 
 
 def test_laplace_is_flagged_on_a_banana_though_its_evidence_is_exact():
-    fit = laplace.fit(banana, seed=0)
+    with far_off():
+        fit = laplace.fit(banana, seed=0)
     assert fit.log_evidence == pytest.approx(0, abs=1e-3) and fit.diagnostics["pareto_k"] > 0.7
 
 
@@ -94,14 +98,17 @@ def test_a_written_guide_is_judged():
         scale = ppl.param("scale", np.ones(2), dist.constraints.positive)
         ppl.sample("x", dist.Normal(0, scale).independent(1))
 
-    weak, strong = (svi.fit(correlated, guide, {"rho": rho}, seed=0) for rho in (0.2, 0.95))
+    weak = svi.fit(correlated, guide, {"rho": 0.2}, seed=0)
+    with far_off():
+        strong = svi.fit(correlated, guide, {"rho": 0.95}, seed=0)
     assert weak.diagnostics["pareto_k"] < 0.5 < 0.7 < strong.diagnostics["pareto_k"]
 
 
 def test_it_costs_nothing_until_it_is_read_and_is_saved(monkeypatch, tmp_path):
     calls, estimate = [], pareto.enough_weights
     monkeypatch.setattr(pareto, "enough_weights", lambda *x: calls.append(1) or estimate(*x))
-    fit = laplace.fit(banana, seed=0)
+    with far_off():
+        fit = laplace.fit(banana, seed=0)
     assert "pareto_k" in fit.diagnostics and fit.diagnostics["starts"] and not calls
     fit.save(tmp_path / "fit.npz")
     assert ppl.load(tmp_path / "fit.npz").diagnostics["pareto_k"] == fit.diagnostics["pareto_k"]
@@ -111,7 +118,8 @@ def test_it_costs_nothing_until_it_is_read_and_is_saved(monkeypatch, tmp_path):
 def test_a_point_has_no_verdict_and_a_huge_model_says_that_it_has_none(monkeypatch):
     assert "pareto_k" not in svi.fit(banana, guides.Point(), seed=0).diagnostics
     monkeypatch.setattr(verdict, "_MOST_TERMS", 1)
-    assert "k-hat is not known" in str(laplace.fit(banana, seed=0))
+    with far_off():
+        assert "k-hat is not known" in str(laplace.fit(banana, seed=0))
 
 
 def logistic():

@@ -13,6 +13,7 @@ from ppl.inference.density import Density, Evaluator, with_gradient
 from ppl.inference.gaussians import paired_normals
 from ppl.inference.target import Target
 from ppl.results.posteriors import Approximation
+from ppl.runtime import hosts
 from ppl.runtime.batching import map_rows_on_host
 from ppl.tracing.problem import Values
 
@@ -32,7 +33,7 @@ class Gradients:
             return with_gradient(lambda x: target.log_density(x, params), point)
 
         evaluator = Evaluator(at_point, (), np.zeros(target.dimension), _CAPACITY)
-        return cls(lambda points: evaluator((), points), evaluator.work)
+        return cls(lambda points: evaluator((), points), hosts.agreed(int(evaluator.work)))
 
     @classmethod
     def of_density(cls, density: Density, point: np.ndarray) -> "Gradients":
@@ -62,6 +63,7 @@ class Candidate:
     sds: Mapping[str, np.ndarray] = field(default_factory=dict)
     whitening: Whitening | None = None
     gradients: Gradients | None = None
+    seeks_modes: bool = True  # false if the engine's own search has found just one
 
     @classmethod
     def of_normal(

@@ -22,6 +22,7 @@ from ppl.inference.accuracy.whitening import Whitening
 from ppl.inference.gaussians import paired_normals
 
 _STREAM = 98  # of the seed; no run draws from it
+_LARGEST_DIMENSION = 250_000  # the check holds about a thousand vectors at a time
 _FEWEST_CHAINS, _MOST_CHAINS = 32, 256
 _FEWEST_DRAWS, _MOST_DRAWS, _DRAWN_ENTRIES = 256, 4096, 2**21  # of the approximation itself
 _PROBES = 32  # points at which a normal must reproduce the gradient
@@ -37,6 +38,11 @@ def check(candidate: Candidate, seed: int) -> Accuracy:
     """Check an approximation. Call it in the precision of the fit."""
     if not candidate.target.dimension:
         return Accuracy(None)
+    if candidate.target.dimension > _LARGEST_DIMENSION:
+        return Accuracy(
+            f"the approximation has {candidate.target.dimension:,} coordinates, and only "
+            f"{_LARGEST_DIMENSION:,} can be checked against the density."
+        )
     with np.errstate(all="ignore"):
         return _Check(candidate, np.random.default_rng([_STREAM, seed])).run()
 

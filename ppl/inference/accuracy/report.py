@@ -19,6 +19,7 @@ class Accuracy:
     mean_error: float = np.nan  # the largest, in posterior sds
     sd_ratio: float = np.nan  # of the approximation to the posterior, the furthest from 1
     evaluations: int = 0
+    modes: int = 1  # how many were found whose mass is not negligible
 
     @classmethod
     def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
@@ -32,6 +33,8 @@ class Accuracy:
     @property
     def diagnostics(self) -> dict[str, Any]:
         return {
+            "check_passed": self.problem is None,
+            "modes": self.modes,
             "mean_error": self.mean_error,
             "sd_ratio": self.sd_ratio,
             "check_evaluations": self.evaluations,

@@ -6,6 +6,15 @@ from ppl.inference.density import Density
 from ppl.inference.mode_search.comparing import differing_sites, is_distorted, percent
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.search import Modes, find_modes
+from ppl.inference.target import Target
+
+_SEARCH_GRADIENTS = 3000  # in a typical search
+_SMALL_WORK = 4e9  # as `work_of` counts it; a second or two
+
+
+def is_affordable(work: float, spent: int = 0) -> bool:
+    """Whether a search is quick, or cheap beside a fit that `spent` gradients of this `work`."""
+    return work * _SEARCH_GRADIENTS < _SMALL_WORK or spent > 3 * _SEARCH_GRADIENTS
 
 _NEAR_STARTS = 3  # in the small box, where fewer models overflow than over the prior's range
 
@@ -33,24 +42,15 @@ def density_modes(density: Density, seed: int, center: np.ndarray | None = None)
     return find_modes(evaluate, density.starts.disperse, rng, np.vstack([start, *near]), is_copy)
 
 
-def other_modes(
-    density: Density, center: np.ndarray, seed: int, draws: np.ndarray | None = None
+def missed_modes(
+    target: Target, modes: Modes, *, is_at_best: bool = False, draws: np.ndarray | None = None
 ) -> str | None:
-    """A sentence on the modes that an approximation around `center` misses, or None if none matter.
+    """A sentence on the modes that an approximation misses, or None if none of them matter.
 
+    The approximation lies in the mode of the search's first start, or in the best if `is_at_best`.
     One that may cover several modes gives its `draws` of the latents' coordinates too.
     """
-    return missed_modes(density, density_modes(density, seed, center), draws=draws)
-
-
-def missed_modes(
-    density: Density, modes: Modes, *, is_at_best: bool = False, draws: np.ndarray | None = None
-) -> str | None:
-    """As `other_modes`, from the result of `density_modes`.
-
-    The approximation lies in the mode of that search's `center`, or in the best if `is_at_best`.
-    """
-    home, slices = modes.best if is_at_best else modes.reached[0], density.target.space.slices
+    home, slices = modes.best if is_at_best else modes.reached[0], target.space.slices
     if modes.best is None or home is None:
         return None
     if home not in modes.peaks:

@@ -1,7 +1,7 @@
 """Climbing from many dispersed starts, until the modes that matter have been found repeatedly."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class Modes:
     has_copies: bool = False  # some climbs ended on relabelled copies of a peak
     is_complete: bool = True  # false if new modes that matter were still turning up at the end
     regions: Regions | None = None  # of the rivals
+    highest: Peak | None = None  # of all the peaks, whatever their mass
 
     @classmethod
     def unknown(cls, starts: int) -> "Modes":
@@ -98,7 +99,16 @@ def find_modes(
             if not search.needs_more_starts():
                 break
             search.climb(_choose_starts(evaluate, disperse, rng, count)[0])
-        return search.conclude(reached[: len(starts)], heights[: len(starts)])
+        modes = search.conclude(reached[: len(starts)], heights[: len(starts)])
+    return replace(modes, highest=max(search.hits, key=lambda peak: peak.value, default=None))
+
+
+class _Pool(NamedTuple):
+    """Points from which no climb has begun, highest first."""
+
+    x: np.ndarray
+    values: np.ndarray
+    gradients: np.ndarray
 
 
 class _Pool(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from ppl.effects import Handler, Site, Trace
 from ppl.effects.recording import total
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError
+from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.covariances import Covariance, frozen
 from ppl.inference.curvature import Metric
 from ppl.inference.density import Density, checked_init
@@ -34,7 +35,31 @@ from ppl.structure.models import placeholders
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.unconstrained import Space
 
-Result = tuple[Posterior, dict[str, Any]]  # with the values of the params
+
+class Result(NamedTuple):
+    """What a guide stands for. `candidate` prepares it for the check, unless it is a point."""
+
+    posterior: Posterior
+    params: dict[str, Any]
+    candidate: Callable[[], Candidate | None] = lambda: None
+
+
+def normal_result(
+    density: Density,
+    point: np.ndarray,
+    covariance: Covariance,
+    seed: int,
+    has_one_mode: bool = False,
+) -> Result:
+    """A normal guide. `point` holds its mean, and then the model's free params."""
+    params, loc = density.params_at(point), point[: density.latent_size]
+    posterior = normal_posterior(density.target, loc, covariance, params, seed)
+
+    def candidate() -> Candidate:
+        normal = Candidate.of_normal(density, point, covariance, posterior)
+        return replace(normal, seeks_modes=not has_one_mode)
+
+    return Result(posterior, params, candidate)
 
 
 class Bound(Protocol):
@@ -92,11 +117,15 @@ class NormalBound:
         return self.density.target.fault_at(x, self.density.parameters.values(free["params"]))
 
     def result(self, free: Any, seed: int) -> Result:
-        target, params = self.density.target, self.density.parameters.values(free["params"])
-        if self.covariance is None:
-            return point_posterior(target, self._loc(free), params, seed), params
-        covariance = self.covariance.moved(free["scale"])
-        return normal_posterior(target, self._loc(free), covariance, params, seed), params
+        if self.covariance is not None:
+            point = self._point(free, free["params"])
+            return normal_result(self.density, point, self.covariance.moved(free["scale"]), seed)
+        params = self.density.parameters.values(free["params"])
+        return Result(point_posterior(self.density.target, self._loc(free), params, seed), params)
+
+    def _point(self, free: Any, params: Any) -> np.ndarray:
+        """The guide's centre and the model's free `params`, as a point of the density."""
+        return np.concatenate([self._loc(free), self.parameters.layout.flatten(params)])
 
     def _loc(self, free: Any) -> Any:
         size, metric = len(self.loc), self.metric
@@ -265,7 +294,7 @@ class WrittenBound:
         posterior = Guided(self.problem, self.samplers[False], params, seed)
         if self.bounds_evidence:
             posterior.verdict = self._verdict(params, seed, posterior.amortised)
-        return posterior, params
+        return Result(posterior, params, posterior.candidate)
 
     def _verdict(self, params: Values, seed: int, amortised: bool) -> Verdict:
         def terms(rows: Rows) -> Callable[[Noise], Terms]:

@@ -30,7 +30,7 @@ def check_roles(model: Any, guide: Any) -> None:
     if isinstance(guide, type) and issubclass(guide, guides.Guide):
         call = f"guides.{guide.__name__}({'rank' if guide is guides.LowRank else ''})"
         raise ModelError(f"The guide is the class {guide.__name__} itself. Call it: {call}.")
-    if type(guide) is guides.Guide or not (isinstance(guide, guides.Guide) or callable(guide)):
+    if not (guides.is_automatic(guide) or callable(guide)):
         raise ModelError(
             "The guide must be a function, or one of `guides` such as guides.FullRank(), but is a "
             f"{type(guide).__name__}. {_ORDER}"

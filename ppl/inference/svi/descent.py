@@ -1,5 +1,6 @@
 """The stepper for an optax optimiser: a compiled loop of first-order steps."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.noise import Minibatches, Purpose, generator
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule
+from ppl.inference.svi.stationarity import gain_left, negligible_gain
 from ppl.inference.svi.weighted import WeightedAutomatic, require_all_rows
 from ppl.runtime.compilation import jit
 from ppl.runtime.placing import place
@@ -28,7 +30,7 @@ _FIXED_WINDOWS, _SHORTEST_WINDOW = 16, 10  # for a run of a given length
 _BLOCK_ENTRIES, _BLOCK_STEPS = 2**19, 512  # noise and rows are drawn for many steps at once
 _MOST_BLOCK_ENTRIES = 2**23
 _STRIDE = 8  # between the iterates of a deep network that are averaged
-_JUDGING_DRAWS = 32
+_JUDGING_DRAWS, _STALL_DRAWS = 32, 256
 _NETWORK_COST = 64  # of a term that comes from a network, counted in plain terms
 _REACHES = (4, 32, 256, 4096, 65536)  # how many times a drift is extended, to see where it leads
 
@@ -107,7 +109,7 @@ class Descent:
     def _begin(self, bound: Bound) -> None:
         bound = WeightedAutomatic(bound, self._weighted) if self._weighted else bound
         self.bound, self.bounds_evidence = bound, bound.bounds_evidence
-        self.is_deep = bound.parameters.is_deep
+        self.has_network, self.is_deep = bound.is_network, bound.parameters.is_deep
         self.cost = getattr(bound, "particles", 1) * (_NETWORK_COST if bound.is_network else 1)
         self.point = bound.layout.flatten(self._free(bound.layout.flatten(bound.start)))
         free = self._free(self.point)
@@ -232,10 +234,10 @@ class Descent:
             )
         return self._evaluators[bool(rows)](free, (noise, rows)).astype(float)
 
-    def _on_common_draws(self, points: list[np.ndarray]) -> np.ndarray:
+    def _on_common_draws(self, points: list[np.ndarray], count: int = _JUDGING_DRAWS) -> np.ndarray:
         """The ELBO at each point, on each of the same pairs of draws."""
-        noise = self._shape.draw(generator(self.seed, Purpose.JUDGING), _JUDGING_DRAWS)
-        rows = self.minibatches.stacked(np.arange(_JUDGING_DRAWS) // 2)
+        noise = self._shape.draw(generator(self.seed, Purpose.JUDGING), count)
+        rows = self.minibatches.stacked(np.arange(count) // 2)
         elbos = np.array([self._elbos(point, noise, rows) for point in points])
         return elbos.reshape(len(points), -1, 2).mean(axis=2)
 
@@ -253,6 +255,30 @@ class Descent:
         left = np.sqrt(2 * gain / (size if self.bound.is_network else 1))
         # What is left to travel is an error of the average that more windows do not lessen.
         return Scatter(max(spread, left * np.sqrt(len(points) - 1)), left > spread)
+
+    def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
+        """Whether the ELBO still rises from the point at which a user's optimiser came to rest."""
+        if self._is_default or self.minibatches.are_of_a_window:
+            return False
+        noise = self._shape.draw(generator(self.seed, Purpose.JUDGING, 1), _JUDGING_DRAWS)
+        draws = noise, self.minibatches.stacked(_STALL_DRAWS + np.arange(_JUDGING_DRAWS) // 2)
+        layout, free = self.bound.layout, self._free(point)
+
+        def slope(free: Any, draw: Any) -> jax.Array:
+            slopes = jax.tree.leaves(jax.grad(self.bound.elbo)(free, *draw))
+            return jnp.concatenate([leaf.ravel() for leaf in slopes])
+
+        example = jax.tree.map(lambda array: array[0], draws)
+        evaluate = Evaluator(slope, free, example, _JUDGING_DRAWS if layout.size < 2**16 else 2)
+
+        def gradients(x: np.ndarray, count: int) -> np.ndarray:
+            return evaluate(self._free(x), jax.tree.map(lambda array: array[:count], draws))
+
+        count = _JUDGING_DRAWS if self.has_network else _STALL_DRAWS
+        elbos = functools.partial(self._on_common_draws, count=count)
+        gain = gain_left(point, gradients, elbos, self.has_network)
+        self.evaluations += evaluate.evaluations
+        return gain > negligible_gain(layout.size, history if self.bound.is_network else None)
 
     def refresh(self, centre: np.ndarray) -> None:
         """An optimiser measures nothing."""

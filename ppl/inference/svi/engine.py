@@ -8,29 +8,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.errors import ConvergenceWarning, InferenceError, ModelError, StructureError
+from ppl.errors import ModelError, StructureError
 from ppl.inference import covariances, guides, optimize
 from ppl.inference.density import Density, checked_init
 from ppl.inference.spreading import prepared, require_one_process
 from ppl.inference.svi import checks
 from ppl.inference.svi.bounds import WrittenBound
+from ppl.inference.svi.conclusion import REPLACED, Conclusion, total_size
 from ppl.inference.svi.descent import Descent, NormalDescent, check_optimizer, point_descent
 from ppl.inference.svi.discrete import DiscreteBound
 from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.newton import FIXED_DRAWS, PARTICLES, WrittenStepper
 from ppl.inference.svi.noise import Minibatches
 from ppl.inference.svi.objectives import ELBO, IWAE
-from ppl.inference.svi.run import Breakdown, Run, Stepper
+from ppl.inference.svi.run import Run, Stepper
 from ppl.inference.svi.streamed import Streamed
 from ppl.inference.svi.weighted import WeightedBound
 from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
-from ppl.results.fit import Fit, make_fit
-from ppl.runtime import hosts
-from ppl.runtime.driver import drive
+from ppl.results.fit import Fit
 from ppl.runtime.limits import require_count
 from ppl.runtime.program import stage
-from ppl.runtime.source import warn
 from ppl.tracing.limits import for_point_estimates
 from ppl.tracing.problem import Problem
 from ppl.tracing.windows import Windows
@@ -77,11 +75,12 @@ def fit(
         raise ModelError(
             f"objective must be svi.ELBO(particles) or svi.IWAE(particles), not {objective!r:.60}."
         )
-    if isinstance(objective, IWAE) and isinstance(guide, guides.Point):
+    is_point = guides.is_automatic(guide) and isinstance(guide, guides.Point)
+    if isinstance(objective, IWAE) and is_point:
         raise ModelError("svi.IWAE weighs a guide's draws, but guides.Point() has only one.")
     particles = objective and objective.particles
     with prepared(model, data, dtype, devices, in_windows=True) as problem:
-        if not isinstance(guide, guides.Guide):
+        if not guides.is_automatic(guide):
             require_one_process("A guide of your own", "Use one of `guides`, or one process.")
         written = _written(guide, problem)
         settings: dict[str, Any] = {"steps": steps, "particles": particles, "init": _plain(init)}
@@ -90,34 +89,41 @@ def fit(
         if checkpoint is not None:
             settings |= {"guide": written or repr(guide), "optimizer": _update_rule(optimizer)}
         store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
-        if isinstance(guide, guides.Point) and optimizer is None and not problem.windows:
+        if is_point and optimizer is None and not problem.windows:
             density = Density(Target(for_point_estimates(problem)), init, jacobian=False)
             if not density.parameters.is_network(()):
                 options = {"progress": progress, "dtype": dtype, "most_steps": steps}
                 return optimize.fit_point(density, store, method="svi", **options)
-        choices = optimizer, objective, init, store.seed
-        if problem.windows:
-            stepper = _for_windows(problem.windows, guide, *choices)
-        else:
-            stepper = _stepper(problem, written or guide, *choices)
-        observed = max(_total_size(problem, "observe"), 1)
-        run = Run(stepper, steps, store.seed, store.state, observed)
-        return _run(problem, run, store, progress, dtype)
+
+        def conclusion(optimizer: Any, state: Any, **marks: bool) -> Conclusion:
+            choices = optimizer, objective, init, store.seed
+            if problem.windows:
+                stepper = _for_windows(problem.windows, guide, *choices)
+            else:
+                stepper = _stepper(problem, written or guide, *choices)
+            run = Run(stepper, steps, store.seed, state, max(total_size(problem, "observe"), 1))
+            return Conclusion(problem, run, store, marks)
+
+        state = dict(store.state or {})
+        if not state.pop(REPLACED, False):
+            first = conclusion(optimizer, state)
+            is_replaceable = optimizer is not None and steps is None
+            if first.optimize(progress) or not is_replaceable or first.run.stepper.has_network:
+                return first.fit()
+            state = {}
+        # The call asks for the optimum, and the optimiser has stopped short of it.
+        second = conclusion(None, state, **{REPLACED: True})
+        second.optimize(progress)
+        return second.fit()
 
 
 def _written(guide: Any, problem: Problem, windows: Windows | None = None) -> Problem | None:
     """A guide of the user's own, bound to the problem's data."""
-    if isinstance(guide, guides.Guide):
+    if guides.is_automatic(guide):
         return None
     if windows := windows or problem.windows:
         guide = windows.resized(guide, problem.plates[windows.plate].size)
     return checks.prepare_guide(guide, problem)
-
-
-def _total_size(problem: Problem, *kinds: str) -> int:
-    """The entries of such sites, about, over all processes and windows."""
-    size = sum(site.size for site in problem.of_kind(*kinds).values())
-    return int(hosts.gathered(size).sum()) * (problem.windows.count if problem.windows else 1)
 
 
 def _stepper(
@@ -226,68 +232,3 @@ def _update_rule(optimizer: Any) -> Any:
         return [stage(update, x, x, jax.eval_shape(optimizer.init, x)), *functions]
     except (TypeError, ValueError, KeyError, AttributeError):  # it wants the params by name
         return functions
-
-
-def _run(problem: Problem, run: Run, store: Checkpoint, progress: bool | None, dtype: Any) -> Fit:
-    def report(point: np.ndarray, converged: bool = False, **diagnostics: Any) -> Fit:
-        posterior, params = run.stepper.result(point)
-        elbo = diagnostics.get("elbo") if run.stepper.bounds_evidence else None
-        diagnostics |= {} if elbo is None else posterior.verdict
-        return make_fit(
-            problem,
-            posterior,
-            method="svi",
-            seed=store.seed,
-            dtype=dtype,
-            converged=converged,
-            diagnostics={"gradient_evaluations": run.evaluations, "steps": run.step, **diagnostics},
-            history=run.history,
-            params=params,
-            log_evidence=elbo,
-            evidence_kind=None if elbo is None else "bound",
-        )
-
-    def save() -> None:
-        store.save(report(run.latest()), run.state())
-
-    try:
-        drive(run, label="svi", progress=progress, save=save if store.path else None)
-    except Breakdown as breakdown:
-        raise InferenceError(str(breakdown), report(run.stepper.point)) from None
-    if not run.finished or run.schedule is None:
-        message = f"svi.fit was interrupted at step {run.step}, before the guide had settled."
-        warn(message, ConvergenceWarning)
-        return report(run.latest())
-    state, point = run.state() if store.path else None, run.conclude()
-    elbo, error = run.elbo(point, _total_size(problem, "sample", "observe", "factor"))
-    flaw = _flaw(run, elbo)
-    fit = report(point, not flaw, elbo=elbo, elbo_error=error, guide_error=run.schedule.error)
-    store.save(fit, state)
-    if flaw:
-        warn(flaw, ConvergenceWarning)
-    return fit
-
-
-def _flaw(run: Run, elbo: float) -> str | None:
-    """Why a run that has ended should not be trusted, if there is a reason."""
-    schedule: Any = run.schedule
-    if not np.isfinite(elbo):
-        return (
-            f"The final ELBO is {elbo}: the guide now and then draws values at which the model is "
-            "not defined. Give the latents supports within which it is."
-        )
-    if schedule.settled or (run.total is not None and (schedule.roughly_settled or run.is_level)):
-        return None
-    if not np.isfinite(schedule.error):
-        cause = "that is too few to tell"
-    elif schedule.drifting:
-        cause = "the guide is still moving"
-    else:
-        cause = f"its error is still about {schedule.error:.2g} posterior sd"
-    mend = "Take more steps, or leave out `steps` so that it stops by itself."
-    if run.total is None:
-        mend = (
-            "The posterior may be improper, or the gradients too noisy: try more particles, "
-            "larger minibatches, another optimiser, or ppl.effects.noncentre."
-        )
-    return f"svi.fit has not settled after {run.step} steps: {cause}. {mend}"

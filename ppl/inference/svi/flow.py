@@ -15,10 +15,11 @@ import numpy as np
 import optax
 from jax.lax import stop_gradient
 
+from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.covariances import Dense, Diagonal, frozen
 from ppl.inference.curvature import Metric
 from ppl.inference.density import Density
-from ppl.inference.gaussians import image_posterior
+from ppl.inference.gaussians import image_posterior, paired_normals
 from ppl.inference.parameters import Layout
 from ppl.inference.svi.bounds import NormalBound, Result
 from ppl.inference.svi.couplings import Layers, Weights, layers_of
@@ -102,7 +103,15 @@ class FlowBound(NormalBound):
         posterior.verdict = judge(
             target.problem, log_weight, normals(target.dimension), seed, cost=self.layout.size // 16
         )
-        return posterior, params
+
+        def draw(rng: np.random.Generator, count: int) -> np.ndarray:
+            return points(paired_normals(rng, count, target.dimension))
+
+        def candidate() -> Candidate:
+            gradients = Gradients.of_density(self.density, self._point(free, self._params(free)))
+            return Candidate(target, params, draw, gradients=gradients)
+
+        return Result(posterior, params, candidate)
 
 
 @dataclass

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.accuracy.surrogates import with_surrogate
 from ppl.inference.covariances import Covariance, Dense, Diagonal, Known
 from ppl.inference.curvature import Metric, measure
 from ppl.inference.density import Density, value_and_gradient
-from ppl.inference.gaussians import balanced_normals, normal_posterior, paired_normals
+from ppl.inference.gaussians import balanced_normals, paired_normals
 from ppl.inference.modes import Climb
 from ppl.inference.parameters import Layout
 from ppl.inference.quasi_newton import Ascent
-from ppl.inference.svi.bounds import Result
+from ppl.inference.svi.bounds import Result, normal_result
 from ppl.inference.svi.newton import (
     FIXED_DRAWS,
     OVERFLOW,
@@ -60,6 +62,7 @@ class NormalStepper(Newton):
             self.rate = min(self.rate, 0.75 * particles / max(self.size, 1))
         self._sample = subsample_of(density, minibatches)
         self._rough = self._sample or density  # for the start and the curvature
+        self._has_one_mode = False  # until the start has searched for others
         self._at_draws = self._sample.at_draws if self._sample else density.at
         self.cost = self._sample.cost if self._sample else 1
         # A kernel's params creep along a ridge with the latents, as a network's weights do.
@@ -92,6 +95,7 @@ class NormalStepper(Newton):
         while not climb.finished:
             climb.advance(10)
             yield None
+        self._has_one_mode = climb.has_one_mode
         if climb.best.converged:  # a centred hierarchy has no mode, and the climb ends nowhere
             centre = climb.best.x
             self.metric = measure(lambda x: density.objective(x)[1], centre, _scale_of(climb.best))
@@ -223,8 +227,18 @@ class NormalStepper(Newton):
 
     def result(self, point: np.ndarray) -> Result:
         centre, covariance = self.unpacked(point)
-        params, target = self.density.params_at(centre), self.density.target
-        return normal_posterior(target, centre[: self.size], covariance, params, self.seed), params
+        result = normal_result(self.density, centre, covariance, self.seed, self._has_one_mode)
+        if (sample := self._sample) is None:
+            return result
+
+        def on_the_sample() -> Candidate | None:
+            exact = result.candidate()
+            cheap = Gradients.of_density(sample, centre)
+            return exact and with_surrogate(
+                exact, cheap, Gradients.of_density(self.density, centre)
+            )
+
+        return result._replace(candidate=on_the_sample)
 
 
 def _scale_of(ascent: Ascent) -> np.ndarray | None:

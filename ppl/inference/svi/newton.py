@@ -36,7 +36,7 @@ class Newton(ABC):
 
     most_steps = 50_000
     bounds_evidence = True
-    is_deep = False
+    has_network = is_deep = False
     cost = 1
     point: np.ndarray
     metric: Metric
@@ -78,6 +78,10 @@ class Newton(ABC):
 
     def choose(self, average: np.ndarray) -> np.ndarray:
         return average
+
+    def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
+        """A Newton step is the gradient scaled by the curvature, so it rests only at an optimum."""
+        return False
 
     def _widened(self, sds: np.ndarray) -> np.ndarray:
         """Nearer to the posterior's sds, which a guide understates if it ignores correlations."""

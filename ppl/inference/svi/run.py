@@ -29,6 +29,7 @@ class Stepper(Protocol):
     point: np.ndarray
     most_steps: int  # before it gives up, if the user has not said
     bounds_evidence: bool
+    has_network: bool  # among the params of the guide or the model
     is_deep: bool  # whether the params are those of a deep network
     cost: int  # of one of `estimates`, for each term of the model
 
@@ -50,6 +51,9 @@ class Stepper(Protocol):
 
     def choose(self, average: np.ndarray) -> np.ndarray:
         """The point to report: the average, or the latest."""
+
+    def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
+        """Whether the objective shows that the point where the iterates rest is no optimum."""
 
     def estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
         """Estimates of the ELBO at a point, in antithetic pairs."""

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import StructureError
+from ppl.inference.accuracy.candidates import Candidate
+from ppl.inference.accuracy.surrogates import for_windows
 from ppl.inference.svi.bounds import Result
 from ppl.inference.svi.newton import Newton
 from ppl.inference.svi.schedule import Scatter, Schedule
@@ -34,6 +36,7 @@ class Streamed:
             )
         self.most_steps, self.bounds_evidence = self._inner.most_steps, self._inner.bounds_evidence
         self.is_deep, self.cost = self._inner.is_deep, self._inner.cost
+        self.has_network = self._inner.has_network
         self._is_newton = isinstance(self._inner, Newton)
         self._stay = _NEWTON_STEPS if self._is_newton else self._inner.minibatches.steps_per_pass
         self._anchored = 0, self.point  # the step of the last pass, and the point then
@@ -100,14 +103,22 @@ class Streamed:
     def choose(self, average: np.ndarray) -> np.ndarray:
         return self._inner.choose(average)
 
+    def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
+        return self._inner.is_stalled(point, history)
+
     def estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
         return self._mean_over_windows(lambda x: x.estimates(point, rng, _DRAWS)[:_DRAWS])
 
     def result(self, point: np.ndarray) -> Result:
         self._plain.restore(self._inner.state())
-        posterior, params = self._plain.result(point)
-        posterior.verdict = {"pareto_k": np.nan}  # each weight would take a pass
-        return posterior, params
+        result = self._plain.result(point)
+        result.posterior.verdict = {"pareto_k": np.nan}  # each weight would take a pass
+
+        def on_all_rows() -> Candidate | None:
+            candidate = result.candidate()
+            return candidate and for_windows(candidate, self._windows)
+
+        return result._replace(candidate=on_all_rows)
 
     def state(self) -> dict[str, Any]:
         return {"inner": self._inner.state(), "anchored": self._anchored}

@@ -26,6 +26,10 @@ class Subsample(Density):
     def at(self, points: np.ndarray, batches: None = None) -> np.ndarray:  # type: ignore[override]
         return np.mean([Density.at(self, points, rows) for rows in self.parts], axis=0)
 
+    @property
+    def work(self) -> float:
+        return len(self.parts) * self._evaluator(self.parts[0]).work
+
     def at_draws(self, points: np.ndarray) -> np.ndarray:
         """Each pair of draws reads one part, which serves as well if only their mean is wanted."""
         pairs = zip(np.split(points, _PARTS), self.parts, strict=True)

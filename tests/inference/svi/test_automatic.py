@@ -7,6 +7,7 @@ import ppl
 from benchmarks import posteriors, suite
 from ppl import distributions as dist
 from ppl.inference import guides, svi
+from tests.inference.accuracy.marks import far_off
 from tests.inference.svi import models
 
 DATA = models.regression_data()
@@ -124,7 +125,9 @@ def test_full_rank_refuses_an_absurd_size():
 
 @pytest.mark.slow
 def test_a_centred_hierarchy_has_no_mode_to_start_from():
-    fit = svi.fit(models.centred_schools, guides.MeanField(), seed=0)
+    with far_off():
+        fit = svi.fit(models.centred_schools, guides.MeanField(), seed=0)
+    assert fit.diagnostics["optimizer_converged"]
     assert 3 < fit.mean("mean") < 5.5 and 2 < fit.mean("spread") < 9
     assert -34.5 < fit.log_evidence < -31.31  # the log evidence, by quadrature
 
@@ -175,7 +178,8 @@ def test_real_posteriors_on_ten_seeds(name, reference_data):
     moments = posteriors.reference_moments(name, reference_data / "posteriordb")
     for seed in range(10):
         full = svi.fit(model, guides.FullRank(), data, seed=seed)
-        diagonal = svi.fit(model, guides.MeanField(), data, seed=seed)
+        with far_off():
+            diagonal = svi.fit(model, guides.MeanField(), data, seed=seed)
         for (site, index), (mean, sd) in moments.items():
             assert full.mean(site)[index] == pytest.approx(mean, abs=0.1 * sd)
             assert full.sd(site)[index] == pytest.approx(sd, rel=0.1)

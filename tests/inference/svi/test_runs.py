@@ -13,6 +13,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, laplace, optimize, svi
 from ppl.inference.svi import run
+from tests.inference.accuracy.marks import may_be_far_off
 from tests.inference.svi import models
 
 DATA = models.regression_data()
@@ -77,6 +78,7 @@ def interrupted_at(step, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
+@may_be_far_off
 def test_an_interrupted_run_resumes_to_the_same_bits(call, tmp_path, monkeypatch):
     guide, options = CALLS[call]
     whole = svi.fit(models.regression, guide, BATCHED, seed=3, **options)
@@ -107,6 +109,7 @@ ENGINES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
+@may_be_far_off
 def test_new_data_of_the_same_shapes_compile_nothing(engine, caplog):
     first = ENGINES[engine](DATA)
     with jax.log_compiles():

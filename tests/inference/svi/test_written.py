@@ -8,6 +8,7 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, svi
+from tests.inference.accuracy.marks import may_be_far_off
 from tests.inference.svi import models
 from tests.inference.svi.models import positive
 
@@ -40,6 +41,7 @@ def test_a_conjugate_guide_reaches_the_posterior_and_the_evidence():
     "options",
     [{}, {"optimizer": optax.adam(0.02)}, {"optimizer": optax.adam(0.02), "steps": 6000}],
 )
+@may_be_far_off
 def test_a_mean_field_of_ones_own(options):
     fit = svi.fit(models.regression, models.diagonal_guide, DATA, seed=0, **options)
     np.testing.assert_allclose(fit.mean("beta"), MEAN, atol=0.1 * SD.min())

@@ -1,0 +1,73 @@
+"""All that an engine asks before it calls an approximation converged, and what it then advises."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.accuracy.check import check
+from ppl.inference.accuracy.report import Accuracy
+from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
+from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.parameters import Parameters
+from ppl.inference.starts import Starts
+from ppl.tracing.problem import Problem
+
+_STREAM = 97  # of the seed; no run draws from it
+_DRAWS = 256  # that show which modes the approximation covers
+
+
+def has_network(problem: Problem) -> bool:
+    """Whether the model holds a network, whose weights are not meant to have right marginals."""
+    if any(site.is_weight for site in problem.latents.values()):
+        return True
+    return bool(problem.param_names) and Parameters(problem).is_network(())
+
+
+def assess(candidate: Candidate, seed: int, spent: int = 0) -> Accuracy:
+    """Check an approximation against the density, and look for modes that it misses.
+
+    `spent` is how many gradients the fit took. Call this in the precision of the fit.
+    """
+    if not candidate.target.dimension:
+        return Accuracy(None)
+    gradients = candidate.gradients or Gradients.compiled(candidate.target, candidate.params)
+    accuracy = check(replace(candidate, gradients=gradients), seed)
+    if accuracy.problem or not (candidate.seeks_modes and is_affordable(gradients.work, spent)):
+        return accuracy
+    return _with_modes(accuracy, candidate, gradients, np.random.default_rng([_STREAM, seed]))
+
+
+def _with_modes(
+    accuracy: Accuracy, candidate: Candidate, gradients: Gradients, rng: np.random.Generator
+) -> Accuracy:
+    target, params, evaluations = candidate.target, candidate.params, accuracy.evaluations
+
+    def evaluate(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        nonlocal evaluations
+        evaluations += len(points)
+        results = gradients.evaluate(points)
+        return np.where(np.isfinite(results).all(axis=1), results[:, 0], -np.inf), results[:, 1:]
+
+    draws = candidate.draw(rng, _DRAWS)
+    start = draws[np.argmax(evaluate(draws[:16])[0])][None]
+    disperse, is_copy = Starts(target, None, params).disperse, LabelCopies(target, params)
+    modes = find_modes(evaluate, disperse, rng, start, is_copy)
+    missed = missed_modes(target, modes, draws=draws)
+    problem = missed and missed[0].lower() + missed[1:]
+    return replace(
+        accuracy, problem=problem, modes=max(len(modes.peaks), 1), evaluations=evaluations
+    )
+
+
+def warning(engine: str, accuracy: Accuracy, problem: Problem) -> str:
+    """What to say of an approximation that has failed. The advice is what suits this model."""
+    if problem.param_names or problem.windows:
+        advice = "Use svi.fit with a richer guide: FullRank keeps correlations, and Flow skew too."
+        if problem.param_names:
+            advice += " With priors on the params, mcmc.fit applies."
+    elif accuracy.modes > 1 and not any(site.is_improper for site in problem.latents.values()):
+        advice = "Use smc.fit, which weighs the modes."
+    else:
+        advice = "Use mcmc.fit, or ppl.fit, which goes on to a more exact engine by itself."
+    return f"Do not trust this result of {engine}: {accuracy.problem} {advice}"

@@ -1,0 +1,63 @@
+"""Cheap stand-ins for a density whose every gradient would take a pass over very many rows.
+
+A sample of the rows, weighted to stand for all, has the right shape but the wrong centre. One exact
+pass measures the difference near the approximation, as a control variate (Bardenet, Doucet and
+Holmes, 2017).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.target import Target
+from ppl.tracing.problem import Problem
+from ppl.tracing.windows import Windows
+
+_MOST_FOR_CURVATURE = 64  # coordinates; each adds a point to the exact pass
+_DRAWS = 64  # that locate the approximation
+
+
+def with_surrogate(candidate: Candidate, cheap: Gradients, exact: Gradients) -> Candidate:
+    """The candidate under a `cheap` density, corrected to match the `exact` one at its centre.
+
+    The gradient is matched, and in few dimensions the curvature too.
+    """
+    draws = candidate.draw(np.random.default_rng(0), _DRAWS)
+    centre, scale, dimension = draws.mean(axis=0), draws.std(axis=0), draws.shape[1]
+    has_curvature = dimension <= _MOST_FOR_CURVATURE and bool(np.all(scale > 0))
+    points = np.vstack([centre, centre + np.diag(scale)]) if has_curvature else centre[None]
+    gaps = exact.evaluate(points)[:, 1:] - cheap.evaluate(points)[:, 1:].astype(float)
+    hessian = (gaps[1:] - gaps[0]) / scale[:, None] if has_curvature else None
+
+    def evaluate(points: np.ndarray) -> np.ndarray:
+        offsets = points - centre
+        bend = 0 * offsets if hessian is None else offsets @ (hessian + hessian.T) / 2
+        value = np.sum((gaps[0] + bend / 2) * offsets, axis=1)
+        return cheap.evaluate(points) + np.column_stack([value, gaps[0] + bend])
+
+    # The correction holds only near the centre, so other modes cannot be weighed by it.
+    return replace(candidate, gradients=Gradients(evaluate, cheap.work), seeks_modes=False)
+
+
+def for_windows(candidate: Candidate, windows: Windows) -> Candidate | None:
+    """The candidate, which describes the first part of the data, under the density of all of it.
+
+    Rows with continuous latents of their own can be checked only if they share no latent.
+    """
+    sites = [candidate.target.problem.sites[name] for name in candidate.target.space.shapes]
+    is_local = [windows.plate in site.axes for site in sites]
+    if any(is_local) or len(candidate.target.problem.latents) != len(windows.first.latents):
+        return candidate if all(is_local) else None
+
+    def on(window: Problem) -> Gradients:
+        return Gradients.compiled(Target(windows.weighted(window)), candidate.params)
+
+    def on_all_rows(points: np.ndarray) -> np.ndarray:
+        parts = (
+            windows.share(n) * on(x).evaluate(points).astype(float) for n, x in enumerate(windows)
+        )
+        return np.asarray(sum(parts))
+
+    first = on(windows.first)
+    return with_surrogate(candidate, first, Gradients(on_all_rows, first.work * windows.count))

@@ -1,0 +1,185 @@
+"""Telling whether the end of an ascent is a proper optimum, and if it is not, saying why."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppl.inference.accuracy.assessment import has_network
+from ppl.inference.curvature import measure
+from ppl.inference.density import Density
+from ppl.inference.flatness import flat_direction
+from ppl.inference.quasi_newton import Ascent
+from ppl.runtime.precision import float_type
+
+_MOST_ROUNDS = 5  # of whitening
+_REACH = 0.1  # in standard deviations: this near, a peak must look like a parabola
+_FAR_OUT = 8.0  # an unconstrained coordinate beyond this is at the edge of its support
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Where a climb ended. `flaw` says why that is not a true peak, if it is not."""
+
+    point: np.ndarray
+    value: float
+    axes: np.ndarray | None  # rows A with AᵀA the inverse of minus the Hessian
+    flaw: str | None = None
+    is_only_mode: bool = False  # as far as a search from dispersed starts shows
+
+
+def examine(density: Density, ascent: Ascent, *, dense: bool, edges_count: bool) -> Peak:
+    """Check the end of an ascent. If `edges_count`, the edge of a support can be the optimum.
+
+    Unless `dense`, the Hessian is left alone and the check is rougher.
+    """
+    x = ascent.x
+    with np.errstate(all="ignore"):
+        if not dense:
+            return Peak(x, ascent.value, None, _rough_flaw(density, ascent, edges_count))
+        axes = _whitening_axes(density, ascent)
+        ahead, behind = (density.at(x + sign * _REACH * axes)[:, 1:] for sign in (1, -1))
+        # Both are 1 at the top of a parabola.
+        bends = np.stack([np.sum(-ahead * axes, axis=1), np.sum(behind * axes, axis=1)]) / _REACH
+        odd = ~np.all((bends > 1 / 3) & (bends < 3), axis=0)
+        if not odd.any():
+            if (flat := _unresolved_axis(axes, (behind - ahead) / (2 * _REACH))) is not None:
+                return Peak(x, ascent.value, None, _singular(density, flat))
+            polished = x + (axes @ ascent.gradient) @ axes
+            value = density.objective(polished)[0]
+            gained = value >= ascent.value - 1e-6 * (1 + abs(value))
+            return Peak(polished, value, axes) if gained else Peak(x, ascent.value, axes)
+        flaw = _flaw(density, ascent, axes[odd], bends[:, odd], edges_count)
+        return Peak(x, ascent.value, axes, flaw)
+
+
+def _unresolved_axis(axes: np.ndarray, images: np.ndarray) -> np.ndarray | None:
+    """A direction in which the Hessian is singular, given its `images` of the whitening axes.
+
+    Whitening stretches a flat direction until some rounding error curves it like any other. Then
+    either the axes are not independent, or an sd is beyond what the precision can resolve.
+    """
+    conditional_sds = 1 / np.linalg.norm(images, axis=0)
+    scaled = axes / conditional_sds
+    longest = scaled[np.argmax(np.linalg.norm(scaled, axis=1))]
+    product = images @ axes.T
+    is_dependent = np.linalg.eigvalsh((product + product.T) / 2)[0] < 0.1
+    is_beyond_precision = np.abs(longest).max() * np.finfo(float_type()).eps > 0.01
+    return longest if is_dependent or is_beyond_precision else None
+
+
+def _singular(density: Density, direction: np.ndarray) -> str:
+    """`direction` is one in which the density is flat, in each coordinate's own scale."""
+    sizes = np.nan_to_num(np.abs(direction))
+    by_site: dict[str, int] = {}
+    for position in np.argsort(-sizes)[: int(np.sum(sizes > sizes.max() / 100))].tolist():
+        by_site.setdefault(density.owner(position), position)
+    listed = ", ".join(repr(density.label(position)) for position in list(by_site.values())[:3])
+    return (
+        f"the Hessian is singular along {listed}. If the data cannot tell these apart or do not "
+        "bound them, remove one or give them proper priors."
+    )
+
+
+def _whitening_axes(density: Density, ascent: Ascent) -> np.ndarray:
+    """Take central differences along the axes found so far, until the Hessian along them is 1."""
+    x, eps = ascent.x, np.finfo(float_type()).eps
+    if ascent.root is not None:
+        axes = ascent.root.T
+    else:
+        axes = measure(lambda y: density.objective(y)[1], x).colour(np.eye(len(x)))
+    for _ in range(_MOST_ROUNDS):
+        # Far from the origin, a step must be long enough to survive rounding.
+        grain = eps * np.max(np.abs(x) / np.linalg.norm(axes, axis=0))
+        step = np.clip(np.cbrt(max(grain, eps * abs(ascent.value), eps)) * 3, 1e-4, _REACH)
+        ahead, behind = x + step * axes, x - step * axes
+        product = (density.at(behind) - density.at(ahead))[:, 1:] @ axes.T / (2 * step)
+        if not np.isfinite(product).all():
+            break
+        curvatures, rotation = np.linalg.eigh((product + product.T) / 2)
+        axes = rotation.T @ axes / np.sqrt(np.maximum(np.abs(curvatures), 1e-4))[:, None]
+        if np.all((np.abs(curvatures) > 0.25) & (np.abs(curvatures) < 4)):
+            break
+    return axes
+
+
+def _rough_flaw(density: Density, ascent: Ascent, edges_count: bool) -> str | None:
+    x, edges = ascent.x, density.at_edges(ascent.x, _FAR_OUT)
+    if cause := funnel(density, ascent, edges):
+        return cause
+    farthest = int(np.argmax(np.where(edges & edges_count, 0, np.abs(x))))
+    if abs(x[farthest]) > 1 and density.objective(2 * x)[0] >= ascent.value:
+        return None if edges[farthest] and edges_count else _runaway(density, x, farthest)
+    if not ascent.converged:
+        return _unfinished(ascent)
+    if edges.any() or has_network(density.target.problem):  # their optima are never unique points
+        return None
+    flat = flat_direction(lambda y: density.objective(y)[1], x, float(np.finfo(float_type()).eps))
+    return None if flat is None else _singular(density, flat)
+
+
+def _flaw(
+    density: Density, ascent: Ascent, axes: np.ndarray, bends: np.ndarray, edges_count: bool
+) -> str | None:
+    """Explain the `axes` along which the density is no parabola."""
+    x, edges = ascent.x, density.at_edges(ascent.x, _FAR_OUT)
+    if cause := funnel(density, ascent, edges):
+        return cause
+    if not ascent.finished:
+        return _unfinished(ascent)
+    if edges.any():
+        name = density.label(int(np.argmax(edges)))
+        # Estimates may lie there, provided that the other coordinates have nothing left to gain.
+        is_best = ascent.converged or np.abs(ascent.gradient * x).max() < 1e-3
+        if edges_count and is_best:
+            return None
+        return (
+            f"{name!r} has reached the edge of its support. Give it a prior that avoids the edge."
+        )
+    weights = np.nan_to_num(np.abs(axes) / (1 + np.abs(x))).max(axis=0)
+    names = dict.fromkeys(
+        density.label(i) for i in np.argsort(-weights)[:3] if weights[i] > weights.max() / 10
+    )
+    listed = ", ".join(map(repr, names))
+    if not np.isfinite(bends).all():
+        return (
+            f"the log density stops being finite close by, along {listed}. Give the latents "
+            "supports within which the model is defined."
+        )
+    flat, steep = np.abs(bends) < 1 / 3, np.abs(bends) > 3
+    outward = density.objective(2 * x)[0] >= ascent.value and np.abs(x).max() > 1
+    if np.any(flat.any(axis=0) & ~flat.all(axis=0)) or (outward and not flat.all()):
+        return _runaway(density, x, int(np.argmax(np.abs(x) * (weights > weights.max() / 10))))
+    if ascent.converged and np.any(steep.all(axis=0) & (np.abs(np.log(bends[0] / bends[1])) > 1)):
+        return _runaway(density, x, int(np.argmax(np.abs(x) * (weights > weights.max() / 10))))
+    return (
+        f"the Hessian is singular, or the density has a kink, along {listed}. If the data cannot "
+        "tell these apart or do not bound them, remove one or give them proper priors."
+    )
+
+
+def funnel(density: Density, ascent: Ascent, edges: np.ndarray) -> str | None:
+    """At an edge, a bounded density levels off. One that keeps its slope has no top."""
+    rising = edges & (np.abs(ascent.gradient) > 0.01)
+    if ascent.converged or not rising.any():
+        return None
+    name = density.label(int(np.argmax(np.where(rising, np.abs(ascent.x), 0))))
+    return (
+        f"the density grows without bound as {name!r} nears the edge of its support, so it has no "
+        "mode. That is a funnel, as in a centred hierarchy: use ppl.effects.noncentre, or svi.fit "
+        "or mcmc.fit, which need no mode."
+    )
+
+
+def _runaway(density: Density, x: np.ndarray, position: int) -> str:
+    return (
+        f"the density has no mode: it never falls as {density.label(position)!r} runs off to "
+        f"infinity (its coordinate is now {x[position]:.4g}). That happens when classes are "
+        "perfectly separable, or the posterior is otherwise improper. Give it a proper prior."
+    )
+
+
+def _unfinished(ascent: Ascent) -> str:
+    return (
+        f"the density was still rising after {ascent.steps} steps. It may have no mode; if it "
+        "has, start nearer with init=, or put the data on a scale of about 1."
+    )

@@ -1,0 +1,148 @@
+"""Driving a run of SVI to its end, judging it, and reporting it as a `Fit`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.errors import ConvergenceWarning, InferenceError
+from ppl.inference.accuracy import assessment
+from ppl.inference.accuracy.report import Accuracy
+from ppl.inference.svi.bounds import Result
+from ppl.inference.svi.run import Breakdown, Run
+from ppl.results.checkpoint import Checkpoint
+from ppl.results.fit import Fit, make_fit
+from ppl.runtime import hosts
+from ppl.runtime.driver import drive
+from ppl.runtime.precision import float_type
+from ppl.runtime.source import warn
+from ppl.tracing.problem import Problem
+
+# The key, in a checkpoint's state and in `diagnostics`, of a run that took over from an optimiser.
+REPLACED = "optimizer_replaced"
+
+
+def total_size(problem: Problem, *kinds: str) -> int:
+    """The entries of such sites, about, over all processes and windows."""
+    size = sum(site.size for site in problem.of_kind(*kinds).values())
+    return int(hosts.gathered(size).sum()) * (problem.windows.count if problem.windows else 1)
+
+
+@dataclass
+class Conclusion:
+    """`marks` go into both the diagnostics and the saved state."""
+
+    problem: Problem
+    run: Run
+    store: Checkpoint
+    marks: Mapping[str, bool]
+
+    def optimize(self, progress: bool | None) -> bool:
+        """Run to the end. Returns False if the run ended but did not reach an optimum."""
+        run, store = self.run, self.store
+
+        def save() -> None:
+            store.save(self._report(run.stepper.result(run.latest())), self._state())
+
+        try:
+            drive(run, label="svi", progress=progress, save=save if store.path else None)
+        except Breakdown as breakdown:
+            last = self._report(run.stepper.result(run.stepper.point))
+            raise InferenceError(str(breakdown), last) from None
+        if not run.finished:
+            return True
+        self._final_state = self._state() if store.path else None
+        self._point = run.conclude()
+        terms = total_size(self.problem, "sample", "observe", "factor")
+        self._elbo, self._elbo_error = run.elbo(self._point, terms)
+        self._shortfall = _shortfall(run, self._point, self._elbo)
+        return self._shortfall is None
+
+    def fit(self) -> Fit:
+        """Check the result of `optimize` against the density, save it, and warn if need be."""
+        run = self.run
+        if not run.finished or run.schedule is None:
+            message = f"svi.fit was interrupted at step {run.step}, before the guide had settled."
+            warn(message, ConvergenceWarning)
+            return self._report(run.stepper.result(run.latest()))
+        result = run.stepper.result(self._point)
+        diagnostics = {"elbo": self._elbo, "elbo_error": self._elbo_error}
+        diagnostics |= {"guide_error": run.schedule.error}
+        diagnostics |= {"optimizer_converged": self._shortfall is None}
+        diagnostics |= {"gradient_evaluations": run.evaluations}  # the check counts its own
+        accuracy = self._accuracy(result)
+        complaint = self._shortfall
+        if accuracy and accuracy.problem:
+            if complaint:
+                complaint += f" As it stands, {accuracy.problem}"
+            else:
+                complaint = assessment.warning("svi.fit", accuracy, self.problem)
+        diagnostics |= accuracy.diagnostics if accuracy else {}
+        fit = self._report(result, not complaint, **diagnostics)
+        self.store.save(fit, self._final_state)
+        if complaint:
+            warn(complaint, ConvergenceWarning)
+        return fit
+
+    def _accuracy(self, result: Result) -> Accuracy | None:
+        if not np.isfinite(self._elbo) or assessment.has_network(self.problem):
+            return None
+        candidate = result.candidate()
+        if candidate is None:
+            return None
+        return assessment.assess(candidate, self.store.seed, self.run.evaluations)
+
+    def _state(self) -> dict[str, Any]:
+        return {**self.run.state(), **self.marks}
+
+    def _report(self, result: Result, converged: bool = False, **diagnostics: Any) -> Fit:
+        run = self.run
+        elbo = diagnostics.get("elbo") if run.stepper.bounds_evidence else None
+        diagnostics |= {} if elbo is None else result.posterior.verdict
+        counts = {"gradient_evaluations": run.evaluations, "steps": run.step}
+        return make_fit(
+            self.problem,
+            result.posterior,
+            method="svi",
+            seed=self.store.seed,
+            dtype=float_type(),
+            converged=converged,
+            diagnostics={**counts, **diagnostics, **self.marks},
+            history=run.history,
+            params=result.params,
+            log_evidence=elbo,
+            evidence_kind=None if elbo is None else "bound",
+        )
+
+
+def _shortfall(run: Run, point: np.ndarray, elbo: float) -> str | None:
+    """Why a run that has ended is not at an optimum of the ELBO, if it is not."""
+    schedule: Any = run.schedule
+    if not np.isfinite(elbo):
+        return (
+            f"The final ELBO is {elbo}: the guide now and then draws values at which the model is "
+            "not defined. Give the latents supports within which it is."
+        )
+    if schedule.settled or (run.total is not None and (schedule.roughly_settled or run.is_level)):
+        with np.errstate(all="ignore"):
+            if not run.stepper.is_stalled(point, run.history):
+                return None
+        return (
+            f"svi.fit has not settled after {run.step} steps: the optimiser has stopped moving, "
+            "but the ELBO still rises from there. Its learning rate may have decayed too soon. "
+            "Raise that, or leave out `optimizer`."
+        )
+    if not np.isfinite(schedule.error):
+        cause = "that is too few to tell"
+    elif schedule.drifting:
+        cause = "the guide is still moving"
+    else:
+        cause = f"its error is still about {schedule.error:.2g} posterior sd"
+    advice = "Take more steps, or leave out `steps` so that it stops by itself."
+    if run.total is None:
+        advice = (
+            "The posterior may be improper, or the gradients too noisy: try more particles, "
+            "larger minibatches, another optimiser, or ppl.effects.noncentre."
+        )
+    return f"svi.fit has not settled after {run.step} steps: {cause}. {advice}"
