@@ -16,6 +16,7 @@ def is_affordable(work: float, spent: int = 0) -> bool:
     """Whether a search is quick, or cheap beside a fit that `spent` gradients of this `work`."""
     return work * _SEARCH_GRADIENTS < _SMALL_WORK or spent > 3 * _SEARCH_GRADIENTS
 
+
 _NEAR_STARTS = 3  # in the small box, where fewer models overflow than over the prior's range
 
 

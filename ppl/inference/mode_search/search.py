@@ -111,14 +111,6 @@ class _Pool(NamedTuple):
     gradients: np.ndarray
 
 
-class _Pool(NamedTuple):
-    """Points from which no climb has begun, highest first."""
-
-    x: np.ndarray
-    values: np.ndarray
-    gradients: np.ndarray
-
-
 def _choose_starts(
     evaluate: Evaluate, disperse: Disperse, rng: np.random.Generator, count: int
 ) -> tuple[np.ndarray, _Pool]:
