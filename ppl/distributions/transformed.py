@@ -11,6 +11,7 @@ from ppl.distributions.arrays import Shape, as_float, broadcast, namespace, sum_
 from ppl.distributions.base import Distribution, Parameters, require_distribution
 from ppl.distributions.bijectors import Bijector
 from ppl.distributions.constraints import Constraint
+from ppl.distributions.subclasses import family_of
 from ppl.distributions.supports import is_endless
 from ppl.distributions.univariate import Tails, Univariate, log_tails, quantile
 from ppl.errors import ModelError
@@ -131,7 +132,7 @@ class Transformed(Univariate):
     def _affine_scale(self, wanted: str) -> Array:
         scale = as_float(1.0)
         for part in self._steps:
-            if not isinstance(part, bijectors.Affine):
+            if family_of(part) is not bijectors.Affine:
                 raise self._undefined(f"{wanted} in closed form under {part}")
             scale = scale * as_float(part.scale)
         return scale

@@ -6,7 +6,7 @@ sites, and its terms at some values of the latents. A checkpoint also compares t
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.stand_ins import OnInputs
 
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
+_ARBITRARY_PROBES = 2
 _MOST_ENTRIES, _SAMPLED_TERMS = 2**26, 200
 
 
@@ -84,14 +85,19 @@ def data_difference(stored: Mapping[str, str], data: Data) -> str | None:
     return f"the argument {changed[0]!r} differs" if changed else None
 
 
-def fingerprint(problem: Problem, params: Mapping[str, Any]) -> dict[str, Any]:
+def fingerprint(
+    problem: Problem, params: Mapping[str, Any], draws: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
     """What identifies a model on its data. Call it in the precision of the fit.
 
     Learnt `params` stand in for initial values, which may be random, or zeros that hide a term.
+    `draws` of the posterior show a change where it matters, however far that is from the probes.
     """
     arrays = {name: params.get(name) for name in problem.param_names}
     arrays = {name: value for name, value in arrays.items() if isinstance(value, np.ndarray)}
-    probes = [_probe(problem, number) | arrays for number in range(2)]
+    probes = [_probe(problem, number) | arrays for number in range(_ARBITRARY_PROBES)]
+    for draw in draws:
+        probes.append(probes[0] | {name: x for name, x in draw.items() if name in problem.latents})
     sums, is_sampled = _sums_at(problem, probes)
     return {
         "sites": _site_table(problem),
@@ -159,9 +165,12 @@ def model_difference(stored: Mapping[str, Any], problem: Problem, *, strict: boo
     if stored["params"] != sorted(problem.param_names):
         return f"the params were {stored['params']}, and are {sorted(problem.param_names)}"
     sums = _sums_at(problem, stored["probes"], stored.get("sampled", False))[0]
+    # Near the mode, residuals cancel, and so lose more digits.
+    is_draw = np.arange(len(stored["probes"]))[:, None] >= _ARBITRARY_PROBES
+    tolerance = _TOLERANCE[float_type().name] ** np.where(is_draw, 0.6, 1)
     for name in filter(stored["sums"].__contains__, problem.sites):
         old, new = np.array(stored["sums"][name]), np.array(sums[name])
-        if (np.abs(new - old) > _TOLERANCE[float_type().name] * (1 + old[:, 1:])).any():
+        if (np.abs(new - old) > tolerance * (1 + old[:, 1:])).any():
             what = "value" if now[name][0] in ("deterministic", "constant") else "log density"
             return f"the {what} of {name!r} has changed"
     return None

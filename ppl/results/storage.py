@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from ppl.errors import DataError, DataWarning, ModelError
 from ppl.results import identity, marginals, simulated, thinned  # noqa: F401  # they register their kinds
 from ppl.results.fit import Fit, make_fit
 from ppl.results.origin import Origin
-from ppl.results.posteriors import Posterior
+from ppl.results.posteriors import Approximation, Draws, Point, Posterior
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
@@ -65,7 +65,23 @@ def stored_model(fit: Fit) -> Mapping[str, Any]:
     if fit._origin.stored is not None:
         return fit._origin.stored
     with precision(fit.dtype):
-        return describe_model(fit._origin.problem, fit.params)
+        return describe_model(fit._origin.problem, fit.params, _some_draws(fit._posterior))
+
+
+def _some_draws(posterior: Posterior) -> list[dict[str, np.ndarray]]:
+    """A few draws, from the kinds of posterior that have them at hand."""
+    if isinstance(posterior, Point):
+        return [dict(posterior.values)]
+    if isinstance(posterior, Approximation):
+        chains = posterior.chains
+    elif isinstance(posterior, Draws) and not posterior.is_empty:
+        chains = posterior.values
+    else:
+        return []
+    return [
+        {name: x[0, int(share * x.shape[1])] for name, x in chains.items() if x.size}
+        for share in (0, 1 / 3, 2 / 3)
+    ]
 
 
 def fitted_observations(fit: Fit) -> Mapping[str, np.ndarray]:
@@ -75,11 +91,13 @@ def fitted_observations(fit: Fit) -> Mapping[str, np.ndarray]:
         return observations(fit._origin.problem)
 
 
-def describe_model(problem: Problem, params: Mapping[str, Any]) -> dict[str, Any]:
+def describe_model(
+    problem: Problem, params: Mapping[str, Any], draws: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
     """What a file keeps of a model and its data. Call it in the precision of the fit."""
     data, left_out = identity.pack_data(problem.data)
     return {
-        "fingerprint": identity.fingerprint(problem, params),
+        "fingerprint": identity.fingerprint(problem, params, draws),
         "data": data,
         "left_out": left_out,
         "observed": observations(problem),

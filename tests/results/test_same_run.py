@@ -126,3 +126,10 @@ def test_without_a_path_nothing_is_traced():
     problem = prepare(PLAIN, Y)
     object.__setattr__(problem, "model", None)
     assert Checkpoint(None, problem, method="any", settings={"guide": problem}, seed=1).seed == 1
+
+
+def test_a_saved_fit_refuses_a_model_that_differs_only_near_its_posterior(tmp_path):
+    optimize.fit(FAR_KNOTS[0](50.0), Y, seed=0).save(tmp_path / "fit")
+    ppl.load(tmp_path / "fit", FAR_KNOTS[0](50.0))
+    with pytest.raises(ppl.ModelError, match="log density of 'y' has changed"):
+        ppl.load(tmp_path / "fit", FAR_KNOTS[0](15.0))
