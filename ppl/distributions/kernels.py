@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,6 +45,16 @@ class Kernel(Pytree):
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        is_users = not cls.__module__.startswith(f"{__package__}.")
+        if is_users and "matrix" in vars(cls) and "variances" not in vars(cls):
+            cls.variances = Kernel._diagonal  # type: ignore[method-assign]
+
+    def _diagonal(self, x: Array) -> Array:
+        """The variances from `matrix` itself, since a parent's would describe another kernel."""
+        return jax.vmap(lambda row: self.matrix(row[None], row[None])[0, 0])(x)
 
     def matrix(self, x: Array, other: Array) -> Array:
         """The covariance of each row of `x` with each row of `other`."""

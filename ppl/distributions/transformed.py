@@ -132,7 +132,7 @@ class Transformed(Univariate):
     def _affine_scale(self, wanted: str) -> Array:
         scale = as_float(1.0)
         for part in self._steps:
-            if family_of(part) is not bijectors.Affine:
+            if not isinstance(part, bijectors.Affine) or family_of(part) is not bijectors.Affine:
                 raise self._undefined(f"{wanted} in closed form under {part}")
             scale = scale * as_float(part.scale)
         return scale

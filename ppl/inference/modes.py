@@ -16,6 +16,7 @@ from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.driver import drive
 from ppl.runtime.source import warn
+from ppl.tracing.limits import with_walls_named
 
 _MOST_STARTS = 4
 _MOST_STEPS = 5000
@@ -208,5 +209,5 @@ def fit_mode(
     if peak.flaw:
         complaint = f"{label}.fit has not found a proper optimum: {peak.flaw}"
     if complaint:
-        warn(complaint, ConvergenceWarning)
+        warn(with_walls_named(complaint, density.target.problem), ConvergenceWarning)
     return fit

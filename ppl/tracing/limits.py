@@ -99,6 +99,11 @@ def for_point_estimates(problem: Problem) -> Problem:
     return replace(problem, limits=limits)
 
 
+def with_walls_named(complaint: str, problem: Problem) -> str:
+    """A complaint about a fit, followed by its likely cause if the problem has `walls`."""
+    return f"{complaint} {describe_walls(problem)}" if problem.walls else complaint
+
+
 def describe_walls(problem: Problem) -> str:
     """Sentences for the warning of a fit that has run into one of the problem's `walls`."""
     return (

@@ -78,6 +78,15 @@ def test_a_subclass_with_another_density_loses_the_closed_forms(family):
     assert found == pytest.approx(stats.norm(4, 2).logpdf([1, 1, 2]).sum(), rel=1e-5)
 
 
+def test_a_kernel_with_another_matrix_has_its_own_variances():
+    class Scaled(dist.kernels.SquaredExponential):
+        def matrix(self, x, other):
+            return super().matrix(x, other) * (x @ other.T)
+
+    x = np.array([[1.0], [3.0]])
+    assert Scaled().variances(x) == pytest.approx(np.diag(Scaled().matrix(x, x)))
+
+
 def test_wrappers_and_subclasses_keep_the_traits_of_a_site():
     class Flat(dist.Normal):  # only the name
         pass

@@ -150,3 +150,5 @@ def test_a_fit_that_runs_into_a_wall_names_the_site():
 
     with pytest.warns(ppl.ConvergenceWarning, match="The support of 'y'"):
         assert not mcmc.fit(model, {"y": Y}, draws=100, seed=0).converged
+    with pytest.warns(ppl.ConvergenceWarning, match="The support of 'y'"):
+        assert not laplace.fit(model, {"y": Y}, seed=0).converged

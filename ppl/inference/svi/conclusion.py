@@ -17,6 +17,7 @@ from ppl.runtime import hosts
 from ppl.runtime.driver import drive
 from ppl.runtime.precision import float_type
 from ppl.runtime.source import warn
+from ppl.tracing.limits import with_walls_named
 from ppl.tracing.problem import Problem
 
 # The key, in a checkpoint's state and in `diagnostics`, of a run that took over from an optimiser.
@@ -82,7 +83,7 @@ class Conclusion:
         fit = self._report(result, not complaint, **diagnostics)
         self.store.save(fit, self._final_state)
         if complaint:
-            warn(complaint, ConvergenceWarning)
+            warn(with_walls_named(complaint, self.problem), ConvergenceWarning)
         return fit
 
     def _accuracy(self, result: Result) -> Accuracy | None:
