@@ -20,18 +20,22 @@ from ppl.inference.mode_search.masses import LEAST_OVERLAP
 from ppl.inference.whitening import Metric
 
 WORTH_JUMPS = 1e-3  # a share of the mass
+_GOOD_OVERLAP = 0.6  # with which jumps beat a kernel that can pass between the modes by itself
 _OFFERS = 8  # for each jump
 _CAUTION = np.log(0.6)  # for a step that no warm-up has tuned
 
 
 def can_jump(modes: Modes) -> bool:
-    """Whether there are several modes that matter, and jumps between them would be accepted.
+    """Whether several modes matter, and jumps would carry the chains between them best.
 
     Relabelled copies rule jumps out: modes can differ in how many copies they have.
     """
     wanted = modes.holding(WORTH_JUMPS)
-    overlaps = [mode.overlap for mode in modes.rivals if mode.peak in wanted]
-    return len(overlaps) > 1 and min(overlaps) > LEAST_OVERLAP and not modes.has_copies
+    numbers = [number for number, mode in enumerate(modes.rivals) if mode.peak in wanted]
+    has_traps = len(set(modes.groups[numbers])) > 1
+    least = LEAST_OVERLAP if has_traps else _GOOD_OVERLAP if modes.is_complete else np.inf
+    fits = all(modes.rivals[number].overlap > least for number in numbers)
+    return len(numbers) > 1 and fits and not modes.has_copies
 
 
 class Jumps:

@@ -23,7 +23,7 @@ _BLOCK_ENTRIES = 2**22 + 2**19
 _PART_ENTRIES = 2**21  # converted at a time, which takes several temporary copies
 _WORTH_THREADS_SECONDS = 1.5e-3
 _REVIEWS = (250, 500, 1000)  # draws
-_MODES_ADVICE = "Use smc.fit, which weighs modes, or constrain the model so that it has one."
+_MODES_ADVICE = "Constrain the model so that it has one mode, or use smc.fit with proper priors."
 _INIT_ADVICE = "Leave out init, so that they may jump, or constrain the model to the mode you want."
 
 

@@ -14,10 +14,17 @@ MOST_MISSED = 0.02  # a share of the mass
 def complaint_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, slice]) -> str:
     """Why draws that lie in these `regions`, (chain, draw), may misweigh the modes; else ""."""
     count, sites = len(modes.rivals), differing_sites(slices, modes.peaks[0], modes.peaks[1:])
-    given = np.bincount(regions.ravel(), minlength=count) / regions.size
-    entries = np.bincount(regions[:, 1:][np.diff(regions) != 0], minlength=count)
-    is_unweighed = entries < _FEWEST_ENTRIES
-    is_unweighed[given.argmax()] = False
+    given, groups = np.bincount(regions.ravel(), minlength=count) / regions.size, modes.groups
+    if len(set(groups)) == 1:
+        return ""  # no mode traps a chain, so the usual diagnostics hold
+    if not modes.is_complete:
+        return (
+            f"The posterior has at least {count} separate modes, which differ in {sites}. The "
+            "search for them kept finding new ones, so the draws may miss some."
+        )
+    visited = groups[regions]
+    entries = np.bincount(visited[:, 1:][np.diff(visited) != 0], minlength=count)
+    is_unweighed = (entries[groups] < _FEWEST_ENTRIES) & (groups != groups[given.argmax()])
     due = modes.shares_favoring(is_unweighed)
     doubtful = np.maximum(due, given) @ is_unweighed
     if doubtful > MOST_MISSED or (is_unweighed.any() and is_distorted(modes, given, due)):
@@ -25,10 +32,5 @@ def complaint_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str
             f"The posterior has {count} separate modes, which differ in {sites}, and the chains "
             f"do not move between them. The heaviest holds {percent(modes.shares[0])} of the "
             f"mass, and has {percent(given[0])} of the draws."
-        )
-    if not modes.is_complete:
-        return (
-            f"The posterior has at least {count} separate modes, which differ in {sites}. The "
-            "search for them kept finding new ones, so the draws may miss some."
         )
     return ""

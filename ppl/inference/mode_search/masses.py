@@ -3,6 +3,7 @@
 Laplace's estimate can be off by tens of nats on a mode with heavy tails, so it decides nothing.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ppl.inference.mode_search.walkers import Walkers
 NEGLIGIBLE = 10.0  # nats between an upper bound of a mode's mass and a lower bound of another's
 _WINDOWS, _TRANSITIONS, _LEAPFROGS = (10, 15, 30), 30, 6
 LEAST_OVERLAP = 0.1  # with less, too few jumps to a mode's ellipse would be accepted
+_OFTEN = 0.04  # a share of the transitions
 _BRIDGE_STEPS = 24
 _FEWEST_SHARED = 5  # draws where the ellipse and the density overlap
 _LEAST_ERROR = 0.02
@@ -46,6 +48,7 @@ class Mode:
     overlap: float  # of the ellipse and the density, from 0 to 1
     draws: np.ndarray
     log_step: float  # that suits HMC under the ellipse's metric
+    outlets: list[Peak]  # the peaks to whose regions HMC passes from this one, if it often leaves
 
 
 def weigh(
@@ -92,7 +95,12 @@ def _measure(
         outer = _log_ratios(evaluate, ellipse, regions, home, len(inner), rng)
         log_mass, error, overlap = bridge(inner.reshape(_TRANSITIONS, -1), outer)
         step = float(walkers.log_steps[row])
-        modes.append(Mode(peaks[home], log_mass, error, ellipse, overlap, draws[row], step))
+        rates = walkers.crossings[row] / (walkers.x.shape[1] * (sum(_WINDOWS) + _TRANSITIONS))
+        is_outlet = (rates >= rates.max() / 5) & (rates.sum() > _OFTEN)
+        outlets = list(itertools.compress(peaks, is_outlet))
+        modes.append(
+            Mode(peaks[home], log_mass, error, ellipse, overlap, draws[row], step, outlets)
+        )
     return modes
 
 

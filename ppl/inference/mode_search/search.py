@@ -50,6 +50,15 @@ class Modes:
         """Of the modes that are not negligible, heaviest first."""
         return [mode.peak for mode in self.rivals] or ([self.best] if self.best else [])
 
+    @property
+    def groups(self) -> np.ndarray:
+        """A number for each rival, shared by those between which HMC passes with ease."""
+        peaks, groups = self.peaks, np.arange(len(self.rivals))
+        for number, mode in enumerate(self.rivals):
+            for outlet in filter(peaks.__contains__, mode.outlets):
+                groups[groups == groups[number]] = groups[peaks.index(outlet)]
+        return groups
+
     def holding(self, share: float) -> list[Peak]:
         """Those of the `peaks` whose modes may hold more than a share of the mass, and the best."""
         upper = [self.shares_favoring(row) @ row for row in np.eye(len(self.rivals))]
@@ -193,7 +202,9 @@ class _Search:
                 return peak
         (value,), (gradient,) = self.evaluate(x[None])
         around = survey(self.evaluate, x, value, climbs.curvature.covariance(row), self.rng)
-        if around.is_measured:
+        # With a diagonal metric too few directions are probed to tell a peak from a slope.
+        is_top = around.root.ndim == 2 or np.sum((around.root * gradient) ** 2) < LEVEL
+        if around.is_measured and is_top:
             return self._enter(Peak(x, float(value), gradient, around.metric))
         onward = x if around.higher is None else around.higher
         climbs.restart(row, onward, self.evaluate, around.covariance)

@@ -31,6 +31,8 @@ class Walkers:
         self.tops = self.x
         self.values = np.array([[peak.value] * count for peak in own])
         self.gradients = np.array([[peak.gradient] * count for peak in own], float)
+        # How often HMC would have taken a chain from each home to each region, but for the walls.
+        self.crossings = np.zeros((len(own), len(peaks)), int)
         self.log_steps = np.full(len(own), -0.25 * np.log(self.x.shape[2]))
 
     def run(
@@ -73,7 +75,10 @@ class Walkers:
             momenta = momenta + steps / 2 * forces
         gains = values - self.values + (first**2 - momenta**2).sum(2) / 2
         chances = np.where(is_finite & ~np.isnan(gains), np.exp(np.minimum(gains, 0)), 0)
-        self._move(x, values, gradients, rng.random(shape[:2]) < chances)
+        is_accepted = rng.random(shape[:2]) < chances
+        regions = self._move(x, values, gradients, is_accepted)
+        rows, columns = np.nonzero(is_accepted & (regions != self.homes[:, None]))
+        np.add.at(self.crossings, (rows, regions[rows, columns]), 1)
         return chances.mean(1)
 
     def _stretch(self, rng: np.random.Generator) -> None:
@@ -91,9 +96,11 @@ class Walkers:
 
     def _move(
         self, x: np.ndarray, values: np.ndarray, gradients: np.ndarray, is_accepted: np.ndarray
-    ) -> None:
+    ) -> np.ndarray:
+        """Take the accepted proposals that stay at home. Returns the regions of all of them."""
         regions = self.regions.of(x.reshape(-1, x.shape[2])).reshape(x.shape[:2])
         is_taken = is_accepted & (regions == self.homes[:, None])
         self.x = np.where(is_taken[..., None], x, self.x)
         self.gradients = np.where(is_taken[..., None], gradients, self.gradients)
         self.values = np.where(is_taken, values, self.values)
+        return regions

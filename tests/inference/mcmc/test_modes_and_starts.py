@@ -60,6 +60,17 @@ def test_a_mode_far_outside_the_box_of_starts_is_sampled():
     assert_mean(mcmc.fit(model, seed=0).draws["x"] > 12, odds / (1 + odds))
 
 
+@pytest.mark.slow
+def test_one_chain_is_told_of_more_modes_than_the_search_can_list():
+    y = np.full(9, 2.0)
+
+    def model():
+        ppl.observe("y", dist.Normal(ppl.sample("x", dist.Normal(np.zeros(9), 2)) ** 2, 0.2), y)
+
+    with pytest.warns(ppl.ConvergenceWarning, match="at least .* modes, which differ in 'x'"):
+        mcmc.fit(model, chains=1, draws=20, seed=0)
+
+
 def test_a_negligible_mode_is_left_and_recorded():
     fits = [mcmc.fit(two_modes, 1e-9, seed=seed) for seed in range(3)]
     assert all((fit.draws["x"] > 0).all() for fit in fits)
