@@ -25,7 +25,7 @@ from benchmarks import hard, hierarchies, posteriors, suite, traps
 from ppl.inference import bp, exact, guides, laplace, mcmc, sbi, smc, svi, vbem, vmp
 
 _HIERARCHIES = [name for name in hierarchies.NAMES if name not in ("groups_5000", "rows_100000")]
-MODELS = (*traps.CASES, *suite.NAMES, *_HIERARCHIES, *hard.NAMES)
+MODELS = (*traps.CASES, *posteriors.NAMES, *_HIERARCHIES, *hard.NAMES)
 # Their posteriors have no finite variance, or one that no run pins down.
 _NOT_COMPARED = {"horseshoe": {"own"}, "heavy_tailed_effects": {"effects"}}
 
@@ -64,7 +64,7 @@ def load(name, posteriordb, folder):
         return model, None, truth
     if name in hard.NAMES:
         model, data = plain = hard.load(name)
-    elif name in suite.NAMES:
+    elif name in posteriors.NAMES:
         model, data = plain = suite.load(name, posteriordb)
     else:
         model, data = hierarchies.load(name, posteriordb)

@@ -1,5 +1,7 @@
 """`ppl.fit` picks an engine that suits the model, says why, and gives that engine's answer."""
 
+import signal
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import automatic, suitability
+from ppl.inference.svi import run
 from tests.inference.mcmc.gibbs.checks import LIMIT, worst_error
 
 COUNTS = np.array([3, 5, 4, 6, 2, 4])
@@ -112,3 +115,75 @@ def test_what_no_engine_can_fit_is_refused_with_the_mend():
         ppl.fit(learnt, dist.Poisson(3.0))
     with pytest.raises(ppl.StructureError, match="'x' is Flat"):
         ppl.fit(blind, 1.0)
+
+
+def grouped(groups):
+    """A hierarchy with known variances, and the sd of `base`, whose prior is all but flat."""
+    rng = np.random.default_rng(0)
+    group = np.arange(10 * groups) % groups
+    y = rng.normal(1 + rng.normal(size=groups)[group])
+
+    def model():
+        base = ppl.sample("base", dist.StudentT(5, 0, 100))
+        with ppl.plate("group", groups):
+            effect = ppl.sample("effect", dist.Normal(0, 1))
+        ppl.observe("y", dist.Normal(base + effect[group], 1), y)
+
+    return model, np.sqrt(1.1 / groups)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("most_dense", "method"), [(2000, "laplace"), (200, "NUTS")])
+def test_a_large_hierarchy_never_gets_a_mean_field(most_dense, method, monkeypatch):
+    monkeypatch.setattr(suitability, "_LARGE", 5)
+    monkeypatch.setattr(suitability, "_MOST_DENSE", most_dense)
+    model, sd = grouped(250)
+    fit = ppl.fit(model, seed=0)
+    assert fit.converged and fit.method == method
+    assert fit.sd("base") == pytest.approx(sd, rel=0.1)
+
+
+def bent(batch=1):
+    """No normal suits it: y has the mean 1 and the sd 1.5."""
+    y = ppl.sample("y", dist.Normal(ppl.sample("x", dist.Normal(0, 1)) ** 2, 0.5))
+    with ppl.plate("row", 2, batch_size=batch) as rows:
+        ppl.observe("z", dist.Normal(1e-6 * y, 1), jnp.zeros(2)[rows])
+
+
+@pytest.mark.slow
+def test_it_goes_on_to_a_sampler_says_so_and_resumes_there(tmp_path):
+    fit = ppl.fit(bent, seed=0, checkpoint=tmp_path / "run")
+    assert fit.method == "NUTS" and fit.converged
+    assert "That did not converge, so it went on to mcmc.fit" in str(fit)
+    assert worst_error(fit.draws["y"][..., None], 1.0) < LIMIT
+    again = ppl.fit(bent, seed=0, checkpoint=tmp_path / "run")
+    np.testing.assert_array_equal(again.draws["y"], fit.draws["y"])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
+    ppl.fit(log_linear, seed=0, checkpoint=tmp_path / "run")
+    before = (tmp_path / "run").read_bytes()
+    with pytest.raises(ppl.DataError, match="Cannot resume"):
+        ppl.fit(bent, seed=0, checkpoint=tmp_path / "run")
+    assert (tmp_path / "run").read_bytes() == before
+
+
+def test_ctrl_c_ends_the_whole_call(monkeypatch):
+    advance = run.Run.advance
+
+    def interrupt(self, most):
+        advance(self, 1)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(run.Run, "advance", interrupt)
+    with pytest.warns(ppl.ConvergenceWarning, match="interrupted"):
+        assert ppl.fit(bent, seed=0).method == "svi"
+
+
+def test_a_start_that_simulation_cannot_use_is_refused():
+    def model(y):
+        ppl.observe("y", dist.Simulator(lambda key, x: x, ppl.sample("x", dist.Normal(0, 1))), y)
+
+    with pytest.raises(ppl.ModelError, match="leave out init"):
+        ppl.fit(model, 1.0, init={"x": 0.0})
