@@ -126,7 +126,8 @@ class Climb:
             return
         modes = density_modes(density, self.seed, best)
         better = modes.best if self.by_mass else modes.highest
-        if better is not None and (better is not modes.reached[0] or not self.best.converged):
+        is_there = better is not None and abs(better.value - self.best.value) < _SAME_HEIGHT
+        if better is not None and not (is_there and self.best.converged):
             self.searched["starts"] = [np.concatenate([better.x, best[density.latent_size :]])]
             self.searched["has_moved"] = True
         self.searched["has_one_mode"] = (

@@ -69,15 +69,19 @@ def _unresolved_axis(axes: np.ndarray, images: np.ndarray) -> np.ndarray | None:
 
 def _singular(density: Density, direction: np.ndarray) -> str:
     """`direction` is one in which the density is flat, in each coordinate's own scale."""
-    sizes = np.nan_to_num(np.abs(direction))
-    by_site: dict[str, int] = {}
-    for position in np.argsort(-sizes)[: int(np.sum(sizes > sizes.max() / 100))].tolist():
-        by_site.setdefault(density.owner(position), position)
-    listed = ", ".join(repr(density.label(position)) for position in list(by_site.values())[:3])
+    listed = _named(density, np.nan_to_num(np.abs(direction)))
     return (
         f"the Hessian is singular along {listed}. If the data cannot tell these apart or do not "
         "bound them, remove one or give them proper priors."
     )
+
+
+def _named(density: Density, weights: np.ndarray) -> str:
+    """The heaviest coordinate of each of the few sites that weigh most, quoted and listed."""
+    by_site: dict[str, int] = {}
+    for position in np.argsort(-weights)[: int(np.sum(weights > weights.max() / 100))].tolist():
+        by_site.setdefault(density.owner(position), position)
+    return ", ".join(repr(density.label(position)) for position in list(by_site.values())[:3])
 
 
 def _whitening_axes(density: Density, ascent: Ascent) -> np.ndarray:
@@ -136,10 +140,7 @@ def _flaw(
             f"{name!r} has reached the edge of its support. Give it a prior that avoids the edge."
         )
     weights = np.nan_to_num(np.abs(axes) / (1 + np.abs(x))).max(axis=0)
-    names = dict.fromkeys(
-        density.label(i) for i in np.argsort(-weights)[:3] if weights[i] > weights.max() / 10
-    )
-    listed = ", ".join(map(repr, names))
+    listed = _named(density, weights)
     if not np.isfinite(bends).all():
         return (
             f"the log density stops being finite close by, along {listed}. Give the latents "

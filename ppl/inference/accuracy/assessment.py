@@ -8,13 +8,16 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
+from ppl.inference.mode_search.climbs import Evaluate
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.parameters import Parameters
+from ppl.inference.quasi_newton import Ascent
 from ppl.inference.starts import Starts
 from ppl.tracing.problem import Problem
 
 _STREAM = 97  # of the seed; no run draws from it
 _DRAWS = 256  # that show which modes the approximation covers
+_SCREENED, _TOLERANCE, _MOST_STEPS = 16, 1e-3, 100  # of the climb to its own peak
 
 
 def has_network(problem: Problem) -> bool:
@@ -50,14 +53,35 @@ def _with_modes(
         return np.where(np.isfinite(results).all(axis=1), results[:, 0], -np.inf), results[:, 1:]
 
     draws = candidate.draw(rng, _DRAWS)
-    start = draws[np.argmax(evaluate(draws[:16])[0])][None]
+    own = _nearest_peak(evaluate, draws)
     disperse, is_copy = Starts(target, None, params).disperse, LabelCopies(target, params)
-    modes = find_modes(evaluate, disperse, rng, start, is_copy)
-    missed = missed_modes(target, modes, draws=draws)
+    modes = find_modes(evaluate, disperse, rng, own.x[None], is_copy)
+    missed, home = missed_modes(target, modes, draws=draws), modes.reached[0]
+    if not missed and home and own.converged and home.value > own.value + 1:
+        # The search takes long steps, and has left the approximation's mode for a higher one.
+        gaps = np.abs(home.x - own.x) / draws.std(axis=0)
+        name = max(target.space.slices, key=lambda x: gaps[target.space.slices[x]].max(initial=0))
+        missed = (
+            f"The posterior has another mode, higher than the fit's, which differs in {name!r}."
+        )
     problem = missed and missed[0].lower() + missed[1:]
     return replace(
         accuracy, problem=problem, modes=max(len(modes.peaks), 1), evaluations=evaluations
     )
+
+
+def _nearest_peak(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
+    """Climb from a good draw, in units of the draws' sds, so that no step leaves its mode."""
+    start, scale = draws[np.argmax(evaluate(draws[:_SCREENED])[0])], draws.std(axis=0)
+
+    def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
+        values, gradients = evaluate((start + scale * white)[None])
+        return float(values[0]), gradients[0] * scale.astype(gradients.dtype)
+
+    origin = np.zeros(len(start))
+    with np.errstate(all="ignore"):
+        ascent = Ascent(origin, *objective(origin), _TOLERANCE).run(objective, _MOST_STEPS)
+    return replace(ascent, x=start + scale * ascent.x if ascent.converged else start)
 
 
 def warning(engine: str, accuracy: Accuracy, problem: Problem) -> str:

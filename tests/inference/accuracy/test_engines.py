@@ -76,6 +76,20 @@ def test_the_one_mode_that_matters_is_found_among_many(seed):
     assert optimize.fit(model, seed=seed).mean("w") == pytest.approx(truth["w"][0], abs=0.005)
 
 
+def test_a_guide_that_starts_in_a_minor_mode_is_flagged():
+    model, _ = traps.frequency()
+
+    def guide():
+        inside = dist.bijectors.biject_to(dist.constraints.interval(0, 6))
+        normal = dist.Normal(ppl.param("loc", 1.73), ppl.param("scale", 0.02, positive))
+        ppl.sample("w", dist.Transformed(normal, inside))
+
+    for seed in range(3):
+        with pytest.warns(ppl.ConvergenceWarning, match="'w'"):
+            fit = svi.fit(model, guide, seed=seed)
+        assert not fit.converged and fit.mean("w") > 5  # the truth is 4.2
+
+
 def test_swapped_labels_are_no_second_mode():
     model, truth = traps.unlabelled_mixture()
     fit = laplace.fit(model, seed=0)
