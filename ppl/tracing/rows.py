@@ -1,8 +1,9 @@
 """Checks that a model's log density is a sum over rows, so that they can be held in parts."""
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,8 @@ from ppl.tracing.survey import SiteInfo, is_learnt, site_infos, survey
 from ppl.tracing.ties import tied_outputs
 from ppl.tracing.unknowns import UnknownParams, blank_latents, site_digests
 
-_FEWEST_TRACED_ROWS = 1000
+# Rows are traced in a prime number, so large that no other axis is likely to be a multiple of it.
+_FEWEST_TRACED_ROWS, _FEWEST_BATCHED_ROWS = 1000, 50
 Halves = Collection[tuple[Problem, Callable[..., Any]]]  # each with how to cut the whole to it
 
 _INDEXING = ("gather", "scatter", "concatenate")
@@ -123,15 +125,62 @@ def sites_of_rows(
     halves = (later, _later_rows), (earlier, _earlier_rows)
     _compare_terms(problem, halves)
     _compare_constants(problem, halves)
-    count = _next_prime(max(rows, _FEWEST_TRACED_ROWS))
+    count = _distinct_size(problem, itertools.count(max(rows + 1, _FEWEST_TRACED_ROWS)))
     _check_operations(on(np.arange(count) % rows), count)
     changed = (k for k, site in later.sites.items() if site.shape != problem.sites[k].shape)
     return frozenset(changed), later
 
 
-def _next_prime(start: int) -> int:
-    numbers = itertools.count(start + 1)
-    return next(n for n in numbers if all(n % k for k in range(2, math.isqrt(n) + 1)))
+def check_minibatches(problem: Problem) -> None:
+    """Refuse a model in which a row's terms depend on the others in its minibatch.
+
+    A network may do that on purpose, as batch normalisation does, and is let be.
+    """
+    for name, plate in problem.plates.items():
+        if plate.batch_size and not problem.windows:  # whose rows have been checked already
+            _check_minibatches_of(problem, name)
+
+
+def _check_minibatches_of(problem: Problem, plate: str) -> None:
+    most = min(problem.plates[plate].size, _FEWEST_TRACED_ROWS)
+    count = _distinct_size(problem, range(most, _FEWEST_BATCHED_ROWS, -1))
+    if not count:
+        return
+    sites = [name for name, site in problem.sites.items() if plate in site.axes]
+    params: list[Any] = []
+
+    def terms(latents: Any, scalar: Any, index: Any) -> dict[str, Any]:
+        handler = functools.partial(UnknownParams, scalar=scalar)
+        run = problem.trace(latents, batches={plate: index}, handler=handler)
+        params.extend(run[name].value for name in problem.param_names)
+        return {name: x for name, x in run.log_terms().items() if name in sites}
+
+    try:
+        traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, np.arange(count))
+    except (Error, TypeError, ValueError):
+        return  # it needs minibatches of the size that it asked for
+    is_network = any(not hasattr(param, "shape") for param in params)
+    if not is_network and (name := _first_tied(traced, names, count)):
+        raise StructureError(
+            f"The log density of {name!r} may depend on the other rows of its minibatch, which "
+            f"would bias the fit. Compute any statistic from the whole column and then take its "
+            f"rows, or remove the batch_size of plate {plate!r}.{at(problem.sites[name].line)}"
+        )
+
+
+def _distinct_size(problem: Problem, numbers: Iterable[int]) -> int:
+    """The first prime among some numbers that divides no axis of a site or of the data, or 0."""
+    shapes = [site.shape for site in problem.sites.values()]
+    shapes += [array.shape for _, array in problem.data.arrays()]
+    sizes = {size for shape in shapes for size in shape if size}
+    primes = (n for n in numbers if all(n % k for k in range(2, math.isqrt(n) + 1)))
+    return next((n for n in primes if all(size % n for size in sizes)), 0)
+
+
+def _first_tied(traced: blocks.Traced, names: Any, rows: int) -> str | None:
+    tied = tied_outputs(traced, rows)
+    positions = names.unflatten(range(names.num_leaves))
+    return next((name for name, position in positions.items() if position in tied), None)
 
 
 def _on_other_rows(problem: Problem, model: Callable[..., Any], data: Data) -> Problem:
@@ -166,10 +215,8 @@ def _check_operations(problem: Problem, rows: int) -> None:
         traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, columns)
     except Exception:  # it needs their values, as NumPy does. Any other fault comes again.
         traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, {})
-    tied = tied_outputs(traced, rows)
-    for name, position in names.unflatten(range(names.num_leaves)).items():
-        if position in tied:
-            raise _ties_rows(problem.sites[name])
+    if name := _first_tied(traced, names, rows):
+        raise _ties_rows(problem.sites[name])
 
 
 def _compare_constants(problem: Problem, halves: Halves) -> None:

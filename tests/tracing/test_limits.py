@@ -1,5 +1,7 @@
 """Observations whose support depends on a latent bound that latent."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,3 +154,17 @@ def test_a_fit_that_runs_into_a_wall_names_the_site():
         assert not mcmc.fit(model, {"y": Y}, draws=100, seed=0).converged
     with pytest.warns(ppl.ConvergenceWarning, match="The support of 'y'"):
         assert not laplace.fit(model, {"y": Y}, seed=0).converged
+
+
+@pytest.mark.slow
+def test_a_guide_may_start_at_the_very_limit():
+    def model(y):
+        ppl.observe("y", dist.Uniform(0, ppl.sample("top", dist.Pareto(1.0, 2.0))), y)
+
+    def guide(y):
+        excess = dist.LogNormal(ppl.param("location", 0.0), 1)
+        ppl.sample("top", dist.Transformed(excess, dist.bijectors.Affine(y.max(), 1)))
+
+    with warnings.catch_warnings(action="ignore", category=ppl.ConvergenceWarning):
+        fit = svi.fit(model, guide, {"y": Y}, seed=0)
+    assert fit.mean("top") == pytest.approx(8 * 6 / 5, abs=0.5)  # a Pareto(8, 6), of sd 2

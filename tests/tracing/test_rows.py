@@ -81,3 +81,19 @@ def test_rows_that_are_tied_only_far_from_any_probe_are_refused(term):
 @pytest.mark.parametrize("term", SEPARATE.values(), ids=SEPARATE)
 def test_separate_rows_are_accepted(term):
     assert sites_of_rows(lambda *given: dist.Normal(term(*given), 1)) == {"y", "z"}
+
+
+def test_a_term_may_not_depend_on_the_rest_of_its_minibatch():
+    def check(share):
+        def model(x):
+            b = ppl.sample("b", dist.Normal(0, 10))
+            with ppl.plate("row", len(x), batch_size=10) as index:
+                mean = jnp.maximum(b - 5, 0) * share(x, index)
+                ppl.observe("y", dist.Normal(mean, 1), x[index])
+
+        with precision(None):
+            rows.check_minibatches(prepare(model, {"x": RNG.exponential(size=100)}))
+
+    check(lambda x, index: (x / x.sum())[index])
+    with pytest.raises(ppl.StructureError, match="'y' may depend on the other rows"):
+        check(lambda x, index: x[index] / x[index].sum())

@@ -25,6 +25,7 @@ from ppl.runtime.limits import require_count
 from ppl.runtime.precision import float_type
 from ppl.runtime.source import warn
 from ppl.tracing.problem import Problem
+from ppl.tracing.rows import check_minibatches
 
 _ROUNDS = {"vbem": 5, "em": 5, "vmp": 1}  # of the rows' latents in a step, at most
 
@@ -111,7 +112,6 @@ def _method(derived: Derived, name: str, seed: int) -> tuple[Batch | Stochastic,
     if name != "em" and any(plate.batch_size for plate in derived.problem.plates.values()):
         try:
             method = Streamed(derived, windows, seed) if windows else Stochastic(derived, seed)
-            return method, {"minibatches": "used"}
         except StructureError as error:
             if windows:
                 raise StructureError(
@@ -119,6 +119,9 @@ def _method(derived: Derived, name: str, seed: int) -> tuple[Batch | Stochastic,
                     "arrays that are in memory."
                 ) from None
             facts["minibatches"] = f"not used, as {error}"
+        else:
+            check_minibatches(derived.problem)
+            return method, {"minibatches": "used"}
     return Batch(Sweep(derived, _ROUNDS[name])), facts
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.distributions import constraints
 from ppl.distributions.processes import Whitened
+from ppl.distributions.restricted import Restricted
 from ppl.effects import Site
 from ppl.effects.decorators import role
 from ppl.effects.loops import Stacked
@@ -121,7 +122,11 @@ def support_is_proven(name: str, sites: Mapping[str, Site], guided: Mapping[str,
 
     False means that it depends on values, so each draw has to be checked.
     """
-    wanted = constraints.elementwise(sites[name].distribution.support)
+    if isinstance(prior := sites[name].distribution, Restricted):
+        # The observations set its limits, and the guide need not know them.
+        support_is_proven(name, {name: sites[name].replace(distribution=prior.base)}, guided)
+        return False
+    wanted = constraints.elementwise(prior.support)
     wanted = constraints.real if isinstance(wanted, Whitened) else wanted
     given = constraints.elementwise(guided[name].distribution.support)
     given = constraints.real if isinstance(given, Whitened) else given

@@ -31,6 +31,7 @@ from ppl.runtime.limits import require_count
 from ppl.runtime.program import stage
 from ppl.tracing.limits import for_point_estimates
 from ppl.tracing.problem import Problem
+from ppl.tracing.rows import check_minibatches
 from ppl.tracing.windows import Windows
 
 _MOST_FULL_RANK = 2000
@@ -80,6 +81,7 @@ def fit(
         raise ModelError("svi.IWAE weighs a guide's draws, but guides.Point() has only one.")
     particles = objective and objective.particles
     with prepared(model, data, dtype, devices, in_windows=True) as problem:
+        check_minibatches(problem)
         if not guides.is_automatic(guide):
             require_one_process("A guide of your own", "Use one of `guides`, or one process.")
         written = _written(guide, problem)
