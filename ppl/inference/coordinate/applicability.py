@@ -48,7 +48,7 @@ def describe_updates(problem: Problem) -> tuple[str, ...]:
 
 
 def is_closed_form(problem: Problem) -> bool:
-    """Whether `vbem.fit` takes a model, and needs no Laplace update for it."""
+    """Whether `vbem.fit` takes a model, and all its latents have closed-form updates."""
     try:
         return all(unit.is_point for unit in Derived(problem).smooth)
     except (ModelError, StructureError):

@@ -33,7 +33,6 @@ class Goal(NamedTuple):
 
     left: Any
     each: Any
-    is_monotone: Any
 
     def is_met(self, recent: Any) -> Any:
         """Judge the last three values. While the gains grow, the run is leaving a saddle."""
@@ -41,7 +40,7 @@ class Goal(NamedTuple):
         earlier, later = xp.abs(recent[1] - recent[0]), xp.abs(recent[2] - recent[1])
         rounding = 4 * np.finfo(float_type()).eps * xp.abs(recent[2])
         is_flat = xp.maximum(earlier, later) <= rounding
-        is_flat |= self.is_monotone & (recent[2] <= recent[1]) & xp.isfinite(earlier)
+        is_flat |= (recent[2] <= recent[1]) & xp.isfinite(earlier)
         # The gains of a geometric series add up to this (Aitken).
         is_near = earlier * earlier < self.left * (earlier - later)
         return (is_flat & (self.left > 0)) | is_near | ((later <= earlier) & (earlier < self.each))
@@ -82,20 +81,20 @@ class Batch:
         nodes = [unit for unit in derived.units if isinstance(unit, Node)]
         entries = sum(math.prod(shape) for node in nodes for shape in node.shapes.values())
         entries, observed = hosts.gathered([entries, observed]).sum(0).tolist()
-        passes = sweep.rounds + sum(4 * unit.size for unit in derived.smooth)
+        passes = sweep.rounds + sum(4 * unit.size for unit in derived.smooth if unit.is_point)
+        passes += sum(len(rule.weights) * len(units) for units, rule in derived.rules.items())
         self.work = _OVERHEAD + (entries + observed) * passes
         sites = derived.problem.latents
         shared = {x for unit in sweep.shared for x in unit.sites if x in sites}
         parameters = max(sum(sites[x].size for x in shared), 10)
         self._useful = max(_PER_PARAMETER * parameters, _PER_OBSERVATION * observed)
-        self.is_monotone = all(unit.is_point for unit in derived.smooth)
         self._program: Program | None = None
 
     def _goal(self, step: int, polish: bool | None) -> Goal:
         is_patient = polish is None or (polish and step < _POLISHING // self.work)
         left, each = 0 if polish is None else _TIGHT, 0 if is_patient else self._useful
         number = float_type().type
-        return Goal(number(left), number(each), np.bool_(self.is_monotone))
+        return Goal(number(left), number(each))
 
     def is_settled(self, history: Sequence[float], polish: bool) -> bool:
         """Whether the run has converged: usefully, or with `polish` as far as is cheap."""

@@ -9,7 +9,9 @@ import numpy as np
 
 from ppl.distributions import bijectors, constraints
 from ppl.errors import ModelError, StructureError
+from ppl.inference.coordinate.blocks import uncoupled_axes
 from ppl.inference.coordinate.mixtures import with_assignments
+from ppl.inference.coordinate.quadrature import Rule, rule_for
 from ppl.inference.coordinate.smooth import LARGEST_NORMAL, Smooth
 from ppl.inference.parameters import Parameters
 from ppl.runtime.internals import is_traced
@@ -26,7 +28,7 @@ from ppl.tracing.survey import is_learnt
 
 Unit = Node | Smooth  # what one update sets
 
-_MOST_COVARIANCES = 2**26  # entries, for one Laplace update
+_MOST_COVARIANCES = 2**26  # entries, for the normals of one unit
 
 
 def row_latents(problem: Problem) -> list[str]:
@@ -79,6 +81,7 @@ class Derived:
         }
         self.smooth = [] if batches else list(self._smooth())
         self.units: list[Unit] = [*self.plan.nodes, *self.smooth]
+        self.rules = self._rules()
 
     def is_point(self, unit: Unit) -> bool:
         return unit.sites[0] in self.points
@@ -87,6 +90,24 @@ class Derived:
         if isinstance(unit, Smooth):
             return [x for x in self.plan.products if not x.given.isdisjoint(unit.sites)]
         return [x for x in self.plan.products if not unit.shapes.keys().isdisjoint(x.reads)]
+
+    def normals_in(self, product: Product) -> tuple[Smooth, ...]:
+        """The units with fitted normals that a term reads."""
+        return tuple(x for x in self.smooth if not (x.is_point or product.given.isdisjoint(x.sites)))
+
+    def _rules(self) -> dict[tuple[Smooth, ...], Rule]:
+        """How to average over each set of fitted normals that some term reads together."""
+        sources: dict[tuple[Smooth, ...], set[str]] = {}
+        for product in self.plan.products:
+            if units := self.normals_in(product):
+                sources.setdefault(units, set()).add(product.term.source)
+        return {
+            units: rule_for(
+                [(unit.count, unit.size) for unit in units],
+                sum(self.problem.sites[x].size for x in names.union(*(y.sites for y in units))),
+            )
+            for units, names in sources.items()
+        }
 
     def are_coupled(self, units: Sequence[Unit]) -> bool:
         """Whether a term holds two of these."""
@@ -138,7 +159,7 @@ class Derived:
                 raise StructureError(f"Site {name!r} is empty: remove it.{at(site.line)}")
             if site and site.discrete:
                 raise StructureError(
-                    f"{self.plan.refusals[name]}\nA discrete site has no Laplace update either. "
+                    f"{self.plan.refusals[name]}\nNo normal can stand for a discrete site. "
                     "Use mcmc.fit with mcmc.Gibbs(), or bp.fit if all the latents are finite."
                 )
             if site and site.support_moves:
@@ -150,32 +171,28 @@ class Derived:
     def _smooth(self) -> Iterator[Smooth]:
         if not self.plan.given:
             return
-        rng = np.random.default_rng(0)
-        values = self.values_at(lambda _, shape: 0.1 * rng.normal(size=shape))
-        for key in flat(self.params):
-            # A param may start at zero, which hides the terms that couple its entries.
-            if key in values and self.supports[owner(key)] == constraints.real:
-                values[key] = values[key] + 0.1 * rng.normal(size=values[key].shape)
+        values = self.values_at(lambda _, shape: np.zeros(shape))
         keys = [key for key in values if owner(key) in self.plan.given]
         maps = {key: bijectors.biject_to(self.supports[owner(key)]) for key in keys}
         shapes = {key: jax.eval_shape(maps[key].inverse, values[key]).shape for key in keys}
-        probs = {x: rng.dirichlet(np.ones(y[-1]), y[:-1]) for x, y in self.finite.items()}
-        state = self.state_at(values, probs, self.plan.nodes) | {x: values[x] for x in keys}
+        batch_shapes = {x: values[x].shape[: values[x].ndim - maps[x].codomain.event_dim] for x in keys}
         waiting = self._groups(maps)
         while waiting:
             group = waiting.pop(0)
-            own = ({key: table[key] for key in group} for table in (maps, shapes))
-            unit = Smooth(*own, group[0] in self.points)  # type: ignore[call-arg,arg-type]
-            products = self.products_of(unit)
-            objective = functools.partial(self.plan.expected_log_joint, products=products)
-            unit = unit.parted(objective, state | unit.at(values))
+            products = [x for x in self.plan.products if not x.given.isdisjoint(group)]
+            unit = Smooth(
+                {key: maps[key] for key in group},
+                {key: shapes[key] for key in group},
+                group[0] in self.points,
+                uncoupled_axes({key: batch_shapes[key] for key in group}, products),
+            )
             if unit.is_point or _is_affordable(unit):
                 yield unit
             elif len(group) > 1:
                 waiting += [[key] for key in group]
             else:
                 raise StructureError(
-                    f"{self.plan.refusals[group[0]]}\nIts Laplace update would need covariances of "
+                    f"{self.plan.refusals[group[0]]}\nA normal for it would need covariances of "
                     f"{unit.count:,} × {unit.size:,}², but the limits are {LARGEST_NORMAL:,}² for "
                     f"one and {_MOST_COVARIANCES:,} entries in all. Use svi.fit."
                 )

@@ -17,7 +17,7 @@ from ppl.inference.coordinate.starting import Starter, checked_start
 from ppl.inference.coordinate.stochastic import Stochastic
 from ppl.inference.coordinate.streamed import Streamed, in_batches
 from ppl.inference.coordinate.sweeps import Sweep
-from ppl.inference.coordinate.weights import verdict
+from ppl.inference.coordinate.weights import lower_bound, verdict
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.driver import drive
@@ -68,6 +68,7 @@ def ascend(
         attempt = run.reported()
         posterior, params = result(derived, attempt.position, store.seed)  # type: ignore[arg-type]
         kind = _kind(derived)
+        value = lower_bound(derived, attempt.position, attempt.value, store.seed)  # type: ignore[arg-type]
         evidence = "bound" if name != "em" and kind == "exact" else kind  # an ELBO, if a tight one
         is_exact = converged and kind == "exact" and isinstance(method, Batch)
         judged = {} if name == "em" else verdict(derived, attempt.position, store.seed, is_exact)
@@ -79,7 +80,7 @@ def ascend(
             dtype=float_type(),
             converged=converged,
             diagnostics={
-                "log_density" if name == "em" else "elbo": attempt.value,
+                "log_density" if name == "em" else "elbo": value,
                 "objective_kind": kind,
                 "steps": run.step,
                 "starts": np.array(run.values),
@@ -89,7 +90,7 @@ def ascend(
             },
             history=attempt.history,
             params=params,
-            log_evidence=None if estimated else attempt.value,
+            log_evidence=None if estimated else value,
             evidence_kind=None if estimated else evidence,
         )
 
@@ -127,10 +128,8 @@ def _method(derived: Derived, name: str, seed: int) -> tuple[Batch | Stochastic,
 
 def _kind(derived: Derived) -> str:
     """What the objective is to the log density of the data and the estimates."""
-    if not all(unit.is_point for unit in derived.smooth):
-        return "estimate"
     spread = [unit for unit in derived.units if not derived.is_point(unit)]
-    return "bound" if derived.are_coupled(spread) else "exact"
+    return "bound" if derived.rules or derived.are_coupled(spread) else "exact"
 
 
 def _flaw(run: Run, attempt: Attempt, steps: int | None) -> str | None:

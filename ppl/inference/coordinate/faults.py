@@ -13,7 +13,8 @@ from ppl.runtime.source import at
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Dirichlet, Gamma, State, Wishart
 
-_UNFINISHED = 0.1  # nats that a Newton step still promises
+_UNFINISHED = 0.1  # nats that a step still promises
+_SHARE = 0.01  # of that, which each coordinate may add
 _COLLAPSE = (
     "A component may have shrunk onto a few rows, or onto duplicates, where the likelihood has no "
     'maximum. Use fewer components, or objective="map" with a prior that keeps variances from 0.'
@@ -91,12 +92,12 @@ def _cause(sweep: Sweep, unit: Any) -> str:
 
 
 def flaw_of_modes(sweep: Sweep, position: Position) -> str | None:
-    """Why a unit without a closed form is not at a proper mode, if it is not."""
+    """Why a unit without a closed form is not at an optimum, if it is not."""
     for unit in sweep.derived.smooth:
-        q, name = position.of(unit), owner(unit.sites[0])
-        if not q["gain"] < _UNFINISHED or not (unit.is_point or q["is_peak"]):
+        name = owner(unit.sites[0])
+        if not position.of(unit)["gain"] < _UNFINISHED * (1 + _SHARE * unit.count * unit.size):
             return (
-                f"{name!r} has not reached a smooth peak of its density, which may have a kink, a "
-                f"flat direction or no mode. Use svi.fit or mcmc.fit.{_line(sweep, name)}"
+                f"{name!r} has not reached an optimum. Its density may have a jump, a flat "
+                f"direction or no mode. Use mcmc.fit.{_line(sweep, name)}"
             )
     return None

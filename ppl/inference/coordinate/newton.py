@@ -49,7 +49,7 @@ def climb(
         else:
             move = _conjugate_gradients(bend, slope)
         gain = jnp.vdot(slope, move) / 2
-        move = move / jnp.maximum(1, jnp.abs(move * curved).max(1, keepdims=True) / _LONGEST_STEP)
+        move = shortened(move, curved)
         length = _backtrack(lambda length: objective(point + length * move), value, gain)
         point = jnp.where(length > 0, point + length * move, point)
         return Summit(point, root, gain, is_peak), count + 1, length > 0
@@ -62,6 +62,11 @@ def climb(
     root = jnp.zeros((len(start), size, size), start.dtype)
     first = Summit(start, root, jnp.asarray(np.inf, start.dtype), jnp.asarray(True))
     return lax.while_loop(goes_on, step, (first, jnp.asarray(0), jnp.asarray(True)))[0]
+
+
+def shortened(move: Array, curved: np.ndarray) -> Array:
+    """Limit each block's step in the columns that a bijector bends."""
+    return move / jnp.maximum(1, jnp.abs(move * curved).max(1, keepdims=True) / _LONGEST_STEP)
 
 
 def _inverse_root(bends: Array) -> tuple[Array, Array]:

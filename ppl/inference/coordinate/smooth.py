@@ -1,7 +1,7 @@
 """Continuous sites and params that have no closed-form update.
 
-A latent gets a normal at the mode of its expected log joint, in unconstrained coordinates (the
-Laplace update of Wang & Blei, 2013). An estimate just moves to the mode.
+A latent gets the normal, in unconstrained coordinates, that maximizes the ELBO. An estimate moves
+to the mode of the expected log joint.
 """
 
 import math
@@ -11,19 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from ppl import distributions as dist
 from ppl.distributions import bijectors
 from ppl.distributions.normal import NORMAL_ENTROPY
+from ppl.inference.coordinate.natural import fit_normals
 from ppl.inference.coordinate.newton import climb
+from ppl.inference.coordinate.quadrature import rule_for
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.structure.conjugacy.families import Arrays, State, key_of
 
 LARGEST_NORMAL = 1000  # coordinates in one block
 _LARGEST_DENSE_ESTIMATE = 100
-_REACH = math.sqrt(3)  # in standard deviations: it gives each axis a normal's fourth moment
 
 
 class Smooth:
@@ -42,7 +43,7 @@ class Smooth:
     ) -> None:
         self.sites, self.maps, self._shapes = tuple(maps), maps, shapes
         self.is_point, self._apart = is_point, tuple(apart)
-        self.family = "Newton's method" if is_point else "Laplace"
+        self.family = "Newton's method" if is_point else "a fitted normal"
         self.count = math.prod(shapes[self.sites[0]][axis] for axis in apart)
         self._widths = [math.prod(shapes[site]) // self.count for site in self.sites]
         self.size = sum(self._widths)
@@ -85,70 +86,41 @@ class Smooth:
             state[self._root] = np.zeros((self.count, self.size, self.size), float_type())
         return state
 
-    def parted(self, objective: Callable[[State], Any], state: State) -> "Smooth":
-        """The same sites, in as many blocks as the Hessian of `objective` allows.
-
-        It is block diagonal along an axis just if it commutes with a scaling along that axis.
-        """
-        shapes, rng = list(self._shapes.values()), np.random.default_rng(0)
-        sizes = dict(enumerate(map(set, zip(*shapes, strict=False))))
-        axes = [axis for axis, own in sizes.items() if len(own) == 1 and own != {1}]
-        if not axes:
-            return self
-
-        def scaling(axis: int) -> np.ndarray:
-            factors = rng.uniform(1, 2, shapes[0][axis])
-            spread = (factors.reshape(-1, *[1] * (len(x) - axis - 1)) + np.zeros(x) for x in shapes)
-            return np.concatenate([x.ravel() for x in spread])[None]
-
-        def bend(state: State, direction: Any) -> Any:
-            slope = jax.grad(lambda blocks: objective({**state, **self.values(blocks)}))
-            return jax.jvp(slope, (state[self._free],), (direction,))[1]
-
-        direction, apart = rng.normal(size=(1, self.size)).astype(float_type()), []
-        program = stage(bend, state, direction)
-        plain, tolerance = program.on_host(state, direction), np.finfo(float_type()).eps ** 0.5
-        for axis in axes:
-            factors = scaling(axis)
-            miss = program.on_host(state, factors * direction) - factors * plain
-            if (np.abs(miss) <= tolerance * (np.abs(plain) + np.median(np.abs(plain)))).all():
-                apart.append(axis)
-        return Smooth(self.maps, self._shapes, self.is_point, apart)
-
     def update(self, objective: Callable[[State], Any], state: State) -> Arrays:
         """Its `q`, where `objective` is the part of the expected log joint that depends on it."""
+        is_curved = [not isinstance(x, bijectors.Identity) for x in self.maps.values()]
+        curved, start = np.repeat(is_curved, self._widths), state[self._free]
 
         def height(blocks: Array) -> Array:
-            value = jnp.asarray(objective({**state, **self.values(blocks)}), blocks.dtype)
-            return value if self.is_point else value + self.log_jacobian(blocks)
+            return jnp.asarray(objective({**state, **self.values(blocks)}), blocks.dtype)
 
-        is_curved = [not isinstance(x, bijectors.Identity) for x in self.maps.values()]
-        dense = not self.is_point or self.size <= _LARGEST_DENSE_ESTIMATE
-        curved = np.repeat(is_curved, self._widths)
-        return climb(height, state[self._free], curved, dense=dense)._asdict()
+        def energy(mean: Array, root: Array) -> Array:
+            moved = {**state, self._free: mean, self._root: root}
+            return jnp.asarray(objective(moved) + self._mean_log_jacobian(moved), mean.dtype)
+
+        if self.is_point:
+            return climb(height, start, curved, dense=self.size <= _LARGEST_DENSE_ESTIMATE)._asdict()
+        return fit_normals(energy, start, state[self._root], curved)._asdict()
 
     def expectations(self, q: Arrays) -> Arrays:
         spread = {} if self.is_point else {self._root: q["root"]}
         return {**self.values(q["point"]), self._free: q["point"], **spread}
 
-    def correction(self, function: Callable[[Any], Any], state: State) -> Any:
-        """The mean of a function of the blocks, less its value at the mode, to second order.
+    def displaced(self, state: State, noise: Array) -> Array:
+        """The blocks that standard normal noise stands for. They take its rows in turn."""
+        if len(noise) < self.count:
+            noise = jnp.tile(noise, (-(-self.count // len(noise)), 1))[: self.count]
+        return state[self._free] + jnp.einsum("bij,bj->bi", state[self._root], noise)
 
-        Central differences along the normal's axes make it exact for a cubic. As no term holds
-        two blocks, all of them can move at once.
-        """
-        centre, axes = state[self._free], jnp.moveaxis(state[self._root], -1, 0)
-        base = jax.tree.map(jnp.asarray, function(centre))
-
-        def add(total: Any, axis: Array) -> tuple[Any, None]:
-            moved = function(centre + _REACH * axis)
-            return jax.tree.map(lambda x, y, z: x + (y - z) / 6, total, moved, base), None
-
-        return lax.scan(add, jax.tree.map(jnp.zeros_like, base), jnp.concatenate([axes, -axes]))[0]
+    def _mean_log_jacobian(self, state: State) -> Any:
+        if all(isinstance(x, bijectors.Identity | bijectors.Exp) for x in self.maps.values()):
+            return self.log_jacobian(state[self._free])  # which is linear
+        rule = rule_for([(self.count, self.size)], self.count * self.size)
+        return rule.average(lambda noise: self.log_jacobian(self.displaced(state, noise[0])))
 
     def entropy(self, q: Arrays) -> Any:
-        jacobian = self.correction(self.log_jacobian, self.expectations(q))
-        volume = jnp.linalg.slogdet(q["root"])[1].sum() + self.log_jacobian(q["point"])
+        volume = jnp.linalg.slogdet(q["root"])[1].sum()
+        jacobian = self._mean_log_jacobian(self.expectations(q))
         return self.count * self.size * NORMAL_ENTROPY + volume + jacobian
 
     def sample(self, key: Array, q: Arrays) -> Arrays:

@@ -99,7 +99,7 @@ class Stochastic:
         self._programs: dict[str, Program] = {}
         self.use(derived.original)
         self._whole = Batch(self.sweep)
-        self.work, self.is_monotone = parts * self._whole.work, False
+        self.work = parts * self._whole.work
         one_pass = parts * (size // batch)
         self._window = -(-_LEAST_WINDOW // one_pass) * one_pass
         self.most_steps, self.most_trial_steps = 200 * self._window, 4 * self._window

@@ -88,19 +88,26 @@ class Sweep:
         function: Callable[[State, Sequence[Product]], Any],
         products: Sequence[Product],
         state: State,
-        but: Unit | None = None,
     ) -> Any:
-        """The mean of a sum over terms, under the Laplace approximations."""
-        total = function(state, products)
-        for unit in self.derived.smooth:
-            own = [product for product in products if not product.given.isdisjoint(unit.sites)]
-            if own and not unit.is_point and unit is not but:
+        """The mean of a sum over terms, under the fitted normals."""
+        normals_in = self.derived.normals_in
+        total = function(state, [x for x in products if not normals_in(x)])
+        for units, rule in self.derived.rules.items():
+            if own := [product for product in products if normals_in(product) == units]:
 
-                def moved(blocks: Any, unit: Smooth = unit, own: Any = own) -> Any:
-                    return function({**state, **unit.values(blocks)}, own)
+                def at(noise: Any, units: Sequence[Smooth] = units, own: Any = own) -> Any:
+                    moved = dict(state)
+                    for unit, part in zip(units, noise, strict=True):
+                        moved |= unit.values(unit.displaced(state, part))
+                    return function(moved, own)
 
-                total = jax.tree.map(jnp.add, total, unit.correction(moved, state))
+                total = jax.tree.map(jnp.add, total, rule.average(at))
         return total
+
+    def _expected_log_joint(self, state: State, products: Sequence[Product]) -> Any:
+        """In a form whose gradient stays finite where covariates have gaps."""
+        total = functools.partial(self.plan.expected_log_joint, products=products)
+        return self.derived.problem.differentiable(total, state)
 
     def message(self, node: Node, state: State) -> Arrays:
         products, send = self.derived.products_of(node), functools.partial(self.plan.message, node)
@@ -121,10 +128,8 @@ class Sweep:
         """A unit's `q`, and its part of the new state."""
         if isinstance(unit, Smooth):
             products = self.derived.products_of(unit)
-            height = functools.partial(
-                self._averaged, self.plan.expected_log_joint, products, but=unit
-            )
-            q = unit.update(functools.partial(self.derived.problem.differentiable, height), state)
+            height = functools.partial(self._averaged, self._expected_log_joint, products)
+            q = unit.update(height, state)
         elif self.derived.is_point(unit):
             values = unit.mode(message(unit, state), state)
             return {}, values | unit.at(values)

@@ -1,0 +1,74 @@
+"""Natural-gradient ascent on the ELBO of independent normals, inside a compiled sweep.
+
+At the optimum, a normal's precision is the expected curvature of the log density (Opper &
+Archambeau, 2009). Gradients alone give that curvature, so the density may have kinks.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ppl.inference.coordinate.newton import Summit, shortened
+
+_MOST_STEPS = 30
+_SHORTEST = 2.0**-30
+_MOST_STRETCH = 10.0  # of a standard deviation in one step, either way
+_SUFFICIENT = 0.25  # of the gain that the slope promises (Armijo's condition)
+_NEAR = 1e-2  # nats for each coordinate. Smaller gains are left to later sweeps.
+
+
+def fit_normals(
+    energy: Callable[[Array, Array], Array], mean: Array, root: Array, curved: np.ndarray
+) -> Summit:
+    """Take steps that raise `energy(mean, root)` plus the entropy, and no others.
+
+    Each row of `mean` is a block with the covariance `root @ root.T`, where a root of zero marks
+    a start. `curved` marks the columns that a bijector bends.
+    """
+    identity, precision = jnp.eye(mean.shape[1], dtype=mean.dtype), np.finfo(mean.dtype).eps
+
+    def step(carry: tuple[Summit, Array, Array]) -> tuple[Summit, Array, Array]:
+        (mean, root, _, _), count, _ = carry
+        value, (mean_slope, root_slope) = jax.value_and_grad(energy, (0, 1))(mean, root)
+        # Along these axes the normal is standard, and the expected curvature is diagonal.
+        curvatures, vectors = _eigen(-root.mT @ root_slope)
+        axes = root @ vectors
+        slopes = jnp.einsum("bij,bi->bj", axes, mean_slope)
+        floored = jnp.maximum(curvatures, _MOST_STRETCH**-2)
+        move = shortened(jnp.einsum("bij,bj->bi", axes, slopes / floored), curved)
+        log_stretch = -jnp.log(jnp.minimum(floored, _MOST_STRETCH**2)) / 2
+        slope = jnp.vdot(mean_slope, move) + jnp.vdot(1 - curvatures, log_stretch)
+
+        def moved(length: Array) -> tuple[Array, Array]:
+            change = axes * jnp.expm1(length * log_stretch)[:, None, :] @ vectors.mT
+            return mean + length * move, root + change
+
+        def is_too_long(length: Array) -> Array:
+            gain = energy(*moved(length)) - value + length * log_stretch.sum()
+            rounding = 8 * precision * jnp.abs(value)
+            return ~(gain >= _SUFFICIENT * length * slope - rounding) & (length > _SHORTEST)
+
+        length = lax.while_loop(is_too_long, lambda length: length / 2, jnp.ones_like(value))
+        is_taken = length > _SHORTEST
+        mean, root = jax.tree.map(lambda x, y: jnp.where(is_taken, x, y), moved(length), carry[0][:2])
+        return Summit(mean, root, slope / 2, (curvatures > 0).all()), count + 1, is_taken
+
+    def goes_on(carry: tuple[Summit, Array, Array]) -> Array:
+        summit, count, has_moved = carry
+        return has_moved & (summit.gain > _NEAR * mean.size) & (count < _MOST_STEPS)
+
+    narrow = precision ** (1 / 3) * jnp.maximum(jnp.abs(mean), 1)[..., None] * identity
+    root = jnp.where((root == 0).all((1, 2), keepdims=True), narrow, root)
+    first = Summit(mean, root, jnp.asarray(np.inf, mean.dtype), jnp.asarray(True))
+    return lax.while_loop(goes_on, step, (first, jnp.asarray(0), jnp.asarray(True)))[0]
+
+
+def _eigen(matrices: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors of the matrices' symmetric parts."""
+    if matrices.shape[-1] == 1:
+        return matrices[..., 0], jnp.ones_like(matrices)
+    values, vectors = jnp.linalg.eigh((matrices + matrices.mT) / 2)
+    return values, vectors
