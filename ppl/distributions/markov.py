@@ -12,6 +12,7 @@ from jax import Array, lax
 from ppl.distributions import constraints
 from ppl.distributions.arrays import (
     Shape,
+    append_axes,
     as_array,
     as_float,
     as_index,
@@ -229,7 +230,9 @@ class MarkovChain(Distribution):
             draws.reshape(*copies, *rest, *self.event_shape), range(len(axes)), axes
         )
 
-    def _log_density_one(self, value: Array) -> Array:
+    def _terms_of_one(self, value: Array) -> tuple[Array, Array]:
+        """The log density of the first state, and those of the later ones along a first axis."""
+
         def score(distribution: Distribution, state: Array) -> Array:
             density = distribution.log_density if self._is_plain else distribution.log_prob
             return broadcast(density(state), self._own_shape)
@@ -239,24 +242,58 @@ class MarkovChain(Distribution):
 
         states = jnp.moveaxis(value, len(self._own_shape), 0)
         later = jax.vmap(transition)(states[:-1], states[1:], self.inputs)
-        return score(self.initial, states[0]) + later.sum(0)
+        return score(self.initial, states[0]), later
 
-    def log_density(self, value: Any) -> Array:
+    def _for_each_copy(self, function: Callable[..., Array], value: Any, *others: Any) -> Array:
+        """Map a function of one chain over `value`, and `others` that have its batch axes."""
         value = broadcast(self._as_states(value), self._own_shape + self.event_shape)
-        return self._for_each_copy(self._log_density_one, value)
-
-    def _for_each_copy(self, function: Callable[[Array], Array], value: Array) -> Array:
-        """Apply a function of one chain's value, which keeps its batch axes, to all the copies."""
         shape = value.shape[: value.ndim - self.event_dim]
         axes = self._copy_axes(shape)
         if not axes:
-            return function(value)
-        value = jnp.moveaxis(value, axes, range(len(axes)))
-        count = math.prod(value.shape[: len(axes)])
-        results = jax.vmap(function)(value.reshape(count, *self._own_shape, *self.event_shape))
+            return function(value, *others)
+        front, count = range(len(axes)), math.prod(shape[axis] for axis in axes)
+        moved = [jnp.moveaxis(x, axes, front) for x in (value, *others)]
+        copies = [x.reshape(count, *self._own_shape, *x.shape[len(shape) :]) for x in moved]
+        results = jax.vmap(function)(*copies)
         trailing = results.shape[1 + len(self._own_shape) :]
-        results = results.reshape(value.shape[: len(shape)] + trailing)
-        return jnp.moveaxis(results, range(len(axes)), axes)
+        return jnp.moveaxis(results.reshape(moved[0].shape[: len(shape)] + trailing), front, axes)
+
+    def log_density(self, value: Any) -> Array:
+        def total(value: Array) -> Array:
+            first, later = self._terms_of_one(value)
+            return first + later.sum(0)
+
+        return self._for_each_copy(total, value)
+
+    def step_log_densities(self, value: Any) -> Array:
+        """The log density of each state given the one before it, along a last axis."""
+
+        def steps(value: Array) -> Array:
+            first, later = self._terms_of_one(value)
+            return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, -1)
+
+        return self._for_each_copy(steps, value)
+
+    def redraw(self, key: Array, value: Any, kept: Any) -> Array:
+        """Draw in turn each state that is not `kept`, which has time as its last axis."""
+
+        def choose(key: Array, distribution: Distribution, state: Array, is_kept: Array) -> Array:
+            fresh = self._as_states(distribution.expand(self._own_shape).sample(key))
+            return jnp.where(append_axes(is_kept, self.initial.event_dim), state, fresh)
+
+        def advance(state: Array, step: Any) -> tuple[Array, Array]:
+            own_key, entry, known, is_kept = step
+            return (choose(own_key, self._following(state, entry), known, is_kept),) * 2
+
+        def one(value: Array, kept: Array, number: Array) -> Array:
+            keys = jax.random.split(jax.random.fold_in(key, jnp.min(number)), self.length)
+            states, kept = (jnp.moveaxis(x, len(self._own_shape), 0) for x in (value, kept))
+            first = choose(keys[0], self.initial, states[0], kept[0])
+            _, later = lax.scan(advance, first, (keys[1:], self.inputs, states[1:], kept[1:]))
+            return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, len(self._own_shape))
+
+        shape = np.shape(kept)[:-1]
+        return self._for_each_copy(one, value, kept, np.arange(math.prod(shape)).reshape(shape))
 
 
 def _without_traced_bounds(support: Constraint) -> Constraint:

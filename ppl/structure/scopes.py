@@ -47,9 +47,9 @@ def read_ids(
 ) -> dict[Variable, Labelled]:
     """The variable id of each read, or -1 where a mask or a zero weight makes it irrelevant."""
     ids = {}
-    relevant = _relevance(expression, static)
+    relevant = relevance(expression, static)
     for read in ex.in_order(expression.variables):
-        mask = _any_but(relevant[read], {*outer, *read.free})
+        mask = any_but(relevant[read], {*outer, *read.free})
         ids[read] = variable_ids(read, sites, static)
         if not mask.values.all() and _fit_together(mask, ids[read]):
             ids[read] = combine(lambda live, id_: np.where(live, id_, -1), mask, ids[read])
@@ -67,13 +67,13 @@ def variable_ids(read: Variable, sites: Mapping[str, SiteLayout], static: Evalua
     return Labelled(np.asarray(layout.start + offsets.values), offsets.indices)
 
 
-def _any_but(mask: Labelled, kept: set[Index] | frozenset[Index]) -> Labelled:
+def any_but(mask: Labelled, kept: set[Index] | frozenset[Index]) -> Labelled:
     """Whether a mask holds for any value of its indices that are not `kept`."""
     axes = tuple(axis for axis, index in enumerate(mask.indices) if index not in kept)
     return Labelled(np.asarray(mask.values.any(axes)), tuple(i for i in mask.indices if i in kept))
 
 
-def _relevance(expression: Expression, static: Evaluator) -> dict[Expression, Labelled]:
+def relevance(expression: Expression, static: Evaluator) -> dict[Expression, Labelled]:
     """For each node, where its value can affect that of the whole expression."""
     masks = {expression: _ALWAYS}
     for node in reversed(list(ex.walk(expression))):

@@ -9,8 +9,10 @@ import numpy as np
 
 from ppl.distributions import bijectors, constraints
 from ppl.errors import ModelError, StructureError
+from ppl.inference.coordinate.barren import find_barren
 from ppl.inference.coordinate.blocks import uncoupled_axes
 from ppl.inference.coordinate.mixtures import with_assignments
+from ppl.inference.coordinate.pruning import pruned
 from ppl.inference.coordinate.quadrature import Rule, rule_for
 from ppl.inference.coordinate.smooth import LARGEST_NORMAL, Smooth
 from ppl.inference.parameters import Parameters
@@ -22,7 +24,7 @@ from ppl.structure.conjugacy import Node, derive
 from ppl.structure.conjugacy.derivation import flat
 from ppl.structure.conjugacy.families import Arrays
 from ppl.structure.conjugacy.finite import Finite
-from ppl.structure.conjugacy.plan import Product
+from ppl.structure.conjugacy.plan import Plan, Product
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import is_learnt
 
@@ -45,7 +47,9 @@ def row_latents(problem: Problem) -> list[str]:
 class Derived:
     """A model's `units`. The latents in `estimated` and all params are points.
 
-    Without `priors`, the densities of the estimated latents are left out.
+    Without `priors`, the densities of the estimated latents are left out. `problem` is the
+    `original` with its mixtures' assignments, and without the entries that are not `informed`.
+    The sites in `kept` are never pruned.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class Derived:
         priors: bool = True,
         init: Values | None = None,
         batches: Values | None = None,
+        kept: Collection[str] = (),
     ) -> None:
         self.original, self.problem = problem, with_assignments(problem)
         parameters = Parameters(problem, init=init)
@@ -63,15 +68,11 @@ class Derived:
         if not problem.latents and not self.params:
             raise ModelError("There is nothing to fit: the model has no latent and no param.")
         self.estimated, self.priors = tuple(estimated), priors
-        self.plan = derive(
-            self.problem,
-            params=self.params,
-            points=[*estimated, *self.params],
-            without=() if priors else estimated,
-            batches=batches,
-        )
-        self._refuse_the_rest()
         self.points = {*estimated, *flat(self.params)}
+        self.kept = {*kept, *estimated, *_informed_elsewhere(self.problem)}
+        self.informed: dict[str, np.ndarray] = {}
+        self._derive(batches)
+        self._refuse_the_rest()
         self.supports = _supports(self.problem, self.params)
         self.finite = {  # the shape of each finite site's probabilities
             site: node.shapes[key]
@@ -83,6 +84,29 @@ class Derived:
         self.units: list[Unit] = [*self.plan.nodes, *self.smooth]
         self.rules = self._rules()
 
+    def _derive(self, batches: Values | None) -> None:
+        """Make the plan, without the barren entries unless `q` is exact with them."""
+
+        def plan_for(problem: Problem) -> Plan:
+            points, without = [*self.estimated, *self.params], () if self.priors else self.estimated
+            return derive(
+                problem, params=self.params, points=points, without=without, batches=batches
+            )
+
+        self.plan = plan_for(self.problem)
+        without_nodes = set(self.plan.given) - {*self.estimated, *self.params}
+        spread = [node for node in self.plan.nodes if not self.is_point(node)]
+        if not without_nodes and not self.are_coupled(spread):
+            return
+        informed, roots = find_barren(self.problem, self.params, self.kept)
+        # A site without parents narrows nothing. It goes only if `q` could not match its prior.
+        empty = {name for name, own in informed.items() if not own.any()}
+        leaving = empty & without_nodes if empty != set(self.problem.latents) else set()
+        self.informed = {x: own for x, own in informed.items() if x not in roots - leaving}
+        if self.informed:
+            self.problem = pruned(self.problem, self.informed)
+            self.plan = plan_for(self.problem)
+
     def is_point(self, unit: Unit) -> bool:
         return unit.sites[0] in self.points
 
@@ -93,7 +117,9 @@ class Derived:
 
     def normals_in(self, product: Product) -> tuple[Smooth, ...]:
         """The units with fitted normals that a term reads."""
-        return tuple(x for x in self.smooth if not (x.is_point or product.given.isdisjoint(x.sites)))
+        return tuple(
+            x for x in self.smooth if not (x.is_point or product.given.isdisjoint(x.sites))
+        )
 
     def _rules(self) -> dict[tuple[Smooth, ...], Rule]:
         """How to average over each set of fitted normals that some term reads together."""
@@ -122,7 +148,12 @@ class Derived:
             return "a closed-form estimate" if self.is_point(unit) else unit.family
 
         names = [", ".join(dict.fromkeys(map(owner, unit.sites))) for unit in self.units]
-        return tuple(f"{x}: {method(unit)}" for x, unit in zip(names, self.units, strict=True))
+        lines = [f"{x}: {method(unit)}" for x, unit in zip(names, self.units, strict=True)]
+        for name, own in self.informed.items():
+            if name in self.original.sites:
+                which = "its entries that no observation bears on are " if own.any() else ""
+                lines.append(f"{name}: {which}summed out, and drawn from the model afterwards")
+        return tuple(lines)
 
     def values_at(self, free: Callable[[str, tuple[int, ...]], np.ndarray]) -> Arrays:
         """The continuous latents at these unconstrained numbers, and the params as they start."""
@@ -175,7 +206,9 @@ class Derived:
         keys = [key for key in values if owner(key) in self.plan.given]
         maps = {key: bijectors.biject_to(self.supports[owner(key)]) for key in keys}
         shapes = {key: jax.eval_shape(maps[key].inverse, values[key]).shape for key in keys}
-        batch_shapes = {x: values[x].shape[: values[x].ndim - maps[x].codomain.event_dim] for x in keys}
+        batch_shapes = {
+            x: values[x].shape[: values[x].ndim - maps[x].codomain.event_dim] for x in keys
+        }
         waiting = self._groups(maps)
         while waiting:
             group = waiting.pop(0)
@@ -220,6 +253,13 @@ class Derived:
 def owner(key: str) -> str:
     """The site or param that an entry of a state belongs to."""
     return key.rsplit("\0", 1)[-1]
+
+
+def _informed_elsewhere(problem: Problem) -> list[str]:
+    """The latents that other windows or other processes' rows may bear on."""
+    if problem.windows:
+        return [x for x, site in problem.latents.items() if problem.windows.plate not in site.axes]
+    return [x for x in problem.latents if problem.own_rows and x not in problem.own_rows]
 
 
 def _is_affordable(unit: Smooth) -> bool:

@@ -53,7 +53,9 @@ def fit_normals(
 
         length = lax.while_loop(is_too_long, lambda length: length / 2, jnp.ones_like(value))
         is_taken = length > _SHORTEST
-        mean, root = jax.tree.map(lambda x, y: jnp.where(is_taken, x, y), moved(length), carry[0][:2])
+        mean, root = jax.tree.map(
+            lambda x, y: jnp.where(is_taken, x, y), moved(length), carry[0][:2]
+        )
         return Summit(mean, root, slope / 2, (curvatures > 0).all()), count + 1, is_taken
 
     def goes_on(carry: tuple[Summit, Array, Array]) -> Array:

@@ -1,14 +1,16 @@
 """The posterior at the end of a run: independent units, and estimates."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ppl import distributions as dist
+from ppl.distributions.arrays import append_axes
 from ppl.inference.coordinate.derived import Derived, Unit
+from ppl.inference.coordinate.pruning import Informed, redrawn
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.gaussians import reference_count
 from ppl.results.posteriors import Approximation, Arrays, Point, Posterior
@@ -21,6 +23,7 @@ from ppl.structure.conjugacy.finite import Finite
 from ppl.tracing.problem import Problem
 
 _OWN_DRAWS, _OWN_ENTRIES = 4000, 2**22
+_FEWEST_BARREN_DRAWS, _MOST_BARREN_DRAWS, _BARREN_ENTRIES = 400, 20_000, 2**25
 
 
 def draw(unit: Unit, q: Any, n: int, rng: np.random.Generator) -> Arrays:
@@ -65,14 +68,17 @@ class Factorised(Approximation):
         return tuple(name for name in sites if name not in self._estimates)
 
     def _joint_draws(self, n: int, seed: int) -> Arrays:
-        rng, problem = np.random.default_rng(seed), self._problem
-        draws = {name: np.broadcast_to(x, (n, *x.shape)) for name, x in self._estimates.items()}
         with precision(self._dtype):
-            for unit, q in self._qs.items():
-                draws |= draw(unit, q, n, rng)
-            if problem.of_kind("deterministic"):
-                draws = with_deterministics(problem, draws, self._params, n)
+            draws = self._latent_draws(n, np.random.default_rng(seed))
+            if self._problem.of_kind("deterministic"):
+                draws = with_deterministics(self._problem, draws, self._params, n)
         return {name: draws[name] for name in self.names}
+
+    def _latent_draws(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        draws = {name: np.broadcast_to(x, (n, *x.shape)) for name, x in self._estimates.items()}
+        for unit, q in self._qs.items():
+            draws |= draw(unit, q, n, rng)
+        return draws
 
     def _on_its_own(self, name: str) -> Approximation:
         """A site's draws without those of the rows, which would leave room for only a few."""
@@ -106,6 +112,109 @@ class Factorised(Approximation):
         spread = [name for name in self._unit_of if name in self.names and name not in self._probs]
         moments = {"means": self.mean, "sds": self.sd}
         return super().state() | {key: {x: f(x) for x in spread} for key, f in moments.items()}
+
+
+class WithBarren(Factorised):
+    """The entries that are not `informed` are drawn given their parents.
+
+    Their moments are averages over many draws. Those of the other entries stay exact.
+    """
+
+    def __init__(self, informed: Informed, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._informed = {name: x for name, x in informed.items() if name in self._problem.sites}
+        self._fitted = Factorised(*arguments)  # in which barren entries are only stand-ins
+        for table in ("_means", "_sds", "_probs", "_marginals", "_unit_of"):
+            entries = getattr(self, table).items()
+            setattr(self, table, {name: x for name, x in entries if name not in self._informed})
+
+    def _latent_draws(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        def complete(values: Arrays, words: jax.Array) -> Any:
+            key = jax.random.wrap_key_data(words, impl="threefry2x32")
+            return redrawn(self._problem, self._informed, {**self._params, **values}, key)
+
+        draws = super()._latent_draws(n, rng)
+        rows = draws, rng.integers(2**32, size=(n, 2), dtype=np.uint32)
+        return draws | map_rows(stage(complete, *jax.tree.map(lambda x: x[0], rows)), *rows)
+
+    @functools.cached_property
+    def _simulated(self) -> dict[str, dict[str, np.ndarray]]:
+        """The moments and probabilities of the sites with barren entries."""
+        size = sum(site.size for site in self._problem.latents.values())
+        count = int(np.clip(_BARREN_ENTRIES // size, _FEWEST_BARREN_DRAWS, _MOST_BARREN_DRAWS))
+        at_once, rng = int(np.clip(_OWN_ENTRIES // size, 2, count)), np.random.default_rng(0)
+        found: dict[str, dict[str, Any]] = {name: {} for name in self._informed}
+        for done in range(count // at_once):
+            with precision(self._dtype):
+                draws = self._latent_draws(at_once, rng)
+            for name, own in found.items():
+                site, x = self._problem.sites[name], draws[name].astype(float)
+                offsets = x - own.setdefault("origin", x[0])  # so that squares do not cancel
+                part = {"offset": offsets.mean(0), "square": (offsets**2).mean(0)}
+                if site.finite:
+                    states = np.arange(site.bounds[0], site.bounds[1] + 1)
+                    part["probs"] = np.stack([(x == state).mean(0) for state in states], -1)
+                own |= {k: (done * own.get(k, 0) + new) / (done + 1) for k, new in part.items()}
+        return found
+
+    def _merged(self, name: str, fitted: Callable[[], np.ndarray], simulated: Any) -> np.ndarray:
+        informed = self._informed[name]
+        if not informed.any():
+            return simulated
+        return np.where(append_axes(informed, simulated.ndim - informed.ndim), fitted(), simulated)
+
+    def mean(self, name: str) -> np.ndarray:
+        if name not in self._informed:
+            return super().mean(name)
+        own = self._simulated[name]
+        return self._merged(name, lambda: self._fitted.mean(name), own["origin"] + own["offset"])
+
+    def sd(self, name: str) -> np.ndarray:
+        if name not in self._informed:
+            return super().sd(name)
+        own = self._simulated[name]
+        simulated = np.sqrt(np.maximum(own["square"] - own["offset"] ** 2, 0))
+        return self._merged(name, lambda: self._fitted.sd(name), simulated)
+
+    def knows_probs(self, name: str) -> bool:
+        return name in self._probs or (name in self._informed and self._problem.sites[name].finite)
+
+    def probs(self, name: str, states: np.ndarray) -> np.ndarray:
+        if name not in self._informed or not self.knows_probs(name):
+            return super().probs(name, states)
+        simulated = self._simulated[name]["probs"]
+        return self._merged(name, lambda: self._fitted.probs(name, states), simulated)
+
+    def quantiles(self, name: str, levels: Sequence[float]) -> np.ndarray:
+        simulated = super().quantiles(name, levels)
+        if name not in self._informed or not self._informed[name].any():
+            return simulated
+        informed = append_axes(self._informed[name], simulated.ndim - 1 - self._informed[name].ndim)
+        return np.where(informed, self._fitted.quantiles(name, levels), simulated)
+
+    def marginal(self, name: str) -> dist.Distribution | None:
+        """A barren entry of a real site gets the normal with its moments."""
+        if name not in self._informed:
+            return super().marginal(name)
+        site = self._problem.sites[name]
+        if site.finite and site.bounds[0] == 0:
+            return dist.Categorical(self.probs(name, np.arange(site.bounds[1] + 1)))
+        is_normal = isinstance(self._fitted.marginal(name), dist.Normal | dist.MultivariateNormal)
+        return dist.Normal(self.mean(name), self.sd(name)) if is_normal else None
+
+    def state(self) -> dict[str, Any]:
+        finite = [name for name in self._informed if self.knows_probs(name)]
+        others = [name for name in self._informed if name not in finite]
+        marginals = {name: x for name in self._informed if (x := self.marginal(name)) is not None}
+        own = Approximation(
+            None,
+            {},
+            means={name: self.mean(name) for name in others},
+            sds={name: self.sd(name) for name in others},
+            probs={name: self.probs(name, np.zeros(0)) for name in finite},
+            marginals=marginals,
+        ).state()
+        return {key: {**part, **own[key]} for key, part in super().state().items()}
 
 
 def _quantiles(marginal: Any, levels: np.ndarray) -> np.ndarray | None:
@@ -144,10 +253,12 @@ def result(derived: Derived, position: Position, seed: int) -> tuple[Posterior, 
     # The assignments of a `dist.Mixture` are no site of the model.
     units = [x for x in derived.units if not problem.latents.keys().isdisjoint(x.sites)]
     qs = {unit: position.of(unit) for unit in units if not derived.is_point(unit)}
-    if not qs:
+    has_barren = not problem.latents.keys().isdisjoint(derived.informed)
+    if not qs and not has_barren:
         if problem.of_kind("deterministic"):
             draws = {name: x[None] for name, x in estimates.items()}
             estimates = {x: y[0] for x, y in with_deterministics(problem, draws, params, 1).items()}
         return Point(estimates), params
-    rest = Factorised(problem, qs, estimates, params, seed)
+    parts = problem, qs, estimates, params, seed
+    rest = WithBarren(derived.informed, *parts) if has_barren else Factorised(*parts)
     return Point(estimates, rest) if estimates else rest, params

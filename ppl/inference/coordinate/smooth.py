@@ -99,7 +99,9 @@ class Smooth:
             return jnp.asarray(objective(moved) + self._mean_log_jacobian(moved), mean.dtype)
 
         if self.is_point:
-            return climb(height, start, curved, dense=self.size <= _LARGEST_DENSE_ESTIMATE)._asdict()
+            return climb(
+                height, start, curved, dense=self.size <= _LARGEST_DENSE_ESTIMATE
+            )._asdict()
         return fit_normals(energy, start, state[self._root], curved)._asdict()
 
     def expectations(self, q: Arrays) -> Arrays:

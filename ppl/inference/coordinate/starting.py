@@ -65,7 +65,10 @@ class Starter:
 
     def __init__(self, sweep: Sweep, values: Arrays, probs: Arrays) -> None:
         self._sweep, self._derived = sweep, sweep.derived
-        self._values, self._probs = values, probs
+        fitted = sweep.derived.problem.latents  # the others are drawn afterwards
+        self._values, self._probs = (
+            {name: x for name, x in given.items() if name in fitted} for given in (values, probs)
+        )
         self._finite = sweep.derived.finite
         self._bags = functools.cache(functools.partial(bags_of, sweep.plan))
         self._check_supports()

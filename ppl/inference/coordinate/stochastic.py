@@ -111,7 +111,8 @@ class Stochastic:
         self._batches = Minibatches(self._seed, problem)
         self._example = self._batches.rows(0)
         self._share = 1 / problem.plates[self._plate].scale(len(self._example[self._plate]))
-        self._part = Sweep(Derived(problem, batches=self._example), ROUNDS, self._inside)
+        part = Derived(problem, batches=self._example, kept=self.sweep.derived.kept)
+        self._part = Sweep(part, ROUNDS, self._inside)
         self._require_local_rows()
         self._programs.pop("_step", None)
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import special
 
 import ppl
 from ppl import distributions as dist
@@ -140,7 +140,7 @@ def test_a_zero_inflated_poisson():
     assert_rises(fit)
 
 
-def test_a_laplace_update_beside_a_conjugate_one():
+def test_a_fitted_normal_beside_a_conjugate_one():
     y = (DESIGN[:, 0] + DESIGN[:, 1] * DESIGN[:, 2] > 0).astype(int)
 
     def model():
@@ -150,10 +150,14 @@ def test_a_laplace_update_beside_a_conjugate_one():
 
     fit = vbem.fit(model, seed=0)
     w, alpha = fit.mean("w"), fit.mean("alpha")
-    chances = special.expit(DESIGN @ w)
-    cov = np.linalg.inv(alpha * np.eye(3) + DESIGN.T * stats.bernoulli.var(chances) @ DESIGN)
-    assert_close(DESIGN.T @ (y - chances), alpha * w, NEAR)
-    assert_close(fit.marginal("w").covariance_matrix, cov, NEAR)
+    cov, (nodes, weights) = fit.marginal("w").covariance_matrix, special.roots_hermitenorm(40)
+    sds = np.sqrt(np.einsum("ni,ij,nj->n", DESIGN, cov, DESIGN))
+    chances = special.expit((DESIGN @ w)[:, None] + sds[:, None] * nodes)
+    mean, variance = (x @ weights / weights.sum() for x in (chances, chances * (1 - chances)))
+    # The conditions of Opper and Archambeau (2009), to the accuracy of a grid in three dimensions.
+    assert_close(DESIGN.T @ (y - mean), alpha * w, 1e-3)
+    assert_close(cov, np.linalg.inv(alpha * np.eye(3) + DESIGN.T * variance @ DESIGN), 1e-3)
     assert_close(alpha, 3.5 / (2 + (w @ w + np.trace(cov)) / 2), NEAR)
-    assert fit.evidence_kind == "estimate"
-    assert any(line.startswith("w: Laplace") for line in fit.diagnostics["updates"])
+    assert fit.evidence_kind == "bound"
+    assert any(line.startswith("w: a fitted normal") for line in fit.diagnostics["updates"])
+    assert_rises(fit)

@@ -1,0 +1,155 @@
+"""Finds the entries of latents that have no observed descendant (Shachter, 1986).
+
+Such barren entries sum or integrate to one, whatever their parents are. A mean field does not know
+that: it would count them as data on their parents.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ppl import distributions as dist
+from ppl.distributions.arrays import broadcast
+from ppl.distributions.nesting import parts_of
+from ppl.structure import expressions as ex
+from ppl.structure import scopes
+from ppl.structure.conjugacy.derivation import flat, nested
+from ppl.structure.evaluation import Evaluator, Labelled, joint_indices
+from ppl.structure.lowering import Lowering
+from ppl.structure.program import Array, trace_program
+from ppl.tracing.problem import Problem, Values
+
+
+class Barren(NamedTuple):
+    """`informed` has, for each site with barren entries, which of its terms are not barren.
+
+    The sites among them whose densities read no other site are the `roots`.
+    """
+
+    informed: dict[str, np.ndarray]
+    roots: frozenset[str]
+
+
+def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
+    while isinstance(distribution, dist.Independent):
+        distribution = distribution.base
+    return distribution
+
+
+def finest_terms(distribution: dist.Distribution, value: Any, in_support: bool) -> Any:
+    """A term for each entry that has a conditional distribution of its own, such as a step."""
+    base = unwrapped(distribution)
+    if isinstance(base, dist.MarkovChain):
+        return base.step_log_densities(value)
+    terms = base.log_density(value) if in_support else base.log_prob(value)
+    return broadcast(terms, base.batch_shape)
+
+
+def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) -> Barren:
+    """Read from the traced model what each term depends on. The `kept` sites count as observed."""
+    evidence = {*kept, *problem.of_kind("observe", "factor")}
+
+    def terms(values: Values) -> dict[str, Any]:
+        # A parent may matter through the support alone.
+        run = problem.trace(nested(values, params), in_support=False)
+        found = run.log_terms()
+        for name in problem.latents:
+            site = run[name]
+            is_scaled = site.has_own_scale or site.mask is not None
+            if is_scaled or parts_of(site.distribution, dist.Flat):  # so it does not sum to one
+                evidence.add(name)
+            elif site.stacked_log_prob is None:
+                found[name] = finest_terms(site.distribution, site.value, in_support=False)
+        return found
+
+    latents = problem.latents
+    values = {x: np.zeros(s.shape, int if s.discrete else float) for x, s in latents.items()}
+    outputs = trace_program(terms, values | flat(params), latents).outputs
+    informed = _Ancestry(outputs, list(latents)).of(evidence)
+    informed = {name: x for name, x in informed.items() if not x.all()}
+    return Barren(informed, frozenset(x for x in informed if outputs[x].sites <= {x}))
+
+
+class _Ancestry:
+    """Numbers the terms of all latents. An entry of a latent is known by the number of its term."""
+
+    def __init__(self, terms: Mapping[str, Array], latents: list[str]) -> None:
+        self._terms, self._latents = terms, latents
+        ends = np.cumsum([terms[name].size for name in latents], dtype=int)
+        self._spans = {
+            x: slice(end - terms[x].size, end) for x, end in zip(latents, ends, strict=True)
+        }
+        self._count = int(ends[-1]) if latents else 0
+        self._lowering, self._static = Lowering(frozenset(latents), {}), Evaluator({})
+
+    def of(self, evidence: Collection[str]) -> dict[str, np.ndarray]:
+        """Which terms of each latent belong to the evidence or its ancestors."""
+        marked = np.zeros(self._count, bool)
+        for name in set(evidence) & set(self._latents):
+            marked[self._spans[name]] = True
+        unfinished = []
+        for name in reversed(self._terms):
+            if marked.all():
+                break
+            if name in self._spans and not marked[self._spans[name]].all():
+                unfinished.append(name)
+                continue
+            for _, parents in self._links(name, by_row=False):
+                marked[parents] = True
+        if unfinished and not marked.all():
+            marked = self._closure(marked, unfinished)
+        return {x: marked[span].reshape(self._terms[x].shape) for x, span in self._spans.items()}
+
+    def _closure(self, marked: np.ndarray, sites: list[str]) -> np.ndarray:
+        """Follow the links of these sites, from a further node that links to all that is marked."""
+        from scipy.sparse import coo_array, csgraph
+
+        top = self._count
+        links = [(np.full(marked.sum(), top), np.flatnonzero(marked))]
+        for name in sites:
+            for rows, parents in self._links(name, by_row=True):
+                starts = (
+                    np.full(len(parents), top) if rows is None else self._spans[name].start + rows
+                )
+                links.append((starts, parents))
+        ends = tuple(np.concatenate(side).astype(np.int32) for side in zip(*links, strict=True))
+        graph = coo_array((np.ones(len(ends[0]), bool), ends), shape=(top + 1, top + 1)).tocsr()
+        reached = csgraph.breadth_first_order(graph, top, return_predecessors=False)
+        return np.bincount(reached, minlength=top + 1)[:top] > 0
+
+    def _links(self, name: str, by_row: bool) -> Iterator[tuple[np.ndarray | None, np.ndarray]]:
+        """The terms of a site, and the entries that they read. None stands for any term."""
+        array = self._terms[name]
+        position = ex.new_indices(array.shape)
+        rows = [index for index in position if isinstance(index, ex.Index)]
+        whole = self._lowering.element(array, position)
+        relevant = scopes.relevance(whole, self._static)
+        for read in whole.variables:
+            numbers = self._numbers(read)
+            indices = joint_indices([numbers, Labelled(None, tuple(rows))])
+            has_rows = by_row and math.prod(x.size for x in indices) <= scopes.MOST_READS
+            indices = indices if has_rows else numbers.indices
+            is_read = scopes.any_but(relevant[read], set(indices)).expanded(indices)
+            found = None
+            if has_rows:
+                found = self._static(ex.flat_position(position, array.shape)).expanded(indices)
+            yield found if found is None else found[is_read], numbers.expanded(indices)[is_read]
+
+    def _numbers(self, read: ex.Variable) -> Labelled:
+        """The entries that a read may mean. An index that another latent picks may be any."""
+        shape = self._terms[read.site].shape
+        position = [
+            index if index.is_static else ex.Index(size)
+            for index, size in zip(read.arguments, shape, strict=False)
+        ]
+        span = self._spans[read.site]
+        if (
+            math.prod(i.size for i in frozenset().union(*(x.free for x in position)))
+            > scopes.MOST_READS
+        ):
+            position = list(ex.new_indices(shape))
+        offsets = self._static(ex.flat_position(position, shape))
+        numbers = np.clip(span.start + np.asarray(offsets.values, int), span.start, span.stop - 1)
+        return Labelled(np.asarray(numbers), offsets.indices)

@@ -1,0 +1,140 @@
+"""Cuts the barren entries of latents off from their parents, and draws them afterwards.
+
+A site that is barren throughout leaves the model. Any other keeps its shape, and its barren
+entries get a fixed distribution that `q` can match, so that they add nothing to the ELBO.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl import distributions as dist
+from ppl.distributions import bijectors, constraints
+from ppl.distributions.arrays import append_axes, sum_last
+from ppl.distributions.base import Wrapper
+from ppl.distributions.normal import NORMAL_ENTROPY
+from ppl.effects import Handler, Site
+from ppl.effects.stack import Forward
+from ppl.inference.coordinate.barren import finest_terms, unwrapped
+from ppl.tracing.problem import Problem, Values
+from ppl.tracing.survey import SiteInfo
+
+Informed = Mapping[str, np.ndarray]  # see `Barren`
+
+
+def pruned(problem: Problem, informed: Informed) -> Problem:
+    """A problem with the same evidence, and the same posterior for all that is not barren."""
+    if not informed:
+        return problem
+    sites = {x: site for x, site in problem.sites.items() if x not in informed or informed[x].any()}
+    model = _Prunes(problem.model, informed, problem.sites)
+    own_rows = problem.own_rows.intersection(sites)
+    return dataclasses.replace(problem, model=model, sites=sites, own_rows=own_rows)
+
+
+def redrawn(problem: Problem, informed: Informed, values: Values, key: jax.Array) -> dict[str, Any]:
+    """Complete a draw of the pruned problem: draw each barren entry given its parents."""
+    given = {name: x for name, x in values.items() if name not in informed}
+    run = problem.trace(given, key=key, handler=lambda model: _Redraws(model, informed, values))
+    return {name: run[name].value for name in informed if name in problem.sites}
+
+
+class _Prunes(Handler):
+    def __init__(
+        self, model: Callable[..., Any], informed: Informed, sites: Mapping[str, SiteInfo]
+    ) -> None:
+        super().__init__(model)
+        self.informed, self.sites = informed, sites
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind != "sample" or request.name not in self.informed:
+            return forward(request)
+        informed, site = self.informed[request.name], self.sites[request.name]
+        original = request.distribution
+        if not informed.any():  # only terms that are left out will read this value
+            empty = np.zeros(original.shape(), int if site.discrete else float)
+            return request.replace(value=jnp.asarray(original.support.feasible_like(empty)))
+        states = int(site.bounds[1] - site.bounds[0]) + 1 if site.finite else 1
+        cut = _Cut(original, request.part_of(informed), bool(request.loops), states)
+        return forward(request.replace(distribution=cut))
+
+
+class _Cut(Wrapper):
+    """`base` in the `informed` entries, and a stand-in without parents in the others."""
+
+    def __init__(self, base: dist.Distribution, informed: Any, in_loop: bool, states: int) -> None:
+        self.base, self.informed, self.in_loop, self.state_count = base, informed, in_loop, states
+        super().__init__(base.batch_shape, base.event_shape)
+
+    def log_density(self, value: Any) -> Any:
+        base, rank = self.base, np.ndim(self.informed)
+        own = base.log_density(value) if self.in_loop else finest_terms(base, value, True)
+        terms = jnp.where(self.informed, own, self._stand_in(value, np.ndim(value) - rank))
+        return sum_last(terms, rank - len(self.batch_shape))
+
+    def _stand_in(self, value: Any, event_dim: int) -> Any:
+        """It has the statistics of the site's own family, so that the site stays conjugate."""
+        base = unwrapped(self.base)
+        if base.support.is_discrete:
+            entries = math.prod(np.shape(value)[np.ndim(value) - event_dim :])
+            return -entries * math.log(self.state_count)
+        if isinstance(base, dist.Gamma | dist.Exponential):
+            terms = -value
+        elif isinstance(base, dist.InverseGamma):
+            terms = dist.InverseGamma(5.0, 5.0).log_density(value)
+        elif isinstance(base, dist.Beta):
+            terms = dist.Beta(2.0, 2.0).log_density(value)
+        elif isinstance(base, dist.Dirichlet):
+            terms = dist.Dirichlet(np.full(base.event_shape, 2.0)).log_density(value)
+        elif isinstance(base, dist.Wishart | dist.InverseWishart):
+            family = dist.Wishart if isinstance(base, dist.Wishart) else dist.InverseWishart
+            size = base.event_shape[-1]
+            terms = family(size + 5.0, np.eye(size)).log_density(value)
+        else:
+            terms = _free_normal_terms(constraints.elementwise(base.support), value)
+        return sum_last(terms, np.ndim(terms) - np.ndim(self.informed))
+
+
+def _free_normal_terms(support: constraints.Constraint, value: Any) -> Any:
+    """The log density of a standard normal in unconstrained coordinates."""
+    bijector = bijectors.biject_to(support)
+    free = bijector.inverse(value)
+    terms = sum_last(0.5 - NORMAL_ENTROPY - free**2 / 2, bijector.domain.event_dim)
+    return terms - bijector.log_det_jacobian(free)
+
+
+class _Redraws(Handler):
+    def __init__(self, model: Callable[..., Any], informed: Informed, values: Values) -> None:
+        super().__init__(model)
+        self.informed, self.values = informed, values
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        name = request.name
+        if request.kind == "sample" and name in self.informed and self.informed[name].any():
+            known = request.part_of(self.values[name]), request.part_of(self.informed[name])
+            request = request.replace(distribution=_Completed(request.distribution, *known))
+        return forward(request)
+
+
+class _Completed(Wrapper):
+    """Draws the entries that are not `informed`, and has the `known` values in the others."""
+
+    def __init__(self, base: dist.Distribution, known: Any, informed: Any) -> None:
+        self.base, self.known, self.informed = base, known, informed
+        super().__init__(base.batch_shape, base.event_shape)
+
+    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
+        base, rank = unwrapped(self.base), np.ndim(self.informed)
+        if isinstance(base, dist.MarkovChain) and rank > len(base.batch_shape):
+            return base.redraw(key, self.known, self.informed)
+        fresh = self.base.sample(key)
+        informed = append_axes(self.informed, fresh.ndim - rank)
+        return jnp.where(informed, jnp.asarray(self.known, fresh.dtype), fresh)
+
+    def log_density(self, value: Any) -> Any:
+        return self.base.log_density(value)
