@@ -1,5 +1,6 @@
 """Belief propagation on a graph of finite variables, and what its beliefs say."""
 
+import copy
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -33,15 +34,26 @@ class DiscreteBP:
         if options.graph == "cluster":
             self.layout = cluster_layout(self.layout)
         if self.log_constant == -np.inf:
-            raise _impossible("the observed values alone rule it out")
-        lean = np.zeros(len(self.layout.prior))
-        for variable, state in (initial or {}).items():
-            first = self.layout.starts[variable]
-            lean[first : first + self.layout.sizes[variable]] = -LEAN
-            lean[first + state] = 0
+            raise impossible("the observed values alone rule it out")
+        given = np.array(list((initial or {}).items()), int).reshape(-1, 2)
         self.propagation = Propagation(
-            self.layout, Discrete(maximise), options, lean, _floor(self.layout)
+            self.layout, Discrete(maximise), options, self._lean(*given.T), _floor(self.layout)
         )
+
+    def _lean(self, variables: np.ndarray, states: np.ndarray) -> np.ndarray:
+        is_given = np.zeros(len(self.layout.sizes), bool)
+        is_given[variables] = True
+        lean = np.repeat(is_given, self.layout.sizes) * -LEAN
+        lean[self.layout.starts[variables] + states] = 0
+        return lean
+
+    def run_from(self, states: np.ndarray, tolerance: float, most: int) -> State | None:
+        """The fixed point that so many sweeps reach from a joint state, if they reach one."""
+        propagation = copy.copy(self.propagation)
+        propagation.tolerance = max(tolerance, propagation.tolerance)
+        start = propagation.leaning(self._lean(np.arange(len(states)), states))
+        state, _ = propagation.advance(start, most)
+        return state if state.residual <= propagation.tolerance else None
 
     def marginals(self, state: State) -> np.ndarray:
         """Each variable's probabilities, padded with zeros to the largest number of states."""
@@ -86,7 +98,7 @@ class DiscreteBP:
         if np.isneginf(peaks).any():
             # A message holds a zero only where the tables prove one, so this holds with loops too.
             variable = self.graph.describe(int(np.isneginf(peaks).argmax()))
-            raise _impossible(f"it leaves no possible state for {variable}")
+            raise impossible(f"it leaves no possible state for {variable}")
         beliefs = beliefs - np.repeat(peaks, layout.sizes)
         totals = np.add.reduceat(np.exp(beliefs), layout.starts)
         return beliefs - np.repeat(np.log(totals), layout.sizes)
@@ -110,7 +122,7 @@ class DiscreteBP:
                 dead = np.isneginf(belief.reshape(-1, belief.shape[-1])).all(axis=0)
                 if dead.any():
                     names = map(self.graph.describe, group.variables[rows][dead.argmax()])
-                    raise _impossible(f"it leaves no possible joint state for {', '.join(names)}")
+                    raise impossible(f"it leaves no possible joint state for {', '.join(names)}")
                 yield own[..., rows], belief
 
     def _backtrack(self, state: State, guesses: np.ndarray) -> np.ndarray:
@@ -161,7 +173,7 @@ def _floor(layout: Layout) -> float:
     return -2 * reach - 50
 
 
-def _impossible(reason: str) -> DataError:
+def impossible(reason: str) -> DataError:
     return DataError(
         f"The evidence has probability zero: {reason}. Check the observed and conditioned "
         "values against the zeros in the model's tables."

@@ -1,6 +1,7 @@
 """From a model to a run of belief propagation, and from the run to its results."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from ppl.effects.handlers import encode_states
 from ppl.errors import ConvergenceWarning, InferenceError, ModelError, suggest
+from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.bp.propagation import Options
 from ppl.inference.bp.runs import DiscreteRun, GaussianRun
 from ppl.inference.graphs import derive
@@ -42,14 +44,15 @@ def fit(
 ) -> Fit:
     """Find each latent's marginal, and the Bethe evidence, by sum-product message passing.
 
-    The results are exact on a tree. With loops they are approximate, but for Gaussian means.
+    The results are exact on a tree. With loops they are approximate, but for Gaussian means. They
+    are then checked, and the fit warns and is not `converged` if they are far off.
 
     `graph` is "factor" or "cluster", `update` is "shafer-shenoy" or "belief-update", and
     `schedule` is "parallel" or "sequential". `damping` is the share of its old value that a log
     message keeps. By default a tree is swept sequentially without damping, and any other graph in
     parallel with a damping of 0.5. The run ends when no message would change by more than
     `tolerance`, or else, with a `ConvergenceWarning`, after `steps` sweeps. The first messages
-    lean towards `init`. Nothing is random, so `seed` is only recorded.
+    lean towards `init`. Only the check uses `seed`.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -66,13 +69,24 @@ def fit(
     )
     with precision(dtype):
         run = _start(model, data, options, init, maximise=False)
-        if checkpoint is None:
-            seed = resolve_seed(seed)
-            drive(run, label="bp", progress=progress)
-        else:
-            seed = _drive_with_checkpoint(run, checkpoint, seed, progress)
-        result = _result(run, seed)
+        file = None if checkpoint is None else _resumed(run, checkpoint, seed)
+        seed = file.seed if file else resolve_seed(seed)
+        save = functools.partial(_save, run, file) if file else None
+        drive(run, label="bp", progress=progress, save=save)
+        accuracy = None
+        if run.converged:
+            is_exact = run.solver.layout.is_tree
+            accuracy = Accuracy(None, 0, 1) if is_exact else run.check(np.random.default_rng(seed))
+        result = _result(run, seed, accuracy)
+        if file:
+            file.save(result, run.snapshot())
     _warn_unless_converged(run)
+    if accuracy and accuracy.problem:
+        warn(
+            f"The messages of bp.fit have settled, but {accuracy.problem} The graph's loops are "
+            "too strong for it. Use exact.fit if the graph is narrow enough, or else mcmc.fit.",
+            ConvergenceWarning,
+        )
     return result
 
 
@@ -94,7 +108,8 @@ def most_probable(
 ) -> dict[str, np.ndarray]:
     """Look for the most probable joint state of the latents by max-product message passing.
 
-    On a tree it is found for certain. The options are those of `fit`.
+    It is found for certain on a tree, and wherever exact elimination is cheap. The
+    options are those of `fit`.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -152,26 +167,24 @@ def _initial_value(site: SiteInfo, given: Any) -> np.ndarray:
     )
 
 
-def _drive_with_checkpoint(
-    run: DiscreteRun | GaussianRun, path: Any, seed: int | None, progress: bool | None
-) -> int:
-    """Resume the run if the file exists, and keep its work there. Return the run's seed."""
+def _resumed(run: DiscreteRun | GaussianRun, path: Any, seed: int | None) -> Checkpoint:
+    """The file that keeps the run's work. If it exists, the run goes on from there."""
     # `steps` and `tolerance` only say when to stop, so a later call may go further.
     settings = {**run.settings, "init": run.init, "devices": len(run.options.devices or [None])}
     file = Checkpoint(path, run.origin.problem, method="bp", settings=settings, seed=seed)
     if file.state is not None:
         run.restore(file.state)
-
-    def save() -> None:
-        # Gaussian beliefs may pass through improper ones on their way, and then give no result.
-        with contextlib.suppress(InferenceError):
-            file.save(_result(run, file.seed), run.snapshot())
-
-    drive(run, label="bp", progress=progress, save=save)
-    return file.seed
+    return file
 
 
-def _result(run: DiscreteRun | GaussianRun, seed: int) -> Fit:
+def _save(run: DiscreteRun | GaussianRun, file: Checkpoint) -> None:
+    # Gaussian beliefs may pass through improper ones on their way, and then give no result.
+    with contextlib.suppress(InferenceError):
+        file.save(_result(run, file.seed, None), run.snapshot())
+
+
+def _result(run: DiscreteRun | GaussianRun, seed: int, accuracy: Accuracy | None) -> Fit:
+    """`accuracy` is None if the marginals have not been checked."""
     is_tree = run.solver.layout.is_tree
     return make_fit(
         run.origin,
@@ -179,13 +192,15 @@ def _result(run: DiscreteRun | GaussianRun, seed: int) -> Fit:
         method=f"bp ({run.method})",
         seed=seed,
         dtype=run.options.dtype,
-        converged=run.converged,
+        converged=accuracy is not None and accuracy.problem is None,
         diagnostics={
             **run.settings,
             "tree": is_tree,
             "sweeps": run.step,
             "messages": run.step * run.solver.propagation.messages_per_sweep,
             "residual": run.state.residual,
+            "optimizer_converged": run.converged,
+            **(accuracy.diagnostics if accuracy else {}),
         },
         history=np.negative(run.residuals),
         log_evidence=run.solver.log_evidence(run.state),

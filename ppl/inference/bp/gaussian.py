@@ -1,6 +1,7 @@
 """Belief propagation on a Gaussian graph, and what its beliefs say."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class GaussianBP:
         precision.eliminate_zeros()
         diagonal = precision.diagonal()
         if not (diagonal > 0).all():
-            raise InferenceError(self._improper(int((diagonal > 0).argmin())))
+            raise InferenceError(self.improper(int((diagonal > 0).argmin())))
         self.units = diagonal**-0.5
         upper = sparse.triu(precision, k=1, format="coo")
         self.pairs = np.stack([upper.row, upper.col], axis=1).astype(int)
@@ -51,6 +52,13 @@ class GaussianBP:
         """Each variable's mean and variance."""
         means, precisions = self._beliefs(state)
         return self.reference + self.units * means, self.units**2 / precisions
+
+    def unit_precision(self) -> Any:
+        """The sparse precision matrix, in the units that give it a unit diagonal."""
+        from scipy import sparse
+
+        upper = sparse.coo_array((self.couplings, self.pairs.T), shape=(self.graph.size,) * 2)
+        return (upper + upper.T + sparse.identity(self.graph.size)).tocsr()
 
     def log_evidence(self, state: State) -> float:
         """The Bethe approximation, which is exact on a tree."""
@@ -74,7 +82,7 @@ class GaussianBP:
             return shifts / precisions, precisions
         variable = int(is_sound.argmin())
         if self.layout.is_tree:
-            raise InferenceError(self._improper(variable))
+            raise InferenceError(self.improper(variable))
         raise InferenceError(
             f"Gaussian belief propagation diverged at {self.graph.describe(variable)}: the "
             "variables are coupled too strongly around the graph's loops. Use exact.fit."
@@ -86,7 +94,7 @@ class GaussianBP:
         news = precisions[self.pairs] - np.stack([edge[0] for edge in edges], axis=1)
         return news if held is None else news + held[:, 0].T
 
-    def _improper(self, variable: int) -> str:
+    def improper(self, variable: int) -> str:
         return (
             f"The posterior is improper: nothing pins down {self.graph.describe(variable)}. "
             "Give it a proper prior."

@@ -106,13 +106,20 @@ class Propagation:
             np.array(self.damping, dtype),
             np.array(max(floor, -1e30), dtype),
         )
-        shares = lean / np.repeat(np.maximum(layout.degrees, 1), layout.sizes)
-        self.start = sweeps.start(self.rules, self.inputs, np.append(shares, 0).astype(dtype))
+        self._layout, self._host_inputs, self._devices = layout, self.inputs, devices
+        self.start = self.leaning(lean)
         self.compiled = _given(options.compiled, bool(devices) or self._is_worth_compiling(layout))
         if devices:
-            self.inputs, self.start = _spread((self.inputs, self.start), devices)
+            self.inputs = _spread(self.inputs, devices)
         elif self.compiled:
             self.inputs = jax.device_put(self.inputs)
+
+    def leaning(self, lean: np.ndarray) -> State:
+        """A first state, whose messages add `lean` to each slot's belief."""
+        layout, inputs = self._layout, self._host_inputs
+        shares = lean / np.repeat(np.maximum(layout.degrees, 1), layout.sizes)
+        start = sweeps.start(self.rules, inputs, np.append(shares, 0).astype(inputs.damping.dtype))
+        return _spread(start, self._devices) if self._devices else start
 
     def is_finished(self, state: State) -> bool:
         """Whether the messages have settled, or have overflowed."""

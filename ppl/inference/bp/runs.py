@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.inference.accuracy.report import Accuracy
+from ppl.inference.bp import checking
 from ppl.inference.bp.discrete import DiscreteBP
 from ppl.inference.bp.gaussian import GaussianBP
 from ppl.inference.bp.propagation import Options
@@ -98,8 +100,19 @@ class DiscreteRun(_Run):
         return FiniteMarginals(probs, lowest, states)
 
     def most_probable(self) -> dict[str, np.ndarray]:
-        states, sites = self.solver.most_probable(self.state), self.solver.graph.sites
-        return {name: np.array(site.take(states) + site.lowest) for name, site in sites.items()}
+        """With loops max-product may miss the best state, so exact elimination decides if cheap."""
+        graph = self.solver.graph
+        if not self.solver.layout.is_tree and (plan := checking.cheap_plan(graph)):
+            best, states = plan.maximise(graph.tables)
+            checking.require_possible(graph, plan, best)
+        else:
+            states = self.solver.most_probable(self.state)
+        return {
+            x: np.array(site.take(states) + site.lowest, int) for x, site in graph.sites.items()
+        }
+
+    def check(self, rng: np.random.Generator) -> Accuracy:
+        return checking.check_discrete(self.solver, self.state, rng)
 
 
 class GaussianRun(_Run):
@@ -133,7 +146,12 @@ class GaussianRun(_Run):
         return GaussianMarginals(self._by_site(means), self._by_site(np.sqrt(variances)))
 
     def most_probable(self) -> dict[str, np.ndarray]:
+        if not self.solver.layout.is_tree:
+            checking.exact_variances(self.solver)  # which refuses a saddle
         return self._by_site(self.solver.moments(self.state)[0])
+
+    def check(self, rng: np.random.Generator) -> Accuracy:
+        return checking.check_gaussian(self.solver, self.state, rng)
 
     def _expand_around(self, reference: Arrays) -> None:
         self.references.append(reference)

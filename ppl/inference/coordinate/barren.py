@@ -89,8 +89,8 @@ class _Ancestry:
         marked = np.zeros(self._count, bool)
         for name in set(evidence) & set(self._latents):
             marked[self._spans[name]] = True
-        unfinished = []
-        for name in reversed(self._terms):
+        unfinished: list[str] = []
+        for name in reversed(list(self._terms)):
             if marked.all():
                 break
             if name in self._spans and not marked[self._spans[name]].all():

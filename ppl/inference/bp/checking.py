@@ -1,0 +1,190 @@
+"""Checks the marginals of belief propagation on a graph with loops.
+
+Where exact elimination is cheap, it decides. Otherwise finite beliefs are compared with the other
+fixed points and with Gibbs chains that start from them, and Gaussian ones with exact draws.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ppl.errors import InferenceError, StructureError
+from ppl.inference.accuracy.comparison import Errors, Moments, compare
+from ppl.inference.accuracy.report import Accuracy, describe
+from ppl.inference.bp.discrete import DiscreteBP, impossible
+from ppl.inference.bp.gaussian import GaussianBP
+from ppl.inference.bp.gibbs import Gibbs
+from ppl.inference.bp.lanczos import normal_draws
+from ppl.inference.bp.sweeps import State
+from ppl.structure.graph import FactorGraph, SiteLayout
+from ppl.structure.solve import DiscretePlan, plan_discrete, plan_gaussian
+from ppl.structure.solve.discrete import pad_states
+
+_CHEAP = 2**27  # bytes for an exact solution
+_RARE = 1e-4  # probabilities below this are all alike
+_WORK = 2**25  # table or matrix entries that the draws may read, unless they would be too few
+_FEWEST_CHAINS, _MOST_CHAINS = 8, 256
+_FEWEST_SWEEPS, _MOST_SWEEPS = 12, 200
+_FEWEST_DRAWS, _MOST_DRAWS, _PRODUCTS_A_DRAW = 24, 512, 16
+_MOST_STARTS = 8
+_RIVAL_TOLERANCE, _RIVAL_SWEEPS = 1e-3, 200
+_DISTINCT = 0.2  # fixed points differ if some probability does by this much
+_NEGLIGIBLE = 10.0  # nats
+
+
+def cheap_plan(graph: FactorGraph) -> DiscretePlan | None:
+    """A plan for exact elimination, if that is cheap."""
+    try:
+        return plan_discrete(graph, memory=_CHEAP)
+    except StructureError:
+        return None
+
+
+def require_possible(graph: FactorGraph, plan: DiscretePlan, log_weight: float) -> None:
+    if log_weight == -np.inf:
+        variable = plan.first_impossible(graph.tables) or 0
+        raise impossible(f"it leaves no possible state for {graph.describe(variable)}")
+
+
+def check_discrete(solver: DiscreteBP, state: State, rng: np.random.Generator) -> Accuracy:
+    graph, probs = solver.graph, solver.marginals(state)
+    if plan := cheap_plan(graph):
+        log_partition, flat = plan.solve(graph.tables)
+        require_possible(graph, plan, log_partition)
+        return _against_probabilities(graph, probs, pad_states(flat, graph.cardinalities))
+    mixed = _against_probabilities(graph, probs, _over_fixed_points(solver, state, rng))
+    if mixed.problem:
+        problem = f"it has found only one of several fixed points, and {mixed.problem}"
+        return dataclasses.replace(mixed, problem=problem)
+    return _against_gibbs(graph, probs, rng)
+
+
+def _over_fixed_points(solver: DiscreteBP, state: State, rng: np.random.Generator) -> np.ndarray:
+    """The marginals of the fixed points that other starts reach, weighted by Bethe's evidence.
+
+    Each fixed point that has some weight is followed by a start at its least probable states.
+    """
+    sizes = solver.graph.cardinalities
+    found = [(solver.log_evidence(state), solver.marginals(state))]
+
+    def opposite(probs: np.ndarray) -> np.ndarray:
+        return np.where(probs > 0, probs, np.inf).argmin(1)
+
+    affordable = _WORK // (_RIVAL_SWEEPS * max(solver.propagation.messages_per_sweep, 1))
+    starts = [rng.integers(sizes) for _ in range(min(affordable, _MOST_STARTS) // 2)]
+    starts.append(opposite(found[0][1]))
+    for _ in range(_MOST_STARTS):
+        if not starts:
+            break
+        end = solver.run_from(starts.pop(), _RIVAL_TOLERANCE, _RIVAL_SWEEPS)
+        if end is None:
+            continue
+        evidence, probs = solver.log_evidence(end), solver.marginals(end)
+        is_new = all(np.abs(probs - known).max() > _DISTINCT for _, known in found)
+        if is_new and evidence > max(known for known, _ in found) - _NEGLIGIBLE:
+            found.append((evidence, probs))
+            starts.append(opposite(probs))
+    evidences, marginals = zip(*found, strict=True)
+    return np.average(marginals, 0, np.exp(np.subtract(evidences, max(evidences))))
+
+
+def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generator) -> Accuracy:
+    affordable = _WORK / sum(batch.variables.size * probs.shape[1] for batch in graph.batches)
+    chains = int(np.clip(np.sqrt(affordable), _FEWEST_CHAINS, _MOST_CHAINS))
+    half = int(np.clip(affordable / chains, _FEWEST_SWEEPS, _MOST_SWEEPS)) // 2
+    gibbs = Gibbs(graph, rng)
+    states, tally = gibbs.start(probs, chains), np.zeros((*probs.T.shape, chains), np.float32)
+    for _ in range(half):
+        gibbs.sweep(states)
+    possible = gibbs.are_possible(states)
+    if possible.sum() < _FEWEST_CHAINS // 2:
+        zeros = [repr(x.site) for x in graph.batches if np.isneginf(x.log_tables).any()]
+        return Accuracy(
+            "its marginals could not be confirmed, because draws from them break the hard "
+            f"constraints of {', '.join(list(dict.fromkeys(zeros))[:4])}. The evidence may even "
+            "have probability zero."
+        )
+    for _ in range(half):
+        gibbs.sweep(states, tally)
+    means = tally[..., possible].transpose(2, 1, 0).reshape(possible.sum(), -1) / half
+    # So few draws cannot tell a rare state from one that never occurs.
+    floor = _RARE + 2 / (len(means) * half)
+    own, sampled = _indicators(probs.ravel(), floor), _indicators(means.mean(0, float), floor)
+    error = np.maximum(means.std(0, ddof=1), np.maximum(own.sd, sampled.sd) / np.sqrt(2 * half))
+    error = error / np.sqrt(len(means))
+    log_sd_error = error * np.abs(0.5 - sampled.mean) / sampled.sd**2
+    errors = compare(own, Moments(sampled.mean, sampled.sd, error, log_sd_error))
+    return _finite_verdict(graph, errors, 2 * half * chains)
+
+
+def _indicators(probs: np.ndarray, floor: float = _RARE) -> Moments:
+    return Moments.exact(probs, np.sqrt(np.maximum(probs * (1 - probs), 0) + floor))
+
+
+def _against_probabilities(graph: FactorGraph, probs: np.ndarray, better: np.ndarray) -> Accuracy:
+    return _finite_verdict(graph, compare(_indicators(probs.ravel()), _indicators(better.ravel())))
+
+
+def _finite_verdict(graph: FactorGraph, errors: Errors, evaluations: int = 0) -> Accuracy:
+    """There is an entry for each variable and state, which stands for that state's indicator."""
+    width = int(graph.cardinalities.max())
+
+    def label(entry: int) -> str:
+        variable, state = divmod(entry, width)
+        site = next(x for x in graph.sites.values() if x.start <= variable < x.start + x.size)
+        return f"{graph.describe(variable)} == {site.lowest + state}"
+
+    return _verdict(errors, graph.sites, width, label, evaluations)
+
+
+def _verdict(
+    errors: Errors,
+    sites: Mapping[str, SiteLayout],
+    width: int,
+    label: Callable[[int], str],
+    evaluations: int,
+) -> Accuracy:
+    spans = [slice(width * x.start, width * (x.start + x.size)) for x in sites.values()]
+    faulty = errors.far_off
+    spans = [span for span in spans if faulty[:, span].any()]
+    return Accuracy.of(
+        errors, describe(errors, faulty, spans, label) if spans else None, evaluations
+    )
+
+
+def exact_variances(solver: GaussianBP) -> np.ndarray | None:
+    """The variances by elimination, if that is cheap. An improper posterior is an error."""
+    graph = solver.graph
+    try:
+        plan = plan_gaussian(graph, memory=_CHEAP)
+    except StructureError:
+        return None
+    solution = plan.solve(np.asarray(graph.precision, float), np.asarray(graph.linear, float))
+    if not (is_pinned := solution.retained > np.finfo(float).eps ** 0.75).all():
+        raise InferenceError(solver.improper(int(is_pinned.argmin())))
+    return solution.variance
+
+
+def check_gaussian(solver: GaussianBP, state: State, rng: np.random.Generator) -> Accuracy:
+    """The means are exact at any fixed point, so only the variances are in doubt."""
+    graph, count = solver.graph, 0
+    zeros, own = np.zeros(graph.size), solver.moments(state)[1]
+    variances, error = exact_variances(solver), zeros
+    if variances is None:
+        precision = solver.unit_precision()
+        count = int(np.clip(_WORK / (_PRODUCTS_A_DRAW * precision.nnz), _FEWEST_DRAWS, _MOST_DRAWS))
+        draws = normal_draws(precision, rng.standard_normal((graph.size, count)))
+        if draws is None:
+            return Accuracy(
+                f"the variances of {', '.join(map(repr, graph.sites))} could not be confirmed, "
+                "because the posterior is improper or nearly so."
+            )
+        # Each variance is that given the neighbours, which is 1, and that of the conditional mean.
+        explained = ((draws - precision @ draws) ** 2).mean(1)
+        variances = (1 + explained) * solver.units**2
+        error = np.maximum(explained / (1 + explained), 1 - solver.units**2 / own)
+        error = error / np.sqrt(2 * count)
+    better = Moments(zeros, np.sqrt(variances), zeros, error)
+    errors = compare(Moments.exact(zeros, np.sqrt(own)), better)
+    return _verdict(errors, graph.sites, 1, graph.describe, count)
