@@ -12,7 +12,6 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import broadcast
-from ppl.distributions.nesting import parts_of
 from ppl.structure import expressions as ex
 from ppl.structure import scopes
 from ppl.structure.conjugacy.derivation import flat, nested
@@ -58,7 +57,7 @@ def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) ->
         for name in problem.latents:
             site = run[name]
             is_scaled = site.has_own_scale or site.mask is not None
-            if is_scaled or parts_of(site.distribution, dist.Flat):  # so it does not sum to one
+            if is_scaled or problem.sites[name].is_improper:  # so it does not sum to one
                 evidence.add(name)
             elif site.stacked_log_prob is None:
                 found[name] = finest_terms(site.distribution, site.value, in_support=False)

@@ -25,14 +25,16 @@ _MOST_IN_A_CALL = 512
 _OVERHEAD = 20_000  # of a sweep, in array entries
 _POLISHING = 100_000_000  # entries, over all sweeps, that are spent on digits beyond the useful
 _TIGHT = 1e-10  # nats left to gain
-_PER_PARAMETER, _PER_OBSERVATION = 2e-5, 1e-7  # nats a sweep, below which a run has converged
+_PER_PARAMETER, _PER_OBSERVATION = 2e-5, 1e-7  # nats a sweep, below which a run may stop
+_SLACK = 5e-3  # nats that it may then leave for each parameter, which is a shift of 0.1 sd
 
 
 class Goal(NamedTuple):
-    """A run stops with less than `left` to gain in all, or once a step gains under `each`."""
+    """A run stops with less than `left` to gain in all, or `slack` if steps gain under `each`."""
 
     left: Any
     each: Any
+    slack: Any
 
     def is_met(self, recent: Any) -> Any:
         """Judge the last three values. While the gains grow, the run is leaving a saddle."""
@@ -42,8 +44,8 @@ class Goal(NamedTuple):
         is_flat = xp.maximum(earlier, later) <= rounding
         is_flat |= (recent[2] <= recent[1]) & xp.isfinite(earlier)
         # The gains of a geometric series add up to this (Aitken).
-        is_near = earlier * earlier < self.left * (earlier - later)
-        return (is_flat & (self.left > 0)) | is_near | ((later <= earlier) & (earlier < self.each))
+        allowed = xp.where(earlier < self.each, self.slack, self.left)
+        return (is_flat & (self.left > 0)) | (earlier * earlier < allowed * (earlier - later))
 
 
 def last_three(history: Sequence[float]) -> np.ndarray:
@@ -74,6 +76,7 @@ class Batch:
     """Full sweeps. `work` is about the number of array entries that one of them touches."""
 
     most_steps, most_trial_steps = 20_000, 500
+    steps_per_pass = 1
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, derived = sweep, sweep.derived
@@ -88,13 +91,14 @@ class Batch:
         shared = {x for unit in sweep.shared for x in unit.sites if x in sites}
         parameters = max(sum(sites[x].size for x in shared), 10)
         self._useful = max(_PER_PARAMETER * parameters, _PER_OBSERVATION * observed)
+        self.slack, self.entries = _SLACK * parameters, entries + observed
         self._program: Program | None = None
 
     def _goal(self, step: int, polish: bool | None) -> Goal:
         is_patient = polish is None or (polish and step < _POLISHING // self.work)
         left, each = 0 if polish is None else _TIGHT, 0 if is_patient else self._useful
         number = float_type().type
-        return Goal(number(left), number(each))
+        return Goal(number(left), number(each), number(self.slack))
 
     def is_settled(self, history: Sequence[float], polish: bool) -> bool:
         """Whether the run has converged: usefully, or with `polish` as far as is cheap."""

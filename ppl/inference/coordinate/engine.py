@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from ppl.errors import ConvergenceWarning, StructureError
+from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.coordinate.batch import Batch
+from ppl.inference.coordinate.checking import check_fit
 from ppl.inference.coordinate.derived import Derived
 from ppl.inference.coordinate.faults import flaw_of_modes
 from ppl.inference.coordinate.posterior import result
@@ -64,13 +66,13 @@ def ascend(
     if store.state is not None:
         run.restore(store.state)
 
-    def report(converged: bool = False) -> Fit:
+    def report(has_settled: bool = False, accuracy: Accuracy | None = None) -> Fit:
         attempt = run.reported()
         posterior, params = result(derived, attempt.position, store.seed)  # type: ignore[arg-type]
         kind = _kind(derived)
         value = lower_bound(derived, attempt.position, attempt.value, store.seed)  # type: ignore[arg-type]
         evidence = "bound" if name != "em" and kind == "exact" else kind  # an ELBO, if a tight one
-        is_exact = converged and kind == "exact" and isinstance(method, Batch)
+        is_exact = has_settled and kind == "exact" and isinstance(method, Batch)
         judged = {} if name == "em" else verdict(derived, attempt.position, store.seed, is_exact)
         return make_fit(
             problem,
@@ -78,13 +80,15 @@ def ascend(
             method=name,
             seed=store.seed,
             dtype=float_type(),
-            converged=converged,
+            converged=has_settled and not (accuracy and accuracy.problem),
             diagnostics={
                 "log_density" if name == "em" else "elbo": value,
                 "objective_kind": kind,
                 "steps": run.step,
                 "starts": np.array(run.values),
                 "updates": derived.describe(),
+                "optimizer_converged": has_settled,
+                **(accuracy.diagnostics if accuracy else {}),
                 **facts,
                 **judged,
             },
@@ -99,12 +103,22 @@ def ascend(
             store.save(report(), run.state())
 
     drive(run, label=name, progress=progress, save=save if store.path else None)
-    flaw = _flaw(run, run.reported(), steps)
-    fit = report(converged=flaw is None)
+    attempt, accuracy = run.reported(), None
+    flaw = _flaw(run, attempt, steps)
+    if name != "em" and flaw is None:
+        is_exact = _kind(derived) == "exact"
+        accuracy = Accuracy(None, 0, 1) if is_exact else check_fit(run, attempt, store.seed)
+    fit = report(flaw is None, accuracy)
     if store.path:
         store.save(fit, run.state())
     if flaw:
         warn(f"{name}.fit has not converged: {flaw}", ConvergenceWarning)
+    elif accuracy and accuracy.problem:
+        warn(
+            f"{name}.fit has reached an optimum, but {accuracy.problem} For marginals that can be "
+            "trusted, use mcmc.fit.",
+            ConvergenceWarning,
+        )
     return fit
 
 

@@ -1,7 +1,7 @@
 """The posterior at the end of a run: independent units, and estimates."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.distributions.arrays import append_axes
 from ppl.inference.coordinate.derived import Derived, Unit
-from ppl.inference.coordinate.pruning import Informed, redrawn
+from ppl.inference.coordinate.pruning import Informed, pruned, redrawn
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.gaussians import reference_count
 from ppl.results.posteriors import Approximation, Arrays, Point, Posterior
@@ -78,6 +78,15 @@ class Factorised(Approximation):
         draws = {name: np.broadcast_to(x, (n, *x.shape)) for name, x in self._estimates.items()}
         for unit, q in self._qs.items():
             draws |= draw(unit, q, n, rng)
+        return draws
+
+    def sample_of(self, names: Collection[str], n: int, seed: int) -> Arrays:
+        if not self._unit_of.keys() >= set(names):
+            return self.sample(n, seed)
+        rng, draws = np.random.default_rng(seed), dict[str, np.ndarray]()
+        with precision(self._dtype):
+            for unit in [unit for unit in self._qs if not set(names).isdisjoint(unit.sites)]:
+                draws.update(draw(unit, self._qs[unit], n, rng))
         return draws
 
     def _on_its_own(self, name: str) -> Approximation:
@@ -244,15 +253,28 @@ def _quantiles(marginal: Any, levels: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def result(derived: Derived, position: Position, seed: int) -> tuple[Posterior, dict[str, Any]]:
-    """The posterior, and the learnt params."""
-    position, problem = jax.tree.map(np.asarray, position), derived.original
+def _parts(derived: Derived, position: Position) -> tuple[dict[Unit, Any], Arrays, dict[str, Any]]:
+    """Each unit's `q`, the estimates, and the learnt params."""
+    position = jax.tree.map(np.asarray, position)
     values = nested(position.state, derived.params)
     params = {name: values[name] for name in derived.params}
     estimates = {name: values[name] for name in derived.estimated}
     # The assignments of a `dist.Mixture` are no site of the model.
-    units = [x for x in derived.units if not problem.latents.keys().isdisjoint(x.sites)]
-    qs = {unit: position.of(unit) for unit in units if not derived.is_point(unit)}
+    units = [x for x in derived.units if not derived.original.latents.keys().isdisjoint(x.sites)]
+    return {x: position.of(x) for x in units if not derived.is_point(x)}, estimates, params
+
+
+def as_fitted(
+    derived: Derived, position: Position, seed: int
+) -> tuple[Problem, Factorised, dict[str, Any]]:
+    """The model without its barren entries, the approximation to that, and the learnt params."""
+    problem, parts = pruned(derived.original, derived.informed), _parts(derived, position)
+    return problem, Factorised(problem, *parts, seed), parts[2]
+
+
+def result(derived: Derived, position: Position, seed: int) -> tuple[Posterior, dict[str, Any]]:
+    """The posterior, and the learnt params."""
+    problem, (qs, estimates, params) = derived.original, _parts(derived, position)
     has_barren = not problem.latents.keys().isdisjoint(derived.informed)
     if not qs and not has_barren:
         if problem.of_kind("deterministic"):

@@ -44,7 +44,7 @@ class Run:
         *,
         is_steered: bool,
     ) -> None:
-        self.method, self._starter, self._seed, self._steps = method, starter, seed, steps
+        self.method, self.starter, self._seed, self._steps = method, starter, seed, steps
         is_single = is_steered or steps is not None or not starter.has_rivals
         usual = 1 if is_single else int(np.clip(_ALL_STARTS // method.work, 1, _MOST_STARTS))
         self._wanted = restarts or usual
@@ -58,6 +58,11 @@ class Run:
         self.current: Attempt | None = None
         self.best: Attempt | None = None
 
+    @property
+    def passes(self) -> int:
+        """Over all the rows, by all the starts so far."""
+        return self.step // self.method.steps_per_pass
+
     def status(self) -> str:
         attempt = self.current or self.best
         return f"objective {attempt.history[-1]:.6g}" if attempt and attempt.history else ""
@@ -65,7 +70,7 @@ class Run:
     def advance(self, most: int) -> None:
         if self.current is None:
             number = self._chosen if self._is_last else len(self.values)
-            start = self._starter.draw(number, np.random.default_rng([number, self._seed]))
+            start = self.starter.draw(number, np.random.default_rng([number, self._seed]))
             self.current = Attempt(self.method.begin(start))
         attempt, method = self.current, self.method
         polish = self._is_last or self._wanted == 1

@@ -73,6 +73,7 @@ class Starter:
         self._bags = functools.cache(functools.partial(bags_of, sweep.plan))
         self._check_supports()
         self._factors = set(self._local_factors())
+        self.has_factors = bool(self._factors)
         # Without rivals among the optima, one start is as good as many.
         self.has_rivals = bool(self._finite) and len(self._derived.units) > 1
 
@@ -153,25 +154,27 @@ class Starter:
         weights /= weights.sum(-1, keepdims=True)
         return weights
 
-    def draw(self, number: int, rng: np.random.Generator) -> Start:
+    def draw(self, number: int, rng: np.random.Generator, *, is_steered: bool = True) -> Start:
+        """Start number `number`. Unless it `is_steered`, it ignores `init`."""
         derived, sweep = self._derived, self._sweep
+        given_values, given_probs = (self._values, self._probs) if is_steered else ({}, {})
 
         def free(name: str, shape: tuple[int, ...]) -> np.ndarray:
             if name in derived.plan.given:
                 return rng.normal(size=shape) * (_FAINT if number % 2 == 0 else 1)
             return rng.normal(size=shape) * derived.problem.sites[name].is_real
 
-        values = derived.values_at(free) | self._values
-        chosen = set(self._values) | (set() if number else set(derived.params))
+        values = derived.values_at(free) | given_values
+        chosen = set(given_values) | (set() if number else set(derived.params))
         # Hyperparameters say nothing of which state is which.
         steers = [unit for unit in sweep.shared if not chosen.isdisjoint(map(owner, unit.sites))]
         leads = any(derived.are_coupled([x, y]) for x in steers for y in sweep.local)
         probs = {
             site: np.full(shape, 1 / shape[-1]) if leads else self._drawn(site, number, rng)
             for site, shape in self._finite.items()
-            if site not in self._probs
+            if site not in given_probs
         }
-        state = derived.state_at(values, probs | self._probs, derived.units)
+        state = derived.state_at(values, probs | given_probs, derived.units)
         everything = {owner(key) for key in state}
         reals = {x for unit in sweep.local if isinstance(unit, Real) for x in unit.sites}
         seeds = set(self._finite) | self._factors | chosen
@@ -182,7 +185,7 @@ class Starter:
         if (probs or self._factors - chosen) and everything - seeds:
             holds.append(seeds)
         if steers:
-            holds.append(chosen | set(self._probs))
+            holds.append(chosen | set(given_probs))
         return Start(state, holds)
 
 

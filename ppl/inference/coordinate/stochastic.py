@@ -16,7 +16,7 @@ from ppl.errors import StructureError
 from ppl.inference.coordinate.batch import Batch
 from ppl.inference.coordinate.derived import Derived, owner
 from ppl.inference.coordinate.starting import Start
-from ppl.inference.coordinate.sweeps import Position, Sweep
+from ppl.inference.coordinate.sweeps import Position, Sweep, call
 from ppl.inference.svi.noise import Minibatches
 from ppl.runtime.compilation import jit
 from ppl.runtime.placing import place
@@ -31,6 +31,7 @@ from ppl.tracing.problem import Problem
 ROUNDS = 50  # for the latents of rows that start afresh
 _DELAY, _DECAY = 10, 0.7  # of the step size
 _MOST_IN_A_CALL = 32
+_CHEAP_STEPS = 100_000_000  # entries, over all the full steps at the end
 _LEAST_WINDOW = 50  # steps
 _PER_OBSERVATION = 1e-4  # nats from one window to the next, below which a run has converged
 
@@ -41,11 +42,6 @@ class Memory(NamedTuple):
     state: Arrays
     natural: Arrays
     entropy: Any
-
-
-@functools.partial(jit, joint=True)
-def _call(program: Program, *arguments: Any) -> Any:
-    return program(*arguments)
 
 
 @functools.partial(jit, joint=True)
@@ -100,7 +96,8 @@ class Stochastic:
         self.use(derived.original)
         self._whole = Batch(self.sweep)
         self.work = parts * self._whole.work
-        one_pass = parts * (size // batch)
+        self.entries = parts * self._whole.entries
+        self.steps_per_pass = one_pass = parts * (size // batch)
         self._window = -(-_LEAST_WINDOW // one_pass) * one_pass
         self.most_steps, self.most_trial_steps = 200 * self._window, 4 * self._window
         observed = parts * sum(site.size for site in problem.of_kind("observe").values())
@@ -127,7 +124,7 @@ class Stochastic:
     def _run(self, function: Any, *arguments: Any) -> Any:
         if function.__name__ not in self._programs:
             self._programs[function.__name__] = place(stage(function, *arguments))
-        return _call(self._programs[function.__name__], *arguments)
+        return call(self._programs[function.__name__], *arguments)
 
     def _remembered(self, state: State) -> Memory:
         sites = {site for unit in self.sweep.shared for site in unit.sites}
@@ -180,7 +177,11 @@ class Stochastic:
         return self.sweep.settle_rows({**shared, **rows}, ROUNDS, self.sweep.message, {})
 
     def conclude(self, memory: Memory, history: Sequence[float]) -> tuple[Position, float]:
-        """Give every row its `q`, and take one full step, which removes most of the noise."""
+        """Give every row its `q`, and take full steps, which remove the noise and the lag.
+
+        They stop once they settle, or have cost as much as the run, unless they are cheap.
+        """
         state = self._run(self.settle_rows, memory.state, self.sweep.neutral()).state
-        position, values = self._whole.advance(self._whole.placed(state), [], 1, None)
-        return position, values[0]
+        most = max(len(history) // self.steps_per_pass, _CHEAP_STEPS // self.work, 1)
+        position, values = self._whole.advance(self._whole.placed(state), [], most, False)
+        return position, values[-1]

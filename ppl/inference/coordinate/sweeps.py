@@ -13,7 +13,9 @@ from ppl.errors import StructureError
 from ppl.inference.coordinate.derived import Derived, Unit, owner, row_latents
 from ppl.inference.coordinate.smooth import Smooth
 from ppl.runtime import hosts
+from ppl.runtime.compilation import jit
 from ppl.runtime.precision import float_type
+from ppl.runtime.program import Program
 from ppl.structure.conjugacy import Node
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Arrays, Gamma, State, Wishart
@@ -25,6 +27,12 @@ from ppl.structure.conjugacy.plan import Product
 Message = Callable[[Node, State], Arrays]
 
 _SETTLED = 1e-4  # mean change of a row latent's statistic, at which the rounds end
+
+
+@functools.partial(jit, joint=True)
+def call(program: Program, *arguments: Any) -> Any:
+    """Compile and run a program that may exchange sums with other processes."""
+    return program(*arguments)
 
 
 class Position(NamedTuple):

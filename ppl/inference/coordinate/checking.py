@@ -1,0 +1,123 @@
+"""Whether the marginals of a mean field can be trusted: which checks it gets, and their verdict."""
+
+import dataclasses
+
+import numpy as np
+
+from ppl.errors import ModelError, StructureError
+from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.accuracy.check import check
+from ppl.inference.accuracy.report import Accuracy
+from ppl.inference.accuracy.surrogates import for_windows
+from ppl.inference.coordinate.batch import Batch
+from ppl.inference.coordinate.derived import Derived
+from ppl.inference.coordinate.gibbs_check import BySite, all_qs, check_by_gibbs, site_moments
+from ppl.inference.coordinate.posterior import as_fitted
+from ppl.inference.coordinate.run import Attempt, Run
+from ppl.inference.coordinate.sweeps import Position
+from ppl.inference.density import Density
+from ppl.inference.mixtures import Relabeller
+from ppl.inference.mode_search import other_modes
+from ppl.inference.target import Target
+from ppl.runtime import hosts
+
+_CHEAP = 2**20  # entries that one trajectory of Hamiltonian Monte Carlo may touch
+_TRAJECTORIES = 32  # are cheap beside a fit that took as many steps as they take gradients
+_CAPACITY = 32  # points for each call of the compiled density
+_MOST_STARTS, _ALL_STARTS = 8, 4_000_000  # further starts, and the entries in one sweep of each
+_COMPARABLE = 3.0  # nats between two optima
+_APART = 1.5  # standard deviations between their means
+
+
+def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
+    """Use the shared check and search where they are cheap or needed, and else Gibbs sweeps."""
+    sweep, position = run.method.sweep, attempt.position
+    derived, windows = sweep.derived, sweep.derived.original.windows
+    assert position is not None
+    problem, posterior, params = as_fitted(derived, position, seed)
+    dimension = sum(site.size for site in problem.latents.values() if not site.discrete)
+    gradients = 4 + 3 * dimension**0.25  # in a trajectory
+    is_small = run.method.entries * gradients < _CHEAP
+    is_cheap = is_small or _TRAJECTORIES * gradients < run.passes
+    needs_density = bool(derived.rules or windows)
+    density, obstacle = None, ""
+    if dimension and (is_cheap or needs_density):
+        try:
+            density = Density(Target(problem), params, capacity=_CAPACITY)
+        except (ModelError, StructureError) as error:
+            obstacle = str(error)
+    if density is None and needs_density:
+        return _unconfirmed(derived, obstacle)
+    if density is None:
+        accuracy = check_by_gibbs(sweep, position, run.method.work, seed)
+        return dataclasses.replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
+    candidate = Candidate.of_posterior(density.target, params, posterior)
+    if windows:
+        whole = for_windows(candidate, windows)
+        reason = "The data are read in parts, and each row has continuous latents."
+        return check(whole, seed) if whole else _unconfirmed(derived, reason)
+    free = density.parameters.layout.flatten(density.parameters.start)
+    gradients_at = Gradients.of_density(density, np.r_[np.zeros(density.latent_size), free])
+    accuracy = check(dataclasses.replace(candidate, gradients=gradients_at), seed)
+    if accuracy.problem or hosts.count() > 1:
+        return accuracy
+    if not is_small:
+        return dataclasses.replace(accuracy, problem=_rival(run, attempt, seed))
+    draws = candidate.draw(np.random.default_rng(seed), 256)
+    missed = other_modes(density, np.r_[np.median(draws, axis=0), free], seed, draws)
+    return dataclasses.replace(accuracy, problem=missed and missed[0].lower() + missed[1:])
+
+
+def _unconfirmed(derived: Derived, reason: str) -> Accuracy:
+    names = ", ".join(repr(name) for name in list(derived.original.latents)[:4])
+    return Accuracy(f"the marginals of {names} could not be checked. {reason}")
+
+
+def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:
+    """Look for another optimum that is about as high, and is no relabelling of this one."""
+    method, starter = run.method, run.starter
+    if not isinstance(method, Batch) or hosts.count() > 1:
+        return None
+    # A product of real sites nearly always has other optima: its rotations, or changes of sign.
+    count = int(np.clip(_ALL_STARTS // method.work, starter.has_factors, _MOST_STARTS))
+    derived = method.sweep.derived
+    relabeller = Relabeller(derived.original)
+
+    def moments(position: Position | None) -> BySite:
+        assert position is not None
+        return site_moments(method.sweep, all_qs(method.sweep, position))
+
+    own = moments(attempt.position)
+    for number in range(1, count + 1):
+        start = starter.draw(number, np.random.default_rng([number, seed, 1]), is_steered=False)
+        position, history = method.begin(start), list[float]()
+        most = max(2 * len(attempt.history), method.most_trial_steps // 5)
+        while len(history) < most and np.isfinite(history).all():
+            position, values = method.advance(position, history, most - len(history), False)
+            history += values
+            if method.is_settled(history, False):
+                break
+        if not history[-1] > attempt.value - _COMPARABLE - method.slack:
+            continue
+        if names := _differing(relabeller, own, moments(position)):
+            return (
+                f"another start reached an optimum that is about as high, or higher, and differs in "
+                f"{', '.join(map(repr, names[:4]))}. The fit describes only one of them."
+            )
+    return None
+
+
+def _differing(relabeller: Relabeller, own: BySite, other: BySite) -> list[str]:
+    """The sites whose means lie apart. A mixture's assignments follow its components."""
+    labels = {name for x in relabeller.mixtures for name in x.components.labels}
+    finite = {name for name in own if relabeller.problem.sites[name].discrete}
+    means = [{x: mean for x, (mean, _) in part.items() if x not in finite} for part in (other, own)]
+    aligned = {name: mean for name, (mean, _) in other.items()}
+    if means[0] and all(np.isfinite(x).all() for part in means for x in part.values()):
+        aligned |= relabeller.align(*means)
+    with np.errstate(invalid="ignore"):
+        return [
+            name
+            for name, (mean, variance) in own.items()
+            if name not in labels and (np.abs(aligned[name] - mean) > _APART * variance**0.5).any()
+        ]
