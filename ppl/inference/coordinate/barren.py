@@ -37,6 +37,14 @@ def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
     return distribution
 
 
+def _is_plain(distribution: dist.Distribution) -> bool:
+    """Whether it is known to sum to one, and can be drawn from."""
+    own, base = type(distribution), dist.Distribution
+    if own._has_own_density or (own.draw is base.draw and own.sample is base.sample):
+        return False
+    return distribution._wrapped is None or _is_plain(distribution._wrapped)
+
+
 def finest_terms(distribution: dist.Distribution, value: Any, in_support: bool) -> Any:
     """A term for each entry that has a conditional distribution of its own, such as a step."""
     base = unwrapped(distribution)
@@ -57,7 +65,7 @@ def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) ->
         for name in problem.latents:
             site = run[name]
             is_scaled = site.has_own_scale or site.mask is not None
-            if is_scaled or problem.sites[name].is_improper:  # so it does not sum to one
+            if is_scaled or problem.sites[name].is_improper or not _is_plain(site.distribution):
                 evidence.add(name)
             elif site.stacked_log_prob is None:
                 found[name] = finest_terms(site.distribution, site.value, in_support=False)

@@ -8,7 +8,6 @@ from ppl.errors import ModelError, StructureError
 from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.accuracy.surrogates import for_windows
 from ppl.inference.coordinate.batch import Batch
 from ppl.inference.coordinate.derived import Derived
 from ppl.inference.coordinate.gibbs_check import BySite, all_qs, check_by_gibbs, site_moments
@@ -53,6 +52,8 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
         return dataclasses.replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
     candidate = Candidate.of_posterior(density.target, params, posterior)
     if windows:
+        from ppl.inference.accuracy.surrogates import for_windows
+
         whole = for_windows(candidate, windows)
         reason = "The data are read in parts, and each row has continuous latents."
         return check(whole, seed) if whole else _unconfirmed(derived, reason)
@@ -101,7 +102,7 @@ def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:
             continue
         if names := _differing(relabeller, own, moments(position)):
             return (
-                f"another start reached an optimum that is about as high, or higher, and differs in "
+                f"another start reached an optimum about as high or higher, and differs in "
                 f"{', '.join(map(repr, names[:4]))}. The fit describes only one of them."
             )
     return None

@@ -109,7 +109,10 @@ def _chains(
         return values, qs
 
     # All processes make the same draws of the common sites, and their own of their rows.
-    streams = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1 + hosts.index()])
+    streams = (
+        np.random.default_rng([seed, 0]),
+        np.random.default_rng([seed, 1 + jax.process_index()]),
+    )
 
     def fresh_words() -> np.ndarray:
         common, own = (x.integers(2**32, size=(len(nodes), 2), dtype=np.uint32) for x in streams)

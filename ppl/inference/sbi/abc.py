@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.special import logsumexp
+from scipy.special import logsumexp, ndtri
 
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, joined
-from ppl.results.origin import element_name
 from ppl.results.posteriors import REFERENCE_DRAWS
 from ppl.results.scaling import UNLIKE, Scaling, examples_of, is_unlike
 from ppl.results.simulated import Simulated
@@ -25,6 +24,8 @@ _PRIOR_SHARE = 0.1  # of every generation, which bounds the weights
 _COMPONENTS = 200
 _MOST_PROPOSED = 30  # coordinates: in more, a mixture of normals is no better than the prior
 _MOST_NEIGHBOURS = 2000
+_TOLERATED = 0.25  # posterior sds by which a mean or an sd may change on the way to no tolerance
+_FALSE_ALARM_RATE = 0.01
 
 
 def proposed_latents(problem: Problem) -> list[str]:
@@ -183,32 +184,36 @@ class SequentialABC:
         size = float(_effective_sizes(self.weights)[-1])
         return {"tolerance": -self.history[-1], "effective_particles": size}
 
-    def flaw(self) -> str | None:
-        """Why the result should not be trusted, if there is a reason."""
+    def flaw(self, has_passed_check: bool) -> str | None:
+        """Why the result should not be trusted, if there is a reason.
+
+        A fit that `has_passed_check` against a density needs no other sign of its accuracy.
+        """
         if self._is_far:
             return UNLIKE
-        sizes = _effective_sizes(self.weights)
-        if sizes[-1] < 0.4 * self.particles:
-            return f"ABC is left with {sizes[-1]:.0f} effective particles. Use more simulations."
-        # If the tolerance is small enough, the nearest quarter of the particles tell the same.
-        counts = int(np.argmax(sizes >= sizes[-1] / 4)) + 1, len(sizes)
-        (near_mean, near_sd), (mean, sd) = (
-            _moments(self._adjusted(count), self.weights[:count]) for count in counts
-        )
-        unit = np.maximum(sd, 1e-9 * (1 + abs(mean)))  # data with no noise leave only rounding
-        change = np.maximum(abs(near_mean - mean), abs(near_sd - sd)) / unit
-        if change.max() < max(0.2, 4 * np.sqrt(3 / sizes[-1])):
+        size = _effective_sizes(self.weights)[-1]
+        if size < 0.4 * self.particles:
+            return f"ABC is left with {size:.0f} effective particles. Use more simulations."
+        if has_passed_check:
             return None
-        return (
-            f"The posterior of {self._label(int(change.argmax()))} would still change by about "
-            f"{change.max():.1f} sd with a lower tolerance, so ABC's answer is rough. Use more "
-            'simulations, fewer and better summaries of the data, or method="npe".'
+        squares = (self._offsets(self.kept[0]) ** 2).sum(1)
+        change, error = _extrapolated(self._adjusted(len(squares)), squares, self.weights)
+        mend = 'Use more simulations, fewer and better summaries of the data, or method="npe".'
+        is_off = change > np.maximum(
+            _TOLERATED, -ndtri(_FALSE_ALARM_RATE / 2 / change.size) * error
         )
-
-    def _label(self, position: int) -> str:
-        problem, slices = self.simulations.problem, self.simulations.coordinates.slices
-        name = next(name for name, part in slices.items() if position < part.stop)
-        return element_name(problem.sites[name], problem.plates, position - slices[name].start)
+        if is_off.any():
+            worst = np.where(is_off, change, 0).max(0)
+            return (
+                f"The posterior of {self.simulations.label(int(worst.argmax()))} would change by "
+                f"about {worst.max():.1f} sd with no tolerance, so ABC's answer is rough. {mend}"
+            )
+        if not error[0].max() < _TOLERATED:
+            return (
+                f"The posterior of {self.simulations.label(int(error[0].argmax()))} could not be "
+                f"confirmed, because too few simulations come near the observation. {mend}"
+            )
+        return None
 
     def state(self) -> dict[str, Any]:
         return {
@@ -226,6 +231,21 @@ class SequentialABC:
         self._counts, self._examples, self.weights, self.history = state["rest"]
 
 
-def _moments(points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    mean = np.average(points, 0, weights)
-    return mean, np.sqrt(np.average((points - mean) ** 2, 0, weights))
+def _extrapolated(
+    points: np.ndarray, squares: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far each mean (row 0) and sd (row 1) would move with no tolerance, and the errors of that.
+
+    Both are in sds. The bias of ABC grows with the squared distance from the observation (Barber,
+    Voss and Webster, 2015), so a regression on those `squares` predicts the moments at zero.
+    """
+    weights = weights / weights.sum()
+    mean, distance = weights @ points, weights @ squares
+    sd = np.sqrt(weights @ (points - mean) ** 2)
+    z = (points - mean) / np.maximum(sd, 1e-9 * (1 + abs(mean)))  # no noise leaves only rounding
+    scores = np.stack([z, (z**2 - weights @ z**2) / 2])
+    spread = weights @ (squares - distance) ** 2
+    if distance > 0 and spread <= 1e-12 * distance**2:  # all are equally far
+        return np.zeros((2, len(mean))), np.full((2, len(mean)), np.inf)
+    leverage = weights * distance * (distance - squares) / max(spread, np.finfo(float).tiny)
+    return np.abs(leverage @ scores), np.sqrt(leverage**2 @ scores**2)

@@ -1,15 +1,24 @@
 """`sbi.fit`: checking the model, running a method, and reporting the result."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from ppl.errors import ConvergenceWarning, DataWarning, ModelError, StructureError
+from ppl.inference.accuracy.candidates import Candidate
+from ppl.inference.accuracy.check import check
+from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.sbi.abc import SequentialABC
 from ppl.inference.sbi.npe import NeuralEstimation
+from ppl.inference.spreading import require_one_process
+from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
-from ppl.results.posteriors import Draws
+from ppl.results.posteriors import Approximation, Draws
+from ppl.runtime.devices import mesh_of, placement
 from ppl.runtime.driver import drive
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
@@ -31,11 +40,13 @@ def fit(
     progress: bool | None = None,
     dtype: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
 ) -> Fit:
     """Infer the latents from runs of the model alone, as one with a `dist.Simulator` needs.
 
     "npe" trains a flow that maps data to their posterior, so `fit.sample(n, data=new)` answers
     other observations too. "abc" keeps the latents whose simulations come nearest to the data.
+    The work runs on the first of `devices`.
 
     >>> import jax, ppl
     >>> from ppl import distributions as dist
@@ -50,7 +61,10 @@ def fit(
     if not isinstance(method, str) or method not in _METHODS:
         raise ModelError(f"method must be 'npe' or 'abc', but is {method!r:.60}.")
     total = require_count("simulations", simulations, _FEWEST_SIMULATIONS)
-    with precision(dtype):
+    with placement(mesh=mesh_of(devices)):
+        require_one_process("sbi.fit", "List only this process's devices.")
+    on_device = jax.default_device(devices[0]) if devices else contextlib.nullcontext()
+    with precision(dtype), on_device:
         problem = prepare(model, data, needs_density=False)
         if reason := obstacle(problem):
             raise StructureError(reason)
@@ -81,10 +95,21 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
+def _against_density(problem: Problem, posterior: Approximation, seed: int) -> Accuracy | None:
+    """The check that other approximations get, if the model has a smooth density."""
+    if problem.simulators or any(site.is_point_mass for site in problem.sites.values()):
+        return None
+    try:
+        target = Target(problem)
+    except StructureError:
+        return None
+    return check(Candidate.of_posterior(target, {}, posterior), seed) if target.dimension else None
+
+
 def _run(run: Any, method: str, store: Checkpoint, progress: bool | None, dtype: Any) -> Fit:
     simulations = run.simulations
 
-    def report(converged: bool = False) -> Fit:
+    def report(converged: bool = False, verdict: Mapping[str, Any] | None = None) -> Fit:
         posterior = run.posterior()
         counts = {"simulations": simulations.done, "failed_simulations": simulations.failed}
         return make_fit(
@@ -94,7 +119,12 @@ def _run(run: Any, method: str, store: Checkpoint, progress: bool | None, dtype:
             seed=store.seed,
             dtype=dtype,
             converged=converged,
-            diagnostics={"algorithm": method, **counts, **(run.diagnostics() if posterior else {})},
+            diagnostics={
+                "algorithm": method,
+                **counts,
+                **(run.diagnostics() if posterior else {}),
+                **(verdict or {}),
+            },
             history=run.history,
         )
 
@@ -106,8 +136,18 @@ def _run(run: Any, method: str, store: Checkpoint, progress: bool | None, dtype:
         run.restore(store.state["run"])
     save = (lambda: store.save(report(), state())) if store.path else None
     drive(run, label=f"sbi ({method})", progress=progress, save=save)
-    flaw = run.flaw() if run.finished else f"sbi.fit was interrupted ({run.status()})."
-    fit = report(not flaw)
+    flaw, accuracy = f"sbi.fit was interrupted ({run.status()}).", None
+    if run.finished:
+        problem = simulations.problem
+        accuracy = _against_density(problem, run.posterior(), store.seed)
+        is_whole = not any(site.discrete for site in problem.latents.values())
+        flaw = run.flaw(accuracy is not None and is_whole)
+        if accuracy and accuracy.problem and not flaw:
+            flaw = (
+                f"sbi.fit has ended, but {accuracy.problem} This model has a density: use mcmc.fit."
+            )
+    verdict = {"optimizer_converged": run.finished, **(accuracy.diagnostics if accuracy else {})}
+    fit = report(not flaw, verdict)
     store.save(fit, state())
     if simulations.failed:
         warn(

@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import chdtri
 
 from ppl.errors import StructureError
+from ppl.inference.accuracy.comparison import Moments, compare
+from ppl.inference.accuracy.report import describe
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, joined
 from ppl.results.estimator import Estimator, Weights, identity_weights, to_noise
@@ -25,6 +26,7 @@ _PATIENCE, _HALVINGS = 4, 4  # stalled rounds that halve the rate, and halvings 
 _LEAST_GAIN = 2e-3  # nats
 _MOST_ROUNDS = 2000
 _LEVEL = 0.9  # of the regions whose coverage is measured
+_NEIGHBOURS = 200  # simulations on which the flow is tested near the observation
 
 
 def _optimiser() -> Any:
@@ -52,9 +54,9 @@ def _round(state: Any, batches: Any, rate: Any) -> Any:
 
 @jit
 def _scores(weights: Weights, points: Any, features: Any) -> tuple[Any, Any]:
-    """Each simulation's log density, and the squared length of the noise behind it."""
+    """Each simulation's log density, and the noise behind it."""
     noise, log_density = jax.vmap(to_noise, (None, 0, 0))(weights, points, features)
-    return log_density, jnp.sum(noise**2, axis=1)
+    return log_density, noise
 
 
 class NeuralEstimation:
@@ -141,13 +143,13 @@ class NeuralEstimation:
 
     def _judge(self) -> None:
         average = self._training[1]
-        densities, lengths = map(np.asarray, _scores(average, *self._held))
+        densities, noise = map(np.asarray, _scores(average, *self._held))
         score = float(np.nan_to_num(densities.mean(dtype=float), nan=-np.inf))
         best = max(self.history, default=-np.inf)
         if score > best:
             self._estimator = self._estimator._replace(weights=jax.device_get(average))
             radius = chdtri(self.simulations.coordinates.dimension, 1 - _LEVEL)
-            self._coverage = float((lengths < radius).mean())
+            self._coverage = float(((noise**2).sum(1) < radius).mean())
         self._stalled = 0 if score > best + _LEAST_GAIN else self._stalled + 1
         # More simulations take more rounds to go through.
         if self._stalled >= _PATIENCE * np.sqrt(max(len(self._rows[0]) / 10_000, 1)):
@@ -169,10 +171,15 @@ class NeuralEstimation:
         updates = _UPDATES * (len(self.history) - 1)
         return {"coverage": self._coverage, "gradient_evaluations": updates}
 
-    def flaw(self) -> str | None:
-        """Why the result should not be trusted, if there is a reason."""
+    def flaw(self, has_passed_check: bool) -> str | None:
+        """Why the result should not be trusted, if there is a reason.
+
+        A fit that `has_passed_check` against a density needs no other sign of its accuracy.
+        """
         if self._estimator.is_extrapolating(self.simulations.observation):
             return UNLIKE
+        if has_passed_check:
+            return None
         error = np.sqrt(_LEVEL * (1 - _LEVEL) / len(self._held[0]))
         if not self._coverage > _LEVEL - 0.05 - 3 * error:
             return (
@@ -182,7 +189,32 @@ class NeuralEstimation:
             )
         if self._halvings <= _HALVINGS:
             return f"The flow was still improving after {_MOST_ROUNDS:,} rounds of training."
-        return None
+        return self._miscalibration(self._held) or self._miscalibration(self._rows)
+
+    def _miscalibration(self, rows: list[np.ndarray]) -> str | None:
+        """Test the flow on the simulations that are nearest to the observation.
+
+        Where it is right, it turns their latents into standard normal noise (Zhao, Dalmasso,
+        Izbicki and Lee, 2021). Held-out rows show overfitting, and the training rows come nearer.
+        """
+        estimator, count = self._estimator, min(_NEIGHBOURS, len(self._held[0]))
+        offsets = rows[1] - estimator.features(self.simulations.observation)
+        nearest = np.argsort(np.linalg.norm(offsets, axis=1))[:count]
+        with jax.enable_x64(False):
+            noise = np.asarray(_scores(estimator.weights, *(x[nearest] for x in rows))[1], float)
+        zeros, ones = np.zeros(noise.shape[1]), np.ones(noise.shape[1])
+        found = Moments(
+            noise.mean(0), noise.std(0), noise.std(0) / count**0.5, ones / (2 * count) ** 0.5
+        )
+        errors = compare(Moments.exact(zeros, ones), found)
+        if not (faulty := errors.far_off | errors.likely_wrong).any():
+            return None
+        spans = [x for x in self.simulations.coordinates.slices.values() if faulty[:, x].any()]
+        return (
+            "On the simulations that are most like the observation, "
+            f"{describe(errors, faulty, spans, self.simulations.label)} Use more simulations, "
+            "narrower priors, or fewer and better summaries of the data."
+        )
 
     def state(self) -> dict[str, Any]:
         trained = self._estimator and [self._estimator.weights, jax.tree.leaves(self._training)]

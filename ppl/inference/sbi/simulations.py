@@ -11,6 +11,7 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import InferenceError, StructureError
 from ppl.results.amortisation import flat_observation
+from ppl.results.origin import element_name
 from ppl.results.prediction import draw_afresh
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
@@ -86,6 +87,12 @@ class Simulations:
         self.blocks, self.failed = self.blocks + 1, self.failed + int((~succeeded).sum())
         points = np.nan_to_num(points.astype(float), posinf=_EDGE, neginf=-_EDGE)
         return Batch(points, data, log_prior.astype(float)).take(succeeded)
+
+    def label(self, position: int) -> str:
+        """The name of a coordinate of the latents."""
+        problem, slices = self.problem, self.coordinates.slices
+        name = next(name for name, part in slices.items() if position < part.stop)
+        return element_name(problem.sites[name], problem.plates, position - slices[name].start)
 
     def require_successes(self) -> None:
         if self.done - self.failed < FEWEST:

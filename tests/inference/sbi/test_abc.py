@@ -122,3 +122,31 @@ def test_it_saves_predicts_and_refuses_new_observations(tmp_path):
     assert predicted.var() == pytest.approx(1 + fit.sd("size") ** 2, rel=4.5 / np.sqrt(2000))
     with pytest.raises(ppl.InferenceError, match='method="npe"'):
         fit.sample(10, {"y": 0.0})
+
+
+def raw_rows(y):
+    spread = ppl.sample("spread", dist.LogNormal(0, 1))
+    ppl.observe("y", dist.Simulator(lambda key, s: s * jax.random.normal(key, (5,)), spread), y)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")
+def test_no_fit_that_is_half_an_sd_off_is_converged():
+    grid = np.linspace(0.01, 20, 4000)
+    for seed in range(12):
+        y = np.random.default_rng(seed).normal(size=5) * [0.3, 1, 3][seed % 3]
+        weights = stats.lognorm.pdf(grid, 1) * stats.norm.pdf(y[:, None], 0, grid).prod(0)
+        mean = np.average(grid, weights=weights)
+        sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
+        fit = abc(raw_rows, y, seed=seed)
+        print(seed, (fit.mean("spread") - mean) / sd, fit.sd("spread") / sd, fit.converged)
+        assert not fit.converged or abs(fit.mean("spread") - mean) < 0.5 * sd
+
+
+@pytest.mark.slow
+def test_a_model_with_a_density_is_checked_against_it():
+    def model(y):
+        ppl.observe("y", dist.Normal(0, ppl.sample("spread", dist.LogNormal(0, 1))), y)
+
+    with pytest.warns(ppl.ConvergenceWarning, match="'spread' has.*mcmc.fit"):
+        assert not abc(model, np.random.default_rng(0).normal(size=50)).converged

@@ -56,6 +56,8 @@ def test_bad_options_are_refused():
         sbi.fit(models.measurement, DATA, method="snle")
     with pytest.raises(ppl.Error, match="simulations"):
         sbi.fit(models.measurement, DATA, simulations=10)
+    with pytest.raises(ppl.ModelError, match=r"jax\.devices"):
+        sbi.fit(models.measurement, DATA, devices=["cpu"])
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """A trained flow has an error of its own, so these allow it 0.1 posterior sd."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import ppl
 from benchmarks import two_moons
 from ppl.inference import sbi
+from ppl.inference.sbi import npe
 from tests.inference.sbi import models
 
 pytestmark = pytest.mark.long
@@ -76,3 +79,13 @@ def test_two_moons(method, worst):
     fit = sbi.fit(two_moons.two_moons, observation, method=method, simulations=budget, seed=0)
     exact, draws = two_moons.exact_draws(observation, 1000, rng), fit.sample(1000, seed=0)
     assert two_moons.neighbour_score(exact, draws["theta"]) < worst
+
+
+def test_a_flow_that_is_wrong_only_near_the_observation_is_flagged(monkeypatch):
+    def bent(key, size):  # the data say little of a negative size, and much of a large one
+        return size + jax.random.normal(key) * jnp.where(size > 1.5, 0.02, 0.5)
+
+    monkeypatch.setattr(npe, "_RATE", 0.0)  # the flow stays a linear regression
+    with pytest.warns(ppl.ConvergenceWarning, match="most like the observation.*'size'"):
+        fit = sbi.fit(models.measured_by(bent), {"y": 2.6}, seed=0)
+    assert not fit.converged and fit.diagnostics["coverage"] == pytest.approx(0.9, abs=0.05)
