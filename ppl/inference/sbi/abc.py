@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.special import logsumexp, ndtri
+from scipy.special import logsumexp
 
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, joined
@@ -24,8 +24,8 @@ _PRIOR_SHARE = 0.1  # of every generation, which bounds the weights
 _COMPONENTS = 200
 _MOST_PROPOSED = 30  # coordinates: in more, a mixture of normals is no better than the prior
 _MOST_NEIGHBOURS = 2000
-_TOLERATED = 0.25  # posterior sds by which a mean or an sd may change on the way to no tolerance
-_FALSE_ALARM_RATE = 0.01
+_TOLERATED = 0.5  # posterior sds by which a mean or an sd may change on the way to no tolerance
+_MARGIN = 2.0  # standard errors of that change
 
 
 def proposed_latents(problem: Problem) -> list[str]:
@@ -198,22 +198,15 @@ class SequentialABC:
             return None
         squares = (self._offsets(self.kept[0]) ** 2).sum(1)
         change, error = _extrapolated(self._adjusted(len(squares)), squares, self.weights)
-        mend = 'Use more simulations, fewer and better summaries of the data, or method="npe".'
-        is_off = change > np.maximum(
-            _TOLERATED, -ndtri(_FALSE_ALARM_RATE / 2 / change.size) * error
+        # The extrapolation is noisy, so failing to see a large error is not enough.
+        bound = np.nan_to_num(np.maximum(change, error) + _MARGIN * error, nan=np.inf)
+        if bound.max() < _TOLERATED:
+            return None
+        return (
+            f"The posterior of {self.simulations.label(int(bound.max(0).argmax()))} might change by "
+            f"{min(bound.max(), 10):.1f} sd with no tolerance, so ABC's answer is rough. Use more "
+            'simulations, fewer and better summaries of the data, or method="npe".'
         )
-        if is_off.any():
-            worst = np.where(is_off, change, 0).max(0)
-            return (
-                f"The posterior of {self.simulations.label(int(worst.argmax()))} would change by "
-                f"about {worst.max():.1f} sd with no tolerance, so ABC's answer is rough. {mend}"
-            )
-        if not error[0].max() < _TOLERATED:
-            return (
-                f"The posterior of {self.simulations.label(int(error[0].argmax()))} could not be "
-                f"confirmed, because too few simulations come near the observation. {mend}"
-            )
-        return None
 
     def state(self) -> dict[str, Any]:
         return {
@@ -234,7 +227,7 @@ class SequentialABC:
 def _extrapolated(
     points: np.ndarray, squares: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How far each mean (row 0) and sd (row 1) would move with no tolerance, and the errors of that.
+    """How far each mean (row 0) and sd (row 1) would move with no tolerance, with standard errors.
 
     Both are in sds. The bias of ABC grows with the squared distance from the observation (Barber,
     Voss and Webster, 2015), so a regression on those `squares` predicts the moments at zero.

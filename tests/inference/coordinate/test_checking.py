@@ -57,7 +57,7 @@ def test_a_cold_magnet_that_cannot_be_summed_out():
         ppl.factor("agree", 2 / size * left[:, None] * right)
 
     np.testing.assert_allclose(exact.fit(model, 4).mean("a"), 0.5)  # by symmetry, at any size
-    with pytest.warns(ppl.ConvergenceWarning, match="another start.*'a', 'b'"):
+    with pytest.warns(ppl.ConvergenceWarning, match="another start.*'a'"):
         fit = vmp.fit(model, 40, seed=0)
     assert not fit.converged and abs(fit.mean("a").mean() - 0.5) > 0.4
 

@@ -139,7 +139,6 @@ def test_no_fit_that_is_half_an_sd_off_is_converged():
         mean = np.average(grid, weights=weights)
         sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
         fit = abc(raw_rows, y, seed=seed)
-        print(seed, (fit.mean("spread") - mean) / sd, fit.sd("spread") / sd, fit.converged)
         assert not fit.converged or abs(fit.mean("spread") - mean) < 0.5 * sd
 
 
