@@ -10,7 +10,13 @@ from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.coordinate.batch import Batch
 from ppl.inference.coordinate.derived import Derived
-from ppl.inference.coordinate.gibbs_check import BySite, all_qs, check_by_gibbs, site_moments
+from ppl.inference.coordinate.gibbs_check import (
+    BySite,
+    all_qs,
+    check_by_gibbs,
+    finite_or_nan,
+    site_moments,
+)
 from ppl.inference.coordinate.posterior import as_fitted
 from ppl.inference.coordinate.run import Attempt, Run
 from ppl.inference.coordinate.sweeps import Position
@@ -51,6 +57,10 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
         accuracy = check_by_gibbs(sweep, position, run.method.work, seed)
         return dataclasses.replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
     candidate = Candidate.of_posterior(density.target, params, posterior)
+    means, sds = (
+        {k: finite_or_nan(x) for k, x in own.items()} for own in posterior.exact_moments[:2]
+    )
+    candidate = dataclasses.replace(candidate, means=means, sds=sds)
     if windows:
         from ppl.inference.accuracy.surrogates import for_windows
 

@@ -70,11 +70,16 @@ def check_by_gibbs(sweep: Sweep, position: Position, work: int, seed: int) -> Ac
     mean_variance = np.maximum((chain_squares - shift**2) / (chains - 1), 2 * between / count)
     log_sd_error = np.minimum(between / total, 0.5) / np.sqrt(count)
     better = Moments(mean + shift, np.sqrt(total), np.sqrt(mean_variance), log_sd_error)
-    errors = compare(Moments.exact(mean, np.sqrt(variance)), better)
+    errors = compare(Moments.exact(mean, np.sqrt(finite_or_nan(variance))), better)
     problem = _describe(sweep, own, errors)
     if hosts.gathered(problem is not None).any() and problem is None:
         problem = "the approximation is far from the posterior in another process's rows."
     return Accuracy.of(errors, problem, chains * sweeps)
+
+
+def finite_or_nan(moments: np.ndarray) -> np.ndarray:
+    """No sample can confirm an infinite moment, as of an empty cluster with a vague prior."""
+    return np.where(np.isfinite(moments), moments, np.nan)
 
 
 def _flat(moments: BySite) -> list[np.ndarray]:

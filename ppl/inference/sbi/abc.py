@@ -202,8 +202,9 @@ class SequentialABC:
         bound = np.nan_to_num(np.maximum(change, error) + _MARGIN * error, nan=np.inf)
         if bound.max() < _TOLERATED:
             return None
+        name = self.simulations.label(int(bound.max(0).argmax()))
         return (
-            f"The posterior of {self.simulations.label(int(bound.max(0).argmax()))} might change by "
+            f"The posterior of {name} might change by "
             f"{min(bound.max(), 10):.1f} sd with no tolerance, so ABC's answer is rough. Use more "
             'simulations, fewer and better summaries of the data, or method="npe".'
         )
