@@ -28,7 +28,8 @@ def fit(
 
     With no `steps` it stops once the ELBO has settled. It keeps the best of `restarts` starts, by
     default up to 10. `init` may give a finite site states, or their probabilities. A site with no
-    conjugate update gets a normal,  and a plate with a `batch_size` makes the steps stochastic.
+    conjugate update gets a normal, and a plate with a `batch_size` makes the steps stochastic.
+    If a check finds the marginals far from the posterior's, the fit warns and is not `converged`.
 
     >>> import ppl
     >>> from ppl import distributions as dist

@@ -152,7 +152,7 @@ def test_the_log_weights_of_a_factorised_posterior_average_to_its_elbo(model, mo
     monkeypatch.setattr(weights, "judge", lambda *given, cost: seen.append(given[1:]) or {})
     fit = vbem.fit(model, restarts=1, seed=0)
     draws = verdict.weigher(*seen[-1])(4096)
-    slack = 0.02 * (fit.evidence_kind == "estimate")  # Laplace updates expand to second order
+    slack = 3 * draws.std() / 64  # by which a bound from fresh draws is lowered
     assert draws.mean() == pytest.approx(fit.log_evidence, abs=4 * draws.std() / 64 + slack)
 
 

@@ -26,8 +26,8 @@ from ppl.inference.mode_search import other_modes
 from ppl.inference.target import Target
 from ppl.runtime import hosts
 
-_CHEAP = 2**20  # entries that one trajectory of Hamiltonian Monte Carlo may touch
-_TRAJECTORIES = 32  # are cheap beside a fit that took as many steps as they take gradients
+_CHEAP = 2**19  # entries that one trajectory of Hamiltonian Monte Carlo may touch
+_TRAJECTORIES = 64  # are cheap beside a fit that took as many steps as they take gradients
 _CAPACITY = 32  # points for each call of the compiled density
 _MOST_STARTS, _ALL_STARTS = 8, 4_000_000  # further starts, and the entries in one sweep of each
 _COMPARABLE = 3.0  # nats between two optima
@@ -43,7 +43,9 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
     dimension = sum(site.size for site in problem.latents.values() if not site.discrete)
     gradients = 4 + 3 * dimension**0.25  # in a trajectory
     is_small = run.method.entries * gradients < _CHEAP
-    is_cheap = is_small or _TRAJECTORIES * gradients < run.passes
+    # A slow fit has slow directions, which Gibbs sweeps would be slow to explore too.
+    passes = len(attempt.history) / run.method.steps_per_pass
+    is_cheap = is_small or _TRAJECTORIES * gradients < passes
     needs_density = bool(derived.rules or windows)
     density, obstacle = None, ""
     if dimension and (is_cheap or needs_density):

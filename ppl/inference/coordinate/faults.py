@@ -78,9 +78,12 @@ def breakdown(sweep: Sweep, state: State, history: Sequence[float]) -> str:
 
 def _cause(sweep: Sweep, unit: Any) -> str:
     if isinstance(unit, Smooth):
-        return "Its density has no mode, or is not defined near the start: give one with init=."
+        return "Its density is unbounded, or is not defined near the start: give one with init=."
     if not sweep.derived.is_point(unit):
-        return "Its posterior is improper, or its terms overflow: give it a proper prior."
+        improper = [x for x, site in sweep.derived.problem.latents.items() if site.is_improper]
+        if improper:
+            return f"Its posterior may be improper: give {improper[0]!r} a proper prior."
+        return "Its terms overflow, or a factor is unbounded: rescale the data, or mend the factor."
     if sweep.derived.priors and unit.sites[0] in sweep.derived.estimated:
         prior = (
             "A prior whose density is infinite at the edge, such as a Dirichlet, Beta or Gamma "

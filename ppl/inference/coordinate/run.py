@@ -58,11 +58,6 @@ class Run:
         self.current: Attempt | None = None
         self.best: Attempt | None = None
 
-    @property
-    def passes(self) -> int:
-        """Over all the rows, by all the starts so far."""
-        return self.step // self.method.steps_per_pass
-
     def status(self) -> str:
         attempt = self.current or self.best
         return f"objective {attempt.history[-1]:.6g}" if attempt and attempt.history else ""

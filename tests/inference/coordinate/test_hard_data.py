@@ -11,7 +11,11 @@ from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import POINTS
 
-pytestmark = pytest.mark.slow
+# The optimum is under test here. Its marginals miss the chance that a spare cluster is in use.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:vbem.fit has reached an optimum"),
+]
 
 
 def mixture(x, centre):

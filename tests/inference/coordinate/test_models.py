@@ -78,7 +78,8 @@ def test_dawid_skene():
 
 def test_a_bayesian_hidden_markov_model():
     y = np.array([0.1, -0.4, 0.9, 4.2, 3.1, 2.2, 5.0, 0.3, 0.0, 4.4])
-    fit = vbem.fit(models.hmm, y, seed=0)
+    with pytest.warns(ppl.ConvergenceWarning, match="reached an optimum"):  # of only ten steps
+        fit = vbem.fit(models.hmm, y, seed=0)
     moves, tau = fit.marginal("moves").concentration, fit.marginal("tau")
     misfit = (y[:, None] - fit.mean("mean")) ** 2 + fit.sd("mean") ** 2
     emitted = (gamma_logs(tau.concentration, tau.rate) - fit.mean("tau") * misfit) / 2
@@ -111,7 +112,8 @@ def test_principal_components_with_missing_entries():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(60, 2)) @ rng.normal(size=(2, 5)) * 2 + 0.3 * rng.normal(size=(60, 5))
     seen = rng.random(x.shape) < 0.8
-    with pytest.warns(ppl.DataWarning, match="Missing values"):
+    rotations = pytest.warns(ppl.ConvergenceWarning, match="'loadings.*too small")
+    with rotations, pytest.warns(ppl.DataWarning, match="Missing values"):
         fit = vbem.fit(models.ppca, np.where(seen, x, np.nan), seed=0)
     z, tau = fit.marginal("z"), fit.mean("tau")
     seconds = z.covariance_matrix + z.loc[:, :, None] * z.loc[:, None, :]
