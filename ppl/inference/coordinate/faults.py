@@ -97,8 +97,12 @@ def _cause(sweep: Sweep, unit: Any) -> str:
 def flaw_of_modes(sweep: Sweep, position: Position) -> str | None:
     """Why a unit without a closed form is not at an optimum, if it is not."""
     for unit in sweep.derived.smooth:
-        name = owner(unit.sites[0])
-        if not position.of(unit)["gain"] < _UNFINISHED * (1 + _SHARE * unit.count * unit.size):
+        q, name = position.of(unit), owner(unit.sites[0])
+        if unit.is_point and not q["is_peak"]:
+            return (
+                f"{name!r} is at a saddle point. Start it elsewhere with init=.{_line(sweep, name)}"
+            )
+        if not q["gain"] < _UNFINISHED * (1 + _SHARE * unit.count * unit.size):
             return (
                 f"{name!r} has not reached an optimum. Its density may have a jump, a flat "
                 f"direction or no mode. Use mcmc.fit.{_line(sweep, name)}"

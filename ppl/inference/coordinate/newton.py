@@ -16,9 +16,9 @@ _NEAR = 1e-2  # of gain. From here each step doubles the digits, and later sweep
 
 
 class Summit(NamedTuple):
-    """`root @ root.T` is the inverse of minus the Hessian, if it was formed and `is_peak`.
+    """`root @ root.T` is the inverse of minus the Hessian, if it was formed.
 
-    `gain` is what the last step promised.
+    `gain` is what the last step promised. `is_peak` is false if some direction curves upward.
     """
 
     point: Array
@@ -74,11 +74,11 @@ def _inverse_root(bends: Array) -> tuple[Array, Array]:
     diagonal = jnp.abs(jnp.diagonal(bends, axis1=1, axis2=2))
     scales = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     if bends.shape[-1] == 1:
-        return scales[..., None], (bends > 0).all()
+        return scales[..., None], (bends >= 0).all()
     values, vectors = jnp.linalg.eigh(bends * scales[:, :, None] * scales[:, None, :])
     floor = 100 * np.finfo(bends.dtype).eps
     lengths = lax.rsqrt(jnp.maximum(jnp.abs(values), floor))
-    return scales[:, :, None] * vectors * lengths[:, None, :], (values > floor).all()
+    return scales[:, :, None] * vectors * lengths[:, None, :], (values > -(floor**0.5)).all()
 
 
 def _conjugate_gradients(bend: Callable[[Array], Array], slope: Array) -> Array:

@@ -165,6 +165,10 @@ class Starter:
             return rng.normal(size=shape) * derived.problem.sites[name].is_real
 
         values = derived.values_at(free) | given_values
+        for key in values.keys() & derived.points - set(derived.estimated):
+            # A param that starts at zero throughout may be on a saddle, which no update leaves.
+            if not values[key].any() and np.isinf(derived.supports[owner(key)].bounds).all():
+                values[key] = _FAINT * np.random.default_rng(number).normal(size=values[key].shape)
         chosen = set(given_values) | (set() if number else set(derived.params))
         # Hyperparameters say nothing of which state is which.
         steers = [unit for unit in sweep.shared if not chosen.isdisjoint(map(owner, unit.sites))]

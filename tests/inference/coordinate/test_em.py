@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em
+from ppl.inference.coordinate.batch import Goal
 from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 
@@ -112,3 +113,36 @@ def test_the_variances_of_the_nile(reference_data):
     fit = em.fit(model, objective="mle", seed=0)
     assert_close([fit.mean("drift"), fit.mean("noise")], [1469.18, 15098.5], 1e-4)
     assert_rises(fit)
+
+
+def test_loadings_that_start_at_zero_leave_their_saddle():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80, 1)) * [2, 1, -1] + 0.5 * rng.normal(size=(80, 3))
+
+    def model():
+        loadings = ppl.param("loadings", np.zeros(3))
+        with ppl.plate("row", 80):
+            z = ppl.sample("z", dist.Normal(0, 1))
+            ppl.observe("x", dist.Normal(z[:, None] * loadings, 0.5).independent(1), x)
+
+    loadings, largest = (
+        em.fit(model, seed=0).params["loadings"],
+        np.linalg.eigvalsh(x.T @ x / 80)[-1],
+    )
+    assert_close(loadings @ loadings + 0.25, largest, 1e-4)
+
+
+def test_an_estimate_at_a_saddle_is_not_converged():
+    def model():
+        root = ppl.sample("root", dist.Normal(0, 10))
+        ppl.observe("y", dist.StudentT(4, root**2, 1), np.full(5, 4.0))
+
+    with pytest.warns(ppl.ConvergenceWarning, match="'root' is at a saddle"):
+        assert not em.fit(model, init={"root": 0.0}, seed=0).converged
+    assert em.fit(model, init={"root": 0.5}, seed=0).mean("root") == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize(("rate", "has_settled"), [(0.9999, False), (0.5, True)])
+def test_small_gains_end_a_run_only_if_little_is_left(rate, has_settled, x64):
+    goal = Goal(left=1e-10, each=0.1, slack=0.05)
+    assert goal.is_met(np.cumsum(0.01 * rate ** np.arange(3))) == has_settled
