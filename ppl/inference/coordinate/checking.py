@@ -71,6 +71,7 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
         return check(whole, seed) if whole else _unconfirmed(derived, reason)
     free = density.parameters.layout.flatten(density.parameters.start)
     gradients_at = Gradients.of_density(density, np.r_[np.zeros(density.latent_size), free])
+    gradients_at = Gradients(gradients_at.evaluate, hosts.agreed(int(gradients_at.work)))
     accuracy = check(dataclasses.replace(candidate, gradients=gradients_at), seed)
     if accuracy.problem or hosts.count() > 1:
         return accuracy
