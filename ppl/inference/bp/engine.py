@@ -83,8 +83,8 @@ def fit(
     _warn_unless_converged(run)
     if accuracy and accuracy.problem:
         warn(
-            f"The messages of bp.fit have settled, but {accuracy.problem} The graph's loops are "
-            "too strong for it. Use exact.fit if the graph is narrow enough, or else mcmc.fit.",
+            f"Do not trust this result of bp.fit: {accuracy.problem} The messages have settled, "
+            "but the loops are too strong. Use exact.fit if the graph is narrow, or else mcmc.fit.",
             ConvergenceWarning,
         )
     return result

@@ -1,13 +1,14 @@
 """Whether the marginals of a mean field can be trusted: which checks it gets, and their verdict."""
 
-import dataclasses
+from dataclasses import replace
 
 import numpy as np
 
-from ppl.errors import ModelError, StructureError
+from ppl.errors import StructureError
+from ppl.inference.accuracy.assessment import assess
 from ppl.inference.accuracy.candidates import Candidate, Gradients
-from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.report import Accuracy
+from ppl.inference.accuracy.surrogates import for_windows
 from ppl.inference.coordinate.batch import Batch
 from ppl.inference.coordinate.derived import Derived
 from ppl.inference.coordinate.gibbs_check import (
@@ -20,15 +21,13 @@ from ppl.inference.coordinate.gibbs_check import (
 from ppl.inference.coordinate.posterior import as_fitted
 from ppl.inference.coordinate.run import Attempt, Run
 from ppl.inference.coordinate.sweeps import Position
-from ppl.inference.density import Density
 from ppl.inference.mixtures import Relabeller
-from ppl.inference.mode_search import other_modes
+from ppl.inference.mode_search import is_affordable
 from ppl.inference.target import Target
 from ppl.runtime import hosts
 
 _CHEAP = 2**19  # entries that one trajectory of Hamiltonian Monte Carlo may touch
 _TRAJECTORIES = 64  # are cheap beside a fit that took as many steps as they take gradients
-_CAPACITY = 32  # points for each call of the compiled density
 _MOST_STARTS, _ALL_STARTS = 8, 4_000_000  # further starts, and the entries in one sweep of each
 _COMPARABLE = 3.0  # nats between two optima
 _APART = 1.5  # standard deviations between their means
@@ -47,39 +46,30 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
     passes = len(attempt.history) / run.method.steps_per_pass
     is_cheap = is_small or _TRAJECTORIES * gradients < passes
     needs_density = bool(derived.rules or windows)
-    density, obstacle = None, ""
+    target, obstacle = None, ""
     if dimension and (is_cheap or needs_density):
         try:
-            density = Density(Target(problem), params, capacity=_CAPACITY)
-        except (ModelError, StructureError) as error:
+            target = Target(problem)
+        except StructureError as error:
             obstacle = str(error)
-    if density is None and needs_density:
+    if target is None and needs_density:
         return _unconfirmed(derived, obstacle)
-    if density is None:
+    if target is None:
         accuracy = check_by_gibbs(sweep, position, run.method.work, seed)
-        return dataclasses.replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
-    candidate = Candidate.of_posterior(density.target, params, posterior)
+        return replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
     means, sds = (
         {k: finite_or_nan(x) for k, x in own.items()} for own in posterior.exact_moments[:2]
     )
-    candidate = dataclasses.replace(candidate, means=means, sds=sds)
+    candidate = replace(Candidate.of_posterior(target, params, posterior), means=means, sds=sds)
     if windows:
-        from ppl.inference.accuracy.surrogates import for_windows
-
         whole = for_windows(candidate, windows)
         reason = "The data are read in parts, and each row has continuous latents."
-        return check(whole, seed) if whole else _unconfirmed(derived, reason)
-    free = density.parameters.layout.flatten(density.parameters.start)
-    gradients_at = Gradients.of_density(density, np.r_[np.zeros(density.latent_size), free])
-    gradients_at = Gradients(gradients_at.evaluate, hosts.agreed(int(gradients_at.work)))
-    accuracy = check(dataclasses.replace(candidate, gradients=gradients_at), seed)
-    if accuracy.problem or hosts.count() > 1:
+        return assess(whole, seed) if whole else _unconfirmed(derived, reason)
+    compiled = Gradients.compiled(target, params)
+    accuracy = assess(replace(candidate, gradients=compiled), seed)
+    if accuracy.problem or is_affordable(compiled.work, 0):  # then modes have been searched for
         return accuracy
-    if not is_small:
-        return dataclasses.replace(accuracy, problem=_rival(run, attempt, seed))
-    draws = candidate.draw(np.random.default_rng(seed), 256)
-    missed = other_modes(density, np.r_[np.median(draws, axis=0), free], seed, draws)
-    return dataclasses.replace(accuracy, problem=missed and missed[0].lower() + missed[1:])
+    return replace(accuracy, problem=_rival(run, attempt, seed))
 
 
 def _unconfirmed(derived: Derived, reason: str) -> Accuracy:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ppl.errors import ConvergenceWarning, StructureError
+from ppl.inference.accuracy.assessment import has_network, warning
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.coordinate.batch import Batch
 from ppl.inference.coordinate.checking import check_fit
@@ -105,7 +106,7 @@ def ascend(
     drive(run, label=name, progress=progress, save=save if store.path else None)
     attempt, accuracy = run.reported(), None
     flaw = _flaw(run, attempt, steps)
-    if name != "em" and flaw is None:
+    if name != "em" and flaw is None and not has_network(problem):
         is_exact = _kind(derived) == "exact"
         accuracy = Accuracy(None, 0, 1) if is_exact else check_fit(run, attempt, store.seed)
     fit = report(flaw is None, accuracy)
@@ -114,11 +115,7 @@ def ascend(
     if flaw:
         warn(f"{name}.fit has not converged: {flaw}", ConvergenceWarning)
     elif accuracy and accuracy.problem:
-        warn(
-            f"{name}.fit has reached an optimum, but {accuracy.problem} For marginals that can be "
-            "trusted, use mcmc.fit.",
-            ConvergenceWarning,
-        )
+        warn(warning(f"{name}.fit", accuracy, problem), ConvergenceWarning)
     return fit
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from ppl.errors import ConvergenceWarning, DataWarning, ModelError, StructureError
+from ppl.inference.accuracy.assessment import assess, warning
 from ppl.inference.accuracy.candidates import Candidate
-from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.sbi.abc import SequentialABC
 from ppl.inference.sbi.npe import NeuralEstimation
@@ -103,7 +103,7 @@ def _against_density(problem: Problem, posterior: Approximation, seed: int) -> A
         target = Target(problem)
     except StructureError:
         return None
-    return check(Candidate.of_posterior(target, {}, posterior), seed) if target.dimension else None
+    return assess(Candidate.of_posterior(target, {}, posterior), seed) if target.dimension else None
 
 
 def _run(run: Any, method: str, store: Checkpoint, progress: bool | None, dtype: Any) -> Fit:
@@ -143,9 +143,7 @@ def _run(run: Any, method: str, store: Checkpoint, progress: bool | None, dtype:
         is_whole = not any(site.discrete for site in problem.latents.values())
         flaw = run.flaw(accuracy is not None and is_whole)
         if accuracy and accuracy.problem and not flaw:
-            flaw = (
-                f"sbi.fit has ended, but {accuracy.problem} This model has a density: use mcmc.fit."
-            )
+            flaw = warning("sbi.fit", accuracy, problem)
     verdict = {"optimizer_converged": run.finished, **(accuracy.diagnostics if accuracy else {})}
     fit = report(not flaw, verdict)
     store.save(fit, state())

@@ -7,15 +7,13 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em, vbem
+from tests.inference.accuracy.marks import may_be_far_off
 from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import POINTS
 
 # The optimum is under test here. Its marginals miss the chance that a spare cluster is in use.
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:vbem.fit has reached an optimum"),
-]
+pytestmark = [pytest.mark.slow, may_be_far_off]
 
 
 def mixture(x, centre):

@@ -9,6 +9,7 @@ from scipy import special
 import ppl
 from ppl import distributions as dist
 from ppl.inference import vbem, vmp
+from tests.inference.accuracy.marks import far_off
 from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import COUNTS, DESIGN, GROUPS, OUTCOME
@@ -78,7 +79,7 @@ def test_dawid_skene():
 
 def test_a_bayesian_hidden_markov_model():
     y = np.array([0.1, -0.4, 0.9, 4.2, 3.1, 2.2, 5.0, 0.3, 0.0, 4.4])
-    with pytest.warns(ppl.ConvergenceWarning, match="reached an optimum"):  # of only ten steps
+    with far_off():  # with only ten steps
         fit = vbem.fit(models.hmm, y, seed=0)
     moves, tau = fit.marginal("moves").concentration, fit.marginal("tau")
     misfit = (y[:, None] - fit.mean("mean")) ** 2 + fit.sd("mean") ** 2

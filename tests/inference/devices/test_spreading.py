@@ -17,7 +17,10 @@ from ppl.inference import laplace, optimize
 from tests.inference.devices import scenarios
 from tests.inference.devices.scenarios import DETERMINISTIC, RANDOM, TRIAL, trial
 
-pytestmark = pytest.mark.filterwarnings("ignore:svi.fit has not settled")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:svi.fit has not settled"),
+    pytest.mark.filterwarnings("ignore:Do not trust this result of vbem"),  # its clusters overlap
+]
 
 
 def launch(folder, scenario, processes):
