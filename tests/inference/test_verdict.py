@@ -141,6 +141,7 @@ def mixture():
     ppl.observe("y", dist.Mixture(shares, dist.Normal(means, 1)), models.POINTS[:, 0])
 
 
+@may_be_far_off
 @pytest.mark.long
 @pytest.mark.parametrize(
     "model",
@@ -159,5 +160,6 @@ def test_the_log_weights_of_a_factorised_posterior_average_to_its_elbo(model, mo
 @pytest.mark.long
 def test_closed_form_engines_are_judged_too():
     assert vmp.fit(models.scaled_regression, seed=0).diagnostics["pareto_k"] == 0
-    fit = vbem.fit(models.ppca, restarts=1, seed=0)
+    with far_off():
+        fit = vbem.fit(models.ppca, restarts=1, seed=0)
     assert fit.diagnostics["pareto_k"] > 0.7  # it misses the rotations

@@ -74,8 +74,12 @@ class _Cut(Wrapper):
     def log_density(self, value: Any) -> Any:
         base, rank = self.base, np.ndim(self.informed)
         own = base.log_density(value) if self.in_loop else finest_terms(base, value, True)
-        terms = jnp.where(self.informed, own, self._stand_in(value, np.ndim(value) - rank))
+        terms = jnp.where(self.informed, own, self._stand_in(value, len(self.shape()) - rank))
         return sum_last(terms, rank - len(self.batch_shape))
+
+    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
+        """Only starting points are drawn, so the stand-in need not be."""
+        return self.base.expand(shape).sample(key)
 
     def _stand_in(self, value: Any, event_dim: int) -> Any:
         """It has the statistics of the site's own family, so that the site stays conjugate."""
@@ -97,7 +101,7 @@ class _Cut(Wrapper):
             terms = family(size + 5.0, np.eye(size)).log_density(value)
         else:
             terms = _free_normal_terms(constraints.elementwise(base.support), value)
-        return sum_last(terms, np.ndim(terms) - np.ndim(self.informed))
+        return sum_last(terms, np.ndim(terms) - (np.ndim(value) - event_dim))
 
 
 def _free_normal_terms(support: constraints.Constraint, value: Any) -> Any:
