@@ -11,7 +11,7 @@ from ppl import distributions as dist
 from ppl.inference import guides, laplace, svi, vbem, verdict, vmp
 from ppl.inference.coordinate import weights
 from ppl.results import pareto
-from tests.inference.accuracy.marks import far_off
+from tests.inference.accuracy.marks import far_off, may_be_far_off
 from tests.structure.conjugacy import models
 
 
