@@ -77,9 +77,10 @@ def missed_labelling(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, st
     """
     problem = relabeller.problem
     unobserved = problem.of_kind("sample", "factor")
-    for mixture in relabeller.mixtures:
+    for found in relabeller.mixtures:
         draws = spread(pooled(chains, problem), _COMPARED_DRAWS)
-        few, components = spread(draws, _WEIGHED_DRAWS), mixture.components
+        few, components = spread(draws, _WEIGHED_DRAWS), found.components
+        mixture = relabeller.rechecked(found, few)
         for order in _unequal_swaps(mixture):
             site = separating_site(components.permuted(few, order), draws)
             if site and all(

@@ -7,7 +7,7 @@ the ratio of densities after and before. So draws are relabelled only if that im
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -108,11 +108,32 @@ class Relabeller:
         sites: Collection[str] | None = None,
     ) -> Iterator[float]:
         """How much reordering changes the terms of `sites` at each draw: 0 if only by rounding."""
+        return self._changes(self.all_terms, components, self._points(draws), order, sites)
+
+    def rechecked(self, mixture: Mixture, draws: Draws) -> Mixture:
+        """The mixture, but with no exchangeable components if the draws refute its symmetry."""
+        order = np.arange(mixture.components.count)
+        for kind in np.unique(mixture.kinds):
+            order[mixture.kinds == kind] = np.roll(order[mixture.kinds == kind], 1)
+        changes = self._changes(self.some_terms, mixture.components, self._points(draws), order)
+        return replace(mixture, kinds=np.arange(len(order))) if any(changes) else mixture
+
+    def _points(self, draws: Draws) -> Iterator[Point]:
+        """Each draw, with any latents that it lacks filled in."""
         latents = draws.keys() & self.problem.latents.keys()
         for row in range(len(draws[next(iter(latents))])):
-            point = self._probes[0] | {name: draws[name][row] for name in latents}
-            moved = permuted(components, point, order)
-            yield _change(self.all_terms(point, sites), self.all_terms(moved, sites))
+            yield self._probes[0] | {name: draws[name][row] for name in latents}
+
+    @staticmethod
+    def _changes(
+        terms: Terms,
+        components: Components,
+        points: Iterable[Point],
+        order: np.ndarray,
+        sites: Collection[str] | None = None,
+    ) -> Iterator[float]:
+        for point in points:
+            yield _change(terms(point, sites), terms(permuted(components, point, order), sites))
 
     @functools.cached_property
     def _probes(self) -> list[dict[str, np.ndarray]]:
@@ -137,11 +158,8 @@ class Relabeller:
         self, components: Components, order: np.ndarray, sites: Collection[str] | None = None
     ) -> bool:
         """Whether a probe shows that reordering changes the terms of `sites`, by default all."""
-        terms = self.some_terms
-        return not components.allows(order) or any(
-            _change(terms(point, sites), terms(permuted(components, point, order), sites))
-            for point in self._probes
-        )
+        changes = self._changes(self.some_terms, components, self._probes, order, sites)
+        return not components.allows(order) or any(changes)
 
     def _tested(self, found: Components) -> Mixture | None:
         """The mixture with the fewest shares that make it symmetric, at least in its likelihood."""

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl.effects.recording import total
-from ppl.inference.mcmc.gibbs.updates import Joint
+from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Update
 from ppl.inference.mixtures.components import Components
 from ppl.inference.mixtures.relabelling import permuted
 from ppl.tracing.problem import Values
 
 
 def swap_labels(
-    joint: Joint, components: Components, key: Array, values: Values
+    joint: Joint, components: Components, last: Update, key: Array, values: Values
 ) -> tuple[Values, Array]:
-    """Propose another labelling. Returns it, and whether it is accepted."""
+    """Propose another labelling, just before the `last` update. Also says if it is accepted."""
     count = components.count
     draws = jax.random.uniform(key, (count + 2,))
     shuffled = jnp.argsort(draws[:count])
@@ -25,5 +25,13 @@ def swap_labels(
     pair = jnp.arange(count).at[shuffled[:2]].set(shuffled[1::-1])
     moved = permuted(components, values, jnp.where(draws[count] < 0.5, pair, shuffled))
     before, after = joint.checked_terms(values), joint.checked_terms(moved)
-    gain = total({name: after[name] - before[name] for name in before})
+    if last.is_exact_block:
+        # Its sites are drawn afresh next, so they are summed out. A chain that must begin in a
+        # known state could otherwise never be relabelled.
+        old, new = (last.move(key, x, None, Controls()).log_density for x in (values, moved))
+        sites = joint.problem.latents.items()
+        priors = total({name: after[name] for name, site in sites if not site.discrete})
+        gain = jnp.where(jnp.isfinite(priors), new - old, -jnp.inf)
+    else:
+        gain = total({name: after[name] - before[name] for name in before})
     return moved, jnp.log1p(-draws[count + 1]) < gain

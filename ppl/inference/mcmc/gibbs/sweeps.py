@@ -60,7 +60,7 @@ def _sweep(
         # The last update reports the log density, so nothing may move after it.
         for components in swapped if update is updates[-1] else ():
             key, keys[-1] = jax.random.split(keys[-1])
-            moved, accepts = swap_labels(joint, components, key, values)
+            moved, accepts = swap_labels(joint, components, update, key, values)
             accepts &= controls.moves_discrete & controls.moves_continuous
             pick = functools.partial(jnp.where, accepts)
             values = jax.tree.map(pick, moved, values)

@@ -147,3 +147,22 @@ def test_labellings_that_the_priors_tell_apart_get_their_own_masses():
     assert worst_error(fit.draws["mean"], np.average(means, 0, masses)) < LIMIT
     with pytest.warns(ppl.ConvergenceWarning, match=r"labelling.*'mean'.*mcmc.Gibbs\(\)"):
         assert not mcmc.fit(model, init={"mean": [-4.0, 4.0]}, seed=0).converged
+
+
+def test_a_chain_with_a_known_first_state_passes_between_its_labellings():
+    counts = np.array([4, 0, 1, 0, 12, 15, 11])
+    moves = np.array([[0.7, 0.3], [0.3, 0.7]])
+
+    def model():
+        rate = ppl.sample("rate", dist.Gamma(np.ones(2), 0.2))
+        first, table = dist.Categorical(np.array([1.0, 0.0])), jnp.asarray(moves)
+        z = ppl.sample("z", dist.MarkovChain(first, lambda z: dist.Categorical(table[z]), 7))
+        ppl.observe("counts", dist.Poisson(rate[z]), counts)
+
+    paths = np.array([(0, *z) for z in itertools.product(range(2), repeat=6)])
+    shape, rate = 1 + counts @ np.eye(2)[paths], 0.2 + np.eye(2)[paths].sum(1)
+    logs = (special.gammaln(shape) - shape * np.log(rate)).sum(1)
+    logs += np.log(moves[paths[:, :-1], paths[:, 1:]]).sum(1)
+    fit = mcmc.fit(model, kernel=GIBBS, seed=0)
+    assert fit.converged
+    assert worst_error(fit.draws["rate"], special.softmax(logs) @ (shape / rate)) < LIMIT
