@@ -22,7 +22,8 @@ _SMALL_MODEL = 20_000  # elements of all sites, up to which scouts cost less tha
 _SCOUT_SWEEPS, _SCOUTS_SHARE = 150, 0.25  # what one takes, and all may take of a run's sweeps
 _LARGEST_STATE = 200_000  # elements of which a visit keeps every draw
 _GLANCE, _VISIT, _KEPT_DRAWS = 20, 150, 10
-_MOST_RIVALS = 4
+_MOST_RIVALS, _MOST_TRIES = 4, 3
+_PARTS = 10  # of a visit, whose log densities are compared
 
 # Margins between an upper bound of one mode's log mass and a lower bound of another's. A short
 # visit can understate a mode's width, so a chain is moved only past a further margin for that.
@@ -50,7 +51,7 @@ def _state_size(sweeper: Sweeper) -> int:
 
 def compare_modes(
     sweeper: Sweeper,
-    states: Sequence[State],
+    states: list[State],
     levels: np.ndarray,
     chains: int,
     rng: np.random.Generator,
@@ -58,6 +59,7 @@ def compare_modes(
     """Weigh the modes of `states`, which are `chains` chains and then the scouts.
 
     `levels` are their mean log densities. These only decide whether weighing is worth its cost.
+    A state from which a visit is made moves on to that visit's end.
     """
     best, problem = int(levels.argmax()), sweeper.joint.problem
     dimension = sum(site.size for site in problem.latents.values() if not site.discrete)
@@ -65,8 +67,10 @@ def compare_modes(
     is_level = len(states) == chains and levels.min() > levels[best] - margin
     if is_level or not 0 < _state_size(sweeper) <= _LARGEST_STATE:
         return Comparison(best, [], [])
-    visits = {best: visit(sweeper, states[best], _VISIT, rng)}
+    visits = {best: _settled_visit(sweeper, states[best], rng)}
     homes = [_home(sweeper, number, state, visits, rng) for number, state in enumerate(states)]
+    for number, seen in visits.items():
+        states[number] = seen.end
     if len(visits) == 1:
         return Comparison(best, [], [])
     scales = Scales(sweeper)
@@ -76,11 +80,22 @@ def compare_modes(
     # A chain is moved only on a visit of its own, not on that of another that it resembles.
     for chain in range(chains):
         if chain not in visits and deficits[homes[chain]] > margin:
-            own = scales.bounds(visit(sweeper, states[chain], _VISIT, rng), rng)
-            deficits[chain] = bounds[heaviest].lower - own.upper
+            visits[chain] = _settled_visit(sweeper, states[chain], rng)
+            states[chain] = visits[chain].end
+            deficits[chain] = bounds[heaviest].lower - scales.bounds(visits[chain], rng).upper
     negligible = [chain for chain in range(chains) if deficits.get(chain, 0) > margin]
-    rivals = sorted((x for x in visits if deficits[x] < _MATTERS), key=lambda x: -bounds[x].lower)
+    rivals = sorted((x for x in bounds if deficits[x] < _MATTERS), key=lambda x: -bounds[x].lower)
     return Comparison(heaviest, negligible, [_few(visits[x]) for x in rivals[:_MOST_RIVALS]])
+
+
+def _settled_visit(sweeper: Sweeper, state: State, rng: np.random.Generator) -> Visit:
+    """A visit that stays in one mode, if a few tries give one. Any other has useless bounds."""
+    for _ in range(_MOST_TRIES):
+        seen = visit(sweeper, state, _VISIT, rng)
+        parts, state = seen.log_densities.reshape(_PARTS, -1), seen.end
+        if not np.ptp(parts.mean(1)) > 3 * np.median(parts.std(1)):
+            break
+    return seen
 
 
 def _home(
@@ -97,7 +112,7 @@ def _home(
         )
         if is_level and not _differing_site(sweeper.joint.relabeller, _few(glance), known.draws):
             return home
-    visits[number] = visit(sweeper, glance.end, _VISIT, rng)
+    visits[number] = _settled_visit(sweeper, glance.end, rng)
     return number
 
 

@@ -130,17 +130,23 @@ class Warmup:
         """Give the chains one labelling, move those in negligible modes, and end the scouts."""
         chains = len(states) - self.scouts
         best = int(levels[:chains].argmax())  # not a scout, as `init` may have chosen the labels
-        found = [favoured(sweeper, x.values) if may_swap else x.values for x in states]
-        for number, values in enumerate(found):
-            if (values := matched(sweeper, values, found[best])) is not states[number].values:
-                self._move(number, values, best, states)
-                self.relabelled = sorted({*self.relabelled, number} & {*range(chains)})
+        self._relabel(states, best, sweeper, may_swap)
         heaviest, negligible, rivals = compare_modes(sweeper, states, levels, chains, rng)
         for chain in negligible:
             self._move(chain, states[heaviest].values, heaviest, states)
         self.restarted = sorted({*self.restarted, *negligible})
         self.rivals = self.rivals or list(map(dict, rivals))
         self._keep(np.arange(chains), states)
+        if rivals:  # the modes were weighed, and some chains may have come upon a better one
+            self._relabel(states, best, sweeper, may_swap=False)
+
+    def _relabel(self, states: list[State], best: int, sweeper: Sweeper, may_swap: bool) -> None:
+        found = [favoured(sweeper, x.values) if may_swap else x.values for x in states]
+        for number, values in enumerate(found):
+            if (values := matched(sweeper, values, found[best])) is not states[number].values:
+                self._move(number, values, best, states)
+                if number < len(states) - self.scouts:
+                    self.relabelled = sorted({*self.relabelled, number})
 
     def _move(self, chain: int, values: Values, like: int, states: list[State]) -> None:
         """Give a chain new values, with the tuning of another."""

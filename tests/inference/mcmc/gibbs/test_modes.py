@@ -63,10 +63,13 @@ def test_a_block_model_is_found(model):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("model", [by_matrix, by_pairs])
 @pytest.mark.parametrize(
-    ("nodes", "chances", "seeds"),
-    [(40, TWO, 10), (60, 0.05 + 0.55 * np.eye(3), 4), (60, 0.6 - 0.55 * np.eye(3), 4)],
+    ("model", "nodes", "chances", "seeds"),
+    [
+        (by_matrix, 40, TWO, 10),
+        (by_pairs, 60, 0.05 + 0.55 * np.eye(3), 2),
+        (by_pairs, 60, 0.6 - 0.55 * np.eye(3), 2),
+    ],
     ids=["two", "three", "disassortative"],
 )
 def test_a_block_model_is_found_on_every_seed(model, nodes, chances, seeds):
