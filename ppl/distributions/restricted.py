@@ -17,7 +17,7 @@ from ppl.distributions.tails import log_normal_cdf, normal_quantile
 from ppl.distributions.truncated import Truncated
 from ppl.errors import ModelError
 
-_LINEAR_REACH = 10  # in spacings: beyond it, an endless side grows exponentially
+_LINEAR_REACH = 100  # in spacings: beyond it, an endless side grows exponentially
 
 
 class Limits(NamedTuple):

@@ -38,20 +38,21 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
 
     A site whose bound cannot be solved for a latent is listed in `walls`.
     """
-    traced, margins, plain = _trace_margins(problem, observed)
+    traced, margins, plain, open_sides = _trace_margins(problem, observed)
     latents = dict(zip(traced.block.inputs, sorted(problem.latents), strict=False))
     sites = {slot: problem.sites[name] for slot, name in latents.items()}
     solver = Solver(traced, [slot for slot, site in sites.items() if _is_positive(site)])
     continuous = [x for x in traced.block.inputs if x not in sites or not sites[x].discrete]
     smooth = blocks.dependents(traced.block, continuous)
     found: dict[str, list[Bounds]] = defaultdict(list)
-    limits, walls = {}, []
+    limits, walls, gentle = {}, [], set[str]()
 
-    def require(site: str, slot: int, least: np.ndarray) -> None:
-        solved, stuck = solver.solve(slot, least)
+    def require(site: str, side: str, least: np.ndarray) -> None:
+        solved, stuck = solver.solve(margins[site][side], least)
         for bounds in solved:
             if latents.get(bounds.slot) in plain:
                 found[latents[bounds.slot]].append(bounds)
+                gentle.update([latents[bounds.slot]] if (site, side) in open_sides else [])
             else:
                 stuck.add(bounds.slot)
         walls.extend([site] if stuck & smooth else [])
@@ -62,14 +63,15 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
             walls.append(name)  # a latent decides which rows count
             continue
         for side in ("above", "below"):
-            require(name, margins[name][side], np.where(counted, 0, -np.inf))
+            require(name, side, np.where(counted, 0, -np.inf))
     # A narrowed latent may in turn bound the earlier ones on which its own support depends.
     for name, site in reversed(problem.latents.items()):
         if name in found and (own := _limits(site, found[name])):
-            limits[name] = own
+            # At an open end, as of a log-normal, the density fades, which suits a log scale.
+            limits[name] = own._replace(spacing=own.spacing * (name not in gentle))
             if site.support_moves:
-                require(name, margins[name]["high"], own.low)
-                require(name, margins[name]["minus low"], -own.high)
+                require(name, "high", own.low)
+                require(name, "minus low", -own.high)
     return with_limits(replace(problem, walls=tuple(dict.fromkeys(walls))), limits)
 
 
@@ -134,20 +136,25 @@ def _is_positive(site: SiteInfo) -> bool:
 class _Margins(Handler):
     """Notes how far observations lie inside their bounds, and the bounds of latents."""
 
-    def __init__(self, model: Callable[..., Any], observed: Collection[str], plain: set[str]):
+    def __init__(self, model: Callable[..., Any], observed: Collection[str]) -> None:
         super().__init__(model)
-        self.observed, self.plain = observed, plain
+        self.observed = observed
+        self.plain: set[str] = set()  # the latents whose supports are intervals
+        self.open_sides: set[tuple[str, str]] = set()  # of observed sites
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind != "sample" and request.name not in self.observed:
             return forward(request)
         support, shape = request.distribution.support, request.distribution.shape()
         low, high = (jnp.broadcast_to(as_float(end), shape) for end in support.bounds)
+        entries = constraints.elementwise(support)
         if request.kind == "sample":
-            kind = type(constraints.elementwise(support))
-            if kind in (constraints.Interval, constraints.IntegerInterval):
+            if type(entries) in (constraints.Interval, constraints.IntegerInterval):
                 self.plain.add(request.name)
             return forward(request.replace(notes={"high": high, "minus low": -low}))
+        for side, is_open in (("above", "open_low"), ("below", "open_high")):
+            if getattr(entries, is_open, False):
+                self.open_sides.add((request.name, side))
         # Missing values are NaN here, and a NaN bounds nothing.
         value, counted = as_float(request.value), request.replace(complete=True).present
         counted = jnp.broadcast_to(True if counted is None else counted, shape)
@@ -157,15 +164,14 @@ class _Margins(Handler):
 
 def _trace_margins(
     problem: Problem, observed: Collection[str]
-) -> tuple[blocks.Traced, dict[str, dict[str, int]], set[str]]:
-    """The program, the slots of each site's notes, and the latents that can be narrowed."""
-    plain: set[str] = set()
+) -> tuple[blocks.Traced, dict[str, dict[str, int]], set[str], set[tuple[str, str]]]:
+    """The program, the slots of each site's notes, the latents that can be narrowed, and the
+    sides of observed sites whose supports leave out the bound itself."""
+    noter = _Margins(problem.model, observed)
     names = [*observed, *(name for name, site in problem.latents.items() if site.support_moves)]
 
     def margins(latents: Any, scalar: Any) -> dict[str, Any]:
-        run = problem.trace(
-            latents, handler=lambda f: UnknownParams(_Margins(f, observed, plain), scalar)
-        )
+        run = replace(problem, model=UnknownParams(noter, scalar)).trace(latents)
         return {name: dict(run[name].notes) for name in names}
 
     examples = blank_latents(problem), 0.0
@@ -175,8 +181,8 @@ def _trace_margins(
         side_by_side = functools.partial(_run_side_by_side, traced)
         traced, _ = blocks.trace_block(side_by_side, *examples, differentiable=True)
     # A finite latent is enumerated, which needs no help, and its states must stay as they are.
-    plain -= {name for name, x in problem.latents.items() if x.finite or x.is_point_mass}
-    return traced, layout.unflatten(traced.block.outputs), plain
+    fixed = {name for name, x in problem.latents.items() if x.finite or x.is_point_mass}
+    return traced, layout.unflatten(traced.block.outputs), noter.plain - fixed, noter.open_sides
 
 
 def _run_side_by_side(traced: blocks.Traced, *arguments: Any) -> list[Any]:
