@@ -32,10 +32,12 @@ class Chains:
         starts: np.ndarray,
         whitenings: Sequence[Whitening],
         rng: np.random.Generator,
+        may_jump: bool = True,
     ) -> None:
         self._evaluate, self._whitenings, self._rng = evaluate, whitenings, rng
         self.positions, self._results = starts.copy(), self._at(starts)
         self._centre, self._dimension = starts.mean(axis=0), starts.shape[1]
+        self._jumps = may_jump and self._dimension <= _MOST_JUMPING_DIMENSIONS
         self._leave_impossible_starts()
         self._most_steps = int(4 + 3 * self._dimension**0.25)
         self._step_sizes = [self._first_step_size(whitening) for whitening in whitenings]
@@ -48,7 +50,7 @@ class Chains:
         steps = int(min(np.ceil(_QUARTER_PERIOD / (0.8 * step_size)), self._most_steps))
         acceptance = self._trajectory(self._whitenings[turn], step_size, steps)
         self._step_sizes[turn] = min(step_size * np.exp(acceptance - _TARGET_ACCEPTANCE), 1.2)
-        if self._dimension <= _MOST_JUMPING_DIMENSIONS and self.rounds >= _ROUNDS_BEFORE_JUMPS:
+        if self._jumps and self.rounds >= _ROUNDS_BEFORE_JUMPS:
             self._jump()
         self.rounds += 1
 

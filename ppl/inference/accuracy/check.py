@@ -20,6 +20,7 @@ from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy, describe
 from ppl.inference.accuracy.whitening import Whitening
 from ppl.inference.gaussians import paired_normals
+from ppl.inference.mixtures import Relabeller
 
 _STREAM = 98  # of the seed; no run draws from it
 _LARGEST_DIMENSION = 250_000  # the check holds about a thousand vectors at a time
@@ -111,7 +112,9 @@ class _Check:
         return mode if np.all(relative < _NORMAL_TOLERANCE) else None
 
     def _by_chains(self, whitenings: list[Whitening]) -> Accuracy:
-        chains = Chains(self.evaluate, self.draws[: self.chains], whitenings, self.rng)
+        # In a mixture a jump may land on a relabelled copy, which is no fault of the approximation.
+        may_jump = not Relabeller(self.candidate.target.problem).mixtures
+        chains = Chains(self.evaluate, self.draws[: self.chains], whitenings, self.rng, may_jump)
         for errors, stuck in self._stages(chains):
             if errors.far_off.any():
                 break
