@@ -16,6 +16,7 @@ from ppl.inference.mcmc.starting import move_to_modes, start_chains, superchains
 from ppl.inference.mcmc.visits import MOST_MISSED, complaint_about_modes
 from ppl.inference.mcmc.warmup import Warmup, plan_warmup
 from ppl.inference.mode_search import Modes
+from ppl.inference.mode_search.spikes import Slab, find_slab
 
 # Draws are kept in blocks, so that each can be freed once it is converted. The allocator gives
 # memory back to the system only in pieces of over 32 MB.
@@ -56,6 +57,7 @@ class ChainsRun:
         self._seed, self._seconds_per_step = seed, 0.0
         self.modes = Modes.unknown(chains)
         self._jumps: Jumps | None = None
+        self._slab: Slab | None = None
         self._will_jump = False
 
     @property
@@ -125,11 +127,16 @@ class ChainsRun:
         leaders, rng = self.chains[: self.superchains], np.random.default_rng([self._seed, 0, 2])
         with np.errstate(all="ignore"):
             self.modes = modes = start_chains(leaders, self.starts, rng)
+            if modes.best and not modes.rivals:
+                evaluate = self.sampler.evaluate_all
+                self._slab = find_slab(evaluate, modes.best, self.starts.slices, rng)
         adapts = bool(self.warmup.windows) and self.sampler.kernel.is_whitened
         # With an init the chains keep to the mode that it leads to.
         spread = adapts and bool(modes.rivals) and not self.starts.init
         self._will_jump = spread and can_jump(modes)
         wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
+        # A chain that began on a spike would never leave it.
+        adapts = adapts and not self._slab
         self.warmup.restarted = move_to_modes(leaders, modes, wanted, spread=spread, adapts=adapts)
         self.warmup.cleared = list(range(len(self.chains))) if spread and len(wanted) > 1 else []
         for chain, leader in zip(self.chains[len(leaders) :], itertools.cycle(leaders)):
@@ -166,6 +173,11 @@ class ChainsRun:
 
     def complaint_about_modes(self) -> str:
         """Why the draws may not weigh the modes rightly, or "". Ask before releasing the blocks."""
+        if self._slab and not self._slab.is_dominant:
+            return (
+                f"The posterior of {self._slab.site!r} has a narrow spike on top of a wide slab, "
+                "and no chain can move between the two to weigh them. Fit a model with each alone."
+            )
         regions = self.modes.regions
         if regions is None or not self.finished:
             return ""

@@ -88,7 +88,7 @@ def move_to_modes(
     """Put the chains in the `wanted` modes. Returns those whose climbs had led to negligible ones.
 
     With `spread` the chains take the modes in turn, and otherwise each keeps its own. Unless a
-    warm-up `adapts` them, only those that are bound for a negligible mode are moved.
+    warm-up `adapts` them from a peak, only those that are bound for a negligible mode are moved.
     """
     if modes.best is None:
         return []

@@ -71,6 +71,18 @@ def test_one_chain_is_told_of_more_modes_than_the_search_can_list():
         mcmc.fit(model, chains=1, draws=20, seed=0)
 
 
+@pytest.mark.slow
+def test_chains_do_not_start_on_a_spike_that_stands_on_a_slab():
+    def model(log_odds):
+        x = ppl.sample("x", dist.Flat().expand((10,)))
+        slab, spike = (dist.Normal(0, width).log_prob(x).sum() for width in (1, 0.01))
+        ppl.factor("prior", jnp.logaddexp(slab, log_odds + spike))
+
+    assert_mean((mcmc.fit(model, -9.0, seed=0).draws["x"] ** 2).mean(-1), 1)
+    with pytest.warns(ppl.ConvergenceWarning, match="'x' has a narrow spike"):
+        mcmc.fit(model, 0.0, seed=0)
+
+
 def test_a_negligible_mode_is_left_and_recorded():
     fits = [mcmc.fit(two_modes, 1e-9, seed=seed) for seed in range(3)]
     assert all((fit.draws["x"] > 0).all() for fit in fits)

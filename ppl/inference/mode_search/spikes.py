@@ -1,0 +1,48 @@
+"""A narrow spike on top of a wide slab. Every climb ends on the spike, whichever has the mass."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl.inference.mode_search.climbs import Evaluate
+from ppl.inference.mode_search.peaks import Peak
+
+_DOUBLINGS = np.arange(-9, 11)  # both ways, since a peak's width may be the spike's or the slab's
+_MOST_SITES = 4
+_DEEP = 6.0  # nats; a chain seldom crosses a valley in the mass that is this deep
+_OUTWEIGHS = 4.0  # nats
+
+
+class Slab(NamedTuple):
+    site: str
+    is_dominant: bool  # whether the spike's mass is small beside it
+
+
+def find_slab(
+    evaluate: Evaluate, peak: Peak, slices: Mapping[str, slice], rng: np.random.Generator
+) -> Slab | None:
+    """A site in which the mass of ever wider shells around a peak falls, and then rises again.
+
+    The shells are probed in two opposite directions, and the lower density counts, so that another
+    mode on one side is not taken for a slab. In a scalar site no such valley is deep.
+    """
+    largest = sorted(slices, key=lambda name: slices[name].start - slices[name].stop)
+    for name in largest[:_MOST_SITES]:
+        part, offset = slices[name], np.zeros(len(peak.x))
+        size = part.stop - part.start
+        if size < 2:
+            break
+        offset[part] = peak.metric.scales[part] * rng.choice([-1.0, 1.0], size)
+        offsets = 2.0 ** _DOUBLINGS[:, None] * offset
+        values = evaluate(peak.x + np.concatenate([offsets, -offsets]))[0].reshape(2, -1).min(0)
+        shells = values + size * np.log(2) * _DOUBLINGS  # their log masses, up to a constant
+        inner, outer = np.maximum.accumulate(shells), np.maximum.accumulate(shells[::-1])[::-1]
+        is_valley = shells < np.minimum(inner, outer) - _DEEP
+        if is_valley.any():
+            valley = is_valley.argmax()
+            excess = outer[valley] - inner[valley]
+            margin = _OUTWEIGHS + size / 8  # in many dimensions the shells can miss a summit
+            if excess > -margin:
+                return Slab(name, bool(excess > margin))
+    return None
