@@ -116,7 +116,8 @@ class _Check:
         may_jump = not Relabeller(self.candidate.target.problem).mixtures
         chains = Chains(self.evaluate, self.draws[: self.chains], whitenings, self.rng, may_jump)
         for errors, stuck in self._stages(chains):
-            if errors.far_off.any():
+            # Very short chains may still swing, so they end the check only for a gross error.
+            if errors.far_off.any() and (errors.is_gross or chains.rounds > _SURE_ROUNDS):
                 break
             if errors.is_surely_close and stuck is None and chains.rounds >= _SURE_ROUNDS:
                 break

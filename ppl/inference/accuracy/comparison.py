@@ -93,6 +93,11 @@ class Errors:
         return (self.least > GOOD) & (self.size > TOLERANCE)
 
     @property
+    def is_gross(self) -> bool:
+        """Whether some error is surely beyond the tolerance."""
+        return bool(np.any(self.least > TOLERANCE))
+
+    @property
     def likely_wrong(self) -> np.ndarray:
         """Which errors look large, though they may fall short of the proof that `far_off` needs."""
         return (self.size > WRONG) & (self.least + self.standard_error > GOOD)
