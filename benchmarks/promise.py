@@ -84,7 +84,12 @@ def _published(name, posteriordb):
 def _from_a_long_run(name, model, data, path):
     """Cautious NUTS on the non-centred form, with none of the rewrites."""
     if not path.exists():
-        options = {"kernel": mcmc.NUTS(target_accept=0.95), "draws": 2500, "rewrite": False, "seed": 1234}
+        options = {
+            "kernel": mcmc.NUTS(target_accept=0.95),
+            "draws": 2500,
+            "rewrite": False,
+            "seed": 1234,
+        }
         with warnings.catch_warnings(action="ignore"):
             fit = mcmc.fit(model, data, **options)
         sites = set(fit.draws) - _NOT_COMPARED.get(name, set())

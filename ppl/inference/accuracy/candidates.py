@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl.effects import condition
 from ppl.inference.accuracy.whitening import Evaluate, Whitening
 from ppl.inference.covariances import Covariance
 from ppl.inference.density import Density, Evaluator, with_gradient
@@ -15,9 +16,16 @@ from ppl.inference.target import Target
 from ppl.results.posteriors import Approximation
 from ppl.runtime import hosts
 from ppl.runtime.batching import map_rows_on_host
-from ppl.tracing.problem import Values
+from ppl.tracing.problem import Problem, Values, prepare
 
 _CAPACITY = 32  # points for each call of a compiled density
+
+
+def conditioned(problem: Problem, points: Values) -> Problem:
+    """The problem with some of its latents held at these values."""
+    if not points:
+        return problem
+    return prepare(condition(problem.model, points), problem.data, fitting=False, like=problem.like)
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,7 @@ class Candidate:
     sds: Mapping[str, np.ndarray] = field(default_factory=dict)
     whitening: Whitening | None = None
     gradients: Gradients | None = None
+    points: Values = field(default_factory=dict)  # the latents that the target holds fixed
     seeks_modes: bool = True  # false if the engine's own search has found just one
 
     @classmethod

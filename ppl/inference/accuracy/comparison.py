@@ -12,6 +12,7 @@ import numpy as np
 GOOD = np.array([[0.1], [np.log(1.1)]])
 TOLERANCE = np.array([[0.3], [np.log(1.45)]])
 WRONG = np.array([[0.5], [np.log(2.0)]])
+RARE = 1e-4  # probabilities below this are all alike
 
 _FALSE_ALARM_RATE = 0.002  # over all the entries together
 _SURELY_SEEN = 11  # a sample misses a tail that should hold this many draws with the chance e⁻¹¹
@@ -32,6 +33,11 @@ class Moments:
     def exact(cls, mean: np.ndarray, sd: np.ndarray) -> "Moments":
         zeros = np.zeros(len(mean))
         return cls(mean, sd, zeros, zeros)
+
+    @classmethod
+    def of_probabilities(cls, probs: np.ndarray, floor: float = RARE) -> "Moments":
+        """Those of the indicators of events, where probabilities below `floor` are all alike."""
+        return cls.exact(probs, np.sqrt(np.maximum(probs * (1 - probs), 0) + floor))
 
     @classmethod
     @np.errstate(all="ignore")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl.inference.accuracy.comparison import TOLERANCE, Errors
+from ppl.tracing.problem import Problem
 
 _MOST_NAMED = 4  # sites in a message
 
@@ -29,6 +30,11 @@ class Accuracy:
         worst = np.argmax(sizes[1])
         ratio = np.exp(np.copysign(sizes[1, worst], errors.signed[1, worst]))
         return cls(problem, float(sizes[0].max()), float(ratio), evaluations)
+
+    @classmethod
+    def unconfirmed(cls, problem: Problem, reason: str) -> "Accuracy":
+        names = ", ".join(map(repr, list(problem.latents)[:_MOST_NAMED]))
+        return cls(f"the marginals of {names} could not be checked. {reason}")
 
     @property
     def diagnostics(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.accuracy.candidates import Candidate, Gradients, conditioned
+from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.target import Target
 from ppl.tracing.problem import Problem
 from ppl.tracing.windows import Windows
@@ -40,18 +41,20 @@ def with_surrogate(candidate: Candidate, cheap: Gradients, exact: Gradients) -> 
     return replace(candidate, gradients=Gradients(evaluate, cheap.work), seeks_modes=False)
 
 
-def for_windows(candidate: Candidate, windows: Windows) -> Candidate | None:
+def for_windows(candidate: Candidate, windows: Windows) -> Candidate | Accuracy:
     """The candidate, which describes the first part of the data, under the density of all of it.
 
     Rows with continuous latents of their own can be checked only if they share no latent.
     """
     sites = [candidate.target.problem.sites[name] for name in candidate.target.space.shapes]
     is_local = [windows.plate in site.axes for site in sites]
-    if any(is_local) or len(candidate.target.problem.latents) != len(windows.first.latents):
-        return candidate if all(is_local) else None
+    if any(is_local):
+        reason = "The data are read in parts, and rows have both shared and own latents."
+        return candidate if all(is_local) else Accuracy.unconfirmed(windows.first, reason)
 
     def on(window: Problem) -> Gradients:
-        return Gradients.compiled(Target(windows.weighted(window)), candidate.params)
+        held = conditioned(window, candidate.points)
+        return Gradients.compiled(Target(windows.weighted(held)), candidate.params)
 
     def on_all_rows(points: np.ndarray) -> np.ndarray:
         parts = (

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ppl.errors import InferenceError, StructureError
-from ppl.inference.accuracy.comparison import Errors, Moments, compare
+from ppl.inference.accuracy.comparison import RARE, Errors, Moments, compare
 from ppl.inference.accuracy.report import Accuracy, describe
 from ppl.inference.bp.discrete import DiscreteBP, impossible
 from ppl.inference.bp.gaussian import GaussianBP
@@ -22,7 +22,6 @@ from ppl.structure.solve import DiscretePlan, plan_discrete, plan_gaussian
 from ppl.structure.solve.discrete import pad_states
 
 _CHEAP = 2**27  # bytes for an exact solution
-_RARE = 1e-4  # probabilities below this are all alike
 _WORK = 2**25  # table or matrix entries that the draws may read, unless they would be too few
 _FEWEST_CHAINS, _MOST_CHAINS = 8, 256
 _FEWEST_SWEEPS, _MOST_SWEEPS = 12, 200
@@ -109,8 +108,11 @@ def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generat
         gibbs.sweep(states, tally)
     means = tally[..., possible].transpose(2, 1, 0).reshape(possible.sum(), -1) / half
     # So few draws cannot tell a rare state from one that never occurs.
-    floor = _RARE + 2 / (len(means) * half)
-    own, sampled = _indicators(probs.ravel(), floor), _indicators(means.mean(0, float), floor)
+    floor = RARE + 2 / (len(means) * half)
+    own, sampled = (
+        Moments.of_probabilities(probs.ravel(), floor),
+        Moments.of_probabilities(means.mean(0, float), floor),
+    )
     error = np.maximum(means.std(0, ddof=1), np.maximum(own.sd, sampled.sd) / np.sqrt(2 * half))
     error = error / np.sqrt(len(means))
     log_sd_error = error * np.abs(0.5 - sampled.mean) / sampled.sd**2
@@ -118,12 +120,11 @@ def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generat
     return _finite_verdict(graph, errors, 2 * half * chains)
 
 
-def _indicators(probs: np.ndarray, floor: float = _RARE) -> Moments:
-    return Moments.exact(probs, np.sqrt(np.maximum(probs * (1 - probs), 0) + floor))
-
-
 def _against_probabilities(graph: FactorGraph, probs: np.ndarray, better: np.ndarray) -> Accuracy:
-    return _finite_verdict(graph, compare(_indicators(probs.ravel()), _indicators(better.ravel())))
+    return _finite_verdict(
+        graph,
+        compare(Moments.of_probabilities(probs.ravel()), Moments.of_probabilities(better.ravel())),
+    )
 
 
 def _finite_verdict(graph: FactorGraph, errors: Errors, evaluations: int = 0) -> Accuracy:

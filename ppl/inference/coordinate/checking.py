@@ -10,7 +10,6 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.accuracy.surrogates import for_windows
 from ppl.inference.coordinate.batch import Batch
-from ppl.inference.coordinate.derived import Derived
 from ppl.inference.coordinate.gibbs_check import (
     BySite,
     all_qs,
@@ -53,7 +52,7 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
         except StructureError as error:
             obstacle = str(error)
     if target is None and needs_density:
-        return _unconfirmed(derived, obstacle)
+        return Accuracy.unconfirmed(derived.original, obstacle)
     if target is None:
         accuracy = check_by_gibbs(sweep, position, run.method.work, seed)
         return replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
@@ -63,18 +62,12 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
     candidate = replace(Candidate.of_posterior(target, params, posterior), means=means, sds=sds)
     if windows:
         whole = for_windows(candidate, windows)
-        reason = "The data are read in parts, and each row has continuous latents."
-        return assess(whole, seed) if whole else _unconfirmed(derived, reason)
+        return whole if isinstance(whole, Accuracy) else assess(whole, seed)
     compiled = Gradients.compiled(target, params)
     accuracy = assess(replace(candidate, gradients=compiled), seed)
     if accuracy.problem or is_affordable(compiled.work, 0):  # then modes have been searched for
         return accuracy
     return replace(accuracy, problem=_rival(run, attempt, seed))
-
-
-def _unconfirmed(derived: Derived, reason: str) -> Accuracy:
-    names = ", ".join(repr(name) for name in list(derived.original.latents)[:4])
-    return Accuracy(f"the marginals of {names} could not be checked. {reason}")
 
 
 def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:

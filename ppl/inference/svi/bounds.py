@@ -15,6 +15,7 @@ from ppl.effects.recording import total
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError
 from ppl.inference.accuracy.candidates import Candidate
+from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.covariances import Covariance, frozen
 from ppl.inference.curvature import Metric
 from ppl.inference.density import Density, checked_init
@@ -24,6 +25,7 @@ from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
 from ppl.inference.svi.rows import Terms, judge_rows
 from ppl.inference.svi.written import Guided, Sampler
+from ppl.inference.svi.written_check import prepare_check
 from ppl.inference.verdict import Verdict, judge
 from ppl.results.matching import row_plates
 from ppl.results.posteriors import Posterior
@@ -37,11 +39,14 @@ from ppl.tracing.unconstrained import Space
 
 
 class Result(NamedTuple):
-    """What a guide stands for. `candidate` prepares it for the check, unless it is a point."""
+    """What a guide stands for.
+
+    `candidate` prepares it for the check. It gives None for a point, or else a verdict at once.
+    """
 
     posterior: Posterior
     params: dict[str, Any]
-    candidate: Callable[[], Candidate | None] = lambda: None
+    candidate: Callable[[], Candidate | Accuracy | None] = lambda: None
 
 
 def normal_result(
@@ -294,7 +299,14 @@ class WrittenBound:
         posterior = Guided(self.problem, self.samplers[False], params, seed)
         if self.bounds_evidence:
             posterior.verdict = self._verdict(params, seed, posterior.amortised)
-        return Result(posterior, params, posterior.candidate)
+        sampler = self.samplers[False]
+
+        def log_weight(noise: Noise) -> Any:
+            return total(self.terms(params, sampler.run(params, noise, {}), {}, None))
+
+        return Result(
+            posterior, params, lambda: prepare_check(posterior, sampler, log_weight, seed)
+        )
 
     def _verdict(self, params: Values, seed: int, amortised: bool) -> Verdict:
         def terms(rows: Rows) -> Callable[[Noise], Terms]:

@@ -90,8 +90,8 @@ class Conclusion:
         if not np.isfinite(self._elbo) or assessment.has_network(self.problem):
             return None
         candidate = result.candidate()
-        if candidate is None:
-            return None
+        if candidate is None or isinstance(candidate, Accuracy):
+            return candidate
         return assessment.assess(candidate, self.store.seed, self.run.evaluations)
 
     def _state(self) -> dict[str, Any]:

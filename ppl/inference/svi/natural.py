@@ -231,12 +231,11 @@ class NormalStepper(Newton):
         if (sample := self._sample) is None:
             return result
 
-        def on_the_sample() -> Candidate | None:
-            exact = result.candidate()
-            cheap = Gradients.of_density(sample, centre)
-            return exact and with_surrogate(
-                exact, cheap, Gradients.of_density(self.density, centre)
-            )
+        def on_the_sample() -> Candidate:
+            normal = result.candidate()
+            assert isinstance(normal, Candidate)
+            cheap, exact = (Gradients.of_density(x, centre) for x in (sample, self.density))
+            return with_surrogate(normal, cheap, exact)
 
         return result._replace(candidate=on_the_sample)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ppl.errors import StructureError
 from ppl.inference.accuracy.candidates import Candidate
+from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.accuracy.surrogates import for_windows
 from ppl.inference.svi.bounds import Result
 from ppl.inference.svi.newton import Newton
@@ -114,9 +115,11 @@ class Streamed:
         result = self._plain.result(point)
         result.posterior.verdict = {"pareto_k": np.nan}  # each weight would take a pass
 
-        def on_all_rows() -> Candidate | None:
+        def on_all_rows() -> Candidate | Accuracy | None:
             candidate = result.candidate()
-            return candidate and for_windows(candidate, self._windows)
+            if not isinstance(candidate, Candidate):
+                return candidate
+            return for_windows(candidate, self._windows)
 
         return result._replace(candidate=on_all_rows)
 

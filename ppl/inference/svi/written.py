@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl import distributions as dist
-from ppl.effects import Handler, Site, Trace, condition
+from ppl.effects import Handler, Site, Trace
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
-from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.gaussians import reference_count
 from ppl.inference.svi.checks import core, prepare_guide
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
-from ppl.inference.target import Target
 from ppl.results.matching import row_plates
 from ppl.results.posteriors import Approximation, Arrays
 from ppl.runtime import blocks
@@ -24,7 +22,7 @@ from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
 from ppl.structure import recovery
 from ppl.structure.alignment import Reads
-from ppl.tracing.problem import Problem, Values, prepare
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, is_learnt
 
 Reparameterisation = tuple[tuple[int, ...], Callable[[Any], Any]]
@@ -175,21 +173,6 @@ class Guided(Approximation):
             return self.sample(n, seed)
         noise = self._runs.independent_noise(n, seed, up_to=names)
         return self._runs.latents(self.params, noise, {}, names)
-
-    def candidate(self) -> Candidate | None:
-        """The guide's continuous sites, for the check. A point estimate is held where it is."""
-        problem, means = self.problem, self.exact_moments[0]
-        points = {name: means[name] for name in means if self.guide.sites[name].is_point_mass}
-        if len(points) == len(problem.latents):
-            return None
-        if points:
-            given = condition(problem.model, points)
-            problem = prepare(given, problem.data, fitting=False, like=problem.like)
-        try:
-            target = Target(problem)
-        except StructureError:  # the discrete latents cannot be summed out
-            return None
-        return Candidate.of_posterior(target, self._model_params, self)
 
     def on_rows(self, new: Problem, kept: Arrays) -> Sampler:
         """The guide on new data, given draws of the latents that keep their posterior."""

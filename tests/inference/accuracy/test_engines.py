@@ -146,6 +146,33 @@ def test_the_other_sites_of_a_guide_are_checked_beside_a_point_estimate():
     assert fit.diagnostics["sd_ratio"] == pytest.approx((1 - 0.95**2) ** 0.5, rel=0.15)
 
 
+@pytest.mark.slow
+def test_the_finite_sites_of_a_guide_are_checked():
+    def model(coupling):
+        spins = ppl.sample("spins", dist.Bernoulli(0.55).expand((2,)))
+        ppl.factor("agreement", coupling * (spins[0] == spins[1]))
+
+    def guide(coupling):
+        ppl.sample("spins", dist.Bernoulli(logits=ppl.param("logits", np.ones(2))))
+
+    assert svi.fit(model, guide, {"coupling": 0.3}, seed=0).converged
+    with far_off():  # the truth is 0.6
+        assert svi.fit(model, guide, {"coupling": 5.0}, seed=0).probs("spins")[0, 1] > 0.95
+
+
+@pytest.mark.slow
+def test_a_count_that_cannot_be_summed_out_is_checked_by_weights():
+    def model(seen):
+        ppl.observe("y", dist.Normal(ppl.sample("n", dist.Poisson(20.0)), seen), 20.0)
+
+    def guide(seen):
+        ppl.sample("n", dist.Poisson(ppl.param("rate", 18.0, positive)))
+
+    assert svi.fit(model, guide, {"seen": 30.0}, seed=0).converged
+    with far_off():  # the posterior's sd is 1.8, and a Poisson's is about 4.5
+        assert svi.fit(model, guide, {"seen": 2.0}, seed=0).diagnostics["sd_ratio"] > 2
+
+
 def test_the_weights_of_a_network_are_not_checked():
     def model():
         weights = ppl.sample_weights("net", {"w": np.zeros(2)}, dist.Normal(0, 1))

@@ -1,0 +1,66 @@
+"""Checks of an approximation's discrete sites, along which no gradient leads."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ppl.inference.accuracy.comparison import Errors, Moments, compare
+from ppl.inference.accuracy.report import Accuracy, describe
+from ppl.results import pareto
+from ppl.results.origin import element_name
+from ppl.tracing.problem import Problem
+
+Arrays = Mapping[str, np.ndarray]
+
+_GROUPS = 32  # into which weighted draws are split, for standard errors
+_LEAST_EFFECTIVE_DRAWS = 200
+
+
+def check_probabilities(problem: Problem, own: Arrays, better: Arrays, floor: float) -> Accuracy:
+    """Compare the probabilities of finite sites' states, which run along a last axis.
+
+    Probabilities below `floor` are all alike.
+    """
+    approximate, posterior = (
+        Moments.of_probabilities(np.concatenate([probs[name].ravel() for name in own]), floor)
+        for probs in (own, better)
+    )
+    return _verdict(problem, compare(approximate, posterior), {x: own[x].shape[-1] for x in own})
+
+
+def check_by_weights(problem: Problem, draws: Arrays, log_weights: np.ndarray) -> Accuracy:
+    """Compare draws with themselves under importance weights, if those can be relied on."""
+    weights = np.exp(log_weights - log_weights.max())
+    effective = weights.sum() ** 2 / np.sum(weights**2)
+    if not (
+        effective > _LEAST_EFFECTIVE_DRAWS and pareto.pareto_k(log_weights) < pareto.UNRELIABLE
+    ):
+        return Accuracy.unconfirmed(
+            problem, "Its importance weights are too uneven, so it is probably far off."
+        )
+    values = np.hstack([x.reshape(len(weights), -1) for x in draws.values()]).astype(float)
+    # Systematic resampling keeps a draw's copies together, so the groups stay independent.
+    ranks = (np.arange(len(weights)) + 0.5) / len(weights)
+    resampled = values[np.searchsorted(np.cumsum(weights) / weights.sum(), ranks)]
+    groups = resampled.reshape(_GROUPS, -1, values.shape[1])
+    weighted = Moments.of_groups(groups.mean(axis=1), groups.var(axis=1))
+    errors = compare(Moments.of_sample(values), weighted, _GROUPS)
+    return _verdict(problem, errors, dict.fromkeys(draws, 1))
+
+
+def _verdict(problem: Problem, errors: Errors, widths: Mapping[str, int]) -> Accuracy:
+    """Each entry of a site has `widths[site]` adjacent entries in `errors`."""
+    ends = np.cumsum([problem.sites[name].size * width for name, width in widths.items()])
+    spans = dict(zip(widths, map(slice, [0, *ends[:-1]], ends), strict=True))
+
+    def label(position: int) -> str:
+        name = next(name for name, span in spans.items() if position < span.stop)
+        entry, state = divmod(position - spans[name].start, widths[name])
+        element = element_name(problem.sites[name], problem.plates, entry)
+        lowest = problem.sites[name].bounds[0]
+        return element if widths[name] == 1 else f"{element} == {lowest + state:g}"
+
+    faulty = [span for span in spans.values() if errors.far_off[:, span].any()]
+    return Accuracy.of(
+        errors, describe(errors, errors.far_off, faulty, label) if faulty else None, 0
+    )
