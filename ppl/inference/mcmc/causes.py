@@ -80,16 +80,20 @@ def cause_of_slow_mixing(
 
 def labelling_mend(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> str:
     """Advice for chains that differ in their labels, or that miss some labellings."""
-    ordering = (
-        "order one of their sites, with a prior such as "
-        f"dist.Flat(dist.constraints.ordered_vector, {mixture.components.count})"
-    )
+    problem, count = relabeller.problem, mixture.components.count
     if mixture.is_symmetric:
-        return f"Predictions do not depend on the labels. To fix the labels, {ordering}."
-    mend = f"The priors tell the components apart. Give them all one prior, or {ordering}."
-    if not setup.is_gibbs and labels.is_swappable(relabeller.problem, mixture):
-        return f"{mend} With these priors, kernel=mcmc.Gibbs() moves between the labellings."
-    return mend
+        sentences = ["Predictions do not depend on the labels."]
+    else:
+        sentences = ["The priors tell the components apart: give them one prior if they are alike."]
+        if not setup.is_gibbs and labels.is_swappable(problem, mixture):
+            sentences.append("As they are, kernel=mcmc.Gibbs() moves between the labellings.")
+    sites = (problem.sites[name] for name in mixture.components.axes)
+    if vector := next((x.name for x in sites if x.is_real and x.shape == (count,)), None):
+        sentences.append(
+            f"To fix the labels, sample {vector!r} from dist.Flat(dist.constraints.ordered_vector, "
+            f"{count}), and add its prior with ppl.factor."
+        )
+    return " ".join(sentences)
 
 
 def _funnel_mend(problem: Problem, scale: str, setup: Setup) -> str:

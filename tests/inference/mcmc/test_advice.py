@@ -89,11 +89,15 @@ def test_a_block_mends_correlated_gibbs_updates():
 def test_an_ordered_prior_mends_label_switching():
     y = np.random.default_rng(0).normal([-0.8, 0.8], 1, (100, 2)).ravel()
 
-    def model(prior):
-        mean = ppl.sample("mean", prior)
+    unequal = dist.Normal(np.array([-0.1, 0.1]), 5)
+
+    def model(prior, ordered=None):
+        mean = ppl.sample("mean", ordered or prior)
+        if ordered:
+            ppl.factor("prior", prior.log_prob(mean))
         ppl.observe("y", dist.Mixture([0.5, 0.5], dist.Normal(mean, 1)), y)
 
-    text = complaint(lambda: model(dist.Normal(np.array([-0.1, 0.1]), 5)), chains=8)
+    text = complaint(lambda: model(unequal), chains=8)
     assert "label switching" in text and "one prior" in text
-    assert mended(lambda: model(advised(r"dist.Flat\(.*?\)", text)))
+    assert mended(lambda: model(unequal, advised(r"dist.Flat\(.*?\)", text)))
     assert mended(lambda: model(dist.Normal(np.zeros(2), 5)))
