@@ -11,11 +11,12 @@ from ppl.effects.stack import Forward
 from ppl.inference.mcmc import labels
 from ppl.inference.mixtures import Relabeller
 from ppl.inference.mixtures.relabelling import Mixture
+from ppl.results import diagnostics
 from ppl.results.posteriors import Draws
 from ppl.structure.program import trace_program
 from ppl.tracing.problem import Problem, Values
 
-_LEAST_BFMI = 0.3  # Betancourt (2016)
+_SLOW_ENERGY = 0.1  # effective draws of the energy for each draw, about as at a BFMI of 0.35
 _CAREFUL = 0.99  # a target_accept
 
 
@@ -70,9 +71,9 @@ def cause_of_slow_mixing(
     uses_gradients = "energy" in posterior.stats and posterior.stats["n_steps"].max() > 1
     if uses_gradients and draws >= 100 and not diverged:
         energy = posterior.stats["energy"]
-        is_sluggish = (np.diff(energy) ** 2).mean(1) < _LEAST_BFMI * energy.var(1)
+        is_sluggish = diagnostics.ess(energy) < _SLOW_ENERGY * energy.size
         high = energy < np.quantile(energy, 0.1)
-        if is_sluggish.any() and (scale := _funnel_scale(posterior, problem, high)):
+        if is_sluggish and (scale := _funnel_scale(posterior, problem, high)):
             mend = _funnel_mend(problem, scale, setup)
             return f"The posterior narrows where {scale!r} is small: a funnel. {mend}"
     return setup.slow_advice

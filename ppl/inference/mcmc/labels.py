@@ -1,13 +1,13 @@
 """The labels of a mixture's components across chains: matching them, and judging what is left."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from ppl.inference.mcmc.separation import separating_site
 from ppl.inference.mixtures import Relabeller
-from ppl.inference.mixtures.components import Components, Draws, swap
+from ppl.inference.mixtures.components import Draws, swap
 from ppl.inference.mixtures.relabelling import Mixture, spread
 from ppl.results import diagnostics
 from ppl.runtime.batching import map_rows_on_host
@@ -18,6 +18,7 @@ _APART = 1.05  # an R-hat
 _MOST_SORTED = 1000  # elements of a site
 _WEIGHED_DRAWS, _COMPARED_DRAWS = 20, 1000
 _LEAST_LOG_MASS = np.log(1e-3)  # of a labelling that matters, against the one that was sampled
+_HOPELESS = -100.0  # a log weight, after which no further draws are weighed
 _WIDEST_SWAPPED = 2**22  # entries of an array in the log joint, which a swap evaluates twice
 _MOST_PAIRED = 12  # components, of which every pair is tried swapped
 
@@ -75,18 +76,14 @@ def missed_labelling(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, st
 
     Its mass is estimated by importance sampling, from the draws with two components swapped.
     """
-    problem = relabeller.problem
-    unobserved = problem.of_kind("sample", "factor")
     for found in relabeller.mixtures:
-        draws = spread(pooled(chains, problem), _COMPARED_DRAWS)
+        draws = spread(pooled(chains, relabeller.problem), _COMPARED_DRAWS)
         few, components = spread(draws, _WEIGHED_DRAWS), found.components
         mixture = relabeller.rechecked(found, few)
         for order in _unequal_swaps(mixture):
-            site = separating_site(components.permuted(few, order), draws)
-            if site and all(
-                _log_mass(relabeller, components, few, order, sites) > _LEAST_LOG_MASS
-                for sites in (unobserved, None)  # the priors alone rule most swaps out, and cheaply
-            ):
+            if _log_mass(relabeller, mixture, few, order) < _LEAST_LOG_MASS:
+                continue
+            if site := separating_site(components.permuted(few, order), draws):
                 return mixture, site
     return None
 
@@ -100,14 +97,14 @@ def is_swappable(problem: Problem, mixture: Mixture) -> bool:
     return max(map(traced.size, range(len(traced.types)))) <= _WIDEST_SWAPPED
 
 
-def _log_mass(
-    relabeller: Relabeller,
-    components: Components,
-    draws: Draws,
-    order: np.ndarray,
-    sites: Collection[str] | None,
-) -> float:
-    weights = list(relabeller.log_weights(components, draws, order, sites))
+def _log_mass(relabeller: Relabeller, mixture: Mixture, draws: Draws, order: np.ndarray) -> float:
+    """Of the reordered mode against the sampled one."""
+    # Where the likelihood treats the components alike, the far cheaper priors decide.
+    sites = relabeller.problem.of_kind("sample", "factor") if mixture.is_alike_in_data else None
+    changes = relabeller.log_weights(mixture.components, draws, order, sites)
+    if not (first := next(changes)) > _HOPELESS:
+        return -np.inf
+    weights = [first, *changes]
     return float(np.logaddexp.reduce(weights) - np.log(len(weights)))
 
 

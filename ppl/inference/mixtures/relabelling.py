@@ -21,8 +21,9 @@ from ppl.structure.sampled import Sampled
 from ppl.tracing.problem import Problem
 
 _PROBES = (1.0, -2.0)  # positions, as `Problem.probe_values` takes them
-_PROBED_TERMS = 2000  # of each site
+_PROBED_TERMS = 500  # of each site
 _WEIGHED_DRAWS = 100
+_RECHECKED_DRAWS = 5
 _MOST_SHARES = 4
 
 Point = Mapping[str, np.ndarray]
@@ -30,13 +31,11 @@ Point = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Mixture:
-    """Components that the observations treat alike.
-
-    Those with equal numbers in `kinds` may be exchangeable. The priors tell all others apart.
-    """
+    """Components of which those with equal numbers in `kinds` may be exchangeable."""
 
     components: Components
     kinds: np.ndarray
+    is_alike_in_data: bool = True  # no probe has shown that an observation tells any apart
 
     @property
     def is_symmetric(self) -> bool:
@@ -87,8 +86,11 @@ class Relabeller:
         own, wanted = ({k: np.asarray(x)[None] for k, x in p.items()} for p in (point, reference))
         return {name: x[0, ...] for name, x in self.align_draws(own, wanted).items()}
 
-    def align_draws(self, draws: Draws, reference: Draws) -> Draws:
-        """One mode's draws, all relabelled alike to match `reference`, or else `draws` itself."""
+    def align_draws(self, draws: Draws, reference: Draws, thorough: bool = True) -> Draws:
+        """One mode's draws, all relabelled alike to match `reference`, or else `draws` itself.
+
+        Unless `thorough`, only some terms of a large site are weighed, which will do to compare.
+        """
         for mixture in self.mixtures:
             components = mixture.components
             distances = _distances(components, spread(draws), spread(reference))
@@ -96,7 +98,8 @@ class Relabeller:
             # Chains that each visit every labelling are alike as they are.
             if np.trace(distances) - np.trace(distances[:, order]) < 1:
                 continue
-            if not any(self.log_weights(components, spread(draws), order)):
+            terms = self.all_terms if thorough else self.some_terms
+            if not any(self._changes(terms, components, self._points(spread(draws)), order)):
                 draws = components.permuted(draws, order)
         return draws
 
@@ -115,8 +118,11 @@ class Relabeller:
         order = np.arange(mixture.components.count)
         for kind in np.unique(mixture.kinds):
             order[mixture.kinds == kind] = np.roll(order[mixture.kinds == kind], 1)
-        changes = self._changes(self.some_terms, mixture.components, self._points(draws), order)
-        return replace(mixture, kinds=np.arange(len(order))) if any(changes) else mixture
+        points = self._points(spread(draws, _RECHECKED_DRAWS))
+        changes = self._changes(self.some_terms, mixture.components, points, order)
+        return (
+            Mixture(mixture.components, np.arange(len(order)), False) if any(changes) else mixture
+        )
 
     def _points(self, draws: Draws) -> Iterator[Point]:
         """Each draw, with any latents that it lacks filled in."""
@@ -178,7 +184,7 @@ class Relabeller:
             if not any(self._is_refuted(components, order, observed) for order in generators):
                 return Mixture(components, self._kinds(components))
         kinds = self._kinds(options[0])
-        return Mixture(options[0], kinds) if len(set(kinds)) < count else None
+        return Mixture(options[0], kinds, False) if len(set(kinds)) < count else None
 
     def _kinds(self, components: Components) -> np.ndarray:
         """For each component, the first one with which it may be exchangeable."""

@@ -74,7 +74,7 @@ def test_a_support_mends_an_invalid_parameter():
 
     text = complaint(lambda: model(dist.Normal(0.5, 0.3)), kernel=mcmc.NUTS(target_accept=0.99))
     assert "give it a support" in text and "shorter steps" not in text
-    assert mended(lambda: model(dist.Truncated(dist.Normal(0.5, 0.3), 0, 1)))
+    assert mended(lambda: model(dist.Truncated(dist.Normal(0.5, 0.3), 0, 1)), draws=2000)
 
 
 def test_a_block_mends_correlated_gibbs_updates():
@@ -86,7 +86,7 @@ def test_a_block_mends_correlated_gibbs_updates():
     assert mended(model, kernel=advised(r"mcmc.Gibbs\(.*\)", text))
 
 
-def test_an_ordered_prior_mends_label_switching():
+def test_an_ordered_prior_fixes_the_labels():
     y = np.random.default_rng(0).normal([-0.8, 0.8], 1, (100, 2)).ravel()
 
     unequal = dist.Normal(np.array([-0.1, 0.1]), 5)
@@ -97,7 +97,7 @@ def test_an_ordered_prior_mends_label_switching():
             ppl.factor("prior", prior.log_prob(mean))
         ppl.observe("y", dist.Mixture([0.5, 0.5], dist.Normal(mean, 1)), y)
 
-    text = complaint(lambda: model(unequal), chains=8)
-    assert "label switching" in text and "one prior" in text
+    text = complaint(lambda: model(unequal), init={"mean": [-1.0, 1.0]})
+    assert "labelling" in text and "one prior" in text
     assert mended(lambda: model(unequal, advised(r"dist.Flat\(.*?\)", text)))
     assert mended(lambda: model(dist.Normal(np.zeros(2), 5)))

@@ -104,7 +104,9 @@ def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
     relabelled = tuple(run.warmup.relabelled)
     relabeller = sweeper.joint.relabeller
     relabeller = relabeller if relabeller.problem is problem else Relabeller(problem)
-    if not run.record.thinned:  # warm-up matches the chains only where they have assignments
+    # Warm-up has matched the chains by their assignments, if they have any.
+    is_matched = any(x.components.labels for x in sweeper.joint.relabeller.mixtures)
+    if not is_matched and not run.record.thinned:
         values, changed = aligned(relabeller, posterior.values)
         posterior, relabelled = (
             Draws(values, posterior.stats),

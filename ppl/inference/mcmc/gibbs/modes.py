@@ -125,7 +125,7 @@ def _differing_site(relabeller: Relabeller, draws: Draws, reference: Draws) -> s
     """The site in which two sets of draws lie apart, unless they differ only by labels."""
     if not separating_site(draws, reference):
         return None
-    return separating_site(relabeller.align_draws(draws, reference), reference)
+    return separating_site(relabeller.align_draws(draws, reference, thorough=False), reference)
 
 
 def missed_mode(relabeller: Relabeller, rivals: Sequence[Draws], chains: Draws) -> str | None:

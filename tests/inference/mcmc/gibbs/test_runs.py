@@ -12,7 +12,6 @@ from ppl import distributions as dist
 from ppl.inference import mcmc
 from ppl.inference.mcmc.gibbs import warmup
 from ppl.inference.mcmc.gibbs.run import GibbsRun
-from ppl.inference.mixtures import Relabeller
 from tests.inference.mcmc.gibbs.checks import run
 
 RNG = np.random.default_rng(0)
@@ -115,7 +114,6 @@ class TestOneMixture:
         options = {"kernel": mcmc.Gibbs(), "seed": 1, "init": {"spread": 1.0}}  # random centres
         assert mcmc.fit(mixture, Y, **options).diagnostics["relabelled_chains"]
         monkeypatch.setattr(warmup, "matched", lambda sweeper, values, model: values)
-        monkeypatch.setattr(Relabeller, "align_draws", lambda self, draws, reference: draws)
         with pytest.warns(ppl.ConvergenceWarning, match="label switching.*'centre'"):
             mcmc.fit(mixture, Y, **options)
 
