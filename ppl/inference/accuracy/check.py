@@ -30,8 +30,8 @@ _PROBES = 32  # points at which a normal must reproduce the gradient
 _FARTHEST_PROBE = 4.0  # the probes are draws that are widened by up to this factor
 _NORMAL_TOLERANCE = 0.1  # on the relative error of the gradients there
 _FEWEST_ROUNDS, _SURE_ROUNDS, _MOST_ROUNDS = 4, 8, 64
-_WORK_OF_A_ROUND = 2**20  # arithmetic operations of one gradient for every chain
-_WORK_OF_ALL_ROUNDS = 2**27
+_WORK_OF_A_ROUND = 2**22  # arithmetic operations of one gradient for every chain
+_WORK_OF_ALL_ROUNDS = 2**28
 _HOST_WORK = 30  # for each coordinate, beside the gradient itself
 
 
@@ -87,7 +87,8 @@ class _Check:
             {name: differs[span].any() for name, span in slices.items()}
         )
         is_blamed = np.where(np.isnan(blamed), differs.any(), blamed)
-        return compare(self.own, values, groups, np.where(is_blamed, 0, allowance))
+        allowance = np.where(is_blamed, 0, allowance)
+        return compare(self.own, values, groups, allowance, self.quantities.site_sizes)
 
     @functools.cached_property
     def _own_coordinates(self) -> Moments:

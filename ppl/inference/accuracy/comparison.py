@@ -4,6 +4,7 @@ An error of a mean is counted in posterior sds, and an error of an sd as the log
 of shape (2, entries) hold the first kind in row 0 and the second in row 1.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -86,6 +87,7 @@ class Errors:
     """How far each entry of an approximation is from the posterior. All arrays are (2, entries)."""
 
     signed: np.ndarray  # the approximation less the posterior
+    likely: np.ndarray  # the sizes, less what chance adds to the largest of a site's entries
     least: np.ndarray  # sizes that the errors exceed, all at once, beyond reasonable doubt
     standard_error: np.ndarray
 
@@ -112,7 +114,8 @@ class Errors:
     def is_surely_close(self) -> bool:
         """Whether more draws could hardly change the verdict that nothing is far off."""
         is_bounded = self.size + 2 * self.standard_error < WRONG
-        return bool(np.all(is_bounded & (self.least <= GOOD)))
+        # An error that is still growing with the chains' length shows first as a modest one.
+        return bool(np.all(is_bounded & (self.likely - self.standard_error <= 1.5 * GOOD)))
 
 
 @np.errstate(all="ignore")
@@ -133,11 +136,14 @@ def compare(
     posterior: Moments,
     groups: int | None = None,
     allowance: np.ndarray | float = 0.0,
+    site_sizes: Sequence[int] = (),
 ) -> Errors:
     """The errors of `approximate`.
 
     Give `groups` if `posterior` comes from so many groups of draws, and a `tail_allowance` if
-    those draws may have missed a tail that the approximation rightly has.
+    those draws may have missed a tail that the approximation rightly has. With `site_sizes`, each
+    site gets an equal share of the false alarms, so that a large one does not blunt the check of a
+    hyperparameter.
     """
     from scipy import special
 
@@ -151,15 +157,18 @@ def compare(
         ]
     )
     # Bonferroni's correction keeps the check quiet in thousands of dimensions.
-    level = _FALSE_ALARM_RATE / max(signed.size, 1)
-    reach = -special.ndtri(level) if groups is None else -special.stdtrit(groups - 1, level)
-    least = np.abs(signed) - reach * standard_error
+    sizes = np.array(site_sizes or [len(unit)])
+    levels = _FALSE_ALARM_RATE / (2 * len(sizes) * np.maximum(sizes, 1))
+    reach = -special.ndtri(levels) if groups is None else -special.stdtrit(groups - 1, levels)
+    least = np.abs(signed) - np.repeat(reach, sizes) * standard_error
+    chance = np.repeat(np.sqrt(2 * np.log(np.maximum(sizes, 1))), sizes)
+    likely = np.maximum(np.abs(signed) - chance * standard_error, 0)
     shortfall = np.minimum(allowance, np.maximum(ratio, 0))  # of the posterior's log sd
     least = np.stack([least[0] * np.exp(-shortfall), least[1] - shortfall])
     # A constant, such as the corner of a Cholesky factor, has nothing to compare.
     varies = posterior.sd > _ROUNDING * np.abs(posterior.mean)
     counts = varies & np.isfinite(standard_error).all(axis=0) & ~np.isnan(signed).any(axis=0)
-    return Errors(*(np.where(counts, array, 0) for array in (signed, least, standard_error)))
+    return Errors(*(np.where(counts, array, 0) for array in (signed, likely, least, standard_error)))
 
 
 def _zero_if_unknown(error: np.ndarray) -> np.ndarray:

@@ -22,7 +22,8 @@ class Quantities:
         self._target, self._params, self._block = target, params, block
         sites = target.problem.sites
         self._names = [*target.space.shapes, *self._deterministic_names()]
-        self._ends = np.cumsum([sites[name].size for name in self._names])
+        self.site_sizes = [sites[name].size for name in self._names]
+        self._ends = np.cumsum(self.site_sizes)
         self._is_identity = all(
             sites[name].kind == "sample" and sites[name].is_real for name in self._names
         )

@@ -24,9 +24,7 @@ class Accuracy:
 
     @classmethod
     def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
-        # The largest of many noisy errors is too large, by about this much.
-        chance = np.sqrt(2 * np.log(errors.size.shape[1])) * errors.standard_error
-        sizes = np.where(errors.far_off, errors.size, np.maximum(errors.size - chance, 0))
+        sizes = np.where(errors.far_off, errors.size, errors.likely)
         worst = np.argmax(sizes[1])
         ratio = np.exp(np.copysign(sizes[1, worst], errors.signed[1, worst]))
         return cls(problem, float(sizes[0].max()), float(ratio), evaluations)

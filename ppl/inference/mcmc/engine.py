@@ -215,6 +215,7 @@ def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) 
         "warmup": run.counts["warmup"],
         "thin": run.thin,
         "rewrites": _rewrites(target),
+        "modes": max(len(run.modes.peaks), 1),
         "restarted_chains": tuple(run.warmup.restarted),
         "relabelled_chains": relabelled,
     }
