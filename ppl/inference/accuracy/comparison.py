@@ -168,7 +168,9 @@ def compare(
     # A constant, such as the corner of a Cholesky factor, has nothing to compare.
     varies = posterior.sd > _ROUNDING * np.abs(posterior.mean)
     counts = varies & np.isfinite(standard_error).all(axis=0) & ~np.isnan(signed).any(axis=0)
-    return Errors(*(np.where(counts, array, 0) for array in (signed, likely, least, standard_error)))
+    return Errors(
+        *(np.where(counts, array, 0) for array in (signed, likely, least, standard_error))
+    )
 
 
 def _zero_if_unknown(error: np.ndarray) -> np.ndarray:
