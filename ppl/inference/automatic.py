@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import itertools
 import os
 import sys
 from collections import ChainMap
@@ -14,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from ppl.errors import Error, InferenceError, ModelError, OtherRunError, StructureError
 from ppl.inference.choices import EXACT_FINITE, Choice
 from ppl.results.fit import Fit
-from ppl.runtime import archive, hosts
+from ppl.runtime import archive
+from ppl.runtime.devices import mesh_of
 from ppl.runtime.driver import watching_for_interrupts
 from ppl.runtime.precision import precision
 from ppl.runtime.source import Warned, held_warnings, warn
@@ -56,18 +58,23 @@ def fit(
     options = {"seed": seed, "progress": progress, "dtype": dtype}
     options |= {"init": init, "checkpoint": checkpoint, "devices": devices}
     attempts: list[_Attempt] = []
-    is_fresh = checkpoint is not None and not archive.as_path(checkpoint).exists()
-    for choice in _choices(model, data, dtype):
+    files = _Checkpoints(checkpoint)
+    choices = _choices(model, data, dtype)
+    if len({device.process_index for device in _listed(devices)}) > 1:
+        choices = itertools.islice(choices, 1)  # after a failure, processes may not be in step
+    for choice in choices:
         if attempts and not attempts[-1].may_be_followed_by(choice):
             continue
-        if attempts and checkpoint is not None and (is_fresh or attempts[-1].fit is not None):
-            _discard(checkpoint)
+        if attempts:
+            files.set_aside(attempts[-1])
         if progress:
             print(_sentence(choice, attempts), file=sys.stderr)
         attempts.append(_attempt(choice, model, data, options, attempts))
         if attempts[-1].is_final:
             break
-    return _conclude(attempts)
+    chosen = _best(attempts)
+    files.restore(chosen)
+    return _conclude(chosen, attempts)
 
 
 @dataclass(frozen=True)
@@ -137,18 +144,43 @@ def _attempt(
     return _Attempt(_sentence(choice, earlier), outcome, held, interrupted.is_set())
 
 
-def _discard(checkpoint: str | os.PathLike[str]) -> None:
-    """Make way for the next engine. The file holds this call's own run, which fell short."""
-    if hosts.is_first():
-        archive.as_path(checkpoint).unlink(missing_ok=True)
-    hosts.gathered(True)  # no process may look for the file before it is gone
+def _listed(devices: Sequence[Any] | None) -> Sequence[Any]:
+    mesh = mesh_of(devices)
+    return [] if mesh is None else list(mesh.devices.flat)
 
 
-def _conclude(attempts: Sequence[_Attempt]) -> Fit:
-    """The last converged fit, or else the last fit, with its warnings; or else the first error."""
+class _Checkpoints:
+    """Each engine needs the checkpoint's path to itself, and the chosen fit's file must remain."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._path = None if path is None else archive.as_path(path)
+        self._is_own = self._path is not None and not self._path.exists()
+        self._kept: tuple[_Attempt, bytes] | None = None
+
+    def set_aside(self, attempt: _Attempt) -> None:
+        """Make way for the next engine, but never remove a file that holds some other run."""
+        self._is_own |= attempt.fit is not None
+        if self._path is None or not self._is_own or not self._path.exists():
+            return
+        if self._kept is None or _best([self._kept[0], attempt]) is attempt:
+            self._kept = attempt, self._path.read_bytes()
+        self._path.unlink()
+
+    def restore(self, chosen: _Attempt) -> None:
+        if self._path is not None and self._kept is not None and self._kept[0] is chosen:
+            self._path.write_bytes(self._kept[1])
+
+
+def _best(attempts: Sequence[_Attempt]) -> _Attempt:
+    """The interrupted run, or else the last converged fit, the last fit, or the first error."""
+    if attempts[-1].is_interrupted:
+        return attempts[-1]
     fitted = [attempt for attempt in attempts if attempt.fit is not None]
     converged = [attempt for attempt in fitted if attempt.fit and attempt.fit.converged]
-    chosen = (converged or fitted or attempts[:1])[-1]
+    return (converged or fitted or attempts[:1])[-1]
+
+
+def _conclude(chosen: _Attempt, attempts: Sequence[_Attempt]) -> Fit:
     for message, category in chosen.warnings:
         warn(message, category)
     if isinstance(chosen.outcome, Error):

@@ -13,14 +13,13 @@ from ppl.inference.parameters import Parameters
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
 from ppl.results.origin import element_name
-from ppl.runtime import hosts
 from ppl.runtime.compilation import jit, on_this_thread
 from ppl.runtime.one_kernel import for_one_kernel
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.runtime.stand_ins import row_of, with_row
-from ppl.runtime.work import work_of
+from ppl.runtime.work import shared_work, work_of
 from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import Values
 
@@ -136,7 +135,7 @@ class Density:
     @property
     def work(self) -> float:
         """The arithmetic of one gradient on all the rows, as `work_of` counts it."""
-        return hosts.agreed(int(self._evaluator({}).work))  # all processes must budget alike
+        return shared_work(self._evaluator({}).work)
 
     def _evaluator(self, batches: Values) -> Evaluator:
         if bool(batches) not in self._evaluators:

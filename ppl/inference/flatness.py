@@ -15,7 +15,7 @@ _NEARLY_FLAT = 1e-5  # a curvature, where each coordinate's own is about 1
 
 
 def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarray | None:
-    """A direction in which the Hessian at `mode` is singular, in each coordinate's own scale.
+    """A direction in which the density does not fall from `mode`, in each coordinate's own scale.
 
     Conjugate gradients minimise dᵀHd from a random d. That takes d to zero if the Hessian is
     regular, and leaves its part in the null space if not. `eps` is the gradient's precision.
@@ -39,7 +39,10 @@ def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarr
     search = residual
     for iteration in range(1, _MOST_ITERATIONS + 1):
         image = times(search)
-        if not search @ image > 0:  # rounding has taken over, or the density is not finite
+        if not search @ image > 0:
+            # Either this is a saddle, or rounding has taken over and `point` is all that is left.
+            if search @ times(search, eps**0.2) < -_NEARLY_FLAT * (search @ search):
+                return search
             break
         length = residual @ residual / (search @ image)
         point, previous, residual = point + length * search, residual, residual - length * image

@@ -71,8 +71,8 @@ def _singular(density: Density, direction: np.ndarray) -> str:
     """`direction` is one in which the density is flat, in each coordinate's own scale."""
     listed = _named(density, np.nan_to_num(np.abs(direction)))
     return (
-        f"the Hessian is singular along {listed}. If the data cannot tell these apart or do not "
-        "bound them, remove one or give them proper priors."
+        f"the Hessian is singular, or this is a saddle, along {listed}. If the data cannot tell "
+        "these apart or do not bound them, remove one or give them proper priors."
     )
 
 
@@ -112,13 +112,28 @@ def _rough_flaw(density: Density, ascent: Ascent, edges_count: bool) -> str | No
         return cause
     farthest = int(np.argmax(np.where(edges & edges_count, 0, np.abs(x))))
     if abs(x[farthest]) > 1 and density.objective(2 * x)[0] >= ascent.value:
-        return None if edges[farthest] and edges_count else _runaway(density, x, farthest)
+        is_allowed = edges[farthest] and edges_count
+        return _flat_within(density, x, edges) if is_allowed else _runaway(density, x, farthest)
     if not ascent.converged:
         return _unfinished(ascent)
-    if edges.any() or has_network(density.target.problem):  # their optima are never unique points
+    return _flat_within(density, x, edges)
+
+
+def _flat_within(density: Density, x: np.ndarray, edges: np.ndarray) -> str | None:
+    """Look for a flat or rising direction among the coordinates that are not at `edges`."""
+    if edges.all() or has_network(density.target.problem):  # a network's optimum is never unique
         return None
-    flat = flat_direction(lambda y: density.objective(y)[1], x, float(np.finfo(float_type()).eps))
-    return None if flat is None else _singular(density, flat)
+
+    def spread(inner: np.ndarray, others: np.ndarray) -> np.ndarray:
+        whole = others.astype(float)
+        whole[~edges] = inner
+        return whole
+
+    def gradient(inner: np.ndarray) -> np.ndarray:
+        return density.objective(spread(inner, x))[1][~edges]
+
+    flat = flat_direction(gradient, x[~edges], float(np.finfo(float_type()).eps))
+    return None if flat is None else _singular(density, spread(flat, np.zeros(len(x))))
 
 
 def _flaw(
@@ -135,7 +150,7 @@ def _flaw(
         # Estimates may lie there, provided that the other coordinates have nothing left to gain.
         is_best = ascent.converged or np.abs(ascent.gradient * x).max() < 1e-3
         if edges_count and is_best:
-            return None
+            return _flat_within(density, x, edges)
         return (
             f"{name!r} has reached the edge of its support. Give it a prior that avoids the edge."
         )

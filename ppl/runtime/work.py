@@ -7,18 +7,25 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ppl.runtime import hosts
 from ppl.runtime.blocks import Block, Loop, Operation
 from ppl.runtime.program import Program
 
 _PER_OPERATION = 4  # the fixed cost of an operation, however small its arrays
 _PRODUCTS_PER_UNIT = 8  # a matrix library multiplies this much faster than other code adds
 _CUBIC = {"cholesky", "triangular_solve", "lu", "eigh", "svd", "qr"}
+_EXCHANGE_WORK = 2_000_000  # processes take about a millisecond to add up their terms
 _UNKNOWN_LOOP_WORK = 1000  # for each entry that a while loop or a host call returns
 
 
 def work_of(program: Program) -> float:
     """About how many elementwise operations one call is worth. Each takes under a nanosecond."""
     return _block_work(program.code.block, program.code.types)
+
+
+def shared_work(work: float) -> int:
+    """One figure for all processes, so that they budget alike. It includes their exchange."""
+    return hosts.agreed(int(work)) + _EXCHANGE_WORK * (hosts.count() > 1)
 
 
 def _block_work(block: Block, types: Sequence[Any]) -> float:

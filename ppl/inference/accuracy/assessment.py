@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.check import check
+from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
 from ppl.inference.mode_search.climbs import Evaluate
@@ -56,7 +57,8 @@ def _with_modes(
     own = _nearest_peak(evaluate, draws)
     disperse, is_copy = Starts(target, None, params).disperse, LabelCopies(target, params)
     modes = find_modes(evaluate, disperse, rng, own.x[None], is_copy)
-    missed, home = missed_modes(target, modes, draws=draws), modes.reached[0]
+    values = Quantities(target, params, _SCREENED)
+    missed, home = missed_modes(target, modes, draws, values), modes.reached[0]
     if not missed and home and own.converged and home.value > own.value + 1:
         # The search takes long steps, and has left the approximation's mode for a higher one.
         gaps = np.abs(home.x - own.x) / draws.std(axis=0)

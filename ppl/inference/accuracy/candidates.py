@@ -14,8 +14,8 @@ from ppl.inference.density import Density, Evaluator, with_gradient
 from ppl.inference.gaussians import paired_normals
 from ppl.inference.target import Target
 from ppl.results.posteriors import Approximation
-from ppl.runtime import hosts
 from ppl.runtime.batching import map_rows_on_host
+from ppl.runtime.work import shared_work
 from ppl.tracing.problem import Problem, Values, prepare
 
 _CAPACITY = 32  # points for each call of a compiled density
@@ -41,7 +41,7 @@ class Gradients:
             return with_gradient(lambda x: target.log_density(x, params), point)
 
         evaluator = Evaluator(at_point, (), np.zeros(target.dimension), _CAPACITY)
-        return cls(lambda points: evaluator((), points), hosts.agreed(int(evaluator.work)))
+        return cls(lambda points: evaluator((), points), shared_work(evaluator.work))
 
     @classmethod
     def of_density(cls, density: Density, point: np.ndarray) -> "Gradients":

@@ -21,6 +21,7 @@ from ppl.inference.accuracy.report import Accuracy, describe
 from ppl.inference.accuracy.whitening import Whitening
 from ppl.inference.gaussians import paired_normals
 from ppl.inference.mixtures import Relabeller
+from ppl.runtime.precision import float_type
 
 _STREAM = 98  # of the seed; no run draws from it
 _LARGEST_DIMENSION = 250_000  # the check holds about a thousand vectors at a time
@@ -98,19 +99,26 @@ class _Check:
         """The posterior's mean, if it is a normal that `whitening` makes standard.
 
         The mismatch of gradients under a wider distribution is a Fisher distance, which bounds the
-        errors of means and sds (Huggins, Campbell, Kasprzak and Broderick, 2018).
+        errors of means and sds (Huggins, Campbell, Kasprzak and Broderick, 2018). That needs a
+        smooth density, so its values must also agree with its gradients.
         """
 
-        def newton_steps(points: np.ndarray) -> np.ndarray:
-            return whitening.offsets(whitening.gradients(self.evaluate(points)[:, 1:]))
+        def newton_steps(gradients: np.ndarray) -> np.ndarray:
+            return whitening.offsets(whitening.gradients(gradients))
 
-        mode = centre + newton_steps(centre[None])[0]
+        mode = centre + newton_steps(self.evaluate(centre[None])[0, 1:])
         widths = np.repeat(np.linspace(1, _FARTHEST_PROBE, _PROBES // 2), 2)[:, None]
         offsets = whitening.offsets(paired_normals(self.rng, _PROBES, self.dimension))
+        results = self.evaluate(np.vstack([mode, mode + widths * offsets]))
         # On a normal, a Newton step from any point lands on the mode.
-        misses = (widths * offsets + newton_steps(mode + widths * offsets)) / widths
+        misses = offsets + newton_steps(results[1:, 1:]) / widths
         relative = np.sqrt(np.sum(misses**2, axis=0) / np.sum(offsets**2, axis=0))
-        return mode if np.all(relative < _NORMAL_TOLERANCE) else None
+        # The trapezoid rule is exact for a normal, but not across a step or a wall.
+        rises = np.sum((results[1:, 1:] + results[0, 1:]) * widths * offsets, axis=1) / 2
+        rounding = 8 * np.finfo(float_type()).eps * abs(results[0, 0])
+        unexplained = np.abs(results[1:, 0] - results[0, 0] - rises) - rounding
+        is_smooth = np.all(unexplained < _NORMAL_TOLERANCE * widths[:, 0] ** 2)
+        return mode if is_smooth and np.all(relative < _NORMAL_TOLERANCE) else None
 
     def _by_chains(self, whitenings: list[Whitening]) -> Accuracy:
         # In a mixture a jump may land on a relabelled copy, which is no fault of the approximation.

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppl.runtime.precision import float_type
+
 # Errors below GOOD should never be reported, and errors above WRONG always. TOLERANCE divides them.
 GOOD = np.array([[0.1], [np.log(1.1)]])
 TOLERANCE = np.array([[0.3], [np.log(1.45)]])
@@ -18,7 +20,7 @@ RARE = 1e-4  # probabilities below this are all alike
 _FALSE_ALARM_RATE = 0.002  # over all the entries together
 _SURELY_SEEN = 11  # a sample misses a tail that should hold this many draws with the chance e⁻¹¹
 _LARGEST_ALLOWANCE = np.log(1000)
-_ROUNDING = 1e-9  # an entry whose sd is this small beside its mean is a constant
+_ROUNDINGS = 100  # an entry whose sd is only so many rounding errors of its mean is a constant
 
 
 @dataclass(frozen=True)
@@ -147,9 +149,11 @@ def compare(
     """
     from scipy import special
 
-    unit = np.maximum(posterior.sd, _ROUNDING * np.abs(posterior.mean))
+    resolution = _ROUNDINGS * np.finfo(float_type()).eps * np.abs(posterior.mean)
+    unit = np.maximum(posterior.sd, resolution)
     ratio = np.log(np.clip(approximate.sd / unit, 1e-16, 1e16))
     signed = np.stack([np.clip((approximate.mean - posterior.mean) / unit, -1e16, 1e16), ratio])
+    signed = np.nan_to_num(signed, nan=1e16)  # the approximation's draws are not all finite
     standard_error = np.stack(
         [
             np.hypot(_zero_if_unknown(approximate.mean_error), posterior.mean_error) / unit,
@@ -166,8 +170,7 @@ def compare(
     shortfall = np.minimum(allowance, np.maximum(ratio, 0))  # of the posterior's log sd
     least = np.stack([least[0] * np.exp(-shortfall), least[1] - shortfall])
     # A constant, such as the corner of a Cholesky factor, has nothing to compare.
-    varies = posterior.sd > _ROUNDING * np.abs(posterior.mean)
-    counts = varies & np.isfinite(standard_error).all(axis=0) & ~np.isnan(signed).any(axis=0)
+    counts = (posterior.sd > resolution) & np.isfinite(standard_error).all(axis=0)
     return Errors(
         *(np.where(counts, array, 0) for array in (signed, likely, least, standard_error))
     )

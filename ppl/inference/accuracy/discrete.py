@@ -13,6 +13,7 @@ from ppl.tracing.problem import Problem
 Arrays = Mapping[str, np.ndarray]
 
 _GROUPS = 32  # into which weighted draws are split, for standard errors
+_EDGE_SHARE = 0.001  # of the draws; with more at a guide's bound, the posterior may go on beyond it
 _LEAST_EFFECTIVE_DRAWS = 200
 
 
@@ -46,6 +47,18 @@ def check_by_weights(problem: Problem, draws: Arrays, log_weights: np.ndarray) -
     weighted = Moments.of_groups(groups.mean(axis=1), groups.var(axis=1))
     errors = compare(Moments.of_sample(values), weighted, _GROUPS)
     return _verdict(problem, errors, dict.fromkeys(draws, 1))
+
+
+def unseen_states(problem: Problem, guide: Problem, draws: Arrays) -> Accuracy | None:
+    """Weights cannot speak for states that a guide never draws, though the model has them."""
+    for name, values in draws.items():
+        (low, high), (lowest, highest) = guide.sites[name].bounds, problem.sites[name].bounds
+        at_edge = ((values == low) & (low > lowest)) | ((values == high) & (high < highest))
+        is_constant = (values == values[0]).all(axis=0)
+        if np.any((at_edge.mean(axis=0) > _EDGE_SHARE) | is_constant):
+            reason = f"The guide never draws some states of {name!r} that may matter."
+            return Accuracy.unconfirmed(problem, reason)
+    return None
 
 
 def _verdict(problem: Problem, errors: Errors, widths: Mapping[str, int]) -> Accuracy:

@@ -47,13 +47,15 @@ class Quantities:
         ]
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        """The quantities at each unconstrained point. The points come in whole blocks."""
+        """The quantities at each unconstrained point."""
         if self._is_identity:
             return points
+        count = -(-len(points) // self._block)
+        blocks = np.resize(points, (count, self._block, points.shape[1]))
         if self._program is None:
-            self._program = stage(jax.vmap(self._at_point), points[: self._block])
-        blocks = points.reshape(-1, self._block, points.shape[1])
-        return np.concatenate([self._program.on_host(block) for block in blocks], dtype=float)
+            self._program = stage(jax.vmap(self._at_point), blocks[0])
+        values = [self._program.on_host(block) for block in blocks]
+        return np.concatenate(values, dtype=float)[: len(points)]
 
     def _at_point(self, point: jax.Array) -> jax.Array:
         space = self._target.space

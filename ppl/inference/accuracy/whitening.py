@@ -12,7 +12,7 @@ from ppl.inference.curvature import Metric, measure
 Evaluate = Callable[[np.ndarray], np.ndarray]
 
 _DRAWS_PER_COORDINATE = 10  # with fewer, a sample covariance is too noisy to whiten by
-_FINEST = 1e-10  # of a scale, beside the coordinate's size; a finer step would be rounded away
+_FINEST = 1e-13  # of a scale, beside the coordinate's size; a finer step would be rounded away
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from ppl.inference.mixtures.components import Components, Draws, state_count, swap
 from ppl.inference.mixtures.finding import find_mixtures
+from ppl.runtime import hosts
 from ppl.runtime.precision import float_type
 from ppl.structure.graph import Numbers
 from ppl.structure.sampled import Sampled
@@ -75,8 +76,10 @@ class Relabeller:
     @functools.cached_property
     def mixtures(self) -> list[Mixture]:
         """The mixtures in the model's structure, less those whose symmetry a probe refutes."""
-        found = map(self._tested, find_mixtures(self.problem))
-        return [mixture for mixture in found if mixture]
+        found = [mixture for mixture in map(self._tested, find_mixtures(self.problem)) if mixture]
+        # The rows of another process may tell apart components that these rows do not.
+        kinds = hosts.gathered_text(str([mixture.kinds.tolist() for mixture in found]))
+        return found if len(set(kinds)) == 1 else []
 
     def align(self, point: Point, reference: Point) -> dict[str, np.ndarray]:
         """`point` with the labels that bring it nearest to `reference`.

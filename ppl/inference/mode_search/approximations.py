@@ -1,11 +1,13 @@
 """The search on a `Density`, for engines that approximate the posterior around one point."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ppl.inference.density import Density
 from ppl.inference.mode_search.comparing import differing_sites, is_distorted, percent
 from ppl.inference.mode_search.copies import LabelCopies
-from ppl.inference.mode_search.search import Modes, find_modes
+from ppl.inference.mode_search.search import Modes, far_below, find_modes
 from ppl.inference.target import Target
 
 _SEARCH_GRADIENTS = 3000  # in a typical search
@@ -44,16 +46,23 @@ def density_modes(density: Density, seed: int, center: np.ndarray | None = None)
 
 
 def missed_modes(
-    target: Target, modes: Modes, *, is_at_best: bool = False, draws: np.ndarray | None = None
+    target: Target,
+    modes: Modes,
+    draws: np.ndarray | None = None,
+    values: Callable[[np.ndarray], np.ndarray] = lambda points: points,
 ) -> str | None:
     """A sentence on the modes that an approximation misses, or None if none of them matter.
 
-    The approximation lies in the mode of the search's first start, or in the best if `is_at_best`.
-    One that may cover several modes gives its `draws` of the latents' coordinates too.
+    The approximation lies in the mode of the search's first start. One that may cover several modes
+    gives its `draws` of the coordinates too. `values` maps those to the quantities that are judged.
     """
-    home, slices = modes.best if is_at_best else modes.reached[0], target.space.slices
-    if modes.best is None or home is None:
+    home, slices = modes.reached[0], target.space.slices
+    if modes.best is None:
         return None
+    if home is None:
+        is_low = modes.heights[0] < far_below(modes.best.value, target.dimension)
+        names = ", ".join(map(repr, list(slices)[:3]))
+        return f"The fit of {names} lies far below the posterior's main mode." if is_low else None
     if home not in modes.peaks:
         return (
             "The fit lies in a mode that holds almost none of the posterior's mass. The main mode "
@@ -65,7 +74,7 @@ def missed_modes(
     if draws is not None and not modes.has_copies:
         given = np.bincount(modes.regions.of(draws), minlength=len(given)) / len(draws)
     is_short = given < modes.shares
-    if not is_distorted(modes, given, modes.shares_favoring(is_short)):
+    if not is_distorted(modes, given, modes.shares_favoring(is_short), values):
         return None
     others = [peak for peak, short in zip(modes.peaks, is_short, strict=True) if short]
     sites = differing_sites(slices, modes.peaks[int(np.argmax(given - modes.shares))], others)

@@ -1,24 +1,31 @@
 """Whether a fit gives the modes their due, and the words for one that does not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.search import Modes
+from ppl.runtime.precision import float_type
 
 _MOST_SHIFT, _MOST_WIDENING = 0.3, 1.3  # of a mean, in standard deviations; of one of those
 _MOST_NAMED = 3
 
 
-def is_distorted(modes: Modes, given: np.ndarray, due: np.ndarray) -> bool:
+def is_distorted(
+    modes: Modes,
+    given: np.ndarray,
+    due: np.ndarray,
+    values: Callable[[np.ndarray], np.ndarray] = lambda points: points,
+) -> bool:
     """Whether some mean or sd is far off if the rivals get the shares `given`, and not `due`."""
-    means = np.array([mode.draws.mean(0) for mode in modes.rivals])
-    variances = np.array([mode.draws.var(0) for mode in modes.rivals])
+    draws = [values(mode.draws) for mode in modes.rivals]
+    means, variances = np.array([x.mean(0) for x in draws]), np.array([x.var(0) for x in draws])
     sd, due_sd = (np.sqrt(x @ (variances + (means - x @ means) ** 2)) for x in (given, due))
     is_shifted = np.abs((given - due) @ means) > _MOST_SHIFT * np.minimum(sd, due_sd)
     is_misscaled = np.maximum(sd, due_sd) > _MOST_WIDENING * np.minimum(sd, due_sd)
-    return bool((is_shifted | is_misscaled).any())
+    varies = due_sd > 100 * np.finfo(float_type()).eps * np.abs(means).max(0)
+    return bool(((is_shifted | is_misscaled) & varies).any())
 
 
 def differing_sites(slices: Mapping[str, slice], one: Peak, others: Sequence[Peak]) -> str:

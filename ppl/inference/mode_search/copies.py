@@ -8,6 +8,7 @@ import numpy as np
 
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.target import Target
+from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
 from ppl.tracing.problem import Values
 
@@ -29,6 +30,9 @@ class LabelCopies:
         self.target, self.params, self.to_target = target, params, to_target
 
     def __call__(self, x: np.ndarray, peak: Peak) -> bool:
+        return bool(hosts.gathered(self._is_copy_on_own_rows(x, peak)).all())
+
+    def _is_copy_on_own_rows(self, x: np.ndarray, peak: Peak) -> bool:
         if not self._relabeller.mixtures:
             return False
         own, wanted = self._values(x), self._values(peak.x)

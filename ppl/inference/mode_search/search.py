@@ -79,7 +79,7 @@ def _shares(log_masses: np.ndarray) -> np.ndarray:
     return np.exp(log_masses - np.logaddexp.reduce(log_masses))
 
 
-def _far_below(value: float, dimension: int) -> float:
+def far_below(value: float, dimension: int) -> float:
     """A log density so far below a peak's that no plausible width would make up for it."""
     return value - 10 * (NEGLIGIBLE + dimension)
 
@@ -192,7 +192,7 @@ class _Search:
         """The climbs that crawl so far below a known peak that they cannot come near its height."""
         highest = max((peak.value for peak in self.hits), default=-np.inf)
         outlook = climbs.values + 3 * (climbs.values - before) * steps_left / _PACE_STEPS
-        return outlook < _far_below(highest, climbs.x.shape[1])
+        return outlook < far_below(highest, climbs.x.shape[1])
 
     def _examine(self, climbs: Climbs, row: int) -> Peak | None:
         """The peak on which a climb has stalled. If there is none, set the climb going again."""
@@ -234,7 +234,7 @@ class _Search:
         top = max(self.hits, key=lambda peak: peak.value)
         mirrored = -top.x[None], *self.evaluate(-top.x[None])
         x, values, gradients = (np.concatenate(pair) for pair in zip(mirrored, pool, strict=True))
-        is_wanted = values > _far_below(top.value, x.shape[1])
+        is_wanted = values > far_below(top.value, x.shape[1])
         for peak in self.hits:
             is_wanted &= row_products(gradients, peak.x - x) < 0
         return x[is_wanted][:_SCREENED_STARTS]

@@ -17,7 +17,7 @@ from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.noise import Minibatches, Purpose, generator
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule
-from ppl.inference.svi.stationarity import gain_left, negligible_gain
+from ppl.inference.svi.stationarity import can_gain
 from ppl.inference.svi.weighted import WeightedAutomatic, require_all_rows
 from ppl.runtime.compilation import jit
 from ppl.runtime.placing import place
@@ -276,9 +276,9 @@ class Descent:
 
         count = _JUDGING_DRAWS if self.has_network else _STALL_DRAWS
         elbos = functools.partial(self._on_common_draws, count=count)
-        gain = gain_left(point, gradients, elbos, self.has_network)
+        is_short = can_gain(point, gradients, elbos, history if self.has_network else None)
         self.evaluations += evaluate.evaluations
-        return gain > negligible_gain(layout.size, history if self.bound.is_network else None)
+        return is_short
 
     def refresh(self, centre: np.ndarray) -> None:
         """An optimiser measures nothing."""

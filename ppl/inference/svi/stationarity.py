@@ -15,48 +15,52 @@ _GRADIENT_DRAWS, _CURVATURE_DRAWS = 32, 8
 _MOST_FOR_CURVATURE = 2000  # parameters
 _NEWTON_LENGTHS = (1.0, 0.2, 0.01)  # as shares of a full step
 _SIGN_LENGTHS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)  # in the parameters' own units
-_EXTREME_PARAMETERS = 4  # are each moved on their own
+_FEW = 4  # parameters that are also moved without the others
 _STANDARD_ERRORS = 4
 _TOLERANCE = 0.1  # in posterior sds, on average over the parameters
 _SHARE_OF_CLIMB = 0.02
 
 
-def gain_left(
+def can_gain(
     point: np.ndarray,
     gradients: Callable[[np.ndarray, int], np.ndarray],
     elbos: Callable[[list[np.ndarray]], np.ndarray],
-    is_network: bool,
-) -> float:
-    """How many nats, at least, one step from `point` would gain.
+    history: np.ndarray | None,
+) -> bool:
+    """Whether some step from `point` surely gains more than an optimum may leave.
 
     `gradients(x, n)` gives the ELBO's gradient on each of n fixed draws. `elbos(points)` gives its
-    value at each point on each of some other fixed draws, which are independent.
+    value at each point on each of some other fixed draws, which are independent. Give the ELBO's
+    `history` for a network, whose weights always leave a little of the whole climb.
     """
-    each = np.nan_to_num(gradients(point, _GRADIENT_DRAWS).astype(float))
-    gradient = each.mean(axis=0)
-    size = np.sqrt(np.mean(each**2, axis=0))
-    # As in Adam, this is about ±1 for a parameter whose gradient has a steady sign.
-    steps = [length * gradient / (size + 1e-300) for length in _SIGN_LENGTHS]
-    # Once a scale has collapsed, rounding hides its gradient. Its logarithm is then far from zero.
-    for position in np.argsort(-np.abs(point))[: 0 if is_network else _EXTREME_PARAMETERS]:
-        steps.append(np.where(np.arange(len(point)) == position, -point / 10, 0))
-    if not is_network and len(point) <= _MOST_FOR_CURVATURE:
-        metric = measure(lambda x: gradients(x, _CURVATURE_DRAWS).mean(axis=0, dtype=float), point)
-        steps += [length * metric.solve(gradient) for length in _NEWTON_LENGTHS]
+    steps = _trial_steps(point, gradients, is_network=history is not None)
     values = elbos([point, *(point + step for step in steps)])
     gains = values[1:] - values[0]
     errors = gains.std(axis=1, ddof=1) / np.sqrt(gains.shape[1])
-    sure = gains.mean(axis=1) - _STANDARD_ERRORS * errors
-    return float(np.max(sure, where=np.isfinite(sure), initial=0))
+    # Each parameter that is δ posterior sds from its optimum loses δ²/2 nats.
+    allowed = np.array([np.count_nonzero(step) + 3 for step in steps]) * _TOLERANCE**2 / 2
+    if history is not None:
+        climb = history[-max(len(history) // 4, 1) :].mean() - history[0]
+        allowed = np.maximum(allowed, _SHARE_OF_CLIMB * climb)
+    return bool(np.any(gains.mean(axis=1) - _STANDARD_ERRORS * errors > allowed))
 
 
-def negligible_gain(size: int, history: np.ndarray | None) -> float:
-    """The gain that `size` parameters may leave. A network's is a share of its `history`'s climb.
-
-    A point that is δ posterior sds from the optimum loses δ²/2 nats.
-    """
-    near = (size + 3) * _TOLERANCE**2 / 2
-    if history is None:
-        return near
-    climb = history[-max(len(history) // 4, 1) :].mean() - history[0]
-    return max(near, _SHARE_OF_CLIMB * float(climb))
+def _trial_steps(
+    point: np.ndarray, gradients: Callable[[np.ndarray, int], np.ndarray], *, is_network: bool
+) -> list[np.ndarray]:
+    each = np.nan_to_num(gradients(point, _GRADIENT_DRAWS).astype(float))
+    gradient, positions = each.mean(axis=0), np.arange(len(point))
+    # As in Adam, this is about ±1 for a parameter whose gradient has a steady sign.
+    signs = gradient / (np.sqrt(np.mean(each**2, axis=0)) + 1e-300)
+    steps = [length * signs for length in _SIGN_LENGTHS]
+    if is_network:
+        return steps
+    # A few parameters may lag far behind many that have arrived.
+    lagging = np.isin(positions, np.argsort(-np.abs(signs))[:_FEW])
+    steps += [step * lagging for step in steps] if len(point) > _FEW else []
+    # Once a scale has collapsed, rounding hides its gradient. Its logarithm is then far from zero.
+    steps += [-point / 10 * (positions == i) for i in np.argsort(-np.abs(point))[:_FEW]]
+    if len(point) <= _MOST_FOR_CURVATURE:
+        metric = measure(lambda x: gradients(x, _CURVATURE_DRAWS).mean(axis=0, dtype=float), point)
+        steps += [length * metric.solve(gradient) for length in _NEWTON_LENGTHS]
+    return steps

@@ -10,7 +10,7 @@ import numpy as np
 from ppl.errors import StructureError
 from ppl.inference.accuracy.candidates import Candidate, conditioned
 from ppl.inference.accuracy.comparison import RARE
-from ppl.inference.accuracy.discrete import check_by_weights, check_probabilities
+from ppl.inference.accuracy.discrete import check_by_weights, check_probabilities, unseen_states
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.density import Evaluator
 from ppl.inference.svi.noise import Noise
@@ -71,5 +71,7 @@ def _by_weights(
     example = jax.tree.map(lambda array: array[0], noise)
     weigh = Evaluator(lambda _, row: jnp.asarray(log_weight(row), float), (), example, _BLOCK)
     draws = sampler.latents(posterior.params, noise, {}, names)
+    if unseen := unseen_states(problem, posterior.guide, draws):
+        return unseen
     with np.errstate(all="ignore"):
         return check_by_weights(problem, draws, weigh((), noise).astype(float))

@@ -86,6 +86,20 @@ def test_a_heavy_tail_that_both_have_is_not_faulted():
     assert [found.problem for found in outcomes(model, loc, sd, **known)] == [None] * 3
 
 
+@pytest.mark.parametrize("outside", [-4.0, -np.inf])
+def test_a_step_in_the_density_is_seen_though_no_gradient_shows_it(outside):
+    def model():
+        ppl.factor("step", jnp.where(ppl.sample("x", dist.Normal(0, 1)) > -0.3, 0, outside))
+
+    for found in outcomes(model, 0.0, 1.0):
+        assert "'x' has a mean" in found.problem
+
+
+def test_an_entry_far_from_zero_is_no_constant():
+    (found,) = outcomes(only(dist.Normal(1.7e9, 1.0)), 1.7e9, 0.2, seeds=1)
+    assert found.sd_ratio == pytest.approx(0.2, rel=0.09)
+
+
 def test_a_deterministic_site_is_checked_too():
     """Both marginals are right, but the difference has 7 times its sd."""
 

@@ -173,6 +173,25 @@ def test_a_count_that_cannot_be_summed_out_is_checked_by_weights():
         assert svi.fit(model, guide, {"seen": 2.0}, seed=0).diagnostics["sd_ratio"] > 2
 
 
+def test_a_guide_that_lacks_states_is_not_converged():
+    def guide():
+        ppl.sample("n", dist.Bernoulli(logits=ppl.param("logit", 0.0)))
+
+    with pytest.warns(ppl.ConvergenceWarning, match="never draws some states of 'n'"):
+        assert not svi.fit(lambda: ppl.sample("n", dist.Poisson(3.0)), guide, seed=0).converged
+
+
+def test_a_light_mode_matters_if_it_moves_the_site_itself():
+    """In log x, the second mode widens the sd by under 30%. In x, it does so 30-fold."""
+    parts = dist.Mixture([0.995, 0.005], dist.Normal(np.array([0.0, 7.0]), np.array([1.0, 0.1])))
+
+    def model():
+        ppl.factor("parts", parts.log_prob(jnp.log(ppl.sample("x", dist.LogNormal(3.5, 5)))))
+
+    with pytest.warns(ppl.ConvergenceWarning, match="'x'"):
+        assert not laplace.fit(model, seed=0).converged
+
+
 def test_the_weights_of_a_network_are_not_checked():
     def model():
         weights = ppl.sample_weights("net", {"w": np.zeros(2)}, dist.Normal(0, 1))
@@ -221,3 +240,14 @@ def test_a_curved_ridge_is_singular_too():
 
     with pytest.warns(ppl.ConvergenceWarning, match="singular"):
         assert not optimize.fit(model, seed=0).converged
+
+
+def test_a_saddle_is_no_optimum_among_many_coordinates():
+    table = np.outer(*np.random.default_rng(0).uniform(1, 2, (2, 110)))
+
+    def model():
+        rows, columns = (ppl.sample(name, dist.Normal(0, 1).expand((110,))) for name in ("u", "v"))
+        ppl.observe("table", dist.Normal(jnp.outer(rows, columns), 1), table)
+
+    with pytest.warns(ppl.ConvergenceWarning, match="saddle"):
+        assert not optimize.fit(model, init={"u": 0.0, "v": 0.0}, seed=0).converged
