@@ -28,6 +28,7 @@ _HIERARCHIES = [name for name in hierarchies.NAMES if name not in ("groups_5000"
 MODELS = (*traps.CASES, *posteriors.NAMES, *_HIERARCHIES, *hard.NAMES)
 # Their posteriors have no finite variance, or one that no run pins down.
 _NOT_COMPARED = {"horseshoe": {"own"}, "heavy_tailed_effects": {"effects"}}
+_SLOWEST = "disease_map", "horseshoe"
 
 
 def _guided(guide):
@@ -86,7 +87,7 @@ def _from_a_long_run(name, model, data, path):
     if not path.exists():
         options = {
             "kernel": mcmc.NUTS(target_accept=0.95),
-            "draws": 2500,
+            "draws": 1000 if name in _SLOWEST else 2500,
             "rewrite": False,
             "seed": 1234,
         }
