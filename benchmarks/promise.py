@@ -113,7 +113,8 @@ def errors(name, fit, truth):
         except ppl.InferenceError:  # the engine gave up, and holds only a point
             return np.inf, np.inf
         if traps.SORTED.get(name) == site:
-            mean, sd = np.sort(mean), sd[np.argsort(mean)]
+            draws = np.sort(fit.sample(4000, seed=0)[site])
+            mean, sd = draws.mean(axis=0), draws.std(axis=0)
         true_mean, true_sd = map(np.ravel, moments)
         varies = true_sd > 1e-9
         with np.errstate(all="ignore"):

@@ -6,9 +6,15 @@ from typing import Any
 
 from ppl.inference.coordinate.applicability import require_estimates, usual_estimates
 from ppl.inference.coordinate.engine import ascend
-from ppl.inference.optimize import chosen_estimates, require_objective
+from ppl.inference.density import Density
+from ppl.inference.optimize import chosen_estimates, fit_point, require_objective
 from ppl.inference.spreading import prepared
+from ppl.inference.target import Target
+from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
+from ppl.runtime.precision import float_type
+from ppl.tracing.limits import for_point_estimates
+from ppl.tracing.problem import Problem
 
 __all__ = ["fit"]
 
@@ -51,6 +57,12 @@ def fit(
         chosen = chosen_estimates(problem, estimate)
         estimated = usual_estimates(problem) if chosen is None else chosen
         require_estimates(problem, estimated)
+        if steps is None and not _has_missing_data(problem, estimated):
+            # EM is then plain maximisation, with a search for modes and a test of the optimum.
+            mode = _maximum(problem, objective, init, seed or 0, progress)
+            if not mode.converged:
+                return mode
+            init = {**mode.params, **{name: mode.mean(name) for name in estimated}}
         return ascend(
             problem,
             "em",
@@ -63,3 +75,21 @@ def fit(
             progress=progress,
             checkpoint=checkpoint,
         )
+
+
+def _has_missing_data(problem: Problem, estimated: Collection[str]) -> bool:
+    is_mixture = any(site.has_mixture for site in problem.sites.values())
+    return is_mixture or any(name not in estimated for name in problem.latents)
+
+
+def _maximum(
+    problem: Problem,
+    objective: str,
+    init: Mapping[str, Any] | None,
+    seed: int,
+    progress: bool | None,
+) -> Fit:
+    target = Target(for_point_estimates(problem))
+    density = Density(target, init, jacobian=False, priors=objective == "map")
+    store = Checkpoint(None, problem, method="em", settings={}, seed=seed)
+    return fit_point(density, store, method="em", progress=progress, dtype=float_type())

@@ -163,10 +163,14 @@ def _flaw(
         )
     flat, steep = np.abs(bends) < 1 / 3, np.abs(bends) > 3
     outward = density.objective(2 * x)[0] >= ascent.value and np.abs(x).max() > 1
-    if np.any(flat.any(axis=0) & ~flat.all(axis=0)) or (outward and not flat.all()):
-        return _runaway(density, x, int(np.argmax(np.abs(x) * (weights > weights.max() / 10))))
-    if ascent.converged and np.any(steep.all(axis=0) & (np.abs(np.log(bends[0] / bends[1])) > 1)):
-        return _runaway(density, x, int(np.argmax(np.abs(x) * (weights > weights.max() / 10))))
+    is_one_sided = np.any(flat.any(axis=0) & ~flat.all(axis=0))
+    is_lopsided = np.any(steep.all(axis=0) & (np.abs(np.log(bends[0] / bends[1])) > 1))
+    if is_one_sided or (outward and not flat.all()) or (ascent.converged and is_lopsided):
+        farthest = int(np.argmax(np.abs(x) * (weights > weights.max() / 10)))
+        # A curved ridge is lopsided too, but there the density does fall further out.
+        alone = np.where(np.arange(len(x)) == farthest, 2 * x, x)
+        if max(density.objective(point)[0] for point in (2 * x, alone)) > ascent.value - 1:
+            return _runaway(density, x, farthest)
     return (
         f"the Hessian is singular, or the density has a kink, along {listed}. If the data cannot "
         "tell these apart or do not bound them, remove one or give them proper priors."

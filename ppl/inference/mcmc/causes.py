@@ -32,6 +32,9 @@ class Setup:
     is_gibbs: bool = False
 
 
+MODES_ADVICE = "Use ppl.fit, which can weigh modes, or constrain the model to one of them."
+
+
 def careful_kernel(kernel: object) -> str:
     """The kernel as a user would write it with shorter steps, or "" if it cannot have them."""
     is_hasty = getattr(kernel, "target_accept", 1.0) < _CAREFUL
@@ -67,7 +70,10 @@ def cause_of_slow_mixing(
     for name in names if chains > 1 and draws >= 100 else ():
         values = posterior.values[name]
         if values[0, 0].size <= 1000 and (values.mean(1).std(0) > 3 * values.std(1).max(0)).any():
-            return f"They sit in different modes of {name!r}, which the draws do not weigh rightly."
+            return (
+                f"They sit in different modes of {name!r}, which the draws do not weigh rightly. "
+                + MODES_ADVICE
+            )
     uses_gradients = "energy" in posterior.stats and posterior.stats["n_steps"].max() > 1
     if uses_gradients and draws >= 100 and not diverged:
         energy = posterior.stats["energy"]

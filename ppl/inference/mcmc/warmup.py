@@ -30,6 +30,7 @@ _RETREAT = np.log(0.7)
 # Energy errors this large are much commoner than divergences, so a short trial run shows them.
 _NEAR_DIVERGENCE = 50.0
 _MOST_REPEATS = 3
+_LARGEST_REPEATED_WALK = 50  # dimensions; in more, no affordable thinning makes a random walk mix
 _MOST_RETRIES, _RETRY_RETREAT = 3, np.log(0.6)
 _RARE = 0.005  # a share of the transitions; more divergences than this show a fault of the model
 _CAUTION = np.log(0.8)
@@ -141,7 +142,9 @@ class Warmup:
 
     def _repeats_for(self, window: Window) -> int:
         """Enough transitions for a draw to be worth about a third of an independent one."""
-        if not (self.flexible and self.pooled and window.uses_gradients):
+        if not window.uses_gradients:
+            return self.repeats
+        if not (self.flexible and self.pooled):
             return 1
         return int(np.clip(round(window.autocorrelation_time() / 3), 1, _MOST_REPEATS))
 
@@ -202,7 +205,9 @@ def plan_warmup(length: int | None, dimension: int, uses_gradients: bool, goal: 
         1 if uses_gradients else min(5 * dimension + 5, max(5, _WINDOW_ENTRIES // (50 * dimension)))
     )
     if length is None:
-        return Warmup([[stage, n * factor] for stage, n in windows], goal, True)
+        is_walk = not uses_gradients and dimension <= _LARGEST_REPEATED_WALK
+        repeats = dimension + 1 if is_walk else 1
+        return Warmup([[stage, n * factor] for stage, n in windows], goal, True, repeats=repeats)
     if length < 60:
         return Warmup([["tune", length]] * (length != 0), goal, False)
     settling = min(length // 4, 30 * factor + max(length - default * factor, 0) // 4)

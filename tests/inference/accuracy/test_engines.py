@@ -8,7 +8,7 @@ import pytest
 import ppl
 from benchmarks import traps
 from ppl import distributions as dist
-from ppl.inference import guides, laplace, mcmc, optimize, smc, svi
+from ppl.inference import em, guides, laplace, mcmc, optimize, smc, svi
 from tests.inference.accuracy.marks import far_off
 
 Y = np.random.default_rng(0).normal(20, 1, 100)
@@ -251,3 +251,27 @@ def test_a_saddle_is_no_optimum_among_many_coordinates():
 
     with pytest.warns(ppl.ConvergenceWarning, match="saddle"):
         assert not optimize.fit(model, init={"u": 0.0, "v": 0.0}, seed=0).converged
+
+
+def test_a_ring_of_optima_is_called_singular_and_not_unbounded():
+    def model():
+        place = ppl.sample("place", dist.Normal(np.zeros(2), 5))
+        ppl.observe("distance", dist.Normal(jnp.linalg.norm(place), 0.1), 3.0)
+
+    for seed in range(3):
+        with pytest.warns(ppl.ConvergenceWarning, match="singular"):
+            optimize.fit(model, seed=seed)
+
+
+@pytest.mark.slow
+def test_em_with_nothing_hidden_finds_the_best_mode_or_says_that_there_is_none():
+    model, truth = traps.frequency()
+    assert em.fit(model, seed=1).mean("w") == pytest.approx(truth["w"][0], abs=0.005)
+    with pytest.warns(ppl.ConvergenceWarning, match="em.fit .*'slope'"):
+        assert not em.fit(traps.separable()[0], seed=0).converged
+
+
+@pytest.mark.slow
+def test_the_default_random_walk_mixes_enough_to_be_converged():
+    model, truth = traps.redundant_intercept()
+    assert_right(mcmc.fit(model, kernel=mcmc.MetropolisHastings(), seed=0), truth, 0.15)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import ConvergenceWarning
-from ppl.inference.mcmc.causes import Setup, careful_kernel
+from ppl.inference.mcmc.causes import MODES_ADVICE, Setup, careful_kernel
 from ppl.inference.mcmc.gibbs.kernel import Gibbs
 from ppl.inference.mcmc.gibbs.modes import missed_mode
 from ppl.inference.mcmc.gibbs.planning import describe, plan_sweep
@@ -116,7 +116,7 @@ def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
     if not complaint and (site := missed_mode(relabeller, run.warmup.rivals, posterior.chains)):
         complaint = (
             f"A search found another mode, which differs in {site!r} and may hold as much mass, "
-            "but no chain visits it. The draws describe one mode only."
+            f"but no chain visits it. The draws describe one mode only. {MODES_ADVICE}"
         )
     diagnostics = {
         **measures,
