@@ -78,7 +78,7 @@ def _report(
         evidence = peak.value - covariance.log_density_of(np.zeros((1, len(mode))))[0]
         if not has_network(target.problem):
             candidate = Candidate.of_normal(density, peak.point, covariance, normal)
-            accuracy = assess(replace(candidate, seeks_modes=not peak.is_only_mode), seed)
+            accuracy = assess(replace(candidate, has_one_mode=peak.is_only_mode), seed)
             diagnostics = {**diagnostics, **accuracy.diagnostics}
             complaint = accuracy.problem and warning("laplace.fit", accuracy, target.problem)
     result = make_fit(

@@ -120,7 +120,7 @@ class Climb:
         self.searched = {"starts": [], "has_one_mode": False, "has_moved": False}
         if (
             self._is_chosen
-            or not is_affordable(density.work)
+            or not is_affordable(density.work, density.latent_size)
             or has_network(density.target.problem)
         ):
             return

@@ -9,8 +9,10 @@ from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
+from ppl.inference.mode_search.approximations import search_budget
 from ppl.inference.mode_search.climbs import Evaluate
 from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mode_search.layout import Layout
 from ppl.inference.parameters import Parameters
 from ppl.inference.quasi_newton import Ascent
 from ppl.inference.starts import Starts
@@ -37,13 +39,21 @@ def assess(candidate: Candidate, seed: int, spent: int = 0) -> Accuracy:
         return Accuracy(None)
     gradients = candidate.gradients or Gradients.compiled(candidate.target, candidate.params)
     accuracy = check(replace(candidate, gradients=gradients), seed)
-    if accuracy.problem or not (candidate.seeks_modes and is_affordable(gradients.work, spent)):
+    if candidate.has_one_mode:
+        return replace(accuracy, modes=1)
+    can_search = is_affordable(gradients.work, candidate.target.dimension, spent)
+    if accuracy.problem or not (candidate.seeks_modes and can_search):
         return accuracy
-    return _with_modes(accuracy, candidate, gradients, np.random.default_rng([_STREAM, seed]))
+    rng, budget = np.random.default_rng([_STREAM, seed]), search_budget(gradients.work, spent)
+    return _with_modes(accuracy, candidate, gradients, rng, budget)
 
 
 def _with_modes(
-    accuracy: Accuracy, candidate: Candidate, gradients: Gradients, rng: np.random.Generator
+    accuracy: Accuracy,
+    candidate: Candidate,
+    gradients: Gradients,
+    rng: np.random.Generator,
+    budget: float,
 ) -> Accuracy:
     target, params, evaluations = candidate.target, candidate.params, accuracy.evaluations
 
@@ -56,7 +66,8 @@ def _with_modes(
     draws = candidate.draw(rng, _DRAWS)
     own = _nearest_peak(evaluate, draws)
     disperse, is_copy = Starts(target, None, params).disperse, LabelCopies(target, params)
-    modes = find_modes(evaluate, disperse, rng, own.x[None], is_copy)
+    layout = Layout.of(target.problem, target.space.slices)
+    modes = find_modes(evaluate, disperse, rng, own.x[None], is_copy, layout, budget)
     values = Quantities(target, params, _SCREENED)
     missed, home = missed_modes(target, modes, draws, values), modes.reached[0]
     if not missed and home and own.converged and home.value > own.value + 1:

@@ -72,7 +72,8 @@ class Candidate:
     whitening: Whitening | None = None
     gradients: Gradients | None = None
     points: Values = field(default_factory=dict)  # the latents that the target holds fixed
-    seeks_modes: bool = True  # false if the engine's own search has found just one
+    seeks_modes: bool = True  # false if the gradients hold only near the approximation
+    has_one_mode: bool = False  # as the engine's own search has found
 
     @classmethod
     def of_normal(

@@ -20,7 +20,7 @@ class Accuracy:
     mean_error: float = np.nan  # the largest, in posterior sds
     sd_ratio: float = np.nan  # of the approximation to the posterior, the furthest from 1
     evaluations: int = 0
-    modes: int = 1  # how many were found whose mass is not negligible
+    modes: int = 0  # how many were found whose mass is not negligible; 0 without a search
 
     @classmethod
     def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
@@ -38,7 +38,7 @@ class Accuracy:
     def diagnostics(self) -> dict[str, Any]:
         return {
             "check_passed": self.problem is None,
-            "modes": self.modes,
+            **({"modes": self.modes} if self.modes else {}),
             "mean_error": self.mean_error,
             "sd_ratio": self.sd_ratio,
             "check_evaluations": self.evaluations,

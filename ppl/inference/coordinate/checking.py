@@ -21,7 +21,6 @@ from ppl.inference.coordinate.posterior import as_fitted
 from ppl.inference.coordinate.run import Attempt, Run
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.mixtures import Relabeller
-from ppl.inference.mode_search import is_affordable
 from ppl.inference.target import Target
 from ppl.runtime import hosts
 
@@ -65,7 +64,7 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
         return whole if isinstance(whole, Accuracy) else assess(whole, seed)
     compiled = Gradients.compiled(target, params)
     accuracy = assess(replace(candidate, gradients=compiled), seed)
-    if accuracy.problem or is_affordable(compiled.work, 0):  # then modes have been searched for
+    if accuracy.problem or accuracy.modes:
         return accuracy
     return replace(accuracy, problem=_rival(run, attempt, seed))
 

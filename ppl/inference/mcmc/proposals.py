@@ -65,7 +65,7 @@ class ValueStarts:
     """As `Starts`, for a `ValueTarget`."""
 
     def __init__(self, target: ValueTarget, init: Values | None) -> None:
-        problem = target.problem
+        self.problem = problem = target.problem
         given = checked_init(problem.latents, init)
         continuous = [name for name, site in problem.latents.items() if not site.discrete]
         self.space = Space(problem, continuous)

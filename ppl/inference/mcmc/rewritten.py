@@ -69,7 +69,7 @@ class RewrittenStarts:
     def __init__(self, target: RewrittenTarget, init: Values | None, program: Program) -> None:
         self.target, self.form, self.program = target, target.form, program
         self.plain, self.slices = Starts(target.plain, init), self.form.space.slices
-        self.init = self.plain.init
+        self.init, self.problem = self.plain.init, target.problem
         self.is_copy = LabelCopies(target.plain, to_target=self._in_plain)
         if self.form.recentred:
             example = np.zeros(target.dimension), target.tuning

@@ -9,13 +9,14 @@ from ppl.inference.mcmc.chains import Chain
 from ppl.inference.mcmc.compiled import Sampler
 from ppl.inference.mode_search import Modes, find_modes
 from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.quasi_newton import DENSE_LIMIT, Objective
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
 from ppl.inference.whitening import Metric
-from ppl.tracing.problem import Values
+from ppl.tracing.problem import Problem, Values
 
 _SUPERCHAINS = 8
 _FEWEST_STARTS = 4
@@ -27,6 +28,8 @@ Start = tuple[np.ndarray, float, np.ndarray]  # a point, its log density and its
 
 class StartSource(Protocol):
     """`Starts`, in the coordinates that a kernel works in."""
+
+    problem: Problem
 
     @property
     def slices(self) -> dict[str, slice] | None:
@@ -44,6 +47,7 @@ class TargetStarts(Starts):
 
     def __init__(self, target: Target, init: Values | None) -> None:
         super().__init__(target, init)
+        self.problem = target.problem
         self.slices, self.is_copy = target.space.slices, LabelCopies(target)
 
 
@@ -63,7 +67,10 @@ def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Ge
     modes = Modes.unknown(len(starts))
     if source.slices is not None and sampler.can_climb:
         points = np.array([x for x, _, _ in starts])
-        modes = find_modes(sampler.with_gradients, source.disperse, rng, points, source.is_copy)
+        layout = Layout.of(source.problem, source.slices)
+        modes = find_modes(
+            sampler.with_gradients, source.disperse, rng, points, source.is_copy, layout
+        )
     highest = max(modes.best.value if modes.best else -np.inf, *(value for _, value, _ in starts))
     for chain, start, peak in zip(chains, starts, modes.reached, strict=False):
         # Where a recursion explodes, no sampler can find its way out.

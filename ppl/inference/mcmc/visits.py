@@ -5,7 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from ppl.inference.mode_search import Modes
-from ppl.inference.mode_search.comparing import differing_sites, is_distorted, percent
+from ppl.inference.mode_search.comparing import (
+    differing_sites,
+    is_distorted,
+    percent,
+    unfinished_search,
+)
 
 _FEWEST_ENTRIES = 10  # into a mode, over all chains, for the draws to say anything of its weight
 MOST_MISSED = 0.02  # a share of the mass
@@ -18,10 +23,7 @@ def complaint_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str
     if len(set(groups)) == 1:
         return ""  # no mode traps a chain, so the usual diagnostics hold
     if not modes.is_complete:
-        return (
-            f"The posterior has at least {count} separate modes, which differ in {sites}. The "
-            "search for them kept finding new ones, so the draws may miss some."
-        )
+        return unfinished_search(modes, slices, "draws")
     visited = groups[regions]
     entries = np.bincount(visited[:, 1:][np.diff(visited) != 0], minlength=count)
     is_unweighed = (entries[groups] < _FEWEST_ENTRIES) & (groups != groups[given.argmax()])

@@ -5,18 +5,28 @@ from collections.abc import Callable
 import numpy as np
 
 from ppl.inference.density import Density
-from ppl.inference.mode_search.comparing import differing_sites, is_distorted, percent
+from ppl.inference.mode_search.comparing import (
+    differing_sites,
+    is_distorted,
+    percent,
+    unfinished_search,
+)
 from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.search import Modes, far_below, find_modes
 from ppl.inference.target import Target
 
-_SEARCH_GRADIENTS = 3000  # in a typical search
-_SMALL_WORK = 4e9  # as `work_of` counts it; a second or two
+_MOST_WORK = 2e10  # as `work_of` counts it; some ten seconds
 
 
-def is_affordable(work: float, spent: int = 0) -> bool:
-    """Whether a search is quick, or cheap beside a fit that `spent` gradients of this `work`."""
-    return work * _SEARCH_GRADIENTS < _SMALL_WORK or spent > 3 * _SEARCH_GRADIENTS
+def search_budget(work: float, spent: int = 0) -> float:
+    """The gradients of this `work` that a search may take, after a fit that `spent` so many."""
+    return max(_MOST_WORK / max(work, 1), spent / 3)
+
+
+def is_affordable(work: float, dimension: int, spent: int = 0) -> bool:
+    """Whether the budget allows the smallest search, whose climbs lengthen with the dimension."""
+    return search_budget(work, spent) > min(300 + 30 * dimension, 3000)
 
 
 _NEAR_STARTS = 3  # in the small box, where fewer models overflow than over the prior's range
@@ -42,7 +52,9 @@ def density_modes(density: Density, seed: int, center: np.ndarray | None = None)
         return Modes.unknown(1)
     near = [density.start(rng)[:size] for _ in range(_NEAR_STARTS)]
     is_copy = LabelCopies(density.target, density.params_at(center))
-    return find_modes(evaluate, density.starts.disperse, rng, np.vstack([start, *near]), is_copy)
+    layout = Layout.of(density.target.problem, density.target.space.slices)
+    starts, budget = np.vstack([start, *near]), search_budget(density.work)
+    return find_modes(evaluate, density.starts.disperse, rng, starts, is_copy, layout, budget)
 
 
 def missed_modes(
@@ -70,6 +82,8 @@ def missed_modes(
         )
     if modes.regions is None:
         return None
+    if not modes.is_complete and len(set(modes.groups)) > 1:
+        return unfinished_search(modes, slices, "fit")
     given = np.array([peak is home for peak in modes.peaks], float)
     if draws is not None and not modes.has_copies:
         given = np.bincount(modes.regions.of(draws), minlength=len(given)) / len(draws)

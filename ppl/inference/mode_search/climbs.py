@@ -91,17 +91,28 @@ class Climbs:
 
     Far below the best start, a climb follows the logarithm of its shortfall. That has the same
     modes, and crosses in a few steps the hundreds of orders of magnitude of an exploding model.
+    The entries of `x` that are `held` stay as they are until `release`.
     """
 
-    def __init__(self, x: np.ndarray, values: np.ndarray, gradients: np.ndarray) -> None:
+    def __init__(
+        self,
+        x: np.ndarray,
+        values: np.ndarray,
+        gradients: np.ndarray,
+        held: np.ndarray | None = None,
+    ) -> None:
+        self.held = held
         self.numbers, self.x = np.arange(len(x)), x.astype(float)
         self._knee = values.max() - 10 * (x.shape[1] + 10)
         self._softness = max(abs(values.max()), 100.0)
         self._rounding = 8 * np.finfo(gradients.dtype).eps
-        self.values, self.gradients = self._softened(values, gradients)
+        self.values, self.gradients = self._softened(values, self._free_part(gradients))
         kind = _DenseCurvature if x.shape[1] <= DENSE_LIMIT else _LimitedCurvature
         self.curvature = kind(self._guess_variances())
         self.sizes = np.ones(len(x))  # of the next trials, as multiples of the quasi-Newton step
+
+    def _free_part(self, gradients: np.ndarray) -> np.ndarray:
+        return gradients if self.held is None else np.where(self.held, 0, gradients)
 
     def _softened(self, values: np.ndarray, gradients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if values.min() >= self._knee:
@@ -124,7 +135,8 @@ class Climbs:
         sizes = np.fmin(self.sizes, 1 / reach)
         moves = directions * sizes[:, None]
         promised = row_products(self.gradients, moves)
-        values, gradients = self._softened(*evaluate(self.x + moves))
+        values, gradients = evaluate(self.x + moves)
+        values, gradients = self._softened(values, self._free_part(gradients))
         gains = values - self.values
         is_taken = (gains >= 1e-4 * promised) & (promised > 0)
         taken = is_taken[:, None]
@@ -147,7 +159,21 @@ class Climbs:
         self.curvature.reset(row, covariance)
         self.sizes[row] = 1
 
+    def release(self, evaluate: Evaluate) -> None:
+        """Let the held entries move too."""
+        rows, self.held = np.flatnonzero(self.is_holding), None
+        if len(rows):
+            self.values[rows], self.gradients[rows] = self._softened(*evaluate(self.x[rows]))
+            self.sizes[rows] = 1
+            for row, variances in zip(rows.tolist(), self._guess_variances()[rows], strict=True):
+                self.curvature.reset(row, variances)
+
+    @property
+    def is_holding(self) -> np.ndarray:
+        return np.zeros(len(self.x), bool) if self.held is None else self.held.any(1)
+
     def keep(self, rows: np.ndarray) -> None:
+        self.held = None if self.held is None else self.held[rows]
         self.numbers, self.x, self.sizes = self.numbers[rows], self.x[rows], self.sizes[rows]
         self.values, self.gradients = self.values[rows], self.gradients[rows]
         self.curvature.keep(rows)

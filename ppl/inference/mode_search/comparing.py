@@ -36,5 +36,13 @@ def differing_sites(slices: Mapping[str, slice], one: Peak, others: Sequence[Pea
     return ", ".join(repr(name) for name in ranked if sizes[name] >= sizes[ranked[0]] / 5)
 
 
+def unfinished_search(modes: Modes, slices: Mapping[str, slice], result: str) -> str:
+    sites = differing_sites(slices, modes.peaks[0], modes.peaks[1:])
+    return (
+        f"The posterior has at least {len(modes.rivals)} separate modes, which differ in {sites}. "
+        f"The search for them kept finding new ones, so the {result} may miss some."
+    )
+
+
 def percent(share: float) -> str:
     return "under 1%" if share < 0.01 else "over 99%" if share > 0.99 else f"about {share:.0%}"

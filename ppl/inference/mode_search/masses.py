@@ -52,9 +52,12 @@ class Mode:
 
 
 def weigh(
-    evaluate: Evaluate, peaks: Sequence[Peak], rng: np.random.Generator
+    evaluate: Evaluate, peaks: Sequence[Peak], rng: np.random.Generator, budget: float = np.inf
 ) -> tuple[list[Peak], list[Mode]]:
-    """The peaks that are not negligible, heaviest first, and if there are several, their modes."""
+    """The peaks that are not negligible, heaviest first, and if there are several, their modes.
+
+    A small `budget` of gradients means fewer walkers, and so larger errors.
+    """
     if len(peaks) < 2:
         return list(peaks), []
     regions, homes = Regions.around(peaks), list(range(len(peaks)))
@@ -63,7 +66,7 @@ def weigh(
         homes = [home for home in homes if home not in ruled_out]
     if len(homes) == 1:
         return [peaks[homes[0]]], []
-    modes = _measure(evaluate, peaks, regions, homes, rng)
+    modes = _measure(evaluate, peaks, regions, homes, rng, budget)
     floor = max(mode.log_mass - 3 * mode.error for mode in modes) - NEGLIGIBLE
     kept = [mode for mode in modes if not mode.log_mass + 3 * mode.error < floor]
     kept.sort(key=lambda mode: -mode.log_mass)
@@ -81,8 +84,10 @@ def _measure(
     regions: Regions,
     homes: Sequence[int],
     rng: np.random.Generator,
+    budget: float = np.inf,
 ) -> list[Mode]:
-    walkers = Walkers(evaluate, peaks, regions, homes, int(np.clip(64 // len(homes), 4, 16)))
+    total = min(64, budget / ((sum(_WINDOWS) + _TRANSITIONS) * (_LEAPFROGS + 1)))
+    walkers = Walkers(evaluate, peaks, regions, homes, int(np.clip(total // len(homes), 4, 16)))
     for length in _WINDOWS:
         earlier, _, gradients = walkers.run(length, _LEAPFROGS, rng)
         walkers.adapt(earlier, gradients)

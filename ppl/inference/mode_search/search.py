@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.inference.mode_search.climbs import Climbs, Evaluate, row_products
+from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE, Mode, weigh
 from ppl.inference.mode_search.peaks import LEVEL, Peak, is_on_slope, share_ridge, survey
 from ppl.inference.mode_search.regions import Regions
+from ppl.inference.mode_search.scans import scan_outward
 
 # Gives so many points over the range of the prior, as `Starts.disperse` does.
 Disperse = Callable[[int, np.random.Generator, bool], np.ndarray]
@@ -24,6 +26,11 @@ _MOST_PEAKS = 48  # no round begins once there are so many
 _MOST_STALLS = 4  # of one climb, on points that prove to be no peak
 _CHECK_EVERY, _PACE_STEPS = 3, 24  # steps
 _FEWEST_HITS = 3
+_HELD_QUANTILES, _HELD_STEPS = (0.05, 0.3), 9
+_MOST_SCANS = 8
+_RUGGED = 3  # so many peaks suggest that there are more, with basins too small for a few starts
+_LARGE_POOL, _LARGE_POOL_ENTRIES, _LARGE_POOL_STARTS, _MOST_LARGE_POOLS = 8192, 2**16, 24, 3
+_AMPLE_BUDGET, _TIGHT_BUDGET = 50_000, 3000  # gradients
 _MOST_UNSEEN = 0.1  # a share of the mass
 
 
@@ -90,26 +97,41 @@ def find_modes(
     rng: np.random.Generator,
     starts: np.ndarray,
     is_copy: IsCopy | None = None,
+    layout: Layout | None = None,
+    budget: float = np.inf,
 ) -> Modes:
     """Maximize from the given `starts` and from dispersed ones, and weigh the distinct modes.
 
     The density must be finite at the `starts`, of which there is at least one. A mode that is
-    already known is best given as one of them.
+    already known is best given as one of them. A small `budget` of gradients reduces the search,
+    but is no strict limit: climbs are finished, and rival modes are weighed.
     """
     if starts.shape[1] > LARGEST_DIMENSION:
         return Modes.unknown(len(starts))
     with np.errstate(all="ignore"):
-        search = _Search(evaluate, rng, is_copy)
-        count = max(_STARTS, _START_ENTRIES // starts.shape[1])
-        fresh, rest = _choose_starts(evaluate, disperse, rng, count)
-        reached, heights = search.climb(np.concatenate([starts, fresh]))
+        dimension = starts.shape[1]
+        layout = layout or Layout([slice(0, dimension)], [])
+        search = _Search(evaluate, rng, is_copy, budget)
+        count = _count_of_starts(dimension, budget)
+        fresh, rest = _choose_starts(search.evaluate, disperse, rng, count)
+        points, held = _with_held_starts(np.concatenate([starts, fresh]), rest, layout)
+        reached, heights = search.climb(points, held)
         search.climb(search.unexplained(rest))
+        search.screen_if_rugged(disperse, dimension)
         for _ in range(_MOST_ROUNDS - 1):
             if not search.needs_more_starts():
                 break
-            search.climb(_choose_starts(evaluate, disperse, rng, count)[0])
+            search.climb(_choose_starts(search.evaluate, disperse, rng, count)[0])
+        is_scanned = search.scan(layout)
         modes = search.conclude(reached[: len(starts)], heights[: len(starts)])
+        modes = replace(modes, is_complete=modes.is_complete and is_scanned)
     return replace(modes, highest=max(search.hits, key=lambda peak: peak.value, default=None))
+
+
+def _count_of_starts(dimension: int, budget: float) -> int:
+    if budget < _AMPLE_BUDGET:
+        return _STARTS // 2 if budget < _TIGHT_BUDGET else _STARTS
+    return max(_STARTS, _START_ENTRIES // dimension)
 
 
 class _Pool(NamedTuple):
@@ -134,24 +156,55 @@ def _choose_starts(
     return points[order[:count]], _Pool(points[rest], values[rest], gradients[rest])
 
 
+def _with_held_starts(
+    starts: np.ndarray, pool: _Pool, layout: Layout
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Add starts whose bounded coordinates are low, and mark those to be held at first.
+
+    A free scale grows until it explains as noise any data that lie far from the prior. While it is
+    held small, the locations must move to the data instead.
+    """
+    if not (layout.real and layout.bounded and len(pool.x)):
+        return starts, None
+    is_bounded = layout.is_bounded(starts.shape[1])
+    low = np.sort(pool.x, axis=0)[[int(share * len(pool.x)) for share in _HELD_QUANTILES]]
+    points = np.concatenate([starts, np.where(is_bounded, low, pool.x[0])])
+    return points, (np.arange(len(points)) >= len(starts))[:, None] & is_bounded
+
+
 @dataclass
 class _Search:
-    evaluate: Evaluate
+    density: Evaluate
     rng: np.random.Generator
     is_copy: IsCopy | None
+    budget: float  # the gradients that are left
     hits: dict[Peak, int] = field(default_factory=dict)  # how many climbs reached each peak
     has_copies: bool = False
 
-    def climb(self, starts: np.ndarray) -> tuple[list[Peak | None], np.ndarray]:
+    def evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.budget -= len(points)
+        return self.density(points)
+
+    def climb(
+        self, starts: np.ndarray, held: np.ndarray | None = None
+    ) -> tuple[list[Peak | None], np.ndarray]:
         """Returns the peak that each climb reached, if any, and the height at which it ended."""
         reached: list[Peak | None] = [None] * len(starts)
         if not len(starts):
             return reached, np.zeros(0)
-        climbs = Climbs(starts, *self.evaluate(starts))
+        values, gradients = self.evaluate(starts)
+        climbs = Climbs(starts, values, gradients, held)
         heights, stalls = climbs.values.copy(), np.zeros(len(starts), int)
+        if not (values > -np.inf).all():
+            climbs.keep(values > -np.inf)
         most_steps = 200 + 2 * min(starts.shape[1], 100)
         for step in range(1, most_steps + 1):
             stalled = climbs.step(self.evaluate)
+            if climbs.held is not None:
+                is_holding = climbs.is_holding
+                if step == _HELD_STEPS or stalled[is_holding].all():
+                    climbs.release(self.evaluate)
+                stalled &= ~is_holding
             if step % _CHECK_EVERY and not stalled.any():
                 continue
             ended = self._note_ends(climbs, stalled, stalls, reached)
@@ -239,15 +292,49 @@ class _Search:
             is_wanted &= row_products(gradients, peak.x - x) < 0
         return x[is_wanted][:_SCREENED_STARTS]
 
+    def screen_if_rugged(self, disperse: Disperse, dimension: int) -> None:
+        """Climb from the best of a far larger pool, and again while that finds a higher peak."""
+        for _ in range(_MOST_LARGE_POOLS):
+            size = int(min(_LARGE_POOL, _LARGE_POOL_ENTRIES // dimension, self.budget / 3))
+            if len(self.hits) < _RUGGED or size < 2 * _POOL:
+                return
+            highest = max(peak.value for peak in self.hits)
+            points = disperse(size, self.rng, False)
+            values = self.evaluate(points)[0]
+            best = np.argsort(-values)[: min(_LARGE_POOL_STARTS, size // _POOL)]
+            self.climb(points[best[values[best] > -np.inf]])
+            if max(peak.value for peak in self.hits) < highest + 1:
+                return
+
+    def scan(self, layout: Layout) -> bool:
+        """Look outward from the heaviest peak, and from the heavy ones that this turns up.
+
+        Returns whether all of those were scanned.
+        """
+        waiting = sorted(self.hits, key=lambda peak: peak.laplace_log_mass)[-1:]
+        for _ in range(_MOST_SCANS):
+            if not waiting:
+                break
+            known = set(self.hits)
+            self.climb(scan_outward(self.evaluate, waiting.pop(), layout))
+            for peak in self.hits:
+                if peak not in known:
+                    self.hits[peak] = _FEWEST_HITS  # it was not found by luck
+                    waiting.append(peak)
+            floor = max(peak.laplace_log_mass for peak in self.hits) - NEGLIGIBLE
+            waiting = [peak for peak in waiting if peak.laplace_log_mass > floor]
+            waiting.sort(key=lambda peak: peak.laplace_log_mass)
+        return not waiting
+
     def needs_more_starts(self) -> bool:
         """Whether there are several peaks, and few climbs have reached one of the heavier."""
-        if not 1 < len(self.hits) < _MOST_PEAKS:
+        if not 1 < len(self.hits) < _MOST_PEAKS or self.budget < _TIGHT_BUDGET:
             return False
         shares = _shares(np.array([peak.laplace_log_mass for peak in self.hits]))
         return bool(shares @ (np.array(list(self.hits.values())) < _FEWEST_HITS) > _MOST_UNSEEN)
 
     def conclude(self, reached: list[Peak | None], heights: np.ndarray) -> Modes:
-        peaks, found = weigh(self.evaluate, list(self.hits), self.rng)
+        peaks, found = weigh(self.evaluate, list(self.hits), self.rng, self.budget)
         if not found:
             return Modes(peaks[0] if peaks else None, [], reached, heights, self.has_copies)
         # Modes that were never reached hold about as much mass as those reached once (Good, 1953).

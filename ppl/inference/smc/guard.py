@@ -12,6 +12,7 @@ from ppl.inference.mode_search import Modes, find_modes
 from ppl.inference.mode_search.comparing import differing_sites, percent
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.ellipse import Ellipses
+from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import LEAST_OVERLAP, Mode, bridge, measure_alone
 from ppl.inference.smc.moves import Mover, Particles
 from ppl.inference.starts import Starts
@@ -46,7 +47,9 @@ class ModeGuard:
     ) -> Outcome:
         """Compare particles at a heat of 1, and their evidence, with the modes that are found."""
         scouts = rng.permutation(particles.x)[:_SCOUTS]
-        modes = find_modes(self._evaluate, self._disperse, rng, scouts, LabelCopies(self.target))
+        is_copy = LabelCopies(self.target)
+        layout = Layout.of(self.target.problem, self.target.space.slices)
+        modes = find_modes(self._evaluate, self._disperse, rng, scouts, is_copy, layout)
         strays = [peak for peak in modes.reached if peak and peak not in modes.peaks]
         if modes.best is None or not (modes.rivals or strays):
             return Outcome()

@@ -62,7 +62,7 @@ def normal_result(
 
     def candidate() -> Candidate:
         normal = Candidate.of_normal(density, point, covariance, posterior)
-        return replace(normal, seeks_modes=not has_one_mode)
+        return replace(normal, has_one_mode=has_one_mode)
 
     return Result(posterior, params, candidate)
 
