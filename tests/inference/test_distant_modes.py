@@ -8,7 +8,11 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import laplace, mcmc, optimize
-from ppl.inference.mode_search import approximations, find_modes
+from ppl.inference.mode_search import approximations
+from ppl.inference.mode_search.layout import Layout
+from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.scans import scan_outward
+from ppl.inference.whitening import Metric
 
 
 def moments(log_density, values):
@@ -88,15 +92,13 @@ def test_no_count_of_modes_is_reported_without_a_search(monkeypatch):
     assert "modes" not in laplace.fit(model, seed=0).diagnostics
 
 
-def test_the_scan_of_a_correlated_normal_starts_no_climb():
+def test_the_scan_of_a_correlated_normal_takes_one_batch_and_starts_no_climb():
     precision, batches = np.array([[1.0, -1.9], [-1.9, 4.0]]), []
 
     def evaluate(x):
-        batches.append(np.abs(x).max())
+        batches.append(x)
         return -((x @ precision) * x).sum(1) / 2, -x @ precision
 
-    def disperse(count, rng, tied):
-        return rng.uniform(-3, 3, (count, 2))
-
-    modes = find_modes(evaluate, disperse, np.random.default_rng(0), np.ones((1, 2)))
-    assert len(modes.peaks) == 1 and batches[-1] > 1000
+    peak = Peak(np.zeros(2), 0.0, np.zeros(2), Metric.diagonal(np.ones(2)))
+    assert len(scan_outward(evaluate, peak, Layout([slice(0, 2)], []))) == 0
+    assert len(batches) == 1

@@ -16,7 +16,7 @@ from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.search import Modes, far_below, find_modes
 from ppl.inference.target import Target
 
-_MOST_WORK = 2e10  # as `work_of` counts it; some ten seconds
+_MOST_WORK = 1e10  # as `work_of` counts it; some ten seconds
 
 
 def search_budget(work: float, spent: int = 0) -> float:
