@@ -170,7 +170,9 @@ class Climbs:
 
     @property
     def is_holding(self) -> np.ndarray:
-        return np.zeros(len(self.x), bool) if self.held is None else self.held.any(1)
+        if self.held is None:
+            return np.zeros(len(self.x), bool)
+        return np.asarray(self.held.any(1))
 
     def keep(self, rows: np.ndarray) -> None:
         self.held = None if self.held is None else self.held[rows]
