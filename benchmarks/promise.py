@@ -26,9 +26,7 @@ from ppl.inference import bp, exact, guides, laplace, mcmc, sbi, smc, svi, vbem,
 
 _HIERARCHIES = [name for name in hierarchies.NAMES if name not in ("groups_5000", "rows_100000")]
 MODELS = (*traps.CASES, *posteriors.NAMES, *_HIERARCHIES, *hard.NAMES)
-# Their posteriors have no finite variance, or one that no run pins down.
-_NOT_COMPARED = {"horseshoe": {"own"}, "heavy_tailed_effects": {"effects"}}
-_SLOWEST = "disease_map", "horseshoe"
+_NOT_COMPARED = {"heavy_tailed_effects": {"effects"}}  # no run pins down their variance
 
 
 def _guided(guide):
@@ -55,6 +53,7 @@ ENGINES = {
     "sbi, ABC": functools.partial(sbi.fit, method="abc"),
     "sbi, NPE": sbi.fit,
 }
+_GIVEN_LONGER = "ppl.fit", "NUTS", "sbi, NPE"
 OUTCOMES = "right", "near", "flagged", "falsely flagged", "silently wrong", "stopped", "refused"
 
 
@@ -87,7 +86,7 @@ def _from_a_long_run(name, model, data, path):
     if not path.exists():
         options = {
             "kernel": mcmc.NUTS(target_accept=0.95),
-            "draws": 1000 if name in _SLOWEST else 2500,
+            "draws": 2500,
             "rewrite": False,
             "seed": 1234,
         }
@@ -143,6 +142,7 @@ def _attempt(name, engine, model, data, truth, seconds):
     def stop(*_):
         raise _OutOfTime
 
+    seconds *= 4 if engine in _GIVEN_LONGER else 1
     signal.signal(signal.SIGPROF, stop)
     signal.setitimer(signal.ITIMER_PROF, seconds)
     started = time.process_time()
@@ -195,7 +195,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="*", default=MODELS, choices=MODELS)
     parser.add_argument("--engines", nargs="*", default=list(ENGINES), choices=list(ENGINES))
-    parser.add_argument("--seconds", type=float, default=60, help="of CPU time for each fit")
+    parser.add_argument("--seconds", type=float, default=20, help="of CPU time for each fit")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()

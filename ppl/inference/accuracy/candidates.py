@@ -13,12 +13,17 @@ from ppl.inference.covariances import Covariance
 from ppl.inference.density import Density, Evaluator, with_gradient
 from ppl.inference.gaussians import paired_normals
 from ppl.inference.target import Target
+from ppl.results.deferred import Resolving
 from ppl.results.posteriors import Approximation
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.work import shared_work
 from ppl.tracing.problem import Problem, Values, prepare
 
 _CAPACITY = 32  # points for each call of a compiled density
+
+
+def misplaced_mass_of(posterior: Approximation) -> Callable[[], float]:
+    return lambda: Resolving(posterior.verdict).get("misplaced_mass", np.nan)
 
 
 def conditioned(problem: Problem, points: Values) -> Problem:
@@ -71,6 +76,8 @@ class Candidate:
     sds: Mapping[str, np.ndarray] = field(default_factory=dict)
     whitening: Whitening | None = None
     gradients: Gradients | None = None
+    # The total variation distance to the posterior by importance weights, where q has a density.
+    misplaced_mass: Callable[[], float] = lambda: np.nan
     points: Values = field(default_factory=dict)  # the latents that the target holds fixed
     seeks_modes: bool = True  # false if the gradients hold only near the approximation
     has_one_mode: bool = False  # as the engine's own search has found
@@ -103,4 +110,4 @@ class Candidate:
             return map_rows_on_host(coordinates, {name: drawn[name] for name in space.shapes})
 
         means, sds, _ = posterior.exact_moments
-        return cls(target, params, draw, means, sds)
+        return cls(target, params, draw, means, sds, misplaced_mass=misplaced_mass_of(posterior))

@@ -30,6 +30,7 @@ _FEWEST_DRAWS, _MOST_DRAWS, _DRAWN_ENTRIES = 256, 4096, 2**21  # of the approxim
 _PROBES = 32  # points at which a normal must reproduce the gradient
 _FARTHEST_PROBE = 4.0  # the probes are draws that are widened by up to this factor
 _NORMAL_TOLERANCE = 0.1  # on the relative error of the gradients there
+_CLOSE_MASS = 0.1  # a total variation distance; a normal that is off by 0.25 sd has this
 _FEWEST_ROUNDS, _SURE_ROUNDS, _MOST_ROUNDS = 4, 8, 64
 _WORK_OF_A_ROUND = 2**22  # arithmetic operations of one gradient for every chain
 _WORK_OF_ALL_ROUNDS = 2**28
@@ -130,7 +131,8 @@ class _Check:
                 break
             if errors.is_surely_close and stuck is None and chains.rounds >= _SURE_ROUNDS:
                 break
-        if stuck is None or errors.far_off.any():
+        # Chains creep in a funnel, which a flow may fit well. Importance weights can vouch for it.
+        if stuck is None or errors.far_off.any() or self.candidate.misplaced_mass() < _CLOSE_MASS:
             return self._verdict(errors)
         problem = (
             "the approximation could not be confirmed, because Markov chains that start at its "

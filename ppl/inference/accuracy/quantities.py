@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl.distributions.arrays import append_axes
+from ppl.effects import Site
 from ppl.inference.target import Target
 from ppl.results.origin import element_name
 from ppl.runtime.program import Program, stage
@@ -24,9 +26,6 @@ class Quantities:
         self._names = [*target.space.shapes, *self._deterministic_names()]
         self.site_sizes = [sites[name].size for name in self._names]
         self._ends = np.cumsum(self.site_sizes)
-        self._is_identity = all(
-            sites[name].kind == "sample" and sites[name].is_real for name in self._names
-        )
         self._program: Program | None = None
 
     @property
@@ -48,8 +47,6 @@ class Quantities:
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
         """The quantities at each unconstrained point."""
-        if self._is_identity:
-            return points
         count = -(-len(points) // self._block)
         blocks = np.resize(points, (count, self._block, points.shape[1]))
         if self._program is None:
@@ -60,7 +57,7 @@ class Quantities:
     def _at_point(self, point: jax.Array) -> jax.Array:
         space = self._target.space
         run = space.trace(point, space.completed(self._params))
-        return jnp.concatenate([jnp.ravel(run[name].value).astype(float) for name in self._names])
+        return jnp.concatenate([_unless_masked(run[name]).ravel() for name in self._names])
 
     def flatten(self, by_site: Mapping[str, np.ndarray]) -> np.ndarray:
         """Values that are given for some of the sites, with NaN for the others."""
@@ -83,3 +80,11 @@ class Quantities:
         problem, name = self._target.problem, self.site_at(position)
         start = self._ends[self._names.index(name)] - problem.sites[name].size
         return element_name(problem.sites[name], problem.plates, position - start)
+
+
+def _unless_masked(site: Site) -> jax.Array:
+    """A masked entry of a latent is no part of the model, so it is compared as a constant."""
+    value = jnp.asarray(site.value, float)
+    if site.mask is None or site.kind != "sample":
+        return value
+    return jnp.where(append_axes(site.mask, value.ndim - np.ndim(site.mask)), value, 0)

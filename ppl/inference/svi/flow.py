@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jax.lax import stop_gradient
 
-from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.inference.accuracy.candidates import Candidate, Gradients, misplaced_mass_of
 from ppl.inference.covariances import Dense, Diagonal, frozen
 from ppl.inference.curvature import Metric
 from ppl.inference.density import Density
@@ -109,7 +109,8 @@ class FlowBound(NormalBound):
 
         def candidate() -> Candidate:
             gradients = Gradients.of_density(self.density, self._point(free, self._params(free)))
-            return Candidate(target, params, draw, gradients=gradients)
+            distance = misplaced_mass_of(posterior)
+            return Candidate(target, params, draw, gradients=gradients, misplaced_mass=distance)
 
         return Result(posterior, params, candidate)
 

@@ -163,7 +163,7 @@ def test_a_run_on_a_file_resumes(line, tmp_path, monkeypatch):
     unbroken = fit()
 
     def interrupting(self, number):
-        if next(count) == 7:
+        if next(count) == 11:  # the checkpoint's digest reads the four parts first
             signal.raise_signal(signal.SIGINT)
         return read(self, number)
 

@@ -12,6 +12,7 @@ import ppl
 from ppl import distributions as dist
 from ppl import effects
 from ppl.inference import guides, svi
+from tests.inference.accuracy.marks import far_off
 from tests.inference.svi import models
 
 pytestmark = pytest.mark.long
@@ -138,7 +139,10 @@ def test_the_held_out_likelihood_keeps_masks_and_ignores_a_weight_on_the_kl_term
             latent(dist.Normal(ppl.param("slope", 0.0) * y, 0.9), kept)
 
     data = {"y": X[:3, :2], "kept": np.array([[True, True], [True, False], [False, True]])}
-    scores = svi.log_predictive(svi.fit(model, guide, data, seed=0), data, particles=20_000, seed=0)
+    with far_off():  # the weight narrows the posterior, to an sd of 1 / √5
+        fit = svi.fit(model, guide, data, seed=0)
+    assert fit.diagnostics["sd_ratio"] == pytest.approx(0.9 * 5**0.5, rel=0.15)
+    scores = svi.log_predictive(fit, data, particles=20_000, seed=0)
     exact = data["kept"] * stats.norm(0, np.sqrt(2)).logpdf(data["y"])
     np.testing.assert_allclose(scores, exact.sum(1), atol=0.04)
 

@@ -11,6 +11,7 @@ from ppl import distributions as dist
 from ppl.inference import guides, svi
 from ppl.inference.svi import couplings
 from ppl.runtime.compilation import jit
+from tests.inference.accuracy.marks import far_off
 from tests.inference.svi.test_runs import interrupted_at
 
 pytestmark = pytest.mark.long
@@ -47,15 +48,18 @@ def test_a_banana_is_fitted_where_normals_fail(bent):
     draws = bent.sample(1000, seed=0)
     for residual in (draws["x"], (draws["y"] - draws["x"] ** 2) / 0.5):
         assert stats.kstest(residual, "norm").pvalue > 1e-3
-    assert svi.fit(banana, guides.FullRank(), seed=0).log_evidence < -0.5
-    assert "Do not trust" in str(svi.fit(banana, guides.MeanField(), seed=0))
+    with far_off():
+        assert svi.fit(banana, guides.FullRank(), seed=0).log_evidence < -0.5
+    with far_off():
+        assert "Do not trust" in str(svi.fit(banana, guides.MeanField(), seed=0))
 
 
 def test_a_funnel_is_fitted_where_normals_fail():
     fit = svi.fit(funnel, guides.Flow(), seed=0)
     assert fit.converged and abs(fit.log_evidence) < 0.1
     assert fit.sd("log_variance") == pytest.approx(3, rel=0.1)
-    normal = svi.fit(funnel, guides.MeanField(), seed=0)  # by symmetry, the best of all normals
+    with far_off():  # by symmetry, this is the best of all normals
+        normal = svi.fit(funnel, guides.MeanField(), seed=0)
     assert normal.log_evidence < -1.5 and normal.diagnostics["pareto_k"] > 0.7
 
 
