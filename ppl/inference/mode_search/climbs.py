@@ -160,13 +160,19 @@ class Climbs:
         self.sizes[row] = 1
 
     def release(self, evaluate: Evaluate) -> None:
-        """Let the held entries move too."""
-        rows, self.held = np.flatnonzero(self.is_holding), None
-        if len(rows):
-            self.values[rows], self.gradients[rows] = self._softened(*evaluate(self.x[rows]))
-            self.sizes[rows] = 1
-            for row, variances in zip(rows.tolist(), self._guess_variances()[rows], strict=True):
-                self.curvature.reset(row, variances)
+        """Let the held entries move too.
+
+        The others keep the curvature that they have learned, or they would leap out of the basin.
+        """
+        rows, held, self.held = np.flatnonzero(self.is_holding), self.held, None
+        if held is None or not len(rows):
+            return
+        self.values[rows], self.gradients[rows] = self._softened(*evaluate(self.x[rows]))
+        self.sizes[rows], guesses = 1, self._guess_variances()
+        for row in rows.tolist():
+            learned = self.curvature.covariance(row)
+            variances = np.diag(learned) if learned.ndim == 2 else learned
+            self.curvature.reset(row, np.where(held[row], guesses[row], variances))
 
     @property
     def is_holding(self) -> np.ndarray:
