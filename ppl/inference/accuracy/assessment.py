@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl.inference.accuracy.candidates import Candidate, Gradients
+from ppl.errors import StructureError
+from ppl.inference.accuracy.candidates import Candidate, Gradients, coordinate_draws
 from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy
@@ -16,6 +17,8 @@ from ppl.inference.mode_search.layout import Layout
 from ppl.inference.parameters import Parameters
 from ppl.inference.quasi_newton import Ascent
 from ppl.inference.starts import Starts
+from ppl.inference.target import Target
+from ppl.results.posteriors import Posterior
 from ppl.tracing.problem import Problem
 
 _STREAM = 97  # of the seed; no run draws from it
@@ -46,6 +49,20 @@ def assess(candidate: Candidate, seed: int, spent: int = 0) -> Accuracy:
         return accuracy
     rng, budget = np.random.default_rng([_STREAM, seed]), search_budget(gradients.work, spent)
     return _with_modes(accuracy, candidate, gradients, rng, budget)
+
+
+def modes_missed_by(problem: Problem, posterior: Posterior, seed: int) -> str | None:
+    """A sentence on the modes that a sampler's draws miss, or None if the search finds none."""
+    try:
+        target = Target(problem)
+    except StructureError:  # the discrete latents cannot be summed out
+        return None
+    gradients = Gradients.compiled(target, {})
+    if not is_affordable(gradients.work, target.dimension):
+        return None
+    candidate = Candidate(target, {}, coordinate_draws(target, {}, posterior))
+    rng, budget = np.random.default_rng([_STREAM, seed]), search_budget(gradients.work, 0)
+    return _with_modes(Accuracy(None), candidate, gradients, rng, budget).problem
 
 
 def _with_modes(

@@ -14,7 +14,7 @@ from ppl.inference.density import Density, Evaluator, with_gradient
 from ppl.inference.gaussians import paired_normals
 from ppl.inference.target import Target
 from ppl.results.deferred import Resolving
-from ppl.results.posteriors import Approximation
+from ppl.results.posteriors import Approximation, Posterior
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.work import shared_work
 from ppl.tracing.problem import Problem, Values, prepare
@@ -24,6 +24,23 @@ _CAPACITY = 32  # points for each call of a compiled density
 
 def misplaced_mass_of(posterior: Approximation) -> Callable[[], float]:
     return lambda: Resolving(posterior.verdict).get("misplaced_mass", np.nan)
+
+
+def coordinate_draws(
+    target: Target, params: Values, posterior: Posterior
+) -> Callable[[np.random.Generator, int], np.ndarray]:
+    """A function that draws from a posterior of the sites' values, in the target's coordinates."""
+    space = target.space
+
+    def coordinates(values: Values) -> jax.Array:
+        free = space.inverted(np.zeros(space.dimension), values, space.completed(params))
+        return jnp.concatenate([free[name].ravel() for name in space.shapes])
+
+    def draw(rng: np.random.Generator, count: int) -> np.ndarray:
+        drawn = posterior.sample_of(list(space.shapes), count, int(rng.integers(2**31)))
+        return map_rows_on_host(coordinates, {name: drawn[name] for name in space.shapes})
+
+    return draw
 
 
 def conditioned(problem: Problem, points: Values) -> Problem:
@@ -99,15 +116,6 @@ class Candidate:
     @classmethod
     def of_posterior(cls, target: Target, params: Values, posterior: Approximation) -> "Candidate":
         """For an approximation that draws the sites' values, and not their coordinates."""
-        space = target.space
-
-        def coordinates(values: Values) -> jax.Array:
-            free = space.inverted(np.zeros(space.dimension), values, space.completed(params))
-            return jnp.concatenate([free[name].ravel() for name in space.shapes])
-
-        def draw(rng: np.random.Generator, count: int) -> np.ndarray:
-            drawn = posterior.sample_of(list(space.shapes), count, int(rng.integers(2**31)))
-            return map_rows_on_host(coordinates, {name: drawn[name] for name in space.shapes})
-
+        draw = coordinate_draws(target, params, posterior)
         means, sds, _ = posterior.exact_moments
         return cls(target, params, draw, means, sds, misplaced_mass=misplaced_mass_of(posterior))

@@ -275,3 +275,13 @@ def test_em_with_nothing_hidden_finds_the_best_mode_or_says_that_there_is_none()
 def test_the_default_random_walk_mixes_enough_to_be_converged():
     model, truth = traps.redundant_intercept()
     assert_right(mcmc.fit(model, kernel=mcmc.MetropolisHastings(), seed=0), truth, 0.15)
+
+
+@pytest.mark.slow
+def test_gibbs_is_not_converged_if_it_misses_a_mode_at_the_data():
+    def model():  # by symmetry, half of the mass lies near 0 and half near 8
+        ppl.observe("y", dist.StudentT(10, ppl.sample("x", dist.StudentT(10, 0, 0.3)), 0.3), 8.0)
+
+    with pytest.warns(ppl.ConvergenceWarning, match="'x'"):
+        assert not mcmc.fit(model, kernel=mcmc.Gibbs(), seed=0).converged
+    assert_right(ppl.fit(model, seed=0), {"x": (4.0, 3.6)})

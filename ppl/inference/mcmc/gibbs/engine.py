@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import ConvergenceWarning
+from ppl.inference.accuracy.assessment import modes_missed_by
 from ppl.inference.mcmc.causes import MODES_ADVICE, Setup, careful_kernel
 from ppl.inference.mcmc.gibbs.kernel import Gibbs
 from ppl.inference.mcmc.gibbs.modes import missed_mode
@@ -118,6 +119,12 @@ def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
             f"A search found another mode, which differs in {site!r} and may hold as much mass, "
             f"but no chain visits it. The draws describe one mode only. {MODES_ADVICE}"
         )
+    # The extra chains start within the prior's range. Without conjugacy, a mode may lie beyond it.
+    is_inexact = any(isinstance(update, Tuned) for update in sweeper.updates)
+    has_gradients = any(not site.discrete for site in problem.latents.values())
+    may_search = is_inexact and has_gradients and not run.record.thinned
+    if not complaint and may_search and (missed := modes_missed_by(problem, posterior, seed)):
+        complaint = f"A search shows that {missed} {MODES_ADVICE}"
     diagnostics = {
         **measures,
         "gradient_evaluations": run.counts["evaluations"],
