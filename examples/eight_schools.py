@@ -24,5 +24,6 @@ def eight_schools(school, standard_error, estimate=None):
 
 
 if __name__ == "__main__":
+    # No normal has the long tail of `spread`, so SVI warns that it understates that sd.
     print(svi.fit(eight_schools, guides.FullRank(), DATA, seed=0).summary(), end="\n\n")
     print(mcmc.fit(eight_schools, DATA, seed=0).summary())

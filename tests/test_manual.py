@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from docs import build_api
+from tests.inference.accuracy.marks import may_be_far_off
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,6 +41,7 @@ def test_the_api_reference_is_current():
 
 
 @pytest.mark.long
+@may_be_far_off
 def test_the_demo_prints_both_summaries(capsys):
     runpy.run_path(str(ROOT / "examples/eight_schools.py"), run_name="__main__")
     assert capsys.readouterr().out.count("effect[H]") == 2

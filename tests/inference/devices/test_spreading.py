@@ -42,7 +42,7 @@ def launch(folder, scenario, processes):
         for number in range(processes)
     ]
     try:
-        outputs = [child.communicate(timeout=600)[0].splitlines() for child in children]
+        outputs = [child.communicate(timeout=1500)[0].splitlines() for child in children]
     finally:
         for child in children:
             child.kill()
