@@ -161,6 +161,8 @@ def _flaw(
             f"the log density stops being finite close by, along {listed}. Give the latents "
             "supports within which the model is defined."
         )
+    if np.any((bends < -1 / 3).all(axis=0)):
+        return f"{listed} is at a saddle point. Start it elsewhere with init=."
     flat, steep = np.abs(bends) < 1 / 3, np.abs(bends) > 3
     outward = density.objective(2 * x)[0] >= ascent.value and np.abs(x).max() > 1
     is_one_sided = np.any(flat.any(axis=0) & ~flat.all(axis=0))

@@ -32,6 +32,7 @@ def test_a_conjugate_posterior_is_recovered(function):
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*answer is rough")  # from so few simulations
 def test_the_budget_is_kept():
     calls = []
     abc(models.measured_by(lambda *x: calls.append(1) or models.in_numpy(*x)), simulations=777)
