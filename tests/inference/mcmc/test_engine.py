@@ -224,7 +224,7 @@ def test_a_density_that_is_never_finite_names_its_site():
     def kinked():
         ppl.factor("f", jnp.sqrt(0 * ppl.sample("x", dist.Normal(0, 1))))
 
-    with pytest.raises(ppl.DataError, match="'top' .* at least 2 and at most 1"):
+    with pytest.raises(ppl.DataError, match=r"'top' .* at least 2 and at most 1"):
         mcmc.fit(impossible, seed=0)
     with pytest.raises(ppl.InferenceError, match="gradient for site 'x'"):
         mcmc.fit(kinked, seed=0)
