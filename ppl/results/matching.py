@@ -15,10 +15,10 @@ from ppl.effects.site import Plate
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, ModelError
 from ppl.results import identity
-from ppl.results.storage import observations
 from ppl.runtime import blocks
 from ppl.runtime.program import stage
 from ppl.runtime.source import at, warn
+from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo, is_learnt
 

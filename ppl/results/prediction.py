@@ -16,13 +16,13 @@ from ppl.effects import Handler, Site, do
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, ModelError, StructureError
 from ppl.results.fit import Fit
+from ppl.results.interventions import interventions
 from ppl.results.matching import Match, downstream, match_latents, row_plates
 from ppl.results.posteriors import Arrays
 from ppl.results.processes import Carried
 from ppl.results.rebinding import (
     AsFitted,
     Model,
-    interventions,
     new_arguments,
     new_problem,
     with_blank_outcomes,

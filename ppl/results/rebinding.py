@@ -1,4 +1,4 @@
-"""A fitted model on new data, or under an intervention."""
+"""A fitted model on new data."""
 
 import copy
 import inspect
@@ -12,43 +12,19 @@ import numpy as np
 
 from ppl.distributions.arrays import namespace
 from ppl.effects import Handler, Site
-from ppl.effects.handlers import Condition, Do
-from ppl.effects.stack import Forward, active_handlers
-from ppl.errors import DataError, DataWarning, ModelError
+from ppl.effects.stack import Forward
+from ppl.errors import DataError, DataWarning
 from ppl.results.fit import Fit
 from ppl.results.matching import match_site, row_plates
-from ppl.results.storage import fitted_problem, observations, stored_model
 from ppl.runtime.program import stage
 from ppl.tracing.arrays import as_data_array
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.groups import Groups, continuing, watching_groups
+from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.survey import is_learnt
 
 Model = Callable[..., Any]
-
-
-def interventions(fit: Fit, model: Model | None) -> tuple[Model, list[Mapping[str, Any]]]:
-    """The fitted model, and the values of each `do` put on it since, innermost first."""
-    fitted = fit._origin.problem
-    model = model if model is not None else fit._origin.model or fitted.model
-    layers = [model]
-    while isinstance(layers[-1], Do) and layers[-1] is not fitted.model:
-        layers.append(layers[-1].function)
-    base = layers[-1]
-    if base is not fitted.model:  # it may be the same one, defined again or wrapped again
-        base = fitted_problem(model, fitted.data, stored_model(fit)["fingerprint"]).model
-    added: list[Any] = layers[: layers.index(base)][::-1]
-    for handler in reversed(active_handlers()):  # as in ppl.do(fit.predict, values)(data)
-        if isinstance(handler, Condition):
-            raise ModelError(
-                "Conditioning changes the posterior, so it cannot be added after the fit. Fit "
-                "ppl.condition(model, values), or set the sites without learning from them: ppl.do."
-            )
-        if isinstance(handler, Do):
-            handler._met.update(dict.fromkeys(handler.names, "sample"))  # its copy checks them
-            added.append(handler)
-    return base, [handler.values for handler in added]
 
 
 def new_arguments(fitted: Problem, data: Any) -> Data:

@@ -84,7 +84,7 @@ def with_deterministics(problem: Problem, draws: Arrays, params: Any, n: int) ->
 def observed_problem(fit: Fit, data: Any) -> Problem:
     """The fitted model on new rows, which must come with their observations."""
     fitted = fit._origin.problem
-    problem = new_problem(fit, fitted.model, new_arguments(fitted, data))
+    problem = new_problem(fit, fitted.written, new_arguments(fitted, data))
     for name, site in problem.of_kind("observe").items():
         if not site.has_data:
             raise DataError(

@@ -19,6 +19,7 @@ from ppl.runtime import archive
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing.binding import Data, bind
+from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.survey import SiteInfo, is_learnt
 
@@ -104,22 +105,6 @@ def describe_model(
     }
 
 
-def observations(problem: Problem) -> dict[str, np.ndarray]:
-    """The value of each observed site, with NaN where it is missing or masked."""
-
-    def observed(values: Any) -> dict[str, Any]:
-        run = problem.trace(values)
-        return {name: (run[name].value, run[name].present) for name in problem.of_kind("observe")}
-
-    values = problem.probe_values()
-    found = stage(observed, values).on_host(values)
-    return {
-        name: np.asarray(value) if present is None else np.where(present, value, np.nan)
-        for name in problem.of_kind("observe")
-        for value, present in [found[name]]
-    }
-
-
 def load(
     path: str | os.PathLike[str], model: Callable[..., Any] | None = None, *, data: Any = None
 ) -> Fit:
@@ -168,7 +153,7 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
         problem = fitted_problem(model, arguments, stored["fingerprint"])
         params = restored_params(problem, fit.params)
         posterior = fit._posterior.with_problem(problem)
-    intervention = None if problem.model is model else model
+    intervention = None if problem.written is model else model
     origin = Origin(problem.sites, problem.plates, lambda: problem, model=intervention)
     return with_parts(fit, origin, posterior, params)
 

@@ -36,6 +36,7 @@ class Problem:
     param_names: tuple[str, ...]
     constants: Mapping[str, np.ndarray]
     data_decide: frozenset[str]  # the factors and deterministic sites that no latent affects
+    written: Callable[..., Any]  # the model without the handlers that belong to these data
     like: Callable[..., Any]  # the function whose parameters the data are named after
     shielded: bool = False  # see `shield`
     own_rows: frozenset[str] = frozenset()  # the sites of which other processes hold other rows
@@ -230,6 +231,7 @@ def prepare(
         data_decide=frozenset(
             name for name, moves in found.moves.items() if moves.get("value") is False
         ),
+        written=model,
         like=like or model,
     )
     is_differentiated = fitting and found.is_concrete and not problem.simulators

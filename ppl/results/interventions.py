@@ -1,0 +1,35 @@
+"""Interventions that are made after a fit."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ppl.effects.handlers import Condition, Do
+from ppl.effects.stack import active_handlers
+from ppl.errors import ModelError
+from ppl.results.fit import Fit
+from ppl.results.storage import fitted_problem, stored_model
+
+Model = Callable[..., Any]
+
+
+def interventions(fit: Fit, model: Model | None) -> tuple[Model, list[Mapping[str, Any]]]:
+    """The fitted model, and the values of each `do` put on it since, innermost first."""
+    fitted = fit._origin.problem
+    model = model if model is not None else fit._origin.model or fitted.written
+    layers = [model]
+    while isinstance(layers[-1], Do) and layers[-1] is not fitted.written:
+        layers.append(layers[-1].function)
+    base = layers[-1]
+    if base is not fitted.written:  # it may be the same one, defined again or wrapped again
+        base = fitted_problem(model, fitted.data, stored_model(fit)["fingerprint"]).written
+    added: list[Any] = layers[: layers.index(base)][::-1]
+    for handler in reversed(active_handlers()):  # as in ppl.do(fit.predict, values)(data)
+        if isinstance(handler, Condition):
+            raise ModelError(
+                "Conditioning changes the posterior, so it cannot be added after the fit. Fit "
+                "ppl.condition(model, values), or set the sites without learning from them: ppl.do."
+            )
+        if isinstance(handler, Do):
+            handler._met.update(dict.fromkeys(handler.names, "sample"))  # its copy checks them
+            added.append(handler)
+    return base, [handler.values for handler in added]
