@@ -169,6 +169,11 @@ class Fit:
 
         save(self, path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ppl.results.pickling import reduced
+
+        return reduced(self)
+
     def __repr__(self) -> str:
         return str(self.summary())
 

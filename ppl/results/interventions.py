@@ -1,5 +1,6 @@
 """Interventions that are made after a fit."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from ppl.effects.stack import active_handlers
 from ppl.errors import ModelError
 from ppl.results.fit import Fit
 from ppl.results.storage import fitted_problem, stored_model
+from ppl.tracing.freezing import stands_for
 
 Model = Callable[..., Any]
 
@@ -17,12 +19,12 @@ def interventions(fit: Fit, model: Model | None) -> tuple[Model, list[Mapping[st
     fitted = fit._origin.problem
     model = model if model is not None else fit._origin.model or fitted.written
     layers = [model]
-    while isinstance(layers[-1], Do) and layers[-1] is not fitted.written:
+    while isinstance(layers[-1], Do) and not stands_for(fitted.written, layers[-1]):
         layers.append(layers[-1].function)
-    base = layers[-1]
-    if base is not fitted.written:  # it may be the same one, defined again or wrapped again
+    base = fitted.written
+    if not stands_for(base, layers[-1]):  # it may be the same one, defined again or wrapped again
         base = fitted_problem(model, fitted.data, stored_model(fit)["fingerprint"]).written
-    added: list[Any] = layers[: layers.index(base)][::-1]
+    added: list[Any] = list(itertools.takewhile(lambda x: not stands_for(base, x), layers))[::-1]
     for handler in reversed(active_handlers()):  # as in ppl.do(fit.predict, values)(data)
         if isinstance(handler, Condition):
             raise ModelError(

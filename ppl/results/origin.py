@@ -11,6 +11,7 @@ from ppl.effects.site import Plate
 from ppl.errors import ModelError
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
+from ppl.tracing.watching import watch
 
 
 class Origin:
@@ -36,6 +37,7 @@ class Origin:
     def of(cls, source: "Problem | Origin") -> "Origin":
         if isinstance(source, Origin):
             return source
+        watch(source)
         return cls(source.sites, source.plates, lambda: source)
 
     @property

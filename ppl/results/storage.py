@@ -19,6 +19,7 @@ from ppl.runtime import archive
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing.binding import Data, bind
+from ppl.tracing.freezing import stands_for
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.survey import SiteInfo, is_learnt
@@ -153,7 +154,7 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
         problem = fitted_problem(model, arguments, stored["fingerprint"])
         params = restored_params(problem, fit.params)
         posterior = fit._posterior.with_problem(problem)
-    intervention = None if problem.written is model else model
+    intervention = None if stands_for(problem.written, model) else model
     origin = Origin(problem.sites, problem.plates, lambda: problem, model=intervention)
     return with_parts(fit, origin, posterior, params)
 

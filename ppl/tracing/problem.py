@@ -17,6 +17,7 @@ from ppl.effects.stack import Forward, isolated
 from ppl.runtime.program import stage
 from ppl.tracing import checks
 from ppl.tracing.binding import Data, bind
+from ppl.tracing.freezing import freeze, freeze_with_data
 from ppl.tracing.groups import warn_of_lookalikes
 from ppl.tracing.shield import poisoned, shielded
 from ppl.tracing.survey import SiteInfo, Survey, is_learnt, site_infos, survey
@@ -36,7 +37,7 @@ class Problem:
     param_names: tuple[str, ...]
     constants: Mapping[str, np.ndarray]
     data_decide: frozenset[str]  # the factors and deterministic sites that no latent affects
-    written: Callable[..., Any]  # the model without the handlers that belong to these data
+    written: Callable[..., Any]  # the frozen model, without the handlers that belong to these data
     like: Callable[..., Any]  # the function whose parameters the data are named after
     shielded: bool = False  # see `shield`
     own_rows: frozenset[str] = frozenset()  # the sites of which other processes hold other rows
@@ -211,6 +212,7 @@ def prepare(
     bound = bind(like or model, data, fitted)
     if like is None:
         checks.check_arguments(bound)
+    model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
     found = survey(model, bound, like)
     if fitting and needs_density:
         checks.check_densities_exist(found)

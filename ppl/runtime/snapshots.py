@@ -1,0 +1,268 @@
+"""Copies of functions, with all that they read, which later changes to the program do not reach.
+
+The user's own code is followed through globals, closures, defaults, classes and modules. Libraries
+are taken to stay as they are. So is what cannot or should not be copied: an open file, a random
+generator, or an array that is huge or memory-mapped.
+"""
+
+import abc
+import argparse
+import collections
+import contextlib
+import copy
+import functools
+import math
+import types
+import typing
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.runtime import python_code
+from ppl.runtime.write_back import WriteBack
+
+_MOST_ENTRIES = 2**24  # of an array or a data frame that is copied
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, np.float64, np.int64})
+_STREAMS = (Iterator, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.ChainMap, collections.UserDict)
+_JITTED = type(jax.jit(abs))
+
+
+class Snapshot:
+    """Copies values, each once. The package of `own` counts as the user's, even if installed."""
+
+    def __init__(self, own: Any = None) -> None:
+        self.writes = WriteBack()
+        self._own_package = python_code.package_of(getattr(own, "__module__", None))
+        self._copies: dict[int, tuple[Any, Any]] = {}  # the original keeps its id from reuse
+        self._modules: list[tuple[types.ModuleType, _Module]] = []
+        self._names: set[str] = set()  # all that the copied code mentions
+
+    def take(self, value: Any) -> Any:
+        """The copy of a value."""
+        copied = self._copy(value)
+        while wanted := [
+            (module, twin, name)
+            for module, twin in self._modules
+            for name in self._names & vars(module).keys() - vars(twin).keys()
+        ]:
+            for module, twin, name in wanted:
+                vars(twin)[name] = self._copy(vars(module)[name])
+        self.writes.start()
+        return copied
+
+    def _copy(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) not in self._copies:
+            try:
+                self._note(value, self._copy_by_kind(value))
+            except Exception:  # any object may refuse to be copied, and is then shared
+                self._note(value, value)
+        return self._copies[id(value)][1]
+
+    def _note(self, value: Any, copied: Any) -> Any:
+        """Record a copy. Do so before filling it, as its parts may refer back to it."""
+        self._copies[id(value)] = value, copied
+        return copied
+
+    def _is_own(self, module_name: str | None) -> bool:
+        package = python_code.package_of(module_name)
+        is_models = package == self._own_package and not python_code.is_foundation(package)
+        return is_models or not python_code.is_library(module_name)
+
+    def _copy_by_kind(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return _array(value)
+        if isinstance(value, (jax.Array, np.generic, np.dtype, *_STREAMS)):
+            return value
+        if isinstance(value, types.ModuleType):
+            return self._module(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if python_code.is_exported(value) and not self._is_own(value.__module__):
+            return value
+        match value:
+            case types.FunctionType():
+                return self._function(value)
+            case types.CellType():
+                return self._cell(value)
+            case types.MethodType():
+                return self._method(value)
+            case staticmethod() | classmethod():
+                return type(value)(self._copy(value.__func__))
+            case property():
+                return property(*map(self._copy, (value.fget, value.fset, value.fdel)))
+            case functools.partial() if type(value) is functools.partial:
+                function, given, named = map(self._copy, (value.func, value.args, value.keywords))
+                partial = functools.partial(function, *given, **named)
+                vars(partial).update(self._copy(vars(value)))
+                return partial
+            case types.MappingProxyType():
+                return types.MappingProxyType(self._copy(dict(value)))
+            case _JITTED():
+                return python_code.jitted_like(value, self._copy(value.__wrapped__))
+        return self._container(value) if _is_container(value) else self._object(value)
+
+    def _function(self, function: Any) -> Any:
+        """A new function, which JAX has no cached trace of either."""
+        outer, is_own = function.__globals__, self._is_own(function.__globals__.get("__name__"))
+        if not (is_own or function.__closure__):
+            return function
+        scope = self._scope(outer) if is_own else outer
+        closure = function.__closure__ or ()
+        cells = tuple(map(self._cell_for, function.__code__.co_freevars, closure))
+        twin = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
+        self._note(function, functools.update_wrapper(twin, function, updated=()))
+        del twin.__wrapped__
+        for cell, original in zip(cells, closure, strict=True):
+            if cell is not original:
+                with contextlib.suppress(ValueError):  # it has no value yet
+                    cell.cell_contents = self._copy(original.cell_contents)
+        twin.__defaults__ = self._copy(function.__defaults__)
+        twin.__kwdefaults__ = self._copy(function.__kwdefaults__)
+        vars(twin).update({name: self._copy(x) for name, x in vars(function).items()})
+        if is_own:
+            self.writes.of_attributes(function, twin)
+            self._fill_scope(scope, outer, function.__code__)
+        return twin
+
+    def _cell_for(self, name: str, cell: types.CellType) -> types.CellType:
+        return cell if name == "__class__" else self._copy(cell)  # `super()` needs the real class
+
+    def _cell(self, cell: types.CellType) -> types.CellType:
+        twin = types.CellType()
+        self.writes.of_cell(cell, twin)
+        return twin
+
+    def _scope(self, outer: dict[str, Any]) -> dict[str, Any]:
+        """The globals that the copies of one module's functions share."""
+        if id(outer) not in self._copies:
+            kept = ("__name__", "__package__", "__file__", "__builtins__", "__spec__", "__loader__")
+            scope = self._note(outer, {name: outer[name] for name in kept if name in outer})
+            self.writes.of_container(outer, scope)
+        return self._copies[id(outer)][1]
+
+    def _fill_scope(self, scope: dict[str, Any], outer: dict[str, Any], code: Any) -> None:
+        names = python_code.names_in(code)
+        self._names |= names.mentioned
+        for name in names.globals & outer.keys():
+            scope[name] = self._copy(outer[name])
+        # A formula or `eval` may look a variable up by a name that is only text.
+        for name in outer.keys() & (outer if names.globals & {"globals", "eval"} else names.quoted):
+            scope.setdefault(name, outer[name])
+
+    def _method(self, method: types.MethodType) -> types.MethodType:
+        return types.MethodType(self._copy(method.__func__), self._copy(method.__self__))
+
+    def _module(self, module: types.ModuleType) -> Any:
+        if not self._is_own(module.__name__):
+            return module
+        twin = _Module(module)
+        self._modules.append((module, twin))
+        self.writes.of_attributes(module, twin)
+        return twin
+
+    def _class(self, kind: type) -> type:
+        """A subclass that holds copies of the attributes and methods of a plain class."""
+        own = [base for base in kind.__mro__ if self._is_own(base.__module__)]
+        if kind not in own or not _is_plain_class(kind, own):
+            return kind
+        body = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
+        twin = self._note(kind, _Class(kind.__name__, (kind,), body))
+        members = collections.ChainMap(*(dict(vars(base)) for base in own))
+        for name, member in members.items():
+            if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_")):
+                setattr(twin, name, self._copy(member))
+        self.writes.of_attributes(kind, twin)
+        return twin
+
+    def _container(self, value: Any) -> Any:
+        if isinstance(value, tuple | frozenset):
+            return type(value)(map(self._copy, value))
+        twin = self._note(value, copy.copy(value))
+        self.writes.of_container(value, twin)
+        if isinstance(value, dict):
+            entries = [(self._copy(key), self._copy(x)) for key, x in value.items()]
+            twin.clear()
+            for key, entry in entries:
+                twin[key] = entry
+        elif not _ATOMS.issuperset(map(type, value)):
+            twin.clear()
+            (twin.update if isinstance(twin, set) else twin.extend)(map(self._copy, value))
+        return twin
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        is_foundation = python_code.is_foundation(python_code.package_of(kind.__module__))
+        is_wrapper = callable(value) and hasattr(value, "__wrapped__")
+        if not is_wrapper and jax.tree_util.is_tree_node(kind):
+            parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
+            copies = [self._copy(part) for part in parts]
+            is_same = is_foundation and all(a is b for a, b in zip(parts, copies, strict=True))
+            return value if is_same else structure.unflatten(copies)
+        if hasattr(kind, "__del__") or hasattr(kind, "__exit__"):  # it stands for a resource
+            return value
+        if is_wrapper or isinstance(value, _RECORDS) or self._is_own(kind.__module__):
+            return self._by_attributes(value)
+        if is_foundation or math.prod(getattr(value, "shape", ())) > _MOST_ENTRIES:
+            return value
+        return copy.deepcopy(value)
+
+    def _by_attributes(self, value: Any) -> Any:
+        twin = self._note(value, copy.copy(value))
+        if twin is value:  # such as a member of an Enum
+            return value
+        for name, part in python_code.attributes(value).items():
+            object.__setattr__(twin, name, self._copy(part))
+        if (kind := self._copy(type(value))) is not type(value):
+            object.__setattr__(twin, "__class__", kind)
+        self.writes.of_attributes(value, twin)
+        return twin
+
+
+def _array(array: np.ndarray) -> np.ndarray:
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    is_fixed = not array.flags.writeable and (type(array) is not np.ndarray or owner is array)
+    if is_fixed or isinstance(owner, np.memmap) or array.size > _MOST_ENTRIES:
+        return array
+    return array.copy("K")
+
+
+def _is_container(value: Any) -> bool:
+    standard = (collections.OrderedDict, collections.defaultdict, collections.Counter)
+    return type(value) in (tuple, frozenset, list, set, dict, collections.deque, *standard)
+
+
+def _is_plain_class(kind: type, own: list[type]) -> bool:
+    """Whether a subclass can stand in for it: no library keeps a register of its kind."""
+    others = [base for base in kind.__mro__ if base not in (*own, object, abc.ABC, typing.Generic)]
+    return (
+        type(kind) in (type, abc.ABCMeta)
+        and all(python_code.package_of(base.__module__) == "ppl" for base in others)
+        and not any("__init_subclass__" in vars(base) for base in (*own, *others))
+        and not jax.tree_util.is_tree_node(kind)
+    )
+
+
+class _Class(abc.ABCMeta):
+    """The type of a class's copy, which counts the original's instances as its own."""
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, cls.__base__ or cls)
+
+
+class _Module:
+    """The copy of a module: it holds the attributes that the copied code mentions."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        self._ppl_module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_ppl_module" or name in ("__deepcopy__", "__setstate__"):
+            raise AttributeError(name)
+        return getattr(self._ppl_module, name)

@@ -1,0 +1,55 @@
+"""A model as it was when it was prepared, whatever the program does afterwards."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from ppl.effects import Handler
+from ppl.runtime.snapshots import Snapshot
+from ppl.tracing.binding import Data
+
+Model = Callable[..., Any]
+
+
+class Frozen:
+    """Runs a copy of a model or a guide, which reads copies of the variables around it.
+
+    What the copy writes, such as a count of its calls, is repeated on the user's own variables.
+    """
+
+    def __init__(self, model: Model, snapshot: Snapshot) -> None:
+        self.original: Model | None = model
+        self.__wrapped__ = snapshot.take(model)  # `inspect.signature` follows it
+        self.writes = snapshot.writes
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return self.__wrapped__(*arguments, **keywords)
+        finally:
+            self.writes.flush()
+
+
+def frozen_within(model: Model) -> Frozen | None:
+    """The frozen function that a model is, or that handlers wrap."""
+    while isinstance(model, Handler):
+        model = model.function
+    return model if isinstance(model, Frozen) else None
+
+
+def freeze(model: Model) -> Model:
+    """The model as it is now. One that is frozen already stays as it is."""
+    return model if frozen_within(model) else Frozen(model, Snapshot(inspect.unwrap(model)))
+
+
+def freeze_with_data(model: Model, data: Data) -> tuple[Model, Data]:
+    """As `freeze`, with the arguments too, which may hold settings or functions."""
+    if frozen_within(model):
+        return model, data
+    snapshot = Snapshot(inspect.unwrap(model))
+    return Frozen(model, snapshot), replace(data, arguments=snapshot.take(data.arguments))
+
+
+def stands_for(frozen: Model, model: Model) -> bool:
+    """Whether `frozen` is this model, or was made from it."""
+    return frozen is model or (isinstance(frozen, Frozen) and frozen.original is model)

@@ -1,0 +1,196 @@
+"""A fit answers for its model as it was, whatever the program does afterwards."""
+
+import dataclasses
+import functools
+import types
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import ppl
+from ppl import distributions as dist
+from ppl.inference import exact
+
+SLOPE = 2.0
+
+
+def scaled_by(times):
+    """A model in which `line` is `times(b)`, and b is 1 for certain."""
+
+    def model():
+        b = ppl.sample("b", dist.Categorical(np.array([0.0, 1.0])))
+        ppl.deterministic("line", times(1.0 * b))
+
+    return model
+
+
+def line(fit, **options):
+    return float(fit.predict(draws=1, seed=0, **options)["line"][0])
+
+
+def by_global(b):
+    return SLOPE * b
+
+
+def step(carry, _):
+    return by_global(carry), None
+
+
+@jax.custom_jvp
+def with_own_derivative(b):
+    return SLOPE * b
+
+
+with_own_derivative.defjvp(lambda x, dx: (SLOPE * x[0], SLOPE * dx[0]))
+jitted = jax.jit(lambda b, power: SLOPE * b ** int(power), static_argnums=1)
+filtered = eqx.filter_jit(by_global)
+mapped = jax.vmap(by_global)
+
+
+class Base:
+    def times(self, b):
+        return SLOPE * b
+
+    @staticmethod
+    def static(b):
+        return SLOPE * b
+
+
+class Derived(Base):
+    @property
+    def slope(self):
+        return SLOPE
+
+
+derived = Derived()
+READERS = {
+    "helper": lambda b: by_global(b),
+    "scan": lambda b: jax.lax.scan(step, b, None, 1)[0],
+    "cond": lambda b: jax.lax.cond(b > 0, by_global, lambda x: x, b),
+    "jit": lambda b: jitted(b, 1),
+    "filter_jit": lambda b: filtered(b),
+    "vmap": lambda b: mapped(b[None])[0],
+    "custom_jvp": lambda b: with_own_derivative(b),
+    "comprehension": lambda b: sum([SLOPE * b for _ in range(1)]),
+    "bound method": derived.times,
+    "static method": lambda b: Base.static(b),
+    "property": lambda b: derived.slope * b,
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_fits_made_in_a_loop_keep_their_own_global(name, monkeypatch):
+    fits = {}
+    for slope in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SLOPE", slope)
+        fits[slope] = exact.fit(scaled_by(READERS[name]))
+    monkeypatch.setitem(globals(), "SLOPE", 9.0)
+    assert {slope: line(fit) for slope, fit in fits.items()} == {2.0: 2.0, 3.0: 3.0}
+
+
+@dataclasses.dataclass
+class Settings:
+    slope: float
+
+    def __call__(self, b):
+        return self.slope * b
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    slope: float
+
+
+def own_module():
+    module = types.ModuleType("settings")
+    module.slope = 2.0
+    return module
+
+
+BY_KEY = (lambda x: x["slope"], lambda x: x.update(slope=9.0))
+BY_POSITION = (lambda x: x[0], lambda x: x.__setitem__(0, 9.0))
+BY_ATTRIBUTE = (lambda x: x.slope, lambda x: setattr(x, "slope", 9.0))
+HOLDERS = {
+    "dict": (lambda: {"slope": 2.0}, *BY_KEY),
+    "list": (lambda: [2.0], *BY_POSITION),
+    "array": (lambda: np.array([2.0]), *BY_POSITION),
+    "series": (lambda: pd.Series([2.0]), *BY_POSITION),
+    "nested": (lambda: ([{"slope": 2.0}],), lambda x: x[0][0]["slope"], lambda x: x[0].clear()),
+    "dataclass": (lambda: Settings(2.0), *BY_ATTRIBUTE),
+    "slots": (lambda: Slotted(2.0), *BY_ATTRIBUTE),
+    "namespace": (lambda: types.SimpleNamespace(slope=2.0), *BY_ATTRIBUTE),
+    "class": (lambda: type("Config", (), {"slope": 2.0}), *BY_ATTRIBUTE),
+    "module": (own_module, *BY_ATTRIBUTE),
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_change_in_place_does_not_reach_a_fit(name):
+    make, read, change = HOLDERS[name]
+    holder = make()
+    fit = exact.fit(scaled_by(lambda b: read(holder) * b))
+    change(holder)
+    assert line(fit) == 2.0
+
+
+def test_defaults_partials_handlers_and_arguments_are_frozen():
+    default, given, intervention, settings = np.ones(1), [1.0], np.ones(1), Settings(2.0)
+
+    def model(settings, given, default=default):
+        b = ppl.sample("b", dist.Categorical(np.array([0.0, 1.0])))
+        factor = ppl.deterministic("factor", np.zeros(1))
+        assert isinstance(settings, Settings)
+        ppl.deterministic("line", settings(b) * given[0] * default[0] * factor[0])
+
+    whole = ppl.do(functools.partial(model, given=given), {"factor": intervention})
+    fit = exact.fit(whole, {"settings": settings})
+    default[0] = given[0] = intervention[0] = settings.slope = 9.0
+    assert line(fit) == 2.0
+    assert line(fit, data={"settings": Settings(5.0)}) == 5.0
+    assert line(fit, model=ppl.do(whole, {"b": 0})) == 0.0
+
+
+def test_an_intervention_applies_to_the_model_as_fitted():
+    slope = 2.0
+
+    def model():
+        b = ppl.sample("b", dist.Bernoulli(0.0))
+        ppl.deterministic("line", slope * b)
+
+    fit = exact.fit(model)
+    slope = 9.0
+    assert line(fit, model=ppl.do(model, {"b": 1})) == 2.0
+
+
+def test_what_a_model_writes_reaches_the_program():
+    count, log, tally, seen, record = 0, [], [0], {"calls": 0}, types.SimpleNamespace(calls=0)
+
+    def times(b):
+        nonlocal count
+        count += 1
+        tally[0] += 1
+        seen["calls"] += 1
+        record.calls += 1
+        log.append(count)
+        return 2.0 * b
+
+    fit = exact.fit(scaled_by(times))
+    during = count
+    assert line(fit) == 2.0
+    assert count > during > 0
+    assert log == list(range(1, count + 1))
+    assert tally[0] == seen["calls"] == record.calls == count
+
+
+def test_a_memory_mapped_array_is_not_copied(tmp_path):
+    table, seen = np.memmap(tmp_path / "table", float, "w+", shape=3), []
+
+    def times(b):
+        seen.append(table)
+        return b
+
+    exact.fit(scaled_by(times))
+    assert seen[0] is table
