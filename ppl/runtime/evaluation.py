@@ -9,7 +9,7 @@ import numpy as np
 from ppl.runtime import internals
 from ppl.runtime.blocks import Block, Loop, Operation
 from ppl.runtime.compilation import jit
-from ppl.runtime.numpy_rules import RULES
+from ppl.runtime.numpy_rules import apply_rule, has_rule
 
 # A loop with more operations than this, over all its steps, is quicker compiled than interpreted.
 _MOST_INTERPRETED = 40_000
@@ -45,10 +45,11 @@ def apply_on_host(
 ) -> list[Any]:
     """Apply a primitive in NumPy, or in JAX where no rule serves. `dtypes` are its results'."""
     result = NotImplemented
-    if primitive.name in RULES and all(isinstance(x, np.ndarray) for x in operands):
-        result = RULES[primitive.name](*operands, **params)
+    if all(isinstance(x, np.ndarray) for x in operands):
+        result = apply_rule(primitive.name, operands, params)
     if result is NotImplemented:
-        return [_to_host(value) for value in internals.bind(primitive, operands, params)]
+        with jax.ensure_compile_time_eval():  # JAX must not join a trace that is under way.
+            return [_to_host(value) for value in internals.bind(primitive, operands, params)]
     results = result if primitive.multiple_results else [result]
     return [np.asarray(value, dtype) for value, dtype in zip(results, dtypes, strict=True)]
 
@@ -119,4 +120,4 @@ def _cost(step: Operation | Loop) -> int:
 
 
 def _has_rules(block: Block) -> bool:
-    return all(operation.name in RULES for operation in block.operations())
+    return all(has_rule(operation.name, operation.params) for operation in block.operations())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl.runtime.blocks import Operation
-from ppl.runtime.numpy_rules import RULES
+from ppl.runtime.numpy_rules import apply_rule
 
 # Operations that only move entries, and which of their operands hold those entries.
 MOVES = {
@@ -31,7 +31,8 @@ def find_move(
     operation: Operation, slot: int, types: Sequence[Any], known: Callable[[int], np.ndarray | None]
 ) -> Move | None:
     """How a result is picked out of the operands, if the slots that decide that are `known`."""
-    if operation.name not in MOVES.keys() & RULES.keys():
+    is_cast = operation.name == "convert_element_type"
+    if operation.name not in MOVES or (is_cast and types[slot].dtype.kind != "f"):
         return None
     moved, operands, start = range(len(operation.inputs))[MOVES[operation.name]], [], 0
     for number, source in enumerate(operation.inputs):
@@ -44,7 +45,9 @@ def find_move(
         else:
             operands.append(value)
     gaps = {"fill_value": np.nan} if "fill_value" in operation.params else {}
-    result = RULES[operation.name](*operands, **{**operation.params, **gaps})
+    result = (
+        operands[0] if is_cast else apply_rule(operation.name, operands, operation.params | gaps)
+    )
     if result is NotImplemented:
         return None
     if operation.primitive.multiple_results:

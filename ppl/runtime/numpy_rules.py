@@ -1,17 +1,68 @@
-"""JAX's common primitives in NumPy, for work that runs too seldom to repay a compilation."""
+"""JAX's common primitives in NumPy, for work that runs too seldom to repay a compilation.
+
+A rule's keyword-only arguments are the parameters that it knows. It is never applied to an
+operation that has another, so a parameter that JAX adds costs time but cannot change a result.
+"""
 
 import functools
+import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
+
+# These say where a result is kept, how it is typed or what the caller promises, not what it holds.
+_HINTS = frozenset(
+    ["sharding", "out_sharding", "weak_type", "index_dtype", "indices_are_sorted", "unique_indices"]
+)
+# These ask for nothing while they are None.
+_REQUESTS = frozenset(["accuracy", "out_dtype"])
+# NumPy rounds shorter floats at other points than XLA, and has other branches for complex numbers.
+_PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfd")
+
+
+def apply_rule(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """The result of a primitive, yet to be cast to its type, or else NotImplemented."""
+    if not has_rule(name, params) or any(x.dtype not in _PLAIN_TYPES for x in operands):
+        return NotImplemented
+    return RULES[name](*operands, **{key: params[key] for key in _known(name)})
+
+
+def has_rule(name: str, params: Mapping[str, Any]) -> bool:
+    """Whether a primitive has a rule that knows all of these parameters."""
+    if name not in RULES:
+        return False
+    known = _known(name)
+    return known <= params.keys() and all(
+        key in known or _changes_nothing(key, value) for key, value in params.items()
+    )
+
+
+def has_unknown_parameter(name: str, params: Mapping[str, Any]) -> bool:
+    """Whether a common primitive is asked for more than its name says, so that only JAX knows it."""
+    return name in RULES and not has_rule(name, params)
+
+
+@functools.cache
+def _known(name: str) -> frozenset[str]:
+    if isinstance(RULES[name], np.ufunc):
+        return frozenset()
+    arguments = inspect.signature(RULES[name]).parameters.values()
+    return frozenset(x.name for x in arguments if x.kind is x.KEYWORD_ONLY)
+
+
+def _changes_nothing(key: str, value: Any) -> bool:
+    if key == "precision":  # A CPU keeps every bit, unless it is given an algorithm that rounds.
+        return value is None or isinstance(value, tuple | lax.Precision)
+    return key in _HINTS or (key in _REQUESTS and value is None)
 
 
 def _elementwise(function: Callable[[float], float]) -> Callable[..., Any]:
     """Vectorise a function of `math`, as importing SciPy's would slow a cold start."""
 
-    def rule(x: np.ndarray, **_: Any) -> np.ndarray:
+    def rule(x: np.ndarray) -> np.ndarray:
         distinct, inverse = np.unique(x, return_inverse=True)
         return np.array([function(value) for value in distinct.tolist()])[inverse].reshape(x.shape)
 
@@ -26,9 +77,24 @@ def _lgamma(x: float) -> float:
 
 
 def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    if x.dtype.kind in "iu":  # rounds toward zero
-        return (x - np.fmod(x, y)) // y
+    if x.dtype.kind in "iu":  # XLA rounds toward zero, and sets every bit where y is 0.
+        return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
     return x / y
+
+
+def _remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return np.where(y == 0, x, np.fmod(x, y)) if x.dtype.kind in "iu" else np.fmod(x, y)
+
+
+def _convert(x: np.ndarray, *, new_dtype: np.dtype) -> Any:
+    if new_dtype not in _PLAIN_TYPES:
+        return NotImplemented
+    if x.dtype.kind != "f" or new_dtype.kind not in "iu":
+        return x
+    # XLA turns NaN into 0, and a number out of range into the nearest that is in range.
+    low, high = np.array([np.iinfo(new_dtype).min, np.iinfo(new_dtype).max], new_dtype)
+    whole = np.where(np.isnan(x), 0, x).astype(new_dtype)
+    return np.where(x <= low, low, np.where(x >= high, high, whole))
 
 
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
@@ -37,12 +103,14 @@ def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     return np.choose(which.astype(int), cases, mode="clip")
 
 
-def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
+def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    if list(sizes) != sorted(sizes):
+        x = x.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _reshape(x: np.ndarray, *, new_sizes: Any, dimensions: Any, **_: Any) -> np.ndarray:
+def _reshape(x: np.ndarray, *, new_sizes: Any, dimensions: Any) -> np.ndarray:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
@@ -68,25 +136,38 @@ def _pad(x: np.ndarray, filler: np.ndarray, *, padding_config: Any) -> Any:
     return np.pad(x, [widths[:2] for widths in padding_config], constant_values=filler)
 
 
-def _iota(*, shape: Any, dimension: int, **_: Any) -> np.ndarray:
-    return _broadcast(np.arange(shape[dimension]), shape=shape, broadcast_dimensions=[dimension])
+def _iota(*, dtype: np.dtype, shape: Any, dimension: int) -> np.ndarray:
+    steps = np.arange(shape[dimension]).astype(dtype)
+    return _broadcast(steps, shape=shape, broadcast_dimensions=[dimension])
 
 
-def _dot(x: np.ndarray, y: np.ndarray, *, dimension_numbers: Any, **params: Any) -> np.ndarray:
+def _dot(
+    x: np.ndarray, y: np.ndarray, *, dimension_numbers: Any, preferred_element_type: Any
+) -> Any:
+    wide = np.dtype(preferred_element_type or x.dtype)
+    if not (np.can_cast(x.dtype, wide) and np.can_cast(y.dtype, wide) and wide in _PLAIN_TYPES):
+        return NotImplemented
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     x_axes, y_axes = list(range(x.ndim)), list(range(x.ndim, x.ndim + y.ndim))
     for x_axis, y_axis in zip((*x_summed, *x_batch), (*y_summed, *y_batch), strict=True):
         y_axes[y_axis] = x_axis
     free = [axis for axis in x_axes if axis not in y_axes] + [a for a in y_axes if a >= x.ndim]
-    wide = params.get("preferred_element_type") or x.dtype
     x, y = x.astype(wide, copy=False), y.astype(wide, copy=False)
     return np.einsum(x, x_axes, y, y_axes, [*x_batch, *free], optimize=x.size * y.size > 10**5)
 
 
 def _gather(
-    x: np.ndarray, starts: np.ndarray, *, dimension_numbers: Any, slice_sizes: Any, **params: Any
-) -> np.ndarray:
+    x: np.ndarray,
+    starts: np.ndarray,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    fill_value: Any,
+) -> Any:
     """XLA's gather, as one advanced index: an array of positions for each axis of `x`."""
+    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+        return NotImplemented
     numbers = dimension_numbers
     rank = starts.ndim - 1 + len(numbers.offset_dims)
     batch_axes = [axis for axis in range(rank) if axis not in numbers.offset_dims]
@@ -108,8 +189,8 @@ def _gather(
     for axis, offset_axis in zip(kept, numbers.offset_dims, strict=True):
         positions[axis] = positions[axis] + along(np.arange(slice_sizes[axis]), [offset_axis])
     result = x[tuple(positions)]
-    if params["mode"].name == "FILL_OR_DROP":
-        return np.where(inside, result, np.asarray(params["fill_value"], x.dtype))
+    if mode.name == "FILL_OR_DROP":
+        return np.where(inside, result, np.asarray(fill_value, x.dtype))
     return result
 
 
@@ -120,22 +201,29 @@ def _cholesky(x: np.ndarray) -> Any:
         return np.full_like(x, np.nan) if x.ndim == 2 else np.stack([_cholesky(m) for m in x])
 
 
-def _triangular_solve(a: np.ndarray, b: np.ndarray, **params: Any) -> Any:
-    if params["unit_diagonal"] or a.shape[-1] > 200:
+def _triangular_solve(
+    a: np.ndarray,
+    b: np.ndarray,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    conjugate_a: bool,  # The operands of a rule are real, so this changes nothing.
+    unit_diagonal: bool,
+) -> Any:
+    if unit_diagonal or a.shape[-1] > 200:
         return NotImplemented
-    a = np.tril(a) if params["lower"] else np.triu(a)
-    a = a.mT if params["transpose_a"] else a
+    a = np.tril(a) if lower else np.triu(a)
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return NotImplemented  # A general solver spreads NaN further than substitution does.
+    a = a.mT if transpose_a else a
     try:
-        return np.linalg.solve(a, b) if params["left_side"] else np.linalg.solve(a.mT, b.mT).mT
+        return np.linalg.solve(a, b) if left_side else np.linalg.solve(a.mT, b.mT).mT
     except np.linalg.LinAlgError:
         return NotImplemented
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands, **_: function(*operands)
-
-
-def _reduction(function: Any, x: np.ndarray, *, axes: Any, **_: Any) -> Any:
+def _reduction(function: Any, x: np.ndarray, *, axes: Any) -> Any:
     if not x.size and function.identity is None:
         return NotImplemented
     return function.reduce(x, axis=tuple(axes))
@@ -151,11 +239,18 @@ _SAME_NAME = "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 
 _SAME_NAME += " log1p nextafter sign sin sinh sqrt square tan tanh"
 _RENAMED: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide},
-    **{"neg": np.negative, "pow": np.power, "rem": np.fmod, "max": np.maximum, "min": np.minimum},
+    **{
+        "neg": np.negative,
+        "pow": np.power,
+        "rem": _remainder,
+        "max": np.maximum,
+        "min": np.minimum,
+    },
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal, "is_finite": np.isfinite},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **dict.fromkeys(["convert_element_type", "copy", "stop_gradient"], np.asarray),
+    **dict.fromkeys(["copy", "stop_gradient"], lambda x: x),
+    "convert_element_type": _convert,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
@@ -165,30 +260,30 @@ _RENAMED: dict[str, Callable[..., Any]] = {
 }
 _ACCUMULATORS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
-# A rule takes a primitive's operands and parameters, and may return NotImplemented.
+# A rule may return NotImplemented. Call it through `apply_rule`.
 RULES: dict[str, Callable[..., Any]] = {
-    **{name: _plain(getattr(np, name)) for name in _SAME_NAME.split()},
-    **{name: _plain(function) for name, function in _RENAMED.items()},
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **_RENAMED,
     **{f"reduce_{n}": functools.partial(_reduction, f) for n, f in _ACCUMULATORS.items()},
     **{f"cum{n}": functools.partial(_cumulative, f) for n, f in _ACCUMULATORS.items()},
     "cumlogsumexp": functools.partial(_cumulative, np.logaddexp),
     "reduce_and": functools.partial(_reduction, np.bitwise_and),
     "reduce_or": functools.partial(_reduction, np.bitwise_or),
-    "argmax": lambda x, axes, **_: x.argmax(axes[0]),
-    "argmin": lambda x, axes, **_: x.argmin(axes[0]),
+    "argmax": lambda x, *, axes: x.argmax(axes[0]),
+    "argmin": lambda x, *, axes: x.argmin(axes[0]),
     "lgamma": _elementwise(_lgamma),
     "erf": _elementwise(math.erf),
     "erfc": _elementwise(math.erfc),
-    "integer_pow": lambda x, y: x**y,
+    "integer_pow": lambda x, *, y: x**y,
     "broadcast_in_dim": _broadcast,
     "reshape": _reshape,
-    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "rev": lambda x, dimensions: np.flip(x, tuple(dimensions)),
+    "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, *, permutation: x.transpose(permutation),
+    "rev": lambda x, *, dimensions: np.flip(x, tuple(dimensions)),
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "stack": lambda *parts, axis: np.stack(parts, axis),
-    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
-    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "unstack": lambda x, *, axis: list(np.moveaxis(x, axis, 0)),
+    "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
     "slice": _slice,
     "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x.shape, starts, slice_sizes)],
     "pad": _pad,

@@ -11,7 +11,7 @@ from typing import Any
 
 from ppl.runtime.blocks import Operation
 from ppl.runtime.devices import is_vectorised
-from ppl.runtime.numpy_rules import RULES
+from ppl.runtime.numpy_rules import RULES, has_unknown_parameter
 from ppl.runtime.program import Program
 from ppl.runtime.stand_ins import with_stand_in
 
@@ -36,6 +36,8 @@ def _suits(operation: Operation, types: Any) -> bool:
     shapes = [types[slot].shape for slot in operation.inputs + operation.outputs]
     sizes = [math.prod(shape) for shape in shapes]
     if operation.name not in _FUSABLE or max(sizes) > _LARGEST_ARRAY:
+        return False
+    if has_unknown_parameter(operation.name, operation.params):
         return False
     if operation.name == "dot_general" and min(map(len, shapes)) > 1:
         return math.sqrt(math.prod(sizes)) <= _LARGEST_PRODUCT

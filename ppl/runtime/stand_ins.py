@@ -9,9 +9,18 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.runtime.blocks import Operation
+from ppl.runtime.numpy_rules import has_unknown_parameter
 
 _LARGEST_FACTOR = 24  # rows; beyond this LAPACK is the faster
 _LARGEST_PRODUCT = 2**14  # multiplications; beyond this a library is the faster
+_SCATTER_PARAMETERS = {
+    "dimension_numbers",
+    "indices_are_sorted",
+    "unique_indices",
+    "out_sharding",
+    "update_jaxpr",
+    "update_consts",
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,9 @@ class StandIn:
 
 def with_stand_in(operation: Operation, types: Any) -> Operation:
     """The operation, or its stand-in if it has one."""
-    if operation.name not in _STAND_INS:
+    if operation.name not in _STAND_INS or has_unknown_parameter(operation.name, operation.params):
+        return operation
+    if types[operation.outputs[0]].dtype not in (np.float32, np.float64):
         return operation
     applies, function = _STAND_INS[operation.name]
     shapes = [types[slot].shape for slot in operation.inputs]
@@ -50,7 +61,8 @@ def with_row(array: Array, index: Array, row: Array) -> Array:
 def _is_by_row(table: Any, index: Any, rows: Any, *, mode: Any, **params: Any) -> bool:
     numbers = params["dimension_numbers"]
     return (
-        mode.name != "FILL_OR_DROP"
+        mode.name in ("CLIP", "PROMISE_IN_BOUNDS")
+        and params.keys() <= _SCATTER_PARAMETERS
         and numbers.scatter_dims_to_operand_dims == numbers.inserted_window_dims == (0,)
         and numbers.update_window_dims == tuple(range(1, len(table)))
         and len(index) == 2
@@ -84,6 +96,8 @@ def _product_as_sum(left: Array, right: Array, **params: Any) -> Array:
         params["dimension_numbers"][0],
         params["preferred_element_type"],
     )
+    if dtype is not None:
+        left, right = left.astype(dtype), right.astype(dtype)
     if left.ndim != right.ndim:
         return jnp.sum(left * right, -1, dtype)
     left, right = jnp.moveaxis(left, on_left, 1), jnp.moveaxis(right, on_right, 0)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from ppl.runtime.numpy_rules import has_unknown_parameter
 from ppl.structure import expressions as ex
 from ppl.structure import indexing, neighbours, primitives
 from ppl.structure.custom import CustomFunction
@@ -75,6 +76,8 @@ class Lowering:
 
     def _result(self, array: Array, call: Call, position: Position) -> Steps[Expression]:
         name = call.name
+        if has_unknown_parameter(name, call.params):
+            return (yield from _core(array, call, position))
         if name in primitives.POINTWISE:
             arguments = yield from each((x, position if x.shape else ()) for x in call.operands)
             return self._pointwise(primitives.Operation.of(call.equation), arguments)

@@ -1,6 +1,5 @@
 """What the structure layer knows of JAX's primitives, and how it runs one."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from jax.extend import source_info_util
 from ppl.runtime import internals
 from ppl.runtime.blocks import POINTWISE
 from ppl.runtime.evaluation import apply_on_host
-from ppl.runtime.numpy_rules import RULES
+from ppl.runtime.numpy_rules import apply_rule
 from ppl.structure.graph import Numbers
 
 CALLS = frozenset(["jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint"])
@@ -26,7 +25,6 @@ REDUCTIONS = IDEMPOTENT | {"reduce_prod", "reduce_xor", "argmax", "argmin"}
 CUMULATIVE = frozenset(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"])
 MATRIX_OPERATIONS = frozenset(["cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"])
 KEEP_REPEATS = POINTWISE | IDEMPOTENT | {"broadcast_in_dim", "squeeze", "transpose", "reduce_sum"}
-_ALWAYS_NUMPY = (KEEP_REPEATS - IDEMPOTENT) & RULES.keys()
 
 
 def library(*arrays: Any) -> Any:
@@ -43,19 +41,14 @@ def apply(equation: Any, operands: Sequence[Numbers], **changed: Any) -> list[Nu
     dtypes = [variable.aval.dtype for variable in equation.outvars]
     if primitive.name in CUSTOM_DERIVATIVES | CALLS:
         return run(body(equation), operands)
-    # Where NumPy has no rule JAX steps in, and must not join a trace that is under way.
-    eagerly = (
-        contextlib.nullcontext if primitive.name in _ALWAYS_NUMPY else jax.ensure_compile_time_eval
-    )
-    with np.errstate(all="ignore"), eagerly():
+    with np.errstate(all="ignore"):
         return apply_on_host(primitive, operands, params, dtypes)
 
 
 def move(equation: Any, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Run an equation that only copies elements about, on integers in place of its own type."""
     dtypes = [operands[0].dtype] * len(equation.outvars)
-    with jax.ensure_compile_time_eval():
-        return apply_on_host(equation.primitive, operands, equation.params, dtypes)
+    return apply_on_host(equation.primitive, operands, equation.params, dtypes)
 
 
 def body(equation: Any) -> Any:
@@ -176,9 +169,11 @@ class Operation:
 
     def __call__(self, operands: Sequence[Numbers]) -> Numbers:
         xp = library(*operands)
-        if xp is np and self.name in RULES:
+        if xp is np:
             with np.errstate(all="ignore"):
-                return np.asarray(RULES[self.name](*operands, **self.equation.params), self.dtype)
+                result = apply_rule(self.name, [*map(np.asarray, operands)], self.equation.params)
+                if result is not NotImplemented:
+                    return np.asarray(result, self.dtype)
         return apply(self.equation, xp.broadcast_arrays(*operands))[0]
 
 

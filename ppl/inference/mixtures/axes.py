@@ -144,8 +144,11 @@ def _paired(
     if op.name == "transpose":
         return ((old, new) for new, old in enumerate(params["permutation"]))
     if op.name in ("reshape", "squeeze"):
+        is_transposed = op.name == "reshape" and params["dimensions"] is not None
+        order = list(params["dimensions"] if is_transposed else range(rank))
+        sizes = [operand[old] for old in order]
         starts = {math.prod(result[:new]): new for new, size in enumerate(result) if size > 1}
-        places = ((old, starts.get(math.prod(operand[:old]))) for old in range(rank))
+        places = ((old, starts.get(math.prod(sizes[:i]))) for i, old in enumerate(order))
         return ((old, new) for old, new in places if new is not None)
     if op.name == "stack":
         return enumerate(_without(len(result), [params["axis"]]))

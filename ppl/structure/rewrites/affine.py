@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl.runtime.blocks import Operation
 from ppl.runtime.moves import Move
+from ppl.runtime.numpy_rules import has_rule
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
 _DEEPEST = 100  # operations between a large array and the small ones
@@ -129,6 +130,8 @@ class Expansion:
             return self._moved(move, depth)
         operation = model.producers[slot]
         if operation.name not in ("add", "sub", "neg", "mul", "div", "reduce_sum", "dot_general"):
+            raise NotAffine
+        if not has_rule(operation.name, operation.params):
             raise NotAffine
         parts = [self.of(source, depth) for source in operation.inputs]
         return self._arithmetic(operation, parts, shape).broadcast(shape)
