@@ -185,25 +185,34 @@ def _loop(
     return Loop(body, operands[shared:], results, carried, *options)
 
 
-def prune(block: Block, known: Iterable[int] = ()) -> Block:
-    """Drop the steps that the outputs do not need, given the values of the `known` slots."""
+def prune(
+    block: Block, known: Iterable[int] = (), keep: Callable[[Operation], bool] | None = None
+) -> Block:
+    """Drop the steps that the outputs do not need, given the values of the `known` slots.
+
+    The operations that `keep` picks stay too, with all that they need.
+    """
     known = set(known)
     needed, steps = set(block.outputs), []
     for step in reversed(block.steps):
-        if not any(slot in needed and slot not in known for slot in step.outputs):
+        is_needed = any(slot in needed and slot not in known for slot in step.outputs)
+        operations = step.body.operations() if isinstance(step, Loop) else [step]
+        if not (is_needed or (keep and any(map(keep, operations)))):
             continue
         if isinstance(step, Loop):
-            step = _prune_loop(step, needed, known)
+            step = _prune_loop(step, needed, known, keep)
             needed |= step.body.reads()
         needed.update(step.inputs)
         steps.append(step)
     return replace(block, steps=tuple(reversed(steps)))
 
 
-def _prune_loop(loop: Loop, needed: set[int], known: set[int]) -> Loop:
+def _prune_loop(
+    loop: Loop, needed: set[int], known: set[int], keep: Callable[[Operation], bool] | None
+) -> Loop:
     kept = [i for i, slot in enumerate(loop.outputs) if slot in needed]
     while True:  # a carried value is needed if the body reads it, which may need others in turn
-        body = prune(replace(loop.body, outputs=_pick(loop.body.outputs, kept)), known)
+        body = prune(replace(loop.body, outputs=_pick(loop.body.outputs, kept)), known, keep)
         reads = body.reads()
         read = [i for i, slot in enumerate(body.inputs) if slot in reads]
         missing = {i for i in read if i < loop.carried} - set(kept)

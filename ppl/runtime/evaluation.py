@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.runtime import internals
+from ppl.runtime import callbacks, internals
 from ppl.runtime.blocks import Block, Loop, Operation
 from ppl.runtime.compilation import jit
 from ppl.runtime.numpy_rules import apply_rule, has_rule
@@ -49,7 +49,7 @@ def apply_on_host(
         result = apply_rule(primitive.name, operands, params)
     if result is NotImplemented:
         with jax.ensure_compile_time_eval():  # JAX must not join a trace that is under way.
-            return [_to_host(value) for value in internals.bind(primitive, operands, params)]
+            return [_to_host(value) for value in callbacks.bind_now(primitive, operands, params)]
     results = result if primitive.multiple_results else [result]
     return [np.asarray(value, dtype) for value, dtype in zip(results, dtypes, strict=True)]
 

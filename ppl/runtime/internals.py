@@ -92,6 +92,13 @@ def trace_state() -> object:
     return core.get_opaque_trace_state()
 
 
+def is_transforming() -> bool:
+    """Whether the caller is inside `jit`, `vmap`, `grad` or the like."""
+    from jax._src.core import trace_state_clean
+
+    return not trace_state_clean()
+
+
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
@@ -100,6 +107,38 @@ def bind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> lis
     """Apply a primitive through JAX."""
     result = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
+
+
+def bind_throughout(
+    inner: Callable[..., list[Any]], primitive: Any, operands: Sequence[Any], params: dict[str, Any]
+) -> list[Any]:
+    """As `bind`, but the equations in the primitive's bodies are applied by `inner`."""
+
+    def run(closed: Any, *inputs: Any) -> list[Any]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Any:
+            return (
+                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            )
+
+        for equation in jaxpr.eqns:
+            results = inner(equation.primitive, [*map(read, equation.invars)], equation.params)
+            values.update(zip(equation.outvars, results, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def retraced(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(retraced, value))
+        if isinstance(value, core.ClosedJaxpr):
+            return jax.make_jaxpr(functools.partial(run, value))(*value.in_avals)
+        return value
+
+    if primitive.name in _CALLS | {"remat2", "checkpoint"}:
+        return run(params.get("jaxpr") or params["call_jaxpr"], *operands)
+    return bind(primitive, operands, {name: retraced(x) for name, x in params.items()})
 
 
 def called_jaxpr(equation: Any) -> Any:

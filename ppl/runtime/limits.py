@@ -1,6 +1,9 @@
 """Checks of options, and of requests too large to meet."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ import numpy as np
 from ppl.errors import InferenceError, ModelError
 
 _MEMORY_SHARE = 0.5  # results are copied at least once, as they are gathered and summarised
+_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def require_count(name: str, value: Any, least: int = 1) -> int:
@@ -19,16 +23,40 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
 
 
 def physical_memory() -> float:
-    """The machine's memory in bytes; infinite on a system that does not say."""
+    """The bytes of memory that the machine has, or the container if it has fewer.
+
+    It is infinite on a system that does not say.
+    """
     if not hasattr(os, "sysconf"):
         return np.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_group_limits()])
+
+
+def _group_limits() -> Iterator[int]:
+    """The memory limits of this process's Linux control groups, and of those that hold them."""
+    try:
+        lines = _MEMBERSHIP.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:  # Version 2 has one tree for all controllers.
+            root, name = _GROUPS, "memory.max"
+        elif "memory" in controllers.split(","):
+            root, name = _GROUPS / "memory", "memory.limit_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            # A container sees only part of the tree, and a group with no limit says "max".
+            with contextlib.suppress(OSError, ValueError):
+                yield int((root / folder / name).read_text())
 
 
 def require_memory(size: float, mend: str) -> None:
     """Refuse, before any work is done, results of `size` bytes that memory cannot hold."""
     if size > _MEMORY_SHARE * physical_memory():
         raise InferenceError(
-            f"The draws would take {size / 1e9:,.1f} GB, but the limit is half of this machine's "
-            f"{physical_memory() / 1e9:,.1f} GB of memory. {mend}"
+            f"The draws would take {size / 1e9:,.1f} GB, but the limit is half of the "
+            f"{physical_memory() / 1e9:,.1f} GB of memory that this process may use. {mend}"
         )

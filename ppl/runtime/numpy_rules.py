@@ -41,7 +41,7 @@ def has_rule(name: str, params: Mapping[str, Any]) -> bool:
 
 
 def has_unknown_parameter(name: str, params: Mapping[str, Any]) -> bool:
-    """Whether a common primitive is asked for more than its name says, so that only JAX knows it."""
+    """Whether a common primitive is asked for more than its name says. JAX must then run it."""
     return name in RULES and not has_rule(name, params)
 
 

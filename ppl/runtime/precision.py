@@ -8,15 +8,18 @@ import jax
 import numpy as np
 
 from ppl.errors import ModelError
+from ppl.runtime.devices import mesh_of, platform
+from ppl.runtime.settings import own_settings
 
 # A cast loses data when it moves a value by more than this share of the array's spread.
 _TOLERATED_ROUNDING = 1e-3
 
 
-def resolve_dtype(dtype: Any) -> str:
+def resolve_dtype(dtype: Any, devices: Any = None) -> str:
     """The name of the type that a `dtype` option asks for: by default float64, but on TPU."""
     if dtype is None:
-        return "float32" if jax.default_backend() == "tpu" else "float64"
+        kind = devices[0].platform if mesh_of(devices) is not None else platform()
+        return "float32" if kind == "tpu" else "float64"
     for name in ("float32", "float64"):
         if np.dtype(name) == dtype if not isinstance(dtype, str) else name == dtype:
             return name
@@ -25,14 +28,14 @@ def resolve_dtype(dtype: Any) -> str:
 
 def product_precision() -> str:
     """Stops an accelerator from rounding a product's operands. On a CPU it would only slow it."""
-    return "default" if jax.default_backend() == "cpu" else "highest"
+    return "default" if platform() == "cpu" else "highest"
 
 
 @contextlib.contextmanager
 def precision(dtype: Any) -> Iterator[None]:
-    """Compute in `dtype`. The setting belongs to a thread, so every worker enters it too."""
+    """Compute in `dtype`, under ppl's settings. They belong to a thread, so workers enter too."""
     is_wide = resolve_dtype(dtype) == "float64"
-    with jax.enable_x64(is_wide), jax.default_matmul_precision(product_precision()):
+    with own_settings(), jax.enable_x64(is_wide), jax.default_matmul_precision(product_precision()):
         yield
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from ppl.runtime import internals
 from ppl.runtime.blocks import Block, Loop, Operation, Traced, prune, trace_block
+from ppl.runtime.callbacks import has_side_effect, with_exact_callbacks
 from ppl.runtime.devices import Padded
 from ppl.runtime.evaluation import Values, run_in_jax, run_on_host
 from ppl.runtime.numpy_rules import RULES
@@ -108,9 +109,10 @@ def stage(function: Callable[..., Any], *examples: Any) -> Program:
     traced, result = trace_block(function, *examples)
     constants = traced.constants
     fixed = traced.literals | {slot for slot, value in constants.items() if _is_round(value)}
-    block = _store_transposed(traced, _fold(traced, prune(traced.block), fixed))
+    block = prune(traced.block, keep=has_side_effect)
+    block = _store_transposed(traced, _fold(traced, block, fixed))
     # Cached code must not keep the user's frames alive, so it forgets where it was traced.
-    block = block.mapped(lambda operation: replace(operation, sources=()))
+    block = block.mapped(lambda operation: with_exact_callbacks(replace(operation, sources=())))
     used = sorted(block.reads() & set(constants))
     scalars = [slot for slot in used if isinstance(constants[slot], np.ndarray)]
     scalars = [slot for slot in scalars if constants[slot].ndim == 0]
@@ -160,7 +162,7 @@ def _fold(traced: Traced, block: Block, fixed: set[int]) -> Block:
             foldable.update(slot for slot in operation.outputs if traced.size(slot) <= entries)
             if fixed.issuperset(operation.inputs):
                 fixed.update(operation.outputs)
-    block = prune(block, foldable)
+    block = prune(block, foldable, has_side_effect)
     wanted = tuple(block.reads() & foldable)
     work = prune(Block((), tuple(steps), wanted))
     results = run_on_host(work, traced.types, traced.constants, ())

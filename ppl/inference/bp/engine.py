@@ -64,9 +64,8 @@ def fit(
     >>> bp.fit(magnet).mean("up").round(3)
     array([0.9  , 0.805, 0.732])
     """
-    options = Options(
-        graph, update, schedule, damping, steps, tolerance, resolve_dtype(dtype), devices
-    )
+    dtype = resolve_dtype(dtype, devices)
+    options = Options(graph, update, schedule, damping, steps, tolerance, dtype, devices)
     with precision(dtype):
         run = _start(model, data, options, init, maximise=False)
         file = None if checkpoint is None else _resumed(run, checkpoint, seed)
@@ -122,9 +121,8 @@ def most_probable(
     {'dark': array([1, 0, 1, 0])}
     """
     resolve_seed(seed)
-    options = Options(
-        graph, update, schedule, damping, steps, tolerance, resolve_dtype(dtype), devices
-    )
+    dtype = resolve_dtype(dtype, devices)
+    options = Options(graph, update, schedule, damping, steps, tolerance, dtype, devices)
     with precision(dtype):
         run = _start(model, data, options, init, maximise=True)
         drive(run, label="bp", progress=progress)

@@ -64,7 +64,7 @@ def fit(
     with placement(mesh=mesh_of(devices)):
         require_one_process("sbi.fit", "List only this process's devices.")
     on_device = jax.default_device(devices[0]) if devices else contextlib.nullcontext()
-    with precision(dtype), on_device:
+    with on_device, precision(dtype):
         problem = prepare(model, data, needs_density=False)
         if reason := obstacle(problem):
             raise StructureError(reason)

@@ -1,0 +1,125 @@
+"""Running the JAX callbacks that a user's model holds.
+
+XLA calls them on threads of its own, where JAX is in 32 bits whatever the fit's precision. So
+wider numbers travel to and from a callback as 32-bit words.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.runtime import internals
+from ppl.runtime.blocks import Operation
+from ppl.runtime.precision import float_type
+
+_DEBUGGING = frozenset(["debug_callback", "debug_print"])
+_CALLBACKS = _DEBUGGING | {"io_callback", "pure_callback"}
+_WIDE_TYPES = (np.float64, np.int64, np.uint64, np.complex128)
+
+
+def has_side_effect(operation: Operation) -> bool:
+    """Whether an operation must run even if nothing reads its results."""
+    return _holds(operation.primitive, operation.params, _CALLBACKS - {"pure_callback"})
+
+
+def with_exact_callbacks(operation: Operation) -> Operation:
+    """The operation, such that its callbacks lose no bits. It can no longer be differentiated."""
+    if not _holds(operation.primitive, operation.params, _CALLBACKS):
+        return operation
+    return replace(operation, primitive=_Exact(operation.primitive))
+
+
+def bind_now(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Apply any primitive through JAX. A callback is simply called, on this thread."""
+    primitive = primitive.original if isinstance(primitive, _Exact) else primitive
+    if any(map(internals.is_traced, operands)) or primitive.name in _DEBUGGING:
+        return internals.bind(primitive, operands, params)
+    if primitive.name in _CALLBACKS:
+        return _results_of(params, [jnp.asarray(x) for x in operands])
+    return _bind(primitive, operands, params)
+
+
+@dataclass(frozen=True)
+class _Exact:
+    """Behaves as a primitive that is a callback, or has one in a body."""
+
+    original: Any
+    multiple_results = True
+
+    @property
+    def name(self) -> str:
+        return self.original.name
+
+    def get_bind_params(self, params: dict[str, Any]) -> dict[str, Any]:
+        return params
+
+    def bind(self, *operands: Any, **params: Any) -> list[Any]:
+        return _bind(self.original, operands, params)
+
+
+def _holds(primitive: Any, params: dict[str, Any], names: frozenset[str]) -> bool:
+    return primitive.name in names or not names.isdisjoint(internals.inner_primitives(params))
+
+
+def _bind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    if primitive.name in _DEBUGGING:
+        return _debug(primitive, operands, params)
+    if primitive.name in _CALLBACKS:
+        return _call_back(primitive, operands, params)
+    if _holds(primitive, params, _CALLBACKS):
+        return internals.bind_throughout(_bind, primitive, operands, params)
+    return internals.bind(primitive, operands, params)
+
+
+def _debug(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    call = _taking_words(lambda arrays: internals.bind(primitive, arrays, params), operands)
+    # Under vmap, JAX would compile a copy of the callback for each row.
+    for_each_row = jax.custom_batching.sequential_vmap(functools.partial(jax.debug.callback, call))
+    for_each_row(*map(_as_words, operands))
+    return []
+
+
+def _call_back(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    kinds = params["result_avals"]
+    if not any(x.dtype in _WIDE_TYPES for x in (*operands, *kinds)):
+        return internals.bind(primitive, operands, params)
+    call = _taking_words(lambda arrays: [*map(_as_words, _results_of(params, arrays))], operands)
+    shapes, words = [jax.eval_shape(_as_words, x) for x in kinds], map(_as_words, operands)
+    if primitive.name == "pure_callback":
+        method = params["vmap_method"] or "sequential"
+        results = jax.pure_callback(call, shapes, *words, vmap_method=method)
+    else:
+        results = jax.experimental.io_callback(call, shapes, *words)
+    return [_from_words(x, kind.dtype) for x, kind in zip(results, kinds, strict=True)]
+
+
+def _results_of(params: dict[str, Any], arrays: Sequence[Any]) -> list[np.ndarray]:
+    pairs = zip(params["callback"](*arrays), params["result_avals"], strict=True)
+    return [np.asarray(result, kind.dtype) for result, kind in pairs]
+
+
+def _taking_words(
+    function: Callable[[list[jax.Array]], Any], operands: Sequence[Any]
+) -> Callable[..., Any]:
+    """A function of arrays like the operands, as one of their words that any thread may call."""
+    dtypes, is_wide = [x.dtype for x in operands], float_type() == np.float64
+
+    def call(*words: Any) -> Any:
+        arrays = map(_from_words, map(np.array, words), dtypes)
+        with jax.enable_x64(is_wide):
+            return function([jnp.asarray(x) for x in arrays])
+
+    return call
+
+
+def _as_words(x: Any) -> Any:
+    return x[..., None].view(np.uint32) if x.dtype in _WIDE_TYPES else x
+
+
+def _from_words(words: Any, dtype: np.dtype) -> Any:
+    return words.view(dtype)[..., 0] if dtype in _WIDE_TYPES else words

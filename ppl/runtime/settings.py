@@ -1,0 +1,48 @@
+"""The JAX settings that ppl computes under, whatever the program around it has chosen."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import jax
+
+from ppl.errors import ModelError
+from ppl.runtime import internals
+from ppl.runtime.source import at
+
+_SETTINGS = (
+    # Distributions broadcast their parameters, and mix counts with real numbers.
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    # NaN marks a missing value or a rejected step, and -inf an impossible state. Engines name the
+    # site at fault where either is a mistake.
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
+    # Keys are made in NumPy as two words, and a seed must give the same draws in every program.
+    (jax.default_prng_impl, "threefry2x32"),
+    (jax.threefry_partitionable, True),
+    (jax.legacy_prng_key, "allow"),
+    (jax.debug_key_reuse, False),
+    # Engines pass NumPy arrays to compiled code, and keep the traced sites of a model.
+    (jax.transfer_guard, "allow"),
+    (jax.check_tracer_leaks, False),
+    (jax.disable_jit, False),
+)
+_IS_INSIDE = ContextVar("inside a call of ppl", default=False)
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Put the settings in force on this thread, for a call that returns concrete results."""
+    if not _IS_INSIDE.get() and internals.is_transforming():
+        raise ModelError(
+            "ppl cannot fit, simulate or predict inside jax.jit, vmap, grad or scan, as it "
+            "compiles its own steps and reads their results. Call it outside, in a Python loop: "
+            "data of the same shapes reuse the compiled code. For a density that JAX can "
+            f"transform, use ppl.log_joint.{at(internals.calling_line())}"
+        )
+    with contextlib.ExitStack() as stack:
+        stack.callback(_IS_INSIDE.reset, _IS_INSIDE.set(True))
+        for setting, value in _SETTINGS:
+            stack.enter_context(setting(value))
+        yield
