@@ -20,3 +20,7 @@ def one_call() -> Iterator[None]:
 def current_call() -> object:
     """A token that stays the same throughout the work in progress. Without any, it is new."""
     return _CALL.get() or object()
+
+
+def is_within_call() -> bool:
+    return _CALL.get() is not None

@@ -87,6 +87,15 @@ def inline_cpu() -> Any:
     return client.devices()[0]
 
 
+def jitted_like(jitted: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` of another function, with the same static arguments."""
+    if function is jitted.__wrapped__:
+        return jitted
+    options = jitted._jit_info
+    static = {"static_argnums": options.static_argnums, "static_argnames": options.static_argnames}
+    return jax.jit(function, **static)
+
+
 def trace_state() -> object:
     """A token that differs inside and outside of every JAX transformation."""
     return core.get_opaque_trace_state()

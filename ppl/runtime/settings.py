@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 
 import jax
 
 from ppl.errors import ModelError
 from ppl.runtime import internals
+from ppl.runtime.calls import is_within_call, one_call
 from ppl.runtime.source import at
 
 _SETTINGS = (
@@ -28,13 +28,12 @@ _SETTINGS = (
     (jax.check_tracer_leaks, False),
     (jax.disable_jit, False),
 )
-_IS_INSIDE = ContextVar("inside a call of ppl", default=False)
 
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """Put the settings in force on this thread, for a call that returns concrete results."""
-    if not _IS_INSIDE.get() and internals.is_transforming():
+    if not is_within_call() and internals.is_transforming():
         raise ModelError(
             "ppl cannot fit, simulate or predict inside jax.jit, vmap, grad or scan, as it "
             "compiles its own steps and reads their results. Call it outside, in a Python loop: "
@@ -42,7 +41,7 @@ def own_settings() -> Iterator[None]:
             f"transform, use ppl.log_joint.{at(internals.calling_line())}"
         )
     with contextlib.ExitStack() as stack:
-        stack.callback(_IS_INSIDE.reset, _IS_INSIDE.set(True))
+        stack.enter_context(one_call())
         for setting, value in _SETTINGS:
             stack.enter_context(setting(value))
         yield
