@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -101,6 +102,7 @@ def describe_model(
     return {
         "fingerprint": identity.fingerprint(problem, params, draws),
         "data": data,
+        "columns": dict(problem.data.columns),
         "left_out": left_out,
         "observed": observations(problem),
     }
@@ -136,6 +138,7 @@ def load(
         posterior = Posterior.kinds[kind].from_state(state)
         fit = make_fit(origin, posterior, params=content["params"], **content["fit"])
         arguments = identity.unpack_data(content["model"]["data"])
+        arguments = replace(arguments, columns=content["model"].get("columns", {}))
     return fit if model is None else _with_model(fit, model, arguments, data)
 
 

@@ -1,14 +1,14 @@
-"""The arrays that a model receives, and how columns of other libraries become arrays."""
+"""The arrays that a model receives."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import DataError
 from ppl.runtime.internals import calling_line, is_traced
 from ppl.runtime.source import at
+from ppl.tracing.frames import loses_digits
 
 
 class DataArray(np.ndarray):
@@ -46,62 +46,7 @@ def as_data_array(values: np.ndarray) -> DataArray:
     """
     wide = {"f": np.float64, "i": np.int64, "u": np.int64}.get(values.dtype.kind, values.dtype)
     if values.dtype == np.uint64 and values.size and values.max() > np.iinfo(np.int64).max:
-        wide = np.float64
+        wide = np.uint64 if loses_digits(values) else np.float64  # Hashed IDs must stay distinct.
     array = np.array(values, wide, order="C").view(DataArray)
     array.flags.writeable = False
     return array
-
-
-def is_frame(value: Any) -> bool:
-    """Whether this is a data frame of any library, told without importing one."""
-    return hasattr(type(value), "columns") and not isinstance(value, np.ndarray)
-
-
-def frame_columns(frame: Any) -> dict[Any, Any]:
-    """The columns of a data frame, each still in its own library's form."""
-    import narwhals.stable.v2 as narwhals
-
-    try:
-        table = narwhals.from_native(frame)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"This data frame cannot be read: {error}") from None
-    table = table.collect() if isinstance(table, narwhals.LazyFrame) else table
-    return {name: table.get_column(name).to_native() for name in table.columns}
-
-
-def read_column(column: Any) -> tuple[np.ndarray, list[Any] | None]:
-    """A column's entries, with NaN or None where one is missing, and a categorical's levels."""
-    if isinstance(column, np.ma.MaskedArray):
-        return np.ma.filled(column.astype(float), np.nan), None
-    if isinstance(column, np.ndarray | jax.Array):
-        return np.asarray(column), None
-    if isinstance(column, list | tuple | range):
-        entries = np.asarray(column)
-        # NumPy would turn a number or a NaN among strings into a string.
-        return np.asarray(column, object) if entries.dtype.kind in "US" else entries, None
-    return _read_series(column)
-
-
-def _read_series(column: Any) -> tuple[np.ndarray, list[Any] | None]:
-    import narwhals.stable.v2 as narwhals
-
-    if type(column).__module__.startswith("pandas"):  # also an Index, or a bare Categorical
-        import pandas
-
-        column = pandas.Series(column)
-    series = narwhals.from_native(column, series_only=True, pass_through=True)
-    if not isinstance(series, narwhals.Series):
-        return np.asarray(column), None
-    missing, dtype = series.is_null().to_numpy(), series.dtype
-    if dtype.is_temporal():
-        return series.to_numpy(), None
-    if dtype.is_numeric() or dtype == narwhals.Boolean:
-        exact = not missing.any() and (dtype.is_integer() or dtype == narwhals.Boolean)
-        return (series if exact else series.cast(narwhals.Float64)).to_numpy(), None
-    entries = np.array([*series.to_list(), None], object)[:-1]
-    entries[missing] = None
-    # The order of a polars Categorical is an accident of its history; that of an Enum is meant.
-    has_order = dtype == narwhals.Enum or (
-        dtype == narwhals.Categorical and not series.implementation.is_polars()
-    )
-    return entries, series.cat.get_categories().to_list() if has_order else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ppl.errors import DataError
 from ppl.runtime.limits import require_count
-from ppl.tracing.arrays import is_frame
+from ppl.tracing.frames import is_frame
 
 
 @dataclass(frozen=True)

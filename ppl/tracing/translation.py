@@ -1,14 +1,16 @@
 """Turning JAX's long errors about a model into short ones at the user's line."""
 
 import contextlib
+import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 
 from ppl.errors import DataError, Error, ModelError
 from ppl.runtime.internals import users_line
 from ppl.runtime.source import at
+from ppl.tracing.groups import DATES_AS_NUMBERS, Groups, gap_error, noting_gaps
 
 _TRACED = "a latent, a param or a result of jax.numpy, whose value is not known while tracing"
 _MENDS: dict[type[Exception], str] = {
@@ -42,15 +44,33 @@ _MENDS: dict[type[Exception], str] = {
 def translated_errors() -> Iterator[None]:
     """Run a user's function, and reword the errors that come from misusing arrays."""
     try:
-        yield
+        with noting_gaps() as with_gaps:
+            yield
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
         line = users_line(reversed([(frame.f_code.co_filename, n) for frame, n in frames]))
-        short = _reworded(error)
+        short = _about_columns(error, with_gaps) or _reworded(error)
         if short is None:
             raise
         message = str(short)
         raise type(short)(message if "\n  at " in message else message + at(line)) from None
+
+
+def _about_columns(error: Exception, with_gaps: Sequence[Groups]) -> Error | None:
+    """Name the cause if dates were used as numbers, or codes with gaps as integers."""
+    causes: list[BaseException] = [error]
+    while causes[-1].__context__ is not None:
+        causes.append(causes[-1].__context__)
+    text = " ".join(str(x) for x in causes if isinstance(x, TypeError | ValueError | IndexError))
+    if re.search(r"datetime64|DateTime64|[<>]M8", text):
+        return DataError(f"Dates are used as numbers. {DATES_AS_NUMBERS}")
+    if re.search(r"timedelta64|TimeDelta64|[<>]m8", text):
+        return DataError(
+            "Durations are used as numbers. Give them a unit, as in wait / np.timedelta64(1, 'D')."
+        )
+    if with_gaps and re.search("integer|Cannot cast", text):
+        return gap_error(repr(with_gaps[-1].name), with_gaps[-1]._codes < 0)
+    return None
 
 
 def _reworded(error: Exception) -> Error | None:
@@ -59,6 +79,21 @@ def _reworded(error: Exception) -> Error | None:
     for kind, mend in _MENDS.items():
         if isinstance(error, kind):
             return ModelError(mend)
+    if "carry" in str(error) and "float32[" in str(error) and "float64[" in str(error):
+        return ModelError(
+            "A loop starts from float32 values, but its steps return float64, or the reverse. "
+            'Cast the initial state with .astype(float), or fit with dtype="float32".'
+        )
+    if "callbacks do not support" in str(error):
+        return ModelError(
+            "This engine needs the gradient of a jax.pure_callback or io_callback that reads a "
+            "latent. Wrap a pure_callback in jax.custom_jvp and give its derivative."
+        )
+    if isinstance(error, NotImplementedError) and "vmap_method" in str(error):
+        return ModelError(
+            "ppl runs the model on many draws at once: give jax.pure_callback "
+            'vmap_method="sequential".'
+        )
     if not isinstance(error, TypeError | ValueError | IndexError):
         return None
     text = str(error).strip().partition("\n")[0].rstrip(".")
