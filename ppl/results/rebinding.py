@@ -1,6 +1,7 @@
 """A fitted model on new data."""
 
 import copy
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -16,6 +17,8 @@ from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning
 from ppl.results.fit import Fit
 from ppl.results.matching import match_site, row_plates
+from ppl.results.row_statistics import refuse_recomputed_statistics
+from ppl.results.unseen_levels import refuse_codes_as_numbers
 from ppl.runtime.program import stage
 from ppl.tracing.arrays import as_data_array
 from ppl.tracing.binding import Data, bind
@@ -44,7 +47,7 @@ def new_arguments(fitted: Problem, data: Any) -> Data:
     arguments = _completed(fitted, given.arguments, fitted.data.arguments)
     if any(p.default is p.empty and name not in arguments for name, p in named.items()):
         return bind(fitted.like, data, fitted.data)  # which says what is missing
-    return Data(arguments, given.unused_columns)
+    return replace(given, arguments=arguments)
 
 
 def _completed(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,7 +60,8 @@ def _completed(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) 
             completed[name] = None
         elif not any(isinstance(x, np.ndarray | Groups) for x in jax.tree.leaves(value)):
             completed[name] = value
-    return completed
+    # A model may stack the columns of a mapping in the order in which they come.
+    return {name: completed[name] for name in {**old, **completed} if name in completed}
 
 
 def with_blank_outcomes(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) -> Any:
@@ -94,11 +98,18 @@ def new_problem(
 ) -> Problem:
     """Check `model` on other data, with all that the fit has learnt apart from its latents."""
     fitted = fit._origin.problem
-    made = None if data is fitted.data else _groups_made_by(fitted)
     with warnings.catch_warnings():
         if data is fitted.data:
             warnings.simplefilter("ignore", DataWarning)  # the fit has given them
-        return prepare(checked_as(AsFitted(model, fit, made)), data, fitting=False)
+            return prepare(checked_as(AsFitted(model, fit)), data, fitting=False)
+    made = _groups_made_by(fitted)
+    as_fitted = AsFitted(model, fit, made)
+    problem = prepare(checked_as(as_fitted), data, fitting=False)
+    pairs = list(zip(made, as_fitted.recoded, strict=False))
+    with warnings.catch_warnings(action="ignore"):  # They would be about data made up for a check.
+        refuse_recomputed_statistics(as_fitted, fitted, problem)
+        refuse_codes_as_numbers(functools.partial(AsFitted, model, fit), fitted, problem, pairs)
+    return problem
 
 
 def _groups_made_by(problem: Problem) -> list[Groups]:
@@ -122,13 +133,15 @@ class AsFitted(Handler):
     def __init__(self, model: Model, fit: Fit, groups: list[Groups] | None = None) -> None:
         super().__init__(model)
         self.params, self.fitted, self.groups = fit.params, fit._origin.problem, groups or []
+        self.recoded: list[Groups] = []  # the groups that the model made in its latest run
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        earlier = iter(self.groups)
+        earlier, self.recoded = iter(self.groups), []
 
         def recode(groups: Groups) -> Groups:
             fitted = next(earlier, None)
-            return groups if fitted is None else continuing(fitted, groups)
+            self.recoded.append(groups if fitted is None else continuing(fitted, groups))
+            return self.recoded[-1]
 
         with watching_groups(recode):
             return super().__call__(*arguments, **keywords)
