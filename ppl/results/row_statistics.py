@@ -265,12 +265,12 @@ def _changed(before: Inputs, after: Inputs, agree: Agreement) -> set[Place]:
 def _close(x: np.ndarray, y: np.ndarray) -> bool:
     if x.shape != y.shape or x.dtype.kind != "f" or y.dtype.kind != "f":
         return np.array_equal(x, y)
-    rounding = np.finfo(float_type()).eps ** 0.5 * np.abs(x[np.isfinite(x)]).max(initial=0)
+    rounding = np.finfo(float_type()).eps ** 0.5 * np.abs(x).max(initial=0, where=np.isfinite(x))
     return np.allclose(x, y, 0, rounding, equal_nan=True)
 
 
 def _starts(part: np.ndarray, whole: np.ndarray) -> bool:
-    return part.ndim == whole.ndim and _close(part, whole[(*map(slice, part.shape), ...)])
+    return part.ndim == whole.ndim and _close(part, whole[tuple(map(slice, part.shape))])
 
 
 def _ends(part: np.ndarray, whole: np.ndarray) -> bool:
@@ -280,12 +280,12 @@ def _ends(part: np.ndarray, whole: np.ndarray) -> bool:
 def _centre(array: np.ndarray, shape: list[int], grown: np.ndarray) -> np.ndarray:
     """A block of this shape: from the middle of the `grown` axes, and the start of the others."""
     starts = np.where(grown, np.subtract(array.shape, shape).clip(0) // 2, 0).astype(int)
-    return array[(*map(slice, starts, starts + np.array(shape, int)), ...)]
+    return array[tuple(map(slice, starts, starts + np.array(shape, int)))]
 
 
 def _agree_within(rows: slice, count: int, x: np.ndarray, y: np.ndarray) -> bool:
     """Compare some of `count` rows. Arrays of another length may be any subset, and pass."""
     if x.shape != y.shape or (x.size > 1 and count not in x.shape):
         return True
-    index = (*(rows if size == count else slice(None) for size in x.shape), ...)
+    index = tuple(rows if size == count else slice(None) for size in x.shape)
     return _close(x[index], y[index])

@@ -81,7 +81,7 @@ def _unmasked(column: np.ma.MaskedArray) -> np.ndarray:
     if column.dtype.kind in "biuf":
         return np.ma.filled(column.astype(float), np.nan)
     if column.dtype.kind in "mM":
-        return np.ma.filled(column, np.array("NaT", column.dtype))
+        return np.ma.filled(column, column.dtype.type("NaT"))
     return np.where(np.ma.getmaskarray(column), np.array(None), column.data.astype(object))
 
 

@@ -70,7 +70,7 @@ def _roughly(label: Any) -> Hashable:
         letters = unicodedata.normalize("NFKD", label).casefold()
         plain = re.sub("[\u0300-\u036f\u200b\ufeff]", "", letters)  # accents and unseen marks
         return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", " ".join(plain.replace("_", " ").split()))
-    if isinstance(label, float | np.floating) and abs(label) < 1e4:
+    if isinstance(label, float | np.floating) and abs(float(label)) < 1e4:
         return float(f"{label:.6g}")
     return value_of(label)
 
@@ -81,7 +81,7 @@ def positions(owner: str, known: Sequence[Any], labels: Sequence[Any]) -> np.nda
     A label of another type, or one that nearly matches, is an error that names the `owner`.
     """
     found = exact_positions(known, labels)
-    refuse_near_misses(owner, known, (labels[i] for i in np.flatnonzero(found < 0)))
+    refuse_near_misses(owner, known, (labels[i] for i in np.flatnonzero(found < 0).tolist()))
     return found
 
 
