@@ -8,6 +8,9 @@ from typing import Any
 class Error(Exception):
     """The base of every error that ppl raises."""
 
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
+
 
 class ModelError(Error):
     """The model, its guide or the call that fits it holds a mistake."""
@@ -51,3 +54,13 @@ def suggest(name: object, known: Iterable[object]) -> str:
         return "There are none to choose from."
     more = ", ..." if len(names) > 10 else ""
     return f"Choose from {', '.join(map(repr, names[:10]))}{more}."
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a label cannot break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def printable_lines(text: str) -> str:
+    """As `printable`, for a text of several lines."""
+    return "\n".join(map(printable, text.split("\n")))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ppl.errors import ModelError, suggest
+from ppl.errors import ModelError, printable, suggest
 from ppl.inference.choices import Verdict
 from ppl.runtime.precision import precision
 from ppl.structure.dependencies import SiteGraph, site_graph
@@ -152,11 +152,11 @@ def _title(engine: str) -> str:
 
 def _listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return ", ".join(map(printable, names[:_MOST_NAMES])) + more
 
 
 def _table(rows: Iterator[Sequence[str]]) -> list[str]:
-    cells = list(rows)
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
 
@@ -165,7 +165,7 @@ def _wrapped(text: str, label: str, hanging: int = 0) -> str:
     """Wrap text under a label. A source line, which follows a line break, keeps its own line."""
     margin = " " * (len(label) + hanging)
     lines = []
-    for part in text.split("\n"):
+    for part in map(printable, text.split("\n")):
         if part.startswith("  at "):
             lines.append(margin + part.strip())
         else:

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.errors import DataError, OtherRunError
+from ppl.errors import DataError, DataWarning, OtherRunError
 from ppl.results import identity, storage
 from ppl.results.fit import Fit
-from ppl.runtime import archive, hosts
+from ppl.runtime import archive, files, hosts
 from ppl.runtime.digests import digest
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
 from ppl.runtime.randomness import resolve_seed
+from ppl.runtime.source import warn
 from ppl.tracing.problem import Problem
 from ppl.tracing.unknowns import site_digests
 
@@ -44,6 +45,9 @@ class Checkpoint:
         self.path = None if path is None else archive.as_path(path).absolute()
         if self.path is None and hosts.count() == 1:
             return
+        self._has_failed = False
+        guides = [x for x in jax.tree.leaves(settings) if isinstance(x, Problem)]
+        self._readers = [problem, *guides]
         self._call = {
             "method": method,
             "dtype": float_type().name,
@@ -81,16 +85,31 @@ class Checkpoint:
                 "read-only."
             )
         if hosts.is_first():
-            archive.remove_leftovers(path)
-            self._model = storage.describe_model(problem, {})
+            files.remove_leftovers(path)
+            self._model = storage.describe_model(self._readers, {})
 
     def save(self, fit: Fit, state: Any) -> None:
-        """Write the results so far, and the state: nested dicts and lists of arrays and numbers."""
+        """Write the results so far, and the state: nested dicts and lists of arrays and numbers.
+
+        If the file cannot be written, the run goes on, and tries again the next time.
+        """
         if self.path is not None and hosts.is_first():
             run = {"version": _STATE_VERSION, "call": self._call, "seed": self.seed}
             run["code"] = self._code
-            results = storage.results(fit)
-            archive.write(self.path, {**results, "model": self._model, "run": run, "state": state})
+            content = {**storage.results(fit), "model": self._model, "run": run, "state": state}
+            try:
+                archive.write(self.path, content)
+            except archive.WriteError as error:
+                self._warn_once(error)
+
+    def _warn_once(self, error: archive.WriteError) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            warn(
+                f"{error} The run goes on and returns its result, but its checkpoint may lag "
+                "behind. To keep the result, call fit.save with a path that has room.",
+                DataWarning,
+            )
 
     def _resume(self, path: Any, problem: Problem, seed: int | None) -> None:
         storage.load(path)  # so that damage to the results is found too
@@ -161,5 +180,5 @@ def _code_obstacle(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | N
 
 
 def _data_obstacle(model: Mapping[str, Any], problem: Problem) -> str | None:
-    change = identity.data_difference(identity.digests(model["data"]), problem.data)
+    change = identity.stored_data_difference(model["data"], problem.data)
     return change and f"it comes from other data: {change}"

@@ -22,6 +22,7 @@ from ppl.tracing.binding import Data
 from ppl.tracing.groups import Groups
 from ppl.tracing.problem import Problem
 from ppl.tracing.stand_ins import OnInputs
+from ppl.tracing.unread import Unread, masked_like
 
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
 _ARBITRARY_PROBES = 2
@@ -40,6 +41,8 @@ def pack_data(data: Data) -> tuple[dict[str, Any], list[str]]:
 
 
 def _pack(value: Any) -> tuple[str, Any]:
+    if isinstance(value, Unread):
+        return "unread", value._name
     if isinstance(value, Groups):
         return "groups", {"codes": value._codes, "levels": value.levels, "name": str(value.name)}
     if isinstance(value, dict):
@@ -54,6 +57,8 @@ def unpack_data(packed: Mapping[str, Any]) -> Data:
 
 
 def _unpack(kind: str, body: Any) -> Any:
+    if kind == "unread":
+        return Unread(body)
     if kind == "groups":
         return Groups.from_codes(**body)
     if kind == "dict":
@@ -83,6 +88,11 @@ def data_difference(stored: Mapping[str, str], data: Data) -> str | None:
     now = digests(pack_data(data)[0])
     changed = [name for name in {**stored, **now} if stored.get(name) != now.get(name)]
     return f"the argument {changed[0]!r} differs" if changed else None
+
+
+def stored_data_difference(packed: Mapping[str, Any], data: Data) -> str | None:
+    """Say how the data differ from those in a file, in the parts that the file has kept."""
+    return data_difference(digests(packed), masked_like(unpack_data(packed), data))
 
 
 def fingerprint(

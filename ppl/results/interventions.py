@@ -8,7 +8,7 @@ from ppl.effects.handlers import Condition, Do
 from ppl.effects.stack import active_handlers
 from ppl.errors import ModelError
 from ppl.results.fit import Fit
-from ppl.results.storage import fitted_problem, stored_model
+from ppl.results.storage import fitted_fingerprint, fitted_problem
 from ppl.tracing.freezing import stands_for
 
 Model = Callable[..., Any]
@@ -23,7 +23,7 @@ def interventions(fit: Fit, model: Model | None) -> tuple[Model, list[Mapping[st
         layers.append(layers[-1].function)
     base = fitted.written
     if not stands_for(base, layers[-1]):  # it may be the same one, defined again or wrapped again
-        base = fitted_problem(model, fitted.data, stored_model(fit)["fingerprint"]).written
+        base = fitted_problem(model, fitted.data, fitted_fingerprint(fit)).written
     added: list[Any] = list(itertools.takewhile(lambda x: not stands_for(base, x), layers))[::-1]
     for handler in reversed(active_handlers()):  # as in ppl.do(fit.predict, values)(data)
         if isinstance(handler, Condition):

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ppl.errors import InferenceError
+from ppl.errors import InferenceError, printable
 from ppl.results.extras import require
 from ppl.results.fit import Fit
 from ppl.results.origin import element_name
 from ppl.results.posteriors import Draws, Point
 from ppl.results.summary import chosen_names
-from ppl.results.table import printable
 
 _MOST_SITES = 12  # unless they are named
 _MOST_ELEMENTS = 24

@@ -24,6 +24,8 @@ from ppl.tracing.freezing import stands_for
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.unread import without_unread
+from ppl.tracing.watching import watch
 
 _SITE_FIELDS = (
     *("name", "kind", "shape", "axes", "fixed", "family", "support", "event_dim", "discrete"),
@@ -68,7 +70,18 @@ def stored_model(fit: Fit) -> Mapping[str, Any]:
     if fit._origin.stored is not None:
         return fit._origin.stored
     with precision(fit.dtype):
-        return describe_model(fit._origin.problem, fit.params, _some_draws(fit._posterior))
+        return describe_model(readers(fit), fit.params, _some_draws(fit._posterior))
+
+
+def fitted_fingerprint(fit: Fit) -> Mapping[str, Any]:
+    """What identifies the model of a fit that has it. Call it in the precision of the fit."""
+    return identity.fingerprint(fit._origin.problem, fit.params, _some_draws(fit._posterior))
+
+
+def readers(fit: Fit) -> list[Problem]:
+    """The fit's model, and its guide if it has one: the functions that read its data."""
+    guide = getattr(fit._posterior, "guide", None)
+    return [fit._origin.problem, *([guide] if isinstance(guide, Problem) else [])]
 
 
 def _some_draws(posterior: Posterior) -> list[dict[str, np.ndarray]]:
@@ -95,10 +108,14 @@ def fitted_observations(fit: Fit) -> Mapping[str, np.ndarray]:
 
 
 def describe_model(
-    problem: Problem, params: Mapping[str, Any], draws: Sequence[Mapping[str, Any]] = ()
+    problems: Sequence[Problem], params: Mapping[str, Any], draws: Sequence[Mapping[str, Any]] = ()
 ) -> dict[str, Any]:
-    """What a file keeps of a model and its data. Call it in the precision of the fit."""
-    data, left_out = identity.pack_data(problem.data)
+    """What a file keeps of a model, and of the data that it or its guide reads.
+
+    The model is the first of the `problems`. Call this in the precision of the fit.
+    """
+    problem = problems[0]
+    data, left_out = identity.pack_data(without_unread(problems))
     return {
         "fingerprint": identity.fingerprint(problem, params, draws),
         "data": data,
@@ -146,7 +163,7 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
     stored = stored_model(fit)
     if data is not None:
         arguments = bind(model, data)
-        if change := identity.data_difference(identity.digests(stored["data"]), arguments):
+        if change := identity.stored_data_difference(stored["data"], arguments):
             raise DataError(f"These are not the data that were fitted: {change}.")
     elif stored["left_out"]:
         raise DataError(
@@ -157,6 +174,7 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
         problem = fitted_problem(model, arguments, stored["fingerprint"])
         params = restored_params(problem, fit.params)
         posterior = fit._posterior.with_problem(problem)
+        watch(problem)
     intervention = None if stands_for(problem.written, model) else model
     origin = Origin(problem.sites, problem.plates, lambda: problem, model=intervention)
     return with_parts(fit, origin, posterior, params)

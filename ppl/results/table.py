@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.errors import suggest
+from ppl.errors import printable, suggest
 from ppl.results.extras import require
 from ppl.results.posteriors import frozen
 
@@ -103,8 +103,3 @@ class Table:
         if -6 <= places <= 8 and abs(value) < 1e15:
             return f"{value:z.{max(places, 0)}f}"
         return f"{value:.{max(2, places + math.floor(math.log10(abs(value) or 1e-300)))}e}"
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a label cannot break a line or steer a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -7,13 +7,11 @@ content an object with one key stands for what JSON lacks, as `{"array": "a0"}` 
 import contextlib
 import datetime
 import decimal
-import glob
 import json
 import math
 import os
-import secrets
-import shutil
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -22,9 +20,11 @@ import jax
 import numpy as np
 
 from ppl.errors import DataError, Error
+from ppl.runtime.files import replacing
 
 VERSION = 1
 _HEADER_BYTES = 2**28  # room for ten million labels
+_SEAL_BYTES, _CHUNK_BYTES = len("crc32 00000000"), 2**22
 
 # Labels that are kept as text: how each type is read back. A datetime is also a date.
 _WRITTEN_AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
@@ -38,6 +38,10 @@ _WRITTEN_AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
 
 class Unstorable(Error):
     """A value has no form in a file."""
+
+
+class WriteError(DataError):
+    """The system did not let a file be written, as when its disk is full."""
 
 
 def as_path(path: Any) -> Path:
@@ -103,48 +107,47 @@ def write(path: Any, content: Mapping[str, Any]) -> None:
         raise DataError(f"The names and labels take over {_HEADER_BYTES >> 20} MB, the limit.")
     members: dict[str, Any] = {"header": np.frombuffer(header, np.uint8), **arrays}
     try:
-        with _replacing(as_path(path).resolve()) as file:
+        with replacing(as_path(path).resolve()) as file:
             np.savez(file, **members)
+            _seal(file)
     except OSError as error:
-        raise DataError(f"Cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+        raise WriteError(f"Cannot write {os.fspath(path)!r}: {error.strerror or error}.") from None
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    temporary = path.with_name(f".{path.name:.100}.{secrets.token_hex(4)}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if path.is_file():
-                shutil.copymode(path, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # the new name must reach the disk too
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def _seal(file: IO[bytes]) -> None:
+    """End the file with a zip comment that holds the checksum of every byte before it."""
+    file.seek(-2, os.SEEK_END)  # where a zip file states the length of its comment
+    file.write(_SEAL_BYTES.to_bytes(2, "little"))
+    file.write(_checksum(file, file.tell()))
 
 
-def remove_leftovers(path: Path) -> None:
-    """Delete the partial files of writes to `path` that were killed."""
-    path = path.resolve()
-    for leftover in path.parent.glob(glob.escape(f".{path.name:.100}.") + "[0-9a-f]" * 8 + ".tmp"):
-        leftover.unlink(missing_ok=True)
+def _check_seal(file: IO[bytes], size: int) -> None:
+    """Without a seal, as NumPy writes it, only the checksums of the members guard a file."""
+    file.seek(max(size - 22, 0))
+    end = file.read()
+    is_unsealed = end.startswith(b"PK\x05\x06") and end.endswith(b"\0\0")
+    if not is_unsealed and _checksum(file, size - _SEAL_BYTES) != end[-_SEAL_BYTES:]:
+        raise ValueError("it does not end with its checksum")
+
+
+def _checksum(file: IO[bytes], size: int) -> bytes:
+    file.seek(0)
+    total = 0
+    for start in range(0, size, _CHUNK_BYTES):
+        total = zlib.crc32(file.read(min(_CHUNK_BYTES, size - start)), total)
+    return f"crc32 {total:08x}".encode()
 
 
 def read(path: Any, *sections: str) -> dict[str, Any]:
     """Those of the named sections that the file has. The others are not looked at."""
     path = as_path(path)
-    with reading(path), zipfile.ZipFile(path) as file:
+    with reading(path), open(path, "rb") as raw, zipfile.ZipFile(raw) as file:
+        size = os.fstat(raw.fileno()).st_size
+        _check_seal(raw, size)
         members = file.infolist()
         # Members are never compressed, so a file cannot ask for more memory than its own size.
         is_compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
-        if is_compressed or sum(member.file_size for member in members) > path.stat().st_size:
+        if is_compressed or sum(member.file_size for member in members) > size:
             raise ValueError("it is compressed")
         if file.getinfo("header.npy").file_size > _HEADER_BYTES + 128:
             raise ValueError(f"its header is over the limit of {_HEADER_BYTES >> 20} MB")
@@ -175,10 +178,6 @@ def _read_array(file: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
         return np.lib.format.read_array(stream, allow_pickle=False)
 
 
-_MALFORMED = (zipfile.BadZipFile, EOFError, RuntimeError, ArithmeticError)
-_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)
-
-
 @contextlib.contextmanager
 def reading(path: Any) -> Iterator[None]:
     """Turn whatever goes wrong in making sense of a file into one clear error."""
@@ -186,7 +185,9 @@ def reading(path: Any) -> Iterator[None]:
         yield
     except OSError as error:
         raise DataError(f"Cannot read {os.fspath(path)!r}: {error.strerror or error}.") from None
-    except (*_MALFORMED, *_MISSHAPEN) as error:
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # the readers of zip, NumPy and JSON raise errors of many kinds
         raise DataError(
             f"{os.fspath(path)!r} is not a file that ppl saved, or it is truncated or damaged "
             f"({error!s:.100}). It is left as it is."

@@ -1,11 +1,11 @@
 """Hashes of programs that are the same in every process, unlike the keys of executables."""
 
-import dis
 import enum
 import functools
 import hashlib
 import types
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,15 +14,22 @@ import numpy as np
 from ppl.runtime import internals
 from ppl.runtime.blocks import Block, Loop
 from ppl.runtime.program import Program
+from ppl.runtime.python_code import instructions
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, enum.Enum, range, slice)
+_CALLBACKS = ("host_call", "pure_callback", "io_callback", "debug_callback")
 
 
-def program_digests(program: Program) -> Any:
-    """For each result, a hash of all the operations and constants that it is computed from."""
-    code = program.code
+def program_digests(program: Program, python_calls: bool = True) -> Any:
+    """For each result, a hash of all the operations and constants that it is computed from.
+
+    Without `python_calls`, the Python functions that the program calls back do not count.
+    """
+    code, block = program.code, program.code.block
+    if not python_calls:
+        block = block.mapped(lambda x: replace(x, params={}) if x.name in _CALLBACKS else x)
     known = {slot: digest(value) for slot, value in program.slot_values().items()}
-    return code.result.unflatten(_block_digests(code.block, known, code.types, 0))
+    return code.result.unflatten(_block_digests(block, known, code.types, 0))
 
 
 def _block_digests(block: Block, outside: Mapping[int, str], kinds: Any, depth: int) -> list[str]:
@@ -62,7 +69,7 @@ def _pieces(value: Any, enclosing: tuple[int, ...]) -> Iterator[bytes | str]:
 
 def _array_pieces(value: Any) -> Iterator[bytes | str]:
     array = np.asarray(value if isinstance(value.dtype, np.dtype) else jax.random.key_data(value))
-    if array.dtype.kind == "f":
+    if array.dtype.kind == "f" and np.isnan(array).any():
         array = np.where(np.isnan(array), np.nan, array)  # NaN has many bit patterns
     yield f"{array.dtype.str}{array.shape}"
     yield repr(array.tolist()) if array.dtype.hasobject else array.tobytes()
@@ -102,7 +109,7 @@ def _parts(value: Any) -> list[Any]:
 def _read_by(function: types.FunctionType) -> dict[str, Any]:
     """The variables around a function that it reads, leaving out its logs and counters."""
     code, found = function.__code__, {}
-    steps = list(_instructions(code))
+    steps = list(instructions(code))
     for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
         value = function.__globals__.get(name)
         is_imported = getattr(value, "__module__", None) not in (None, function.__module__)
@@ -114,12 +121,13 @@ def _read_by(function: types.FunctionType) -> dict[str, Any]:
     return {
         name: value
         for name, value in found.items()
-        if name not in assigned and not (may_log and isinstance(value, list | dict))
+        if name not in assigned and not (may_log and _may_be_log(value))
     }
 
 
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+def _may_be_log(value: Any) -> bool:
+    """Whether it is a list or a dict, and not one of data, whose arrays are read-only."""
+    if not isinstance(value, list | dict):
+        return False
+    parts = value.values() if isinstance(value, dict) else value
+    return not any(isinstance(x, np.ndarray) and not x.flags.writeable for x in parts)

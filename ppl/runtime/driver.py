@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from ppl.errors import printable
 from ppl.runtime import hosts
 
 _CHUNK_SECONDS = 0.2
@@ -78,7 +79,9 @@ def watching_for_interrupts() -> Iterator[threading.Event]:
 def _deferred_interrupt() -> Iterator[threading.Event]:
     """Turn the first Ctrl-C into an event. The second one propagates."""
     interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
+    # A process that ignores Ctrl-C, as under nohup, goes on ignoring it.
+    is_ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    if is_ignored or threading.current_thread() is not threading.main_thread():
         yield interrupted
         return
 
@@ -110,7 +113,7 @@ def _progress_bar(run: Run, label: str, progress: bool | None) -> Iterator[Calla
 
             bar = tqdm(desc=label, total=run.total, initial=run.step, unit="step")
         bar.total = run.total
-        bar.set_postfix_str(run.status(), refresh=False)
+        bar.set_postfix_str(printable(run.status()), refresh=False)
         bar.update(run.step - bar.n)
 
     try:

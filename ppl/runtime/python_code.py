@@ -8,10 +8,8 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-import jax
 
 _FOUNDATIONS = frozenset({"ppl", "jax", "jaxlib", "numpy"})
 
@@ -81,12 +79,3 @@ def is_exported(value: Any) -> bool:
     """Whether a function, or the like, is what its module holds under its name."""
     module = sys.modules.get(getattr(value, "__module__", None) or "") if callable(value) else None
     return module is not None and vars(module).get(getattr(value, "__name__", "")) is value
-
-
-def jitted_like(jitted: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.jit` of another function, with the same static arguments."""
-    if function is jitted.__wrapped__:
-        return jitted
-    options = jitted._jit_info
-    static = {"static_argnums": options.static_argnums, "static_argnames": options.static_argnames}
-    return jax.jit(function, **static)

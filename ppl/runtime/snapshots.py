@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.runtime import python_code
+from ppl.runtime import internals, python_code
 from ppl.runtime.write_back import WriteBack
 
 _MOST_ENTRIES = 2**24  # of an array or a data frame that is copied
@@ -103,7 +103,7 @@ class Snapshot:
             case types.MappingProxyType():
                 return types.MappingProxyType(self._copy(dict(value)))
             case _JITTED():
-                return python_code.jitted_like(value, self._copy(value.__wrapped__))
+                return internals.jitted_like(value, self._copy(value.__wrapped__))
         return self._container(value) if _is_container(value) else self._object(value)
 
     def _function(self, function: Any) -> Any:

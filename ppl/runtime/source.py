@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from ppl.errors import printable_lines
 from ppl.runtime.internals import calling_line
 
 Line = tuple[str, int] | None  # a file and a line number, where known
@@ -35,6 +36,7 @@ def at(line: Line) -> str:
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the user's call. Every fit warns anew, even from the same line."""
+    message = printable_lines(message)
     if (held := _HELD.get()) is not None:
         held.append((message, category))
     else:

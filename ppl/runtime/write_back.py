@@ -24,6 +24,9 @@ class WriteBack:
         self._lengths: list[int] = []
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WriteBack, ()  # the originals stay in this process
+
     def of_container(self, original: Any, twin: Any) -> None:
         if isinstance(twin, dict):
             self._pairs.append((lambda: dict(twin), original.__setitem__))

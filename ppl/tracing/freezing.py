@@ -22,8 +22,15 @@ class Frozen:
         self.original: Model | None = model
         self.__wrapped__ = snapshot.take(model)  # `inspect.signature` follows it
         self.writes = snapshot.writes
+        self.check: Callable[[], None] | None = None  # see `watching`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The user's own function, with its variables of the moment, stays in this process."""
+        return {**vars(self), "original": None}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if self.check:
+            self.check()
         try:
             return self.__wrapped__(*arguments, **keywords)
         finally:

@@ -1,10 +1,66 @@
-"""Keeping a fitted model as it was."""
+"""Refusing a fitted model whose traced program has changed, although it was frozen.
 
+A copy cannot hold everything: the model may read a file, or a variable of a library.
+"""
+
+import contextvars
+from dataclasses import replace
+
+import jax
+
+from ppl.errors import ModelError
+from ppl.runtime.calls import current_call, one_call
+from ppl.runtime.precision import float_type, precision
+from ppl.runtime.source import at
 from ppl.tracing.freezing import frozen_within
 from ppl.tracing.problem import Problem
+from ppl.tracing.unknowns import site_digests
+
+_IS_CHECKING = contextvars.ContextVar("is checking", default=False)
 
 
 def watch(problem: Problem) -> None:
-    """Call this when a model or a guide becomes part of a result."""
+    """Call this, in the precision of the fit, when a model or a guide becomes part of a result."""
     if frozen := frozen_within(problem.written):
         frozen.writes.flush()  # a simulator in NumPy runs after the model has returned
+        frozen.check = frozen.check or _Check(replace(problem, windows=None))
+
+
+class _Check:
+    """Compares the program with the fitted one, once in each call of ppl that runs the model."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self._dtype, self._jax = problem, float_type().name, jax.__version__
+        self._fitted = self._digests()
+        self._passed_in = current_call()
+
+    def __call__(self) -> None:
+        if _IS_CHECKING.get() or self._passed_in is current_call():
+            return
+        if self._jax != jax.__version__:  # a pickle has reached a JAX that traces differently
+            self._jax, self._fitted = jax.__version__, self._digests()
+        try:
+            now = self._digests()
+        except KeyError as error:  # a site is gone
+            raise _changed(f"the site {error} differs") from None
+        for name in (*self._problem.sites, *now):
+            if now.get(name) != self._fitted.get(name):
+                site = self._problem.sites.get(name)
+                raise _changed(f"the site {name!r} differs", site.line if site else None)
+        self._passed_in = current_call()
+
+    def _digests(self) -> dict[str, str]:
+        def digests() -> dict[str, str]:
+            _IS_CHECKING.set(True)
+            with one_call(), precision(self._dtype):
+                return site_digests(self._problem, python_calls=False)
+
+        return contextvars.Context().run(digests)  # away from the caller's handlers and devices
+
+
+def _changed(difference: str, line: tuple[str, int] | None = None) -> ModelError:
+    return ModelError(
+        f"The model or its guide has changed since the fit: {difference}. It reads something that "
+        "a fit cannot keep a copy of, such as a file, a library's variable, a huge array or "
+        "random numbers. Put that back as it was, or pass it in the data and fit again." + at(line)
+    )

@@ -1,7 +1,9 @@
 """A fit answers for its model as it was, whatever the program does afterwards."""
 
+import copy
 import dataclasses
 import functools
+import os
 import types
 
 import equinox as eqx
@@ -12,7 +14,7 @@ import pytest
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import exact
+from ppl.inference import exact, laplace
 
 SLOPE = 2.0
 
@@ -194,3 +196,46 @@ def test_a_memory_mapped_array_is_not_copied(tmp_path):
 
     exact.fit(scaled_by(times))
     assert seen[0] is table
+
+
+def test_a_change_that_no_copy_can_hold_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLOPE", "2")
+    model = scaled_by(lambda b: float(os.environ["SLOPE"]) * b)
+    fit = exact.fit(model)
+    fit.save(tmp_path / "fit")
+    fits = [fit, ppl.load(tmp_path / "fit", model), copy.deepcopy(fit)]
+    monkeypatch.setenv("SLOPE", "3")
+    for each in fits:
+        for use in (line, lambda x: x.save(tmp_path / "other")):
+            with pytest.raises(ppl.ModelError, match="changed since the fit: the site 'line'"):
+                use(each)
+    monkeypatch.setenv("SLOPE", "2")
+    assert [line(each) for each in fits] == [2.0] * 3
+
+
+def test_a_value_that_is_derived_late_is_of_the_fitted_model(monkeypatch):
+    def model(y):
+        b = ppl.sample("b", dist.Normal(0, 100))
+        d = ppl.deterministic("d", by_global(b) * float(os.environ["SLOPE"]))
+        ppl.observe("y", dist.Normal(d, 0.01), y)
+
+    monkeypatch.setenv("SLOPE", "2")
+    first, second = (laplace.fit(model, 12.0, seed=0) for _ in range(2))
+    monkeypatch.setitem(globals(), "SLOPE", 9.0)
+    assert first.mean("d") == pytest.approx(12, abs=0.01)
+    monkeypatch.setenv("SLOPE", "3")
+    with pytest.raises(ppl.ModelError, match="changed since the fit"):
+        second.mean("d")
+
+
+def test_a_loaded_fit_is_frozen(tmp_path, monkeypatch):
+    model = scaled_by(by_global)
+    fit = exact.fit(model)
+    monkeypatch.setitem(globals(), "SLOPE", 9.0)
+    fit.save(tmp_path / "fit")
+    with pytest.raises(ppl.ModelError, match="not the model that was fitted"):
+        ppl.load(tmp_path / "fit", model)
+    monkeypatch.setitem(globals(), "SLOPE", 2.0)
+    loaded = ppl.load(tmp_path / "fit", model)
+    monkeypatch.setitem(globals(), "SLOPE", 9.0)
+    assert line(loaded) == 2.0

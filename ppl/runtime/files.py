@@ -1,0 +1,86 @@
+"""Replacing a file in one step, so that a crash leaves the old one or the new and nothing else."""
+
+import contextlib
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+_OPEN_FILES = "/proc/self/fd"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file that takes the place of `path` once it is whole and on the disk."""
+    remove_leftovers(path)
+    temporary = path.with_name(f"{_prefix(path)}{secrets.token_hex(4)}.tmp")
+    try:
+        unnamed = _unnamed_file(path.parent)
+        with unnamed or open(temporary, "x+b") as file:
+            _lock(file)
+            if path.is_file():
+                shutil.copymode(path, f"{_OPEN_FILES}/{file.fileno()}" if unnamed else temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed:
+                _give_name(file, temporary)
+            if os.name != "posix":  # Windows renames no open file
+                file.close()
+            os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if os.name == "posix":  # the new name must reach the disk too
+        with _folder(path.parent) as folder:
+            os.fsync(folder)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete the partial files of writes to `path` that were killed."""
+    path = path.resolve()
+    for leftover in path.parent.glob(glob.escape(_prefix(path)) + "[0-9a-f]" * 8 + ".tmp"):
+        with contextlib.suppress(OSError):
+            with open(leftover, "r+b") as file:
+                is_abandoned = _lock(file)
+            if is_abandoned:
+                leftover.unlink()
+
+
+def _prefix(path: Path) -> str:
+    return f".{path.name:.100}."
+
+
+def _unnamed_file(folder: Path) -> IO[bytes] | None:
+    """A file that vanishes with the process, on the systems that have them."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
+        with contextlib.suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
+    return None
+
+
+def _give_name(file: IO[bytes], path: Path) -> None:
+    with _folder(path.parent) as folder:  # given a folder, `link` follows the link to the file
+        os.link(f"{_OPEN_FILES}/{file.fileno()}", path.name, dst_dir_fd=folder)
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Claim a file until it is closed. False if a living writer has claimed it."""
+    try:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError) as error:  # not every system has locks
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+@contextlib.contextmanager
+def _folder(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
