@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from ppl.effects import Handler
+from ppl.runtime.precision import float_type
 from ppl.runtime.snapshots import Snapshot
 from ppl.tracing.binding import Data
 
@@ -21,7 +22,7 @@ class Frozen:
     def __init__(self, model: Model, snapshot: Snapshot) -> None:
         self.original: Model | None = model
         self.__wrapped__ = snapshot.take(model)  # `inspect.signature` follows it
-        self.writes = snapshot.writes
+        self.writes, self.dtype = snapshot.writes, float_type().name
         self.check: Callable[[], None] | None = None  # see `watching`
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jax
 
 from ppl.errors import ModelError
 from ppl.runtime.calls import current_call, one_call
-from ppl.runtime.precision import float_type, precision
+from ppl.runtime.precision import precision
 from ppl.runtime.source import at
 from ppl.tracing.freezing import frozen_within
 from ppl.tracing.problem import Problem
@@ -20,17 +20,17 @@ _IS_CHECKING = contextvars.ContextVar("is checking", default=False)
 
 
 def watch(problem: Problem) -> None:
-    """Call this, in the precision of the fit, when a model or a guide becomes part of a result."""
+    """Call this when a model or a guide becomes part of a result."""
     if frozen := frozen_within(problem.written):
         frozen.writes.flush()  # a simulator in NumPy runs after the model has returned
-        frozen.check = frozen.check or _Check(replace(problem, windows=None))
+        frozen.check = frozen.check or _Check(replace(problem, windows=None), frozen.dtype)
 
 
 class _Check:
     """Compares the program with the fitted one, once in each call of ppl that runs the model."""
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self._dtype, self._jax = problem, float_type().name, jax.__version__
+    def __init__(self, problem: Problem, dtype: str) -> None:
+        self._problem, self._dtype, self._jax = problem, dtype, jax.__version__
         self._fitted = self._digests()
         self._passed_in = current_call()
 
