@@ -4,8 +4,9 @@ from ppl.effects.decorators import guide, model
 from ppl.effects.handlers import block, condition, do, mask, replay, scale, scope, seed, substitute
 from ppl.effects.loops import scan, vmap
 from ppl.effects.noncentring import noncentre
+from ppl.effects.params import param
 from ppl.effects.plates import plate
-from ppl.effects.primitives import constant, deterministic, factor, observe, param, sample
+from ppl.effects.primitives import constant, deterministic, factor, observe, sample
 from ppl.effects.recording import Trace, trace
 from ppl.effects.site import Site
 from ppl.effects.stack import Handler

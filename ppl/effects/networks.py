@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from ppl.distributions import Distribution
-from ppl.effects.primitives import in_precision, sample_weight
+from ppl.effects.layers import ready_to_call, weight_flags
+from ppl.effects.params import in_precision
+from ppl.effects.primitives import sample_weight
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line
 from ppl.runtime.source import at
@@ -21,7 +21,7 @@ def sample_weights(
 
     The sites are named by their paths, such as "net.layers.0.weight". `distribution` is that of
     every entry, or a function of a site's name and the network's own array there. An array for
-    which the function returns None stays as it is.
+    which the function returns None stays as it is, and so does state such as batch statistics.
 
     >>> import numpy as np, ppl
     >>> from ppl import distributions as dist
@@ -31,27 +31,24 @@ def sample_weights(
     >>> {name: x.shape for name, x in ppl.simulate(model, draws=5).items()}
     {'layer.bias': (5, 3), 'layer.weight': (5, 3, 2)}
     """
-    if not isinstance(name, str) or not any(map(_is_weight, jax.tree.leaves(network))):
+    flags = weight_flags(network)
+    if not isinstance(name, str) or not any(jax.tree.leaves(flags)):
         raise ModelError(
             "ppl.sample_weights takes a name and then a pytree that holds floating arrays, but got "
             f"{name!r:.40} and {network!r:.60}.{at(calling_line())}"
         )
     is_function = callable(distribution) and not isinstance(distribution, type)
 
-    def latent(path: Any, leaf: Any) -> Any:
-        if not _is_weight(leaf):
-            return leaf
+    def latent(path: Any, leaf: Any, is_weight: bool) -> Any:
+        if not is_weight:
+            return in_precision(leaf)
         site = ".".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
         chosen = distribution(site, leaf) if is_function else distribution  # type: ignore[operator]
         if is_function and chosen is None:
             return in_precision(leaf)
         return sample_weight(site, _as_one_event(site, chosen, leaf.shape))
 
-    return jax.tree.map_with_path(latent, network)
-
-
-def _is_weight(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return ready_to_call(name, jax.tree.map_with_path(latent, network, flags))
 
 
 def _as_one_event(site: str, distribution: Any, shape: tuple[int, ...]) -> Any:

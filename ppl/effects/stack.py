@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from ppl.effects.layers import linen_layers_ready
 from ppl.effects.site import Site
 from ppl.errors import ModelError
 from ppl.runtime.internals import trace_state
@@ -69,7 +70,8 @@ def isolated() -> Iterator[None]:
     """Hide the caller's handlers, as an engine does when it runs a model for its own ends."""
     token = _STACK.set(())
     try:
-        yield
+        with linen_layers_ready():
+            yield
     finally:
         _STACK.reset(token)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.constraints import Constraint, elementwise, real
+from ppl.effects.layers import weight_flags
 from ppl.errors import ModelError
 from ppl.runtime.internals import is_traced
 from ppl.runtime.precision import float_type
@@ -124,11 +125,19 @@ def _constrained(param: _Param, free: Any) -> Any:
 def _merged(param: _Param, learnt: Any) -> Any:
     """The param with these arrays in place of its learnt leaves."""
     arrays = iter(jax.tree.leaves(learnt))
-    return jax.tree.map(lambda leaf: next(arrays) if is_learnt(leaf) else leaf, param.value)
+    return jax.tree.map(
+        lambda x, is_weight: next(arrays) if is_weight else x,
+        param.value,
+        weight_flags(param.value),
+    )
 
 
 def _free_form(name: str, param: _Param) -> Any:
-    learnt = jax.tree.map(lambda x: np.asarray(x, float) if is_learnt(x) else None, param.value)
+    learnt = jax.tree.map(
+        lambda x, is_weight: np.asarray(x, float) if is_weight else None,
+        param.value,
+        weight_flags(param.value),
+    )
     free = learnt
     if not param.is_free:
         inverse = biject_to(param.constraint).inverse

@@ -9,6 +9,7 @@ from ppl.runtime import hosts
 from ppl.runtime.devices import has_rows, mesh, mesh_of, placement
 from ppl.runtime.precision import precision
 from ppl.runtime.program import Program
+from ppl.tracing.dropout import refuse_dropout
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.rows import row_count
 from ppl.tracing.shares import prepare_share
@@ -20,11 +21,18 @@ _LARGE = 2**17
 
 @contextlib.contextmanager
 def prepared(
-    model: Callable[..., Any], data: Any, dtype: Any, devices: Any, *, in_windows: bool = False
+    model: Callable[..., Any],
+    data: Any,
+    dtype: Any,
+    devices: Any,
+    *,
+    in_windows: bool = False,
+    with_dropout: bool = False,
 ) -> Iterator[Problem]:
     """Check the model. The block computes in `dtype`, with the rows spread over `devices`.
 
-    `in_windows` says that the engine can read data that are too large to hold.
+    `in_windows` says that the engine can read data that are too large to hold, and
+    `with_dropout` that it can train networks that have dropout.
     """
     with placement(mesh=mesh_of(devices), rows=0), precision(dtype):
         if hosts.count() == 1:
@@ -36,6 +44,8 @@ def prepared(
             )
         else:
             problem = prepare_share(model, data)
+        if not with_dropout:
+            refuse_dropout(problem)
         with placement(rows=row_count(problem) if devices else 0):
             yield problem
 

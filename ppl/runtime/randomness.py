@@ -24,6 +24,11 @@ def key_words(seed: int) -> np.ndarray:
     return np.array([seed >> 32, seed & 0xFFFFFFFF], np.uint32)
 
 
+def is_key(value: Any) -> bool:
+    """Whether a value is a typed JAX key, or an array of them."""
+    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def key_for_name(key: Any, name: str) -> jax.Array:
     """Derive a key from a stable 64-bit digest, so that adding a name leaves the others alone."""
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.errors import ModelError
 from ppl.inference.covariances import Covariance
 from ppl.inference.curvature import Metric
 from ppl.inference.density import Density, Evaluator
 from ppl.inference.svi.bounds import Bound, NormalBound, Result
+from ppl.inference.svi.dropout import WithDropout
 from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.noise import Minibatches, Purpose, generator
+from ppl.inference.svi.optimizers import Optimizer, restored_memory, stored_memory
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule
 from ppl.inference.svi.stationarity import can_gain
@@ -66,15 +67,6 @@ def _steps(program: Program, state: Any, sums: Any, block: Any, span: Any, rate:
 _STEPS, _NETWORK_STEPS = jit(_steps, joint=True), jit(_steps, large_products=True, joint=True)
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
-        mend = " Call it with a learning rate." if callable(optimizer) else ""
-        raise ModelError(
-            "optimizer must be one of optax's, such as optax.adam(0.01), but is "
-            f"{optimizer!r:.60}.{mend}"
-        )
-
-
 class Descent:
     """Steps by an optimiser, whose updates the schedule scales down if it is to stop by itself.
 
@@ -101,18 +93,20 @@ class Descent:
         self._is_default = optimizer is None
         if optimizer is None:
             optimizer = optax.adam(_NETWORK_RATE if bound.is_network else _RATE)
-        self.optimizer = optax.with_extra_args_support(optimizer)
+        self._given = optimizer
         self.minibatches, self.particles, self.seed = minibatches, particles, seed
         self.evaluations = 0
         self._begin(bound)
 
     def _begin(self, bound: Bound) -> None:
         bound = WeightedAutomatic(bound, self._weighted) if self._weighted else bound
+        bound = WithDropout(bound) if self.minibatches.have_dropout else bound
         self.bound, self.bounds_evidence = bound, bound.bounds_evidence
         self.has_network, self.is_deep = bound.is_network, bound.parameters.is_deep
         self.cost = getattr(bound, "particles", 1) * (_NETWORK_COST if bound.is_network else 1)
         self.point = bound.layout.flatten(self._free(bound.layout.flatten(bound.start)))
         free = self._free(self.point)
+        self.optimizer = Optimizer(self._given, free)
         self._memory = stage(self.optimizer.init, free).on_host(free)  # the optimiser's state
         rows = self.minibatches.rows(0)
         self._shape = bound.noise_shape(rows)
@@ -147,12 +141,8 @@ class Descent:
                 return -self.bound.elbo(free, (noise[0][0], noise[1][0]), rows)
             return -jax.vmap(lambda draw: self.bound.elbo(free, draw, rows))(noise).mean()
 
-        value, gradient = jax.value_and_grad(loss)(free)
-        updates, memory = self.optimizer.update(
-            gradient, memory, free, value=value, grad=gradient, value_fn=loss
-        )
+        value, updates, memory = self.optimizer.update(loss, free, memory)
         free = jax.tree.map(lambda x, change: (x + rate * change).astype(x.dtype), free, updates)
-        memory = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), memory, state[1])
         return (free, memory), -value
 
     def _inputs(self, number: int) -> Any:
@@ -306,13 +296,11 @@ class Descent:
         return self.bound.result(self.bound.layout.unflatten(point), self.seed)
 
     def state(self) -> dict[str, Any]:
-        return {"point": self.point, "memory": jax.tree.leaves(self._memory)}
+        return {"point": self.point, "memory": stored_memory(self._memory)}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.point = state["point"]
-        self._memory = jax.tree.unflatten(
-            jax.tree.structure(self._memory), map(np.asarray, state["memory"])
-        )
+        self._memory = restored_memory(state["memory"], self._memory)
 
 
 class NormalDescent(Descent):

@@ -15,12 +15,14 @@ from ppl.inference.spreading import prepared, require_one_process
 from ppl.inference.svi import checks
 from ppl.inference.svi.bounds import WrittenBound
 from ppl.inference.svi.conclusion import REPLACED, Conclusion, total_size
-from ppl.inference.svi.descent import Descent, NormalDescent, check_optimizer, point_descent
+from ppl.inference.svi.descent import Descent, NormalDescent, point_descent
 from ppl.inference.svi.discrete import DiscreteBound
+from ppl.inference.svi.dropout import check_dropout
 from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.newton import FIXED_DRAWS, PARTICLES, WrittenStepper
 from ppl.inference.svi.noise import Minibatches
 from ppl.inference.svi.objectives import ELBO, IWAE
+from ppl.inference.svi.optimizers import check_optimizer, update_rule
 from ppl.inference.svi.run import Run, Stepper
 from ppl.inference.svi.streamed import Streamed
 from ppl.inference.svi.weighted import WeightedBound
@@ -28,7 +30,7 @@ from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.limits import require_count
-from ppl.runtime.program import stage
+from ppl.tracing.dropout import has_dropout
 from ppl.tracing.limits import for_point_estimates
 from ppl.tracing.problem import Problem
 from ppl.tracing.rows import check_minibatches
@@ -80,20 +82,21 @@ def fit(
     if isinstance(objective, IWAE) and is_point:
         raise ModelError("svi.IWAE weighs a guide's draws, but guides.Point() has only one.")
     particles = objective and objective.particles
-    with prepared(model, data, dtype, devices, in_windows=True) as problem:
+    with prepared(model, data, dtype, devices, in_windows=True, with_dropout=True) as problem:
         check_minibatches(problem)
         if not guides.is_automatic(guide):
             require_one_process("A guide of your own", "Use one of `guides`, or one process.")
         written = _written(guide, problem)
+        check_dropout(problem, written)
         settings: dict[str, Any] = {"steps": steps, "particles": particles, "init": _plain(init)}
         if isinstance(objective, IWAE):
             settings["objective"] = "IWAE"
         if checkpoint is not None:
-            settings |= {"guide": written or repr(guide), "optimizer": _update_rule(optimizer)}
+            settings |= {"guide": written or repr(guide), "optimizer": update_rule(optimizer)}
         store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
         if is_point and optimizer is None and not problem.windows:
             density = Density(Target(for_point_estimates(problem)), init, jacobian=False)
-            if not density.parameters.is_network(()):
+            if not density.parameters.is_network(()) and not has_dropout(problem):
                 options = {"progress": progress, "dtype": dtype, "most_steps": steps}
                 return optimize.fit_point(density, store, method="svi", **options)
 
@@ -168,7 +171,7 @@ def _for_written(
             return Descent(bound, optimizer, minibatches, 1, seed)
     else:
         bound = WrittenBound(problem, guide, minibatches, init)
-    if optimizer is None and not bound.is_network:
+    if optimizer is None and not bound.is_network and not minibatches.have_dropout:
         return WrittenStepper(bound, minibatches, particles or PARTICLES, seed)
     return Descent(bound, optimizer, minibatches, particles or 1, seed)
 
@@ -203,7 +206,7 @@ def _for_normal(
         starter = NormalStepper(density, matching, minibatches, default, seed)
         return NormalDescent(starter, optimizer, 1, weighted=particles)
     stepper = NormalStepper(density, matching, minibatches, particles or default, seed)
-    if optimizer is None and not density.parameters.is_network(()):
+    if optimizer is None and not (density.parameters.is_network(()) or minibatches.have_dropout):
         return stepper
     return NormalDescent(stepper, optimizer, particles or 1)
 
@@ -213,24 +216,3 @@ def _plain(init: Any) -> dict[str, Any]:
     return {
         name: [x for x in jax.tree.leaves(tree) if not callable(x)] for name, tree in init.items()
     }
-
-
-def _update_rule(optimizer: Any) -> Any:
-    """What tells one optimiser from another in a checkpoint.
-
-    The traced update holds the schedules. The functions hold any masks and labels of params.
-    """
-    if optimizer is None:
-        return None
-    import optax
-
-    def update(x: Any, gradient: Any, memory: Any) -> Any:
-        extras = {"value": x.sum(), "grad": gradient, "value_fn": lambda y: (y * gradient).sum()}
-        step = optax.with_extra_args_support(optimizer).update(gradient, memory, x, **extras)
-        return step, optimizer.init(x)
-
-    x, functions = np.ones((2, 2)), [optimizer.init, optimizer.update]
-    try:
-        return [stage(update, x, x, jax.eval_shape(optimizer.init, x)), *functions]
-    except (TypeError, ValueError, KeyError, AttributeError):  # it wants the params by name
-        return functions

@@ -1,6 +1,7 @@
 """The randomness of a run, made on the host from the seed and the absolute step number."""
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ppl.inference.gaussians import paired_normals
 from ppl.runtime import hosts
+from ppl.tracing.dropout import has_dropout
 from ppl.tracing.problem import Problem
 
 Rows = dict[str, np.ndarray]
@@ -56,7 +58,7 @@ class Minibatches:
     """The rows of each plate that has a batch size. Every pass takes them in a fresh order."""
 
     def __init__(self, seed: int, *problems: Problem) -> None:
-        self.seed = seed
+        self.seed, self._problems = seed, problems
         self.sizes: dict[str, tuple[int, int]] = {}  # of each plate, and of its batches
         for problem in problems:
             for name, plate in problem.plates.items():
@@ -69,6 +71,11 @@ class Minibatches:
 
     def __bool__(self) -> bool:
         return bool(self.sizes)
+
+    @functools.cached_property
+    def have_dropout(self) -> bool:
+        """Whether each step also leaves out some units of a network, as it leaves out rows."""
+        return any(map(has_dropout, self._problems))
 
     def rows(self, step: int) -> Rows:
         rows = {}

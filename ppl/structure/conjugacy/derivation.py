@@ -8,6 +8,7 @@ import numpy as np
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import is_concrete
+from ppl.effects.layers import weight_flags
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.source import at
@@ -194,14 +195,14 @@ class _Source:
 
 
 def flat(values: Values) -> dict[str, Any]:
-    """Give each floating array of a param that is a tree an entry of its own."""
+    """Give each array of weights, in a param that is a tree, an entry of its own."""
     result = {}
     for name, value in values.items():
         if hasattr(value, "shape"):
             result[name] = value
         else:
-            leaves = enumerate(jax.tree.leaves(value))
-            result |= {key_of(name, f"leaf {i}"): x for i, x in leaves if hasattr(x, "shape")}
+            leaves, flags = jax.tree.leaves(value), jax.tree.leaves(weight_flags(value))
+            result |= {key_of(name, f"leaf {i}"): x for i, x in enumerate(leaves) if flags[i]}
     return result
 
 

@@ -1,0 +1,162 @@
+"""What the layers of Flax and Equinox need, to be called in a model.
+
+Dropout acts within `training`, which gives it a fresh key, and is off everywhere else. ppl imports
+neither library: a program that has not imported one has none of its layers.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.runtime.precision import float_type
+from ppl.runtime.randomness import is_key, key_for_name
+
+_STEP_KEY: ContextVar[Any] = ContextVar("key of a training step", default=None)
+# The nodes of a pytree that hold arrays, but no weights.
+_STATE_NODES = {"equinox.nn": ("State", "StateIndex"), "paramax": ("NonTrainable",)}
+
+
+def may_have_layers() -> bool:
+    return "flax" in sys.modules or "equinox" in sys.modules
+
+
+@contextlib.contextmanager
+def training(key: Any) -> Iterator[None]:
+    """Within this, the dropout layers of a model draw their masks from `key`."""
+    token = _STEP_KEY.set(key)
+    try:
+        yield
+    finally:
+        _STEP_KEY.reset(token)
+
+
+def weight_flags(network: Any) -> Any:
+    """For each leaf, whether it is a floating array other than state, such as a running mean."""
+    nnx = sys.modules.get("flax.nnx")
+    state_nodes = tuple(
+        getattr(sys.modules[module], name)
+        for module, names in _STATE_NODES.items()
+        if module in sys.modules
+        for name in names
+    )
+
+    def is_state(node: Any) -> bool:
+        if nnx and isinstance(node, nnx.Variable):
+            return not isinstance(node, nnx.Param)
+        return isinstance(node, state_nodes)
+
+    def flags(path: Any, node: Any) -> Any:
+        # Flax Linen keeps its statistics in a dict under this name.
+        if is_state(node) or jax.tree_util.DictKey("batch_stats") in path:
+            return jax.tree.map(lambda _: False, node)
+        is_array = isinstance(node, jax.Array | np.ndarray | np.floating)
+        return is_array and jax.numpy.issubdtype(node.dtype, np.floating)
+
+    return jax.tree.map_with_path(flags, network, is_leaf=is_state)
+
+
+def ready_to_call(name: str, network: Any) -> Any:
+    """A copy of a network with its dropout on or off, and its state in the precision of the fit."""
+    if jax.tree_util.all_leaves([network]):
+        return network
+    key = _STEP_KEY.get()
+    key = None if key is None else key_for_name(key, name)
+    if "flax.nnx" in sys.modules:
+        network = _ready_in_nnx(network, key)
+    if "equinox" in sys.modules:
+        network = _ready_in_equinox(network, key)
+    return network
+
+
+def _ready_in_nnx(network: Any, key: Any) -> Any:
+    nnx = sys.modules["flax.nnx"]
+
+    def prepare(path: Any, node: Any) -> Any:
+        if isinstance(node, nnx.RNNCellBase) and hasattr(node, "param_dtype"):
+            node.param_dtype = float_type()  # Its initial state has this type.
+        for kind, rate in ((nnx.Dropout, "rate"), (nnx.MultiHeadAttention, "dropout_rate")):
+            if isinstance(node, kind) and key is None:
+                setattr(node, rate, 0.0)
+            elif isinstance(node, kind):
+                node.rngs = _with_fresh_keys(node.rngs, key_for_name(key, str(path)))
+        return node
+
+    return _map_nodes(prepare, network, (nnx.RNNCellBase, nnx.Dropout, nnx.MultiHeadAttention))
+
+
+def _map_nodes(change: Callable[[Any, Any], Any], tree: Any, kinds: Any, above: Any = ()) -> Any:
+    """Copy a pytree, and pass each node of these `kinds`, however nested, through `change`."""
+
+    def is_inner(node: Any) -> bool:
+        return node is not tree and isinstance(node, kinds)
+
+    def visit(path: Any, node: Any) -> Any:
+        return _map_nodes(change, node, kinds, (*above, *path)) if is_inner(node) else node
+
+    copy = jax.tree.map_with_path(visit, tree, is_leaf=is_inner)
+    return change(jax.tree_util.keystr(above), copy) if isinstance(tree, kinds) else copy
+
+
+def _with_fresh_keys(tree: Any, key: Any) -> Any:
+    def renewed(path: Any, leaf: Any) -> Any:
+        own = key_for_name(key, jax.tree_util.keystr(path))
+        return jax.random.split(own, leaf.shape) if is_key(leaf) else leaf
+
+    return jax.tree.map_with_path(renewed, tree)
+
+
+def _ready_in_equinox(network: Any, step_key: Any) -> Any:
+    equinox = sys.modules["equinox"]
+
+    def prepare(path: Any, layer: Any) -> Any:
+        if step_key is None:
+            return equinox.tree_at(lambda layer: layer.p, layer, 0.0)
+        return jax.tree_util.Partial(_dropped_in_equinox, layer, key_for_name(step_key, path))
+
+    return _map_nodes(prepare, network, equinox.nn.Dropout)
+
+
+def _dropped_in_equinox(layer: Any, step_key: Any, x: Any, *, key: Any = None, **rest: Any) -> Any:
+    return layer(x, key=step_key if key is None else _joined(step_key, key), **rest)
+
+
+def _joined(step_key: Any, own_key: Any) -> Any:
+    """A key that differs between steps, and between calls to which the user gives unlike keys."""
+    return functools.reduce(jax.random.fold_in, jax.random.key_data(own_key), step_key)
+
+
+def linen_layers_ready() -> contextlib.AbstractContextManager[Any]:
+    """As `ready_to_call`, for Flax Linen. Its layers are not in a param, so are met as they run."""
+    linen = sys.modules.get("flax.linen")
+    return linen.intercept_methods(_call_in_linen) if linen else contextlib.nullcontext()
+
+
+def _call_in_linen(method: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
+    linen, layer, key = sys.modules["flax.linen"], context.module, _STEP_KEY.get()
+    if context.method_name != "__call__" or layer.scope is None:
+        return method(*arguments, **keywords)
+    # A layer that has a scope is `apply`'s own copy, so the user's stays as it is.
+    if isinstance(layer, linen.RNN) and hasattr(layer.cell, "param_dtype"):
+        object.__setattr__(layer.cell, "param_dtype", float_type())
+    elif isinstance(layer, linen.Dropout) and key is None:
+        object.__setattr__(layer, "rate", 0.0)
+    elif isinstance(layer, linen.MultiHeadDotProductAttention) and key is None:
+        object.__setattr__(layer, "dropout_rate", 0.0)
+    elif isinstance(layer, linen.Dropout) and len(arguments) < 3:
+        keywords = _with_linen_key(keywords, "rng", layer, layer.rng_collection)
+    elif isinstance(layer, linen.MultiHeadDotProductAttention):
+        keywords = _with_linen_key(keywords, "dropout_rng", layer, "dropout")
+    return method(*arguments, **keywords)
+
+
+def _with_linen_key(keywords: Any, name: str, layer: Any, stream: str) -> dict[str, Any]:
+    key, own = key_for_name(_STEP_KEY.get(), str(layer.path)), keywords.get(name)
+    if own is None and layer.has_rng(stream):
+        own = layer.make_rng(stream)
+    return {**keywords, name: key if own is None else _joined(key, own)}

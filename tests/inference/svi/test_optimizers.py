@@ -1,0 +1,65 @@
+"""Optimisers that want more than a gradient, or keep more than plain arrays."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import ppl
+from ppl import distributions as dist
+from ppl.inference import svi
+from ppl.inference.svi.optimizers import Optimizer, restored_memory, stored_memory
+
+
+def model():
+    ppl.observe("y", dist.Normal(ppl.sample("a", dist.Normal(0, 1)), 1), 4.0)
+
+
+def guide():
+    ppl.sample("a", dist.Normal(ppl.param("loc", np.zeros(1))[0], 0.5**0.5))
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(optax.clip(9), optax.lookahead(optax.adam(0.1), 5, 0.5)),
+        optax.contrib.sophia(0.05),
+        optax.noisy_sgd(0.05, key=jax.random.key(0)),
+    ],
+)
+def test_an_optimizer_finds_the_posterior_and_resumes(optimizer, tmp_path):
+    options = {"optimizer": optimizer, "steps": 800, "seed": 0, "checkpoint": tmp_path / "run.npz"}
+    first, again = (svi.fit(model, guide, **options).mean("a") for _ in range(2))
+    assert first == again == pytest.approx(2, abs=0.05)
+
+
+def test_lookahead_takes_the_steps_that_optax_does():
+    rule, fast = optax.lookahead(optax.sgd(0.1), 2, 0.5), jnp.ones(2)
+    both, ours = optax.LookaheadParams(fast, fast), Optimizer(rule, fast)
+    state, memory = rule.init(both), ours.init(fast)
+    for _ in range(5):
+        updates, state = rule.update(2 * both.fast, state, both)
+        _, change, memory = ours.update(lambda x: x @ x, fast, memory)
+        both, fast = optax.apply_updates(both, updates), fast + change
+        np.testing.assert_allclose(fast, both.fast, rtol=1e-6)
+
+
+def test_a_state_with_keys_and_short_floats_is_stored_whole():
+    memory = jax.random.key(3, impl="rbg"), jnp.full(2, 0.1, jnp.bfloat16)
+    arrays = stored_memory(memory)
+    assert [array.dtype for array in arrays] == [np.uint32, np.float32]
+    key, floats = restored_memory(arrays, (jax.random.key(0, impl="rbg"), memory[1] * 0))
+    assert key == memory[0] and floats.dtype == jnp.bfloat16 and (floats == memory[1]).all()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.dpsgd(0.1, 1.0, 1.0, 0),
+        optax.multi_transform({"all": optax.adam(0.1)}, {"misspelt": "all"}),
+    ],
+)
+def test_an_optimizer_that_does_not_suit_the_params_is_refused(optimizer):
+    with pytest.raises(ppl.ModelError, match="optimizer cannot step"):
+        svi.fit(model, guide, optimizer=optimizer)
