@@ -12,6 +12,7 @@ from ppl.inference.covariances import Covariance
 from ppl.inference.target import Target
 from ppl.inference.verdict import judge, normals
 from ppl.results.posteriors import REFERENCE_DRAWS, Approximation, Point, Posterior
+from ppl.results.ratios import LogRatios
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Values
@@ -74,10 +75,12 @@ def image_posterior(
     noise_size: int,
     params: Values,
     seed: int,
+    log_weight: Callable[[Any], Any] | None = None,
     **known: Any,
 ) -> Approximation:
     """The latents at the coordinates that `points` makes of rows of standard normal noise.
 
+    `log_weight` maps one row of noise to log p - log q.
     `known` holds the means, sds and marginals that have a closed form.
     """
     dtype = float_type()
@@ -94,14 +97,17 @@ def image_posterior(
         rng = np.random.default_rng(seed)
         return rng.permutation(balanced_normals(rng, count, noise_size))
 
-    def reference() -> dict[str, np.ndarray]:
-        return draws(balanced(reference_count(noise_size + hidden_size)), seed)
+    def reference_noise() -> np.ndarray:
+        return balanced(reference_count(noise_size + hidden_size))
 
     hidden_size, probs = 0, None
     if target.hidden is not None:
         hidden_size = sum(target.problem.sites[name].size for name in target.hidden.names)
         probs = target.probs(points(balanced(_AVERAGED_DRAWS)), params)
-    return Approximation(sampler, reference, probs=probs, **known)
+    posterior = Approximation(sampler, lambda: draws(reference_noise(), seed), probs=probs, **known)
+    if log_weight and target.dimension:
+        posterior.log_ratios = LogRatios(log_weight, reference_noise)
+    return posterior
 
 
 def normal_posterior(
@@ -118,9 +124,10 @@ def normal_posterior(
 
     with np.errstate(all="ignore"):
         known = _closed_forms(target, loc, covariance, params)
-    posterior = image_posterior(target, points, covariance.noise_size, params, seed, **known)
+    size = covariance.noise_size
+    posterior = image_posterior(target, points, size, params, seed, log_weight, **known)
     if target.dimension:
-        posterior.verdict = judge(target.problem, log_weight, normals(covariance.noise_size), seed)
+        posterior.verdict = judge(target.problem, log_weight, normals(size), seed)
     return posterior
 
 

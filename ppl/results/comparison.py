@@ -1,23 +1,14 @@
 """Comparing fits by how well they predict left-out observations."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from ppl.errors import ConvergenceWarning, DataError, InferenceError, ModelError
-from ppl.results import diagnostics
-from ppl.results.export import container, dataset_of_draws
-from ppl.results.extras import require
+from ppl.errors import ConvergenceWarning, DataError, ModelError
 from ppl.results.fit import Fit
-from ppl.results.likelihood import counted_terms
-from ppl.results.posteriors import Point
-from ppl.results.storage import fitted_observations
+from ppl.results.loo import Loo, all_observations, loo
 from ppl.results.table import Table
 from ppl.runtime.source import warn
-
-_FEWEST_DRAWS = 100
 
 
 def compare(fits: Mapping[str, Fit]) -> Table:
@@ -26,6 +17,7 @@ def compare(fits: Mapping[str, Fit]) -> Table:
     `elpd` is the expected log predictive density and `p_loo` the effective number of parameters.
     `elpd_diff` is how far a fit is below the best, and `diff_se` the standard error of that.
     `high_k` counts the observations whose Pareto k says that their estimate is unreliable.
+    The draws of an approximation are weighted toward the posterior (Magnusson et al., 2019).
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -40,10 +32,13 @@ def compare(fits: Mapping[str, Fit]) -> Table:
     """
     if not (isinstance(fits, Mapping) and fits and all(isinstance(f, Fit) for f in fits.values())):
         raise ModelError("compare takes fits by name, as in {'pooled': fit, 'partial': other}.")
-    arviz = require("arviz", "ppl.compare")
-    rows = _shared_rows(fits)
-    found = [_loo(arviz, name, fit, rows[name]) for name, fit in fits.items()]
-    pointwise, in_sample, high_k = (np.array(column) for column in zip(*found, strict=True))
+    sites = _paired_sites(fits)
+    found = {name: loo(name, fit, sites[name]) for name, fit in fits.items()}
+    first, *others = fits
+    for name in others:
+        if (counts := [len(found[key].elpd) for key in (first, name)])[0] != counts[1]:
+            raise _not_comparable(first, name, f"they have {counts[0]:,} and {counts[1]:,} terms")
+    pointwise = np.array([scores.elpd for scores in found.values()])
     elpd, root_n = pointwise.sum(1), np.sqrt(pointwise.shape[1])
     order = np.argsort(-elpd, kind="stable")
     columns = {
@@ -51,15 +46,10 @@ def compare(fits: Mapping[str, Fit]) -> Table:
         "se": root_n * pointwise.std(1),
         "elpd_diff": elpd.max() - elpd,
         "diff_se": root_n * (pointwise - pointwise[order[0]]).std(1),
-        "p_loo": in_sample - elpd,
-        "high_k": high_k,
+        "p_loo": np.array([scores.in_sample.sum() for scores in found.values()]) - elpd,
+        "high_k": np.array([scores.is_unreliable.sum() for scores in found.values()]),
     }
-    notes = [
-        f"LOO is unreliable for {count} of the observations in {name!r}: each sways its posterior "
-        "too much. Hold rows out, and score them with fit.log_likelihood(rows)."
-        for name, count in zip(fits, high_k, strict=True)
-        if count
-    ]
+    notes = [note for name, scores in found.items() if (note := _doubt(name, scores))]
     notes += [f"The fit {name!r} has not converged." for name in fits if not fits[name].converged]
     if notes:
         warn(" ".join(notes), ConvergenceWarning)
@@ -72,72 +62,53 @@ def compare(fits: Mapping[str, Fit]) -> Table:
     )
 
 
-def _shared_rows(fits: Mapping[str, Fit]) -> dict[str, dict[str, np.ndarray]]:
-    """For each fit, which terms of each site count. Refuses fits of different observations."""
-    observed = {name: fitted_observations(fit) for name, fit in fits.items()}
+def _doubt(name: str, scores: Loo) -> str | None:
+    if scores.flaw:
+        return (
+            f"LOO is unreliable for {name!r}, an approximation that is scored uncorrected: "
+            f"{scores.flaw}. Do not rank it by this table: fit it with mcmc.fit."
+        )
+    if count := scores.is_unreliable.sum():
+        return (
+            f"LOO is unreliable for {count} of the observations in {name!r}: each sways its "
+            "posterior too much. Hold rows out, and score them with fit.log_likelihood(rows)."
+        )
+    return None
+
+
+def _paired_sites(fits: Mapping[str, Fit]) -> dict[str, list[str]]:
+    """Each fit's observed sites, in one order. Refuses fits of different observations."""
     first = next(iter(fits))
-    rows = {}
+    sites: dict[str, list[str]] = {}
     for name, fit in fits.items():
-        if not observed[name]:
+        observed = all_observations(name, fit)
+        if not observed:
             raise DataError(f"The fit {name!r} has no observed site, so nothing to leave out.")
         # Sites are paired by name if the names agree, and otherwise by their order.
-        sites = list(observed[first if set(observed[first]) == set(observed[name]) else name])
-        rows[name] = {site: counted_terms(fit, site, observed[name][site]) for site in sites}
-        values = [_values(observed[key], rows[key]) for key in (first, name)]
-        counts = [sum(int(flags.sum()) for flags in rows[key].values()) for key in (first, name)]
-        kinds = [{fits[key]._origin.sites[s].discrete for s in rows[key]} for key in (first, name)]
-        if counts[0] != counts[1] or values[0].shape != values[1].shape:
-            problem = f"they have {counts[0]:,} and {counts[1]:,} terms"
-        elif (differs := ~np.isclose(values[0], values[1], rtol=1e-6, atol=0)).any():
-            i = differs.argmax()
-            problem = f"observed value {i} is {values[0][i]:.8g} and {values[1][i]:.8g}"
-        elif kinds[0] != kinds[1]:
+        sites[name] = sites[first] if set(sites.get(first, ())) == set(observed) else list(observed)
+        values = np.concatenate([observed[site].ravel() for site in sites[name]]).astype(float)
+        values = values[~np.isnan(values)]
+        kinds = {fit._origin.sites[site].discrete for site in observed}
+        if name == first:
+            expected, expected_kinds = values, kinds
+        elif problem := _difference(expected, values):
+            raise _not_comparable(first, name, problem)
+        elif kinds != expected_kinds:
             problem = "one gives them probabilities and the other densities"
-        else:
-            continue
-        raise DataError(
-            f"{first!r} and {name!r} cannot be compared: {problem}. Fit both to the same "
-            "observations, in the same order and on the same scale."
-        )
-    return rows
+            raise _not_comparable(first, name, problem)
+    return sites
 
 
-def _values(observed: Mapping[str, np.ndarray], sites: Mapping[str, np.ndarray]) -> np.ndarray:
-    values = np.concatenate([observed[site].ravel() for site in sites]).astype(float)
-    return values[~np.isnan(values)]
+def _difference(expected: np.ndarray, values: np.ndarray) -> str | None:
+    if len(expected) != len(values):
+        return f"they have {len(expected):,} and {len(values):,} terms"
+    for i in np.flatnonzero(~np.isclose(expected, values, rtol=1e-6, atol=0))[:1]:
+        return f"observed value {i} is {expected[i]:.8g} and {values[i]:.8g}"
+    return None
 
 
-def _loo(
-    arviz: Any, name: str, fit: Fit, rows: Mapping[str, np.ndarray]
-) -> tuple[np.ndarray, float, int]:
-    """Each observation's elpd, the in-sample log predictive density, and the count of high k."""
-    if isinstance(fit._posterior, Point):
-        raise InferenceError(
-            f"LOO needs a posterior, but {name!r} is a point estimate. Use mcmc.fit or laplace.fit."
-        )
-    by_site = fit.log_likelihood()
-    terms = np.concatenate([by_site[site][:, :, flags] for site, flags in rows.items()], axis=2)
-    terms, count = terms.astype(float, copy=False), terms.shape[0] * terms.shape[1]
-    if count < _FEWEST_DRAWS or not np.isfinite(terms).all():
-        raise InferenceError(
-            f"LOO needs at least {_FEWEST_DRAWS} draws, with finite log likelihoods; {name!r} has "
-            f"{int(np.isfinite(terms).all(2).sum())}. Use mcmc.fit, with more draws."
-        )
-    peak = terms.max((0, 1))
-    likelihood = np.exp(terms - peak)
-    in_sample = peak + np.log(likelihood.mean((0, 1)))
-    # Plain importance sampling is exact where the weights have no tail to smooth.
-    low = terms.min((0, 1))
-    elpd, high_k = low - np.log(np.exp(low - terms).mean((0, 1))), 0
-    if (has_tail := (terms == low).sum((0, 1)) < min(count / 5, 3 * np.sqrt(count)) / 4).any():
-        efficiency = float(np.mean(diagnostics.ess(likelihood[..., has_tail]))) / count
-        group = dataset_of_draws({"y": terms[..., has_tail]})
-        with warnings.catch_warnings(action="ignore"):  # ours names the fit
-            result = arviz.loo(
-                container({"posterior": group, "log_likelihood": group}),
-                pointwise=True,
-                reff=min(efficiency, 1.0),
-            )
-        elpd[has_tail] = result.loo_i if arviz.__version__.startswith("0.") else result.elpd_i
-        high_k = int((~(result.pareto_k <= result.good_k)).sum())
-    return elpd, float(in_sample.sum()), high_k
+def _not_comparable(first: str, other: str, problem: str) -> DataError:
+    return DataError(
+        f"{first!r} and {other!r} cannot be compared: {problem}. Fit both to the same "
+        "observations, in the same order and on the same scale."
+    )

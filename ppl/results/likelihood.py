@@ -1,11 +1,18 @@
 """Pointwise log likelihoods."""
 
 import contextlib
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ppl.distributions.arrays import append_axes, last_axes
+from ppl.distributions.conditionals import row_log_densities
+from ppl.effects import Handler, Site
+from ppl.effects.stack import Forward
 from ppl.errors import StructureError
 from ppl.results.fit import Fit
 from ppl.results.matching import match_observed, observations_differ
@@ -13,58 +20,139 @@ from ppl.results.posteriors import Arrays
 from ppl.results.prediction import forward
 from ppl.results.processes import Carried, Predictive
 from ppl.results.sampling import flat_chains, observed_problem
-from ppl.runtime.batching import map_rows_on_host
+from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.limits import require_memory
 from ppl.runtime.precision import precision
+from ppl.runtime.program import stage
 from ppl.runtime.randomness import resolve_seed
 from ppl.structure import recovery
 from ppl.tracing.problem import Problem
 
 
-def log_likelihood(fit: Fit, data: Any, seed: int | None) -> dict[str, np.ndarray]:
+@dataclass(frozen=True)
+class Pointwise:
+    """A traceable `function` from one of the `draws` to the terms of each observed site."""
+
+    function: Callable[..., dict[str, Any]]
+    draws: tuple[Any, ...]  # its arguments, each with a leading axis of draws
+    is_light: bool  # whether NumPy runs it about as fast as compiled code
+
+    @property
+    def width(self) -> int:
+        """How many numbers one draw holds."""
+        return sum(x[0].size for x in jax.tree.leaves(self.draws))
+
+    def at(self, index: Any) -> tuple[Any, ...]:
+        return jax.tree.map(lambda x: x[index], self.draws)
+
+    def table(self) -> Arrays:
+        """The terms at all the draws."""
+        if self.is_light:
+            return map_rows_on_host(self.function, *self.draws)
+        return map_rows(stage(self.function, *self.at(0)), *self.draws)
+
+
+def log_likelihood(
+    fit: Fit, data: Any, seed: int | None, *, by_row: bool = False
+) -> dict[str, np.ndarray]:
+    """With `by_row`, rows that share one event each get their term given the others."""
     seed = resolve_seed(fit.seed if seed is None else seed)
     with precision(fit.dtype):
-        fitted = fit._origin.problem
-        problem = fitted if data is None else observed_problem(fit, data)
-        leading, posterior = flat_chains(fit, seed)
-        count, observed = leading[0] * leading[1], problem.of_kind("observe")
+        problem = fit._origin.problem if data is None else observed_problem(fit, data)
+        leading = next((x.shape[:2] for x in fit._posterior.chains.values()), (1, 1))
+        observed = problem.of_kind("observe")
         size = sum(np.prod(s.shape[: len(s.shape) - s.event_dim]) for s in observed.values())
         mend = "Pass the rows as `data` some at a time, or use to_arviz(log_likelihood=False)."
-        require_memory(8.0 * count * size, mend)
-        is_held_out = data is not None and observations_differ(fitted, problem)
-        carried = Carried(fit, problem, posterior, observed=is_held_out)
-        matches = match_observed(fitted, problem, set(posterior) - carried.names)
-        if all(name in matches and matches[name].seen.all() for name in problem.latents):
-            draws = {name: match.take(posterior[name]) for name, match in matches.items()}
-        else:
-            draws = forward(
-                problem, matches, carried, posterior, problem.latents, count, seed, True
-            )
-        terms = _terms(
-            replace(problem, model=Predictive(problem.model)), carried, draws, fit.params, count
-        )
+        require_memory(8.0 * leading[0] * leading[1] * size, mend)
+        terms = pointwise(fit, None if data is None else problem, seed, by_row=by_row).table()
     return {name: terms[name].reshape(leading + terms[name].shape[1:]) for name in observed}
 
 
-def _terms(problem: Problem, carried: Carried, draws: Arrays, params: Any, count: int) -> Arrays:
-    """Each row's own finite latents are summed out: given them, leaving the row out is unstable."""
+def pointwise(fit: Fit, new: Problem | None, seed: int, *, by_row: bool) -> Pointwise:
+    """The terms of `new`, or of the fitted rows, at the fit's own draws."""
+    fitted = fit._origin.problem
+    problem = fitted if new is None else new
+    leading, posterior = flat_chains(fit, seed)
+    count = leading[0] * leading[1]
+    is_held_out = new is not None and observations_differ(fitted, problem)
+    carried = Carried(fit, problem, posterior, observed=is_held_out)
+    matches = match_observed(fitted, problem, set(posterior) - carried.names)
+    if all(name in matches and matches[name].seen.all() for name in problem.latents):
+        draws = {name: match.take(posterior[name]) for name, match in matches.items()}
+    else:
+        draws = forward(problem, matches, carried, posterior, problem.latents, count, seed, True)
+    return pointwise_on(fit, problem, draws, count, carried, by_row=by_row)
+
+
+def pointwise_on(
+    fit: Fit,
+    problem: Problem,
+    draws: Arrays,
+    count: int,
+    carried: Carried | None = None,
+    *,
+    by_row: bool = False,
+) -> Pointwise:
+    """Each row's own finite latents are summed out: given them, leaving the row out is unstable.
+
+    So are any latents that `draws` lacks.
+    """
+    problem, params = replace(problem, model=Predictive(problem.model)), fit.params
     observed = problem.of_kind("observe")
     rows = {site.shape[: len(site.shape) - site.event_dim] for site in observed.values()} - {()}
     own = {name for name, site in problem.latents.items() if site.finite and site.shape in rows}
-    if own and carried.names.isdisjoint(observed):
-        with contextlib.suppress(StructureError):  # the rows are tied, so they keep their draws
+    lacking = problem.latents.keys() - draws
+    if (own or lacking) and (carried is None or carried.names.isdisjoint(observed)):
+        # If the rows are tied, they keep their draws.
+        with contextlib.nullcontext() if lacking else contextlib.suppress(StructureError):
             shared = {name: x for name, x in draws.items() if name not in own}
-            found = recovery.log_likelihood(problem, shared, params)
-            return {name: np.repeat(x, count // len(x), 0) for name, x in found.items()}
+            summed = recovery.left_out_terms(problem, shared, params)
+            found = Pointwise(lambda draw, _: summed(draw), (shared, np.arange(count)), False)
+            jax.eval_shape(found.function, *found.at(0))
+            return found
 
     def terms(values: Arrays, fitted: Arrays, _: Any) -> dict[str, Any]:
-        run = problem.trace({**params, **values}, handler=lambda f: carried.around(f, fitted))
-        return {name: run[name].log_prob for name in observed}
+        def handler(model: Callable[..., Any]) -> Callable[..., Any]:
+            model = carried.around(model, fitted) if carried else model
+            return _NoteRowTerms(model) if by_row else model
 
-    return map_rows_on_host(terms, dict(draws), carried.draws, np.arange(count))
+        run = problem.trace({**params, **values}, handler=handler)
+        return {name: _terms_of(run[name]) for name in observed}
+
+    return Pointwise(terms, (dict(draws), carried.draws if carried else {}, np.arange(count)), True)
+
+
+class _NoteRowTerms(Handler):
+    """Notes the terms of the rows inside an event. The steps of a loop are rows already."""
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind == "observe" and request.distribution.event_shape and not request.loops:
+            present = request.present
+            terms = row_log_densities(request.distribution, request.filled_value(), present)
+            if terms is not None:
+                request = request.replace(notes={**request.notes, "rows": _counted(request, terms)})
+        return forward(request)
+
+
+def _counted(site: Site, terms: Any) -> Any:
+    """The terms of rows, scaled and masked as the site's own are."""
+    if site.scale is not None:
+        terms = terms * append_axes(jnp.asarray(site.scale), terms.ndim - np.ndim(site.scale))
+    if (present := site.present) is None:
+        return terms
+    return jnp.where(present.any(last_axes(present.ndim - terms.ndim)), terms, 0)
+
+
+def _terms_of(site: Site) -> Any:
+    terms = site.notes.get("rows")
+    return site.log_prob if terms is None else terms
+
+
+def counted(observed: np.ndarray, rank: int) -> np.ndarray:
+    """Which of a site's terms, of so many axes, are there. Its values have NaN in the gaps."""
+    return ~np.isnan(observed).all(tuple(range(rank, observed.ndim)))
 
 
 def counted_terms(fit: Fit, name: str, observed: np.ndarray) -> np.ndarray:
-    """Which terms of an observed site are there, given its values with NaN in the gaps."""
-    events = range(observed.ndim - fit._origin.sites[name].event_dim, observed.ndim)
-    return ~np.isnan(observed).all(tuple(events))
+    """Which events of an observed site are there."""
+    return counted(observed, observed.ndim - fit._origin.sites[name].event_dim)

@@ -13,6 +13,7 @@ _GOOD = 0.5
 _NEAR, _FAR = 0.05, 0.2  # misplaced mass; a normal that is off by an eighth of an sd has 0.05
 _FLAT = 0.1  # a tail that spans fewer nats than this has a shape, but no weight
 _SHORTEST_TAIL = 5
+_LARGEST_LOG = 700  # of a float, about
 _FEWEST_DRAWS, _FIRST_DRAWS, _MOST_DRAWS = 100, 1024, 2**19
 _WORK = 2**25  # terms of the log density, over all the draws
 
@@ -34,25 +35,40 @@ def pareto_k(log_weights: Any) -> float:
     excess = weights[weights > cutoff * (1 + 1e-6) + 1e-300] - cutoff
     if len(excess) < _SHORTEST_TAIL:
         return np.inf if weights.sum() < 2 * len(excess) else 0.0
-    return _shape(excess)
+    return float(generalised_pareto(excess[None])[0][0])
 
 
 def _tail_length(draws: int) -> int:
     return int(np.ceil(min(draws / 5, 3 * np.sqrt(draws))))
 
 
-def _shape(excess: np.ndarray) -> float:
-    """Zhang and Stephens' (2009) estimate from sorted values, shrunk a little towards 0.5."""
-    count = len(excess)
+def generalised_pareto(excess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Zhang and Stephens' (2009) estimates of the shape and scale, for each row of sorted values.
+
+    The shape is shrunk a little towards 0.5.
+    """
+    count = excess.shape[1]
     size = 30 + int(np.sqrt(count))
     spread = 1 - np.sqrt(size / (np.arange(size) + 0.5))
-    rates = 1 / excess[-1] + spread / (3 * excess[int(count / 4 + 0.5) - 1])
-    rates = rates[rates != 0]
-    shapes = np.log1p(-np.outer(rates, excess)).mean(axis=1)
-    profile = count * (np.log(-rates / shapes) - shapes - 1)
-    belief = np.exp(profile - profile.max())
-    shape = np.log1p(-(belief @ rates / belief.sum()) * excess).mean()
-    return float((count * shape + 5) / (count + 10))
+    rates = 1 / excess[:, -1] + spread[:, None] / (3 * excess[:, int(count / 4 + 0.5) - 1])
+
+    columns = np.ascontiguousarray(excess.T)
+
+    def shape_at(rate: np.ndarray) -> np.ndarray:
+        # One logarithm of a product is far quicker than a sum of them, but it may overflow.
+        with np.errstate(all="ignore"):
+            total = np.log(np.prod(1 - rate * columns, axis=0))
+        again = ~(np.abs(total) < _LARGEST_LOG)
+        total[again] = np.log1p(-rate[again] * columns[:, again]).sum(axis=0)
+        return total / count
+
+    shapes = np.array([shape_at(rate) for rate in rates])
+    with np.errstate(all="ignore"):
+        profile = np.where(shapes == 0, -np.inf, count * (np.log(-rates / shapes) - shapes - 1))
+    belief = np.exp(profile - profile.max(axis=0))
+    rate = (belief * rates).sum(axis=0) / belief.sum(axis=0)
+    shape = shape_at(rate)
+    return (count * shape + 5) / (count + 10), -shape / rate
 
 
 def misplaced_mass(log_weights: np.ndarray) -> float:

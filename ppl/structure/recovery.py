@@ -6,7 +6,7 @@ other latents are summed or integrated out.
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -90,12 +90,22 @@ def average_probs(
 
 
 def log_likelihood(problem: Problem, draws: Values, params: Values | None) -> dict[str, np.ndarray]:
-    """For each draw, the log density of each observation given all the other observations.
+    """For each draw, the log density of each observation given all the other observations."""
+    given = {name: np.asarray(draws[name]) for name in problem.latents if name in draws}
+    terms = left_out_terms(problem, given, params)
+    count = len(next(iter(draws.values()))) if draws else 1
+    return _for_each_row(lambda _, row: terms(row), np.arange(count), given)
+
+
+def left_out_terms(
+    problem: Problem, given: Collection[str], params: Values | None
+) -> Callable[[Values], dict[str, Numbers]]:
+    """A traceable function from one draw of the `given` latents to each observation's term.
 
     With the finite latents summed out, that is the mixture density of a row that has its own
     latent. In a chain it conditions on both past and future, as leaving one out requires.
     """
-    hidden, given = _part(problem, draws)
+    hidden = Elimination(problem, [name for name in problem.latents if name not in given])
     observed = list(problem.of_kind("observe"))
     if hidden.names and not hidden.is_finite:
         raise StructureError(
@@ -103,15 +113,14 @@ def log_likelihood(problem: Problem, draws: Values, params: Values | None) -> di
             + at(problem.sites[hidden.names[0]].line)
         )
 
-    def terms(_: Any, row: Values) -> dict[str, Numbers]:
-        values = {**(params or {}), **row}
+    def terms(draw: Values) -> dict[str, Numbers]:
+        values = {**(params or {}), **draw}
         if not hidden.names:
             return {name: x for name, x in problem.log_terms(values).items() if name in observed}
         known = Given(values, {}, {})
         return _left_out(hidden.form(known, observed), known.flatten()[0], observed)
 
-    count = len(next(iter(draws.values()))) if draws else 1
-    return _for_each_row(terms, np.arange(count), given)
+    return terms
 
 
 def _given(params: Values | None, row: dict[str, Values]) -> dict[str, Any]:

@@ -29,8 +29,8 @@ class Parts(Protocol):
 
     def read(self, number: int) -> Data: ...
 
-    def row(self, number: int, position: int) -> int:
-        """Which row of the whole lies at this position of a part."""
+    def row(self, number: int, position: Any) -> Any:
+        """Which row of the whole lies at this position of a part, or at each of an array."""
 
 
 def parts_of(model: Callable[..., Any], data: Any) -> Parts | None:
@@ -74,8 +74,8 @@ class FileParts:
     def read(self, number: int) -> Data:
         return rows.taken(self._data, self.size, self._index(number)).converted()
 
-    def row(self, number: int, position: int) -> int:
-        return int(self._index(number)[position])
+    def row(self, number: int, position: Any) -> Any:
+        return self._index(number)[position]
 
 
 class StreamParts:
@@ -97,7 +97,7 @@ class StreamParts:
     def length(self, number: int) -> int:
         return self.row(number + 1, 0) - self.row(number, 0)
 
-    def row(self, number: int, position: int) -> int:
+    def row(self, number: int, position: Any) -> Any:
         return number * self.size // self.count + position
 
     def read(self, number: int) -> Data:

@@ -2,9 +2,11 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ppl.distributions.restricted import Limits
 from ppl.effects import Handler, Site
@@ -42,6 +44,7 @@ class Windows:
         self._model, self._parts = model, parts
         self.size, self.count = parts.size, parts.count
         self._checked: dict[int, Problem] = {}  # without their data
+        self._digests: dict[int, str] = {}  # of each part, as it was first read
         self._limits: dict[str, Limits] = {}  # that all the rows put on the latents
         self.first = self._prepare(0, parts.read(0))
 
@@ -84,13 +87,42 @@ class Windows:
     def digest(self) -> str:
         """A hash of all the rows, which takes a pass over them."""
         parts = map(self._parts.read, range(self.count))
-        return digest([digest(list(part.arguments.items())) for part in parts])
+        return digest([_digest_of(part) for part in parts])
+
+    def as_fitted(self) -> Iterator[Problem]:
+        """The windows again. It refuses rows that are not those of the first reading."""
+        for number, window in enumerate(self):
+            if _digest_of(window.data) != self._digests[number]:
+                raise DataError(
+                    "The data were read in parts, and reading them again gives other rows than the "
+                    "fitted ones. Fit a stream or a file whose rows are the same at every pass."
+                )
+            yield window
+
+    def joined(self, parts: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """Put together arrays by site, one set for each window, in the order of all the rows."""
+        whole: dict[str, np.ndarray] = {}
+        for number, arrays in enumerate(parts):
+            index = self._parts.row(number, np.arange(self._parts.length(number)))
+            for name, array in arrays.items():
+                if self.plate not in (axes := self.first.sites[name].axes):
+                    whole.setdefault(name, array)
+                    continue
+                axis = axes.index(self.plate)
+                if name not in whole:
+                    whole[name] = np.empty(
+                        (*array.shape[:axis], self.size, *array.shape[axis + 1 :])
+                    )
+                whole[name][(*[slice(None)] * axis, index)] = array
+        return whole
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.read, range(self.count))
 
     def read(self, number: int) -> Problem:
         data = self._parts.read(number)
+        if number not in self._digests:
+            self._digests[number] = _digest_of(data)
         if number in self._checked:
             return replace(self._checked[number], data=data)
         problem = with_limits(self._prepare(number, data), self._limits)
@@ -110,6 +142,10 @@ class Windows:
             return prepare(self.resized(self._model, length), data)
         except DataError as error:
             raise DataError(re.sub(r"\brow (\d+)", in_the_whole, str(error))) from None
+
+
+def _digest_of(data: Data) -> str:
+    return digest(list(data.arguments.items()))
 
 
 def prepare_in_windows(model: Callable[..., Any], data: Any, **options: Any) -> Problem:

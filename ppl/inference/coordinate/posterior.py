@@ -9,11 +9,13 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import append_axes
+from ppl.effects.recording import total
 from ppl.inference.coordinate.derived import Derived, Unit
 from ppl.inference.coordinate.pruning import Informed, pruned, redrawn
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.gaussians import reference_count
 from ppl.results.posteriors import Approximation, Arrays, Point, Posterior
+from ppl.results.ratios import LogRatios
 from ppl.results.sampling import with_deterministics
 from ppl.runtime.batching import map_rows
 from ppl.runtime.precision import float_type, precision
@@ -52,15 +54,28 @@ class Factorised(Approximation):
                 probs |= unit.probs(q)
             else:
                 moments |= unit.moments(q)
-        size = sum(problem.sites[name].size for name in self.names)
+        self._count = reference_count(sum(problem.sites[name].size for name in self.names))
         super().__init__(
             self._joint_draws,
-            lambda: self._joint_draws(reference_count(size), seed),
+            lambda: self._joint_draws(self._count, seed),
             means={name: mean for name, (mean, _) in moments.items()},
             sds={name: np.sqrt(variance) for name, (_, variance) in moments.items()},
             probs={name: x for name, x in probs.items() if name in problem.sites},
             marginals={name: x for name, x in marginals.items() if name in problem.sites},
         )
+
+    def offer_log_ratios(self, problem: Problem, seed: int) -> None:
+        """Those to the density of `problem`, if it has a site for everything that is drawn."""
+
+        def log_weight(values: Arrays) -> Any:
+            log_q = sum(unit.log_density(values, q) for unit, q in self._qs.items())
+            return total(problem.log_terms({**self._params, **values})) - log_q
+
+        def draws() -> Arrays:
+            return Factorised._latent_draws(self, self._count, np.random.default_rng(seed))
+
+        if self._qs and self._unit_of.keys() <= problem.sites.keys():
+            self.log_ratios = LogRatios(log_weight, draws)
 
     @functools.cached_property
     def names(self) -> Sequence[str]:
@@ -223,7 +238,8 @@ class WithBarren(Factorised):
             probs={name: self.probs(name, np.zeros(0)) for name in finite},
             marginals=marginals,
         ).state()
-        return {key: {**part, **own[key]} for key, part in super().state().items()}
+        state = super().state()
+        return state | {key: {**state[key], **part} for key, part in own.items() if part}
 
 
 def _quantiles(marginal: Any, levels: np.ndarray) -> np.ndarray | None:
@@ -283,4 +299,5 @@ def result(derived: Derived, position: Position, seed: int) -> tuple[Posterior, 
         return Point(estimates), params
     parts = problem, qs, estimates, params, seed
     rest = WithBarren(derived.informed, *parts) if has_barren else Factorised(*parts)
+    rest.offer_log_ratios(pruned(problem, derived.informed), seed)
     return Point(estimates, rest) if estimates else rest, params

@@ -1,0 +1,128 @@
+"""The density of each entry of an event given its other entries, for leaving one out."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ppl.distributions import linalg, special
+from ppl.distributions.arrays import as_float, floats
+from ppl.distributions.base import Distribution, Independent
+from ppl.distributions.multivariate import (
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    MultivariateStudentT,
+)
+from ppl.distributions.processes import GaussianProcess
+from ppl.distributions.student import StudentT
+from ppl.distributions.subclasses import family_of
+from ppl.distributions.transformed import Transformed
+
+_MOST_DROPPED = 256  # entries of an event that has no formula, as each costs a whole density
+
+
+def row_log_densities(distribution: Distribution, value: Any, present: Any) -> Array | None:
+    """The term of each row, if the rows lie inside the event; None if the events are the rows.
+
+    They lie inside a Gaussian process, and inside any site that is a single event.
+    """
+    is_single = math.prod(distribution.batch_shape) == 1
+    if not distribution.event_shape or not (is_single or _is_process(distribution)):
+        return None
+    if family_of(distribution) is Independent:
+        return _of_independent(distribution.base, value, present)  # type: ignore[attr-defined]
+    return _given_the_others(distribution, value, present)
+
+
+def _is_process(distribution: Any) -> bool:
+    while isinstance(distribution, Independent | Transformed):
+        distribution = distribution.base
+    return isinstance(distribution, GaussianProcess)
+
+
+def _of_independent(base: Distribution, value: Any, present: Any) -> Array:
+    terms = row_log_densities(base, value, present)
+    if terms is not None:
+        return terms
+    return base.log_density(value) if present is None else base.partial_log_density(value, present)
+
+
+def _given_the_others(distribution: Any, value: Any, present: Any) -> Array | None:
+    family = family_of(distribution)
+    if family is Independent:
+        distribution, family = distribution.base, family_of(distribution.base)
+    if family in (GaussianProcess, MultivariateNormal, LowRankMultivariateNormal):
+        weights, precisions, _ = _precision_form(distribution, value, present)
+        return (jnp.log(precisions) - weights**2 / precisions) / 2 - special.LOG_SQRT_2PI
+    if family is MultivariateStudentT:
+        return _of_student(distribution, value, present)
+    if not distribution.allows_partial:
+        return None
+    if not distribution.event_shape:
+        return distribution.log_density(value)
+    if family is Transformed:
+        x = distribution._inverse(value)
+        terms = _given_the_others(distribution.base, x, present)
+        return None if terms is None else terms - distribution.bijector.log_det_jacobian(x)
+    return _by_dropping(distribution, value, present)
+
+
+def _precision_form(distribution: Any, value: Any, present: Any) -> tuple[Array, Array, Array]:
+    """Σ⁻¹ times the offset from the centre, the diagonal of Σ⁻¹, and the squared distance.
+
+    These give all the conditionals at once (Bürkner, Gabry & Vehtari, 2021).
+    """
+    offset = distribution._offset(value)
+    offset = offset if present is None else jnp.where(present, offset, 0)
+    if isinstance(distribution, LowRankMultivariateNormal):
+        weights, precisions = _low_rank_form(distribution, offset, present)
+    else:
+        root = linalg.inverse_lower(_cholesky_factor(distribution, present))
+        weights, precisions = linalg.matvec(root.mT, linalg.matvec(root, offset)), (root**2).sum(-2)
+    return weights, precisions, (weights * offset).sum(-1, keepdims=True)
+
+
+def _cholesky_factor(distribution: Any, present: Any) -> Array:
+    if isinstance(distribution, GaussianProcess):
+        return distribution._factor(present)
+    factor = distribution._factor
+    if present is None:
+        return factor
+    return lax.linalg.cholesky(linalg.restrict(linalg.outer_square(factor), present))
+
+
+def _low_rank_form(
+    distribution: LowRankMultivariateNormal, offset: Array, present: Any
+) -> tuple[Array, Array]:
+    """By Woodbury's identity, so that no matrix over the rows is built."""
+    factor, diagonal = floats(distribution.cov_factor, distribution.cov_diag)
+    scaled = factor * jnp.where(True if present is None else present, 1 / diagonal, 0)[..., None]
+    root = lax.linalg.cholesky(linalg.matmul(factor.mT, scaled) + jnp.eye(factor.shape[-1]))
+    white = linalg.matmul(scaled, linalg.inverse_lower(root).mT)
+    weights = offset / diagonal - linalg.matvec(white, linalg.matvec(white.mT, offset))
+    return weights, 1 / diagonal - (white**2).sum(-1)
+
+
+def _of_student(distribution: MultivariateStudentT, value: Any, present: Any) -> Array:
+    weights, precisions, distance = _precision_form(distribution, value, present)
+    count = distribution.event_shape[0] if present is None else present.sum(-1, keepdims=True)
+    df = as_float(distribution.df)[..., None]
+    of_others = jnp.maximum(distance - weights**2 / precisions, 0)
+    scale = jnp.sqrt((df + of_others) / (df + count - 1) / precisions)
+    return StudentT(df + count - 1, 0.0, scale).log_density(weights / precisions)
+
+
+def _by_dropping(distribution: Distribution, value: Any, present: Any) -> Array | None:
+    """The density of all the entries, over that of all but one."""
+    shape = distribution.shape()
+    if math.prod(shape) > _MOST_DROPPED or math.prod(distribution.batch_shape) > 1:
+        return None
+    present = jnp.broadcast_to(True if present is None else present, shape)
+    positions = jnp.arange(math.prod(shape))
+
+    def without(position: Any) -> Array:
+        others = present & (positions.reshape(shape) != position)
+        return distribution.partial_log_density(value, others).sum()
+
+    return (without(-1) - lax.map(without, positions)).reshape(shape)
