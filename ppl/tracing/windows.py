@@ -16,6 +16,7 @@ from ppl.runtime.digests import digest
 from ppl.runtime.source import at
 from ppl.tracing import rows
 from ppl.tracing.binding import Data
+from ppl.tracing.freezing import freeze
 from ppl.tracing.limits import tightest, with_limits
 from ppl.tracing.parts import FileParts, Parts, parts_of
 from ppl.tracing.problem import Problem, prepare
@@ -41,7 +42,7 @@ class Windows:
     """Each window is an ordinary, checked problem. `first` is the one that a fit describes."""
 
     def __init__(self, model: Callable[..., Any], parts: Parts) -> None:
-        self._model, self._parts = model, parts
+        self._model, self._parts = freeze(model), parts
         self.size, self.count = parts.size, parts.count
         self._checked: dict[int, Problem] = {}  # without their data
         self._digests: dict[int, str] = {}  # of each part, as it was first read
