@@ -9,6 +9,7 @@ from ppl.effects.layers import linen_layers_ready
 from ppl.effects.site import Site
 from ppl.errors import ModelError
 from ppl.runtime.internals import trace_state
+from ppl.runtime.settings import usual_promotion
 
 Forward = Callable[[Site], Site]
 
@@ -108,6 +109,7 @@ def send(request: Site) -> Site:
     return forward(request, len(stack), trace_state())
 
 
+@usual_promotion()
 def _finish(request: Site) -> Site:
     """Give a value to a request that the handlers have left without one."""
     if request.value is not None or request.kind == "plate":

@@ -11,9 +11,6 @@ from ppl.runtime.calls import is_within_call, one_call
 from ppl.runtime.source import at
 
 _SETTINGS = (
-    # Distributions broadcast their parameters, and mix counts with real numbers.
-    (jax.numpy_rank_promotion, "allow"),
-    (jax.numpy_dtype_promotion, "standard"),
     # NaN marks a missing value or a rejected step, and -inf an impossible state. Engines name the
     # site at fault where either is a mistake.
     (jax.debug_nans, False),
@@ -31,6 +28,13 @@ _SETTINGS = (
 
 
 @contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """Let distributions broadcast their parameters, and mix counts with real numbers."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
 def own_settings() -> Iterator[None]:
     """Put the settings in force on this thread, for a call that returns concrete results."""
     if not is_within_call() and internals.is_transforming():
@@ -42,6 +46,7 @@ def own_settings() -> Iterator[None]:
         )
     with contextlib.ExitStack() as stack:
         stack.enter_context(one_call())
+        stack.enter_context(usual_promotion())
         for setting, value in _SETTINGS:
             stack.enter_context(setting(value))
         yield

@@ -7,10 +7,12 @@ import jax
 
 from ppl.effects.recording import total
 from ppl.errors import ModelError
+from ppl.runtime.settings import usual_promotion
 from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import prepare
 
 
+@usual_promotion()
 def log_joint(
     model: Callable[..., Any], data: Any = None
 ) -> Callable[[Mapping[str, Any]], jax.Array]:
@@ -29,6 +31,7 @@ def log_joint(
     problem = prepare(model, data)
     inputs = [*problem.latents, *problem.param_names]
 
+    @usual_promotion()
     def log_density(values: Mapping[str, Any]) -> jax.Array:
         if not isinstance(values, Mapping):
             raise ModelError(f"The log joint takes a mapping of values, but got {values!r:.80}.")

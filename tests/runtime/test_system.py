@@ -8,6 +8,7 @@ import pytest
 
 import ppl
 from ppl import distributions as dist
+from ppl import effects
 from ppl.inference import bp, laplace
 from ppl.runtime import limits
 
@@ -46,6 +47,22 @@ def test_a_programs_settings_change_no_result():
         assert jax.config.jax_numpy_rank_promotion == "raise"
     np.testing.assert_allclose(found[0], [1, 0.75])
     np.testing.assert_equal(found, expected)
+
+
+def test_a_model_runs_by_hand_under_strict_settings():
+    def counts(y=None):
+        rate = ppl.sample("rate", dist.Gamma(2, np.ones(2)))
+        return ppl.observe("y", dist.Poisson(rate).expand((3, 2)), y)
+
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.default_prng_impl("rbg"),
+    ):
+        y = np.asarray(effects.seed(counts, 0)())
+        slope = jax.grad(ppl.log_joint(counts, {"y": y}))({"rate": np.ones(2)})["rate"]
+    np.testing.assert_array_equal(y, effects.seed(counts, 0)())
+    np.testing.assert_allclose(slope, y.sum(axis=0) - 3, atol=1e-5)
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.grad])

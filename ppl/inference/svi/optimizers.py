@@ -1,6 +1,7 @@
 """Giving every optax optimiser one way to be called, and a state that a file can hold."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -40,15 +41,27 @@ class Optimizer:
     def update(self, loss: Callable[[Any], Any], params: Any, memory: Any) -> tuple[Any, Any, Any]:
         """The loss, the changes to the params, and the optimiser's next state."""
         value, gradient = jax.value_and_grad(loss)(params)
-        # Line searches read the first three of these, Sophia the fourth, and SAM the last.
-        extras = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
-        extras["grad_fn"] = lambda params, _: jax.grad(loss)(params)
+        for_search = {"value": value, "grad": gradient, "value_fn": loss}
+        for_sophia = {**for_search, "obj_fn": loss}
+        for_sam = {"grad_fn": lambda params, _: jax.grad(loss)(params)}
         with _explained():
-            changes, after = self._rule.update(gradient, memory, params, **extras)
+            step = functools.partial(self._rule.update, gradient, memory, params)
+            changes, after = _with_first_accepted(step, [for_search, for_sophia, for_sam])
             if _shapes(changes) != _shapes(params):
                 raise ValueError("its updates have other shapes than the params")
             after = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, memory)
         return value, changes, after
+
+
+def _with_first_accepted(step: Callable[..., Any], offers: list[dict[str, Any]]) -> Any:
+    """An optimiser does not say which further arguments it needs, and some refuse any others."""
+    errors = []
+    for extras in offers:
+        try:
+            return step(**extras)
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:

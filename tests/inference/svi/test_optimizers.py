@@ -34,6 +34,21 @@ def test_an_optimizer_finds_the_posterior_and_resumes(optimizer, tmp_path):
     assert first == again == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        optax.lbfgs(),
+        optax.polyak_sgd(0.1),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01), opaque_mode=True),
+    ],
+)
+def test_an_optimizer_gets_the_arguments_that_it_needs(rule):
+    x = jnp.ones(2)
+    optimizer = Optimizer(rule, x)
+    _, change, _ = jax.jit(lambda x: optimizer.update(lambda x: x @ x, x, optimizer.init(x)))(x)
+    assert (abs(x + change) < 1).all()
+
+
 def test_lookahead_takes_the_steps_that_optax_does():
     rule, fast = optax.lookahead(optax.sgd(0.1), 2, 0.5), jnp.ones(2)
     both, ours = optax.LookaheadParams(fast, fast), Optimizer(rule, fast)
