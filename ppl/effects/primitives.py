@@ -92,11 +92,15 @@ def _entries(nested: Any) -> list[Any]:
 
 
 def factor(name: str, log_weight: Any) -> None:
-    """Add the sum of `log_weight` to the log joint. Inside plates it counts once for each row."""
+    """Add the sum of `log_weight` to the log joint. Inside plates it counts once for each row.
+
+    A log weight that is already summed over the rows of its own plate is refused.
+    """
     request = _site(name, "factor")
     value = shapes.numbers(request, log_weight, "its log weight")
     shape = shapes.spread_over_plates(request, value.shape, "the shape of its log weight")
-    send(request.replace(value=value if shape == value.shape else jnp.broadcast_to(value, shape)))
+    spread = value if shape == value.shape else jnp.broadcast_to(value, shape)
+    send(request.replace(value=spread, written=(value.shape, shape)))
 
 
 def deterministic(name: str, value: Any) -> Any:

@@ -22,6 +22,7 @@ from ppl.runtime.program import stage
 from ppl.runtime.source import at
 from ppl.tracing.binding import Data
 from ppl.tracing.groups import Groups
+from ppl.tracing.miscounts import check_minibatch_stays_inside
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo, is_learnt, site_infos, survey
 from ppl.tracing.ties import tied_outputs
@@ -138,6 +139,7 @@ def check_minibatches(problem: Problem) -> None:
     """
     for name, plate in problem.plates.items():
         if plate.batch_size and not problem.windows:  # whose rows have been checked already
+            check_minibatch_stays_inside(problem, name)
             _check_minibatches_of(problem, name)
 
 
