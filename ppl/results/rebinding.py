@@ -14,7 +14,7 @@ import numpy as np
 from ppl.distributions.arrays import namespace
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.errors import DataError, DataWarning
+from ppl.errors import DataError, DataWarning, Error
 from ppl.results.fit import Fit
 from ppl.results.matching import match_site, row_plates
 from ppl.results.row_statistics import refuse_recomputed_statistics
@@ -98,17 +98,24 @@ def new_problem(
 ) -> Problem:
     """Check `model` on other data, with all that the fit has learnt apart from its latents."""
     fitted = fit._origin.problem
-    with warnings.catch_warnings():
-        if data is fitted.data:
-            warnings.simplefilter("ignore", DataWarning)  # the fit has given them
+    if data is fitted.data:
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the fit gave them
             return prepare(checked_as(AsFitted(model, fit)), data, fitting=False)
     made = _groups_made_by(fitted)
     as_fitted = AsFitted(model, fit, made)
-    problem = prepare(checked_as(as_fitted), data, fitting=False)
+    try:
+        problem = prepare(checked_as(as_fitted), data, fitting=False)
+    except Error as error:
+        # A statistic may be the cause, as the sd of a single row is, even in a prior.
+        blamed = [name for name in fitted.latents if repr(name) in str(error)]
+        try:
+            refuse_recomputed_statistics(as_fitted, fitted, data, blamed)
+        except DataError as cause:
+            raise DataError(f"{error}\nThis may be why. {cause}") from None
+        raise
     pairs = list(zip(made, as_fitted.recoded, strict=False))
-    with warnings.catch_warnings(action="ignore"):  # They would be about data made up for a check.
-        refuse_recomputed_statistics(as_fitted, fitted, problem)
-        refuse_codes_as_numbers(functools.partial(AsFitted, model, fit), fitted, problem, pairs)
+    refuse_recomputed_statistics(as_fitted, fitted, data)
+    refuse_codes_as_numbers(functools.partial(AsFitted, model, fit), fitted, problem, pairs)
     return problem
 
 

@@ -8,7 +8,8 @@ are tried, so a statistic that has kept its value passes, however it is written.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -40,40 +41,50 @@ class _CannotRun(Exception):
     """The model does not accept a selection of rows."""
 
 
-def refuse_recomputed_statistics(model: Model, fitted: Problem, new: Problem) -> None:
-    """Raise if `model`, which has the fitted constants, would treat new rows on other terms."""
+def refuse_recomputed_statistics(
+    model: Model, fitted: Problem, data: Data, priors: Collection[str] = ()
+) -> None:
+    """Raise if `model`, which has the fitted constants, would treat new rows on other terms.
+
+    A latent that keeps its posterior has no use for its prior, which counts only if in `priors`.
+    """
     if fitted.windows or fitted.own_rows:
         return  # Rows that are held in parts were checked for this before the fit.
-    for sizes in row_counts(fitted.data, new.data)[:_MOST_TABLES]:
-        rows = PooledRows(fitted.data, new.data, sizes)
+    for sizes in row_counts(fitted.data, data)[:_MOST_TABLES]:
+        rows = PooledRows(fitted.data, data, sizes)
         if rows.are_the_same:
             continue
-        try:
-            _Comparison(model, fitted, new, rows).on_all_rows()
-        except _CannotRun:
+        with contextlib.suppress(_CannotRun), warnings.catch_warnings(action="ignore"):
+            comparison = _Comparison(model, fitted, rows, priors)
             with contextlib.suppress(_CannotRun):
-                _Comparison(model, fitted, new, rows).at_fixed_size()
+                comparison.on_all_rows()
+                continue
+            comparison.at_fixed_size()
 
 
 class _Comparison:
     """Runs of a model on selections of the fitted and the new rows."""
 
-    def __init__(self, model: Model, fitted: Problem, new: Problem, rows: PooledRows) -> None:
-        self.model, self.fitted, self.new, self.rows = model, fitted, new, rows
-        self.names: list[str] = []
+    def __init__(
+        self, model: Model, fitted: Problem, rows: PooledRows, priors: Collection[str]
+    ) -> None:
+        self.model, self.fitted, self.rows, self.priors = model, fitted, rows, priors
+        self.new = self._trace(rows.take(rows.new))
+        self.names: list[str] = []  # of the sites that are compared
 
     def on_all_rows(self) -> None:
         old, new = self.rows.fitted, self.rows.new
         joint = self._trace(self.rows.take(np.r_[old, new]))
-        shapes = {name: site.shape for name, site in self.new.sites.items()}
         self._choose_sites(
-            {k for k, x in joint.sites.items() if np.shape(x.value) != shapes.get(k)}
+            {k for k, shape in self.new.shapes.items() if joint.shapes.get(k) != shape}
         )
         if not self.names:
             return
+        fitted = self._trace(self.rows.take(old))
         with _running():
-            old_first = joint.of(self.names)
-        old_alone, new_alone = self._inputs(old), self._inputs(new)
+            old_first, new_alone, old_alone = (x.of(self.names) for x in (joint, self.new, fitted))
+        with contextlib.suppress(_CannotRun):
+            self._check_averages(fitted, joint)
         if not (_changed(old_alone, old_first, _starts) or _changed(new_alone, old_first, _ends)):
             return
         new_first = self._inputs(np.r_[new, old])
@@ -88,15 +99,41 @@ class _Comparison:
             self._check(own, others, {place: x for place, x in alone.items() if place in suspects})
 
     def _choose_sites(self, of_rows: set[str]) -> None:
-        """The sites that new data compute afresh. A prior has no part once it has a posterior.
+        """Choose the sites that new data compute afresh.
 
         With no observed rows, the statistics are the observation, and are meant to be the new ones.
         """
-        if of_rows & self.new.of_kind("observe").keys():
-            for name, site in self.new.of_kind("sample", "observe", "deterministic").items():
-                has_grown = site.shape != self.fitted.sites.get(name, site).shape
-                if name in of_rows or has_grown or site.kind == "deterministic":
-                    self.names.append(name)
+        shapes, self.names = self.new.shapes, []
+        if of_rows.isdisjoint(self.fitted.of_kind("observe")):
+            return
+        for name, site in self.fitted.of_kind("sample", "observe", "deterministic").items():
+            is_afresh = name in of_rows or site.shape != shapes.get(name)
+            if name in shapes and (
+                is_afresh or name in self.priors or site.kind == "deterministic"
+            ):
+                self.names.append(name)
+
+    def _check_averages(self, fitted: DataInputs, joint: DataInputs) -> None:
+        """Refuse a mean over rows that involves latents, as in `effect - effect.mean()`."""
+        names = [name for name in self.fitted.of_kind("observe") if name in self.names]
+        pairs = zip(fitted.averages(names), joint.averages(names), strict=False)
+        over_rows = [i for i, (few, many) in enumerate(pairs) if few.terms != many.terms]
+        if not over_rows:
+            return
+        with _running():
+            sides = (self.rows.take(rows) for rows in (self.rows.fitted, self.rows.new))
+            runs = [DataInputs(self._by_identity(), data, self.fitted.like) for data in sides]
+            divisions = [[run.averages(names)[i].division for i in over_rows] for run in runs]
+            old, new = (
+                [run.result(x) for x in xs] for run, xs in zip(runs, divisions, strict=True)
+            )
+        for division, before, now in zip(divisions[0], old, new, strict=True):
+            if before.shape == now.shape and not _close(before, now):
+                raise _refusal([division.line])
+
+    def _by_identity(self) -> ByIdentity:
+        rows, latents = row_plates(self.fitted), self.fitted.latents
+        return ByIdentity(self.model, [name for name, x in latents.items() if rows & set(x.axes)])
 
     def _repeating(self, rows: np.ndarray, once: Inputs) -> set[Place]:
         """The values of rows that repeat when the rows do.
@@ -140,12 +177,10 @@ class _Comparison:
     def at_fixed_size(self) -> None:
         """For a model that needs just so many rows: swap half of the new rows for fitted ones."""
         new, count = self.rows.new, len(self.rows.new)
-        sites = self.new.sites.items()
-        plates = {name for name, plate in self.new.plates.items() if plate.size == count}
-        of_rows = {name for name, site in sites if count in site.shape}
         if count < 2 or self.rows.hold_the_same_numbers:
             return
-        self._choose_sites(of_rows | (self.new.of_kind("observe").keys() if plates else set()))
+        of_rows = {name for name, shape in self.new.shapes.items() if count in shape}
+        self._choose_sites(of_rows and of_rows | self.fitted.of_kind("observe").keys())
         old = np.resize(self.rows.fitted, count)
         for half in np.array_split(np.arange(count), 2) if self.names else ():
             own, rest, others = new[half], np.delete(new, half), np.delete(old, half)
@@ -165,7 +200,7 @@ class _Comparison:
 
     def _trace(self, data: Data) -> DataInputs:
         with _running():
-            return DataInputs(self.model, data, self.new.like)
+            return DataInputs(self.model, data, self.fitted.like)
 
     def _inputs(self, rows: np.ndarray) -> Inputs:
         return self._inputs_on(self.rows.take(rows))
@@ -187,33 +222,23 @@ class _Comparison:
         if not places or self._is_renumbering(control, mixed, count, agree):
             return
         use = run.line(places[0])
-        lines = dict.fromkeys([*self._sources(use, control, mixed, agree)[:_MOST_LINES], use])
-        raise DataError(
-            "The model computes a statistic across the rows of its data, such as a mean, a "
-            "maximum, ranks or codes. The new rows would give it another value than the fit used. "
-            "Keep the fitted value with ppl.constant, outside the rows' plate, as in "
-            "x - ppl.constant('centre', x.mean()); make codes with ppl.Groups(ids).codes. If the "
-            "new rows' own value is meant, compute it outside the model and pass it in."
-            + "".join(map(at, lines))
-        )
+        raise _refusal([*self._sources(use, control, mixed, agree)[:_MOST_LINES], use])
 
     def _is_renumbering(self, control: Data, mixed: Data, count: int, agree: Agreement) -> bool:
         """Whether latents are only numbered otherwise, and each row still gets its own.
 
         The codes of np.unique are right if its values label a plate, or are a process's inputs.
         """
-        layouts = [
-            [(site.plates, np.shape(site.value)) for site in self._trace(data).sites.values()]
+        before, after = (
+            [(x.size, x.labels) for site in self._trace(data).sites.values() for x in site.plates]
             for data in (control, mixed)
-        ]
-        latents = self.new.latents
-        if layouts[0] == layouts[1] and not any(site.has_process for site in latents.values()):
+        )
+        latents = self.fitted.latents
+        if before == after and not any(site.has_process for site in latents.values()):
             return False
-        rows = row_plates(self.fitted)
-        model = ByIdentity(self.model, [k for k, x in latents.items() if rows & set(x.axes)])
 
         def of_rows(data: Data) -> dict[Any, Any]:
-            run = model.run(data, self.new.like)
+            run = self._by_identity().run(data, self.fitted.like)
             sites = {name: (run[name].distribution, run[name].value) for name in self.names}
             leaves = jax.tree.flatten_with_path(sites)[0]
             return {str(path): x for path, x in leaves if count in np.shape(x)}
@@ -237,7 +262,7 @@ class _Comparison:
         found: dict[Assignment, Any] = {}
 
         def run(scalar: Any) -> None:
-            model = functools.partial(run_blank, self.model, data, self.new.like, scalar)
+            model = functools.partial(run_blank, self.model, data, self.fitted.like, scalar)
             with jax.ensure_compile_time_eval():  # so that jnp.mean(x) has a value
                 found.update(assignments(model, file))
 
@@ -247,6 +272,17 @@ class _Comparison:
             for key, x in found.items()
             if isinstance(x, np.ndarray | np.number | jax.Array | float | int) and not is_traced(x)
         }
+
+
+def _refusal(lines: list[Line]) -> DataError:
+    return DataError(
+        "The model computes a statistic across the rows of its data, such as a mean, a maximum, "
+        "ranks or codes, and the new rows would give it another value than the fit used. Keep the "
+        "fitted value with ppl.constant, outside the rows' plate and before any latent enters, as "
+        "in slope * (x - ppl.constant('centre', x.mean())). Make codes with ppl.Groups(ids).codes. "
+        "If the new rows' own value is meant, compute it outside the model and pass it in."
+        + "".join(map(at, dict.fromkeys(lines)))
+    )
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ spare level, once before the unseen ones and once after them. Within each site a
 equal, so it makes no difference which of them a code picks.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -43,10 +44,11 @@ def refuse_codes_as_numbers(
         if not isinstance(old, Groups) or not (groups._codes >= len(old.levels)).any():
             continue
         try:
-            first, last = (
-                _sites_with_spare(model_with, new, [x for _, x in made], groups, position)
-                for position in (len(old.levels), len(groups.levels))
-            )
+            with warnings.catch_warnings(action="ignore"):
+                first, last = (
+                    _sites_with_spare(model_with, new, [x for _, x in made], groups, position)
+                    for position in (len(old.levels), len(groups.levels))
+                )
         except Exception:  # It looks each level up, or it needs just so many.
             continue
         for name in first:
@@ -88,7 +90,7 @@ def _sites_with_spare(
         return {
             name: run[name].value if site.kind == "deterministic" else run[name].log_prob
             for name, site in problem.of_kind("sample", "observe", "deterministic").items()
-            if np.shape(run[name].value) == site.shape and not site.simulated
+            if name in run and np.shape(run[name].value) == site.shape and not site.simulated
         }
 
     return stage(arrays).on_host()

@@ -4,7 +4,7 @@ import collections
 import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,14 @@ Model = Callable[..., Any]
 # What reads a value, as which operand, and how many such readings came before. Unlike a slot, it
 # is the same in a trace on another number of rows.
 Place = tuple[str, int, int]
+_RESHAPING = ("broadcast_in_dim", "reshape", "convert_element_type")
+
+
+class Average(NamedTuple):
+    """A sum of so many `terms`, and the `division` that makes a mean of it."""
+
+    terms: int
+    division: Operation
 
 
 class _Blank(Handler):
@@ -46,7 +54,7 @@ def run_blank(model: Model, data: Data, like: Model, scalar: Any) -> Trace:
 
 
 class DataInputs:
-    """One trace of a model on some data. `sites` has the shapes and lines of its sites."""
+    """One trace of a model on some data. The arrays in its `sites` are stale tracers."""
 
     def __init__(self, model: Model, data: Data, like: Model) -> None:
         self.sites: dict[str, Site] = {}
@@ -61,13 +69,13 @@ class DataInputs:
 
         self._traced, layout = blocks.trace_block(arrays, 0.0)
         self._outputs = layout.unflatten(self._traced.block.outputs)
+        self.shapes = {name: np.shape(site.value) for name, site in self.sites.items()}
         self._lines: dict[Place, Callable[[], Line]] = {}
 
     def of(self, names: Collection[str]) -> dict[Place, np.ndarray]:
         """The values that the named sites are computed from, and that no latent affects."""
         traced = self._traced
-        outputs = [(name, slot) for name in names for slot in self._outputs[name]]
-        block = blocks.prune(replace(traced.block, outputs=tuple(slot for _, slot in outputs)))
+        block = self._behind(names)
         loops = list(_loops(block))
         of_steps = [slot for loop in loops for slot in (*loop.body.inputs, *loop.outputs)]
         moving = blocks.dependents(block, [*block.inputs, *of_steps])
@@ -97,6 +105,31 @@ class DataInputs:
     def line(self, place: Place) -> Line:
         """The user's line that reads the value at a place that `of` has returned."""
         return self._lines[place]()
+
+    def averages(self, names: Collection[str]) -> list[Average]:
+        """The means, of latents too, that the named sites are computed from outside any loop."""
+        steps = [step for step in self._behind(names).steps if isinstance(step, Operation)]
+        counts, found = {}, []
+        for step in steps:
+            source, result = step.inputs[:1], step.outputs[0]
+            if step.name == "reduce_sum":
+                counts[result] = self._traced.size(source[0]) // max(self._traced.size(result), 1)
+            elif source and source[0] in counts and step.name in _RESHAPING:
+                counts[result] = counts[source[0]]
+            elif step.name == "div" and source[0] in counts:
+                found.append(Average(counts[source[0]], step))
+        return found
+
+    def result(self, operation: Operation) -> np.ndarray:
+        """The value of an operation outside any loop, with the scalar at an arbitrary point."""
+        traced = self._traced
+        work = blocks.prune(replace(traced.block, outputs=operation.outputs))
+        scalar = np.asarray(0.7, traced.types[work.inputs[0]].dtype)
+        return run_on_host(work, traced.types, traced.constants, [scalar])[0]
+
+    def _behind(self, names: Collection[str]) -> Block:
+        outputs = tuple(slot for name in names for slot in self._outputs[name])
+        return blocks.prune(replace(self._traced.block, outputs=outputs))
 
     def _site_line(self, name: str) -> Line:
         return self.sites[name].line

@@ -94,6 +94,12 @@ def _reworded(error: Exception) -> Error | None:
             "ppl runs the model on many draws at once: give jax.pure_callback "
             'vmap_method="sequential".'
         )
+    if type(error).__name__ == "TraceContextError":
+        return ModelError(
+            "A Flax layer changes its state, as dropout and batch statistics do, but was made "
+            "outside the model or is under jax.vmap. Get the network from ppl.param and call it on "
+            "all rows at once, or call net.eval() before the fit."
+        )
     if not isinstance(error, TypeError | ValueError | IndexError):
         return None
     text = str(error).strip().partition("\n")[0].rstrip(".")

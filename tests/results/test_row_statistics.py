@@ -187,3 +187,38 @@ def test_codes_of_np_unique_may_follow_labels_or_inputs(by, centred):
             fit.predict({"x": NEW[1]})
     else:
         np.testing.assert_allclose(fit.predict({"x": NEW[1]})["y"].mean(0), 2 * NEW[1], atol=0.05)
+
+
+def test_other_ids_do_not_take_the_places_of_the_fitted_ones():
+    def model(g, y=None):
+        level = ppl.sample("level", dist.Normal(np.zeros(2), 100))
+        ppl.observe("y", dist.Normal(level[np.unique(g, return_inverse=True)[1]], 1), y)
+
+    with pytest.raises(ppl.DataError, match=r"ppl\.Groups"):
+        exact.fit(model, ([7, 7, 9, 9], X[:4])).predict({"g": [7, 8]})
+
+
+def test_a_statistic_that_new_data_leave_undefined_is_named_as_the_cause():
+    def model(x, y=None):
+        slope = ppl.sample("slope", dist.Normal(0, 10 * y.std()))
+        ppl.observe("y", dist.Normal(slope * x, 1), y)
+
+    for fit in (slope_on(lambda x: stats.zscore(x)), exact.fit(model, (X, 2 * X))):
+        with pytest.raises(ppl.DataError, match=r"ppl\.constant"):
+            fit.predict({"x": [5.0]})
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_mean_of_latent_effects_is_a_statistic_only_across_rows(axis):
+    def model(x, y=None):
+        effects = x[:, None] * ppl.sample("slopes", dist.Normal(np.zeros(2), 10))
+        centred = effects - effects.mean(axis, keepdims=True)
+        ppl.observe("y", dist.Normal(centred[:, 0], 1), y)
+
+    fit = exact.fit(model, (X, X))
+    assert fit.predict({"x": X[::-1]}, draws=2)["y"].shape == (2, 8)
+    if axis == 0:
+        with pytest.raises(ppl.DataError, match=r"effects\.mean\(axis"):
+            fit.predict({"x": NEW[1]})
+    else:
+        assert fit.predict({"x": NEW[1]}, draws=2)["y"].shape == (2, 3)
