@@ -15,6 +15,9 @@ class Deferred:
     def value(self) -> Any:
         return self._compute()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"value": self.value}  # what computes it may hold traces of JAX
+
 
 class Resolving(Mapping[str, Any]):
     """A mapping that gives the value of a `Deferred` entry in its place."""

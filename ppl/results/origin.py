@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl.effects.site import Plate
 from ppl.errors import ModelError
+from ppl.tracing.labels import label_text
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.watching import watch
@@ -74,4 +75,4 @@ def element_names(site: SiteInfo, plates: Mapping[str, Plate]) -> Iterator[str]:
 
 
 def _name(site: SiteInfo, labels: Sequence[Any]) -> str:
-    return f"{site.name}[{', '.join(map(str, labels))}]" if labels else site.name
+    return f"{site.name}[{', '.join(map(label_text, labels))}]" if labels else site.name

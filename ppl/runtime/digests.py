@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ppl.runtime import internals
-from ppl.runtime.blocks import Block, Loop
+from ppl.runtime.blocks import Block, Loop, Traced, prune
 from ppl.runtime.program import Program
 from ppl.runtime.python_code import instructions
 
@@ -20,16 +20,24 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, enum.Enum
 _CALLBACKS = ("host_call", "pure_callback", "io_callback", "debug_callback")
 
 
-def program_digests(program: Program, python_calls: bool = True) -> Any:
-    """For each result, a hash of all the operations and constants that it is computed from.
+def program_digests(program: Program) -> Any:
+    """For each result, a hash of all the operations and constants that it is computed from."""
+    code = program.code
+    known = {slot: digest(value) for slot, value in program.slot_values().items()}
+    return code.result.unflatten(_block_digests(code.block, known, code.types, 0))
+
+
+def traced_digests(traced: Traced, python_calls: bool) -> list[str]:
+    """As `program_digests`, with none of the work on the constants done.
 
     Without `python_calls`, the Python functions that the program calls back do not count.
     """
-    code, block = program.code, program.code.block
+    block = prune(traced.block)
     if not python_calls:
         block = block.mapped(lambda x: replace(x, params={}) if x.name in _CALLBACKS else x)
-    known = {slot: digest(value) for slot, value in program.slot_values().items()}
-    return code.result.unflatten(_block_digests(block, known, code.types, 0))
+    constants = {slot: traced.constants[slot] for slot in block.reads() & traced.constants.keys()}
+    known = {slot: digest(value) for slot, value in constants.items()}
+    return _block_digests(block, known, traced.types, 0)
 
 
 def _block_digests(block: Block, outside: Mapping[int, str], kinds: Any, depth: int) -> list[str]:

@@ -8,7 +8,7 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _FOUNDATIONS = frozenset({"ppl", "jax", "jaxlib", "numpy"})
@@ -79,3 +79,10 @@ def is_exported(value: Any) -> bool:
     """Whether a function, or the like, is what its module holds under its name."""
     module = sys.modules.get(getattr(value, "__module__", None) or "") if callable(value) else None
     return module is not None and vars(module).get(getattr(value, "__name__", "")) is value
+
+
+def cached_property(function: Callable[[Any], Any], name: str | None) -> Any:
+    """One that knows its name, and so may be put into a class that exists already."""
+    cached = functools.cached_property(function)
+    cached.attrname = name
+    return cached

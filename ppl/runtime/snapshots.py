@@ -14,7 +14,7 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from ppl.runtime import internals, python_code
 from ppl.runtime.write_back import WriteBack
 
 _MOST_ENTRIES = 2**24  # of an array or a data frame that is copied
+_MOST_PARTS = 2000  # of a list, a dict or a set whose parts are copied too
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, np.float64, np.int64})
 _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.ChainMap, collections.UserDict)
@@ -39,6 +40,7 @@ class Snapshot:
         self._copies: dict[int, tuple[Any, Any]] = {}  # the original keeps its id from reuse
         self._modules: list[tuple[types.ModuleType, _Module]] = []
         self._names: set[str] = set()  # all that the copied code mentions
+        self._shared_classes: list[type] = []  # the user's own, which could not be copied
 
     def take(self, value: Any) -> Any:
         """The copy of a value."""
@@ -52,6 +54,16 @@ class Snapshot:
                 vars(twin)[name] = self._copy(vars(module)[name])
         self.writes.start()
         return copied
+
+    def shared_functions(self) -> list[Callable[..., Any]]:
+        """The user's functions that still read live variables: what uncopied classes can call."""
+        search = Snapshot()
+        search._own_package, search._shared_classes = self._own_package, [*self._shared_classes]
+        for kind in search._shared_classes:  # which grows as more are found
+            members = (x for base in search._own_bases(kind) for x in vars(base).values())
+            search.take([x for x in members if hasattr(x, "__get__")])
+        functions = (x for x, _ in search._copies.values() if isinstance(x, types.FunctionType))
+        return [x for x in functions if self._is_own(x.__globals__.get("__name__"))]
 
     def _copy(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -95,6 +107,8 @@ class Snapshot:
                 return type(value)(self._copy(value.__func__))
             case property():
                 return property(*map(self._copy, (value.fget, value.fset, value.fdel)))
+            case functools.cached_property():
+                return python_code.cached_property(self._copy(value.func), value.attrname)
             case functools.partial() if type(value) is functools.partial:
                 function, given, named = map(self._copy, (value.func, value.args, value.keywords))
                 partial = functools.partial(function, *given, **named)
@@ -166,39 +180,59 @@ class Snapshot:
         return twin
 
     def _class(self, kind: type) -> type:
-        """A subclass that holds copies of the attributes and methods of a plain class."""
-        own = [base for base in kind.__mro__ if self._is_own(base.__module__)]
-        if kind not in own or not _is_plain_class(kind, own):
+        """A subclass that holds copies of the attributes and methods of a plain class.
+
+        The copies of its bases follow it, so that is where `super()` leads.
+        """
+        own = self._own_bases(kind)
+        if kind not in own:
             return kind
+        if not _is_plain_class(kind, own):
+            self._shared_classes.append(kind)
+            return kind
+        bases = [self._copy(base) for base in kind.__bases__ if base in own]
+        if id(kind) in self._copies:  # a base has referred to it
+            return self._copies[id(kind)][1]
         body = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
-        twin = self._note(kind, _Class(kind.__name__, (kind,), body))
-        members = collections.ChainMap(*(dict(vars(base)) for base in own))
-        for name, member in members.items():
+        twin = self._note(kind, _Class(kind.__name__, (kind, *bases), body))
+        for name, member in vars(kind).items():
             if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_")):
                 setattr(twin, name, self._copy(member))
+        if "__eq__" in vars(twin):
+            twin.__eq__ = _comparing_with_originals(twin.__eq__)
         self.writes.of_attributes(kind, twin)
         return twin
+
+    def _own_bases(self, kind: type) -> list[type]:
+        return [base for base in kind.__mro__ if self._is_own(base.__module__)]
 
     def _container(self, value: Any) -> Any:
         if isinstance(value, tuple | frozenset):
             return type(value)(map(self._copy, value))
         twin = self._note(value, copy.copy(value))
-        self.writes.of_container(value, twin)
-        if isinstance(value, dict):
-            entries = [(self._copy(key), self._copy(x)) for key, x in value.items()]
-            twin.clear()
-            for key, entry in entries:
-                twin[key] = entry
-        elif not _ATOMS.issuperset(map(type, value)):
-            twin.clear()
-            (twin.update if isinstance(twin, set) else twin.extend)(map(self._copy, value))
+        self._copy_entries(value, twin)
         return twin
+
+    def _copy_entries(self, value: Any, twin: Any) -> None:
+        """Those of a long container are shared, as one by one they would cost more than a fit."""
+        is_long = len(value) > _MOST_PARTS
+        if isinstance(value, list) or not is_long:
+            self.writes.of_container(value, twin)
+        if is_long:
+            return
+        twin.clear()
+        if isinstance(value, dict):
+            for key, entry in value.items():
+                twin[self._copy(key)] = self._copy(entry)
+        else:
+            (twin.update if isinstance(twin, set) else twin.extend)(map(self._copy, value))
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
         is_foundation = python_code.is_foundation(python_code.package_of(kind.__module__))
         is_wrapper = callable(value) and hasattr(value, "__wrapped__")
         if not is_wrapper and jax.tree_util.is_tree_node(kind):
+            self._copy(kind)  # to note its methods
             parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
             copies = [self._copy(part) for part in parts]
             is_same = is_foundation and all(a is b for a, b in zip(parts, copies, strict=True))
@@ -217,6 +251,8 @@ class Snapshot:
             return value
         for name, part in python_code.attributes(value).items():
             object.__setattr__(twin, name, self._copy(part))
+        if isinstance(value, dict | list):
+            self._copy_entries(value, twin)
         if (kind := self._copy(type(value))) is not type(value):
             object.__setattr__(twin, "__class__", kind)
         self.writes.of_attributes(value, twin)
@@ -240,7 +276,8 @@ def _is_container(value: Any) -> bool:
 
 def _is_plain_class(kind: type, own: list[type]) -> bool:
     """Whether a subclass can stand in for it: no library keeps a register of its kind."""
-    others = [base for base in kind.__mro__ if base not in (*own, object, abc.ABC, typing.Generic)]
+    neutral = (*own, object, dict, list, abc.ABC, typing.Generic)
+    others = [base for base in kind.__mro__ if base not in neutral]
     return (
         type(kind) in (type, abc.ABCMeta)
         and all(python_code.package_of(base.__module__) == "ppl" for base in others)
@@ -249,11 +286,23 @@ def _is_plain_class(kind: type, own: list[type]) -> bool:
     )
 
 
+def _comparing_with_originals(equals: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A dataclass equals only those of its very class, and new data hold the original one."""
+
+    def compare(self: Any, other: Any) -> Any:
+        if type(other) is type(self).__bases__[0]:
+            other = copy.copy(other)
+            object.__setattr__(other, "__class__", type(self))
+        return equals(self, other)
+
+    return compare
+
+
 class _Class(abc.ABCMeta):
     """The type of a class's copy, which counts the original's instances as its own."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, cls.__base__ or cls)
+        return isinstance(instance, cls.__bases__[0])
 
 
 class _Module:

@@ -99,6 +99,9 @@ class Elimination:
             )
         self._forms: dict[Any, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_forms": {}}  # they hold traces of JAX, which cannot be pickled
+
     def log_joint(self, values: Values, **options: Any) -> Numbers:
         """The log joint of the other sites."""
         given = self._given(values, **options)

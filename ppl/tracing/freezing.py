@@ -1,5 +1,6 @@
 """A model as it was when it was prepared, whatever the program does afterwards."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 from ppl.effects import Handler
 from ppl.runtime.precision import float_type
 from ppl.runtime.snapshots import Snapshot
+from ppl.runtime.trace_cache import forget_stale_traces
 from ppl.tracing.binding import Data
 
 Model = Callable[..., Any]
@@ -23,11 +25,13 @@ class Frozen:
         self.original: Model | None = model
         self.__wrapped__ = snapshot.take(model)  # `inspect.signature` follows it
         self.writes, self.dtype = snapshot.writes, float_type().name
+        self.shared_functions = snapshot.shared_functions()
+        forget_stale_traces(self.shared_functions)
         self.check: Callable[[], None] | None = None  # see `watching`
 
     def __getstate__(self) -> dict[str, Any]:
-        """The user's own function, with its variables of the moment, stays in this process."""
-        return {**vars(self), "original": None}
+        """The user's own functions, with their variables of the moment, stay in this process."""
+        return {**vars(self), "original": None, "shared_functions": []}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if self.check:
@@ -47,17 +51,24 @@ def frozen_within(model: Model) -> Frozen | None:
 
 def freeze(model: Model) -> Model:
     """The model as it is now. One that is frozen already stays as it is."""
-    return model if frozen_within(model) else Frozen(model, Snapshot(inspect.unwrap(model)))
+    return model if frozen_within(model) else Frozen(model, Snapshot(_innermost(model)))
 
 
 def freeze_with_data(model: Model, data: Data) -> tuple[Model, Data]:
     """As `freeze`, with the arguments too, which may hold settings or functions."""
     if frozen_within(model):
         return model, data
-    snapshot = Snapshot(inspect.unwrap(model))
-    return Frozen(model, snapshot), replace(data, arguments=snapshot.take(data.arguments))
+    snapshot = Snapshot(_innermost(model))
+    data = replace(data, arguments=snapshot.take(data.arguments))
+    return Frozen(model, snapshot), data
 
 
 def stands_for(frozen: Model, model: Model) -> bool:
     """Whether `frozen` is this model, or was made from it."""
     return frozen is model or (isinstance(frozen, Frozen) and frozen.original is model)
+
+
+def _innermost(model: Model) -> Model:
+    """The function that the user wrote, inside any handlers and decorators."""
+    model = inspect.unwrap(model)
+    return _innermost(model.func) if isinstance(model, functools.partial) else model

@@ -47,12 +47,10 @@ def blank_latents(problem: Problem) -> Values:
     return {name: np.zeros(site.shape, int if site.discrete else float) for name, site in latents}
 
 
-def site_digests(
-    problem: Problem, names: Collection[str] | None = None, *, python_calls: bool = True
-) -> dict[str, str]:
+def site_digests(problem: Problem, names: Collection[str] | None = None) -> dict[str, str]:
     """For each site, a hash of the traced program and the constants behind its terms or its value.
 
-    A simulator counts with the program of its draw. For `python_calls`, see `program_digests`.
+    A simulator counts with the program of its draw.
     """
 
     def outcomes(latents: Values, scalar: Any) -> dict[str, Any]:
@@ -65,4 +63,4 @@ def site_digests(
         found |= run.log_terms()
         return {name: x for name, x in found.items() if names is None or name in names}
 
-    return program_digests(stage(outcomes, blank_latents(problem), 0.0), python_calls)
+    return program_digests(stage(outcomes, blank_latents(problem), 0.0))

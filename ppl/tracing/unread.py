@@ -8,7 +8,7 @@ from typing import Any
 from ppl.errors import DataError
 from ppl.tracing.binding import Data
 from ppl.tracing.problem import Problem
-from ppl.tracing.unknowns import site_digests
+from ppl.tracing.site_inputs import input_digests
 
 Path = tuple[Any, ...]  # an argument's name, and then keys and positions within it
 
@@ -80,12 +80,12 @@ def without_unread(problems: Sequence[Problem]) -> Data:
     A part is left out only if the traced programs are the same without it.
     """
     data = problems[0].data
-    fitted = [site_digests(problem) for problem in problems]
+    fitted = [input_digests(problem) for problem in problems]
 
     def is_same_on(other: Data) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
-                return [site_digests(replace(x, data=other)) for x in problems] == fitted
+                return [input_digests(replace(x, data=other)) for x in problems] == fitted
         except Exception:  # the model may do anything with a part that it needs
             return False
 

@@ -12,9 +12,10 @@ from ppl.errors import ModelError
 from ppl.runtime.calls import current_call, one_call
 from ppl.runtime.precision import precision
 from ppl.runtime.source import at
-from ppl.tracing.freezing import frozen_within
+from ppl.runtime.trace_cache import forget_stale_traces
+from ppl.tracing.freezing import Frozen, frozen_within
 from ppl.tracing.problem import Problem
-from ppl.tracing.unknowns import site_digests
+from ppl.tracing.site_inputs import input_digests
 
 _IS_CHECKING = contextvars.ContextVar("is checking", default=False)
 
@@ -23,14 +24,14 @@ def watch(problem: Problem) -> None:
     """Call this when a model or a guide becomes part of a result."""
     if frozen := frozen_within(problem.written):
         frozen.writes.flush()  # a simulator in NumPy runs after the model has returned
-        frozen.check = frozen.check or _Check(replace(problem, windows=None), frozen.dtype)
+        frozen.check = frozen.check or _Check(replace(problem, windows=None), frozen)
 
 
 class _Check:
     """Compares the program with the fitted one, once in each call of ppl that runs the model."""
 
-    def __init__(self, problem: Problem, dtype: str) -> None:
-        self._problem, self._dtype, self._jax = problem, dtype, jax.__version__
+    def __init__(self, problem: Problem, frozen: Frozen) -> None:
+        self._problem, self._frozen, self._jax = problem, frozen, jax.__version__
         self._fitted = self._digests()
         self._passed_in = current_call()
 
@@ -39,11 +40,12 @@ class _Check:
             return
         if self._jax != jax.__version__:  # a pickle has reached a JAX that traces differently
             self._jax, self._fitted = jax.__version__, self._digests()
+        forget_stale_traces(self._frozen.shared_functions)
         try:
             now = self._digests()
-        except KeyError as error:  # a site is gone
-            raise _changed(f"the site {error} differs") from None
-        for name in (*self._problem.sites, *now):
+        except Exception as error:  # it ran on these data before, so any error shows a change
+            raise _changed(f"it now raises {error!r:.200}") from None
+        for name in (*self._fitted, *now):
             if now.get(name) != self._fitted.get(name):
                 site = self._problem.sites.get(name)
                 raise _changed(f"the site {name!r} differs", site.line if site else None)
@@ -52,8 +54,8 @@ class _Check:
     def _digests(self) -> dict[str, str]:
         def digests() -> dict[str, str]:
             _IS_CHECKING.set(True)
-            with one_call(), precision(self._dtype):
-                return site_digests(self._problem, python_calls=False)
+            with one_call(), precision(self._frozen.dtype):
+                return input_digests(self._problem, python_calls=False)
 
         return contextvars.Context().run(digests)  # away from the caller's handlers and devices
 

@@ -62,6 +62,9 @@ class Base:
 
 
 class Derived(Base):
+    def times(self, b):
+        return super().times(b)
+
     @property
     def slope(self):
         return SLOPE
@@ -117,6 +120,7 @@ BY_POSITION = (lambda x: x[0], lambda x: x.__setitem__(0, 9.0))
 BY_ATTRIBUTE = (lambda x: x.slope, lambda x: setattr(x, "slope", 9.0))
 HOLDERS = {
     "dict": (lambda: {"slope": 2.0}, *BY_KEY),
+    "subclass": (lambda: type("Options", (dict,), {})(slope=2.0), *BY_KEY),
     "list": (lambda: [2.0], *BY_POSITION),
     "array": (lambda: np.array([2.0]), *BY_POSITION),
     "series": (lambda: pd.Series([2.0]), *BY_POSITION),
@@ -153,6 +157,17 @@ def test_defaults_partials_handlers_and_arguments_are_frozen():
     assert line(fit) == 2.0
     assert line(fit, data={"settings": Settings(5.0)}) == 5.0
     assert line(fit, model=ppl.do(whole, {"b": 0})) == 0.0
+
+
+def test_settings_in_new_data_equal_the_frozen_ones():
+    usual = Settings(2.0)
+
+    def model(settings):
+        ppl.sample("b", dist.Bernoulli(0.5))
+        ppl.deterministic("line", settings == usual)
+
+    fit = exact.fit(model, {"settings": usual})
+    assert [line(fit, data={"settings": Settings(x)}) for x in (2.0, 3.0)] == [1, 0]
 
 
 def test_an_intervention_applies_to_the_model_as_fitted():
@@ -211,6 +226,60 @@ def test_a_change_that_no_copy_can_hold_is_refused(tmp_path, monkeypatch):
                 use(each)
     monkeypatch.setenv("SLOPE", "2")
     assert [line(each) for each in fits] == [2.0] * 3
+
+
+def _weighted(weight):
+    ppl.effects.scale(lambda: ppl.sample("x", dist.Bernoulli(0.3)), weight)()
+
+
+class Tilted(dist.Bernoulli):
+    def log_density(self, value):
+        return super().log_density(value) + SLOPE * value
+
+
+CHANGES = {
+    "parameter": lambda k: ppl.sample("x", dist.Bernoulli(1 / k)),
+    "family": lambda k: ppl.observe("x", (dist.Normal if k == 2 else dist.Cauchy)(0, 1), 1.0),
+    "observation": lambda k: ppl.observe("x", dist.Normal(0, 1), k),
+    "mask": lambda k: ppl.observe("x", dist.Normal(0, 1), np.ones(2), np.array([True, k == 2])),
+    "factor": lambda k: ppl.factor("x", k),
+    "scale": _weighted,
+    "site": lambda k: k == 2 or ppl.deterministic("x", 1.0),
+    "own density": lambda k: ppl.sample("x", Tilted(0.3)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_seen_in_any_part_of_a_site(name, monkeypatch):
+    def model():
+        ppl.sample("b", dist.Bernoulli(0.5))
+        CHANGES[name](float(os.environ["SLOPE"]))
+
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # which would slow the later tests
+    monkeypatch.setenv("SLOPE", "2")
+    fit = exact.fit(model)
+    monkeypatch.setenv("SLOPE", "3")
+    monkeypatch.setitem(globals(), "SLOPE", 3.0)
+    with pytest.raises(ppl.ModelError, match="changed since the fit: the site 'x'"):
+        fit.predict()
+
+
+class Network(eqx.Module):
+    def __call__(self, b):
+        return jax.lax.scan(step, b, None, 1)[0]
+
+
+@pytest.mark.long  # it empties JAX's caches, which would slow the tests after it
+def test_a_class_that_cannot_be_copied_is_never_stale(monkeypatch):
+    cleared, network = [], Network()
+    first = exact.fit(scaled_by(network))
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "clear_caches", lambda: cleared.append(1))
+        assert line(exact.fit(scaled_by(network))) == 2.0 and not cleared
+    monkeypatch.setitem(globals(), "SLOPE", 3.0)
+    with pytest.raises(ppl.ModelError, match="changed since the fit"):
+        line(first)
+    assert line(exact.fit(scaled_by(network))) == 3.0
 
 
 def test_a_value_that_is_derived_late_is_of_the_fitted_model(monkeypatch):

@@ -4,7 +4,6 @@ import copy
 import pickle
 import subprocess
 import sys
-import threading
 import warnings
 
 import jax
@@ -73,16 +72,46 @@ def test_a_pickled_fit_gives_the_same_answers(engine):
     assert np.abs(drawn["y"][:, 0] - 10 * drawn["slope"]).max() < 2.5
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")
+@pytest.mark.parametrize("engine", [laplace, vbem, em])
+def test_a_fit_that_sums_out_latents_is_pickled(engine):
+    def mixture(y):
+        centres = ppl.sample("centres", dist.Normal(np.array([-3.0, 3.0]), 1))
+        with ppl.plate("row", len(y)):
+            side = ppl.sample("side", dist.Categorical([0.5, 0.5]))
+            ppl.observe("y", dist.Normal(centres[side], 1), y)
+
+    fit = engine.fit(mixture, [-3.0, -2.0, 0.0, 3.0], seed=0)
+    other = pickle.loads(pickle.dumps(fit))
+    assert str(other) == str(fit)
+    assert (other.predict(draws=5, seed=0)["y"] == fit.predict(draws=5, seed=0)["y"]).all()
+
+
 def test_a_copy_is_as_immutable_as_the_fit():
-    fit = copy.deepcopy(exact.fit(regression(jax.jit(lambda slope: slope)), FRAME))
+    fit = copy.deepcopy(exact.fit(regression(jax.jit(jax.checkpoint(lambda slope: slope))), FRAME))
     assert not fit._origin.problem.data.arguments["data"]["x"].flags.writeable
     assert fit.predict(NEW, draws=3)["y"].shape == (3, 1)
 
 
+def test_unpickling_leaves_the_programs_classes_alone():
+    slope = 1.0
+
+    class Line:
+        def times(self, x):
+            return slope * x
+
+    fit = copy.deepcopy(exact.fit(regression(Line().times), FRAME))
+    slope = 9.0
+    assert Line().times(1) == 9.0
+    drawn = fit.predict(NEW, draws=20, seed=0)
+    assert np.abs(drawn["y"][:, 0] - 10 * drawn["slope"]).max() < 2.5
+
+
 def test_what_cannot_be_pickled_is_named():
-    lock = threading.Lock()
-    fit = exact.fit(regression(lambda slope: slope if lock else 0), FRAME)
-    with pytest.raises(ppl.ModelError, match=r"cannot be pickled.*lock"):
+    rows = (row for row in range(3))
+    fit = exact.fit(regression(lambda slope: slope if rows else 0), FRAME)
+    with pytest.raises(ppl.ModelError, match=r"cannot be pickled.*generator"):
         pickle.dumps(fit)
 
 
@@ -93,7 +122,9 @@ from ppl.inference import exact
 class Settings:
     scale = 3.0
     def times(self, x): return self.scale * x
-def model(): ppl.deterministic("d", settings.times(ppl.sample("b", dist.Bernoulli(1.0))) + shift)
+class Own(dist.Bernoulli):
+    def log_density(self, value): return super().log_density(value)
+def model(): ppl.deterministic("d", settings.times(ppl.sample("b", Own(1.0))) + shift)
 settings, shift = Settings(), 1.0
 own = exact.fit(model)
 Settings.scale = shift = 100.0

@@ -1,0 +1,86 @@
+"""Pickling functions by value, with cloudpickle, and the things that they tend to hold."""
+
+import contextlib
+import functools
+import importlib
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from ppl.runtime import python_code
+from ppl.runtime.internals import is_traced
+
+_CACHED = type(functools.cache(abs))
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+_WHOLE_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()  # that this process has sent or received
+
+
+class Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            return _read_only, (np.array(value), type(value))
+        if isinstance(value, _CACHED) and not python_code.is_exported(value):
+            return functools.cache, (value.__wrapped__,)
+        if isinstance(value, functools.cached_property):
+            return python_code.cached_property, (value.func, value.attrname)
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        if is_traced(value):  # a model may have logged it, and it means nothing any more
+            return type(None), ()
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, types.FunctionType):
+            return _reduced_closure(value) if _is_of_library(value) else reduced
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
+            _WHOLE_CLASSES.add(value)
+            return *reduced[:5], functools.partial(_fill_class, reduced[5])
+        return reduced
+
+
+def _read_only(array: np.ndarray, kind: type[np.ndarray]) -> np.ndarray:
+    array = array.view(np.ndarray if kind is np.memmap else kind)
+    array.flags.writeable = False
+    return array
+
+
+def _fill_class(fill: Callable[[type, Any], Any], kind: type, state: Any) -> None:
+    """cloudpickle would also refill a class that the program has, and so cut off its globals."""
+    module = sys.modules.get(kind.__module__)
+    if kind not in _WHOLE_CLASSES and getattr(module, kind.__name__, None) is not kind:
+        _WHOLE_CLASSES.add(kind)
+        fill(kind, state)
+
+
+def _is_of_library(function: types.FunctionType) -> bool:
+    module = sys.modules.get(name := function.__globals__.get("__name__", ""))
+    return bool(module) and vars(module) is function.__globals__ and python_code.is_library(name)
+
+
+def _reduced_closure(function: types.FunctionType) -> tuple[Any, ...]:
+    """A library's inner function goes without its globals, which the other process has too."""
+    contents = {}
+    for position, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            contents[position] = cell.cell_contents
+    attributes = {name: getattr(function, name) for name in _ATTRIBUTES} | vars(function)
+    arguments = function.__code__, function.__globals__["__name__"]
+    return _empty_closure, arguments, (contents, attributes), None, None, _fill_closure
+
+
+def _empty_closure(code: types.CodeType, module: str) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_closure(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
+    contents, attributes = state
+    for position, value in contents.items():
+        function.__closure__[position].cell_contents = value
+    for name, value in attributes.items():
+        setattr(function, name, value)
