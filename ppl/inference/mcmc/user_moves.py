@@ -23,6 +23,7 @@ from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.randomness import key_for_name
 from ppl.runtime.source import at
 from ppl.tracing.checks import unknown_name
+from ppl.tracing.freezing import freeze
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.translation import translated_errors
 from ppl.tracing.unconstrained import Space
@@ -36,7 +37,7 @@ class UserMove:
     def __init__(
         self, problem: Problem, proposal: Callable[..., Any], names: Sequence[str]
     ) -> None:
-        self.problem, self.proposal, self.names = problem, proposal, names
+        self.problem, self.proposal, self.names = problem, freeze(proposal), names
         self._require_reversible()
 
     def propose(self, key: Array, old: Values) -> tuple[dict[str, Array], Array]:

@@ -15,6 +15,7 @@ from ppl.inference.mcmc.gibbs.kernel import Conditional
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, floored
 from ppl.inference.mcmc.user_moves import UserMove
 from ppl.runtime.program import Program, stage
+from ppl.tracing.freezing import freeze
 from ppl.tracing.problem import Values
 from ppl.tracing.translation import translated_errors
 from ppl.tracing.unknowns import blank_latents
@@ -29,7 +30,7 @@ class WrittenConditional(Update):
     method = "your conditional"
 
     def __init__(self, joint: Joint, names: Sequence[str], conditional: Conditional) -> None:
-        self.joint, self.names, self.conditional = joint, tuple(names), conditional
+        self.joint, self.names, self.conditional = joint, tuple(names), freeze(conditional)
 
     def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
         problem = self.joint.problem
