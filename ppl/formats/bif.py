@@ -17,9 +17,9 @@ GRAMMAR = r"""
 start: (_network | variable | probability)*
 _network: "network" title "{" _PROPERTY* "}"
 title: NAME*
-variable: "variable" NAME "{" _PROPERTY* _type _PROPERTY* "}"
+variable: "variable" NAME+ "{" _PROPERTY* _type _PROPERTY* "}"
 _type: "type" "discrete" "[" SIZE "]" "{" NAME+ "}" ";"
-probability: "probability" "(" NAME "|"? NAME* ")" "{" (_PROPERTY | entry)* "}"
+probability: "probability" "(" NAME+ ("|" NAME*)? ")" "{" (_PROPERTY | entry)* "}"
 entry: (TABLE | DEFAULT | "(" NAME+ ")") NUMBERS+ ";"
 
 TABLE: "table"
@@ -65,19 +65,21 @@ def read_bif(path: str | os.PathLike[str]) -> Network:
         blocks[block.data].append(block.children)
     if not blocks["variable"]:
         raise source.error(1, "the file declares no variable.")
-    states = _declared_states(source, blocks["variable"])
+    states, declared_on = _declared_states(source, blocks["variable"])
 
     variables: dict[str, Variable] = {}
     lines: dict[str, int] = {}
     for parts in blocks["probability"]:
-        name, line = _name(parts[0]), parts[0].line
+        header = _header(source, parts, states)
+        name, line = _name(header[0]), header[0].line
         if name in variables:
             problem = f"{quoted(name)} has a probability block already, on line {lines[name]}."
             raise source.error(line, problem)
-        variables[name], lines[name] = _variable(source, parts, states), line
-    for token, *_ in blocks["variable"]:
-        if _name(token) not in variables:
-            raise source.error(token.line, f"{quoted(_name(token))} has no probability block.")
+        entries = [part for part in parts if not isinstance(part, str)]
+        variables[name], lines[name] = _variable(source, header, entries, states), line
+    for name, line in declared_on.items():
+        if name not in variables:
+            raise source.error(line, f"{quoted(name)} has no probability block.")
     ordered = parents_first(source, [variables[name] for name in states], lines.__getitem__)
     return Network(source.path.name.split(".")[0], ordered)
 
@@ -104,6 +106,8 @@ def _parse(source: Source) -> Any:
             for name in error.interactive_parser.accepts() - {"$END"}
         )
         problem = f"expected {' or '.join(expected)}, but found {found}."
+        if "a name" in expected and found[1] in "([])":
+            problem += " Put double quotes around a name that holds brackets."
         raise source.error(error.line, problem) from None
 
 
@@ -111,29 +115,61 @@ def _name(token: Any) -> str:
     return str(token).strip('"')
 
 
-def _declared_states(source: Source, blocks: list[Any]) -> States:
+def _joined(source: Source, tokens: list[Any]) -> list[Any]:
+    """Take bare words with only spaces between them as one name, as pgmpy writes such names."""
+    names: list[Any] = []
+    for before, token in zip([None, *tokens], tokens, strict=False):
+        gap = source.text[before.end_pos : token.start_pos] if before else ","
+        if gap.strip(" \t") or '"' in f"{before}{token}":
+            names.append(token)
+        else:
+            names[-1] = names[-1].update(value=f"{names[-1]}{gap}{token}")
+    return names
+
+
+def _names(source: Source, tokens: list[Any], count: int) -> list[Any]:
+    """So many names, if spaces either part them all or lie inside them."""
+    if len(tokens) == count:
+        return tokens
+    joined = _joined(source, tokens)
+    return joined if len(joined) == count else tokens
+
+
+def _header(source: Source, parts: list[Any], states: States) -> list[Any]:
+    """The child and the parents that a probability block names."""
+    tokens = [part for part in parts if isinstance(part, str)]
+    readings = tokens, _joined(source, tokens)
+    return min(readings[::-1], key=lambda names: sum(_name(x) not in states for x in names))
+
+
+def _declared_states(source: Source, blocks: list[Any]) -> tuple[States, dict[str, int]]:
+    """Each variable's states, and the line on which it is declared."""
     states: States = {}
-    for token, size, *labels in blocks:
-        name = _name(token)
+    lines = {}
+    for tokens in blocks:
+        split = [token.type for token in tokens].index("SIZE")
+        (token, *stray), size = _joined(source, tokens[:split]), tokens[split]
+        name, labels = _name(token), _names(source, tokens[split + 1 :], int(size))
+        if stray:
+            raise source.error(stray[0].line, f"expected '{{', but found {quoted(str(stray[0]))}.")
         if name in states:
             raise source.error(token.line, f"the variable {quoted(name)} is declared twice.")
         if int(size) != len(labels):
             raise source.error(
                 size.line,
                 f"{quoted(name)} declares {size} states but lists {len(labels)}. Correct the "
-                "count, or put double quotes around names that hold spaces.",
+                "count, part the states with commas, or put double quotes around each.",
             )
-        states[name] = {}
+        states[name], lines[name] = {}, token.line
         for position, label in enumerate(labels):
             if states[name].setdefault(_name(label), position) != position:
                 problem = f"{quoted(name)} lists the state {quoted(_name(label))} twice."
                 raise source.error(label.line, problem)
-    return states
+    return states, lines
 
 
-def _variable(source: Source, parts: list[Any], states: States) -> Variable:
+def _variable(source: Source, header: list[Any], entries: list[Any], states: States) -> Variable:
     """Build a variable from its probability block: its name, its parents' and the entries."""
-    header: list[Any] = [part for part in parts if isinstance(part, str)]
     name, *parents = scope = [_name(token) for token in header]
     for token, member in zip(header, scope, strict=True):
         if member not in states:
@@ -145,7 +181,7 @@ def _variable(source: Source, parts: list[Any], states: States) -> Variable:
         raise source.error(header[0].line, f"the block of {quoted(name)} names a variable twice.")
 
     rows = _Rows(source, name, parents, states)
-    for entry in parts[len(header) :]:
+    for entry in entries:
         rows.add(entry.children)
     table = normalised(source, rows.complete(header[0].line), rows.locate)
     return Variable(name, tuple(states[name]), tuple(parents), table)
@@ -175,7 +211,8 @@ class _Rows:
             self.table[...] = numbers.reshape(self.size, -1).T.reshape(self.table.shape)
             self.lines[...] = line
         else:
-            row = self._row([_name(token) for token in tokens if token.type == "NAME"], line)
+            words = [token for token in tokens if token.type == "NAME"]
+            row = self._row(list(map(_name, _names(self.source, words, len(self.parents)))), line)
             if self.lines[row]:
                 first, words = self.locate(row)
                 raise self.source.error(line, f"the row of {words} repeats line {first}.")

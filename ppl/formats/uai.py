@@ -13,18 +13,30 @@ import numpy as np
 
 from ppl.effects import condition
 from ppl.errors import DataError
-from ppl.formats.network import Network, Potential, Variable, normalised, parents_first
+from ppl.formats.network import (
+    ROUNDING,
+    TOLERANCE,
+    Network,
+    Potential,
+    Variable,
+    normalised,
+    parents_first,
+)
 from ppl.formats.source import Source, quoted, weight
+from ppl.formats.uai_dialects import DIALECTS, dialect_of, in_standard_order
 
 Evidence = str | os.PathLike[str] | Mapping[Any, int]
 
 
-def read_uai(path: str | os.PathLike[str], evidence: Evidence | None = None) -> Callable[[], Any]:
+def read_uai(
+    path: str | os.PathLike[str], evidence: Evidence | None = None, *, dialect: str | None = None
+) -> Callable[[], Any]:
     """Read a MARKOV or BAYES network from a `.uai` or `.uai.gz` file, and return it as a model.
 
     The variables are the sites `x0`, `x1`, ... and the model's log evidence is ln Z. `evidence`
     is the path of an evidence file, or a mapping such as `{3: 1}` or `{"x3": 1}`. A malformed
-    file is a `DataError` that gives the line.
+    file is a `DataError` that gives the line. pyAgrum and pgmpy order the entries of a BAYES table
+    in their own ways, which are recognised; `dialect` is "standard", "pyagrum" or "pgmpy".
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -33,7 +45,9 @@ def read_uai(path: str | os.PathLike[str], evidence: Evidence | None = None) -> 
     ...     read_uai(path)
     <Network 'pair' of 2 variables>
     """
-    network = _read_network(_Words(Source(path)))
+    if dialect is not None and dialect not in DIALECTS:
+        raise DataError(f"dialect must be one of {DIALECTS}, but is {dialect!r:.60}.")
+    network = _read_network(_Words(Source(path)), dialect)
     if evidence is None:
         return network
     sizes = {variable.name: variable.table.shape[-1] for variable in network.variables}
@@ -45,16 +59,17 @@ def read_uai(path: str | os.PathLike[str], evidence: Evidence | None = None) -> 
 
 
 class _Words:
-    """The file as a row of words. Line breaks mean nothing, so only an error counts them."""
+    """The file as a row of words. Line breaks only end comments, so only an error counts them."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.words = source.text.split()
+        self._text = re.sub(r"#.*", "", source.text)
+        self.words = self._text.split()
         self.position = 0
 
     @functools.cached_property
     def _line_ends(self) -> np.ndarray:
-        counts = (len(line.split()) for line in self.source.text.rstrip().split("\n"))
+        counts = (len(line.split()) for line in self._text.rstrip().split("\n"))
         return np.fromiter(itertools.accumulate(counts), int)
 
     def line(self, position: int) -> int:
@@ -96,7 +111,7 @@ class _Words:
             raise self.error(f"expected the end of the file, but found {word}.", self.position)
 
 
-def _read_network(words: _Words) -> Network:
+def _read_network(words: _Words, dialect: str | None) -> Network:
     (kind,) = words.take(1, "the word MARKOV or BAYES")
     if kind.upper() not in ("MARKOV", "BAYES"):
         raise words.error(f"expected the word MARKOV or BAYES, but found {quoted(kind)}.")
@@ -117,7 +132,12 @@ def _read_network(words: _Words) -> Network:
     named = [tuple(f"x{member}" for member in scope) for scope in scopes]
     if kind.upper() == "MARKOV":
         return _markov_network(name, sizes, named, tables)
-    return Network(name, _conditionals(words, len(sizes), named, tables, starts))
+    dialect = dialect or dialect_of(words.source, tables)
+    tables = [in_standard_order(table, dialect) for table in tables]
+    potentials: tuple[Potential, ...] = ()
+    if any(map(_holds_evidence, tables)):
+        tables, potentials = _without_evidence(named, tables)
+    return Network(name, _conditionals(words, len(sizes), named, tables, starts), potentials)
 
 
 def _read_scope(words: _Words, index: int, sizes: list[int]) -> list[int]:
@@ -161,6 +181,35 @@ def _markov_network(
     # Sites need a distribution. This term cancels the uniform ones, so the evidence is Z itself.
     potentials.append(Potential("state_count", (), np.asarray(np.log(sizes).sum())))
     return Network(name, tuple(variables), tuple(potentials))
+
+
+def _short_rows(table: np.ndarray, by: float) -> np.ndarray:
+    """The rows that sum to less than 1 as evidence leaves them: with zeros, or only one state."""
+    with np.errstate(over="ignore"):
+        return (table.sum(-1) < 1 - by) & ((table == 0).any(-1) | (table.shape[-1] == 1))
+
+
+def _holds_evidence(table: np.ndarray) -> bool:
+    """Whether rounding cannot explain its short rows, as it never does a row of one number."""
+    if not table.ndim:
+        return False
+    is_single = np.count_nonzero(table, axis=-1) == 1
+    return bool((_short_rows(table, TOLERANCE) | (_short_rows(table, ROUNDING) & is_single)).any())
+
+
+def _without_evidence(
+    scopes: list[tuple[str, ...]], tables: list[np.ndarray]
+) -> tuple[list[np.ndarray], tuple[Potential, ...]]:
+    """Part each table into a conditional distribution and a factor for the sums of short rows."""
+    conditionals, potentials = list(tables), []
+    for index, (scope, table) in enumerate(zip(scopes, tables, strict=True)):
+        if not scope or not (is_short := _short_rows(table, ROUNDING)).any():
+            continue
+        with np.errstate(all="ignore"):
+            sums = np.where(is_short, table.sum(-1), 1)[..., None]
+            conditionals[index] = np.where(sums > 0, table / sums, 1 / table.shape[-1])
+            potentials.append(Potential(f"f{index}", scope[:-1], np.asarray(np.log(sums[..., 0]))))
+    return conditionals, tuple(potentials)
 
 
 def _conditionals(
