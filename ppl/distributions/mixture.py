@@ -269,8 +269,6 @@ class ZeroInflated(Univariate):
         require_distribution(self, "base", base_dist)
         if base_dist.event_shape:
             raise ModelError(f"ZeroInflated needs a base of single numbers, but got {base_dist}.")
-        if isinstance(base_dist.support, constraints.WithAtoms):
-            raise ModelError(f"ZeroInflated needs a discrete or continuous base, not {base_dist}.")
         self.base = base_dist
         super().__init__(base_dist.batch_shape, **self._one_of(gate=gate, gate_logits=gate_logits))
 
@@ -308,6 +306,9 @@ class ZeroInflated(Univariate):
         if self.base.support.is_discrete:
             return self._mix(zero, self.base.log_prob(value))
         density = self.base.log_prob(xp.where(zero, np.inf, value))  # outside every support
+        if isinstance(self.base.support, constraints.WithAtoms):
+            is_shared = zero & self.base._is_atom(value)
+            density = jnp.where(is_shared, self.base.log_prob(value), density)
         return self._mix(zero, density)
 
     def _tails_anywhere(self, value: Any) -> Tails:

@@ -9,6 +9,7 @@ from ppl.distributions import constraints, special
 from ppl.distributions.arrays import Shape, as_float, floats, namespace
 from ppl.distributions.base import Distribution, Independent, Parameters, Wrapper
 from ppl.distributions.bijectors import Bijector
+from ppl.distributions.bijectors.image import Image
 from ppl.distributions.bijectors.scalar import Bounded
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.subclasses import family_of
@@ -100,6 +101,9 @@ class Restricted(Wrapper):
         whole = self.base.support
         xp, low, high, least, most = namespace(*whole.bounds, self.limits.low, self.limits.high)
         ends = xp.maximum(low, least), xp.minimum(high, most)
+        if isinstance(whole, constraints.OrderedVector):  # whose entries share their limits
+            box = constraints.Interval(*(end[..., :1] for end in ends))
+            return Image(constraints.ordered_vector, Bounded(box), box)
         if whole.is_discrete:
             entries: Constraint = constraints.IntegerInterval(*ends)
         else:

@@ -10,6 +10,7 @@ from ppl.distributions import bijectors, constraints
 from ppl.distributions.arrays import Shape, as_float, broadcast, namespace, sum_last
 from ppl.distributions.base import Distribution, Parameters, require_distribution
 from ppl.distributions.bijectors import Bijector
+from ppl.distributions.bijectors.image import Image, log_stretch
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.subclasses import family_of
 from ppl.distributions.supports import is_endless
@@ -80,6 +81,8 @@ class Transformed(Univariate):
         return self.bijector(self.base.expand(shape).sample(key))
 
     def _log_stretch(self, x: Array) -> Array:
+        if self.event_dim and isinstance(constraints.elementwise(self.support), Image):
+            return log_stretch(self.bijector, self.base.support, x)
         spare = self.base.event_dim - self.bijector.domain.event_dim
         return sum_last(
             broadcast(self.bijector.log_det_jacobian(x), self.base.event_shape[:spare]), spare
@@ -147,5 +150,5 @@ class Transformed(Univariate):
         return self._per_entry(self._affine_scale("variance") ** 2 * self.base.variance)
 
     def entropy(self) -> Array:
-        log_scale = self._per_entry(jnp.log(jnp.abs(self._affine_scale("entropy"))))
-        return self.base.entropy() + sum_last(log_scale, self.event_dim)
+        self._affine_scale("entropy")  # under which the stretch is the same everywhere
+        return self.base.entropy() + self._per_event(self._log_stretch(jnp.zeros(self.shape())))

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import Shape, as_float, floats, is_concrete, namespace
@@ -36,11 +36,6 @@ class _Limited(Univariate):
         require_distribution(self, "base", base)
         if base.event_shape:
             raise ModelError(f"{type(self).__name__} needs a base of single numbers, not {base}.")
-        if isinstance(base.support, constraints.WithAtoms):
-            raise ModelError(
-                f"{type(self).__name__} needs a base that is discrete or continuous, but {base} "
-                "has both a density and point masses. Set the limits on its continuous part."
-            )
         self.base = base
         limits = {name: x for name, x in {"low": low, "high": high}.items() if x is not None}
         super().__init__(base.batch_shape, **limits)
@@ -56,6 +51,11 @@ class _Limited(Univariate):
     @property
     def _discrete(self) -> bool:
         return self.base.support.is_discrete
+
+    @property
+    def _has_atoms(self) -> bool:
+        """Whether the base has both a density and point masses, as a hurdle model has."""
+        return isinstance(self.base.support, constraints.WithAtoms)
 
     @property
     def reparameterised(self) -> bool:  # type: ignore[override]
@@ -76,17 +76,34 @@ class _Limited(Univariate):
             return constraints.integer_interval(low, high)
         open_low = open_low and getattr(whole, "open_low", False)
         open_high = open_high and getattr(whole, "open_high", False)
-        return self._interval(low, high, open_low=open_low, open_high=open_high)
+        interval = constraints.WithAtoms if self._has_atoms else self._interval
+        return interval(low, high, open_low=open_low, open_high=open_high)
 
-    def _before_low(self) -> Array:
-        """The largest value that lies below the lower limit."""
-        return jnp.ceil(as_float(self.low)) - 1 if self._discrete else as_float(self.low)
+    def _before(self, limit: Any) -> Array:
+        """The largest value that lies below a limit, where the limit has a mass of its own."""
+        limit = as_float(limit)
+        if self._discrete:
+            return jnp.ceil(limit) - 1
+        if not self._has_atoms:
+            return limit
+        size, floats_of = lax.stop_gradient(jnp.abs(limit)), jnp.finfo(limit.dtype)
+        step = jnp.maximum(2 * floats_of.eps * size, floats_of.tiny)
+        return limit - jnp.where(jnp.isfinite(limit), step, 0)
 
     def _limit_tails(self) -> tuple[Tails, Tails]:
         """The base's tails just below the lower limit, and at the upper one."""
         none, everything = floats(-np.inf, 0.0)
-        start = (none, everything) if self.low is None else log_tails(self.base, self._before_low())
+        start = (
+            (none, everything) if self.low is None else log_tails(self.base, self._before(self.low))
+        )
         return start, (everything, none) if self.high is None else log_tails(self.base, self.high)
+
+    def _within_bounds(self, value: Any, tails: Tails) -> Tails:
+        """These tails inside the support, whose lower end may have a mass of its own."""
+        value, low, high = floats(value, *self.support.bounds)
+        below = jnp.where(value < low, -jnp.inf, jnp.where(value >= high, 0.0, tails[0]))
+        above = jnp.where(value < low, 0.0, jnp.where(value >= high, -jnp.inf, tails[1]))
+        return self._per_event(below), self._per_event(above)
 
     def _log_mass(self) -> Array:
         start, end = self._limit_tails()
@@ -104,9 +121,10 @@ class _Limited(Univariate):
             weights = jnp.exp(inner.log_prob(points))
             return points, special.nan_unless(weights.sum(0) > 1 - 1e-4, weights)
         # The tanh-sinh rule over quantiles, which absorbs any singularity at the ends.
-        t = np.arange(-3.5, 3.51, 1 / 16).reshape(column)
+        step = 1 / 512 if self._has_atoms else 1 / 16  # a point mass puts a kink in the quantiles
+        t = np.arange(-3.5, 3.5 + step / 2, step).reshape(column)
         log_q, log_rest = (-np.logaddexp(0, sign * np.pi * np.sinh(t)) for sign in (-1, 1))
-        weights = np.exp(log_q + log_rest) * np.pi * np.cosh(t) / 16
+        weights = np.exp(log_q + log_rest) * np.pi * np.cosh(t) * step
         return inner._quantile(*floats(log_q, log_rest)), as_float(weights)
 
     def _moment(self, power: int, centre: Any, order: str) -> Array:
@@ -163,6 +181,12 @@ class Truncated(_Limited):
         smaller = jnp.where(below < above, below, above) - self._log_mass()
         return from_smaller_tail(smaller, below < above)
 
+    def _tails_anywhere(self, value: Any) -> Tails:
+        if not self._has_atoms:
+            return super()._tails_anywhere(value)
+        value, low, high = floats(value, *self.support.bounds)
+        return self._within_bounds(value, self._tails(jnp.clip(value, low, high)))
+
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         (start, end), mass = self._limit_tails(), self._log_mass()
         below = special.logaddexp(start[0], log_below + mass)
@@ -180,6 +204,8 @@ class Truncated(_Limited):
         return self._per_entry(self._moment(2, self.mean, "variance"))
 
     def entropy(self) -> Array:
+        if self._has_atoms:
+            raise self._undefined("entropy for a base with both a density and point masses")
         points, weights = self._nodes()
         log_density = self.log_prob(points)
         return -(weights * jnp.where(jnp.isinf(log_density), 0, log_density)).sum(0)
@@ -213,7 +239,7 @@ class Censored(_Limited):
         return (value <= low) & (low > least), (value >= high) & (high < most)
 
     def _is_atom(self, value: Any) -> Any:
-        return jnp.logical_or(*self._at_limits(value)) | self._discrete
+        return jnp.logical_or(*self._at_limits(value)) | self.base._is_atom(value)
 
     def log_density(self, value: Any) -> Array:
         (at_low, at_high), (low, high) = self._at_limits(value), floats(*self.support.bounds)
@@ -221,16 +247,12 @@ class Censored(_Limited):
         if self.low is not None:
             density = jnp.where(at_low, log_tails(self.base, low)[0], density)
         if self.high is not None:
-            beyond = log_tails(self.base, high - self._discrete)[1]
+            beyond = log_tails(self.base, self._before(high))[1]
             density = jnp.where(at_high, jnp.where(at_low, 0.0, beyond), density)
         return density
 
     def _tails_anywhere(self, value: Any) -> Tails:
-        value, low, high = floats(value, *self.support.bounds)
-        below, above = log_tails(self.base, value)
-        below = jnp.where(value < low, -jnp.inf, jnp.where(value >= high, 0.0, below))
-        above = jnp.where(value < low, 0.0, jnp.where(value >= high, -jnp.inf, above))
-        return self._per_event(below), self._per_event(above)
+        return self._within_bounds(value, log_tails(self.base, as_float(value)))
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         return self._clip(quantile(self.base, log_below, log_above))

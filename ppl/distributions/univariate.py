@@ -87,6 +87,8 @@ def search_quantile(distribution: Distribution, log_below: Array, log_above: Arr
     root = _least_float(lambda x: _rising_tail(fixed, x, from_below) >= level, target.shape)
     if discrete:
         return jnp.round(root) + 0.0
+    # Arithmetic takes subnormal numbers for 0, so the search stops short of a point mass there.
+    root = jnp.where(jnp.abs(root) < jnp.finfo(root.dtype).tiny, 0.0, root)
     return _follow_root(root, distribution, target, from_below)
 
 

@@ -18,6 +18,7 @@ from ppl.distributions.arrays import (
     namespace,
 )
 from ppl.distributions.bijectors.base import Bijector
+from ppl.distributions.bijectors.image import Image
 from ppl.distributions.constraints import Constraint
 from ppl.errors import ModelError
 
@@ -37,16 +38,14 @@ class Monotone(Bijector):
 
     def image(self, support: Constraint) -> Constraint:
         entries = constraints.elementwise(support)
-        rising = self.increasing
-        always_rising = is_concrete(rising) and bool(np.all(rising))
-        if always_rising and isinstance(entries, constraints.OrderedVector):
-            return constraints.independent(self._ordered_image(entries), support.event_dim - 1)
-        if type(entries) not in (constraints.Interval, constraints.Circular):
+        is_box = type(entries) in (constraints.Interval, constraints.Circular)
+        if not is_box and (entries.is_discrete or not entries.event_dim):
             raise ModelError(f"{self!r} cannot transform values that are {support}.")
         _, low, least = namespace(entries.bounds[0], self.domain.bounds[0])
         if is_concrete(low, least) and np.any(low < least):
             raise ModelError(f"{self!r} maps values that are {self.domain}, not {entries}.")
-        return constraints.independent(self._interval_image(entries), support.event_dim)
+        image = self._interval_image(entries) if is_box else self._joint_image(entries)
+        return constraints.independent(image, support.event_dim - entries.event_dim)
 
     def _interval_image(self, entries: Any) -> Constraint:
         with np.errstate(all="ignore"):
@@ -62,14 +61,17 @@ class Monotone(Bijector):
         low, high = xp.minimum(first, second), xp.maximum(first, second)
         return constraints.Interval(low, high, open_low=all(opens), open_high=all(opens))
 
-    def _ordered_image(self, entries: Constraint) -> Constraint:
-        lowest = self._map_bound(entries.bounds[0])
-        if is_concrete(lowest) and np.size(lowest) == 1 and self.codomain.bounds[1] == np.inf:
-            if lowest == -np.inf:
-                return constraints.ordered_vector
-            if lowest == 0:
-                return constraints.positive_ordered_vector
-        raise ModelError(f"{self!r} cannot transform values that are {entries}.")
+    def _joint_image(self, events: Constraint) -> Constraint:
+        """The image of a set of vectors or matrices whose entries are tied to each other."""
+        box = self._interval_image(constraints.Interval(*events.bounds))
+        is_alike = all(np.shape(x)[-1:] in ((), (1,)) for x in jax.tree.leaves(self))
+        is_rising = is_concrete(self.increasing) and bool(np.all(self.increasing))
+        if isinstance(events, constraints.OrderedVector) and is_alike and is_rising:
+            for ordered in (constraints.ordered_vector, constraints.positive_ordered_vector):
+                ends = zip(box.bounds, ordered.bounds, strict=True)
+                if all(is_concrete(ours) and np.all(ours == theirs) for ours, theirs in ends):
+                    return ordered
+        return Image(events, self, box)
 
 
 class Affine(Monotone):

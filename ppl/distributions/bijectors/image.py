@@ -1,0 +1,100 @@
+"""What a map of single numbers makes of a set of vectors or matrices, such as a scaled simplex."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ppl.distributions import constraints
+from ppl.distributions.arrays import Shape, broadcast, last_axes, sum_last
+from ppl.distributions.bijectors.base import Bijector, Compose
+from ppl.distributions.constraints import Constraint
+
+
+class Image(Constraint):
+    """The values `mapping(x)` for x in `base`. Their entries lie in the interval `entries`."""
+
+    def __init__(self, base: Constraint, mapping: Bijector, entries: Constraint) -> None:
+        self.base, self.mapping, self.entries = base, mapping, entries
+        self.event_dim = base.event_dim
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.entries.bounds
+
+    @property
+    def bijector(self) -> Bijector:
+        return _OntoImage(self)
+
+    def check(self, value: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            inside = self.entries.check(value).all(last_axes(self.event_dim))
+            return inside & self.base.check(self.mapping.inverse(value))
+
+    def feasible_like(self, value: Any) -> Any:
+        with jax.ensure_compile_time_eval():
+            return self.mapping.forward(self.base.feasible_like(value))
+
+    def __str__(self) -> str:
+        return f"{self.mapping!r} of values that are {self.base}"
+
+
+class _OntoImage(Bijector):
+    def __init__(self, codomain: Image) -> None:
+        self.codomain: Image = codomain
+
+    @property
+    def _onto_base(self) -> Bijector:
+        from ppl.distributions.bijectors import biject_to  # which knows every bijector
+
+        return biject_to(self.codomain.base)
+
+    @property
+    def domain(self) -> Constraint:  # type: ignore[override]
+        return self._onto_base.domain
+
+    def forward(self, x: Any) -> Array:
+        return self.codomain.mapping(self._onto_base(x))
+
+    def inverse(self, y: Any) -> Array:
+        return self._onto_base.inverse(self.codomain.mapping.inverse(y))
+
+    def log_det_jacobian(self, x: Any) -> Array:
+        stretch = log_stretch(self.codomain.mapping, self.codomain.base, self._onto_base(x))
+        return self._onto_base.log_det_jacobian(x) + stretch
+
+    def forward_shape(self, shape: Shape) -> Shape:
+        return self._onto_base.forward_shape(shape)
+
+    def inverse_shape(self, shape: Shape) -> Shape:
+        return self._onto_base.inverse_shape(shape)
+
+
+def log_stretch(bijector: Bijector, support: Constraint, x: Array) -> Array:
+    """log |det Jacobian| for each event of `support`, over the entries that are free to vary."""
+    if isinstance(bijector, Compose):
+        total = jnp.zeros(())
+        for part in bijector.parts:
+            total, support, x = total + log_stretch(part, support, x), part.image(support), part(x)
+        return total
+    terms = bijector.log_det_jacobian(x)
+    if not bijector.domain.event_dim:
+        terms = jnp.where(_free_entries(support, x.shape), broadcast(terms, x.shape), 0)
+    return sum_last(terms, support.event_dim - bijector.domain.event_dim)
+
+
+def _free_entries(support: Constraint, shape: Shape) -> np.ndarray:
+    """Those over which a density is taken. The rest follow from them, as a simplex's last does."""
+    support = constraints.elementwise(support)
+    if isinstance(support, Image):
+        return _free_entries(support.base, shape)
+    if support in (constraints.lower_cholesky, constraints.positive_definite):
+        return np.tri(shape[-1], dtype=bool)
+    if support == constraints.corr_cholesky:
+        return np.tri(shape[-1], k=-1, dtype=bool)
+    event = shape[len(shape) - support.event_dim :]
+    if isinstance(support, constraints.Simplex | constraints.ZeroSum):
+        return np.pad(np.ones(np.subtract(event, 1), bool), (0, 1))
+    return np.ones(event, bool)
