@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
@@ -83,6 +84,7 @@ class StreamParts:
 
     def __init__(self, model: Callable[..., Any], stream: Stream) -> None:
         self._model, self._source, self.size = model, stream.batches, int(stream.size)
+        self._blank = Data({})  # with the first batch's order of the columns of each frame
         self._batches = self._opened()
         self._left: Data | None = next(self._batches, None)  # of the latest batch
         if self._left is None:
@@ -109,7 +111,8 @@ class StreamParts:
 
     def _opened(self) -> Iterator[Data]:
         for batch in self._source() if callable(self._source) else self._source:
-            data = bind(self._model, batch)
+            data = bind(self._model, batch, self._blank)
+            self._blank = replace(data, arguments={})
             if len(lengths := {len(column) for column in _columns(data)}) != 1:
                 raise DataError(
                     "All the arrays in a batch of a stream must have its rows along their first "
@@ -159,9 +162,8 @@ class StreamParts:
                 "columns or constants than the first, or labels where that has numbers."
             )
         columns = enumerate(zip(*(leaves for leaves, _ in each), strict=True))
-        return Data(
-            jax.tree.unflatten(structure, [self._column(*pair) for pair in columns])
-        ).converted()
+        arguments = jax.tree.unflatten(structure, [self._column(*pair) for pair in columns])
+        return replace(self._blank, arguments=arguments).converted()
 
     def _column(self, place: int, pieces: tuple[Any, ...]) -> Any:
         if not isinstance(pieces[0], Groups):

@@ -52,7 +52,7 @@ def taken(data: Data, rows: int, index: Any) -> Data:
             return Groups.from_codes(value._codes[index], value.levels, name=value.name)
         return value[index]
 
-    return Data(jax.tree.map(cut, dict(data.arguments)))
+    return replace(data, arguments=jax.tree.map(cut, dict(data.arguments)))
 
 
 def merged_levels(each: Collection[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from scipy import sparse
 import ppl
 from ppl import distributions as dist
 from ppl.tracing.binding import bind
+from ppl.tracing.parts import StreamParts
 
 X = pd.Series([1.0, 2, 3, 4])
 DAYS = pd.to_datetime(["2020-01-01", "2020-01-03"])
@@ -133,3 +134,10 @@ def test_a_gap_in_labels_that_are_not_observed_names_its_row(use):
 
     with pytest.raises(ppl.DataError, match="has no label in row 1"):
         ppl.simulate(model, {"g": ["a", None, "b"]})
+
+
+def test_the_batches_of_a_stream_are_matched_by_column_name():
+    frame = pd.DataFrame({"u": [1, 1], "v": [2, 2]})
+    stream = ppl.Stream([{"X": frame}, {"X": frame[["v", "u"]]}], 4)
+    data = StreamParts(lambda X: None, stream).read(0)
+    assert data.arguments["X"].tolist() == [[1, 2]] * 4 and data.columns == {"X": ("u", "v")}
