@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ppl.distributions import Distribution, Simulator, constraints
+from ppl.distributions import Distribution, Simulator
 from ppl.distributions.simulator import at_site
 from ppl.effects import shapes
 from ppl.effects.plates import open_plates
@@ -44,51 +42,6 @@ def observe(name: str, distribution: Distribution, value: Any, mask: Any = None)
     if value is not None:
         request = shapes.with_observation(request, value)
     return send(request if mask is None else shapes.with_mask(request, mask)).value
-
-
-def param(name: str, init: Any, constraint: constraints.Constraint = constraints.real) -> Any:
-    """Declare a point parameter to learn. `init` may be any pytree: its floating arrays are learnt.
-
-    Plates do not change its shape, and all the steps of a loop share it.
-    """
-    request = _site(name, "param", init=init, constraint=constraint).replace(plates=(), scale=None)
-    if not isinstance(constraint, constraints.Constraint) or constraint.is_discrete:
-        raise request.error(
-            f"its constraint is {constraint!r:.80}, but must be a continuous one from "
-            "dist.constraints, such as `positive`."
-        )
-    if init is None or isinstance(init, Distribution | str):
-        raise request.error(f"its initial value is {init!r:.80}, but must hold numbers.")
-    return send(request.replace(init=jax.tree.map(in_precision, _learnable(init)))).value
-
-
-def in_precision(leaf: Any) -> Any:
-    """A network may be built in another precision than the fit's, which a convolution refuses."""
-    if not (isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)):
-        return leaf
-    have, wanted = map(jax.dtypes.canonicalize_dtype, (leaf.dtype, float))
-    return leaf if have == wanted else leaf.astype(wanted)
-
-
-def _learnable(init: Any, outermost: bool = True) -> Any:
-    """Make arrays of the numbers in plain containers. Those inside a network are its settings."""
-    if type(init) is dict:
-        return {key: _learnable(part, False) for key, part in init.items()}
-    if type(init) in (list, tuple):
-        if outermost and init and None not in _entries(init):
-            return np.asarray(init, float)
-        return type(init)(_learnable(part, False) for part in init)
-    if isinstance(init, float) or (outermost and isinstance(init, int)):
-        return np.asarray(init, float)
-    is_whole = outermost and isinstance(init, np.ndarray | jax.Array) and init.dtype.kind in "iu"
-    return init.astype(float) if is_whole else init
-
-
-def _entries(nested: Any) -> list[Any]:
-    """The Python numbers in nested lists, with None in place of anything else."""
-    if isinstance(nested, list | tuple):
-        return [entry for part in nested for entry in _entries(part)]
-    return [nested if isinstance(nested, int | float) else None]
 
 
 def factor(name: str, log_weight: Any) -> None:
