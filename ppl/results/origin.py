@@ -19,7 +19,7 @@ class Origin:
     """The sites and plates of a fit, and the way to its `Problem`, which is made when first needed.
 
     `prepare` is None for a fit that was loaded without its model. `stored` is what its file says
-    of the model, and `model` is set if it was loaded with an intervention on that model.
+    of the model, and `model` is the one that it was loaded with, which may add interventions.
     """
 
     def __init__(

@@ -1,5 +1,6 @@
 """Saving and loading fits."""
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -175,9 +176,16 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
         params = restored_params(problem, fit.params)
         posterior = fit._posterior.with_problem(problem)
         watch(problem)
-    intervention = None if stands_for(problem.written, model) else model
+    intervention = _frozen_interventions(model, problem.written)
     origin = Origin(problem.sites, problem.plates, lambda: problem, model=intervention)
     return with_parts(fit, origin, posterior, params)
+
+
+def _frozen_interventions(model: Any, fitted: Callable[..., Any]) -> Callable[..., Any]:
+    """The `ppl.do`s that `model` adds, as they are now, around the frozen model."""
+    if stands_for(fitted, model):
+        return fitted
+    return Do(_frozen_interventions(model.function, fitted), copy.deepcopy(model.values))
 
 
 def with_parts(fit: Fit, origin: Origin, posterior: Posterior, params: Mapping[str, Any]) -> Fit:

@@ -37,6 +37,12 @@ class Table:
         self._title, self._notes = title, tuple(notes)
         self._blocks, self._decimals = blocks or [len(self.index)], decimals or {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "columns": dict(self.columns)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, columns=frozen(state["columns"]))
+
     def __len__(self) -> int:
         return len(self.index)
 

@@ -117,7 +117,7 @@ class Snapshot:
             case types.MappingProxyType():
                 return types.MappingProxyType(self._copy(dict(value)))
             case _JITTED():
-                return internals.jitted_like(value, self._copy(value.__wrapped__))
+                return internals.jitted_like(value, self._copy(vars(value)["__wrapped__"]))
         return self._container(value) if _is_container(value) else self._object(value)
 
     def _function(self, function: Any) -> Any:
@@ -130,7 +130,7 @@ class Snapshot:
         cells = tuple(map(self._cell_for, function.__code__.co_freevars, closure))
         twin = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
         self._note(function, functools.update_wrapper(twin, function, updated=()))
-        del twin.__wrapped__
+        del vars(twin)["__wrapped__"]
         for cell, original in zip(cells, closure, strict=True):
             if cell is not original:
                 with contextlib.suppress(ValueError):  # it has no value yet
@@ -236,7 +236,7 @@ class Snapshot:
             parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
             copies = [self._copy(part) for part in parts]
             is_same = is_foundation and all(a is b for a, b in zip(parts, copies, strict=True))
-            return value if is_same else structure.unflatten(copies)
+            return value if is_same else jax.tree.unflatten(structure, copies)
         if hasattr(kind, "__del__") or hasattr(kind, "__exit__"):  # it stands for a resource
             return value
         if is_wrapper or isinstance(value, _RECORDS) or self._is_own(kind.__module__):

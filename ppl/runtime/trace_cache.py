@@ -1,5 +1,6 @@
 """Keeping JAX from reusing its trace of a function whose globals have changed since."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,7 +14,10 @@ _LAST_SEEN: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKey
 
 def forget_stale_traces(functions: Iterable[Callable[..., Any]]) -> None:
     """JAX can only forget all its traces and executables at once, so this waits for a change."""
-    now = {function: digest(function) for function in functions}
+    now = {}
+    for function in functions:
+        with contextlib.suppress(Exception):  # it may read anything, such as a traced value
+            now[function] = digest(function)
     if any(_LAST_SEEN.get(function, hashed) != hashed for function, hashed in now.items()):
         jax.clear_caches()
     _LAST_SEEN.update(now)

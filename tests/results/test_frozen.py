@@ -202,6 +202,17 @@ def test_what_a_model_writes_reaches_the_program():
     assert tally[0] == seen["calls"] == record.calls == count
 
 
+def test_a_class_may_close_over_a_traced_value():
+    def density(slope):
+        class Own(dist.Bernoulli):
+            def log_density(self, value):
+                return slope * value
+
+        return ppl.log_joint(lambda: ppl.sample("x", Own(0.5)))({"x": 1})
+
+    assert jax.grad(density)(2.0) == 1.0
+
+
 def test_a_memory_mapped_array_is_not_copied(tmp_path):
     table, seen = np.memmap(tmp_path / "table", float, "w+", shape=3), []
 
@@ -305,6 +316,9 @@ def test_a_loaded_fit_is_frozen(tmp_path, monkeypatch):
     with pytest.raises(ppl.ModelError, match="not the model that was fitted"):
         ppl.load(tmp_path / "fit", model)
     monkeypatch.setitem(globals(), "SLOPE", 2.0)
-    loaded = ppl.load(tmp_path / "fit", model)
+    loaded, state = ppl.load(tmp_path / "fit", model), np.zeros(())
+    intervened = ppl.load(tmp_path / "fit", ppl.do(model, {"b": state}))
     monkeypatch.setitem(globals(), "SLOPE", 9.0)
-    assert line(loaded) == 2.0
+    state += 1
+    assert line(loaded) == line(copy.deepcopy(loaded)) == 2.0
+    assert line(intervened) == line(copy.deepcopy(intervened)) == 0.0

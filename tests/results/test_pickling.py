@@ -90,6 +90,7 @@ def test_a_fit_that_sums_out_latents_is_pickled(engine):
 
 def test_a_copy_is_as_immutable_as_the_fit():
     fit = copy.deepcopy(exact.fit(regression(jax.jit(jax.checkpoint(lambda slope: slope))), FRAME))
+    assert str(pickle.loads(pickle.dumps(fit.summary()))) == str(fit)
     assert not fit._origin.problem.data.arguments["data"]["x"].flags.writeable
     assert fit.predict(NEW, draws=3)["y"].shape == (3, 1)
 
