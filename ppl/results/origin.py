@@ -22,6 +22,8 @@ class Origin:
     of the model, and `model` is the one that it was loaded with, which may add interventions.
     """
 
+    windows: Any = None  # the `Windows` that can read all the rows again, if they came in parts
+
     def __init__(
         self,
         sites: Mapping[str, SiteInfo],
