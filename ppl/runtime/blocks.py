@@ -14,7 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.errors import ModelError
 from ppl.runtime import internals
+from ppl.runtime.source import at
 
 Slots = tuple[int, ...]
 
@@ -138,6 +140,12 @@ def _inline(
 
     for equation in jaxpr.eqns:
         operands, sources = tuple(map(read, equation.invars)), (*calls, equation.source_info)
+        if equation.primitive.name in ("get", "swap", "addupdate"):
+            line = next(filter(None, map(internals.equation_line, sources)), None)
+            raise ModelError(
+                "A model cannot use JAX's mutable references. Use an array, and update it as in "
+                f"x = x.at[i].set(value).{at(line)}"
+            )
         stays_whole = traced.differentiable and equation.primitive.name.startswith("custom_")
         if not stays_whole and (call := internals.called_jaxpr(equation)) is not None:
             results = _inline(traced, call, operands, steps, sources)

@@ -129,9 +129,8 @@ def bind_throughout(
         values.update(zip(jaxpr.invars, inputs, strict=True))
 
         def read(atom: Any) -> Any:
-            return (
-                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
-            )
+            kind = atom.aval
+            return np.asarray(atom.val, kind.dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = inner(equation.primitive, [*map(read, equation.invars)], equation.params)

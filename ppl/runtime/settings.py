@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -10,7 +11,7 @@ from ppl.runtime import internals
 from ppl.runtime.calls import is_within_call, one_call
 from ppl.runtime.source import at
 
-_SETTINGS = (
+_SETTINGS: tuple[tuple[Any, Any], ...] = (
     # NaN marks a missing value or a rejected step, and -inf an impossible state. Engines name the
     # site at fault where either is a mistake.
     (jax.debug_nans, False),

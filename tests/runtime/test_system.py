@@ -1,6 +1,7 @@
 """ppl amid a program's JAX settings and transformations, and the limits of its process."""
 
 import contextlib
+import signal
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from ppl import distributions as dist
 from ppl import effects
 from ppl.inference import bp, laplace
 from ppl.runtime import limits
+from ppl.runtime.driver import drive
 
 DATA = {"y": np.array([[1.0, 2.0], [np.nan, 1.0], [2.0, 0.0]])}
 
@@ -79,6 +81,33 @@ def test_the_default_precision_is_that_of_the_fits_device(monkeypatch, engine):
     assert engine.fit(model, DATA, devices=cpu).dtype == "float64"
     with jax.default_device(cpu[0]):
         assert engine.fit(model, DATA).dtype == "float64"
+
+
+def test_a_mutable_reference_is_refused():
+    def mutating():
+        cell = jax.new_ref(0.0)
+        cell[...] = ppl.sample("a", dist.Normal(0, 1))
+        ppl.observe("y", dist.Normal(cell[...], 1), 1.0)
+
+    with pytest.raises(ppl.ModelError, match=r"(?s)mutable references.*test_system"):
+        laplace.fit(mutating)
+
+
+def test_an_ignored_ctrl_c_stays_ignored():
+    class Run:
+        step, total = 0, 2
+        finished = property(lambda run: run.step == run.total)
+
+        def advance(self, most):
+            signal.raise_signal(signal.SIGINT)
+            self.step += 1
+
+    run, before = Run(), signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        drive(run, label="Count", progress=False)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert run.finished
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def restored_memory(arrays: Sequence[Any], like: Any) -> Any:
         return np.asarray(array, old.dtype)
 
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(map(typed, arrays, leaves))
+    return jax.tree.unflatten(structure, map(typed, arrays, leaves))
 
 
 def update_rule(optimizer: Any) -> Any:
