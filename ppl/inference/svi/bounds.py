@@ -29,6 +29,7 @@ from ppl.inference.svi.written_check import prepare_check
 from ppl.inference.verdict import Verdict, judge
 from ppl.results.matching import row_plates
 from ppl.results.posteriors import Posterior
+from ppl.results.ratios import LogRatios
 from ppl.runtime import blocks
 from ppl.runtime.program import stage
 from ppl.runtime.source import at
@@ -304,6 +305,11 @@ class WrittenBound:
         def log_weight(noise: Noise) -> Any:
             return total(self.terms(params, sampler.run(params, noise, {}), {}, None))
 
+        def reference_noise() -> Noise:
+            return sampler.independent_noise(next(iter(posterior.chains.values())).shape[1], seed)
+
+        if self.bounds_evidence and self.guide.latents:
+            posterior.log_ratios = LogRatios(log_weight, reference_noise)
         return Result(
             posterior, params, lambda: prepare_check(posterior, sampler, log_weight, seed)
         )

@@ -95,11 +95,11 @@ class FlowBound(NormalBound):
     def result(self, free: Any, seed: int) -> Result:
         target, params = self.density.target, self.density.parameters.values(self._params(free))
         points = functools.partial(self._points, free)
-        posterior = image_posterior(target, points, target.dimension, params, seed)
 
         def log_weight(noise: Any) -> Any:
             return self.elbo(jax.tree.map(jnp.asarray, free), (noise, None), {})
 
+        posterior = image_posterior(target, points, target.dimension, params, seed, log_weight)
         posterior.verdict = judge(
             target.problem, log_weight, normals(target.dimension), seed, cost=self.layout.size // 16
         )
