@@ -20,10 +20,13 @@ from ppl.distributions.arrays import (
     broadcast,
     describe,
     is_concrete,
+    last_axes,
+    namespace,
 )
 from ppl.distributions.base import Distribution, Parameters, prefixed, require_distribution
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.degenerate import Delta
+from ppl.distributions.special import nan_unless
 from ppl.distributions.supports import hull, kind_of
 from ppl.errors import ModelError
 
@@ -41,6 +44,8 @@ class MarkovChain(Distribution):
     >>> walk.event_shape
     (50,)
     """
+
+    allows_partial = True
 
     def __init__(
         self,
@@ -273,6 +278,25 @@ class MarkovChain(Distribution):
             return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, -1)
 
         return self._for_each_copy(steps, value)
+
+    def _kept_steps(self, value: Any, present: Any) -> tuple[Any, Any]:
+        """Which states are there, along a last axis; and whether nothing is missing before them."""
+        xp, present = namespace(present)
+        present = xp.broadcast_to(present, np.broadcast_shapes(present.shape, np.shape(value)))
+        kept, some = (f(present, last_axes(self.initial.event_dim)) for f in (xp.all, xp.any))
+        return kept, (kept == some).all(-1) & (kept[..., 1:] <= kept[..., :-1]).all(-1)
+
+    def partial_log_density(self, value: Any, present: Any) -> Array:
+        """A chain that ends early has a density. One with an inner gap has none in closed form."""
+        kept, ends_early = self._kept_steps(value, present)
+        terms = jnp.where(kept, self.step_log_densities(value), 0.0).sum(-1)
+        return (
+            terms if is_concrete(ends_early) and ends_early.all() else nan_unless(ends_early, terms)
+        )
+
+    def complete(self, key: Array, value: Any, present: Any) -> Array:
+        value = broadcast(as_array(value), self.shape())
+        return self.redraw(key, value, self._kept_steps(value, present)[0])
 
     def redraw(self, key: Array, value: Any, kept: Any) -> Array:
         """Draw in turn each state that is not `kept`, which has time as its last axis."""

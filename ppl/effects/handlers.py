@@ -12,7 +12,8 @@ from ppl.effects import shapes
 from ppl.effects.recording import duplicate_error
 from ppl.effects.site import Site
 from ppl.effects.stack import Forward, Handler
-from ppl.errors import DataError, ModelError, suggest
+from ppl.effects.states import encode_states
+from ppl.errors import ModelError, suggest
 from ppl.runtime.randomness import key_for_name, key_words, resolve_seed
 
 Function = Callable[..., Any]
@@ -61,6 +62,8 @@ class ByName(Handler):
 
 
 class _Giving(ByName):
+    takes_draws = False  # whether its numbers come from ppl, and so are positions among the states
+
     def __init__(self, function: Function, values: Mapping[str, Any]) -> None:
         if not isinstance(values, Mapping):
             raise ModelError(
@@ -73,37 +76,28 @@ class _Giving(ByName):
     def value_for(self, request: Site) -> Any:
         value = self.values[request.name]
         if states := getattr(request.distribution, "states", None):
-            value = encode_states(request.name, states, value)
+            value = encode_states(request.name, states, value, self.takes_draws)
         return request.part_of(shapes.numbers(request, value))
-
-
-def encode_states(name: str, states: tuple[Any, ...], value: Any) -> Any:
-    """Replace the names of a site's states by their numbers. Numbers stay as they are."""
-    if isinstance(value, jax.Array) or not is_concrete(value):
-        return value
-    given = np.asarray(value)
-    if given.dtype.kind in "iuf":
-        return given
-    numbers = {str(state): number for number, state in enumerate(states)}
-    if given.dtype == bool:  # its states may be listed as True, False, so a flag is no number
-        numbers = {state.capitalize(): number for state, number in numbers.items()}
-    texts, inverse = np.unique(given.astype(str), return_inverse=True)
-    for text in texts.tolist():
-        if text not in numbers:
-            raise DataError(f"Site {name!r} has no state {text!r}. {suggest(text, states)}")
-    return np.array([numbers[text] for text in texts.tolist()], int)[inverse].reshape(given.shape)
 
 
 class Condition(_Giving):
     kinds = ("sample", "observe")
 
     def act(self, request: Site, forward: Forward) -> Site:
-        observed = shapes.with_observation(request, self.value_for(request))
+        if self.values[request.name] is not None:
+            value = self.value_for(request)
+        elif request.kind == "sample":
+            return forward(request)
+        else:
+            value = np.full(request.distribution.shape(), np.nan)
+        observed = shapes.with_observation(request, value)
         return forward(observed.replace(kind="observe", fixed=True, in_support=False))
 
 
 def condition(function: Function, values: Mapping[str, Any]) -> Function:
     """Observe the named sites at these values. They stay fixed in `simulate` and `predict`.
+
+    A value of None is no evidence, and neither is an entry that is None or NaN.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -153,6 +147,7 @@ def do(function: Function, values: Mapping[str, Any]) -> Function:
 
 class Substitute(_Giving):
     kinds = ("sample", "observe", "param", "constant")
+    takes_draws = True
 
     def act(self, request: Site, forward: Forward) -> Site:
         if request.kind == "param":

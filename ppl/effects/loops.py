@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import Distribution
@@ -49,13 +50,26 @@ def scan(
 
     def run(inside: Callable[..., Any], extras: Any) -> Any:
         def body(carry: Any, sliced: Any) -> Any:
-            (carry, y), records = inside(sliced[1], step, carry, sliced[0])
-            return carry, (y, records)
+            (following, y), records = inside(sliced[1], step, carry, sliced[0])
+            return _typed_like(carry, following), (y, records)
 
         carry, (ys, records) = jax.lax.scan(body, init, (xs, extras), reverse=reverse)
         return (carry, ys), records
 
     return _loop(lengths.pop()[0], run)
+
+
+def _typed_like(carry: Any, following: Any) -> Any:
+    """Counts with gaps are stored as floats but drawn as integers, so a carry may meet both."""
+    if jax.tree.structure(carry) != jax.tree.structure(following):
+        return following  # `lax.scan` explains the mistake
+
+    def typed(before: Any, after: Any) -> Any:
+        is_count = jnp.issubdtype(jnp.result_type(after), jnp.integer)
+        is_float = jnp.issubdtype(before.dtype, jnp.floating)
+        return jnp.asarray(after, before.dtype) if is_count and is_float else after
+
+    return jax.tree.map(typed, carry, following)
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -150,7 +164,9 @@ def _stacked(site: Site, arrays: dict[str, Any], length: int) -> Site:
     if arrays["distribution"] is not None:
         arrays["distribution"] = Stacked(arrays["distribution"], length)
     plates = (Plate(None, length), *site.plates)
-    return site.replace(**arrays, plates=plates, loops=site.loops[:-1], key=None, scale=None)
+    return site.replace(
+        **arrays, plates=plates, loops=site.loops[:-1], key=None, scale=None, recorded=None
+    )
 
 
 class Stacked(Distribution):

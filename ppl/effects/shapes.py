@@ -46,7 +46,7 @@ def _minibatch_mend(site: Site) -> str:
 def numbers(site: Site, value: Any, what: str = "its value") -> Any:
     """A value as an array. Arrays of numbers stay as they are, subclasses too."""
     if isinstance(value, np.ma.MaskedArray):
-        return np.ma.filled(value.astype(float), np.nan)
+        return np.asarray(np.ma.filled(value.astype(float), np.nan))
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return value
     try:

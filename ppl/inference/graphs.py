@@ -54,9 +54,8 @@ def _require_one_kind(problem: Problem) -> None:
 def _network_sites(model: Any, fixed: dict[str, int]) -> dict[str, SiteInfo]:
     kinds: dict[str, str] = {}
     while hasattr(model, "function"):
-        kinds |= dict.fromkeys(
-            model.values, "deterministic" if isinstance(model, Do) else "observe"
-        )
+        given = [name for name, value in model.values.items() if value is not None]
+        kinds |= dict.fromkeys(given, "deterministic" if isinstance(model, Do) else "observe")
         model = model.function
     counts = model.graph.cardinalities.tolist()
     return {

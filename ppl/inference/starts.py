@@ -10,6 +10,7 @@ import numpy as np
 from ppl.distributions import Distribution, Flat, MultivariateNormal, Normal, constraints
 from ppl.distributions.base import Independent
 from ppl.distributions.bijectors import biject_to
+from ppl.distributions.missing import Missing
 from ppl.distributions.nesting import parts_of
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
@@ -142,6 +143,8 @@ def _prior_profiles(space: Space, params: Values | None) -> dict[str, np.ndarray
 
 def _entrywise(prior: Distribution) -> Distribution:
     """The distribution of each entry of an event, where that is known."""
+    if isinstance(prior, Missing):
+        return prior.stand_in
     while isinstance(prior, Independent):
         prior = prior.base
     if isinstance(prior, MultivariateNormal) and np.prod(prior.shape()) <= _LARGEST_NORMAL:

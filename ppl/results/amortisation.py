@@ -10,10 +10,10 @@ from ppl.errors import DataError, DataWarning, InferenceError
 from ppl.results import identity
 from ppl.results.scaling import UNLIKE
 from ppl.results.simulated import Simulated, estimated_draws
-from ppl.results.storage import observations
 from ppl.runtime.program import stage
 from ppl.runtime.source import warn
 from ppl.tracing.binding import Data
+from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.stand_ins import OnInputs
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ppl.effects.handlers import Condition, Do
+from ppl.effects.states import encode_states
 from ppl.structure.graph import FactorGraph
 from ppl.structure.solve import clamp
 
@@ -32,9 +33,10 @@ def network_graph(model: Any) -> tuple[FactorGraph, dict[str, int]] | None:
         for name, value in handler.values.items():
             if name in fixed or name not in graph.sites:
                 return None
-            names = model.states.get(name, ())
-            if isinstance(value, str) and value in names:
-                value = names.index(value)
+            if value is None and isinstance(handler, Condition):
+                continue
+            if (names := model.states.get(name)) and isinstance(value, str | int | np.integer):
+                value = np.asarray(encode_states(name, names, value)).item()
             is_number = type(value) is int or isinstance(value, np.integer)
             if not is_number or not 0 <= value < graph.cardinalities[graph.sites[name].start]:
                 return None

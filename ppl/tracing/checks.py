@@ -12,6 +12,7 @@ from ppl.errors import DataError, DataWarning, ModelError, StructureError, sugge
 from ppl.runtime.precision import cast_loses_data, float_type
 from ppl.runtime.source import warn
 from ppl.tracing.binding import Data
+from ppl.tracing.gaps import Gaps
 from ppl.tracing.survey import PROBES, Survey, is_learnt
 
 
@@ -62,9 +63,8 @@ def check_densities_exist(found: Survey) -> None:
             )
 
 
-def check_observations_exist(found: Survey, data: Data) -> None:
-    """Refuse a fit with nothing to fit to, and count the missing values in one warning."""
-    missing, present = {}, 0
+def check_observations_exist(found: Survey, data: Data, needs_rows: bool) -> None:
+    """Refuse a fit with nothing to fit to. Under a mask, that is a way to ask for the prior."""
     observed = [site for site in found.sites.values() if site.kind == "observe"]
     for site in observed:
         if not found.facts[site.name]["given"]:
@@ -75,23 +75,31 @@ def check_observations_exist(found: Survey, data: Data) -> None:
                 + (f" Some columns are unused. {suggest(site.name, columns)}" if columns else ""),
                 DataError,
             )
-        if not found.is_concrete:
-            return
-        notes = found.notes()[site.name]
-        value, mask = notes["value"], np.True_ if notes["mask"] is None else notes["mask"]
-        gaps = np.isnan(value) & append_axes(mask, value.ndim - mask.ndim)
-        present += value.size if notes["present"] is None else notes["present"].sum()
-        if gaps.any():
-            missing[site.name] = f"{gaps.sum()} of {value.size} in {site.name!r}{_first(gaps)}"
-    if observed and not present:
+    if not (needs_rows and found.is_concrete and observed):
+        return
+    if all(not x.fixed and np.isnan(found.notes()[x.name]["value"]).all() for x in observed):
         raise observed[0].error(
-            "there are no rows to fit: every observation is missing, masked or empty.", DataError
+            "there are no rows to fit: every observation is missing or empty.", DataError
         )
-    if missing:
-        warn(
-            f"Missing values (NaN) are left out of the likelihood: {'; '.join(missing.values())}.",
-            DataWarning,
-        )
+
+
+def warn_of_missing_values(found: Survey, gaps: Gaps) -> None:
+    """Count the missing observations in one warning, and say what becomes of them."""
+    left_out, imputed = [], []
+    for name, site in found.sites.items():
+        if site.kind != "observe" or not found.is_concrete:
+            continue
+        notes = found.notes()[name]
+        value, mask = notes["value"], np.True_ if notes["mask"] is None else notes["mask"]
+        missing = np.isnan(value) & append_axes(mask, value.ndim - mask.ndim)
+        read = gaps[name].imputed if name in gaps else np.False_
+        for counts, flags in ((left_out, missing & ~read), (imputed, missing & read)):
+            if flags.any():
+                counts.append(f"{flags.sum()} of {value.size} in {name!r}{_first(flags)}")
+    fates = {"left out of the likelihood": left_out, "imputed, as the model reads them": imputed}
+    sentences = [f"Missing values (NaN) are {k}: {'; '.join(x)}." for k, x in fates.items() if x]
+    if sentences:
+        warn(" ".join(sentences), DataWarning)
 
 
 def _first(flags: np.ndarray) -> str:
@@ -145,7 +153,8 @@ def _check_observation(found: Survey, site: Site, data: Data) -> None:
     if _is_made_up_gap(site, value, data):
         raise site.error(
             f"the observed value is {offender(value, np.isnan(value))}, though no argument "
-            "holds NaN: arithmetic in the model made it, such as the log of a negative number.",
+            "holds NaN: arithmetic in the model made it, such as the log of a negative number. "
+            "To mark entries as missing yourself, use np.where or a masked array.",
             DataError,
         )
     if found.moves[site.name]["inside"] and not np.isinf(value).any():
@@ -161,7 +170,8 @@ def _check_observation(found: Survey, site: Site, data: Data) -> None:
 
 def _is_made_up_gap(site: Site, value: np.ndarray, data: Data) -> bool:
     """Whether the observation holds NaN that the model computed from arguments with none."""
-    if type(site.value) is np.ndarray or not np.isnan(value).any():
+    given = site.value if site.recorded is None else site.recorded
+    if type(given) is np.ndarray or not np.isnan(value).any():
         return False  # a plain array does not come from the arguments
     arrays = [array for _, array in data.arrays() if array.dtype.kind in "biuf"]
     is_derived = any(array.shape == value.shape for array in arrays)
@@ -238,7 +248,8 @@ def _blame_arguments(found: Survey, site: Site, data: Data, wrong: np.ndarray, w
         *_, name, entry = min(suspects)
         raise site.error(
             f"the argument {name!r} is {entry}, which makes {what} invalid. Drop or fill in such "
-            "rows, or leave them out with observe(..., mask=).",
+            "rows, or leave them out with observe(..., mask=). To impute the gaps, give it a "
+            f"distribution and read the result: {name} = ppl.observe({name!r}, ..., {name}).",
             DataError,
         )
 

@@ -28,7 +28,7 @@ def log_joint(
     >>> float(ppl.log_joint(model, {"y": 2.0})({"rate": 1.0}))
     -3.0
     """
-    problem = prepare(model, data)
+    problem = prepare(model, data, needs_rows=False)
     inputs = [*problem.latents, *problem.param_names]
 
     @usual_promotion()

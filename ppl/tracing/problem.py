@@ -18,6 +18,7 @@ from ppl.runtime.program import stage
 from ppl.tracing import checks
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.freezing import freeze, freeze_with_data
+from ppl.tracing.gaps import Gaps, Imputing
 from ppl.tracing.groups import warn_of_lookalikes
 from ppl.tracing.shield import poisoned, shielded
 from ppl.tracing.survey import SiteInfo, Survey, is_learnt, site_infos, survey
@@ -44,6 +45,7 @@ class Problem:
     windows: Any = None  # if these rows are only the first of the data's `Windows`
     limits: Mapping[str, Limits] = field(default_factory=dict)  # that observations put on latents
     walls: tuple[str, ...] = ()  # the sites whose bounds on the latents could not be made limits
+    gaps: Gaps = field(default_factory=dict)  # of the observed sites whose missing entries are used
     truncates_priors: bool = False  # whether priors are renormalised within their limits
 
     @property
@@ -177,7 +179,9 @@ class _Supply(Handler):
             request = request.replace(complete=True, in_support=self.in_support)
         elif kind == "observe" and name in self.problem.sites:
             info = self.problem.sites[name]
-            request = request.replace(complete=info.complete, in_support=not info.support_moves)
+            request = request.replace(
+                complete=info.complete or request.complete, in_support=not info.support_moves
+            )
         return forward(request)
 
     def _latent(self, request: Site) -> Site:
@@ -200,6 +204,8 @@ def prepare(
     *,
     fitting: bool = True,
     needs_density: bool = True,
+    needs_rows: bool = True,
+    imputes: bool = True,
     fitted: Data | None = None,
     like: Callable[..., Any] | None = None,
 ) -> Problem:
@@ -207,25 +213,49 @@ def prepare(
 
     Unless `fitting`, observed values may be None or empty. New labels continue the codes of the
     `fitted` data. For a guide, pass the model's bound data and the model as `like`. A fit that
-    `needs_density` refuses a simulator.
+    `needs_density` refuses a simulator, and one that `needs_rows` refuses data that are all
+    missing. Missing observations that the model reads become latents, if it `imputes`.
     """
     bound = bind(like or model, data, fitted)
     if like is None:
         checks.check_arguments(bound)
     model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
-    found = survey(model, bound, like)
+    found = as_given = survey(model, bound, like)
     if fitting and needs_density:
         checks.check_densities_exist(found)
+    problem = _surveyed(model, bound, like or model, found)
+    if imputes and found.is_concrete:
+        from ppl.tracing.imputation import find_gaps  # it builds on `Problem`
+
+        if gaps := find_gaps(problem, found):
+            found = survey(Imputing(model, gaps), bound, like)
+            problem = _surveyed(model, bound, problem.like, found, gaps)
     if found.is_concrete:
         checks.check_model(found, bound)
     if fitting:
-        checks.check_observations_exist(found, bound)
-    for name, plate in found.plates.items():
+        checks.check_observations_exist(as_given, bound, needs_rows)
+        checks.warn_of_missing_values(as_given, problem.gaps)
+    for name, plate in as_given.plates.items():
         if like is None:
             warn_of_lookalikes(name, plate.labels or ())
-    problem = Problem(
-        model=model,
-        data=bound,
+    is_differentiated = fitting and found.is_concrete and not problem.simulators
+    if is_differentiated and needs_density and (bounded := _bounded_by_latents(found)):
+        from ppl.tracing.limits import with_found_limits  # it builds on `Problem`
+
+        problem = with_found_limits(problem, bounded)
+    return _with_shield(problem, found) if is_differentiated else problem
+
+
+def _surveyed(
+    model: Callable[..., Any],
+    data: Data,
+    like: Callable[..., Any],
+    found: Survey,
+    gaps: Gaps | None = None,
+) -> Problem:
+    return Problem(
+        model=Imputing(model, gaps) if gaps else model,
+        data=data,
         sites=site_infos(found),
         plates=found.plates,
         param_names=tuple(name for name, site in found.sites.items() if site.kind == "param"),
@@ -234,14 +264,9 @@ def prepare(
             name for name, moves in found.moves.items() if moves.get("value") is False
         ),
         written=model,
-        like=like or model,
+        like=like,
+        gaps=gaps or {},
     )
-    is_differentiated = fitting and found.is_concrete and not problem.simulators
-    if is_differentiated and needs_density and (bounded := _bounded_by_latents(found)):
-        from ppl.tracing.limits import with_found_limits  # it builds on `Problem`
-
-        problem = with_found_limits(problem, bounded)
-    return _with_shield(problem, found) if is_differentiated else problem
 
 
 def _bounded_by_latents(found: Survey) -> list[str]:
@@ -261,7 +286,8 @@ def _constants(found: Survey) -> dict[str, np.ndarray]:
 
 def _with_shield(problem: Problem, found: Survey) -> Problem:
     """Shield the gradients if covariates have gaps, provided that the gaps reach no term."""
-    outcomes = [id(site.value) for site in found.sites.values() if site.kind == "observe"]
+    observed = [site for site in found.sites.values() if site.kind == "observe"]
+    outcomes = [id(value) for site in observed for value in (site.value, site.recorded)]
     leaves = jax.tree.leaves(dict(problem.data.arguments))
     arrays = [x for x in leaves if isinstance(x, np.ndarray) and id(x) not in outcomes]
     if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):

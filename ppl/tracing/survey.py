@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import Delta, Flat, GaussianProcess, MarkovChain, Mixture, constraints
+from ppl.distributions.arrays import namespace
 from ppl.distributions.bijectors import biject_to
+from ppl.distributions.missing import Missing
 from ppl.distributions.nesting import is_made_from, parts_of
 from ppl.distributions.simulator import is_simulated
 from ppl.effects import Handler, Site, Trace, trace
@@ -25,6 +27,7 @@ from ppl.runtime.evaluation import run_on_host
 from ppl.runtime.internals import is_traced
 from ppl.runtime.source import Line
 from ppl.tracing.binding import Data
+from ppl.tracing.gaps import with_fillers
 from ppl.tracing.indices import IndexWatch
 from ppl.tracing.translation import translated_errors
 
@@ -57,6 +60,7 @@ class SiteInfo:
     has_process: bool = False  # its distribution is a `GaussianProcess`, or is made from one
     has_mixture: bool = False  # likewise for `Mixture`
     is_improper: bool = False  # likewise for `Flat`
+    is_gap: bool = False  # it stands for the missing entries of an observed site
     is_chain: bool = False  # a `MarkovChain`, under any wrappers
     is_point_mass: bool = False  # a `Delta`, under any wrappers
     is_real: bool = False  # its unconstrained form is the value itself
@@ -148,10 +152,11 @@ class _Probe(Handler):
         support, present = request.distribution.support, request.present
         notes |= {"bounds": support.bounds, "support": jax.tree.leaves(support)}
         if facts["given"]:
-            inside = support.check(request.filled_value())
-            notes |= {"value": request.value, "inside": inside, "present": present}
+            data = _as_recorded(request)
+            inside = support.check(data.filled_value())
+            notes |= {"value": data.value, "inside": inside, "present": present}
             notes["mask"] = request.mask
-        return forward(request.replace(notes=notes))
+        return _without_gaps(forward(request.replace(notes=notes)))
 
     def _attach(self, leaf: Any) -> Any:
         return leaf + (0 * self.position).astype(_canonical(leaf)) if is_learnt(leaf) else leaf
@@ -166,6 +171,22 @@ class _Probe(Handler):
         if isinstance(constraints.elementwise(support), constraints.IntegerInterval):
             low, high = (jnp.where(jnp.isfinite(b), b, middle).astype(int) for b in support.bounds)
         return jnp.where(self.position > 0, high, jnp.where(self.position < 0, low, middle))
+
+
+def _as_recorded(request: Site) -> Site:
+    """The site with the value that the user gave, before any gaps in it were filled."""
+    if request.recorded is None:
+        return request
+    return request.replace(value=request.recorded, complete=False)
+
+
+def _without_gaps(site: Site) -> Site:
+    """Hide NaN from the site's readers, so that gaps in their values are gaps of their own."""
+    if site.kind != "observe" or site.replace(mask=None).present is None:
+        return site
+    xp, value = namespace(site.value)
+    filled = with_fillers(site, xp.isnan(value))
+    return site.replace(value=filled)
 
 
 def _param_value(request: Site) -> Any:
@@ -216,6 +237,7 @@ def _describe(request: Site) -> dict[str, Any]:
         "discrete": support.is_discrete,
         "event_dim": len(distribution.event_shape),
         "allows_partial": distribution.allows_partial,
+        "has_chain": bool(parts_of(distribution, MarkovChain)),
         "states": getattr(distribution, "states", None),
         "free_shape": free_shape,
         "given": given,
@@ -227,12 +249,14 @@ def _describe(request: Site) -> dict[str, Any]:
 def _traits(distribution: Any) -> dict[str, bool]:
     """The fields of `SiteInfo` by which engines tell kinds of distribution apart."""
     entries: Any = constraints.elementwise(distribution.support)
+    is_gap = isinstance(distribution, Missing)
     is_interval = isinstance(entries, constraints.Interval) and not hasattr(entries, "bijector")
     is_smooth = not (entries.is_discrete or isinstance(entries, constraints.WithAtoms))
     return {
         "has_process": bool(parts_of(distribution, GaussianProcess)),
         "has_mixture": bool(parts_of(distribution, Mixture)),
-        "is_improper": bool(parts_of(distribution, Flat)),
+        "is_improper": bool(parts_of(distribution, Flat)) and not is_gap,
+        "is_gap": is_gap,
         "is_chain": is_made_from(distribution, MarkovChain),
         "is_point_mass": is_made_from(distribution, Delta),
         "is_real": is_interval and is_smooth and entries.low is entries.high is None,

@@ -213,4 +213,4 @@ def unconstrained(model: Callable[..., Any], data: Any = None) -> Unconstrained:
     >>> target.dimension, float(target.log_density([0.0])), float(target.constrain([0.0])["scale"])
     (1, -1.0, 1.0)
     """
-    return Unconstrained(Space(prepare(model, data)))
+    return Unconstrained(Space(prepare(model, data, needs_rows=False)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.effects.handlers import encode_states
+from ppl.effects.states import encode_states
 from ppl.errors import ConvergenceWarning, InferenceError, ModelError, suggest
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.bp.propagation import Options

@@ -65,7 +65,8 @@ def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) ->
         for name in problem.latents:
             site = run[name]
             is_scaled = site.has_own_scale or site.mask is not None
-            if is_scaled or problem.sites[name].is_improper or not _is_plain(site.distribution):
+            is_flat = problem.sites[name].is_improper or problem.sites[name].is_gap
+            if is_scaled or is_flat or not _is_plain(site.distribution):
                 evidence.add(name)
             elif site.stacked_log_prob is None:
                 found[name] = finest_terms(site.distribution, site.value, in_support=False)

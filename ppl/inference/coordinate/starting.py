@@ -11,11 +11,11 @@ from ppl.inference.coordinate.bags import bags_of
 from ppl.inference.coordinate.clusters import cluster, cluster_counts
 from ppl.inference.coordinate.derived import owner
 from ppl.inference.coordinate.sweeps import Sweep
-from ppl.results.storage import observations
 from ppl.runtime.program import stage
 from ppl.structure.conjugacy.families import Arrays, Dirichlet
 from ppl.structure.conjugacy.finite import Finite
 from ppl.structure.conjugacy.normals import Real
+from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import checked_init

@@ -65,7 +65,7 @@ def fit(
         require_one_process("sbi.fit", "List only this process's devices.")
     on_device = jax.default_device(devices[0]) if devices else contextlib.nullcontext()
     with on_device, precision(dtype):
-        problem = prepare(model, data, needs_density=False)
+        problem = prepare(model, data, needs_density=False, imputes=False)
         if reason := obstacle(problem):
             raise StructureError(reason)
         size = sum(site.size for site in problem.of_kind("sample", "observe").values())

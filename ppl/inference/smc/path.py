@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import Flat
+from ppl.distributions.missing import Missing
 from ppl.distributions.nesting import parts_of
 from ppl.effects import Handler, Site
 from ppl.effects.recording import total
@@ -40,6 +41,8 @@ class _Prior(Handler):
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind != "sample":
             return forward(request)
+        if isinstance(request.distribution, Missing):
+            request = request.replace(distribution=request.distribution.stand_in)
         if parts_of(request.distribution, Flat):
             raise request.error(
                 "smc.fit starts from draws of the prior, but a flat prior has none, and gives the "

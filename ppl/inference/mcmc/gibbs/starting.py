@@ -12,8 +12,8 @@ from ppl.inference.mcmc.gibbs.sweeps import State, Sweeper
 from ppl.inference.mcmc.gibbs.updates import Controls
 from ppl.inference.mixtures.components import state_count
 from ppl.inference.starts import Starts
-from ppl.results.storage import observations
 from ppl.runtime.program import stage
+from ppl.tracing.observations import observations
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import Space, checked_init
 

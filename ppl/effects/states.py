@@ -1,0 +1,74 @@
+"""Reading the values that a user gives for a site whose states have names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.distributions.arrays import is_concrete
+from ppl.errors import DataError, suggest
+
+
+def encode_states(name: str, states: Sequence[Any], value: Any, by_position: bool = False) -> Any:
+    """Replace the names of a site's states by their positions, and what is missing by NaN.
+
+    A number is a position, unless it is itself the name of a state and not `by_position`.
+    """
+    if isinstance(value, jax.Array) or not is_concrete(value):
+        return value
+    given = np.asarray(value)
+    if given.dtype.kind in "iuf":
+        return given if by_position else _from_numbers(name, states, given)
+    entries = np.asarray(value, object)
+    missing = np.reshape([_is_missing(entry) for entry in entries.flat], entries.shape)
+    if not missing.any():
+        return _from_names(name, states, given)
+    codes = np.full(entries.shape, np.nan)
+    codes[~missing] = encode_states(name, states, entries[~missing].tolist(), by_position)
+    return codes
+
+
+def _is_missing(entry: Any) -> bool:
+    """None, or a value that does not equal itself, as NaN and the NA of pandas do not."""
+    is_equal = entry == entry
+    return entry is None or not (isinstance(is_equal, bool | np.bool_) and is_equal)
+
+
+def _from_names(name: str, states: Sequence[Any], given: np.ndarray) -> np.ndarray:
+    positions = {str(state): number for number, state in enumerate(states)}
+    if given.dtype == bool:  # its states may be listed as True, False, so a flag is no number
+        positions = {state.capitalize(): number for state, number in positions.items()}
+    texts, inverse = np.unique(given.astype(str), return_inverse=True)
+    for text in texts.tolist():
+        if text not in positions:
+            raise DataError(f"Site {name!r} has no state {text!r}. {suggest(text, states)}")
+    return np.array([positions[text] for text in texts.tolist()], int)[inverse].reshape(given.shape)
+
+
+def _from_numbers(name: str, states: Sequence[Any], given: np.ndarray) -> np.ndarray:
+    """Numbers may be names or positions. If they can be both, the two readings must agree."""
+    named = {_as_number(state): position for position, state in enumerate(states)}
+    numbers = np.unique(given[~np.isnan(given)]).tolist()
+    misread = [x for x in numbers if named.get(x, x) != x]
+    if not misread:
+        return given
+    if not all(x in range(len(states)) for x in numbers) and all(x in named for x in numbers):
+        codes = np.array([named.get(x, np.nan) for x in given.ravel().tolist()])
+        return codes.reshape(given.shape)
+    number = misread[0]
+    other = (
+        f"{str(states[int(number)])!r}, at that position" if number in range(len(states)) else ""
+    )
+    raise DataError(
+        f"Site {name!r} has states whose names are numbers, so {number:g} may mean the state "
+        f"{str(states[named[number]])!r} or {other or 'a position'} counting from 0. Give the "
+        f"name as text, such as {str(states[named[number]])!r}."
+    )
+
+
+def _as_number(state: Any) -> float | None:
+    try:
+        return None if isinstance(state, bool | np.bool_) else float(state)
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,50 @@
+"""Decides which missing observations of a fit become latents."""
+
+import numpy as np
+
+from ppl.distributions.arrays import last_axes
+from ppl.errors import ModelError
+from ppl.tracing.gaps import Gap
+from ppl.tracing.problem import Problem
+from ppl.tracing.reading import Reading
+from ppl.tracing.survey import Survey
+
+
+def find_gaps(problem: Problem, found: Survey) -> dict[str, Gap]:
+    """The gaps of the observed sites whose missing entries the model uses."""
+    observed = [name for name, site in problem.of_kind("observe").items() if site.has_data]
+    present = {name: _present(found, name) for name in observed}
+    missing = {name: _missing(found, name, present[name]) for name in observed}
+    missing = {name: flags for name, flags in missing.items() if flags.any()}
+    if not missing:
+        return {}
+    try:
+        reading = Reading(problem, missing)
+    except ModelError as error:
+        raise ModelError(
+            f"Site {next(iter(missing))!r} has missing values, so what ppl.observe returns for it "
+            f"is a latent. To test for gaps, use the model's own argument. {error}"
+        ) from None
+    others = problem.of_kind("sample", "observe", "factor", "deterministic").keys() - missing
+    imputed = reading.ancestors({name: present[name] for name in missing}, others)
+    return {
+        name: reading.gap(name, imputed[name], found.notes()[name]["value"])
+        for name in missing
+        if name in reading.used
+    }
+
+
+def _present(found: Survey, name: str) -> np.ndarray:
+    """The entries whose terms count, or may count if the latents decide the mask."""
+    notes = found.notes()[name]
+    if notes["present"] is None or found.moves[name]["present"]:
+        return ~np.isnan(notes["value"])
+    return notes["present"]
+
+
+def _missing(found: Survey, name: str, present: np.ndarray) -> np.ndarray:
+    """NaN entries, and masked ones of an event that has no marginal for the rest."""
+    facts, missing = found.facts[name], np.isnan(found.notes()[name]["value"])
+    if facts["allows_partial"] and not facts["has_chain"]:
+        return missing
+    return missing | (~present & present.any(last_axes(facts["event_dim"]), keepdims=True))
