@@ -33,6 +33,21 @@ class Missing(Flat):
         return _Rough(self)
 
 
+class MissingStates(Missing):
+    """As `Missing`, for finite states with an entry for every row, of which some are `idle`.
+
+    Nothing reads those, so they are uniform and add nothing to the evidence.
+    """
+
+    def __init__(self, support: Constraint, idle: Any) -> None:
+        self.idle = idle
+        super().__init__(support, np.shape(idle))
+
+    def log_density(self, value: Any) -> Array:
+        low, high = self.support.bounds
+        return jnp.where(self.idle, -np.log(high - low + 1), 0.0)
+
+
 class _Rough(Distribution):
     """Uniform over finite states, and otherwise normal in unconstrained coordinates."""
 

@@ -56,7 +56,7 @@ def scan(
         carry, (ys, records) = jax.lax.scan(body, init, (xs, extras), reverse=reverse)
         return (carry, ys), records
 
-    return _loop(lengths.pop()[0], run)
+    return _loop(lengths.pop()[0], run, is_series=not reverse)
 
 
 def _typed_like(carry: Any, following: Any) -> Any:
@@ -89,7 +89,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     return mapped
 
 
-def _loop(length: int, run: Callable[..., Any]) -> Any:
+def _loop(length: int, run: Callable[..., Any], is_series: bool = False) -> Any:
     """Rehearse the loop to learn which whole-site arrays the handlers read; then run it on them.
 
     Indexing those arrays in the body instead would make the gradient quadratic in the length.
@@ -101,7 +101,8 @@ def _loop(length: int, run: Callable[..., Any]) -> Any:
     def attempt(given: dict[Any, Any]) -> Any:
         def inside(extras: Any, function: Callable[..., Any], *arguments: Any) -> Any:
             position, parts = extras
-            steps.append(_Step(length, position, dict(zip(given, parts, strict=True)), wholes))
+            own = dict(zip(given, parts, strict=True))
+            steps.append(_Step(length, position, own, wholes, is_series))
             with handling(steps[-1], outside):
                 result = function(*arguments)
                 return result, [_arrays_of(site) for _, site in steps[-1].deferred]
@@ -121,9 +122,15 @@ class _Step(Handler):
     sees_blocked = True
 
     def __init__(
-        self, length: int, position: Any, parts: dict[Any, Any], wholes: dict[Any, Any]
+        self,
+        length: int,
+        position: Any,
+        parts: dict[Any, Any],
+        wholes: dict[Any, Any],
+        is_series: bool,
     ) -> None:
         self.length, self.position = length, position
+        self.is_series = is_series  # whether further steps would follow the last
         self.deferred: list[tuple[Any, Site]] = []
         self._parts, self._wholes = parts, wholes
         self._reads: collections.Counter[Any] = collections.Counter()

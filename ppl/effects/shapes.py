@@ -1,5 +1,6 @@
 """The shape rules: a site's axes are its plates, then further batch axes, then event axes."""
 
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -49,10 +50,22 @@ def numbers(site: Site, value: Any, what: str = "its value") -> Any:
         return np.asarray(np.ma.filled(value.astype(float), np.nan))
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return value
+    if isinstance(value, list | tuple):
+        _refuse_ragged(site, value, what)
     try:
         return as_array(value)
     except (ModelError, DataError) as error:
         raise site.error(f"{what} must be numbers. {error}", type(error)) from None
+
+
+def _refuse_ragged(site: Site, rows: Any, what: str) -> None:
+    lengths = {len(row) for row in rows if isinstance(row, Sized) and getattr(row, "ndim", 1)}
+    if len(lengths) > 1 and not any(isinstance(row, str) for row in rows):
+        raise site.error(
+            f"{what} holds sequences of different lengths, from {min(lengths)} to {max(lengths)}. "
+            "Pad them at the end with NaN to one length, which marks those entries as missing.",
+            DataError,
+        )
 
 
 def with_observation(site: Site, value: Any) -> Site:

@@ -56,14 +56,11 @@ def _from_numbers(name: str, states: Sequence[Any], given: np.ndarray) -> np.nda
     if not all(x in range(len(states)) for x in numbers) and all(x in named for x in numbers):
         codes = np.array([named.get(x, np.nan) for x in given.ravel().tolist()])
         return codes.reshape(given.shape)
-    number = misread[0]
-    other = (
-        f"{str(states[int(number)])!r}, at that position" if number in range(len(states)) else ""
-    )
+    name_as_text = repr(str(states[named[misread[0]]]))
     raise DataError(
-        f"Site {name!r} has states whose names are numbers, so {number:g} may mean the state "
-        f"{str(states[named[number]])!r} or {other or 'a position'} counting from 0. Give the "
-        f"name as text, such as {str(states[named[number]])!r}."
+        f"Site {name!r} has the states {', '.join(map(str, states)):.80}, so {misread[0]:g} may "
+        f"mean the state named {name_as_text} or the state at position {misread[0]:g}, counting "
+        f"from 0. Give the state's name as text, such as {name_as_text}."
     )
 
 

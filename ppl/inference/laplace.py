@@ -1,5 +1,6 @@
 """Laplace's method: a normal at the posterior's mode, in unconstrained coordinates."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +18,11 @@ from ppl.inference.gaussians import normal_posterior, point_posterior
 from ppl.inference.modes import fit_mode
 from ppl.inference.optimum import Peak
 from ppl.inference.spreading import prepared
-from ppl.inference.target import Target
+from ppl.inference.target import Target, without_gaps
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.precision import float_type
+from ppl.tracing.problem import Problem
 
 __all__ = ["fit"]
 
@@ -54,13 +56,21 @@ def fit(
     (1.5, 0.5)
     """
     with prepared(model, data, dtype, devices) as problem:
-        density = Density(Target(problem), init)
+        density = Density(_target(problem), init)
         _require_workable_size(density)
         settings = {"init": density.init}
         store = Checkpoint(checkpoint, problem, method="laplace", settings=settings, seed=seed)
 
         report = functools.partial(_report, density, store.seed)
         return fit_mode(density, store, report, label="laplace", progress=progress, estimate=False)
+
+
+def _target(problem: Problem) -> Target:
+    """Missing values are integrated out where that is exact, and otherwise share the normal."""
+    with contextlib.suppress(StructureError):
+        if (target := without_gaps(problem)).dimension:
+            return target
+    return Target(problem)
 
 
 def _report(

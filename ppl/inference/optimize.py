@@ -10,7 +10,7 @@ from ppl.inference.gaussians import point_posterior
 from ppl.inference.modes import fit_mode
 from ppl.inference.optimum import Peak
 from ppl.inference.spreading import prepared
-from ppl.inference.target import Target
+from ppl.inference.target import Target, without_gaps
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.source import at
@@ -51,7 +51,8 @@ def fit(
     require_objective(objective)
     with prepared(model, data, dtype, devices) as problem:
         problem, names = for_point_estimates(problem), chosen_estimates(problem, estimate)
-        density = Density(Target(problem, names), init, jacobian=False, priors=objective == "map")
+        target = without_gaps(problem) if names is None else Target(problem, names)
+        density = Density(target, init, jacobian=False, priors=objective == "map")
         settings = {"objective": objective, "estimate": names, "init": density.init}
         store = Checkpoint(checkpoint, problem, method="optimize", settings=settings, seed=seed)
         return fit_point(density, store, method="optimize", progress=progress, dtype=dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import numpy as np
 
 from ppl.effects.recording import total
@@ -134,6 +135,28 @@ class Target:
         if self.hidden is None:
             return self.space.fault_at(x, params)
         return self.hidden.fault(params or {}, self.space.split(x))
+
+
+def without_gaps(problem: Problem) -> Target:
+    """The target for an estimate at a mode, from which missing values are integrated out.
+
+    At their own mode they would fit too well, and so make every scale too small.
+    """
+    continuous = {name: site for name, site in problem.latents.items() if not site.discrete}
+    gaps = [name for name, site in continuous.items() if site.is_gap]
+    try:
+        target = Target(problem, [name for name in continuous if name not in gaps])
+        if gaps:  # only tracing shows whether they are Gaussian
+            jax.eval_shape(target.log_density, np.zeros(target.dimension))
+    except StructureError:
+        if not gaps:
+            raise
+        raise StructureError(
+            f"The missing values in {gaps[0]!r} cannot be integrated out exactly, and a point "
+            "estimate of them would bias the others. Use mcmc.fit or svi.fit with a normal guide, "
+            f"which impute them.{at(problem.sites[gaps[0]].line)}"
+        ) from None
+    return target
 
 
 def _require_shareable(problem: Problem, kept: Collection[str]) -> None:

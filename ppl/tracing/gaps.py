@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions.arrays import append_axes, last_axes, namespace
-from ppl.distributions.missing import Missing
+from ppl.distributions.missing import Missing, MissingStates
 from ppl.effects import Handler, Site
 from ppl.effects.site import Plate
 from ppl.effects.stack import Forward, send
@@ -25,7 +25,9 @@ from ppl.runtime.source import Line
 class Gap:
     """The `missing` entries of a site. Those that are `imputed` form the site named `latent`.
 
-    The others drop out: nothing that counts reads them.
+    The others drop out: nothing that counts reads them. The latent has a row for each imputed
+    event, unless it is `in_place`. Then it has the site's own shape and plates, which lets a
+    minibatch sum out the finite values of its own rows.
     """
 
     missing: np.ndarray
@@ -33,6 +35,7 @@ class Gap:
     latent: str
     prior: Missing
     line: Line = None
+    in_place: bool = False
 
     @property
     def events(self) -> np.ndarray:
@@ -44,6 +47,8 @@ class Gap:
 
         The entries that are not imputed get a filler.
         """
+        if self.in_place:
+            return latent
         rows = np.maximum(np.cumsum(self.events) - 1, 0).reshape(self.events.shape)
         return latent[(..., rows, *[slice(None)] * self.prior.event_dim)]
 
@@ -65,7 +70,7 @@ class Imputing(Handler):
         run._spread = {
             name: gap.spread(jnp.asarray(_declare(gap)))
             for name, gap in self.gaps.items()
-            if gap.imputed.any()
+            if gap.imputed.any() and not gap.in_place
         }
         return Handler.__call__(run, *arguments, **keywords)
 
@@ -78,7 +83,9 @@ class Imputing(Handler):
             known = forward(request).value
             request = request.replace(name=conditional_name(request.name), value=known)
         value = with_fillers(request, missing)
-        if latent is not None:
+        if gap.in_place:
+            value = jnp.where(imputed, _declare_in_place(gap, request, forward), value)
+        elif latent is not None:
             value = jnp.where(imputed, request.part_of(latent), value)
         mask = None
         if request.mask is not None or (gap.missing != gap.imputed).any():
@@ -98,6 +105,12 @@ def _declare(gap: Gap) -> Any:
     plates = (Plate(gap.latent, len(labels), labels),)
     send(Site(gap.latent, "plate", plates=plates, line=gap.line))
     return send(Site(gap.latent, "sample", gap.prior, plates=plates, line=gap.line)).value
+
+
+def _declare_in_place(gap: Gap, request: Site, forward: Forward) -> Any:
+    prior = MissingStates(gap.prior.support, ~request.part_of(gap.imputed))
+    where = {"plates": request.plates, "loops": request.loops, "line": request.line}
+    return forward(Site(gap.latent, "sample", prior, scale=request.scale, **where)).value
 
 
 def _present(request: Site, missing: Any) -> Any:

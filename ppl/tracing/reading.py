@@ -37,7 +37,7 @@ class Reading:
 
     def __init__(self, problem: Problem, missing: Flags) -> None:
         self.problem, self.missing = problem, missing
-        self._supports: dict[str, constraints.Constraint] = {}
+        self._requests: dict[str, Site] = {}  # their arrays are stale tracers
         marks = {name: (np.zeros(x.shape), np.zeros(x.shape)) for name, x in missing.items()}
         traced, layout = blocks.trace_block(self._results, marks, blank_latents(problem), 0.0)
         traced.block = blocks.prune(traced.block)
@@ -48,7 +48,7 @@ class Reading:
 
     def _results(self, marks: Mapping[str, Any], latents: Any, scalar: Any) -> dict[str, Any]:
         def handler(model: Callable[..., Any]) -> Callable[..., Any]:
-            marking = _Marking(OnInputs(model), self.missing, marks, self._supports)
+            marking = _Marking(OnInputs(model), self.missing, marks, self._requests)
             return UnknownParams(marking, scalar)
 
         run = self.problem.trace(latents, in_support=False, handler=handler)
@@ -88,16 +88,26 @@ class Reading:
                 f"{np.argwhere(np.atleast_1d(partial))[0, 0]}, but {site.family} needs all of an "
                 f"event or none. Set the whole event to NaN.{at(site.line)}"
             )
+        if events.any() and self._requests[name].has_own_scale:
+            raise DataError(
+                f"Site {name!r} has missing values that the model reads, and is under "
+                "effects.scale. One imputed value cannot stand for several rows: repeat the rows "
+                f"in place of weighting them, or leave out those with gaps.{at(site.line)}"
+            )
         latent = f"{name}_missing"
         while latent in self.problem.sites or latent in self.problem.plates:
             latent += "_"
         shape = (max(int(events.sum()), 1), *site.shape[events.ndim :])
         prior = Missing(support, shape, *_whereabouts(support, seen))
-        return Gap(self.missing[name], imputed, latent, prior, site.line)
+        is_batched = any(self.problem.plates[axis].batch_size for axis in site.axes if axis)
+        has_states = support.is_discrete and all(isinstance(x, int) for x in support.bounds)
+        in_place = is_batched and has_states and site.kind == "observe" and bool(events.any())
+        return Gap(self.missing[name], imputed, latent, prior, site.line, in_place)
 
     def _support(self, name: str, imputed: np.ndarray) -> constraints.Constraint:
         """The support of the imputed entries. The site itself enforces a bound that moves."""
-        support, traced = self._supports[name], self._traced
+        support = constraints.elementwise(self._requests[name].distribution.support)
+        traced = self._traced
         if not isinstance(support, constraints.Interval):
             return support if is_concrete(support) else constraints.integer
         if isinstance(support, constraints.Circular):
@@ -143,10 +153,10 @@ class _Marking(Handler):
         model: Callable[..., Any],
         missing: Flags,
         marks: Mapping[str, Any],
-        supports: dict[str, constraints.Constraint],
+        requests: dict[str, Site],
     ) -> None:
         super().__init__(model)
-        self.missing, self.marks, self.supports = missing, marks, supports
+        self.missing, self.marks, self.requests = missing, marks, requests
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.name not in self.missing or request.distribution is None:
@@ -160,7 +170,7 @@ class _Marking(Handler):
             causes += as_float(request.value)
         if request.mask is not None:
             causes += append_axes(request.mask, len(shape) - request.mask.ndim)
-        self.supports[request.name] = constraints.elementwise(distribution.support)
+        self.requests[request.name] = request
         bounds = [jnp.broadcast_to(as_float(end), shape) for end in distribution.support.bounds]
         notes = {"causes": jnp.broadcast_to(causes, shape), "bounds": bounds}
         site = forward(request.replace(notes=notes))

@@ -154,7 +154,7 @@ def _checked_init(origin: Origin, init: Any) -> dict[str, np.ndarray]:
 def _initial_value(site: SiteInfo, given: Any) -> np.ndarray:
     low, high = site.bounds
     with contextlib.suppress(TypeError, ValueError):
-        value = encode_states(site.name, site.states, given) if site.states else given
+        value = encode_states(site.name, site.states, given, True) if site.states else given
         value = np.broadcast_to(np.asarray(value, float), site.shape)
         allowed = np.isfinite(value) & (low <= value) & (value <= high)
         if (allowed & (value == value.round()) if site.discrete else allowed).all():

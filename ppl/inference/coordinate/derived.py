@@ -34,14 +34,14 @@ _MOST_COVARIANCES = 2**26  # entries, for the normals of one unit
 
 
 def row_latents(problem: Problem) -> list[str]:
-    """The latents that grow with the data: chains, and those in a plate or loop of observations."""
+    """The latents that grow with the data: chains, gaps, and those in a plate or loop of data."""
 
     def axes(site: Any) -> set[Any]:
         return {plate or size for plate, size in zip(site.axes, site.shape, strict=False)}
 
     rows = set().union(*map(axes, problem.of_kind("observe").values()))
     sites = problem.latents.items()
-    return [name for name, site in sites if site.is_chain or axes(site) & rows]
+    return [name for name, site in sites if site.is_chain or site.is_gap or axes(site) & rows]
 
 
 class Derived:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from ppl.effects.decorators import role
 from ppl.effects.loops import Stacked
 from ppl.errors import ModelError, StructureError, suggest
 from ppl.inference import guides
+from ppl.inference.svi.completion import WithGaps
 from ppl.runtime.internals import is_traced
 from ppl.runtime.source import at
 from ppl.tracing.problem import Problem, prepare
@@ -41,7 +43,7 @@ def check_roles(model: Any, guide: Any) -> None:
 
 
 def prepare_guide(guide: Callable[..., Any], problem: Problem) -> Problem:
-    """Bind a guide to the model's data."""
+    """Bind a guide to the model's data, and add the continuous missing values that it lacks."""
     signature = inspect.signature(guide)
     try:
         problem.data.call(signature.bind, problem.like)
@@ -50,7 +52,16 @@ def prepare_guide(guide: Callable[..., Any], problem: Problem) -> Problem:
             f"A guide takes the model's arguments, {inspect.signature(problem.like)}, but this "
             f"one takes {signature}: {error}."
         ) from None
-    return prepare(guide, problem.data, fitting=False, like=problem.like)
+    bound = prepare(guide, problem.data, fitting=False, like=problem.like)
+    lacking = {
+        name: gap
+        for name, gap in problem.gaps.items()
+        if gap.imputed.any() and not gap.prior.support.is_discrete and gap.latent not in bound.sites
+    }
+    if not lacking:
+        return bound
+    whole = prepare(WithGaps(bound.model, lacking), problem.data, fitting=False, like=problem.like)
+    return replace(whole, written=bound.written)
 
 
 def check_sites(problem: Problem, guide: Problem) -> None:

@@ -1,6 +1,7 @@
 """Running a guide that the user wrote, on noise from the host."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -182,7 +183,9 @@ class Guided(Approximation):
                 "new rows. Write a guide that computes each row's distribution from its data."
             )
         example = {name: value[0] for name, value in kept.items() if name in self.guide.latents}
-        return Sampler(prepare_guide(self.guide.model, new), self.params, kept=example)
+        # The missing values of new rows have no params, and are drawn exactly afterwards.
+        guide = prepare_guide(self.guide.written, replace(new, gaps={}))
+        return Sampler(guide, self.params, kept=example)
 
     def _draw_rows(self, new: Problem, kept: Arrays, n: int, seed: int) -> Arrays:
         given = {name: value for name, value in kept.items() if name in self.guide.latents}
