@@ -63,6 +63,7 @@ class Site:
     is_weight: bool = False  # one of a network's arrays, from `sample_weights`
     complete: bool = field(default=False, repr=False)  # known to have no missing entries
     recorded: Any = field(default=None, repr=False)  # the data, if `value` has their gaps filled
+    censored: Any = field(default=None, repr=False)  # see `censoring.Uncensored`
     loops: tuple[Any, ...] = field(default=(), repr=False)  # those left so far, outermost first
     notes: Mapping[str, Any] = field(default_factory=dict, repr=False)  # arrays that loops stack
     stacked_log_prob: Any = field(default=None, repr=False)

@@ -1,7 +1,7 @@
 """Which latents keep their posterior on new data, element by element, and which are drawn anew."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ def row_plates(problem: Problem) -> set[str]:
 def match_latents(fitted: Problem, new: Problem, posterior: Collection[str]) -> dict[str, Match]:
     """The latents of `new` that keep their draws in `posterior`, for some elements at least."""
     for name, site in new.latents.items():
-        if name not in fitted.latents:
+        if name not in fitted.latents and not site.is_gap:
             raise ModelError(
                 f"With these data the model has a latent {name!r} that the fit did not have. To "
                 f"draw the latents of new rows, put them in a plate with the rows.{at(site.line)}"
@@ -65,7 +65,7 @@ def match_latents(fitted: Problem, new: Problem, posterior: Collection[str]) -> 
     matches = {
         name: match_site(fitted.sites[name], fitted.plates, site, new.plates)
         for name, site in latents.items()
-        if rows.isdisjoint(site.axes) and name not in in_row_loops
+        if rows.isdisjoint(site.axes) and name not in in_row_loops and not site.is_gap
     }
     _warn_of_hidden_rows(fitted, new, matches)
     return {name: match for name, match in matches.items() if match.seen.any()}
@@ -109,9 +109,27 @@ def match_site(
             f"Site {new.name!r} was fitted with shape {old.shape}, but with these data has shape "
             f"{new.shape}, and nothing says which entries are the fitted ones. For new groups give "
             "its plate labels, as in ppl.plate('county', county.levels); for new rows put it in "
-            "the plate of the observations. To forecast, fit with NaN for the future."
+            "the plate of the observations. To forecast, pass the fitted series followed by NaN."
             + at(new.line)
         )
+    return Match(new.shape, positions)
+
+
+def match_beginning(
+    old: SiteInfo, old_plates: Mapping[str, Plate], new: SiteInfo, new_plates: Mapping[str, Plate]
+) -> Match | None:
+    """As `match_site`, where an unlabelled axis may have grown. None if any has shrunk."""
+    if old.axes != new.axes or len(old.shape) != len(new.shape):
+        return None
+    labelled = [axis for axis, name in enumerate(old.axes) if name and old_plates[name].labels]
+    others = [axis for axis in range(len(old.shape)) if axis not in labelled]
+    if any(new.shape[axis] < old.shape[axis] for axis in others):
+        return None
+    shape = tuple(new.shape[i] if i in labelled else size for i, size in enumerate(old.shape))
+    positions = dict(match_site(old, old_plates, replace(new, shape=shape), new_plates).positions)
+    for axis in others:
+        steps = np.arange(new.shape[axis])
+        positions[axis] = np.where(steps < old.shape[axis], steps, -1)
     return Match(new.shape, positions)
 
 

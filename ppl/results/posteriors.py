@@ -65,6 +65,13 @@ class Posterior(ABC):
         """As `sample`, where sites other than `names` may be left out."""
         return self.sample(n, seed)
 
+    def evenly_spaced(self, names: Collection[str], n: int) -> Arrays:
+        """The same `n` draws at every call: from `chains`, or from a fixed seed if they are few."""
+        if n > REFERENCE_DRAWS or type(self).sample_of is not Posterior.sample_of:
+            return self.sample_of(names, n, 0)
+        is_enough = all(x.shape[0] * x.shape[1] >= n for x in self.chains.values())
+        return spaced_draws(self.chains, n) if is_enough else self.sample(n, 0)
+
     @abstractmethod
     def state(self) -> dict[str, Any]:
         """What a file keeps: nested dicts, lists and tuples of arrays and of JSON's values."""
@@ -137,6 +144,13 @@ def pick_draws(chains: Arrays, n: int, seed: int) -> dict[str, np.ndarray]:
     return {name: x[picks % total // length, picks % length] for name, x in chains.items()}
 
 
+def spaced_draws(chains: Arrays, n: int) -> dict[str, np.ndarray]:
+    """Choose `n` draws at even steps through the chains, laid end to end."""
+    count, length = next((x.shape[:2] for x in chains.values()), (1, 1))
+    picks = np.arange(n) * (count * length) // n
+    return {name: x[picks // length, picks % length] for name, x in chains.items()}
+
+
 class Draws(Posterior):
     """Markov chains: `values` and the sampler's `stats` are `{name: (chain, draw, ...)}`.
 
@@ -176,6 +190,9 @@ class Draws(Posterior):
     def sample(self, n: int, seed: int) -> Arrays:
         return pick_draws(self.chains, n, seed)
 
+    def evenly_spaced(self, names: Collection[str], n: int) -> Arrays:
+        return spaced_draws(self.chains, n)
+
     def probs(self, name: str, states: np.ndarray) -> np.ndarray:
         return self._probs[name] if name in self._probs else super().probs(name, states)
 
@@ -209,6 +226,9 @@ class Point(Posterior):
     def sample(self, n: int, seed: int) -> Arrays:
         copies = {name: np.broadcast_to(x, (n, *x.shape)) for name, x in self.values.items()}
         return {**(self.rest.sample(n, seed) if self.rest else {}), **copies}
+
+    def evenly_spaced(self, names: Collection[str], n: int) -> Arrays:
+        return self.sample(n, 0)
 
     @functools.cached_property
     def chains(self) -> Arrays:

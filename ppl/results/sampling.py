@@ -45,10 +45,13 @@ def latent_draws(fit: Fit, n: int, seed: int) -> Arrays:
     return _with_all_latents(fit, fit._posterior.sample(n, seed), seed)
 
 
-def draws_of(fit: Fit, names: Collection[str], n: int, seed: int) -> Arrays:
-    """As `latent_draws`, but others than `names` may be left out: the fitted rows can be many."""
-    draws = fit._posterior.sample_of(names, n, seed) if names else {}
-    return draws if set(names) <= set(draws) else _with_all_latents(fit, draws, seed)
+def paired_draws(fit: Fit, names: Collection[str], n: int) -> Arrays:
+    """The `n` draws that every prediction uses, so that two predictions can be compared by row.
+
+    Others than `names` may be left out: the fitted rows can be many.
+    """
+    draws = fit._posterior.evenly_spaced(names, n) if names else {}
+    return draws if set(names) <= set(draws) else _with_all_latents(fit, draws, 0)
 
 
 def flat_chains(fit: Fit, seed: int) -> tuple[tuple[int, ...], Arrays]:
@@ -109,7 +112,7 @@ def kept_draws(fit: Fit, problem: Problem, n: int, seed: int) -> dict[str, np.nd
     """Draws of the latents that keep their posterior on new rows."""
     fitted = fit._origin.problem
     matches = match_observed(fitted, problem, fitted.latents)
-    posterior = draws_of(fit, matches, n, seed)
+    posterior = _draws_of(fit, matches, n, seed)
     matches = {name: match for name, match in matches.items() if name in posterior}
     for name, match in matches.items():
         if not match.seen.all():
@@ -119,6 +122,11 @@ def kept_draws(fit: Fit, problem: Problem, n: int, seed: int) -> dict[str, np.nd
                 "rows, fit all the rows together; to draw it from the hierarchy, use fit.predict."
             )
     return {name: match.take(posterior[name]) for name, match in matches.items()}
+
+
+def _draws_of(fit: Fit, names: Collection[str], n: int, seed: int) -> Arrays:
+    draws = fit._posterior.sample_of(names, n, seed) if names else {}
+    return draws if set(names) <= set(draws) else _with_all_latents(fit, draws, seed)
 
 
 def _infer_rows(fit: Fit, problem: Problem, kept: Arrays, n: int, seed: int) -> Arrays:

@@ -1,5 +1,7 @@
 """Decides which missing observations of a fit become latents."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ppl.distributions.arrays import last_axes
@@ -27,11 +29,19 @@ def find_gaps(problem: Problem, found: Survey) -> dict[str, Gap]:
         ) from None
     others = problem.of_kind("sample", "observe", "factor", "deterministic").keys() - missing
     imputed = reading.ancestors({name: present[name] for name in missing}, others)
+    values = {name: found.notes()[name]["value"] for name in missing if name in reading.used}
+    gaps = {name: reading.gap(name, imputed[name], seen) for name, seen in values.items()}
     return {
-        name: reading.gap(name, imputed[name], found.notes()[name]["value"])
-        for name in missing
-        if name in reading.used
+        name: replace(gap, in_place=_is_summed_in_minibatches(problem, name, gap))
+        for name, gap in gaps.items()
     }
+
+
+def _is_summed_in_minibatches(problem: Problem, name: str, gap: Gap) -> bool:
+    support, plates = gap.prior.support, filter(None, problem.sites[name].axes)
+    is_finite = support.is_discrete and all(isinstance(end, int) for end in support.bounds)
+    is_batched = any(problem.plates[plate].batch_size for plate in plates)
+    return is_finite and is_batched and bool(gap.imputed.any())
 
 
 def _present(found: Survey, name: str) -> np.ndarray:

@@ -1,10 +1,16 @@
 """The observed values of a problem."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ppl.distributions.arrays import as_float
+from ppl.effects import Handler, Site
+from ppl.effects.stack import Forward
+from ppl.runtime.blocks import dependents
 from ppl.runtime.program import stage
+from ppl.tracing.gaps import with_fillers
 from ppl.tracing.problem import Problem
 
 
@@ -24,3 +30,37 @@ def observations(problem: Problem) -> dict[str, np.ndarray]:
             present = ~problem.gaps[name].missing & (True if present is None else present)
         observed[name] = np.asarray(value) if present is None else np.where(present, value, np.nan)
     return observed
+
+
+def given_values(problem: Problem) -> dict[str, np.ndarray]:
+    """As `observations`, for a problem with no latents for its gaps, and perhaps with no values."""
+    observed = problem.of_kind("observe")
+
+    def values_of(latents: Any) -> dict[str, Any]:
+        run = problem.trace(latents, handler=_NoteValues)
+        return {name: run[name].notes for name in observed}
+
+    latents = replace(problem, model=_NoteValues(problem.model)).probe_values()
+    program = stage(values_of, latents)
+    code, found = program.code, program.on_host(latents)
+    moving = dependents(code.block, code.block.inputs)
+    moves = code.result.unflatten([slot in moving for slot in code.block.outputs])
+    # A mask that the latents decide leaves nothing out for certain.
+    return {
+        name: np.where(x["present"] | moves[name]["present"], x["value"], np.nan)
+        for name, x in ((name, found[name]) for name in observed)
+    }
+
+
+class _NoteValues(Handler):
+    """Notes what each observed site is given, and lets the model run on without the gaps."""
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind != "observe":
+            return forward(request)
+        blank = np.full(request.distribution.shape(), np.nan)
+        given = request.replace(value=blank) if request.value is None else request
+        present = np.True_ if given.present is None else given.present
+        notes = {"value": as_float(given.value), "present": present}
+        value = with_fillers(given, ~present)
+        return forward(request.replace(value=value, mask=None, notes=notes))

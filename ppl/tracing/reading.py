@@ -99,10 +99,7 @@ class Reading:
             latent += "_"
         shape = (max(int(events.sum()), 1), *site.shape[events.ndim :])
         prior = Missing(support, shape, *_whereabouts(support, seen))
-        is_batched = any(self.problem.plates[axis].batch_size for axis in site.axes if axis)
-        has_states = support.is_discrete and all(isinstance(x, int) for x in support.bounds)
-        in_place = is_batched and has_states and site.kind == "observe" and bool(events.any())
-        return Gap(self.missing[name], imputed, latent, prior, site.line, in_place)
+        return Gap(self.missing[name], imputed, latent, prior, site.line)
 
     def _support(self, name: str, imputed: np.ndarray) -> constraints.Constraint:
         """The support of the imputed entries. The site itself enforces a bound that moves."""

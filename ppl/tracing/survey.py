@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions import Delta, Flat, GaussianProcess, MarkovChain, Mixture, constraints
+from ppl.distributions import Censored, Delta, Flat, GaussianProcess, MarkovChain, Mixture, constraints
 from ppl.distributions.arrays import namespace
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.missing import Missing
@@ -61,6 +61,7 @@ class SiteInfo:
     has_mixture: bool = False  # likewise for `Mixture`
     is_improper: bool = False  # likewise for `Flat`
     is_gap: bool = False  # it stands for the missing entries of an observed site
+    is_censored: bool = False
     is_chain: bool = False  # a `MarkovChain`, under any wrappers
     is_point_mass: bool = False  # a `Delta`, under any wrappers
     is_real: bool = False  # its unconstrained form is the value itself
@@ -257,6 +258,7 @@ def _traits(distribution: Any) -> dict[str, bool]:
         "has_mixture": bool(parts_of(distribution, Mixture)),
         "is_improper": bool(parts_of(distribution, Flat)) and not is_gap,
         "is_gap": is_gap,
+        "is_censored": isinstance(distribution, Censored),
         "is_chain": is_made_from(distribution, MarkovChain),
         "is_point_mass": is_made_from(distribution, Delta),
         "is_real": is_interval and is_smooth and entries.low is entries.high is None,

@@ -25,6 +25,7 @@ from ppl.structure import recovery
 from ppl.structure.alignment import Reads
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.watching import watch
 
 Reparameterisation = tuple[tuple[int, ...], Callable[[Any], Any]]
 
@@ -149,6 +150,7 @@ class Guided(Approximation):
     """The distribution that a guide with these params stands for. It is stored as its parent."""
 
     def __init__(self, problem: Problem, sampler: Sampler, params: Values, seed: int) -> None:
+        watch(sampler.guide)
         self.problem, self.guide = problem, sampler.guide
         self.amortised = not _has_params_by_row(problem, sampler, params)
         self.params = {**self.guide.constants, **params}

@@ -1,0 +1,119 @@
+"""Which entries of a prediction's sites keep the values that they have in the posterior."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+import numpy as np
+
+from ppl.results.forward import Known
+from ppl.results.matching import Match, downstream, match_latents, row_plates
+from ppl.results.posteriors import Arrays
+from ppl.results.series import Series
+from ppl.tracing.problem import Problem
+
+
+def latents_to_draw(fitted: Problem, new: Problem, given: Arrays) -> list[str]:
+    """The fitted latents that a prediction may use. Those of other rows can be many."""
+    has_process = any(site.has_process for site in fitted.sites.values())
+    if new.data is fitted.data or has_process or Series(fitted, new, given).beginnings:
+        return list(fitted.latents)
+    rows = row_plates(fitted)
+    return [x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes) and not site.is_gap]
+
+
+class Reuse:
+    """`given` holds the new observed values, and the `redrawn` sites keep nothing."""
+
+    def __init__(
+        self,
+        fitted: Problem,
+        new: Problem,
+        given: Arrays,
+        posterior: Arrays,
+        redrawn: Collection[str],
+    ) -> None:
+        self.fitted, self.new, self.given = fitted, new, given
+        self._posterior, self._redrawn = posterior, redrawn
+        self._is_new = new.data is not fitted.data
+        self._series = Series(fitted, new, given)
+
+    @cached_property
+    def _of_series(self) -> set[str]:
+        """The latents of series, where new values say whether these are the fitted series."""
+        sites = self.new.sites
+        has_values = any(not (np.isnan(x).all() or sites[k].fixed) for k, x in self.given.items())
+        return self._series.latents if self._is_new and has_values else set()
+
+    @cached_property
+    def shared(self) -> Known:
+        """The latents that belong to no new row or series: they keep their posterior by label."""
+        names = self._posterior.keys() - self._redrawn - self._of_series - self._grown
+        return Known.matched(match_latents(self.fitted, self.new, names), self._posterior)
+
+    @cached_property
+    def _beginnings(self) -> dict[str, Match]:
+        """Where each fitted latent lies in its new form, if the data continue the fitted ones."""
+        if not (self._is_new and self._series.beginnings):
+            return {}
+        names = (self._posterior.keys() & self.new.latents.keys()) - set(self._redrawn)
+        return {name: match for name in names if (match := self._series.match(name))}
+
+    @cached_property
+    def _grown(self) -> set[str]:
+        """Latents outside any plate that have become longer with the series, such as its shocks."""
+        return {
+            name
+            for name in self._beginnings
+            if not self.new.sites[name].axes
+            and self.new.sites[name].shape != self.fitted.sites[name].shape
+            and self._series.runs_with_data(self.new.sites[name], 0)
+        }
+
+    @property
+    def has_news(self) -> bool:
+        return self._is_new and self._series.has_news
+
+    def for_replicates(self) -> Known:
+        """A series goes on from its fitted states, but rows that are passed again are new rows."""
+        names = self._of_series | self._grown
+        if self._beginnings:
+            names |= self._series.carried_forward
+        fixed = [name for name, site in self.new.of_kind("observe").items() if site.fixed]
+        return self.shared | self._continued(names) | self._imputed(fixed)
+
+    def for_filling(self) -> Known:
+        own = self._beginnings.keys() - self.shared.values.keys()
+        return self.shared | self._continued(own) | self._imputed(self.given)
+
+    def _continued(self, names: Collection[str]) -> Known:
+        matches = {name: match for name, match in self._beginnings.items() if name in names}
+        return Known.matched(matches, self._posterior)
+
+    def _imputed(self, names: Collection[str]) -> Known:
+        """The values that the fit gave to the missing entries of some observed sites."""
+        values, entries = {}, {}
+        for name, gap in self.fitted.gaps.items():
+            match = self._series.beginnings.get(name) if self._is_new else Match(gap.missing.shape, {})
+            if match and name in names and name not in self._redrawn and gap.latent in self._posterior:
+                values[name] = match.take(gap.spread(self._posterior[gap.latent]))
+                was_imputed = match.take(gap.imputed[None])[0] & match.seen
+                entries[name] = was_imputed & np.isnan(self.given[name])
+        return Known(values, entries)
+
+    def inferable(self) -> dict[str, np.ndarray]:
+        """The entries of latents that a row's or a series' own values may inform.
+
+        The effect of a new group is not among them: it would carry one row's value to another.
+        """
+        new = self.new
+        fresh = [name for name in new.latents if not self.shared.has_all(name)]
+        observed = [set(site.axes) for site in new.of_kind("observe").values()]
+        own = self._of_series | self._grown
+        own |= {x for x in fresh if (axes := set(new.sites[x].axes)) and any(map(axes.issubset, observed))}
+        if own and not own.issuperset(fresh):
+            own |= downstream(new, own, lambda mark: mark(new.model))
+        return {
+            name: ~self.shared.entries.get(name, np.zeros(new.sites[name].shape, bool))
+            for name in fresh
+            if name in own
+        }
