@@ -172,7 +172,13 @@ def _stacked(site: Site, arrays: dict[str, Any], length: int) -> Site:
         arrays["distribution"] = Stacked(arrays["distribution"], length)
     plates = (Plate(None, length), *site.plates)
     return site.replace(
-        **arrays, plates=plates, loops=site.loops[:-1], key=None, scale=None, recorded=None, censored=None
+        **arrays,
+        plates=plates,
+        loops=site.loops[:-1],
+        key=None,
+        scale=None,
+        recorded=None,
+        censored=None,
     )
 
 

@@ -1,7 +1,7 @@
 """Inferring what lies behind the missing entries of new rows, given their observed entries."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -38,9 +38,7 @@ def informed_gaps(problem: Problem, given: Arrays, unknown: Flags) -> dict[str, 
     return {name: reading.gap(name, flags) for name, flags in informed.items()}
 
 
-def draw_informed(
-    problem: Problem, gaps: Mapping[str, Gap], forward: Arrays, seed: int
-) -> Known:
+def draw_informed(problem: Problem, gaps: Mapping[str, Gap], forward: Arrays, seed: int) -> Known:
     """Draw the imputed entries of the `gaps`, once for each draw of a `forward` run.
 
     That run gives the values of all other entries of the latents.

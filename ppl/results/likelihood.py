@@ -15,9 +15,10 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import StructureError
 from ppl.results.fit import Fit
+from ppl.results.forward import Known
 from ppl.results.matching import match_observed, observations_differ
 from ppl.results.posteriors import Arrays
-from ppl.results.prediction import forward
+from ppl.results.prediction import latents_for_likelihood
 from ppl.results.processes import Carried, Predictive
 from ppl.results.sampling import flat_chains, observed_problem
 from ppl.runtime.batching import map_rows, map_rows_on_host
@@ -80,7 +81,8 @@ def pointwise(fit: Fit, new: Problem | None, seed: int, *, by_row: bool) -> Poin
     if all(name in matches and matches[name].seen.all() for name in problem.latents):
         draws = {name: match.take(posterior[name]) for name, match in matches.items()}
     else:
-        draws = forward(problem, matches, carried, posterior, problem.latents, count, seed, True)
+        known = Known.matched(matches, posterior)
+        draws = latents_for_likelihood(fit, problem, known, carried, count, seed)
     return pointwise_on(fit, problem, draws, count, carried, by_row=by_row)
 
 

@@ -22,9 +22,9 @@ from ppl.results.forward import Known, Runs
 from ppl.results.interventions import interventions
 from ppl.results.matching import downstream
 from ppl.results.posteriors import Arrays
+from ppl.results.processes import Carried
 from ppl.results.rebinding import AsFitted, Model, new_arguments, new_problem, with_blank_outcomes
 from ppl.results.reuse import Reuse, latents_to_draw
-from ppl.results.processes import Carried
 from ppl.results.sampling import flat_chains, observed_problem, paired_draws, require_room
 from ppl.runtime.limits import require_count
 from ppl.runtime.precision import precision
@@ -74,6 +74,18 @@ def reconstruct(fit: Fit, data: Any, draws: int, seed: int | None) -> dict[str, 
         carried = Carried(fit, problem, latents, observed=False, moved=problem.sites)
         known = Known.whole({name: latents[name] for name in problem.latents})
         return Runs(problem, carried, draws, seed).run(problem.of_kind(*_SHOWN), known)
+
+
+def latents_for_likelihood(
+    fit: Fit, problem: Problem, known: Known, carried: Carried, draws: int, seed: int
+) -> dict[str, np.ndarray]:
+    """The latents of held-out rows. Those not `known`, missing values too, come from the prior."""
+    written = _as_written(fit, problem)
+    names = written.of_kind("sample", "observe")
+    values = Runs(written, carried, draws, seed).run(names, known, written.of_kind("observe"))
+    for name, gap in problem.gaps.items():
+        values[gap.latent] = values[name] if gap.in_place else values[name][:, gap.events]
+    return {name: values[name] for name in problem.latents}
 
 
 def _as_written(fit: Fit, problem: Problem) -> Problem:
@@ -157,7 +169,9 @@ def _merged(
         flags = missing[name] if name in missing else _leads_to_gaps(sites, name, missing)
         if flags is None and sites[name].kind == "deterministic":
             summaries.append(name)
-        merged[name] = filled[name] if flags is None else np.where(flags, filled[name], replicated[name])
+        merged[name] = (
+            filled[name] if flags is None else np.where(flags, filled[name], replicated[name])
+        )
     if summaries:  # such as a total over the rows, which must be that of the values returned
         random = {name: merged[name] for name in runs.problem.of_kind("sample", "observe")}
         merged |= runs.run(summaries, Known.whole(random))

@@ -18,7 +18,9 @@ def latents_to_draw(fitted: Problem, new: Problem, given: Arrays) -> list[str]:
     if new.data is fitted.data or has_process or Series(fitted, new, given).beginnings:
         return list(fitted.latents)
     rows = row_plates(fitted)
-    return [x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes) and not site.is_gap]
+    return [
+        x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes) and not site.is_gap
+    ]
 
 
 class Reuse:
@@ -93,8 +95,15 @@ class Reuse:
         """The values that the fit gave to the missing entries of some observed sites."""
         values, entries = {}, {}
         for name, gap in self.fitted.gaps.items():
-            match = self._series.beginnings.get(name) if self._is_new else Match(gap.missing.shape, {})
-            if match and name in names and name not in self._redrawn and gap.latent in self._posterior:
+            match = (
+                self._series.beginnings.get(name) if self._is_new else Match(gap.missing.shape, {})
+            )
+            if (
+                match
+                and name in names
+                and name not in self._redrawn
+                and gap.latent in self._posterior
+            ):
                 values[name] = match.take(gap.spread(self._posterior[gap.latent]))
                 was_imputed = match.take(gap.imputed[None])[0] & match.seen
                 entries[name] = was_imputed & np.isnan(self.given[name])
@@ -109,7 +118,11 @@ class Reuse:
         fresh = [name for name in new.latents if not self.shared.has_all(name)]
         observed = [set(site.axes) for site in new.of_kind("observe").values()]
         own = self._of_series | self._grown
-        own |= {x for x in fresh if (axes := set(new.sites[x].axes)) and any(map(axes.issubset, observed))}
+        own |= {
+            x
+            for x in fresh
+            if (axes := set(new.sites[x].axes)) and any(map(axes.issubset, observed))
+        }
         if own and not own.issuperset(fresh):
             own |= downstream(new, own, lambda mark: mark(new.model))
         return {

@@ -69,7 +69,9 @@ class Series:
 
         A chain over something else, such as age groups, is a prior on effects and no series.
         """
-        sites = {name: self.new.sites[name] for name in self.fitted.latents if name in self.new.sites}
+        sites = {
+            name: self.new.sites[name] for name in self.fitted.latents if name in self.new.sites
+        }
         steps = {name: len(x.shape) - x.event_dim for name, x in sites.items() if x.is_chain}
         steps |= {name: axis for name, axis in _scanned_axes(self.fitted).items() if name in sites}
         return {name for name, axis in steps.items() if self.runs_with_data(sites[name], axis)}

@@ -128,7 +128,9 @@ class _Conditional:
 
         options = {"maxiter": 5000, "maxfun": 10_000, "ftol": 1e-14, "gtol": 1e-8}
         starts = self._free_starts(first)
-        climbs = [minimize(objective, x, jac=True, method="L-BFGS-B", options=options) for x in starts]
+        climbs = [
+            minimize(objective, x, jac=True, method="L-BFGS-B", options=options) for x in starts
+        ]
         best = min(climbs, key=lambda climb: climb.fun)
         whitening = _curvature(lambda x: descent(x)[1], best.x.astype(origin.dtype), rng)
         plausible = best.fun + 10 + self.space.dimension
@@ -188,7 +190,9 @@ def _coupled_chains(
         chance = jnp.where(jnp.isfinite(end[1] + end[2].sum(-1)), jnp.exp(jnp.minimum(gain, 0)), 0)
         moves = jax.random.uniform(keys[2]) < chance
         size *= jnp.exp((number < length // 2) * (chance.min() - 0.85))
-        z, gradient = (jnp.where(moves[:, None], *pair) for pair in ((end[0], z), (end[2], gradient)))
+        z, gradient = (
+            jnp.where(moves[:, None], *pair) for pair in ((end[0], z), (end[2], gradient))
+        )
         return z, jnp.where(moves, end[1], value), gradient, jnp.minimum(size, longest)
 
     z = 1.5 * jax.random.normal(key, shape)

@@ -12,7 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions import Censored, Delta, Flat, GaussianProcess, MarkovChain, Mixture, constraints
+from ppl.distributions import (
+    Censored,
+    Delta,
+    Flat,
+    GaussianProcess,
+    MarkovChain,
+    Mixture,
+    constraints,
+)
 from ppl.distributions.arrays import namespace
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.missing import Missing
