@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions.arrays import append_axes
+from ppl.distributions.arrays import append_axes, is_concrete
 from ppl.distributions.simulator import is_simulated
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
@@ -166,9 +166,11 @@ class _Drawing(Handler):
             own = with_fillers(request.replace(value=own), ~entries)
             value = own if value is None else jnp.where(present, value, own)
             present = entries if present is None else present | entries
-        if value is None:
+        if value is None or (is_concrete(present) and not present.any()):
             return draw_afresh(request, self.key)
+        # Single numbers get the draws that they would have if no value had been passed.
+        key = _own_key(self.key, request, "missing" if distribution.event_shape else "fresh")
         try:
-            return distribution.complete(_own_key(self.key, request, "missing"), value, present)
+            return distribution.complete(key, value, present)
         except ModelError as error:
             raise request.error(f"it must be drawn afresh here, but: {error}") from None

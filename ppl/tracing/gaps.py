@@ -127,3 +127,9 @@ def with_fillers(request: Site, missing: Any) -> Any:
     xp, missing, given, filler = namespace(missing, given, filler)
     value = xp.where(missing, filler, given)
     return value.astype(int if support.is_discrete else float)
+
+
+def as_drawn(site: Site) -> Site:
+    """Make integers of complete counts, which are floats if another column of theirs has gaps."""
+    is_count = site.distribution.support.is_discrete and site.value.dtype.kind == "f"
+    return site.replace(value=site.value.astype(int)) if is_count else site

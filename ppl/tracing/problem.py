@@ -18,7 +18,7 @@ from ppl.runtime.program import stage
 from ppl.tracing import checks
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.freezing import freeze, freeze_with_data
-from ppl.tracing.gaps import Gaps, Imputing
+from ppl.tracing.gaps import Gaps, Imputing, as_drawn
 from ppl.tracing.groups import warn_of_lookalikes
 from ppl.tracing.shield import poisoned, shielded
 from ppl.tracing.survey import SiteInfo, Survey, is_learnt, site_infos, survey
@@ -182,6 +182,8 @@ class _Supply(Handler):
             request = request.replace(
                 complete=info.complete or request.complete, in_support=not info.support_moves
             )
+            if info.complete and request.value is not None:
+                return as_drawn(forward(request))
         return forward(request)
 
     def _latent(self, request: Site) -> Site:

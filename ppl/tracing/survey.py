@@ -35,7 +35,7 @@ from ppl.runtime.evaluation import run_on_host
 from ppl.runtime.internals import is_traced
 from ppl.runtime.source import Line
 from ppl.tracing.binding import Data
-from ppl.tracing.gaps import with_fillers
+from ppl.tracing.gaps import as_drawn, with_fillers
 from ppl.tracing.indices import IndexWatch
 from ppl.tracing.translation import translated_errors
 
@@ -191,8 +191,10 @@ def _as_recorded(request: Site) -> Site:
 
 def _without_gaps(site: Site) -> Site:
     """Hide NaN from the site's readers, so that gaps in their values are gaps of their own."""
-    if site.kind != "observe" or site.replace(mask=None).present is None:
+    if site.kind != "observe":
         return site
+    if site.replace(mask=None).present is None:
+        return as_drawn(site)
     xp, value = namespace(site.value)
     filled = with_fillers(site, xp.isnan(value))
     return site.replace(value=filled)
@@ -294,13 +296,14 @@ def _site_info(found: Survey, site: Site) -> SiteInfo:
     )
     steps = tuple(plate.size for plate in site.plates if plate.name is None)
     free_shape = facts["free_shape"]
+    may_leave = moves.get("value", False) and not facts["traits"]["is_real"]
     described = ("family", "support", "event_dim", "discrete", "states", "simulated")
     return SiteInfo(
         *common,
         **{key: facts[key] for key in described} | facts["traits"],
         is_weight=site.is_weight,
         bounds=(low, high),
-        support_moves=not notes or any(moves["support"]) or moves.get("value", False),
+        support_moves=not notes or any(moves["support"]) or may_leave,
         unconstrained_shape=None if free_shape is None else steps + free_shape,
         has_data=facts["given"] and site.kind == "observe",
         complete=bool(notes) and not np.isnan(notes.get("value", 0)).any(),

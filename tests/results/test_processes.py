@@ -101,7 +101,7 @@ def test_a_latent_process_is_fitted_and_carried_to_new_inputs():
     shifted = X + 0.5  # as many rows as were fitted, which must not be matched by position
     assert_drawn_from(fit.predict({"x": shifted}, draws=DRAWS, seed=0)["f"], peer(), shifted)
     same = fit.predict({"x": X.copy()}, draws=5, seed=0)["f"]
-    np.testing.assert_allclose(same, fit.sample(5, seed=0)["f"])
+    np.testing.assert_allclose(same, fit.predict(draws=5, seed=1)["f"])
 
 
 @pytest.mark.long

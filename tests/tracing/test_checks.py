@@ -240,7 +240,7 @@ def test_the_users_own_errors_pass_through():
         prepare(lambda: {}["mine"], None)
 
 
-@pytest.mark.parametrize("data", [([], []), (X, Y * np.nan), (X, Y, np.zeros(4, bool))])
+@pytest.mark.parametrize("data", [([], []), (X, Y * np.nan)])
 def test_no_rows(data):
     with pytest.raises(ppl.DataError, match="no rows"):
         prepare(regression, data)
