@@ -9,11 +9,13 @@ from jax import Array, lax
 from ppl.distributions import linalg, special
 from ppl.distributions.arrays import as_float, floats
 from ppl.distributions.base import Distribution, Independent
+from ppl.distributions.markov import MarkovChain
 from ppl.distributions.multivariate import (
     LowRankMultivariateNormal,
     MultivariateNormal,
     MultivariateStudentT,
 )
+from ppl.distributions.nesting import parts_of
 from ppl.distributions.processes import GaussianProcess
 from ppl.distributions.student import StudentT
 from ppl.distributions.subclasses import family_of
@@ -57,7 +59,9 @@ def _given_the_others(distribution: Any, value: Any, present: Any) -> Array | No
         return (jnp.log(precisions) - weights**2 / precisions) / 2 - special.LOG_SQRT_2PI
     if family is MultivariateStudentT:
         return _of_student(distribution, value, present)
-    if not distribution.allows_partial:
+    if family is MarkovChain:  # each step given the one before it, as in a `scan`
+        return distribution.step_log_densities(value)
+    if not distribution.allows_partial or parts_of(distribution, MarkovChain):
         return None
     if not distribution.event_shape:
         return distribution.log_density(value)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ppl.distributions.base import Distribution
+from ppl.distributions.base import Distribution, Independent
 
 
 def parts_of(distribution: Any, kind: type) -> list[Any]:
@@ -13,6 +13,13 @@ def parts_of(distribution: Any, kind: type) -> list[Any]:
     inner = distribution if isinstance(distribution, list | tuple) else inner
     nested = (part for part in inner if isinstance(part, Distribution | list | tuple))
     return [found for part in nested for found in parts_of(part, kind)]
+
+
+def unwrapped(distribution: Distribution) -> Distribution:
+    """The distribution under any `.independent`, whose events are the smallest that there are."""
+    while isinstance(distribution, Independent):
+        distribution = distribution.base
+    return distribution
 
 
 def is_made_from(distribution: Distribution, kind: type) -> bool:

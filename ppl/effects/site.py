@@ -57,7 +57,7 @@ class Site:
     # The rest serve ppl's own handlers.
     init: Any = field(default=None, repr=False)
     constraint: Any = field(default=None, repr=False)
-    written: Any = field(default=None, repr=False)  # the distribution before and after plates
+    written: Any = field(default=None, repr=False)  # the distribution, or shape, before plates
     hidden: bool = field(default=False, repr=False)  # by `block`
     in_support: bool = field(default=False, repr=False)  # known, so not tested again
     is_weight: bool = False  # one of a network's arrays, from `sample_weights`

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ppl.results import likelihood
 from ppl.results.extras import require
 from ppl.results.fit import Fit
-from ppl.results.likelihood import counted_terms
 from ppl.results.origin import axis_labels
 from ppl.results.posteriors import Arrays, Draws
 from ppl.results.prediction import replicate
@@ -22,12 +22,15 @@ def to_arviz(fit: Fit, log_likelihood: bool, predictive: bool) -> Any:
     groups = {"posterior": _dataset(fit, posterior.chains)}
     if isinstance(posterior, Draws) and posterior.stats:
         groups["sample_stats"] = dataset_of_draws(posterior.stats)
-    if observed:
-        groups["observed_data"] = _dataset(fit, observed, leading=())
+    rows: dict[str, np.ndarray] = {}
     if observed and log_likelihood and fit._origin.has_model and not _is_simulated(fit):
-        groups["log_likelihood"] = _log_likelihood(fit, observed)
+        terms = likelihood.log_likelihood(fit, None, None, by_row=True)
+        rows = {name: likelihood.counted(observed[name], x.ndim - 2) for name, x in terms.items()}
+        groups["log_likelihood"] = _dataset_of_rows(fit, terms, rows)
+    if observed:
+        groups["observed_data"] = _dataset_of_rows(fit, observed, rows, leading=())
     if observed and predictive:
-        groups["posterior_predictive"] = _dataset(fit, replicate(fit))
+        groups["posterior_predictive"] = _dataset_of_rows(fit, replicate(fit), rows)
     return container(groups)
 
 
@@ -88,16 +91,22 @@ def _coordinate(labels: Sequence[Any]) -> np.ndarray:
     return np.array(labels if is_plain else [str(label) for label in labels])
 
 
-def _log_likelihood(fit: Fit, observed: Arrays) -> Any:
-    """The pointwise terms. Missing rows are dropped, as LOO would count them as observations."""
-    terms = fit.log_likelihood()
-    counted = {name: counted_terms(fit, name, observed[name]) for name in terms}
-    dataset = _dataset(fit, {name: x for name, x in terms.items() if counted[name].all()})
-    for name, rows in counted.items():
-        if rows.any() and not rows.all():
+def _dataset_of_rows(
+    fit: Fit, arrays: Arrays, rows: Arrays, leading: Sequence[str] = _DRAW_AXES
+) -> Any:
+    """Observed sites with only these `rows`, as LOO would count a missing one as an observation."""
+    partial = {name: flags for name, flags in rows.items() if not flags.all()}
+    dataset = _dataset(fit, {name: x for name, x in arrays.items() if name not in partial}, leading)
+    for name, flags in partial.items():
+        if flags.any():
             axis = f"{_variable_name(name)}_present"
             labels = axis_labels(fit._origin.sites[name], fit._origin.plates)[0]
-            positions = _coordinate(labels)[rows] if rows.ndim == 1 else np.flatnonzero(rows)
-            dataset[_variable_name(name)] = (*_DRAW_AXES, axis), terms[name][:, :, rows]
+            positions = _coordinate(labels)[flags] if flags.ndim == 1 else np.flatnonzero(flags)
+            ranks = range(flags.ndim, arrays[name].ndim - len(leading))
+            axes = *leading, axis, *(_axis_name(fit, name, rank) for rank in ranks)
+            dataset[_variable_name(name)] = (
+                axes,
+                arrays[name][(*[slice(None)] * len(leading), flags)],
+            )
             dataset = dataset.assign_coords({axis: positions})
     return _numbered(dataset)

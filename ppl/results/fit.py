@@ -112,9 +112,11 @@ class Fit:
     ) -> dict[str, np.ndarray]:
         """Draw from the posterior predictive: `{name: (draws, ...)}`.
 
-        Observed sites are drawn afresh; with `keep_observed`, only their missing entries are. With
-        new `data`, seen labels keep their posterior, unseen ones come from the hierarchy, and the
-        latents of new rows are drawn afresh. `model` may be the fitted one under `ppl.do`.
+        Observed entries are drawn afresh, or left as they are with `keep_observed`. Missing entries
+        are drawn given the observed ones of their own row or series, so a longer series that ends
+        in NaN is a forecast. With new `data`, seen labels keep their posterior, and unseen ones
+        come from the hierarchy. `model` may be the fitted one under `ppl.do`. Row i of every call
+        with the same number of `draws` uses the same posterior draw.
         """
         from ppl.results.prediction import predict
 
@@ -193,7 +195,10 @@ class Fit:
         if not isinstance(name, str) or name not in sites:
             raise ModelError(f"There is no site {name!r}. {suggest(name, [*names, *self.params])}")
         if sites[name].kind == "observe":
-            raise ModelError(f"{name!r} is observed, so it has no posterior: see fit.predict().")
+            mend = "see fit.predict()"
+            if not sites[name].complete:
+                mend = "fit.predict(keep_observed=True) fills in its missing entries"
+            raise ModelError(f"{name!r} is observed, so it has no posterior: {mend}.")
         raise InferenceError(
             f"This fit by {self.method} holds no posterior of the {sites[name].kind} site {name!r}."
             " fit.predict() draws every latent and deterministic site."
@@ -253,12 +258,16 @@ def make_fit(
     evidence_kind: str | None = None,
 ) -> Fit:
     """Build an engine's result. An `Origin` in place of the problem saves tracing the model."""
+    windows = None
     if isinstance(problem, Problem) and (windows := problem.windows):
         held = problem.plates[windows.plate].size
         diagnostics = {**diagnostics, "rows": windows.size, "rows_held": held}
         problem = replace(problem, windows=None)
+    origin = Origin.of(problem)
+    if windows:
+        origin.windows = windows
     return Fit(
-        Origin.of(problem),
+        origin,
         posterior,
         method=method,
         seed=seed,

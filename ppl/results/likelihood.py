@@ -1,6 +1,7 @@
 """Pointwise log likelihoods."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 
 from ppl.distributions.arrays import append_axes, last_axes
 from ppl.distributions.conditionals import row_log_densities
+from ppl.distributions.markov import MarkovChain
+from ppl.distributions.nesting import parts_of, unwrapped
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import StructureError
@@ -27,6 +30,7 @@ from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import resolve_seed
 from ppl.structure import recovery
+from ppl.tracing.gaps import Gaps
 from ppl.tracing.problem import Problem
 
 
@@ -103,12 +107,15 @@ def pointwise_on(
     observed = problem.of_kind("observe")
     rows = {site.shape[: len(site.shape) - site.event_dim] for site in observed.values()} - {()}
     own = {name for name, site in problem.latents.items() if site.finite and site.shape in rows}
+    gaps = {name: gap for name, gap in problem.gaps.items() if gap.imputed.any()}
+    own |= {gap.latent for gap in gaps.values() if problem.sites[gap.latent].finite}
     lacking = problem.latents.keys() - draws
-    if (own or lacking) and (carried is None or carried.names.isdisjoint(observed)):
+    is_carried = carried is not None and not carried.names.isdisjoint(observed)
+    if (own or lacking) and not is_carried and not any(observed[x].event_dim for x in gaps):
         # If the rows are tied, they keep their draws.
         with contextlib.nullcontext() if lacking else contextlib.suppress(StructureError):
             shared = {name: x for name, x in draws.items() if name not in own}
-            summed = recovery.left_out_terms(problem, shared, params)
+            summed = _without_gaps(recovery.left_out_terms(problem, shared, params), gaps)
             found = Pointwise(lambda draw, _: summed(draw), (shared, np.arange(count)), False)
             jax.eval_shape(found.function, *found.at(0))
             return found
@@ -116,6 +123,7 @@ def pointwise_on(
     def terms(values: Arrays, fitted: Arrays, _: Any) -> dict[str, Any]:
         def handler(model: Callable[..., Any]) -> Callable[..., Any]:
             model = carried.around(model, fitted) if carried else model
+            model = _SeenEntries(model, gaps, by_row)
             return _NoteRowTerms(model) if by_row else model
 
         run = problem.trace({**params, **values}, handler=handler)
@@ -124,11 +132,50 @@ def pointwise_on(
     return Pointwise(terms, (dict(draws), carried.draws if carried else {}, np.arange(count)), True)
 
 
+def _without_gaps(terms: Callable[[Arrays], Any], gaps: Gaps) -> Callable[[Arrays], Any]:
+    def seen(draw: Arrays) -> dict[str, Any]:
+        found = terms(draw)
+        return found | {name: jnp.where(gap.missing, 0, found[name]) for name, gap in gaps.items()}
+
+    return seen
+
+
+class _SeenEntries(Handler):
+    """Leaves out the terms of imputed entries, which are no observations."""
+
+    def __init__(self, model: Callable[..., Any], gaps: Gaps, by_row: bool) -> None:
+        super().__init__(model)
+        self.gaps, self.by_row = gaps, by_row
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.name not in self.gaps or request.kind != "observe":
+            return forward(request)
+        gap, base = self.gaps[request.name], unwrapped(request.distribution)
+        seen = ~request.part_of(gap.missing) & (True if request.mask is None else request.mask)
+        request = request.replace(mask=seen)
+        if isinstance(base, MarkovChain):  # a step is scored given the imputed one before it
+            terms = _counted(request, base.step_log_densities(request.value))
+            shape = request.distribution.batch_shape
+            if not (self.by_row and math.prod(shape) == 1 and not request.loops):
+                terms = terms.sum(last_axes(terms.ndim - len(shape)))
+            return forward(request.replace(notes={**request.notes, "rows": terms}))
+        axes = last_axes(base.event_dim)
+        is_partial = (gap.imputed.any(axes) & ~gap.missing.all(axes)).any()
+        if is_partial and (parts_of(base, MarkovChain) or not base.allows_partial):
+            raise request.error(
+                "the entries that were seen have no density without those that were imputed, so "
+                "there is no pointwise likelihood. Use to_arviz(log_likelihood=False).",
+                StructureError,
+            )
+        return forward(request)
+
+
 class _NoteRowTerms(Handler):
     """Notes the terms of the rows inside an event. The steps of a loop are rows already."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
-        if request.kind == "observe" and request.distribution.event_shape and not request.loops:
+        has_rows = request.kind == "observe" and request.distribution.event_shape
+        if has_rows and not request.loops and "rows" not in request.notes:
             present = request.present
             terms = row_log_densities(request.distribution, request.filled_value(), present)
             if terms is not None:
@@ -153,8 +200,3 @@ def _terms_of(site: Site) -> Any:
 def counted(observed: np.ndarray, rank: int) -> np.ndarray:
     """Which of a site's terms, of so many axes, are there. Its values have NaN in the gaps."""
     return ~np.isnan(observed).all(tuple(range(rank, observed.ndim)))
-
-
-def counted_terms(fit: Fit, name: str, observed: np.ndarray) -> np.ndarray:
-    """Which events of an observed site are there."""
-    return counted(observed, observed.ndim - fit._origin.sites[name].event_dim)

@@ -1,6 +1,6 @@
 """Which latents keep their posterior on new data, element by element, and which are drawn anew."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ppl.results import identity
 from ppl.runtime import blocks
 from ppl.runtime.program import stage
 from ppl.runtime.source import at, warn
+from ppl.tracing import labels
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo, is_learnt
@@ -99,7 +100,7 @@ def match_site(
             (old_plates[plate].labels, new_plates[plate].labels) if plate else (None, None)
         )
         if plate and before is not None and now is not None:
-            positions[axis] = _positions(plate, before, now)
+            positions[axis] = labels.positions(f"Plate {plate!r}", before, now)
         elif plate and before is not None:
             raise DataError(f"Plate {plate!r} had labels in the fit, so it needs them here too.")
         elif sizes[0] != sizes[1]:
@@ -131,16 +132,6 @@ def match_beginning(
         steps = np.arange(new.shape[axis])
         positions[axis] = np.where(steps < old.shape[axis], steps, -1)
     return Match(new.shape, positions)
-
-
-def _positions(plate: str, before: Sequence[Any], now: Sequence[Any]) -> np.ndarray:
-    if before and now and isinstance(before[0], str) != isinstance(now[0], str):
-        raise DataError(
-            f"Plate {plate!r} was fitted with labels such as {before[0]!r}, but now has "
-            f"{now[0]!r}. Give labels of the same type, not their codes."
-        )
-    numbers = {label: number for number, label in enumerate(before)}
-    return np.array([numbers.get(label, -1) for label in now], int)
 
 
 def _in_loops_of_rows(problem: Problem) -> set[str]:

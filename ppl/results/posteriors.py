@@ -12,6 +12,7 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.errors import InferenceError
 from ppl.results import diagnostics
+from ppl.results.ratios import LogRatios
 from ppl.tracing.problem import Problem
 
 Arrays = Mapping[str, np.ndarray]
@@ -47,6 +48,8 @@ class Posterior(ABC):
     row_sampler: RowSampler | None = None
     # Diagnostics of how near an approximation is to the posterior, for the engine to report.
     verdict: Mapping[str, Any] = MappingProxyType({})
+    # Of an approximation that has a density, at each draw of `chains`, in their order.
+    log_ratios: LogRatios | None = None
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -340,12 +343,16 @@ class Approximation(Posterior):
             "sds": self._sds,
             "probs": self._probs,
             "marginals": {name: recipe for name, recipe in recipes.items() if recipe},
+            "log_ratios": self.log_ratios and self.log_ratios.state(),
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Approximation":
         marginals = {name: _from_recipe(**recipe) for name, recipe in state["marginals"].items()}
-        return cls(None, **{**state, "marginals": marginals})
+        fields = {key: x for key, x in state.items() if key != "log_ratios"}
+        posterior = cls(None, **{**fields, "marginals": marginals})
+        posterior.log_ratios = LogRatios.from_state(state.get("log_ratios"))
+        return posterior
 
 
 # The families that their named parameters rebuild.

@@ -12,11 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions import Distribution, Independent, MarkovChain, constraints
+from ppl.distributions import Distribution, MarkovChain, constraints
 from ppl.distributions.arrays import append_axes, as_float, is_concrete, last_axes
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.missing import Missing
-from ppl.distributions.nesting import parts_of
+from ppl.distributions.nesting import parts_of, unwrapped
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError
@@ -175,22 +175,16 @@ class _Marking(Handler):
         return site.replace(value=value.astype(int if distribution.support.is_discrete else float))
 
 
-def _finest(distribution: Distribution) -> Distribution:
-    while isinstance(distribution, Independent):
-        distribution = distribution.base
-    return distribution
-
-
 def _parents(distribution: Distribution) -> Any:
     """An array in which each entry depends on all that its distribution does."""
-    base = _finest(distribution)
+    base = unwrapped(distribution)
     filler = base.support.feasible_like(np.zeros(distribution.shape(), int))
     return append_axes(base.log_prob(filler), base.event_dim)
 
 
 def _siblings(request: Site, marks: Any, missing: Any) -> Any:
     """For each entry, the marks of the missing entries of its event that it cannot do without."""
-    base = _finest(request.distribution)
+    base = unwrapped(request.distribution)
     marks = jnp.where(missing, marks, 0.0)
     if chains := parts_of(base, MarkovChain):
         states = marks.sum(last_axes(chains[0].event_dim - 1), keepdims=True)

@@ -10,8 +10,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import em, exact, laplace, mcmc, optimize, smc, svi, vbem
-from ppl.inference import guides
+from ppl.inference import em, exact, guides, laplace, mcmc, optimize, smc, svi, vbem
 from ppl.tracing.problem import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")

@@ -12,6 +12,7 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import broadcast
+from ppl.distributions.nesting import unwrapped
 from ppl.structure import expressions as ex
 from ppl.structure import scopes
 from ppl.structure.conjugacy.derivation import flat, nested
@@ -29,12 +30,6 @@ class Barren(NamedTuple):
 
     informed: dict[str, np.ndarray]
     roots: frozenset[str]
-
-
-def unwrapped(distribution: dist.Distribution) -> dist.Distribution:
-    while isinstance(distribution, dist.Independent):
-        distribution = distribution.base
-    return distribution
 
 
 def _is_plain(distribution: dist.Distribution) -> bool:

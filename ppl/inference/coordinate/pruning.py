@@ -17,10 +17,11 @@ from ppl import distributions as dist
 from ppl.distributions import bijectors, constraints
 from ppl.distributions.arrays import append_axes, sum_last
 from ppl.distributions.base import Wrapper
+from ppl.distributions.nesting import unwrapped
 from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.inference.coordinate.barren import finest_terms, unwrapped
+from ppl.inference.coordinate.barren import finest_terms
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo
 
