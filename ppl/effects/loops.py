@@ -61,7 +61,7 @@ def scan(
 
 def _typed_like(carry: Any, following: Any) -> Any:
     """Counts with gaps are stored as floats but drawn as integers, so a carry may meet both."""
-    if jax.tree.structure(carry) != jax.tree.structure(following):
+    if len({jax.tree.structure(carry), jax.tree.structure(following)}) > 1:
         return following  # `lax.scan` explains the mistake
 
     def typed(before: Any, after: Any) -> Any:

@@ -1,6 +1,5 @@
 """The shape rules: a site's axes are its plates, then further batch axes, then event axes."""
 
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -59,8 +58,8 @@ def numbers(site: Site, value: Any, what: str = "its value") -> Any:
 
 
 def _refuse_ragged(site: Site, rows: Any, what: str) -> None:
-    lengths = {len(row) for row in rows if isinstance(row, Sized) and getattr(row, "ndim", 1)}
-    if len(lengths) > 1 and not any(isinstance(row, str) for row in rows):
+    lengths = {len(row) for row in rows if isinstance(row, list | tuple) or np.ndim(row)}
+    if len(lengths) > 1:
         raise site.error(
             f"{what} holds sequences of different lengths, from {min(lengths)} to {max(lengths)}. "
             "Pad them at the end with NaN to one length, which marks those entries as missing.",

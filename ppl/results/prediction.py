@@ -5,6 +5,7 @@ other fills the missing entries given all that was seen. Keeping them apart is w
 set's response from leaking into its own prediction.
 """
 
+import functools
 import math
 from collections.abc import Collection
 from dataclasses import replace
@@ -136,28 +137,20 @@ def _predicted(
     runs, shown = Runs(problem, carried, draws, seed), problem.of_kind(*_SHOWN)
     missing = {name: np.isnan(x) for name, x in given.items()}
     free = [flags for name, flags in missing.items() if not problem.sites[name].fixed]
-    if not keep_observed and not any(flags.any() for flags in free):
+    replicated = functools.cache(lambda: runs.run(shown, reuse.for_replicates()))
+    if not keep_observed:
         _warn_of_redrawn_covariates(fitted, problem, missing)
-        return runs.run(shown, reuse.for_replicates())
-    known = _known_for_filling(runs, reuse, given)
+        if not any(flags.any() for flags in free):
+            return replicated()
+    known = reuse.for_filling()
+    may_inform = any(flags.any() for flags in missing.values()) and reuse.has_news
+    if gaps := may_inform and informed_gaps(problem, given, reuse.inferable()):
+        others = Known.whole({x: replicated()[x] for x in problem.latents if x not in gaps})
+        known = others | draw_informed(problem, gaps, replicated(), seed)
     filled = runs.run(shown, known, given.keys() - ignored, uncensored=keep_observed)
     if keep_observed or all(flags.all() for flags in free):
         return filled
-    _warn_of_redrawn_covariates(fitted, problem, missing)
-    return _merged(runs, filled, runs.run(shown, reuse.for_replicates()), missing)
-
-
-def _known_for_filling(runs: Runs, reuse: Reuse, given: Arrays) -> Known:
-    """What the fit knows; and what the new values say of the entries behind the missing ones."""
-    problem, known = runs.problem, reuse.for_filling()
-    if not (any(np.isnan(x).any() for x in given.values()) and reuse.has_news):
-        return known
-    if not (gaps := informed_gaps(problem, given, reuse.inferable())):
-        return known
-    names = problem.of_kind("sample", "observe")
-    forward = runs.run(names, reuse.shared)
-    others = Known.whole({name: forward[name] for name in problem.latents if name not in gaps})
-    return reuse.shared | others | draw_informed(problem, gaps, forward, runs.seed)
+    return _merged(runs, filled, replicated(), missing)
 
 
 def _merged(

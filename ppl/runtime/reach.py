@@ -149,7 +149,7 @@ def _by_rule(
     if name == "dot_general":
         return _through_product(wanted, shapes, *params["dimension_numbers"])
     if name == "gather":
-        rows = wanted.any(tuple(params["dimension_numbers"].offset_dims))
+        rows = np.asarray(wanted.any(tuple(params["dimension_numbers"].offset_dims)))
         return [np.asarray(True), rows[..., None]]
     return [np.asarray(True)] * len(shapes)
 
@@ -162,7 +162,8 @@ _CUMULATIVE = {f"cum{x}" for x in ("sum", "prod", "max", "min", "logsumexp")}
 def _reduced_to(wanted: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if not shape:
         return np.asarray(wanted.any())
-    return wanted.any(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+    spread = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return np.asarray(wanted.any(spread, keepdims=True))
 
 
 def _through_product(
@@ -180,6 +181,6 @@ def _through_product(
     others = range(split, wanted.ndim), range(len(batch[0]), split)
     reads = []
     for side in (0, 1):
-        own = wanted.any(tuple(others[side]))[(..., *[None] * len(summed[side]))]
+        own = np.asarray(wanted.any(tuple(others[side])))[(..., *[None] * len(summed[side]))]
         reads.append(own.transpose(np.argsort([*batch[side], *free[side], *summed[side]])))
     return reads

@@ -85,7 +85,7 @@ def check_observations_exist(found: Survey, data: Data, needs_rows: bool) -> Non
 
 def warn_of_missing_values(found: Survey, gaps: Gaps) -> None:
     """Count the missing observations in one warning, and say what becomes of them."""
-    left_out, imputed = [], []
+    left_out, imputed = list[str](), list[str]()
     for name, site in found.sites.items():
         if site.kind != "observe" or not found.is_concrete:
             continue

@@ -40,7 +40,7 @@ class Gap:
     @property
     def events(self) -> np.ndarray:
         """As `imputed`, with one flag for each row of the latent."""
-        return self.imputed.any(last_axes(self.prior.event_dim))
+        return np.asarray(self.imputed.any(last_axes(self.prior.event_dim)))
 
     def spread(self, latent: Any) -> Any:
         """Put values of the latent, with any leading axes, in the shape of the whole site.
@@ -109,7 +109,7 @@ def _declare(gap: Gap) -> Any:
 
 def _declare_in_place(gap: Gap, request: Site, forward: Forward) -> Any:
     prior = MissingStates(gap.prior.support, ~request.part_of(gap.imputed))
-    where = {"plates": request.plates, "loops": request.loops, "line": request.line}
+    where: dict[str, Any] = {"plates": request.plates, "loops": request.loops, "line": request.line}
     return forward(Site(gap.latent, "sample", prior, scale=request.scale, **where)).value
 
 
