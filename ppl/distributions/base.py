@@ -25,6 +25,7 @@ from ppl.distributions.constraints import Constraint
 from ppl.distributions.pytree import Pytree, derived
 from ppl.distributions.subclasses import guard_closed_forms
 from ppl.errors import ModelError
+from ppl.runtime.settings import usual_promotion
 
 Parameters = Iterator[tuple[str, Any, Constraint]]
 
@@ -189,6 +190,7 @@ class Distribution(Pytree):
         """What `log_prob` applies inside the support."""
         return self.log_density(value)
 
+    @usual_promotion()
     def sample(self, key: Array, shape: Any = ()) -> Array:
         """Draw an array of shape `shape + batch_shape + event_shape`."""
         leading = as_shape(shape) + self.batch_shape
@@ -200,6 +202,7 @@ class Distribution(Pytree):
             )
         return value
 
+    @usual_promotion()
     def log_prob(self, value: Any) -> Array:
         """The log density or mass of each event: -inf outside the support, NaN at NaN."""
         value = self._as_events(value)

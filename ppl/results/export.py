@@ -104,9 +104,7 @@ def _dataset_of_rows(
             positions = _coordinate(labels)[flags] if flags.ndim == 1 else np.flatnonzero(flags)
             ranks = range(flags.ndim, arrays[name].ndim - len(leading))
             axes = *leading, axis, *(_axis_name(fit, name, rank) for rank in ranks)
-            dataset[_variable_name(name)] = (
-                axes,
-                arrays[name][(*[slice(None)] * len(leading), flags)],
-            )
+            index: Any = (*[slice(None)] * len(leading), flags)
+            dataset[_variable_name(name)] = axes, arrays[name][index]
             dataset = dataset.assign_coords({axis: positions})
     return _numbered(dataset)
