@@ -120,10 +120,10 @@ def _joined(source: Source, tokens: list[Any]) -> list[Any]:
     names: list[Any] = []
     for before, token in zip([None, *tokens], tokens, strict=False):
         gap = source.text[before.end_pos : token.start_pos] if before else ","
-        if gap.strip(" \t") or '"' in f"{before}{token}":
+        if not gap.isspace() or "\n" in gap or '"' in f"{before}{token}":
             names.append(token)
         else:
-            names[-1] = names[-1].update(value=f"{names[-1]}{gap}{token}")
+            names[-1] = names[-1].update(value=f"{names[-1]} {token}")
     return names
 
 

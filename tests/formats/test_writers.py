@@ -63,7 +63,7 @@ def test_evidence_that_is_folded_into_the_tables(written, rows):
 
 def test_bif_names_with_spaces(written):
     text = """
-        variable air temp { type discrete [ 2 ] { very low, not so low }; }
+        variable air temp { type discrete [ 2 ] { very\xa0low, not so low }; }
         variable air { type discrete [ 2 ] { 0 to 5, 6 }; }
         variable wet lawn { type discrete [ 2 ] { yes no }; }
         probability ( air temp ) { table 0.2, 0.8 ; }
