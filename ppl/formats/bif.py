@@ -211,8 +211,8 @@ class _Rows:
             self.table[...] = numbers.reshape(self.size, -1).T.reshape(self.table.shape)
             self.lines[...] = line
         else:
-            words = [token for token in tokens if token.type == "NAME"]
-            row = self._row(list(map(_name, _names(self.source, words, len(self.parents)))), line)
+            labels = [token for token in tokens if token.type == "NAME"]
+            row = self._row(list(map(_name, _names(self.source, labels, len(self.parents)))), line)
             if self.lines[row]:
                 first, words = self.locate(row)
                 raise self.source.error(line, f"the row of {words} repeats line {first}.")

@@ -26,7 +26,7 @@ def check_minibatch_stays_inside(problem: Problem, plate: str) -> None:
         run = problem.trace(latents, batches={plate: index}, handler=handler)
         return {name: run[name].log_prob for name in outside if not run[name].has_own_scale}
 
-    size, batch_size = problem.plates[plate].size, problem.plates[plate].batch_size
+    size, batch_size = problem.plates[plate].size, problem.plates[plate].batch_size or 1
     try:
         traced, names = blocks.trace_block(
             terms, blank_latents(problem), 0.0, np.arange(batch_size)
