@@ -5,7 +5,7 @@ import io
 import pickle
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn
 
 from ppl.errors import ModelError
 from ppl.results.fit import Fit
@@ -29,7 +29,8 @@ def reduced(fit: Fit) -> tuple[Any, ...]:
             return _rebuilt, (_pickled(fit, kept),)
         except _HoldsProgram:  # then the posterior crosses in the form that a file keeps
             stored = Posterior.kinds[fit._posterior.kind].from_state(fit._posterior.state())
-            posterior = stored.with_problem(fit._origin.problem)
+            with precision(fit.dtype):
+                posterior = stored.with_problem(fit._origin.problem)
             return _rebuilt, (_pickled(dataclasses.replace(fit, _posterior=posterior), kept),)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
         raise ModelError(
@@ -49,7 +50,7 @@ def _rebuilt(fields: bytes) -> Fit:
 
 
 class _HoldsProgram(pickle.PicklingError):
-    """JAX knows its primitives by their identity, so no copy of a traced program would run."""
+    """JAX's own form of a program refers to the state of its tracing, which cannot be sent."""
 
 
 class _FitPickler(Pickler):
@@ -62,8 +63,8 @@ class _FitPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Data):
             return masked_like(self._kept, value).__reduce_ex__(self.proto)
-        if isinstance(value, Primitive | JaxprEqn):
-            raise _HoldsProgram("a traced program or a primitive of JAX")
+        if isinstance(value, JaxprEqn):
+            raise _HoldsProgram("a program that JAX has traced")
         if isinstance(value, Windows):  # a stream or a huge file stays behind
             return type(None), ()
         return super().reducer_override(value)

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import importlib
+import pickle
+import pkgutil
 import sys
 import threading
 import types
@@ -12,6 +14,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+from jax.extend.core import Primitive
 
 from ppl.runtime import python_code
 from ppl.runtime.internals import is_traced
@@ -32,6 +35,8 @@ class Pickler(cloudpickle.Pickler):
             return python_code.cached_property, (value.func, value.attrname)
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
+        if isinstance(value, Primitive):
+            return pkgutil.resolve_name, (_home_of(value),)
         if is_traced(value):  # a model may have logged it, and it means nothing any more
             return type(None), ()
         reduced = super().reducer_override(value)
@@ -47,6 +52,16 @@ def _read_only(array: np.ndarray, kind: type[np.ndarray]) -> np.ndarray:
     array = array.view(np.ndarray if kind is np.memmap else kind)
     array.flags.writeable = False
     return array
+
+
+@functools.cache
+def _home_of(primitive: Primitive) -> str:
+    """Where to import a primitive from. JAX knows each by its identity, so a copy would not run."""
+    for module in sorted(sys.modules, key=lambda name: not name.startswith("jax")):
+        for name, member in list(getattr(sys.modules[module], "__dict__", {}).items()):
+            if member is primitive:
+                return f"{module}:{name}"
+    raise pickle.PicklingError(f"the primitive {primitive}, which no module holds")
 
 
 def _fill_class(fill: Callable[[type, Any], Any], kind: type, state: Any) -> None:

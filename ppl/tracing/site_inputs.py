@@ -9,33 +9,50 @@ import jax
 import numpy as np
 
 from ppl.distributions.pytree import Pytree
-from ppl.effects import Site
-from ppl.runtime.blocks import trace_block
+from ppl.effects import Handler, Site
+from ppl.runtime.blocks import Traced, trace_block
 from ppl.runtime.digests import digest, traced_digests
+from ppl.runtime.host_calls import HOST_CALL
 from ppl.runtime.python_code import package_of
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.stand_ins import OnDraws
+from ppl.tracing.stand_ins import OnDraws, OnInputs
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
 
-def input_digests(problem: Problem, *, python_calls: bool = True) -> dict[str, str]:
+def input_digests(
+    problem: Problem, *, python_calls: bool = True, simulates: bool = True
+) -> dict[str, str]:
     """For each site but the params, a hash of the traced program and the constants behind it.
 
-    For `python_calls`, see `traced_digests`.
+    For `python_calls`, see `traced_digests`. Unless it `simulates`, a simulator is not called, and
+    counts only with its inputs.
     """
+    traced, structure, forms = _traced_inputs(problem, OnDraws if simulates else OnInputs)
+    hashes = structure.unflatten(traced_digests(traced, python_calls))
+    return {name: digest([repr(form), *hashes[name]]) for name, form in forms.items()}
+
+
+def simulates_in_numpy(problem: Problem) -> bool:
+    """Whether the model has a simulator that cannot be traced."""
+    if not problem.simulators:
+        return False
+    block = _traced_inputs(problem, OnDraws)[0].block
+    return any(operation.primitive is HOST_CALL for operation in block.operations())
+
+
+def _traced_inputs(problem: Problem, stand_in: type[Handler]) -> tuple[Traced, Any, dict[str, Any]]:
+    """The program of each site's arrays, the structure of its result, and the sites' forms."""
     forms: dict[str, Any] = {}
 
     def inputs(latents: Values, scalar: Any) -> dict[str, list[Any]]:
         run = problem.trace(
-            latents, in_support=False, handler=lambda model: UnknownParams(OnDraws(model), scalar)
+            latents, in_support=False, handler=lambda model: UnknownParams(stand_in(model), scalar)
         )
         arrays: dict[str, list[Any]] = {name: [] for name in run if run[name].kind != "param"}
         forms.update({name: _site_form(run[name], arrays[name]) for name in arrays})
         return arrays
 
-    traced, structure = trace_block(inputs, blank_latents(problem), 0.0)
-    hashes = structure.unflatten(traced_digests(traced, python_calls))
-    return {name: digest([repr(form), *hashes[name]]) for name, form in forms.items()}
+    return *trace_block(inputs, blank_latents(problem), 0.0), forms
 
 
 class _UsersCode(Exception):

@@ -4,7 +4,9 @@ A copy cannot hold everything: the model may read a file, or a variable of a lib
 """
 
 import contextvars
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 
@@ -15,7 +17,7 @@ from ppl.runtime.source import at
 from ppl.runtime.trace_cache import forget_stale_traces
 from ppl.tracing.freezing import Frozen, frozen_within
 from ppl.tracing.problem import Problem
-from ppl.tracing.site_inputs import input_digests
+from ppl.tracing.site_inputs import input_digests, simulates_in_numpy
 
 _IS_CHECKING = contextvars.ContextVar("is checking", default=False)
 
@@ -32,6 +34,8 @@ class _Check:
 
     def __init__(self, problem: Problem, frozen: Frozen) -> None:
         self._problem, self._frozen, self._jax = problem, frozen, jax.__version__
+        # Calling a simulator in NumPy would show nothing, and it may be slow.
+        self._simulates = not self._apart(simulates_in_numpy)
         self._fitted = self._digests()
         self._passed_in = current_call()
 
@@ -52,12 +56,17 @@ class _Check:
         self._passed_in = current_call()
 
     def _digests(self) -> dict[str, str]:
-        def digests() -> dict[str, str]:
+        return self._apart(input_digests, python_calls=False, simulates=self._simulates)
+
+    def _apart(self, function: Callable[..., Any], **options: Any) -> Any:
+        """Call a function of the problem, away from the caller's handlers and devices."""
+
+        def call() -> Any:
             _IS_CHECKING.set(True)
             with one_call(), precision(self._frozen.dtype):
-                return input_digests(self._problem, python_calls=False)
+                return function(self._problem, **options)
 
-        return contextvars.Context().run(digests)  # away from the caller's handlers and devices
+        return contextvars.Context().run(call)
 
 
 def _changed(difference: str, line: tuple[str, int] | None = None) -> ModelError:
