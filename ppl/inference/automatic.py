@@ -12,7 +12,14 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from ppl.errors import Error, InferenceError, ModelError, OtherRunError, StructureError
+from ppl.errors import (
+    Error,
+    InferenceError,
+    ModelError,
+    OtherRunError,
+    StructureError,
+    printable_lines,
+)
 from ppl.inference.choices import EXACT_FINITE, Choice
 from ppl.results.fit import Fit
 from ppl.runtime import archive
@@ -68,7 +75,7 @@ def fit(
         if attempts:
             files.set_aside(attempts[-1])
         if progress:
-            print(_sentence(choice, attempts), file=sys.stderr)
+            print(printable_lines(_sentence(choice, attempts)), file=sys.stderr)
         attempts.append(_attempt(choice, model, data, options, attempts))
         if attempts[-1].is_final:
             break

@@ -239,6 +239,9 @@ class _ByName(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._arrays)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ByName, (dict(self._arrays),)
+
     def __repr__(self) -> str:
         return repr(dict(self._arrays))
 

@@ -1,9 +1,11 @@
 """Saving and loading fits."""
 
+import contextlib
 import copy
+import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +22,10 @@ from ppl.results.posteriors import Approximation, Draws, Point, Posterior
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
+from ppl.runtime.source import warn
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.freezing import stands_for
+from ppl.tracing.imputation import read_but_not_imputed
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.survey import SiteInfo, is_learnt
@@ -30,7 +34,7 @@ from ppl.tracing.watching import watch
 
 _SITE_FIELDS = (
     *("name", "kind", "shape", "axes", "fixed", "family", "support", "event_dim", "discrete"),
-    *("states", "bounds", "has_data", "complete"),
+    *("states", "bounds", "has_data", "complete", "is_gap"),
 )
 _FIT_FIELDS = ("method", "seed", "dtype", "converged", "history", "log_evidence", "evidence_kind")
 
@@ -173,6 +177,7 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
         )
     with precision(fit.dtype):
         problem = fitted_problem(model, arguments, stored["fingerprint"])
+        _warn_of_unimputed_gaps(problem)
         params = restored_params(problem, fit.params)
         posterior = fit._posterior.with_problem(problem)
         watch(problem)
@@ -204,8 +209,7 @@ def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Pr
         except ModelError:
             pass  # the intervention may have been part of the fit
     try:
-        with warnings.catch_warnings(action="ignore", category=DataWarning):
-            problem = prepare(model, data, needs_density=False)
+        problem = _prepared_as_fitted(model, data, fingerprint["sites"])
         change = identity.model_difference(fingerprint, problem, strict=False)
     except (TypeError, DataError) as error:
         change = f"it does not run on the fitted data, {list(data.arguments)} ({error})"
@@ -215,6 +219,30 @@ def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Pr
             "fit without one."
         )
     return problem
+
+
+def _prepared_as_fitted(model: Any, data: Data, sites: Collection[str]) -> Problem:
+    """The model with latents for its missing values only if the fit, of these `sites`, has them.
+
+    It has none if a deterministic site that reads them was added later, or if it was stored by a
+    release that imputed nothing.
+    """
+    prepared = functools.partial(prepare, model, data, needs_density=False)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        with contextlib.suppress(ModelError, DataError):
+            problem = prepared()
+            if all(name in sites for name, site in problem.latents.items() if site.is_gap):
+                return problem if not problem.simulators else prepared(imputes=False)
+        return prepared(imputes=False)
+
+
+def _warn_of_unimputed_gaps(problem: Problem) -> None:
+    if not problem.simulators and (names := read_but_not_imputed(problem)):
+        warn(
+            f"The model reads the missing values of {names[0]!r}, but this stored fit did not "
+            "impute them, so its posterior may be wrong. Fit the model again.",
+            DataWarning,
+        )
 
 
 def restored_params(problem: Problem, stored: Mapping[str, Any]) -> dict[str, Any]:

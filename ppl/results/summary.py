@@ -53,7 +53,8 @@ def chosen_names(fit: Fit, names: Collection[str] | None) -> list[str]:
         names = [names] if isinstance(names, str) else names
         return [name if fit._is_param(name) else fit._site(name).name for name in names]
     covered = set(fit._posterior.names)
-    return [*filter(covered.__contains__, fit._origin.sites), *fit.params]
+    sites = sorted(fit._origin.sites.values(), key=lambda site: site.is_gap)
+    return [*(site.name for site in sites if site.name in covered), *fit.params]
 
 
 def _column(block: Block, column: str) -> np.ndarray:

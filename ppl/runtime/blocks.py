@@ -116,12 +116,12 @@ def trace_block(
     traced = Traced(differentiable=differentiable)
     inputs = tuple(traced.new_slot(variable.aval) for variable in closed.jaxpr.invars)
     steps: list[Operation | Loop] = []
-    outputs = _inline(traced, closed, inputs, steps, ())
+    outputs = inline(traced, closed, inputs, steps, ())
     traced.block = Block(inputs, tuple(steps), outputs)
     return traced, jax.tree.structure(shapes)
 
 
-def _inline(
+def inline(
     traced: Traced, closed: Any, inputs: Slots, steps: list[Any], calls: tuple[Any, ...]
 ) -> Slots:
     """Append the equations of a closed jaxpr to `steps`, and return the slots of its results."""
@@ -148,7 +148,7 @@ def _inline(
             )
         stays_whole = traced.differentiable and equation.primitive.name.startswith("custom_")
         if not stays_whole and (call := internals.called_jaxpr(equation)) is not None:
-            results = _inline(traced, call, operands, steps, sources)
+            results = inline(traced, call, operands, steps, sources)
         else:
             results = tuple(traced.new_slot(variable.aval) for variable in equation.outvars)
             if equation.primitive.name == "scan":
@@ -169,7 +169,7 @@ def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
             np.zeros(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.constvars
         ]
         steps: list[Operation | Loop] = []
-        outputs = _inline(traced, SimpleNamespace(jaxpr=jaxpr, consts=blanks), inputs, steps, ())
+        outputs = inline(traced, SimpleNamespace(jaxpr=jaxpr, consts=blanks), inputs, steps, ())
         yield prune(Block(inputs, tuple(steps), outputs))
 
 
@@ -187,7 +187,7 @@ def _loop(
     closed = params["jaxpr"]
     inputs = tuple(traced.new_slot(variable.aval) for variable in closed.jaxpr.invars[shared:])
     steps: list[Operation | Loop] = []
-    outputs = _inline(traced, closed, operands[:shared] + inputs, steps, calls)
+    outputs = inline(traced, closed, operands[:shared] + inputs, steps, calls)
     body = Block(inputs, tuple(steps), outputs)
     options = params["length"], params["reverse"], params["unroll"]
     return Loop(body, operands[shared:], results, carried, *options)

@@ -1,5 +1,9 @@
 """The arrays that a model receives."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +13,30 @@ from ppl.errors import DataError
 from ppl.runtime.internals import calling_line, is_traced
 from ppl.runtime.source import at
 from ppl.tracing.frames import loses_digits
+
+_TESTS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+_TESTS |= {np.logical_and, np.logical_or, np.logical_not}
+_REVERSED: ContextVar[list[Any] | None] = ContextVar("reversed tests", default=None)
+
+
+@contextlib.contextmanager
+def reversing_tests_of_nan() -> Iterator[list[Any]]:
+    """Reverse the truth values that NumPy makes of NaN in the data. Yields a list of such tests."""
+    token = _REVERSED.set(tested := list[Any]())
+    try:
+        yield tested
+    finally:
+        _REVERSED.reset(token)
+
+
+def _reversed_at_nan(truth: np.ndarray, *operands: Any) -> np.ndarray:
+    if (tested := _REVERSED.get()) is None:
+        return truth
+    floats = [x for x in map(np.asarray, operands) if x.dtype.kind == "f"]
+    missing = functools.reduce(np.logical_or, map(np.isnan, floats), np.False_)
+    if missing.any():
+        tested.append(truth)
+    return np.asanyarray(truth ^ missing)
 
 
 class DataArray(np.ndarray):
@@ -28,8 +56,21 @@ class DataArray(np.ndarray):
         return super().__getitem__(index)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        if context and context[0] in _TESTS:
+            operands = context[1][: context[0].nin]
+            if len(operands) == 1 or operands[0] is not operands[1]:  # x != x is a test for NaN
+                array = _reversed_at_nan(array, *operands)
         # Reductions give plain numbers, as they do on plain arrays.
         return array[()] if array.ndim == 0 else array.view(DataArray)
+
+    def astype(self, dtype: Any, *options: Any, **keywords: Any) -> Any:
+        cast = super().astype(dtype, *options, **keywords)
+        return _reversed_at_nan(cast, self) if cast.dtype == bool else cast
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if function is np.where and isinstance(arguments[0], DataArray):
+            arguments = arguments[0].astype(bool), *arguments[1:]
+        return super().__array_function__(function, types, arguments, keywords)
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))

@@ -1,13 +1,19 @@
 """Decides which missing observations of a fit become latents."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ppl.distributions.arrays import last_axes
-from ppl.errors import ModelError
+from ppl.errors import DataWarning, ModelError, StructureError
+from ppl.runtime.source import at
+from ppl.tracing.binding import Data
 from ppl.tracing.gaps import Gap
-from ppl.tracing.problem import Problem
+from ppl.tracing.observations import observations
+from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.reading import Reading
 from ppl.tracing.survey import Survey
 
@@ -15,6 +21,7 @@ from ppl.tracing.survey import Survey
 def find_gaps(problem: Problem, found: Survey) -> dict[str, Gap]:
     """The gaps of the observed sites whose missing entries the model uses."""
     observed = [name for name, site in problem.of_kind("observe").items() if site.has_data]
+    observed = [name for name in observed if not found.facts[name]["is_filled"]]
     present = {name: _present(found, name) for name in observed}
     missing = {name: _missing(found, name, present[name]) for name in observed}
     missing = {name: flags for name, flags in missing.items() if flags.any()}
@@ -35,6 +42,36 @@ def find_gaps(problem: Problem, found: Survey) -> dict[str, Gap]:
         name: replace(gap, in_place=_is_summed_in_minibatches(problem, name, gap))
         for name, gap in gaps.items()
     }
+
+
+def read_but_not_imputed(problem: Problem) -> list[str]:
+    """The sites with missing values that a term reads, in a problem that has no gaps."""
+    if problem.gaps or all(site.complete for site in problem.of_kind("observe").values()):
+        return []
+    missing = {name: np.isnan(x) for name, x in observations(problem).items()}
+    missing = {name: x for name, x in missing.items() if not problem.sites[name].complete}
+    others = problem.of_kind("sample", "observe", "factor").keys() - missing
+    try:
+        read = Reading(problem, missing).ancestors({k: ~x for k, x in missing.items()}, others)
+    except ModelError:
+        return []  # NumPy reads them, and it cannot be followed
+    return [name for name, flags in read.items() if flags.any()]
+
+
+def prepare_part(model: Callable[..., Any], data: Data) -> Problem:
+    """As `prepare`, for some of the rows. All parts must have the same latents."""
+    problem = prepare(model, data)
+    for name, gap in problem.gaps.items():
+        if gap.imputed.any():
+            raise StructureError(
+                f"Site {name!r} has missing values that the model reads, and they cannot be "
+                "imputed where the rows are held in parts. Pass all the rows as arrays in one "
+                f"process, or leave out the rows with gaps.{at(gap.line)}"
+            )
+    if not problem.gaps:
+        return problem
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # they have been given
+        return prepare(model, data, imputes=False)
 
 
 def _is_summed_in_minibatches(problem: Problem, name: str, gap: Gap) -> bool:

@@ -234,6 +234,10 @@ def prepare(
             problem = _surveyed(model, bound, problem.like, found, gaps)
     if found.is_concrete:
         checks.check_model(found, bound)
+    if imputes and found.is_concrete and like is None and not problem.simulators:
+        from ppl.tracing.misread import refuse_misread_gaps  # it builds on `Problem`
+
+        refuse_misread_gaps(problem)
     if fitting:
         checks.check_observations_exist(as_given, bound, needs_rows)
         checks.warn_of_missing_values(as_given, problem.gaps)

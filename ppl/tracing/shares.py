@@ -12,8 +12,9 @@ from ppl.runtime import hosts
 from ppl.tracing import rows
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.groups import Groups
+from ppl.tracing.imputation import prepare_part
 from ppl.tracing.limits import tightest, with_limits
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.problem import Problem
 
 
 def prepare_share(model: Callable[..., Any], data: Any) -> Problem:
@@ -22,7 +23,7 @@ def prepare_share(model: Callable[..., Any], data: Any) -> Problem:
         bound = bind(model, data)
     bound = _with_common_levels(bound)
     with hosts.failing_together():
-        problem = prepare(model, bound)
+        problem = prepare_part(model, bound)
         own, _ = rows.sites_of_rows(problem, rows.row_count(problem))
         facts = rows.common_facts(problem, own)
     first, *others = map(json.loads, hosts.gathered_text(json.dumps(facts)))

@@ -1,20 +1,24 @@
 """Running a model forwards."""
 
+import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from ppl.distributions.base import Distribution, Wrapper
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.errors import ModelError, StructureError
+from ppl.errors import DataError, ModelError, StructureError
 from ppl.runtime.batching import map_rows
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words, resolve_seed
 from ppl.runtime.source import at
+from ppl.tracing.censoring import Uncensored, outcome_limits
 from ppl.tracing.problem import Problem, prepare
 
 
@@ -25,6 +29,29 @@ class Unobserved(Handler):
         if request.kind == "observe" and not request.fixed:
             request = request.replace(value=None, mask=None)
         return forward(request)
+
+
+class _FixedWithGaps(Handler):
+    """Has the missing entries of a conditioned site drawn, as nothing fixes them."""
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        given = request.replace(mask=None)
+        if request.kind == "observe" and given.present is not None:
+            completed = _Completed(request.distribution, given.filled_value(), given.present)
+            request = request.replace(distribution=completed, value=None, mask=None)
+        return forward(request)
+
+
+class _Completed(Wrapper):
+    def __init__(self, base: Distribution, value: Any, present: Any) -> None:
+        self.base, self.value, self.present = base, value, present
+        super().__init__(base.batch_shape, base.event_shape)
+
+    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
+        return self.base.complete(key, self.value, self.present)
+
+    def log_density(self, value: Any) -> Any:
+        return self.base.log_density(value)
 
 
 class Validated(Handler):
@@ -78,7 +105,7 @@ def simulate(
     """
     draws, root = require_count("draws", draws), key_words(resolve_seed(seed))
     with precision(dtype):
-        problem = prepare(Unobserved(model), data, fitting=False)
+        problem = _uncensored(prepare(Unobserved(model), data, fitting=False, imputes=False), model)
         _refuse_factors(problem)
         sites = problem.of_kind("sample", "observe", "deterministic")
         require_memory(
@@ -88,13 +115,22 @@ def simulate(
 
         def draw(number: Any) -> Any:
             key = jax.random.fold_in(root, number)
-            run = problem.trace(key=key, handler=lambda model: Validated(model, rules))
+            run = problem.trace(key=key, handler=lambda f: _FixedWithGaps(Validated(f, rules)))
             return {n: run[n].value for n in sites}, {n: run[n].notes["valid"] for n in rules}
 
         numbers = np.arange(draws, dtype=np.uint32)
         values, valid = map_rows(stage(draw, numbers[0]), numbers)
     refuse_invalid_draws(problem, rules, valid)
     return {name: values[name] for name in sites}
+
+
+def _uncensored(problem: Problem, model: Callable[..., Any]) -> Problem:
+    """Lift the limits of censoring that the observed values decide, if those were passed."""
+    if any(site.is_censored for site in problem.sites.values()):
+        with contextlib.suppress(DataError):  # the values may be mere placeholders
+            sides = outcome_limits(prepare(model, problem.data, fitting=False))
+            return replace(problem, model=Uncensored(problem.model, sides))
+    return problem
 
 
 def _refuse_factors(problem: Problem) -> None:

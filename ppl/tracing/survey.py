@@ -252,6 +252,7 @@ def _describe(request: Site) -> dict[str, Any]:
         "states": getattr(distribution, "states", None),
         "free_shape": free_shape,
         "given": given,
+        "is_filled": request.recorded is not None,
         "simulated": is_simulated(distribution),
         "traits": _traits(distribution),
     }

@@ -17,6 +17,7 @@ from ppl.runtime.source import at
 from ppl.tracing import rows
 from ppl.tracing.binding import Data
 from ppl.tracing.freezing import freeze
+from ppl.tracing.imputation import prepare_part
 from ppl.tracing.limits import tightest, with_limits
 from ppl.tracing.parts import FileParts, Parts, parts_of
 from ppl.tracing.problem import Problem, prepare
@@ -140,7 +141,7 @@ class Windows:
 
         length = self._parts.length(number)
         try:
-            return prepare(self.resized(self._model, length), data)
+            return prepare_part(self.resized(self._model, length), data)
         except DataError as error:
             raise DataError(re.sub(r"\brow (\d+)", in_the_whole, str(error))) from None
 

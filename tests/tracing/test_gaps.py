@@ -11,6 +11,8 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em, exact, guides, laplace, mcmc, optimize, smc, svi, vbem
+from ppl.tracing.binding import bind
+from ppl.tracing.imputation import prepare_part
 from ppl.tracing.problem import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
@@ -343,3 +345,91 @@ def test_a_gap_that_cannot_be_followed_is_refused(read, message):
 
     with pytest.raises(ppl.Error, match=message):
         prepare(model, {"x": [1, NAN]})
+
+
+def wet_grass(test):
+    def model(rain, wet):
+        p = ppl.sample("p", dist.Beta(1, 1))
+        ppl.observe("rain", dist.Bernoulli(p), rain)
+        ppl.observe("wet", dist.Bernoulli(test(rain, p)), wet)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda rain, p: jnp.where(rain, 0.9, 0.1),
+        lambda rain, p: np.where(rain, 0.9, 0.1),
+        lambda rain, p: 0.1 + 0.8 * (rain == 1),
+        lambda rain, p: 0.1 + 0.8 * rain.astype(bool),
+        lambda rain, p: jnp.where(rain > p, 0.9, 0.1),
+        lambda rain, p: jnp.array([0.1, 0.9])[jnp.asarray(rain).astype(int)],
+    ],
+)
+def test_a_missing_argument_is_not_taken_for_true_or_false(test):
+    with pytest.raises(ppl.DataError, match="'rain' is nan in row 1"):
+        prepare(wet_grass(test), {"rain": [1, NAN], "wet": [1, 0]})
+    assert prepare(wet_grass(test), {"rain": [1, NAN], "wet": [1, NAN]}).sites["wet"].has_data
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda rain, p: np.where(np.isnan(rain), p, np.where(rain > 0, 0.9, 0.1)) * 1,
+        lambda rain, p: jnp.where(rain != rain, 0.5, jnp.where(rain, 0.9, 0.1)),
+        lambda rain, p: 0.1 + 0.8 * (np.nan_to_num(rain) > 0),
+    ],
+)
+def test_a_model_may_deal_with_a_missing_argument_itself(test):
+    model = wet_grass(lambda rain, p: test(rain, 0.5))
+    assert not prepare(model, {"rain": [1, NAN], "wet": [1, 0]}).gaps
+
+
+def test_simulation_draws_the_missing_entries_of_evidence():
+    def days():
+        with ppl.plate("day", 2):
+            garden()
+
+    wet = ppl.simulate(ppl.condition(days, {"rain": ["yes", None]}), draws=DRAWS, seed=0)["wet"]
+    np.testing.assert_allclose(wet.mean(0), [0.9, 0.34], atol=4.5 * 0.5 / DRAWS**0.5)
+
+
+def test_a_part_of_the_rows_refuses_missing_values_that_it_cannot_impute():
+    with pytest.raises(ppl.StructureError, match="held in parts"):
+        prepare_part(regression, bind(regression, DATA))
+
+
+def test_the_likelihood_has_terms_only_for_what_was_seen():
+    def days(rain, wet):
+        with ppl.plate("day", len(wet)):
+            rain = ppl.observe("rain", dist.Bernoulli(0.3), rain)
+            ppl.observe("wet", dist.Bernoulli(jnp.array([0.1, 0.9])[rain]), wet)
+
+    fit = exact.fit(days, {"rain": [1, NAN], "wet": [1, 1]})
+    for data in (None, {"rain": [1, NAN], "wet": [1, 1]}):
+        terms = fit.log_likelihood(data)
+        np.testing.assert_allclose(np.exp(terms["wet"][0, 0]), [0.9, 0.34])
+        np.testing.assert_allclose(np.exp(terms["rain"][0, 0]), [0.3, 1])
+
+
+def test_every_group_of_the_export_has_the_same_rows():
+    data = {"x": [1, NAN, 2, 3], "y": [2, 3, NAN, 6]}
+    exported = laplace.fit(simple_regression, data, seed=0).to_arviz(predictive=True)
+    for group in ("observed_data", "log_likelihood", "posterior_predictive"):
+        assert exported[group]["x_present"].values.tolist() == [0, 2, 3]
+        assert exported[group]["y_present"].values.tolist() == [0, 1, 3]
+
+
+def simple_regression(x, y=None):
+    level = ppl.sample("level", dist.Normal(0, 10))
+    with ppl.plate("row", len(x)):
+        ppl.observe("y", dist.Normal(level + ppl.observe("x", dist.Normal(0, 1), x), 1), y)
+
+
+def test_a_fit_with_imputed_values_is_stored_whole(tmp_path):
+    fit = exact.fit(simple_regression, {"x": [1, NAN], "y": [2.0, 3.0]})
+    fit.save(tmp_path / "fit")
+    loaded = ppl.load(tmp_path / "fit", simple_regression)
+    assert list(loaded.summary().index) == ["level", "x_missing[1]"]
+    np.testing.assert_allclose(loaded.predict(seed=0)["x"], fit.predict(seed=0)["x"])

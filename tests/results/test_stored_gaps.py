@@ -1,0 +1,19 @@
+import contextlib
+
+import numpy as np
+import pytest
+
+import ppl
+from tests.results import format1_gaps as stored
+
+
+@pytest.mark.parametrize("model", [stored.unread, stored.recorded, stored.read_as_true])
+def test_released_fits_with_gaps_open_with_their_models(model):
+    is_wrong = model is stored.read_as_true
+    told = pytest.warns(ppl.DataWarning, match="did not impute")
+    with told if is_wrong else contextlib.nullcontext():
+        fit = ppl.load(stored.FOLDER / f"gaps_{model.__name__}.npz", model)
+    rain = fit.predict(keep_observed=True, seed=0)["rain"]
+    assert (rain[:, [0, 2, 3]] == [1, 0, 1]).all()
+    assert abs(rain[:, 1].mean() - fit.mean("chance")) < 4.5 * 0.5 / np.sqrt(len(rain))
+    assert (fit.log_likelihood()["rain"][..., 1] == 0).all()
