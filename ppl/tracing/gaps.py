@@ -2,7 +2,7 @@
 
 The missing entries of a site that something reads become one more latent, with a flat prior. They
 are put into the site's value, so its own distribution scores them and its readers see them. Every
-engine then meets an ordinary model (Little & Rubin, 2019, chapter 6).
+engine then meets an ordinary model.
 """
 
 import copy
