@@ -246,9 +246,11 @@ def prepare(
             warn_of_lookalikes(name, plate.labels or ())
     is_differentiated = fitting and found.is_concrete and not problem.simulators
     if is_differentiated and needs_density and problem.of_kind("factor"):
-        from ppl.tracing.miscounts import check_factors  # it builds on `Problem`
+        from ppl.tracing.miscounts import check_factors  # these build on `Problem`
+        from ppl.tracing.ordered_limits import with_ordered_limits
 
         check_factors(problem, found)
+        problem = with_ordered_limits(problem)
     if is_differentiated and needs_density and (bounded := _bounded_by_latents(found)):
         from ppl.tracing.limits import with_found_limits  # it builds on `Problem`
 
