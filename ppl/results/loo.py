@@ -84,7 +84,7 @@ def _windows(name: str, fit: Fit) -> Windows | None:
     """The parts in which the fit's data were read, if they were."""
     if "rows_held" not in fit.diagnostics:
         return None
-    if (windows := getattr(fit._origin, "windows", None)) is None:
+    if (windows := fit._origin.windows) is None:
         raise DataError(
             f"The fit {name!r} read {fit.diagnostics['rows']:,} rows in parts, and a stored fit "
             f"keeps only {fit.diagnostics['rows_held']:,} of them. Compare such fits before they "
@@ -109,7 +109,7 @@ def _log_ratios(
     fit: Fit, windows: Windows | None, draws: Arrays, count: int
 ) -> tuple[np.ndarray, str | None]:
     """log p - log q at each draw from q, or else zeros and why there is no correction."""
-    log_ratios = getattr(fit._posterior, "log_ratios", None)
+    log_ratios = fit._posterior.log_ratios
     if log_ratios is None:
         is_approximate = fit.diagnostics.get("pareto_k", 0) != 0
         return np.zeros(count), "its density is not known" if is_approximate else None
