@@ -31,6 +31,7 @@ from ppl.formats.diagram import draw
 from ppl.formats.uai import read_uai
 from ppl.inference.automatic import fit
 from ppl.inference.explain import explain
+from ppl.inference.unconstrained import unconstrained
 from ppl.results.comparison import compare
 from ppl.results.fit import Fit
 from ppl.results.storage import load
@@ -38,7 +39,6 @@ from ppl.tracing.groups import Groups
 from ppl.tracing.joint import log_joint
 from ppl.tracing.simulation import simulate
 from ppl.tracing.stream import Stream
-from ppl.tracing.unconstrained import unconstrained
 
 __version__ = "0.1.0"
 

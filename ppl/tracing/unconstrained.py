@@ -15,7 +15,7 @@ from ppl.errors import ModelError, StructureError
 from ppl.runtime.program import stage
 from ppl.runtime.source import at
 from ppl.tracing.checks import offender, unknown_name
-from ppl.tracing.problem import Problem, Values, prepare
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, parameter_notes
 
 
@@ -181,36 +181,3 @@ class _Invert(Handler):
             free = jnp.where(jnp.all(support.check(value)), free, jnp.nan)
             request = request.replace(notes={"unconstrained": free})
         return forward(request)
-
-
-class Unconstrained:
-    """A posterior as a density on a flat vector, for any sampler or optimiser."""
-
-    def __init__(self, space: Space) -> None:
-        self._space = space
-
-    @property
-    def dimension(self) -> int:
-        """The length of the vector."""
-        return self._space.dimension
-
-    def log_density(self, x: Any) -> jax.Array:
-        """The log joint at a vector, Jacobians included."""
-        return self._space.log_density(jnp.asarray(x, float))
-
-    def constrain(self, x: Any) -> dict[str, jax.Array]:
-        """The latents and deterministic sites at a vector, or at each of an array of vectors."""
-        x = jnp.asarray(x, float)
-        return jax.vmap(self.constrain)(x) if x.ndim > 1 else self._space.constrain(x)
-
-
-def unconstrained(model: Callable[..., Any], data: Any = None) -> Unconstrained:
-    """Return the model's density on a flat vector, in the caller's JAX precision.
-
-    >>> import ppl
-    >>> from ppl import distributions as dist
-    >>> target = ppl.unconstrained(lambda: ppl.sample("scale", dist.Exponential(1)))
-    >>> target.dimension, float(target.log_density([0.0])), float(target.constrain([0.0])["scale"])
-    (1, -1.0, 1.0)
-    """
-    return Unconstrained(Space(prepare(model, data, needs_rows=False)))

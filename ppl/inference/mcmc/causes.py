@@ -1,4 +1,4 @@
-"""Why chains diverge or mix slowly, and what would mend that in the model at hand."""
+"""Why chains diverge or mix slowly, and what would help in the model at hand."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from ppl.effects import Handler, Site
 from ppl.effects.noncentring import can_noncentre
 from ppl.effects.stack import Forward
 from ppl.inference.mcmc import labels
+from ppl.inference.mcmc.base import Kernel
 from ppl.inference.mixtures import Relabeller
 from ppl.inference.mixtures.relabelling import Mixture
 from ppl.results import diagnostics
@@ -17,6 +18,7 @@ from ppl.structure.program import trace_program
 from ppl.tracing.problem import Problem, Values
 
 _SLOW_ENERGY = 0.1  # effective draws of the energy for each draw, about as at a BFMI of 0.35
+_LEAST_ACCEPTANCE = 0.05  # A chain that accepts less than this is stuck.
 _CAREFUL = 0.99  # a target_accept
 
 
@@ -30,21 +32,22 @@ class Setup:
     smaller_steps: str = ""  # the option that shortens the kernel's steps, if any is left
     slow_advice: str = "Take more draws."
     is_gibbs: bool = False
+    is_untuned: bool = False  # the user chose the step size, and warm-up left it alone
 
 
 MODES_ADVICE = "Use ppl.fit, which can weigh modes, or constrain the model to one of them."
 
 
-def careful_kernel(kernel: object) -> str:
+def careful_kernel(kernel: Kernel) -> str:
     """The kernel as a user would write it with shorter steps, or "" if it cannot have them."""
-    is_hasty = getattr(kernel, "target_accept", 1.0) < _CAREFUL
-    return f"mcmc.{type(kernel).__name__}(target_accept={_CAREFUL})" if is_hasty else ""
+    is_hasty = kernel._is_built_in and (kernel.target_accept or 1.0) < _CAREFUL
+    return f"mcmc.{kernel._name}(target_accept={_CAREFUL})" if is_hasty else ""
 
 
 def cause_of_divergences(posterior: Draws, problem: Problem, setup: Setup) -> str:
     if scale := _funnel_scale(posterior, problem, posterior.stats["diverging"]):
-        mend = _funnel_mend(problem, scale, setup)
-        return f"They come where {scale!r} is small, which is a funnel. {mend}"
+        hint = _funnel_hint(problem, scale, setup)
+        return f"They come where {scale!r} is small, which is a funnel. {hint}"
     if runaway := _runaway(posterior, problem):
         return runaway
     steps = f"Take shorter steps, with {setup.smaller_steps}. " if setup.smaller_steps else ""
@@ -60,16 +63,25 @@ def cause_of_slow_mixing(
     problem = relabeller.problem
     if runaway := _runaway(posterior, problem):
         return "" if diverged else runaway
+    if setup.is_untuned:
+        acceptance = posterior.stats["acceptance_rate"].mean(1).min()
+        if acceptance < _LEAST_ACCEPTANCE:
+            return (
+                f"A chain accepts only {acceptance:.1%} of its proposals. ppl does not tune this "
+                "kernel, so give it a smaller step size."
+            )
     if switched := labels.switched_site(relabeller, posterior.chains):
         return (
             f"One cause is label switching: the chains agree far better on {switched[1]!r} once "
             "the components are sorted. So means and sds mix the components up. "
-            + labelling_mend(relabeller, switched[0], setup)
+            + labelling_hint(relabeller, switched[0], setup)
         )
     chains, draws = posterior.shape
     for name in names if chains > 1 and draws >= 100 else ():
         values = posterior.values[name]
         if values[0, 0].size <= 1000 and (values.mean(1).std(0) > 3 * values.std(1).max(0)).any():
+            if setup.is_untuned:
+                break  # Steps that are far too short look the same.
             return (
                 f"They sit in different modes of {name!r}, which the draws do not weigh rightly. "
                 + MODES_ADVICE
@@ -80,12 +92,12 @@ def cause_of_slow_mixing(
         is_sluggish = diagnostics.ess(energy) < _SLOW_ENERGY * energy.size
         high = energy < np.quantile(energy, 0.1)
         if is_sluggish and (scale := _funnel_scale(posterior, problem, high)):
-            mend = _funnel_mend(problem, scale, setup)
-            return f"The posterior narrows where {scale!r} is small: a funnel. {mend}"
+            hint = _funnel_hint(problem, scale, setup)
+            return f"The posterior narrows where {scale!r} is small: a funnel. {hint}"
     return setup.slow_advice
 
 
-def labelling_mend(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> str:
+def labelling_hint(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> str:
     """Advice for chains that differ in their labels, or that miss some labellings."""
     problem, count = relabeller.problem, mixture.components.count
     if mixture.is_symmetric:
@@ -103,7 +115,7 @@ def labelling_mend(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> st
     return " ".join(sentences)
 
 
-def _funnel_mend(problem: Problem, scale: str, setup: Setup) -> str:
+def _funnel_hint(problem: Problem, scale: str, setup: Setup) -> str:
     """Advise `noncentre` only for the sites that it takes, and that are not recentred already."""
     suited: set[str] = set()
 

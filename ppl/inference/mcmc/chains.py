@@ -44,11 +44,22 @@ class Chain:
     def __init__(self, sampler: Sampler, rng: np.random.Generator) -> None:
         self.sampler, self.rng = sampler, rng
 
-    def place(self, x: np.ndarray, value: float, gradient: np.ndarray, metric: Metric) -> None:
-        """Put the chain at `x`, under a metric."""
-        self.origin = x if self.sampler.kernel.is_whitened else np.zeros(len(x))
-        self.position, self.z = x, x - self.origin
+    def place(
+        self,
+        x: np.ndarray,
+        value: float,
+        gradient: np.ndarray,
+        metric: Metric,
+        origin: np.ndarray | None = None,
+    ) -> None:
+        """Put the chain at `x`, in coordinates that `metric` whitens around `origin` or `x`."""
+        kernel = self.sampler.kernel
+        if not kernel._is_whitened:
+            origin, metric = np.zeros(len(x)), Metric.diagonal(np.ones(len(x)))
+        self.position, self.origin = x, x if origin is None else origin
+        self.z = np.zeros(len(x)) if origin is None else metric.whiten(x - origin)
         self.log_density, self.gradient = value, metric.whiten_gradients(gradient)
+        self.memory = np.zeros(kernel._memory_size)  # The kernel will make its state anew.
         self._use(metric)
 
     @property
@@ -69,13 +80,15 @@ class Chain:
         noise = self.sampler.empty_noise()
         self.rng.standard_normal(out=noise[: controls.count], dtype=noise.dtype)
         own = self.log_density, self.log_step, *controls[2:]
-        return np.concatenate([self.origin, self.z, self.gradient, own]), self._packed, noise
+        state = np.concatenate([self.origin, self.z, self.gradient, self.memory, own])
+        return state, self._packed, noise
 
     def follow(self, table: np.ndarray, count: int) -> np.ndarray:
         """Move to where a call ended, and return the rows of its transitions."""
         last = Rows(table[count - 1].astype(float))
         self.z, self.position = table[-1, : self.sampler.dimension].copy(), last.positions
         self.gradient, (self.log_density, self.log_step) = last.whitened_gradients, last.stats[:2]
+        self.memory = table[self.sampler.capacity :].ravel()[: len(self.memory)].copy()
         return table[:count]
 
     def snapshot(self) -> dict[str, Any]:
@@ -83,6 +96,7 @@ class Chain:
         scalars = np.array([self.log_density, self.log_step])
         return {
             **arrays,
+            "memory": self.memory,
             "scalars": scalars,
             "metric": vars(self.metric),
             "rng": self.rng.bit_generator.state,
@@ -91,6 +105,7 @@ class Chain:
     def restore(self, state: dict[str, Any]) -> None:
         for name in ("origin", "position", "z", "gradient"):
             setattr(self, name, state[name])
+        self.memory = state.get("memory", np.zeros(0))
         self.log_density, self.log_step = state["scalars"]
         self.rng.bit_generator.state = state["rng"]
         self._use(Metric(**state["metric"]))

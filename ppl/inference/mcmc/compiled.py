@@ -1,11 +1,13 @@
 """The one executable behind a run's start, warm-up and sampling.
 
 The metric, the step size, the number of transitions and the data are all arguments, and the
-density is called in one place. So a fit compiles once, and the next fit not at all.
+density is called in one place. So a fit compiles once, and the next fit not at all. A kernel that
+is not built in needs a second executable, which only evaluates the density.
 """
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl.inference.mcmc.kernels import Kernel
-from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point, choose
+from ppl.inference.mcmc.base import Kernel, built_in
+from ppl.inference.mcmc.transition import (
+    SEED_COLUMNS,
+    Density,
+    Info,
+    Noise,
+    Point,
+    Tuning,
+    choose,
+    finite_or_impossible,
+)
 from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
@@ -48,13 +59,18 @@ class Controls(NamedTuple):
 def _transitions(
     kernel: Kernel, program: Program, state: Array, metric: Array, noise: Array, common: Any = None
 ) -> Array:
-    """Returns a row for each transition (x, whitened gradient, stats), and the last z after them.
+    """Run some transitions of one chain.
+
+    `state` holds the origin, the whitened position z, its gradient, the kernel's memory and the
+    controls. The result has a row (x, whitened gradient, stats) for each row of `noise`, then as
+    many rows as the memory fills, and then one for the last z.
 
     Inputs and outputs are packed, since every array adds to the cost of a call. Chains that run
     side by side have `common` controls, so that their loops keep in step.
     """
     capacity, dimension = noise.shape[0], noise.shape[1] - SEED_COLUMNS
-    origin, z, gradient, scalars = jnp.split(state, [dimension, 2 * dimension, 3 * dimension])
+    ends = np.cumsum([dimension, dimension, dimension, kernel._memory_size])
+    origin, z, gradient, memory, scalars = jnp.split(state, ends)
     controls, whitening = Controls(*jnp.unstack(scalars)), Whitening(origin, metric)
     common = controls if common is None else common
     count, depth_limit = common.count.astype(np.int32), common.depth_limit.astype(np.int32)
@@ -63,11 +79,11 @@ def _transitions(
     def density(z: Array) -> Point:
         if not kernel.uses_gradients:
             return Point(z, evaluate(whitening.position(z)), gradient)
-        value, slope = evaluate(whitening.position(z))
-        return Point(z, value, whitening.gradient(slope))
+        value, unwhitened = evaluate(whitening.position(z))
+        return Point(z, value, whitening.gradient(unwhitened))
 
     def advance(carry: Any) -> Any:
-        number, point, log_step, rows = carry
+        number, point, memory, log_step, rows = carry
         normals = lax.dynamic_index_in_dim(noise, number, 0, False, allow_negative_indices=False)
         # A query is a step of size 0 from a log density of -inf, which accepts what is finite.
         asked = Point(normals[:dimension], jnp.full_like(log_step, -np.inf), gradient)
@@ -75,21 +91,26 @@ def _transitions(
             controls.is_query > 0, (asked, jnp.zeros_like(normals)), (point, normals)
         )
         in_cycle = (common.number.astype(np.int32) + number) & (CYCLE - 1)
-        limit = kernel.limit(depth_limit, common.most_steps, in_cycle)
-        point, report = kernel.transition(
-            density, point, jnp.exp(log_step), Noise.from_normals(normals), limit
+        tuning = Tuning(jnp.exp(log_step), depth_limit, common.most_steps, in_cycle)
+        point, memory, info = kernel._advance(
+            Noise.from_normals(normals), point, memory, density, tuning
         )
         rate = controls.gain * lax.rsqrt(controls.clock + number)
-        log_step += rate * (report.acceptance - controls.goal)
-        stats = jnp.array([point.log_density, log_step, *report], rows.dtype)
+        log_step += rate * (info.acceptance - controls.goal)
+        stats = jnp.array([point.log_density, log_step, *info], rows.dtype)
         row = jnp.concatenate([whitening.position(point.position), point.gradient, stats])
         rows = lax.dynamic_update_index_in_dim(rows, row, number, 0, allow_negative_indices=False)
-        return number + 1, point, log_step, rows
+        return number + 1, point, memory, log_step, rows
 
-    rows = jnp.zeros((capacity + 1, 2 * dimension + len(STATS)), state.dtype)
-    start = np.int32(0), Point(z, controls.log_density, gradient), controls.log_step, rows
-    _, point, _, rows = lax.while_loop(lambda carry: carry[0] < count, advance, start)
-    return lax.dynamic_update_slice(rows, point.position[None], (capacity, 0))
+    width = 2 * dimension + len(STATS)
+    last = capacity + -(-len(memory) // width)
+    rows = jnp.zeros((last + 1, width), state.dtype)
+    start = np.int32(0), Point(z, controls.log_density, gradient), memory, controls.log_step, rows
+    _, point, memory, _, rows = lax.while_loop(lambda carry: carry[0] < count, advance, start)
+    if len(memory):
+        memory = jnp.pad(memory, (0, -len(memory) % width)).reshape(-1, width)
+        rows = lax.dynamic_update_slice(rows, memory, (capacity, 0))
+    return lax.dynamic_update_slice(rows, point.position[None], (last, 0))
 
 
 def _side_by_side(mesh: Any, kernel: Kernel, program: Program, inputs: Any) -> Array:
@@ -116,6 +137,20 @@ def _place(tree: Any) -> Any:
         return jax.device_put(tree)
 
 
+@built_in
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Evaluation(Kernel):
+    """Stays where it is. It answers queries for a kernel whose step of size 0 may not."""
+
+    uses_gradients: bool
+
+    def step(
+        self, noise: Noise, state: Point, density: Density, tuning: Tuning
+    ) -> tuple[Point, Info]:
+        return finite_or_impossible(density(state.position)), Info(1.0, energy=0.0)
+
+
 class Sampler:
     """A kernel compiled for a density. `program` gives its value, with the gradient if needed.
 
@@ -127,17 +162,24 @@ class Sampler:
         self.capacity = int(np.clip(2**13 // dimension, 16, 256))
         self.is_vectorised = devices.is_vectorised()
         self.evaluations = 0
+        self._evaluator: Sampler | None = None
         self.use(program)
+        if not kernel._is_built_in:
+            self._evaluator = Sampler(_Evaluation(kernel.uses_gradients), program, dimension, 0)
         self._identity = _place(Metric.diagonal(np.ones(dimension)).packed().astype(self.dtype))
         self._query = np.zeros(3 * dimension + len(Controls._fields), self.dtype)
-        idle = self._query, self._identity, self.empty_noise()
+        state = np.zeros(len(self._query) + kernel._memory_size, self.dtype)
+        idle = state, self._identity, self.empty_noise()
         self.run(*idle)  # compiles now, so that a run's clock leaves that out
-        if self.is_vectorised:
+        if self.is_vectorised and chains:
             self.run_all([jax.device_get(idle)] * chains)
 
     def use(self, program: Program) -> None:
         """Sample this density from now on."""
-        fused = None if jax.tree.leaves(self.kernel) else for_one_kernel(program)
+        if self._evaluator:
+            self._evaluator.use(program)
+        may_fuse = self.kernel._is_built_in and not jax.tree.leaves(self.kernel)
+        fused = for_one_kernel(program) if may_fuse else None
         self._run = _IN_MANY_KERNELS if fused is None else _IN_ONE_KERNEL
         with on_this_thread():
             self._arguments = jax.device_put(self.kernel), place(fused or program)
@@ -159,12 +201,12 @@ class Sampler:
 
     def evaluate_all(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density at each row, and the gradient, which is 0 if the kernel uses none."""
-        dimension, tables = self.dimension, []
+        dimension, tables, run = self.dimension, [], (self._evaluator or self).run
         for first in range(0, len(points), self.capacity):
             part, noise = points[first : first + self.capacity], self.empty_noise()
             noise[: len(part), :dimension] = part
             self._query[3 * dimension :] = Controls(-np.inf, -np.inf, len(part), 1, is_query=1)
-            tables.append(self.run(self._query, self._identity, noise)[: len(part)])
+            tables.append(run(self._query, self._identity, noise)[: len(part)])
         self.evaluations += len(points)
         table = np.concatenate(tables)
         return table[:, 2 * dimension].astype(float), table[:, dimension : 2 * dimension]

@@ -2,46 +2,51 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from ppl.errors import ConvergenceWarning, ModelError, StructureError
+from ppl.inference.mcmc.base import Kernel, Options, Sizes
 from ppl.inference.mcmc.causes import Setup, careful_kernel
+from ppl.inference.mcmc.checked import CheckedKernel
 from ppl.inference.mcmc.compiled import STATS, Sampler
-from ppl.inference.mcmc.gibbs.kernel import Gibbs
-from ppl.inference.mcmc.kernels import HMC, NUTS, ChEES, Kernel, MetropolisHastings, RandomWalk
+from ppl.inference.mcmc.kernels import NUTS
 from ppl.inference.mcmc.labels import aligned
-from ppl.inference.mcmc.proposals import ValueStarts, ValueTarget, stage_proposal
 from ppl.inference.mcmc.rewritten import RewrittenStarts, RewrittenTarget, rewritten
 from ppl.inference.mcmc.run import ChainsRun
 from ppl.inference.mcmc.starting import TargetStarts
+from ppl.inference.mcmc.values import ValueStarts, ValueTarget
 from ppl.inference.mcmc.verdict import judge
 from ppl.inference.mixtures import Relabeller
-from ppl.inference.spreading import parting, prepared, require_one_process
+from ppl.inference.spreading import parting, prepared
 from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.results.posteriors import Draws
 from ppl.runtime import hosts
-from ppl.runtime.devices import placement
 from ppl.runtime.driver import drive
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.runtime.source import warn
 from ppl.structure.recovery import average_probs
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 
-AnyKernel = NUTS | HMC | ChEES | MetropolisHastings | Gibbs
+AnyTarget = Target | RewrittenTarget | ValueTarget
+AnyStarts = TargetStarts | RewrittenStarts | ValueStarts
+
+_UNTUNED_ADVICE = (
+    "ppl does not tune this kernel, so try another step size, or run longer with draws= or thin=."
+)
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Callable[..., object],
+    data: object = None,
     *,
-    kernel: AnyKernel | None = None,
+    kernel: Kernel | None = None,
     draws: int = 1000,
     warmup: int | None = None,
     chains: int = 4,
@@ -49,17 +54,38 @@ def fit(
     rewrite: bool = True,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    init: Mapping[str, Any] | None = None,
+    dtype: DTypeLike | None = None,
+    init: Values | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    devices: "Sequence[jax.Device] | None" = None,
 ) -> Fit:
     """Draw from the posterior, by default with NUTS.
 
-    Each of the `chains` keeps `draws` draws, one in every `thin`. With `warmup=None` the warm-up
-    takes as long as the posterior needs. A `ConvergenceWarning` says when not to trust the result.
-    With `rewrite`, NUTS and HMC sample an easier form of the same posterior where they find one.
-    The chains are parted among `devices`, or the rows are if there are many.
+    Args:
+        model: The model function.
+        data: Its arguments, as for `ppl.fit`.
+        kernel: The transition: one of ppl's kernels, an `External` one, or your own `Kernel`.
+        draws: How many draws each chain keeps.
+        warmup: How many transitions to adapt on and discard. By default, as many as are needed.
+        chains: The number of chains.
+        thin: Keep one draw for this many transitions.
+        rewrite: Whether a gradient kernel may sample an easier form of the same posterior.
+        seed: The same seed gives the same draws.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32".
+        init: Starting values for some or all latents, by name.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The devices to shard the chains across, or the rows if there are many.
+
+    Returns:
+        A `Fit` with the draws. If they should not be trusted, a `ConvergenceWarning` says why, and
+        `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model, the kernel or an option holds a mistake.
+        StructureError: If the model has a param, or a latent that the kernel cannot move.
+        InferenceError: If no starting point has a finite density, or the draws would not fit in
+            memory.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -71,59 +97,69 @@ def fit(
     0.7
     """
     kernel = NUTS() if kernel is None else kernel
-    if not isinstance(kernel, AnyKernel):
+    if not isinstance(kernel, Kernel):
         raise ModelError(
-            "kernel must be mcmc.NUTS(), mcmc.HMC(), mcmc.ChEES(), mcmc.MetropolisHastings() or "
-            f"mcmc.Gibbs(), with the parentheses, but is {kernel!r:.80}."
+            "kernel must be an mcmc.Kernel such as mcmc.NUTS() or mcmc.Gibbs(), with the "
+            f"parentheses, but is {kernel!r:.80}. Wrap a kernel from another library in "
+            "mcmc.External(lambda log_density: ...), or subclass mcmc.Kernel to write your own."
         )
-    sizes: dict[str, Any] = {
+    sizes: Sizes = {
         "draws": require_count("draws", draws),
         "warmup": None if warmup is None else require_count("warmup", warmup, 0),
         "chains": require_count("chains", chains),
         "thin": require_count("thin", thin),
     }
+    options = Options(sizes, rewrite, seed, progress, init, checkpoint, devices)
     with prepared(model, data, dtype, devices) as problem:
         _check_suitable(problem)
-        if isinstance(kernel, Gibbs):
-            from ppl.inference.mcmc.gibbs.engine import fit_gibbs  # large, so loaded on first use
+        if engine := kernel._own_engine():
+            return engine(problem, options)
+        return _fit_chains(problem, kernel, options)
 
-            require_one_process("Gibbs sampling", "Use NUTS, or vbem.fit.")
-            options: Any = {
-                "seed": seed,
-                "progress": progress,
-                "init": init,
-                "checkpoint": checkpoint,
-            }
-            with placement(mesh=None), jax.default_device(devices[0] if devices else None):
-                return fit_gibbs(problem, kernel, sizes, **options)
-        _check_room(problem, draws * chains)
-        method, target = type(kernel).__name__, _target(problem, kernel, rewrite)
-        if target.dimension == 0:
-            store = Checkpoint(checkpoint, problem, method=method, settings=sizes, seed=seed)
-            result = _independent_fit(target, method, chains, draws, store.seed)
-            store.save(result, {})
-            return result
-        kernel_in_use, program, starts = _staged(kernel, target, init)
-        settings = {
+
+def _fit_chains(problem: Problem, kernel: Kernel, options: Options) -> Fit:
+    """Run chains of a kernel that moves one flat vector."""
+    sizes, init, method = options.sizes, options.init, kernel._name
+    chains, draws = sizes["chains"], sizes["draws"]
+    _check_room(problem, draws * chains)
+
+    def open_checkpoint(settings: Mapping[str, object]) -> Checkpoint:
+        return Checkpoint(
+            options.checkpoint, problem, method=method, settings=settings, seed=options.seed
+        )
+
+    plain = kernel._target(problem)
+    if plain.dimension == 0:
+        store = open_checkpoint(sizes)
+        result = _independent_fit(plain, method, chains, draws, store.seed)
+        store.save(result, {})
+        return result
+    # The rewrites read all the rows, so they cannot be used across processes.
+    may_rewrite = options.rewrite and kernel._allows_rewrites and hosts.count() == 1
+    target: AnyTarget = rewritten(plain) if may_rewrite and isinstance(plain, Target) else plain
+    program, starts = _density_and_starts(target, kernel.uses_gradients, init)
+    staged = kernel._staged(plain) or CheckedKernel(kernel, target.dimension)
+    store = open_checkpoint(
+        {
             **sizes,
-            "kernel": _settings(kernel, kernel_in_use),
+            "kernel": staged._settings(),
             "init": init and dict(init),
+            "rewrites": list(_rewrites(target)),
         }
-        settings["rewrites"] = list(_rewrites(target))
-        store = Checkpoint(checkpoint, problem, method=method, settings=settings, seed=seed)
-        with parting(program, chains):
-            sampler = Sampler(kernel_in_use, program, target.dimension, chains)
-            run = ChainsRun(sampler, starts, seed=store.seed, **sizes)
-            if store.state is not None:
-                run.restore(store.state)
+    )
+    with parting(program, chains):
+        sampler = Sampler(staged, program, target.dimension, chains)
+        run = ChainsRun(sampler, starts, seed=store.seed, **sizes)
+        if store.state is not None:
+            run.restore(store.state)
 
-            def save() -> None:
-                store.save(_gather(run, target, method, store.seed, False)[0], run.snapshot())
+        def save() -> None:
+            store.save(_gather(run, target, method, store.seed, False)[0], run.snapshot())
 
-            drive(run, label=method, progress=progress, save=save if store.path else None)
-        result, complaint = _gather(run, target, method, store.seed, release=True)
-    if complaint:
-        warn(complaint, ConvergenceWarning)
+        drive(run, label=method, progress=options.progress, save=save if store.path else None)
+    result, warning = _gather(run, target, method, store.seed, release=True)
+    if warning:
+        warn(warning, ConvergenceWarning)
     return result
 
 
@@ -147,47 +183,30 @@ def _check_room(problem: Problem, count: int) -> None:
     )
 
 
-def _target(problem: Problem, kernel: AnyKernel, rewrite: bool) -> Any:
-    if getattr(kernel, "proposal", None) is not None:
-        require_one_process("A proposal of your own", "Use the default one, or NUTS.")
-        return ValueTarget(problem)
-    target = Target(problem)
-    # The rewrites read all the rows.
-    may_rewrite = rewrite and isinstance(kernel, Kernel) and hosts.count() == 1
-    return rewritten(target) if may_rewrite and target.dimension else target
-
-
-def _staged(kernel: Any, target: Any, init: Any) -> tuple[Kernel, Program, Any]:
-    """The kernel to compile, its density, and the source of starts."""
-    starts: Any
+def _density_and_starts(
+    target: AnyTarget, with_gradient: bool, init: Values | None
+) -> tuple[Program, AnyStarts]:
+    """Stage the target's density, and choose the source of starts that suits its coordinates."""
+    example = np.zeros(target.dimension)
     if isinstance(target, RewrittenTarget):
-        program = stage(target.value_and_gradient, np.zeros(target.dimension), target.tuning)
-        return kernel, program.with_last(target.tuning), RewrittenStarts(target, init, program)
-    if isinstance(target, ValueTarget):
-        starts, kernel = ValueStarts(target, init), stage_proposal(target, kernel.proposal)
-    else:
-        starts = TargetStarts(target, init)
-        kernel = RandomWalk() if isinstance(kernel, MetropolisHastings) else kernel
-    density = (
-        jax.value_and_grad(target.log_density) if kernel.uses_gradients else target.log_density
+        program = stage(target.value_and_gradient, example, target.tuning)
+        return program.with_last(target.tuning), RewrittenStarts(target, init, program)
+    starts = (
+        ValueStarts(target, init) if isinstance(target, ValueTarget) else TargetStarts(target, init)
     )
-    return kernel, stage(density, np.zeros(target.dimension)), starts
+    density = jax.value_and_grad(target.log_density) if with_gradient else target.log_density
+    return stage(density, example), starts
 
 
-def _rewrites(target: Any) -> tuple[str, ...]:
+def _rewrites(target: AnyTarget) -> tuple[str, ...]:
     return tuple(target.form.descriptions()) if isinstance(target, RewrittenTarget) else ()
 
 
-def _settings(kernel: AnyKernel, in_use: Kernel) -> Any:
-    """What tells this kernel from another in a checkpoint. A proposal is told by its program."""
-    if isinstance(kernel, MetropolisHastings):
-        return vars(in_use)
-    return vars(kernel)
-
-
-def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) -> tuple[Fit, str]:
+def _gather(
+    run: ChainsRun, target: AnyTarget, method: str, seed: int, release: bool
+) -> tuple[Fit, str]:
     """The fit so far, and what is wrong with it. With `release`, the run gives up its draws."""
-    chains, kept, about_modes = len(run.chains), run.kept, run.complaint_about_modes()
+    chains, kept, about_modes = len(run.chains), run.kept, run.warning_about_modes()
     values: dict[str, np.ndarray] = {}
     table, filled = np.empty((chains, kept, len(STATS))), 0
     width = sum(site.size for site in target.problem.of_kind("sample", "deterministic").values())
@@ -203,9 +222,10 @@ def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) 
         values.setdefault(name, np.empty((chains, 0, *site.shape)))
     relabeller = Relabeller(target.problem)
     values, relabelled = aligned(relabeller, values)
-    posterior = Draws(values, _named_stats(table), _exact_probs(target, values) if kept else None)
-    measures, complaint = judge(posterior, relabeller, run, _setup(run, target), run.superchains)
-    complaint = f"{complaint} {about_modes}".strip()
+    stats = _named_stats(table, run.sampler.kernel)
+    posterior = Draws(values, stats, _exact_probs(target, values) if kept else None)
+    measures, warning = judge(posterior, relabeller, run, _setup(run, target), run.superchains)
+    warning = f"{warning} {about_modes}".strip()
     cost = "gradient" if run.sampler.kernel.uses_gradients else "density"
     diagnostics = {
         **measures,
@@ -225,42 +245,58 @@ def _gather(run: ChainsRun, target: Any, method: str, seed: int, release: bool) 
         method=method,
         seed=seed,
         dtype=float_type(),
-        converged=not complaint,
+        converged=not warning,
         diagnostics=diagnostics,
         history=posterior.stats["lp"].mean(0),
     )
-    return result, complaint
+    return result, warning
 
 
-def _setup(run: ChainsRun, target: Any) -> Setup:
+def _setup(run: ChainsRun, target: AnyTarget) -> Setup:
     latents, kernel = target.problem.latents, run.sampler.kernel
     if isinstance(target, ValueTarget):
         return Setup(latents, by_user=latents)
     # Finite sites are summed out and then drawn exactly, so they have nothing of their own to show.
+    continuous = [name for name, site in latents.items() if not site.finite]
+    is_untuned = not kernel._is_whitened
     return Setup(
-        [name for name, site in latents.items() if not site.finite],
+        continuous,
+        by_user=() if kernel._is_built_in else continuous,
         recentred=target.form.recentred if isinstance(target, RewrittenTarget) else (),
-        smaller_steps=careful_kernel(kernel) and f"kernel={careful_kernel(kernel)}",
+        smaller_steps=_smaller_steps(kernel),
+        slow_advice=_UNTUNED_ADVICE if is_untuned else Setup.slow_advice,
+        is_untuned=is_untuned,
     )
 
 
-def _exact_probs(target: Any, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
+def _smaller_steps(kernel: Kernel) -> str:
+    """What a user would change to shorten the kernel's steps, or "" if nothing can."""
+    if not kernel._is_built_in:
+        return f"a {'higher target_accept' if kernel.target_accept else 'smaller step size'}"
+    return careful_kernel(kernel) and f"kernel={careful_kernel(kernel)}"
+
+
+def _exact_probs(
+    target: AnyTarget, values: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray] | None:
     """The probabilities of the sites that were summed out, given chains of the others."""
     target = target.plain if isinstance(target, RewrittenTarget) else target
-    if getattr(target, "hidden", None) is None:
+    if not isinstance(target, Target) or target.hidden is None:
         return None
     kept = {name: values[name] for name in target.space.shapes}
     flat = {name: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]) for name, x in kept.items()}
     return average_probs(target.hidden, None, values=flat)
 
 
-def _named_stats(table: np.ndarray) -> dict[str, np.ndarray]:
+def _named_stats(table: np.ndarray, kernel: Kernel) -> dict[str, np.ndarray]:
     stats = dict(zip(STATS, np.moveaxis(table, -1, 0), strict=True))
-    stats["step_size"] = np.exp(stats.pop("log_step"))
+    log_step = stats.pop("log_step")
+    if kernel._is_whitened:  # The others choose their own steps, whose size ppl does not know.
+        stats["step_size"] = np.exp(log_step)
     return stats | {"n_steps": stats["n_steps"].astype(int), "diverging": stats["diverging"] > 0}
 
 
-def _independent_fit(target: Any, method: str, chains: int, draws: int, seed: int) -> Fit:
+def _independent_fit(target: AnyTarget, method: str, chains: int, draws: int, seed: int) -> Fit:
     """With every latent summed out there is nothing to sample, and the draws are exact."""
     flat = target.draws(np.zeros((chains * draws, 0)), None, seed)
     values = {name: x.reshape(chains, draws, *x.shape[1:]) for name, x in flat.items()}

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from ppl.inference.mcmc.transition import (
     Density,
+    Info,
     Noise,
     Point,
-    Report,
     choose,
     energy,
     leapfrog,
@@ -20,7 +20,7 @@ from ppl.inference.mcmc.transition import (
 
 def hmc_transition(
     density: Density, start: Point, step: Array, noise: Noise, count: Array
-) -> tuple[Point, Report]:
+) -> tuple[Point, Info]:
     """Take `count` leapfrog steps, and accept their end or stay."""
     start_energy = energy(start, noise.normal)
 
@@ -39,4 +39,4 @@ def hmc_transition(
     weight, diverged = weigh(start_energy, end_energy)
     point = choose(noise.uniform(0) < weight, end, start)
     error = end_energy - start_energy
-    return point, Report(jnp.minimum(weight, 1.0), taken, diverged, start_energy, error)
+    return point, Info(jnp.minimum(weight, 1.0), taken, diverged, start_energy, error)

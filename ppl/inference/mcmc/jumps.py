@@ -44,6 +44,7 @@ class Jumps:
     def __init__(self, modes: Modes, tunings: Sequence[tuple[Metric, float]]) -> None:
         assert modes.regions is not None
         self.regions, self.tunings = modes.regions, tunings
+        self._centers = [mode.ellipse.center for mode in modes.rivals]
         self.proposal = Ellipses([mode.ellipse for mode in modes.rivals], modes.shares)
 
     @classmethod
@@ -83,7 +84,9 @@ class Jumps:
         homes = self.regions.of(np.array([chain.position for chain in chains]))
         for chain, point, home in zip(chains, before, homes, strict=True):
             metric, chain.log_step = self.tunings[home]
-            chain.place(*point, metric)
+            # A user's kernel may depend on the origin, which then must not follow the chain.
+            is_built_in = chain.sampler.kernel._is_built_in
+            chain.place(*point, metric, None if is_built_in else self._centers[home])
         rows = advance_all(chains, controls, in_parallel=False)
         for number in np.flatnonzero(self.regions.of(rows.positions[:, 0]) != homes).tolist():
             chains[number].place(*before[number], chains[number].metric)

@@ -12,9 +12,9 @@ from jax import Array, lax
 
 from ppl.inference.mcmc.transition import (
     Density,
+    Info,
     Noise,
     Point,
-    Report,
     choose,
     energy,
     leapfrog,
@@ -43,7 +43,7 @@ class _Tree(NamedTuple):
 
 def nuts_transition(
     density: Density, start: Point, step: Array, noise: Noise, depth_limit: Array, max_depth: int
-) -> tuple[Point, Report]:
+) -> tuple[Point, Info]:
     """Double a trajectory until it turns back. `max_depth` is the static bound of `depth_limit`."""
     start_energy = energy(start, noise.normal)
 
@@ -91,8 +91,8 @@ def nuts_transition(
         lambda state: (state[3].status == _GROWING) & (state[0] < depth_limit), double, undoubled
     )
     steps, error = tree.size - 1, tree.highest_energy - start_energy
-    report = Report(tree.acceptance / steps, steps, tree.status == _DIVERGED, start_energy, error)
-    return tree.sample, report
+    info = Info(tree.acceptance / steps, steps, tree.status == _DIVERGED, start_energy, error)
+    return tree.sample, info
 
 
 def _merge(spans: Array, number: Array, momentum: Array) -> tuple[Array, Array, Array]:

@@ -76,8 +76,8 @@ class RewrittenStarts:
             self._standardise = stage(self.form.standardised, *example)
 
     def draw(self, objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, float, Any]:
-        point, value, slope = self.plain.draw(lambda point: objective(self._convert(point)), rng)
-        return self._convert(point), value, slope
+        point, value, gradient = self.plain.draw(lambda point: objective(self._convert(point)), rng)
+        return self._convert(point), value, gradient
 
     def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray:
         return self._convert_rows(self.plain.disperse(count, rng, tied))

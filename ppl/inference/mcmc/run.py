@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ppl.errors import InferenceError
 from ppl.inference.mcmc.chains import Chain, Rows, advance_all
 from ppl.inference.mcmc.compiled import STATS, Controls, Sampler
 from ppl.inference.mcmc.jumps import WORTH_JUMPS, Jumps, can_jump
-from ppl.inference.mcmc.kernels import ChEES
-from ppl.inference.mcmc.lengths import BEST_FOR_A_NORMAL
 from ppl.inference.mcmc.rewritten import RewrittenStarts
 from ppl.inference.mcmc.starting import move_to_modes, start_chains, superchains
-from ppl.inference.mcmc.visits import MOST_MISSED, complaint_about_modes
-from ppl.inference.mcmc.warmup import Warmup, plan_warmup
+from ppl.inference.mcmc.visits import MOST_MISSED, warning_about_modes
+from ppl.inference.mcmc.warmup import Warmup, plan_burn_in, plan_warmup
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.spikes import Slab, find_slab
 
@@ -45,9 +44,12 @@ class ChainsRun:
         self.sampler, self.starts, self.draws, self._thin = sampler, starts, draws, thin
         self.chains = [Chain(sampler, np.random.default_rng([seed, n])) for n in range(chains)]
         kernel, dimension = sampler.kernel, sampler.dimension
-        goal = kernel.acceptance_goal(dimension)
-        self.warmup = plan_warmup(warmup, dimension, kernel.uses_gradients, goal)
-        self.warmup.length = BEST_FOR_A_NORMAL * isinstance(kernel, ChEES)
+        if kernel._is_whitened:
+            goal = kernel.acceptance_goal(dimension) or 0.0
+            self.warmup = plan_warmup(warmup, dimension, kernel.uses_gradients, goal)
+        else:
+            self.warmup = plan_burn_in(warmup)
+        self.warmup.length = kernel._first_trajectory_length
         self.superchains = superchains(chains)
         self.block_size = max(1, _BLOCK_ENTRIES // (chains * dimension))
         self.blocks: list[np.ndarray] = []  # of (chain, draw, position and stats)
@@ -81,6 +83,10 @@ class ChainsRun:
     def kept(self) -> int:
         """How many draws each chain has."""
         return self.counts["sampled"] // self.thin
+
+    @property
+    def _can_jump(self) -> bool:
+        return self.sampler.kernel._is_whitened and can_jump(self.modes)
 
     def status(self) -> str:
         return "warming up" if self.warmup.windows else f"{self.counts['divergences']} divergences"
@@ -130,10 +136,10 @@ class ChainsRun:
             if modes.best and not modes.rivals:
                 evaluate = self.sampler.evaluate_all
                 self._slab = find_slab(evaluate, modes.best, self.starts.slices, rng)
-        adapts = bool(self.warmup.windows) and self.sampler.kernel.is_whitened
+        adapts = bool(self.warmup.windows) and self.sampler.kernel._starts_at_modes
         # With an init the chains keep to the mode that it leads to.
         spread = adapts and bool(modes.rivals) and not self.starts.init
-        self._will_jump = spread and can_jump(modes)
+        self._will_jump = spread and self._can_jump
         wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
         # A chain that began on a spike would never leave it.
         adapts = adapts and not self._slab
@@ -153,9 +159,19 @@ class ChainsRun:
             rows = advance_all(self.chains, controls, in_parallel)
         else:
             rows = self._jumps.advance(self.chains, controls)
+        if not self.sampler.kernel._is_built_in:
+            self._require_possible(rows)
         self._seconds_per_step = (time.perf_counter() - started) / controls.count
         self.counts["evaluations"] += int(rows.stat("n_steps").sum(dtype=float))
         return rows
+
+    def _require_possible(self, rows: Rows) -> None:
+        if not (np.isfinite(rows.stat("lp")).all() and np.isfinite(rows.positions).all()):
+            raise InferenceError(
+                f"The kernel {self.sampler.kernel._name} moved a chain to a point where the "
+                "position or the log density is not finite. It must reject such a proposal. If it "
+                "has no Metropolis-Hastings test, give it a smaller step size."
+            )
 
     def _keep(self, rows: Rows) -> None:
         filled, first = self.kept, (-self.counts["sampled"] - 1) % self.thin
@@ -171,7 +187,7 @@ class ChainsRun:
             self.blocks[-1][:, offset : offset + count] = fresh[:, :count]
             filled, fresh = filled + count, fresh[:, count:]
 
-    def complaint_about_modes(self) -> str:
+    def warning_about_modes(self) -> str:
         """Why the draws may not weigh the modes rightly, or "". Ask before releasing the blocks."""
         if self._slab and not self._slab.is_dominant:
             return (
@@ -182,9 +198,9 @@ class ChainsRun:
         if regions is None or not self.finished:
             return ""
         parts = [[regions.of(x[:, : -len(STATS)]) for x in block] for block in self.blocks]
-        complaint = complaint_about_modes(self.modes, np.hstack(parts), self.starts.slices)
-        advice = _INIT_ADVICE if self.starts.init and can_jump(self.modes) else _MODES_ADVICE
-        return complaint and f"{complaint} {advice}"
+        warning = warning_about_modes(self.modes, np.hstack(parts), self.starts.slices)
+        advice = _INIT_ADVICE if self.starts.init and self._can_jump else _MODES_ADVICE
+        return warning and f"{warning} {advice}"
 
     def take_blocks(self, release: bool, width: int) -> Any:
         """Yield the positions and stats so far in parts, for draws that will be `width` wide."""

@@ -22,6 +22,7 @@ _SUPERCHAINS = 8
 _FEWEST_STARTS = 4
 _MOST_DRAWS = 20  # of a start at which the density is not absurdly low
 _ABSURD = 1e4  # times the size of the highest start's log density
+_TYPICAL_FALL = 3  # With the dimension, it bounds how far below its mode a typical draw lies.
 
 Start = tuple[np.ndarray, float, np.ndarray]  # a point, its log density and its gradient
 
@@ -115,11 +116,27 @@ def move_to_modes(
 
 
 def _place_at_peak(chain: Chain, peak: Peak) -> None:
-    if chain.sampler.kernel.is_whitened:
+    kernel = chain.sampler.kernel
+    if kernel._is_whitened:
         chain.place(peak.x, peak.value, peak.gradient, peak.metric)
         chain.log_step = first_log_step(chain.sampler)
+    elif kernel._starts_at_modes:
+        _place_at_start(chain, _draw_near(peak, chain))
     else:
         _place_at_start(chain, (peak.x, peak.value, peak.gradient))
+
+
+def _draw_near(peak: Peak, chain: Chain) -> Start:
+    """Draw from the normal approximation at a mode, or take the mode if the draw is far too low.
+
+    A kernel whose step suits the bulk of the posterior can reject every move from the mode itself,
+    or from a steep tail. Nothing shortens an untuned step, so it must start in the bulk.
+    """
+    x = peak.x + peak.metric.color(chain.rng.standard_normal(len(peak.x)))
+    value, gradient = chain.sampler.evaluate(x)
+    if value > peak.value - len(x) - _TYPICAL_FALL:
+        return x, value, gradient
+    return peak.x, peak.value, peak.gradient
 
 
 def first_log_step(sampler: Sampler) -> float:

@@ -1,19 +1,28 @@
 """What every kernel takes and gives. Kernels work on bare arrays, in whitened coordinates."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 DIVERGENCE = 1000.0  # an energy error beyond this is a divergence, as in Stan
 SEED_COLUMNS = 2
+_Tree = TypeVar("_Tree")
 
 
 class Point(NamedTuple):
-    """A chain's state. One whose log density is -inf accepts any proposal that is finite."""
+    """A position, with the log density and its gradient there. `density(position)` returns one.
+
+    Attributes:
+        position: A flat vector.
+        log_density: The log posterior density, up to a constant. It is -inf where the position is
+            impossible.
+        gradient: The gradient of `log_density`. It is zero if the kernel does not use gradients.
+    """
 
     position: Array
     log_density: Array
@@ -21,23 +30,61 @@ class Point(NamedTuple):
 
 
 Density = Callable[[Array], Point]
+State = Any  # A `Point`, or a pytree of the kernel's own that has one in a field `point`.
 
 
-class Report(NamedTuple):
-    """How one transition went."""
+class Info(NamedTuple):
+    """How one transition went.
 
-    acceptance: Any
-    evaluations: Any
-    diverged: Any
-    energy: Any
-    max_energy_error: Any = 0.0
+    Attributes:
+        acceptance: The probability with which the proposal was accepted. Warm-up tunes by it.
+        evaluations: How often the density was evaluated.
+        diverged: Whether the integrator diverged. A fit with any divergence is not converged.
+        energy: The Hamiltonian. By default it is minus the log density.
+        max_energy_error: The largest rise of the Hamiltonian along the trajectory.
+    """
+
+    acceptance: ArrayLike
+    evaluations: ArrayLike = 1
+    diverged: ArrayLike = False
+    energy: ArrayLike | None = None
+    max_energy_error: ArrayLike = 0.0
+
+
+class Tuning(NamedTuple):
+    """What warm-up has chosen for a transition. Most kernels read only `step_size`.
+
+    Attributes:
+        step_size: A positive number, tuned so that the mean acceptance is the kernel's
+            `target_accept`. A longer step must lower the acceptance.
+        max_depth: A trajectory should take fewer than 2 ** max_depth steps. It is low early in
+            warm-up, where long trajectories are wasted.
+        trajectory_steps: For `ChEES`, the number of steps in its longest trajectory.
+        iteration: For `ChEES`, the number of the transition, which all chains share.
+    """
+
+    step_size: Array
+    max_depth: Array = np.int32(30)  # type: ignore[assignment]
+    trajectory_steps: Array = np.float32(1)  # type: ignore[assignment]
+    iteration: Array = np.int32(0)  # type: ignore[assignment]
 
 
 class Noise(NamedTuple):
-    """The randomness of one transition, drawn in bulk on the host."""
+    """The random numbers of one transition. Its three sources are independent.
 
-    normal: Array  # one for each dimension
-    seed: Array  # 32 random bits twice, from which `uniform` makes as many numbers as are needed
+    Attributes:
+        normal: One standard normal draw for each coordinate.
+        uniform(number): A uniform draw on [0, 1). Each integer `number` gives another draw.
+        key: A key for `jax.random`, for anything else. The other two compile faster.
+    """
+
+    normal: Array
+    seed: Array  # Two random 32-bit words, from which `uniform` and `key` are made.
+
+    @property
+    def key(self) -> Array:
+        """A standard key, as some of JAX's samplers accept no other kind."""
+        return jax.random.wrap_key_data(self.seed, impl="threefry2x32")
 
     @classmethod
     def from_normals(cls, row: Array) -> "Noise":
@@ -45,7 +92,7 @@ class Noise(NamedTuple):
         bits = jax.lax.bitcast_convert_type(row[-SEED_COLUMNS:], np.uint32)
         return cls(row[:-SEED_COLUMNS], _scramble(bits if bits.ndim == 1 else bits[:, 0]))
 
-    def uniform(self, number: Any) -> Array:
+    def uniform(self, number: ArrayLike) -> Array:
         """The numbered uniform draw. A hash runs and compiles far faster than `jax.random`."""
         counter = jax.lax.convert_element_type(number, np.uint32) * np.uint32(0x9E3779B9)
         bits = _scramble(_scramble(counter + self.seed[0]) ^ self.seed[1])
@@ -60,7 +107,7 @@ def _scramble(bits: Array) -> Array:
     return bits ^ (bits >> 16)
 
 
-def choose(condition: Array, if_true: Any, if_false: Any) -> Any:
+def choose(condition: Array, if_true: _Tree, if_false: _Tree) -> _Tree:
     return jax.tree.map(lambda a, b: jax.lax.select(condition, a, b), if_true, if_false)
 
 
@@ -80,3 +127,37 @@ def weigh(start_energy: Array, end_energy: Array) -> tuple[Array, Array]:
     is_sound = (gain > -DIVERGENCE) & (end_energy > -np.inf)
     # The cap prevents overflow. A chain that has reached its posterior never meets it.
     return jnp.where(is_sound, jnp.exp(jnp.minimum(gain, 60.0)), 0.0), ~is_sound
+
+
+def accept_or_reject(
+    uniform: Array, current: Point, proposal: Point, log_correction: Array | float = 0.0
+) -> tuple[Point, Info]:
+    """Make the Metropolis-Hastings decision (Metropolis et al., 1953; Hastings, 1970).
+
+    Args:
+        uniform: A uniform draw that is used for nothing else, such as `noise.uniform(0)`.
+        current: The chain's point.
+        proposal: The point that is proposed. It is rejected if its log density is not finite.
+        log_correction: log q(current | proposal) - log q(proposal | current), where q is the
+            density of the proposal. It is 0 for a symmetric proposal.
+
+    Returns:
+        The next point and its `Info`, as `Kernel.step` must return them.
+
+    >>> def density(x):
+    ...     return Point(x, -jnp.sum(x**2), -2 * x)
+    >>> here, there = density(jnp.zeros(1)), density(jnp.ones(1))
+    >>> point, info = accept_or_reject(0.2, here, there)
+    >>> print(point.position, f"{info.acceptance:.3f}")
+    [1.] 0.368
+    """
+    weight, _ = weigh(-current.log_density, -proposal.log_density - log_correction)
+    point = choose(uniform < weight, proposal, current)
+    return point, Info(jnp.minimum(weight, 1.0), np.int32(1), np.False_, -current.log_density)
+
+
+def finite_or_impossible(point: Point) -> Point:
+    """The point, but with a log density of -inf and no gradient if either is not finite."""
+    is_finite = jnp.isfinite(point.log_density) & jnp.isfinite(point.gradient).all()
+    log_density = jnp.where(is_finite, point.log_density, -np.inf)
+    return Point(point.position, log_density, jnp.where(is_finite, point.gradient, 0))

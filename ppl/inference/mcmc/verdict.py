@@ -43,7 +43,7 @@ def judge(
     setup: Setup,
     superchains: int | None = None,
 ) -> tuple[dict[str, float], str]:
-    """The worst R-hat and bulk ESS of the relabeller's problem, and a complaint, or "" if none."""
+    """The worst R-hat and bulk ESS of the relabeller's problem, and a warning, or "" if none."""
     if not run.finished:
         when = f"after {run.kept} of {run.draws} draws" if run.kept else "during warm-up"
         return {"max_rhat": np.nan, "min_ess": np.nan}, f"The run was interrupted {when}."
@@ -67,39 +67,37 @@ def judge(
         return float(arrays[name][position]), element_name(latents[name], problem.plates, position)
 
     rhat, bulk, tail = worst("rhat", 1), worst("ess_bulk", -1), worst("ess_tail", -1)
-    complaints = [*_rounding(posterior), *_divergences(posterior, problem, run, setup)]
+    warnings = [*_rounding(posterior), *_divergences(posterior, problem, run, setup)]
     for name in names:
         must_vary = not latents[name].discrete or (setup.judged and np.isnan(bulk[0]))
         if must_vary and np.isnan(found[name].ess_bulk).all():
-            complaints.append(f"{name!r} has too few distinct draws to be judged.")
+            warnings.append(f"{name!r} has too few distinct draws to be judged.")
             break
     else:
-        complaints += _unreached(posterior, problem, setup)
+        warnings += _unreached(posterior, problem, setup)
     # Among thousands of elements, the largest R-hat exceeds 1.01 by chance alone. One that passes
     # only because of this allowance must still have its effective sample size.
     count = sum(latents[name].size for name in names)
     disagree = rhat[0] - 1 > (_MOST_RHAT - 1) * max(1, np.log10(count) - 2)
     if disagree:
         measure = "nested R-hat" if is_nested else "R-hat"
-        complaints.append(f"The chains disagree: {measure} is {rhat[0]:.3f} for {rhat[1]}.")
+        warnings.append(f"The chains disagree: {measure} is {rhat[0]:.3f} for {rhat[1]}.")
     least = min(bulk, tail)
     if least[0] < _LEAST_ESS:
-        complaints.append(
+        warnings.append(
             f"The effective sample size is only {least[0]:.0f} for {least[1]}, where {_LEAST_ESS} "
             "are needed."
         )
     if disagree or least[0] < _LEAST_ESS:
         diverged = bool(run.counts["divergences"])
-        complaints.append(
-            causes.cause_of_slow_mixing(posterior, relabeller, names, setup, diverged)
-        )
+        warnings.append(causes.cause_of_slow_mixing(posterior, relabeller, names, setup, diverged))
     elif missed := labels.missed_labelling(relabeller, posterior.chains):
-        complaints.append(
+        warnings.append(
             f"The draws miss a labelling of the components, which differs in {missed[1]!r} and "
-            f"holds mass of its own. {causes.labelling_mend(relabeller, missed[0], setup)}"
+            f"holds mass of its own. {causes.labelling_hint(relabeller, missed[0], setup)}"
         )
     measures = {"max_rhat": rhat[0], "min_ess": bulk[0]}
-    return measures | ({"nested_rhat": rhat[0]} if is_nested else {}), " ".join(complaints)
+    return measures | ({"nested_rhat": rhat[0]} if is_nested else {}), " ".join(warnings)
 
 
 def _rounding(posterior: Draws) -> Iterator[str]:

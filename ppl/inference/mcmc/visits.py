@@ -16,7 +16,7 @@ _FEWEST_ENTRIES = 10  # into a mode, over all chains, for the draws to say anyth
 MOST_MISSED = 0.02  # a share of the mass
 
 
-def complaint_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, slice]) -> str:
+def warning_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, slice]) -> str:
     """Why draws that lie in these `regions`, (chain, draw), may misweigh the modes; else ""."""
     count, sites = len(modes.rivals), differing_sites(slices, modes.peaks[0], modes.peaks[1:])
     given, groups = np.bincount(regions.ravel(), minlength=count) / regions.size, modes.groups

@@ -22,6 +22,7 @@ from ppl.inference.mcmc.stragglers import weigh_stragglers
 from ppl.inference.mcmc.window import Window
 
 _SETTLE, _LEARN, _TUNE, _CONFIRM = [10] * 3, [15, 25, 40, 50], 30, 150
+_BURN_IN = 1000
 _SHALLOW = 6
 _MOST_EXTRA_SETTLING, _MOST_EXTRA_LEARNING, _MOST_CONFIRMING = 60, 4, 4
 _GOOD_FIT = 0.25  # a Fisher divergence under which a metric is left alone
@@ -43,7 +44,7 @@ class Warmup:
     """The plan and its progress. `vars(warmup)` holds only arrays, numbers and lists of them."""
 
     windows: list[Any]  # those still to come, each a stage and a length
-    goal: float
+    goal: float  # the mean acceptance that the step size is tuned for, or 0 to leave it alone
     flexible: bool  # whether windows may be added or dropped
     done: int = 0  # transitions in the current window
     tables: list[np.ndarray] = field(default_factory=list)  # their rows
@@ -71,6 +72,7 @@ class Warmup:
         is_shallow = stage == "settle" and self.added["settle"] < 10
         depth = _SHALLOW if is_shallow else NO_LIMIT
         count = min(most, length - self.done)
+        gain = gain if self.goal else 0
         return Controls(None, None, count, depth, gain, self.goal, clock + self.done)
 
     def absorb(self, rows: Rows, chains: Sequence[Chain]) -> None:
@@ -193,10 +195,13 @@ def _nearly_diverged(rows: Rows) -> bool:
     return not (rows.stat("max_energy_error") < _NEAR_DIVERGENCE).all()
 
 
+def plan_burn_in(length: int | None) -> Warmup:
+    """A warm-up that adapts nothing, and only discards its draws."""
+    return Warmup([["burn", _BURN_IN if length is None else length]] * (length != 0), 0.0, False)
+
+
 def plan_warmup(length: int | None, dimension: int, uses_gradients: bool, goal: float) -> Warmup:
-    """The default plan, or one of exactly `length` transitions. A `goal` of 0 tunes nothing."""
-    if not goal:
-        return Warmup([["burn", 1000 if length is None else length]] * (length != 0), goal, False)
+    """The default plan, or one of exactly `length` transitions."""
     windows: list[list[Any]] = [["settle", n] for n in _SETTLE]
     windows += [*(["learn", n] for n in _LEARN), ["tune", _TUNE]]
     default = sum(_SETTLE + _LEARN) + _TUNE

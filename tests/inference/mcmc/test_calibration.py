@@ -8,6 +8,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
 from ppl.tracing.unconstrained import Space
+from tests.inference.mcmc.own_kernels import MALA
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")]
 GROUP = np.repeat(np.arange(4), 2)
@@ -24,12 +25,14 @@ def hierarchy(y=None):
     ppl.observe("y", dist.Normal(level[:, GROUP], noise), y)
 
 
-def worst_p_value(runs=40, **options):
+def worst_p_value(runs=40, thin=5, **options):
     """Of the tests that the truth's rank among posterior draws is uniform."""
     truth, rng = ppl.simulate(hierarchy, draws=runs, seed=0), np.random.default_rng(0)
     ranks = []
     for run in range(runs):
-        fit = mcmc.fit(hierarchy, truth["y"][run], chains=1, draws=99, thin=5, seed=run, **options)
+        fit = mcmc.fit(
+            hierarchy, truth["y"][run], chains=1, draws=99, thin=thin, seed=run, **options
+        )
         names = "mean", "spread", "noise", "level"
         ranks.extend(np.column_stack([(fit.draws[k][0] < truth[k][run]).sum(0) for k in names]))
     uniform = (np.array(ranks) + rng.uniform(size=np.shape(ranks))) / 100
@@ -38,6 +41,10 @@ def worst_p_value(runs=40, **options):
 
 def test_nuts_is_calibrated():
     assert worst_p_value() > 1e-3
+
+
+def test_a_users_kernel_is_calibrated():
+    assert worst_p_value(kernel=MALA(), thin=50, rewrite=False) > 1e-3
 
 
 def test_dropping_the_jacobian_is_caught(monkeypatch):

@@ -12,6 +12,7 @@ from ppl.inference import mcmc
 from ppl.inference.mcmc.run import ChainsRun
 from ppl.results.diagnostics import convergence
 from ppl.runtime import driver
+from tests.inference.mcmc.own_kernels import MALA, GuidedWalk
 
 COUNTS = np.array([3, 5, 2, 6, 4])
 POSTERIOR = stats.gamma(2 + COUNTS.sum(), scale=1 / (1 + len(COUNTS)))
@@ -43,8 +44,10 @@ def assert_moments(draws, mean, variance):
             ),
             "thin": 5,
         },
+        {"kernel": MALA()},
+        {"kernel": GuidedWalk()},
     ],
-    ids=["NUTS", "float32", "HMC", "fixed HMC", "random walk", "asymmetric"],
+    ids=["NUTS", "float32", "HMC", "fixed HMC", "random walk", "asymmetric", "MALA", "guided"],
 )
 def test_every_kernel_agrees_with_the_closed_form(options):
     fit = mcmc.fit(poisson, COUNTS, seed=0, **options)

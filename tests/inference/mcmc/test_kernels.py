@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ppl.inference.mcmc import HMC, NUTS, hmc, nuts
-from ppl.inference.mcmc.kernels import RandomWalk
-from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
+from ppl.inference.mcmc import HMC, NUTS, MetropolisHastings, Noise, Point, Tuning, hmc, nuts
+from ppl.inference.mcmc.transition import SEED_COLUMNS
 from ppl.runtime.compilation import jit
+from tests.inference.mcmc.own_kernels import MALA, GuidedWalk, Independent
 
 pytestmark = pytest.mark.usefixtures("x64")
 CHAINS, STEPS = 20_000, 5
@@ -29,16 +29,17 @@ def worst_p_value(kernel, step):
     a = np.log(rng.gamma(2, size=CHAINS))
     start = np.column_stack([a, a**2 / 2 + rng.normal(size=CHAINS)])
 
-    def chain(z, normals):
-        def move(point, row):
-            noise = Noise.from_normals(row)
-            return kernel.transition(density, point, jnp.asarray(step), noise, np.int32(6))[0], None
+    def chain(key, z, normals):
+        def move(state, row):
+            tuning = Tuning(jnp.asarray(step), np.int32(6))
+            return kernel.step(Noise.from_normals(row), state, density, tuning)[0], None
 
-        return jax.lax.scan(move, density(z), normals)[0].position
+        state = jax.lax.scan(move, kernel.init(key, density(z), density), normals)[0]
+        return getattr(state, "point", state).position
 
-    end = np.asarray(
-        jit(jax.vmap(chain))(start, rng.normal(size=(CHAINS, STEPS, 2 + SEED_COLUMNS)))
-    )
+    keys = jax.random.split(jax.random.key(0), CHAINS)
+    normals = rng.normal(size=(CHAINS, STEPS, 2 + SEED_COLUMNS))
+    end = np.asarray(jit(jax.vmap(chain))(keys, start, normals))
     assert (end != start).any(1).mean() > 0.8
     a, b = end.T
     return min(
@@ -55,9 +56,12 @@ def worst_p_value(kernel, step):
         (NUTS(max_tree_depth=2), 0.3),
         (HMC(), 0.7),
         (HMC(num_steps=3), 0.7),
-        (RandomWalk(), 1.5),
+        (MetropolisHastings(), 1.5),
+        (MALA(), 1.0),
+        (Independent(1.5), 1.0),
+        (GuidedWalk(), 1.0),
     ],
-    ids=repr,
+    ids=lambda x: str(x) if isinstance(x, float) else type(x).__name__,
 )
 def test_a_kernel_leaves_its_target_invariant(kernel, step):
     assert worst_p_value(kernel, step) > 1e-3

@@ -35,7 +35,7 @@ def test_chees_with_many_short_chains(vectorised):
 def test_chees_finds_the_best_length_of_a_normal(monkeypatch):
     found, fit_steps = [], Warmup.fit_steps
     monkeypatch.setattr(Warmup, "fit_steps", lambda w, c: (found.append(w.length), fit_steps(w, c)))
-    monkeypatch.setattr("ppl.inference.mcmc.run.BEST_FOR_A_NORMAL", 5.0)
+    monkeypatch.setattr(mcmc.ChEES, "_first_trajectory_length", 5.0)
 
     def normal():
         ppl.sample("x", dist.Normal(np.zeros(30), np.geomspace(0.01, 100, 30)))

@@ -1,28 +1,34 @@
 """From a problem to a Gibbs run, and from the run to a `Fit`."""
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from ppl.errors import ConvergenceWarning
 from ppl.inference.accuracy.assessment import modes_missed_by
+from ppl.inference.mcmc.base import Kernel, Options
 from ppl.inference.mcmc.causes import MODES_ADVICE, Setup, careful_kernel
-from ppl.inference.mcmc.gibbs.kernel import Gibbs
+from ppl.inference.mcmc.gibbs.custom_updates import (
+    WrittenConditional,
+    WrittenProposal,
+    written_programs,
+)
 from ppl.inference.mcmc.gibbs.modes import missed_mode
 from ppl.inference.mcmc.gibbs.planning import describe, plan_sweep
 from ppl.inference.mcmc.gibbs.run import GibbsRun
+from ppl.inference.mcmc.gibbs.settings import Rule, Settings
 from ppl.inference.mcmc.gibbs.starting import Starter
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.inference.mcmc.gibbs.tuned import Tuned
-from ppl.inference.mcmc.gibbs.written import WrittenConditional, WrittenProposal, written_programs
 from ppl.inference.mcmc.labels import aligned
 from ppl.inference.mcmc.verdict import judge
 from ppl.inference.mixtures import Relabeller
+from ppl.inference.spreading import require_one_process
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.results.posteriors import Draws
+from ppl.runtime.devices import placement
 from ppl.runtime.driver import drive
 from ppl.runtime.source import warn
 from ppl.tracing.problem import Problem
@@ -31,17 +37,15 @@ _METHOD = "Gibbs"
 _MOST_NAMED = 8
 
 
-def fit_gibbs(
-    problem: Problem,
-    kernel: Gibbs,
-    sizes: Mapping[str, Any],
-    *,
-    seed: int | None,
-    progress: bool | None,
-    init: Mapping[str, Any] | None,
-    checkpoint: str | os.PathLike[str] | None,
-) -> Fit:
-    """The work of `mcmc.fit`, in the precision of the run."""
+def fit_gibbs(kernel: Settings, problem: Problem, options: Options) -> Fit:
+    """Do the work of `mcmc.fit`, in the precision of the run and on its first device."""
+    require_one_process("Gibbs sampling", "Use NUTS, or vbem.fit.")
+    with placement(mesh=None), jax.default_device(options.devices[0] if options.devices else None):
+        return _fit(kernel, problem, options)
+
+
+def _fit(kernel: Settings, problem: Problem, options: Options) -> Fit:
+    sizes, init, checkpoint = options.sizes, options.init, options.checkpoint
     sweeper = Sweeper(*plan_sweep(problem, kernel))
     starter = Starter(sweeper, init)
     blocks = [_options(rule) for rule in kernel.rules.values()]
@@ -52,8 +56,10 @@ def fit_gibbs(
     }
     if checkpoint is not None:
         choices["your updates"] = written_programs(sweeper.updates)
+        if kernels := _by_users_kernels(sweeper):
+            choices["your kernels"] = [update.kernel._settings() for update in kernels]
     settings = {**sizes, **choices, "init": init and dict(init)}
-    store = Checkpoint(checkpoint, problem, method=_METHOD, settings=settings, seed=seed)
+    store = Checkpoint(checkpoint, problem, method=_METHOD, settings=settings, seed=options.seed)
     run = GibbsRun(sweeper, starter, problem.sites, kernel.memory, seed=store.seed, **sizes)
     if store.state is not None:
         run.restore(store.state)
@@ -61,16 +67,22 @@ def fit_gibbs(
     def save() -> None:
         store.save(_gather(run, problem, store.seed)[0], run.snapshot())
 
-    drive(run, label=_METHOD, progress=progress, save=save if store.path else None)
-    result, complaint = _gather(run, problem, store.seed)
-    if complaint:
-        warn(complaint, ConvergenceWarning)
+    drive(run, label=_METHOD, progress=options.progress, save=save if store.path else None)
+    result, warning = _gather(run, problem, store.seed)
+    if warning:
+        warn(warning, ConvergenceWarning)
     return result
 
 
-def _options(rule: Any) -> dict[str, Any]:
-    """A block's settings, apart from the user's functions, which are known by their programs."""
-    return {} if callable(rule) else {k: x for k, x in vars(rule).items() if not callable(x)}
+def _options(rule: Rule) -> dict[str, object]:
+    """A block's settings, apart from the user's code, which is known by its traced programs."""
+    if not (isinstance(rule, Kernel) and rule._is_built_in):
+        return {}
+    return {name: value for name, value in vars(rule).items() if not callable(value)}
+
+
+def _by_users_kernels(sweeper: Sweeper) -> list[Tuned]:
+    return [x for x in sweeper.updates if isinstance(x, Tuned) and not x.kernel._is_built_in]
 
 
 def _setup(sweeper: Sweeper, problem: Problem) -> Setup:
@@ -92,7 +104,9 @@ def _setup(sweeper: Sweeper, problem: Problem) -> Setup:
         )
     return Setup(
         judged,
-        by_user=[name for update in written for name in update.names],
+        by_user=[
+            name for update in (*written, *_by_users_kernels(sweeper)) for name in update.names
+        ],
         smaller_steps=f"mcmc.Gibbs(blocks={{{', '.join(blocks)}}})" if blocks else "",
         slow_advice=advice,
         is_gibbs=True,
@@ -113,9 +127,9 @@ def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
             Draws(values, posterior.stats),
             tuple(sorted({*relabelled, *changed})),
         )
-    measures, complaint = judge(posterior, relabeller, run, _setup(sweeper, problem))
-    if not complaint and (site := missed_mode(relabeller, run.warmup.rivals, posterior.chains)):
-        complaint = (
+    measures, warning = judge(posterior, relabeller, run, _setup(sweeper, problem))
+    if not warning and (site := missed_mode(relabeller, run.warmup.rivals, posterior.chains)):
+        warning = (
             f"A search found another mode, which differs in {site!r} and may hold as much mass, "
             f"but no chain visits it. The draws describe one mode only. {MODES_ADVICE}"
         )
@@ -123,8 +137,8 @@ def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
     is_inexact = any(isinstance(update, Tuned) for update in sweeper.updates)
     has_gradients = any(not site.discrete for site in problem.latents.values())
     may_search = is_inexact and has_gradients and not run.record.thinned
-    if not complaint and may_search and (missed := modes_missed_by(problem, posterior, seed)):
-        complaint = f"A search shows that {missed} {MODES_ADVICE}"
+    if not warning and may_search and (missed := modes_missed_by(problem, posterior, seed)):
+        warning = f"A search shows that {missed} {MODES_ADVICE}"
     diagnostics = {
         **measures,
         "gradient_evaluations": run.counts["evaluations"],
@@ -143,8 +157,8 @@ def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
         method=_METHOD,
         seed=seed,
         dtype=sweeper.dtype,
-        converged=not complaint,
+        converged=not warning,
         diagnostics=diagnostics,
         history=np.mean(posterior.stats["lp"], 0),
     )
-    return result, complaint
+    return result, warning

@@ -1,25 +1,31 @@
 """The settings of a Gibbs sampler."""
 
+import functools
 import numbers
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from ppl.errors import ModelError
-from ppl.inference.mcmc.kernels import HMC, NUTS, MetropolisHastings
-
-Conditional = Callable[[Any, Mapping[str, Any], Mapping[str, Any]], Mapping[str, Any]]
-Rule = NUTS | HMC | MetropolisHastings | Conditional
+from ppl.inference.mcmc.base import Kernel, Options
+from ppl.inference.mcmc.gibbs.settings import Rule
+from ppl.results.fit import Fit
+from ppl.tracing.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
-class Gibbs:
+class Gibbs(Kernel):
     """Gibbs sampling, with the updates derived from the model. `ppl.explain` lists them.
 
-    `collapse` names Dirichlet or Normal-Wishart sites to integrate out while the finite sites are
-    drawn. `blocks` maps tuples of sites to a kernel of your choice, or to your own
-    `conditional(key, values, data) -> {name: value}`. Where the draws would take over `memory`
-    bytes, the largest sites keep running probabilities or moments, and only some of their draws.
+    Args:
+        collapse: Dirichlet or Normal-Wishart sites to integrate out while the finite sites are
+            drawn.
+        blocks: Maps tuples of sites to a kernel of your choice, or to your own
+            `conditional(key, values, data) -> {name: value}`.
+        memory: Where the draws would take more bytes than this, the largest sites keep running
+            probabilities or moments, and only some of their draws.
+
+    Raises:
+        ModelError: If a site is named twice, or a block's kernel cannot be used in a sweep.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -32,9 +38,11 @@ class Gibbs:
     """
 
     collapse: str | Collection[str] = ()
-    blocks: Mapping[Any, Rule] | None = None
+    blocks: Mapping[str | tuple[str, ...], Rule] | None = None
     _: KW_ONLY
     memory: float = 2.5e8
+
+    _suits_blocks = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.blocks, Mapping | None):
@@ -62,21 +70,29 @@ class Gibbs:
         """`blocks`, with a tuple of names for every key."""
         return {_names(key, "A key of blocks"): rule for key, rule in (self.blocks or {}).items()}
 
+    def _own_engine(self) -> Callable[[Problem, Options], Fit]:
+        from ppl.inference.mcmc.gibbs.engine import fit_gibbs  # It is large, so it loads on use.
 
-def _names(given: Any, what: str) -> tuple[str, ...]:
+        return functools.partial(fit_gibbs, self)
+
+
+def _names(given: object, what: str) -> tuple[str, ...]:
     names = (given,) if isinstance(given, str) else given
     if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
         raise ModelError(f"{what} must be a tuple of site names, but is {given!r:.60}.")
     return tuple(sorted(names) if isinstance(names, set | frozenset) else names)
 
 
-def _check_rule(names: tuple[str, ...], rule: Any) -> None:
+def _check_rule(names: tuple[str, ...], rule: object) -> None:
     if not names:
         raise ModelError("A key of blocks is empty. Name at least one site in it.")
-    is_conditional = callable(rule) and not isinstance(rule, type)
-    if not (is_conditional or isinstance(rule, NUTS | HMC | MetropolisHastings)):
+    if not (rule._suits_blocks if isinstance(rule, Kernel) else _is_function(rule)):
         raise ModelError(
             f"blocks gives {names} {rule!r:.60}, but needs mcmc.NUTS(), mcmc.HMC() or "
-            "mcmc.MetropolisHastings(), with the parentheses, or a function "
+            "mcmc.MetropolisHastings(), with the parentheses, a Kernel of your own, or a function "
             "conditional(key, values, data)."
         )
+
+
+def _is_function(rule: object) -> bool:
+    return callable(rule) and not isinstance(rule, type)

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 
 from ppl.errors import ModelError, StructureError
 from ppl.inference.coordinate.mixtures import with_assignments
+from ppl.inference.mcmc.base import Kernel
 from ppl.inference.mcmc.gibbs.collapsed import FAMILIES, CollapsedSweep
 from ppl.inference.mcmc.gibbs.conjugate import ConjugateDraw, IndependentStates
+from ppl.inference.mcmc.gibbs.custom_updates import WrittenConditional, WrittenProposal
 from ppl.inference.mcmc.gibbs.finite import ChromaticSweep, ExactDraw, FiniteGraph
-from ppl.inference.mcmc.gibbs.kernel import Gibbs, Rule
 from ppl.inference.mcmc.gibbs.local import CountWalk, SingleSite
+from ppl.inference.mcmc.gibbs.settings import Rule, Settings
 from ppl.inference.mcmc.gibbs.tuned import Tuned
 from ppl.inference.mcmc.gibbs.updates import Joint, Update, listed
-from ppl.inference.mcmc.gibbs.written import WrittenConditional, WrittenProposal
-from ppl.inference.mcmc.kernels import HMC, NUTS, MetropolisHastings, RandomWalk
+from ppl.inference.mcmc.kernels import NUTS
 from ppl.runtime.source import at
 from ppl.structure.conjugacy.derivation import derive
 from ppl.structure.conjugacy.families import Node
@@ -26,7 +27,7 @@ _MOST_STATES, _SMALL_TABLE = 256, 2**20  # a site past both is not enumerated
 _FEW_SITES = 4  # that are worth examining one by one; each takes a trace of the model
 
 
-def plan_sweep(problem: Problem, kernel: Gibbs) -> tuple[Joint, list[Update]]:
+def plan_sweep(problem: Problem, kernel: Settings) -> tuple[Joint, list[Update]]:
     """The model to sample, and its updates.
 
     A `dist.Mixture` gets its hidden assignments back where that makes a conditional conjugate.
@@ -42,7 +43,7 @@ def plan_sweep(problem: Problem, kernel: Gibbs) -> tuple[Joint, list[Update]]:
     return joint, _plan_updates(joint, kernel)
 
 
-def _plan_updates(joint: Joint, kernel: Gibbs) -> list[Update]:
+def _plan_updates(joint: Joint, kernel: Settings) -> list[Update]:
     """The updates of a sweep, in order. Discrete latents come last."""
     latents = joint.problem.latents
     chosen = [name for names in kernel.rules for name in names]
@@ -90,21 +91,20 @@ def describe(updates: Sequence[Update]) -> tuple[str, ...]:
 
 def _written(joint: Joint, names: Sequence[str], rule: Rule) -> list[Update]:
     sites = [joint.problem.sites[name] for name in names]
-    if not isinstance(rule, NUTS | HMC | MetropolisHastings):
+    if not isinstance(rule, Kernel):
         return [WrittenConditional(joint, names, rule)]
-    if isinstance(rule, MetropolisHastings) and rule.proposal is not None:
-        return [WrittenProposal(joint, names, rule.proposal)]
+    if rule._proposal is not None:
+        return [WrittenProposal(joint, names, rule._proposal)]
     discrete = [site for site in sites if site.discrete]
-    if discrete and not isinstance(rule, MetropolisHastings):
+    if discrete and rule.uses_gradients:
         raise ModelError(
-            f"blocks gives the discrete site {discrete[0].name!r} to {type(rule).__name__}, which "
+            f"blocks gives the discrete site {discrete[0].name!r} to {rule._name}, which "
             "needs gradients. Leave it out, and it gets an update of its own."
             + at(discrete[0].line)
         )
     updates: list[Update] = [CountWalk(joint, site.name, "") for site in discrete]
     if continuous := [site.name for site in sites if not site.discrete]:
-        kernel = RandomWalk() if isinstance(rule, MetropolisHastings) else rule
-        updates.append(Tuned(joint, continuous, kernel, ""))
+        updates.append(Tuned(joint, continuous, rule, ""))
     return updates
 
 

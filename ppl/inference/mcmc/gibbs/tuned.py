@@ -1,4 +1,4 @@
-"""NUTS, HMC or a random walk on some continuous latents, given the others."""
+"""One transition of a kernel, such as NUTS, on some continuous latents, given the others."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,10 +11,12 @@ from jax import Array
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
+from ppl.errors import ModelError
 from ppl.inference import metric_estimation
+from ppl.inference.mcmc.base import Kernel
+from ppl.inference.mcmc.checked import CheckedKernel
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update
-from ppl.inference.mcmc.kernels import Kernel
-from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
+from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point, Tuning
 from ppl.inference.whitening import Metric, Whitening
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Values
@@ -28,10 +30,17 @@ class Tuned(Update):
     """
 
     def __init__(self, joint: Joint, names: Sequence[str], kernel: Kernel, reason: str) -> None:
-        self.joint, self.kernel, self.reason = joint, kernel, reason
+        self.joint, self.reason = joint, reason
         self.space = Space(joint.problem, names)
         self.names = tuple(self.space.shapes)
-        self.method = type(kernel).__name__ if kernel.uses_gradients else "a random walk"
+        is_walk = kernel._is_built_in and not kernel.uses_gradients
+        self.method = "a random walk" if is_walk else kernel._name
+        self.kernel = kernel if kernel._is_built_in else CheckedKernel(kernel, self.space.dimension)
+        if self.kernel._memory_size:
+            raise ModelError(
+                f"blocks gives {self.names} the kernel {self.method}, whose init makes a state of "
+                "its own, which a sweep cannot keep. Use a kernel whose state is just its Point."
+            )
 
     def first_metric(self) -> Metric:
         return Metric.diagonal(np.ones(self.space.dimension))
@@ -47,14 +56,15 @@ class Tuned(Update):
 
         def density(z: Array) -> Point:
             value, gradient = evaluate(whitening.position(z), others)
-            slope: Any = None if gradient is None else whitening.gradient(gradient)
-            return Point(z, value, slope)
+            whitened = jnp.zeros_like(z) if gradient is None else whitening.gradient(gradient)
+            return Point(z, value, whitened)
 
         start, step = density(jnp.zeros_like(x)), jnp.exp(tuning["log_step"])
         noise = Noise.from_normals(jax.random.normal(key, (len(x) + SEED_COLUMNS,)))
-        end, report = self.kernel.transition(density, start, step, noise, controls.depth_limit)
+        end, info = self.kernel.step(noise, start, density, Tuning(step, controls.depth_limit))
         x = whitening.position(end.position)
-        miss = report.acceptance - self.kernel.acceptance_goal(len(x))
+        goal = self.kernel.acceptance_goal(len(x))
+        miss = 0.0 if goal is None else info.acceptance - goal
         tuning = {**tuning, "x": x, "log_step": tuning["log_step"] + controls.rate * miss}
         moved = self.space.constrain(x, others)
         if not self.kernel.uses_gradients:
@@ -64,8 +74,8 @@ class Tuned(Update):
         return Move(
             {name: moved[name] for name in self.names},
             tuning,
-            evaluations=report.evaluations + 1,
-            diverged=report.diverged,
+            evaluations=info.evaluations + 1,
+            diverged=info.diverged,
             lesson=jnp.stack([x - whitening.origin, end.gradient - start.gradient]),
         )
 

@@ -11,7 +11,7 @@ from jax import Array
 from ppl.effects.recording import total
 from ppl.effects.stack import isolated
 from ppl.errors import ModelError
-from ppl.inference.mcmc.gibbs.kernel import Conditional
+from ppl.inference.mcmc.gibbs.settings import Conditional
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, floored
 from ppl.inference.mcmc.user_moves import UserMove
 from ppl.runtime.program import Program, stage
