@@ -18,6 +18,7 @@ from ppl.runtime.precision import float_type
 from ppl.runtime.randomness import is_key, key_for_name
 
 _STEP_KEY: ContextVar[Any] = ContextVar("key of a training step", default=None)
+_AS_GIVEN = ContextVar("whether layers are left as they are", default=False)
 # The nodes of a pytree that hold arrays, but no weights.
 _STATE_NODES = {"equinox.nn": ("State", "StateIndex"), "paramax": ("NonTrainable",)}
 
@@ -36,6 +37,16 @@ def training(key: Any) -> Iterator[None]:
         _STEP_KEY.reset(token)
 
 
+@contextlib.contextmanager
+def as_given() -> Iterator[None]:
+    """Within this, dropout keeps its own keys, and every floating array counts as a weight."""
+    token = _AS_GIVEN.set(True)
+    try:
+        yield
+    finally:
+        _AS_GIVEN.reset(token)
+
+
 def weight_flags(network: Any) -> Any:
     """For each leaf, whether it is a floating array other than state, such as a running mean."""
     nnx = sys.modules.get("flax.nnx")
@@ -47,13 +58,16 @@ def weight_flags(network: Any) -> Any:
     )
 
     def is_state(node: Any) -> bool:
+        if _AS_GIVEN.get():
+            return False
         if nnx and isinstance(node, nnx.Variable):
             return not isinstance(node, nnx.Param)
         return isinstance(node, state_nodes)
 
     def flags(path: Any, node: Any) -> Any:
         # Flax Linen keeps its statistics in a dict under this name.
-        if is_state(node) or jax.tree_util.DictKey("batch_stats") in path:
+        is_statistic = jax.tree_util.DictKey("batch_stats") in path
+        if (is_state(node) or is_statistic) and not _AS_GIVEN.get():
             return jax.tree.map(lambda _: False, node)
         is_array = isinstance(node, jax.Array | np.ndarray | np.floating)
         return is_array and jax.numpy.issubdtype(node.dtype, np.floating)
@@ -63,7 +77,7 @@ def weight_flags(network: Any) -> Any:
 
 def ready_to_call(name: str, network: Any) -> Any:
     """A copy of a network with its dropout on or off, and its state in the precision of the fit."""
-    if jax.tree_util.all_leaves([network]):
+    if _AS_GIVEN.get() or jax.tree_util.all_leaves([network]):
         return network
     key = _STEP_KEY.get()
     key = None if key is None else key_for_name(key, name)
@@ -139,7 +153,7 @@ def linen_layers_ready() -> contextlib.AbstractContextManager[Any]:
 
 def _call_in_linen(method: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
     linen, layer, key = sys.modules["flax.linen"], context.module, _STEP_KEY.get()
-    if context.method_name != "__call__" or layer.scope is None:
+    if context.method_name != "__call__" or layer.scope is None or _AS_GIVEN.get():
         return method(*arguments, **keywords)
     # A layer that has a scope is `apply`'s own copy, so the user's stays as it is.
     if isinstance(layer, linen.RNN) and hasattr(layer.cell, "param_dtype"):

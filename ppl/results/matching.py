@@ -62,7 +62,7 @@ def match_latents(fitted: Problem, new: Problem, posterior: Collection[str]) -> 
     latents = {name: site for name, site in new.latents.items() if name in posterior}
     if new.data is fitted.data:
         return {name: Match(site.shape, {}) for name, site in latents.items()}
-    rows, in_row_loops = row_plates(fitted), _in_loops_of_rows(fitted)
+    rows, in_row_loops = row_plates(fitted), in_loops_of_rows(fitted)
     matches = {
         name: match_site(fitted.sites[name], fitted.plates, site, new.plates)
         for name, site in latents.items()
@@ -134,7 +134,7 @@ def match_beginning(
     return Match(new.shape, positions)
 
 
-def _in_loops_of_rows(problem: Problem) -> set[str]:
+def in_loops_of_rows(problem: Problem) -> set[str]:
     """The latents in a `scan` or `vmap` that also holds an observed site."""
     if not any(None in site.axes for site in problem.latents.values()):
         return set()

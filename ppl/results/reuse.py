@@ -49,7 +49,7 @@ class Reuse:
     @cached_property
     def shared(self) -> Known:
         """The latents that belong to no new row or series: they keep their posterior by label."""
-        names = self._posterior.keys() - self._redrawn - self._of_series - self._grown
+        names = self._posterior.keys() - self._redrawn - self._of_series
         return Known.matched(match_latents(self.fitted, self.new, names), self._posterior)
 
     @cached_property
@@ -60,24 +60,13 @@ class Reuse:
         names = (self._posterior.keys() & self.new.latents.keys()) - set(self._redrawn)
         return {name: match for name in names if (match := self._series.match(name))}
 
-    @cached_property
-    def _grown(self) -> set[str]:
-        """Latents outside any plate that have become longer with the series, such as its shocks."""
-        return {
-            name
-            for name in self._beginnings
-            if not self.new.sites[name].axes
-            and self.new.sites[name].shape != self.fitted.sites[name].shape
-            and self._series.runs_with_data(self.new.sites[name], 0)
-        }
-
     @property
     def has_news(self) -> bool:
         return self._is_new and self._series.has_news
 
     def for_replicates(self) -> Known:
         """A series goes on from its fitted states, but rows that are passed again are new rows."""
-        names = self._of_series | self._grown
+        names = set(self._of_series)
         if self._beginnings:
             names |= self._series.carried_forward
         fixed = [name for name, site in self.new.of_kind("observe").items() if site.fixed]
@@ -117,7 +106,7 @@ class Reuse:
         new = self.new
         fresh = [name for name in new.latents if not self.shared.has_all(name)]
         observed = [set(site.axes) for site in new.of_kind("observe").values()]
-        own = self._of_series | self._grown
+        own = set(self._of_series)
         own |= {
             x
             for x in fresh

@@ -1,20 +1,24 @@
 """Whether new data continue the fitted series, and which latents run along a series."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
 
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.results.matching import Match, match_beginning, row_plates
+from ppl.errors import Error
+from ppl.results.matching import Match, in_loops_of_rows, match_beginning, row_plates
 from ppl.results.posteriors import Arrays
 from ppl.runtime.program import stage
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.reading import Reading
-from ppl.tracing.survey import SiteInfo
+from ppl.tracing.rows import taken
+from ppl.tracing.survey import SiteInfo, survey
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Series:
     fitted: Problem
     new: Problem
     given: Arrays
+    _longer: dict[int, Mapping[str, tuple[int, ...]]] = field(default_factory=dict)
 
     @cached_property
     def _before(self) -> Arrays:
@@ -69,21 +74,43 @@ class Series:
 
         A chain over something else, such as age groups, is a prior on effects and no series.
         """
-        sites = {
-            name: self.new.sites[name] for name in self.fitted.latents if name in self.new.sites
-        }
+        names = self.fitted.latents.keys() & self.new.latents.keys()
+        sites = {name: self.fitted.sites[name] for name in names if not self._is_reshaped(name)}
         steps = {name: len(x.shape) - x.event_dim for name, x in sites.items() if x.is_chain}
         steps |= {name: axis for name, axis in _scanned_axes(self.fitted).items() if name in sites}
-        return {name for name, axis in steps.items() if self.runs_with_data(sites[name], axis)}
+        rows, looped = row_plates(self.fitted), in_loops_of_rows(self.fitted)
+        return {
+            name
+            for name, site in sites.items()
+            for axis in ([steps[name]] if name in steps else _unlabelled(self.fitted, site))
+            if name in steps or not (name in looped or rows.intersection(site.axes))
+            if self._runs_with_data(name, axis, name in steps)
+        }
 
-    def runs_with_data(self, site: SiteInfo, axis: int) -> bool:
-        """Whether an observed axis has the latent's length, or has grown with it and is one off."""
-        before, now = self.fitted.sites[site.name].shape[axis], site.shape[axis]
-        for name in self._before.keys() & self.given.keys():
-            for old, new in zip(self._before[name].shape, self.given[name].shape, strict=False):
-                if old - before == new - now and abs(new - now) <= (before != now):
+    def _is_reshaped(self, name: str) -> bool:
+        return len(self.fitted.sites[name].shape) != len(self.new.sites[name].shape)
+
+    def _runs_with_data(self, name: str, axis: int, has_steps: bool) -> bool:
+        """Whether the length of a latent's axis follows that of an observed axis."""
+        before, now = self.fitted.sites[name].shape[axis], self.new.sites[name].shape[axis]
+        for other in self._before.keys() & self.given.keys():
+            for old, new in zip(self._before[other].shape, self.given[other].shape, strict=False):
+                if old - before != new - now:
+                    continue
+                if before != now and (self.beginnings or abs(new - now) <= 1):
+                    return True
+                if has_steps and old == before:
+                    return True
+                longer = self._shapes_with_one_more(old) if 2 * before >= old else {}
+                if name in longer and longer[name][axis : axis + 1] == (before + 1,):
                     return True
         return False
+
+    def _shapes_with_one_more(self, length: int) -> Mapping[str, tuple[int, ...]]:
+        """The shapes of the sites if each axis of the data of this length repeated its last row."""
+        if length not in self._longer:
+            self._longer[length] = _shapes_on(self.fitted, length)
+        return self._longer[length]
 
     @cached_property
     def carried_forward(self) -> set[str]:
@@ -102,6 +129,29 @@ class Series:
         unknown = {name: np.ones(site.shape, bool) for name, site in rows.items()}
         read = Reading(self.new, unknown | last).ancestors(last)
         return {name for name in rows if read[name][0].any()}
+
+
+def _unlabelled(problem: Problem, site: SiteInfo) -> list[int]:
+    labelled = [i for i, name in enumerate(site.axes) if name and problem.plates[name].labels]
+    return [] if site.has_process else [i for i in range(len(site.shape)) if i not in labelled]
+
+
+def _shapes_on(problem: Problem, length: int) -> dict[str, tuple[int, ...]]:
+    index = np.r_[np.arange(length), length - 1]
+
+    def longer(value: Any) -> Any:
+        if isinstance(value, np.ndarray) and length in value.shape[1:]:
+            return value.take(index, 1 + value.shape[1:].index(length))
+        return value
+
+    arguments = jax.tree.map(longer, dict(taken(problem.data, length, index).arguments))
+    try:
+        found = survey(problem.written, replace(problem.data, arguments=arguments), problem.like)
+    except (Error, TypeError, ValueError, IndexError):
+        return {}  # the model fixes the length in some other way
+    return {
+        name: np.shape(site.value) for name, site in found.sites.items() if site.kind == "sample"
+    }
 
 
 def _scanned_axes(problem: Problem) -> dict[str, int]:

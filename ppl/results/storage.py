@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.effects import Handler, layers
 from ppl.effects.handlers import Do
 from ppl.effects.site import Plate
 from ppl.errors import DataError, DataWarning, ModelError
@@ -24,7 +25,7 @@ from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.source import warn
 from ppl.tracing.binding import Data, bind
-from ppl.tracing.freezing import stands_for
+from ppl.tracing.freezing import freeze, stands_for
 from ppl.tracing.imputation import read_but_not_imputed
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem, prepare
@@ -208,17 +209,35 @@ def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Pr
             return fitted_problem(model.function, data, fingerprint)
         except ModelError:
             pass  # the intervention may have been part of the fit
-    try:
-        problem = _prepared_as_fitted(model, data, fingerprint["sites"])
-        change = identity.model_difference(fingerprint, problem, strict=False)
-    except (TypeError, DataError) as error:
-        change = f"it does not run on the fitted data, {list(data.arguments)} ({error})"
-    if change:
+    problem, change = _compared(model, data, fingerprint)
+    if problem is None and layers.may_have_layers():
+        problem, _ = _compared(_LayersAsGiven(freeze(model)), data, fingerprint)
+    if problem is None:
         raise ModelError(
             f"This is not the model that was fitted: {change}. Pass that model, or load the "
             "fit without one."
         )
     return problem
+
+
+class _LayersAsGiven(Handler):
+    """Runs a network as the first release fitted it: with one dropout mask, and its state learnt."""
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        with layers.as_given():
+            return self.function(*arguments, **keywords)
+
+
+def _compared(
+    model: Any, data: Data, fingerprint: Mapping[str, Any]
+) -> tuple[Problem | None, str | None]:
+    """The model's problem if it is the fitted one, and otherwise how it differs."""
+    try:
+        problem = _prepared_as_fitted(model, data, fingerprint["sites"])
+        change = identity.model_difference(fingerprint, problem, strict=False)
+    except (TypeError, DataError) as error:
+        return None, f"it does not run on the fitted data, {list(data.arguments)} ({error})"
+    return None if change else problem, change
 
 
 def _prepared_as_fitted(model: Any, data: Data, sites: Collection[str]) -> Problem:

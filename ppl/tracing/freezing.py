@@ -65,7 +65,8 @@ def freeze_with_data(model: Model, data: Data) -> tuple[Model, Data]:
 
 def stands_for(frozen: Model, model: Model) -> bool:
     """Whether `frozen` is this model, or was made from it."""
-    return frozen is model or (isinstance(frozen, Frozen) and frozen.original is model)
+    inner = frozen_within(frozen)
+    return frozen is model or (inner is not None and inner.original is model)
 
 
 def _innermost(model: Model) -> Model:

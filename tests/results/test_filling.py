@@ -41,6 +41,22 @@ def level_by_cumsum(y):
         ppl.observe("y", dist.Normal(level, 1), y)
 
 
+def level_by_own_plate(y):
+    first = ppl.sample("first", dist.Normal(10, 0.5))
+    with ppl.plate("step", len(y) - 1):
+        shocks = ppl.sample("shock", dist.Normal(0, 0.5))
+    with ppl.plate("time", len(y)):
+        ppl.observe("y", dist.Normal(first + jnp.r_[0, jnp.cumsum(shocks)], 1), y)
+
+
+def test_shocks_in_a_plate_of_their_own_belong_to_the_series():
+    fit, y = exact.fit(level_by_own_plate, {"y": Y}), np.r_[Y, NAN]
+    drawn = fit.predict({"y": y}, draws=DRAWS, seed=0)["y"]
+    assert_moments(drawn[:, np.isnan(y)], *kalman(level_by_own_plate, y))
+    other = fit.predict({"y": Y + 50}, draws=DRAWS, seed=0)
+    assert_moments(other["shock"][:, -1], 0, 0.5)
+
+
 def ar_by_scan(y):
     drift = ppl.sample("drift", dist.Normal(0, 1e-4))
     ppl.scan(lambda x, now: (ppl.observe("y", dist.Normal(drift + 0.8 * x, 1), now), None), 0.0, y)

@@ -5,6 +5,7 @@ import pytest
 
 import ppl
 from tests.results import format1_gaps as stored
+from tests.results import format1_layers
 
 
 @pytest.mark.parametrize("model", [stored.unread, stored.recorded, stored.read_as_true])
@@ -17,3 +18,10 @@ def test_released_fits_with_gaps_open_with_their_models(model):
     assert (rain[:, [0, 2, 3]] == [1, 0, 1]).all()
     assert abs(rain[:, 1].mean() - fit.mean("chance")) < 4.5 * 0.5 / np.sqrt(len(rain))
     assert (fit.log_likelihood()["rain"][..., 1] == 0).all()
+
+
+def test_a_released_fit_with_dropout_opens_with_its_model():
+    fit = ppl.load(format1_layers.PATH, format1_layers.model)
+    assert 0 < (fit.mean("mean") == 0).sum() < 8
+    for data in (None, {"x": np.eye(8)}):
+        np.testing.assert_allclose(fit.predict(data, draws=1)["mean"][0], fit.mean("mean"))
