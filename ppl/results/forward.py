@@ -161,7 +161,11 @@ class _Drawing(Handler):
         if name in self.known.values:
             own = request.part_of(self.known.values[name])
             if self.known.has_all(name):
-                return own
+                return (
+                    own
+                    if request.kind == "sample"
+                    else with_fillers(request.replace(value=own), False)
+                )
             entries = request.part_of(self.known.entries[name])
             own = with_fillers(request.replace(value=own), ~entries)
             value = own if value is None else jnp.where(present, value, own)

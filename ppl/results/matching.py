@@ -110,7 +110,7 @@ def match_site(
             f"Site {new.name!r} was fitted with shape {old.shape}, but with these data has shape "
             f"{new.shape}, and nothing says which entries are the fitted ones. For new groups give "
             "its plate labels, as in ppl.plate('county', county.levels); for new rows put it in "
-            "the plate of the observations. To forecast, pass the fitted series followed by NaN."
+            "the plate of the observations. To forecast, fit with NaN for the future."
             + at(new.line)
         )
     return Match(new.shape, positions)
@@ -119,13 +119,11 @@ def match_site(
 def match_beginning(
     old: SiteInfo, old_plates: Mapping[str, Plate], new: SiteInfo, new_plates: Mapping[str, Plate]
 ) -> Match | None:
-    """As `match_site`, where an unlabelled axis may have grown. None if any has shrunk."""
+    """As `match_site`, where unlabelled axes may have other lengths, and agree at their starts."""
     if old.axes != new.axes or len(old.shape) != len(new.shape):
         return None
     labelled = [axis for axis, name in enumerate(old.axes) if name and old_plates[name].labels]
     others = [axis for axis in range(len(old.shape)) if axis not in labelled]
-    if any(new.shape[axis] < old.shape[axis] for axis in others):
-        return None
     shape = tuple(new.shape[i] if i in labelled else size for i, size in enumerate(old.shape))
     positions = dict(match_site(old, old_plates, replace(new, shape=shape), new_plates).positions)
     for axis in others:

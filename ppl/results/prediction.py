@@ -137,7 +137,7 @@ def _predicted(
     runs, shown = Runs(problem, carried, draws, seed), problem.of_kind(*_SHOWN)
     missing = {name: np.isnan(x) for name, x in given.items()}
     free = [flags for name, flags in missing.items() if not problem.sites[name].fixed]
-    replicated = functools.cache(lambda: runs.run(shown, reuse.for_replicates()))
+    replicated = functools.cache(lambda: _replicated(runs, reuse))
     if not keep_observed:
         _warn_of_redrawn_covariates(fitted, problem, missing)
         if not any(flags.any() for flags in free):
@@ -151,6 +151,15 @@ def _predicted(
     if keep_observed or all(flags.all() for flags in free):
         return filled
     return _merged(runs, filled, replicated(), missing)
+
+
+def _replicated(runs: Runs, reuse: Reuse) -> dict[str, np.ndarray]:
+    """Fresh draws of all sites. Values appended to a series go on from its fitted end."""
+    shown = runs.problem.of_kind(*_SHOWN)
+    replicated = runs.run(shown, reuse.for_replicates())
+    if (appended := reuse.appended) is None:
+        return replicated
+    return _merged(runs, runs.run(shown, reuse.for_appended(runs.draws)), replicated, appended)
 
 
 def _merged(

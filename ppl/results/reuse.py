@@ -40,17 +40,23 @@ class Reuse:
         self._series = Series(fitted, new, given)
 
     @cached_property
+    def _has_values(self) -> bool:
+        sites = self.new.sites
+        return any(not (np.isnan(x).all() or sites[k].fixed) for k, x in self.given.items())
+
+    @cached_property
     def _of_series(self) -> set[str]:
         """The latents of series, where new values say whether these are the fitted series."""
-        sites = self.new.sites
-        has_values = any(not (np.isnan(x).all() or sites[k].fixed) for k, x in self.given.items())
-        return self._series.latents if self._is_new and has_values else set()
+        return self._series.latents if self._is_new and self._has_values else set()
 
     @cached_property
     def shared(self) -> Known:
         """The latents that belong to no new row or series: they keep their posterior by label."""
         names = self._posterior.keys() - self._redrawn - self._of_series
-        return Known.matched(match_latents(self.fitted, self.new, names), self._posterior)
+        extended = self._series.extended(self._has_values) if self._is_new else {}
+        matches = {name: match for name, match in extended.items() if name in names}
+        matches |= match_latents(self.fitted, self.new, names - matches.keys())
+        return Known.matched(matches, self._posterior)
 
     @cached_property
     def _beginnings(self) -> dict[str, Match]:
@@ -75,6 +81,23 @@ class Reuse:
     def for_filling(self) -> Known:
         own = self._beginnings.keys() - self.shared.values.keys()
         return self.shared | self._continued(own) | self._imputed(self.given)
+
+    @property
+    def appended(self) -> Arrays | None:
+        """Which observed entries follow the fitted ones; None if there are no such entries."""
+        is_continued = self._is_new and self._series.beginnings
+        return self._series.news if is_continued and self.has_news else None
+
+    def for_appended(self, draws: int) -> Known:
+        """All that the fit has seen or inferred, and none of the values that follow it."""
+        known = self.for_filling()
+        values, entries = dict(known.values), dict(known.entries)
+        for name in self.given:
+            seen = self._series.fitted_values(name)
+            imputed = np.where(np.isnan(seen), values[name], seen) if name in values else seen
+            values[name] = np.broadcast_to(imputed, (draws, *seen.shape))
+            entries[name] = ~np.isnan(seen) | entries.get(name, False)
+        return Known(values, entries)
 
     def _continued(self, names: Collection[str]) -> Known:
         matches = {name: match for name, match in self._beginnings.items() if name in names}

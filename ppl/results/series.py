@@ -41,7 +41,7 @@ class Series:
             return {}
         matches, is_informative = {}, False
         for name in self._before.keys() & self.given.keys():
-            if (match := self.match(name)) is None:
+            if (match := self.match(name)) is None or self._has_shrunk(name):
                 return {}
             before = self._aligned(name, match)
             counted = ~np.isnan(before)
@@ -50,6 +50,17 @@ class Series:
             matches[name] = match
             is_informative |= bool(counted.any()) and not self.new.sites[name].fixed
         return matches if is_informative else {}
+
+    def _has_shrunk(self, name: str) -> bool:
+        old, now = self.fitted.sites[name], self.new.sites[name]
+        return any(now.shape[axis] < old.shape[axis] for axis in _unlabelled(self.fitted, old))
+
+    def fitted_values(self, name: str) -> np.ndarray:
+        """The new values of an observed site that the fit has taken in, and NaN elsewhere."""
+        match = self.beginnings.get(name)
+        return (
+            np.full(self.given[name].shape, np.nan) if match is None else self._aligned(name, match)
+        )
 
     def _aligned(self, name: str, match: Match) -> np.ndarray:
         return np.where(match.seen, match.take(self._before[name][None])[0], np.nan)
@@ -61,12 +72,58 @@ class Series:
     @property
     def has_news(self) -> bool:
         """Whether any value is given that the fit has not taken in."""
-        for name, values in self.given.items():
-            match = self.beginnings.get(name)
-            is_new = True if match is None else np.isnan(self._aligned(name, match))
-            if (is_new & ~np.isnan(values)).any():
-                return True
-        return False
+        return any(flags.any() for flags in self.news.values())
+
+    @cached_property
+    def news(self) -> Arrays:
+        return {k: np.isnan(self.fitted_values(k)) & ~np.isnan(x) for k, x in self.given.items()}
+
+    @cached_property
+    def _sites(self) -> dict[str, SiteInfo]:
+        names = self.fitted.latents.keys() & self.new.latents.keys()
+        return {name: self.fitted.sites[name] for name in names if not self._is_reshaped(name)}
+
+    @cached_property
+    def _steps(self) -> dict[str, int]:
+        """For each latent that is a chain or is in a scan, the axis of its steps."""
+        sites = self._sites
+        steps = {name: len(x.shape) - x.event_dim for name, x in sites.items() if x.is_chain}
+        return steps | {k: axis for k, axis in _scanned_axes(self.fitted).items() if k in sites}
+
+    @cached_property
+    def _of_rows(self) -> set[str]:
+        rows = row_plates(self.fitted)
+        plated = {name for name, site in self._sites.items() if rows.intersection(site.axes)}
+        return plated | in_loops_of_rows(self.fitted)
+
+    def extended(self, has_values: bool) -> dict[str, Match]:
+        """The shared chains that now have another number of steps, as one indexed by year may.
+
+        A chain with a step for each row is shared only if no values and no new covariates say
+        that it may be another series.
+        """
+        matches = {}
+        for name, axis in self._steps.items():
+            old, now = self.fitted.sites[name], self.new.sites[name]
+            resized = [i for i in _unlabelled(self.fitted, old) if old.shape[i] != now.shape[i]]
+            if resized != [axis] or name in self._of_rows:
+                continue
+            if name in self.latents and (has_values or not self._has_fitted_covariates()):
+                continue
+            if match := self.match(name):
+                matches[name] = match
+        return matches
+
+    def _has_fitted_covariates(self) -> bool:
+        """Whether each array of the new data that is not blank begins with the fitted one."""
+        before = dict(self.fitted.data.arrays())
+        return all(
+            name in before
+            and x.ndim == before[name].ndim
+            and np.array_equal(x[tuple(map(slice, before[name].shape))], before[name])
+            for name, x in self.new.data.arrays()
+            if x.ndim and not (x.dtype.kind == "f" and np.isnan(x).all())
+        )
 
     @cached_property
     def latents(self) -> set[str]:
@@ -74,23 +131,16 @@ class Series:
 
         A chain over something else, such as age groups, is a prior on effects and no series.
         """
-        names = self.fitted.latents.keys() & self.new.latents.keys()
-        sites = {name: self.fitted.sites[name] for name in names if not self._is_reshaped(name)}
-        steps = {name: len(x.shape) - x.event_dim for name, x in sites.items() if x.is_chain}
-        steps |= {name: axis for name, axis in _scanned_axes(self.fitted).items() if name in sites}
-        rows, looped = row_plates(self.fitted), in_loops_of_rows(self.fitted)
-        return {
-            name
-            for name, site in sites.items()
-            for axis in ([steps[name]] if name in steps else _unlabelled(self.fitted, site))
-            if name in steps or not (name in looped or rows.intersection(site.axes))
-            if self._runs_with_data(name, axis, name in steps)
-        }
+        axes = {name: [axis] for name, axis in self._steps.items()}
+        for name, site in self._sites.items():
+            if name not in axes and name not in self._of_rows and not site.has_process:
+                axes[name] = _unlabelled(self.fitted, site)
+        return {x for x in axes if any(self._runs_with_data(x, axis) for axis in axes[x])}
 
     def _is_reshaped(self, name: str) -> bool:
         return len(self.fitted.sites[name].shape) != len(self.new.sites[name].shape)
 
-    def _runs_with_data(self, name: str, axis: int, has_steps: bool) -> bool:
+    def _runs_with_data(self, name: str, axis: int) -> bool:
         """Whether the length of a latent's axis follows that of an observed axis."""
         before, now = self.fitted.sites[name].shape[axis], self.new.sites[name].shape[axis]
         for other in self._before.keys() & self.given.keys():
@@ -99,7 +149,7 @@ class Series:
                     continue
                 if before != now and (self.beginnings or abs(new - now) <= 1):
                     return True
-                if has_steps and old == before:
+                if name in self._steps and old == before:
                     return True
                 longer = self._shapes_with_one_more(old) if 2 * before >= old else {}
                 if name in longer and longer[name][axis : axis + 1] == (before + 1,):
@@ -133,7 +183,7 @@ class Series:
 
 def _unlabelled(problem: Problem, site: SiteInfo) -> list[int]:
     labelled = [i for i, name in enumerate(site.axes) if name and problem.plates[name].labels]
-    return [] if site.has_process else [i for i in range(len(site.shape)) if i not in labelled]
+    return [i for i in range(len(site.shape)) if i not in labelled]
 
 
 def _shapes_on(problem: Problem, length: int) -> dict[str, tuple[int, ...]]:

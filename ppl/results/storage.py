@@ -221,7 +221,7 @@ def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Pr
 
 
 class _LayersAsGiven(Handler):
-    """Runs a network as the first release fitted it: with one dropout mask, and its state learnt."""
+    """Runs a network as the first release fitted it: with one dropout mask, and learnt state."""
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         with layers.as_given():

@@ -1,7 +1,6 @@
 """The arrays that a model receives."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +13,7 @@ from ppl.runtime.internals import calling_line, is_traced
 from ppl.runtime.source import at
 from ppl.tracing.frames import loses_digits
 
-_TESTS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+_TESTS: set[Any] = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _TESTS |= {np.logical_and, np.logical_or, np.logical_not}
 _REVERSED: ContextVar[list[Any] | None] = ContextVar("reversed tests", default=None)
 
@@ -33,7 +32,7 @@ def _reversed_at_nan(truth: np.ndarray, *operands: Any) -> np.ndarray:
     if (tested := _REVERSED.get()) is None:
         return truth
     floats = [x for x in map(np.asarray, operands) if x.dtype.kind == "f"]
-    missing = functools.reduce(np.logical_or, map(np.isnan, floats), np.False_)
+    missing = np.asarray(sum(map(np.isnan, floats)) > 0)
     if missing.any():
         tested.append(truth)
     return np.asanyarray(truth ^ missing)

@@ -33,7 +33,7 @@ def refuse_misread_gaps(problem: Problem) -> None:
         return
     traced, layout = blocks.trace_block(problem.log_terms, values)
     for name, terms in layout.unflatten(_run(traced, blocks.prune(traced.block), values)).items():
-        if np.shape(reversed_terms.get(name)) == terms.shape:
+        if name in reversed_terms and reversed_terms[name].shape == terms.shape:
             differs = np.isfinite(terms) & (terms != 0) & (terms != reversed_terms[name])
             if differs.any():
                 raise _error(problem, name, differs, arrays, gaps)

@@ -104,7 +104,7 @@ def test_a_forecast_on_new_data_equals_the_kalman_filter(model, y):
     assert_moments(drawn[:, np.isnan(y)], *kalman(model, y))
 
 
-@pytest.mark.parametrize("model", SERIES[:3])
+@pytest.mark.parametrize("model", SERIES)
 def test_appended_test_values_are_forecast_and_do_not_leak(model):
     drawn = exact.fit(model, {"y": Y}).predict({"y": np.r_[Y, 99, 99]}, draws=DRAWS, seed=0)["y"]
     mean, sd = kalman(model, np.r_[Y, NAN, NAN])
@@ -124,6 +124,18 @@ def test_labelled_series_continue_by_label_and_a_new_one_is_inferred():
         drawn = fit.predict({"store": stores, "y": y}, draws=DRAWS, seed=0)["y"]
         for row in range(2):
             assert_moments(drawn[:, row, np.isnan(y[row])], *kalman(level_by_chain, y[row]))
+
+
+def test_a_chain_indexed_by_time_goes_on_for_later_rows():
+    def long_format(t, y=None):
+        walk = dist.MarkovChain(dist.Normal(10, 0.5), lambda x: dist.Normal(x, 0.5), t.max() + 1)
+        level = ppl.sample("level", walk)
+        with ppl.plate("row", len(t)):
+            ppl.observe("y", dist.Normal(level[t], 1), y)
+
+    fit = exact.fit(long_format, {"t": np.flatnonzero(~np.isnan(Y)), "y": Y[~np.isnan(Y)]})
+    drawn = fit.predict({"t": [2, 6, 7]}, draws=DRAWS, seed=0)["y"]
+    assert_moments(drawn, *kalman(level_by_chain, np.r_[Y, NAN, NAN]))
 
 
 def covariate(x, y=None):
