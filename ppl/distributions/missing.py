@@ -22,8 +22,15 @@ class Missing(Flat):
     """
 
     def __init__(
-        self, support: Constraint, shape: Shape, centre: Any = 0.0, spread: Any = 2.0
+        self,
+        support: Constraint,
+        shape: Shape,
+        centre: Any = 0.0,
+        spread: Any = 2.0,
+        *,
+        states: tuple[str, ...] | None = None,
     ) -> None:
+        self.states = states
         self.centre, self.spread = np.asarray(centre), np.asarray(spread)
         super().__init__(support, shape)
 

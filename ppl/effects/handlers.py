@@ -65,13 +65,13 @@ class _Giving(ByName):
     takes_draws = False  # whether its numbers come from ppl, and so are positions among the states
 
     def __init__(self, function: Function, values: Mapping[str, Any]) -> None:
-        if not isinstance(values, Mapping):
+        if not hasattr(values, "keys"):  # a pandas frame of cases will do
             raise ModelError(
                 f"{type(self).__name__.lower()} takes a mapping from site names to values, "
                 f"but got {values!r:.80}."
             )
-        super().__init__(function, values)
         self.values = dict(values)
+        super().__init__(function, self.values)
 
     def value_for(self, request: Site) -> Any:
         value = self.values[request.name]

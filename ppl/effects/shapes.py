@@ -78,6 +78,12 @@ def with_observation(site: Site, value: Any) -> Site:
         problem = (
             f"inside {_in_plates(site)} it must start with {lengths}. Give a value for each row"
         )
+        if any(plate.labels for plate in site.plates):
+            raise site.error(
+                f"the observed value has shape {shape}, but {problem}, in the order of the labels. "
+                "With new data, `.levels` keeps all the fitted labels: pass NaN for those that you "
+                "do not need." + _minibatch_mend(site)
+            )
     elif not _fits_batch(site, batch):
         problem = f"its distribution has shape {distribution.shape()}"
     else:

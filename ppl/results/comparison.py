@@ -9,15 +9,17 @@ from ppl.results.fit import Fit
 from ppl.results.loo import Loo, all_observations, loo
 from ppl.results.table import Table
 from ppl.runtime.source import warn
+from ppl.tracing.checks import unknown_name
 
 
-def compare(fits: Mapping[str, Fit]) -> Table:
+def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
     """Rank fits of the same observations by PSIS-LOO (Vehtari, Gelman & Gabry, 2017), best first.
 
     `elpd` is the expected log predictive density and `p_loo` the effective number of parameters.
     `elpd_diff` is how far a fit is below the best, and `diff_se` the standard error of that.
     `high_k` counts the observations whose Pareto k says that their estimate is unreliable.
     The draws of an approximation are weighted toward the posterior (Magnusson et al., 2019).
+    With `site`, only that observed site is scored, as when one model also imputes a covariate.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -32,7 +34,7 @@ def compare(fits: Mapping[str, Fit]) -> Table:
     """
     if not (isinstance(fits, Mapping) and fits and all(isinstance(f, Fit) for f in fits.values())):
         raise ModelError("compare takes fits by name, as in {'pooled': fit, 'partial': other}.")
-    sites = _paired_sites(fits)
+    sites = _paired_sites(fits, site)
     found = {name: loo(name, fit, sites[name]) for name, fit in fits.items()}
     first, *others = fits
     for name in others:
@@ -76,12 +78,15 @@ def _doubt(name: str, scores: Loo) -> str | None:
     return None
 
 
-def _paired_sites(fits: Mapping[str, Fit]) -> dict[str, list[str]]:
+def _paired_sites(fits: Mapping[str, Fit], only: str | None) -> dict[str, list[str]]:
     """Each fit's observed sites, in one order. Refuses fits of different observations."""
     first = next(iter(fits))
     sites: dict[str, list[str]] = {}
     for name, fit in fits.items():
         observed = all_observations(name, fit)
+        if only is not None and only not in observed:
+            raise unknown_name(only, f"For the fit {name!r}, site", observed, "observed site")
+        observed = observed if only is None else {only: observed[only]}
         if not observed:
             raise DataError(f"The fit {name!r} has no observed site, so nothing to leave out.")
         # Sites are paired by name if the names agree, and otherwise by their order.
@@ -110,5 +115,5 @@ def _difference(expected: np.ndarray, values: np.ndarray) -> str | None:
 def _not_comparable(first: str, other: str, problem: str) -> DataError:
     return DataError(
         f"{first!r} and {other!r} cannot be compared: {problem}. Fit both to the same "
-        "observations, in the same order and on the same scale."
+        "observations, in the same order and on the same scale, or choose one with site=."
     )

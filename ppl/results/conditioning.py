@@ -1,7 +1,7 @@
 """Inferring what lies behind the missing entries of new rows, given their observed entries."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ppl.distributions import Flat
 from ppl.distributions.missing import Missing
 from ppl.effects import Handler, Site
+from ppl.effects.handlers import ByName
 from ppl.effects.stack import Forward
 from ppl.errors import DataWarning, StructureError
 from ppl.results.forward import Known
@@ -18,8 +19,29 @@ from ppl.structure.recovery import draw_missing
 from ppl.tracing.gaps import Gap, Imputing, conditional_name
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.reading import Reading
+from ppl.tracing.simulation import Unobserved
 
 Flags = Mapping[str, np.ndarray]
+
+
+def with_sites_as_latents(problem: Problem, names: Collection[str]) -> Problem:
+    """The problem in which some observed sites are latents, so that each draw can give them."""
+    if not names:
+        return problem
+    model = _AsLatents(problem.model, names)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        found = prepare(
+            Unobserved(model), problem.data, fitting=False, imputes=False, like=problem.like
+        )
+    sites = {name: found.sites[name] if name in names else x for name, x in problem.sites.items()}
+    return replace(problem, model=model, sites=sites)
+
+
+class _AsLatents(ByName):
+    kinds = ("observe",)
+
+    def act(self, request: Site, forward: Forward) -> Site:
+        return forward(request.replace(kind="sample", value=None, mask=None, fixed=False))
 
 
 def informed_gaps(problem: Problem, given: Arrays, unknown: Flags) -> dict[str, Gap]:

@@ -18,8 +18,7 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import StructureError
 from ppl.results.fit import Fit
-from ppl.results.forward import Known
-from ppl.results.matching import match_observed, observations_differ
+from ppl.results.matching import observations_differ
 from ppl.results.posteriors import Arrays
 from ppl.results.prediction import latents_for_likelihood
 from ppl.results.processes import Carried, Predictive
@@ -81,12 +80,10 @@ def pointwise(fit: Fit, new: Problem | None, seed: int, *, by_row: bool) -> Poin
     count = leading[0] * leading[1]
     is_held_out = new is not None and observations_differ(fitted, problem)
     carried = Carried(fit, problem, posterior, observed=is_held_out)
-    matches = match_observed(fitted, problem, set(posterior) - carried.names)
-    if all(name in matches and matches[name].seen.all() for name in problem.latents):
-        draws = {name: match.take(posterior[name]) for name, match in matches.items()}
+    if new is None and posterior.keys() >= fitted.latents.keys():
+        draws = {name: posterior[name] for name in fitted.latents}
     else:
-        known = Known.matched(matches, posterior)
-        draws = latents_for_likelihood(fit, problem, known, carried, count, seed)
+        draws = latents_for_likelihood(fit, problem, posterior, carried, count, seed)
     return pointwise_on(fit, problem, draws, count, carried, by_row=by_row)
 
 

@@ -72,18 +72,6 @@ def match_latents(fitted: Problem, new: Problem, posterior: Collection[str]) -> 
     return {name: match for name, match in matches.items() if match.seen.any()}
 
 
-def match_observed(fitted: Problem, new: Problem, posterior: Collection[str]) -> dict[str, Match]:
-    """As `match_latents`, where other observations make a new series, with a chain of its own."""
-    lengths = {site.shape[0] for site in fitted.of_kind("observe").values() if site.shape}
-    chains = {
-        name
-        for name, site in fitted.latents.items()
-        if site.is_chain and not site.axes and site.shape[0] in lengths
-    }
-    is_new = chains and new is not fitted and observations_differ(fitted, new)
-    return match_latents(fitted, new, set(posterior) - chains if is_new else posterior)
-
-
 def observations_differ(fitted: Problem, new: Problem) -> bool:
     before, now = observations(fitted), observations(new)
     return not all(np.array_equal(before[name], now.get(name, ()), True) for name in before)

@@ -1,10 +1,12 @@
 """Sending a fit to another process, with its model as it was fitted."""
 
 import dataclasses
+import functools
 import io
 import pickle
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ppl.errors import ModelError
@@ -14,6 +16,7 @@ from ppl.results.storage import readers
 from ppl.runtime.pickler import Pickler
 from ppl.runtime.precision import precision
 from ppl.tracing.binding import Data
+from ppl.tracing.groups import Groups
 from ppl.tracing.unread import masked_like, without_unread
 from ppl.tracing.windows import Windows
 
@@ -63,6 +66,9 @@ class _FitPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Data):
             return masked_like(self._kept, value).__reduce_ex__(self.proto)
+        if isinstance(value, Groups):  # without the index of its frame, which may identify people
+            rebuild = functools.partial(Groups.from_codes, name=value.name)
+            return rebuild, (np.asarray(value._codes), value.levels)
         if isinstance(value, JaxprEqn):
             raise _HoldsProgram("a program that JAX has traced")
         if isinstance(value, Windows):  # a stream or a huge file stays behind

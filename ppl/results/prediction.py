@@ -7,7 +7,7 @@ set's response from leaking into its own prediction.
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from ppl.distributions.arrays import append_axes, is_concrete, last_axes
 from ppl.effects import Handler, Site, do
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, Error
-from ppl.results.conditioning import draw_informed, informed_gaps
+from ppl.results.conditioning import draw_informed, informed_gaps, with_sites_as_latents
 from ppl.results.fit import Fit
 from ppl.results.forward import Known, Runs
 from ppl.results.interventions import interventions
@@ -27,6 +27,7 @@ from ppl.results.processes import Carried
 from ppl.results.rebinding import AsFitted, Model, new_arguments, new_problem, with_blank_outcomes
 from ppl.results.reuse import Reuse, latents_to_draw
 from ppl.results.sampling import flat_chains, observed_problem, paired_draws, require_room
+from ppl.results.series import Series
 from ppl.runtime.limits import require_count
 from ppl.runtime.precision import precision
 from ppl.runtime.randomness import resolve_seed
@@ -48,9 +49,9 @@ def predict(
         fitted = fit._origin.problem
         problem, moved = _problem_to_predict(fit, data, model)
         require_room(problem.sites, draws)
-        given = given_values(problem)
-        posterior = paired_draws(fit, latents_to_draw(fitted, problem, given), draws)
-        return _predicted(fit, problem, given, posterior, moved, draws, seed, keep_observed)
+        series = Series(fitted, problem, given_values(problem))
+        posterior = paired_draws(fit, latents_to_draw(series), draws)
+        return _predicted(fit, series, posterior, moved, draws, seed, keep_observed)
 
 
 def replicate(fit: Fit) -> dict[str, np.ndarray]:
@@ -60,7 +61,8 @@ def replicate(fit: Fit) -> dict[str, np.ndarray]:
         leading, posterior = flat_chains(fit, seed)
         count = math.prod(leading)
         require_room(problem.sites, count)
-        values = _predicted(fit, problem, given_values(problem), posterior, (), count, seed, False)
+        series = Series(fit._origin.problem, problem, given_values(problem))
+        values = _predicted(fit, series, posterior, (), count, seed, False)
     observed = problem.of_kind("observe")
     return {name: values[name].reshape(leading + site.shape) for name, site in observed.items()}
 
@@ -78,10 +80,14 @@ def reconstruct(fit: Fit, data: Any, draws: int, seed: int | None) -> dict[str, 
 
 
 def latents_for_likelihood(
-    fit: Fit, problem: Problem, known: Known, carried: Carried, draws: int, seed: int
+    fit: Fit, problem: Problem, posterior: Arrays, carried: Carried, draws: int, seed: int
 ) -> dict[str, np.ndarray]:
-    """The latents of held-out rows. Those not `known`, missing values too, come from the prior."""
+    """The latents of held-out rows. Those that the fit has not seen come from their priors."""
     written = _as_written(fit, problem)
+    series = Series(fit._origin.problem, written, given_values(written))
+    known = Reuse(series, posterior, carried.names).for_likelihood()
+    if all(map(known.has_all, problem.latents)):
+        return {name: known.values[name] for name in problem.latents}
     names = written.of_kind("sample", "observe")
     values = Runs(written, carried, draws, seed).run(names, known, written.of_kind("observe"))
     for name, gap in problem.gaps.items():
@@ -118,39 +124,53 @@ def _problem_to_predict(fit: Fit, data: Any, model: Model | None) -> tuple[Probl
 
 def _predicted(
     fit: Fit,
-    problem: Problem,
-    given: Arrays,
+    series: Series,
     posterior: Arrays,
     moved: Collection[str],
     draws: int,
     seed: int,
     keep_observed: bool,
 ) -> dict[str, np.ndarray]:
-    fitted = fit._origin.problem
+    fitted, problem = series.fitted, series.new
     is_new = problem.data is not fitted.data
     carried = Carried(fit, problem, posterior, observed=is_new or not keep_observed, moved=moved)
     # An intervention makes data obsolete, and a carried process has taken in the fitted ones.
     ignored = {*moved, *(() if keep_observed else carried.names)}
     ignored -= {name for name, site in problem.sites.items() if site.fixed}
-    given = {k: np.full(x.shape, np.nan) if k in ignored else x for k, x in given.items()}
-    reuse = Reuse(fitted, problem, given, posterior, {*moved, *carried.names})
+    given = {k: np.full(x.shape, np.nan) if k in ignored else x for k, x in series.given.items()}
+    reuse = Reuse(series, posterior, {*moved, *carried.names})
     runs, shown = Runs(problem, carried, draws, seed), problem.of_kind(*_SHOWN)
     missing = {name: np.isnan(x) for name, x in given.items()}
     free = [flags for name, flags in missing.items() if not problem.sites[name].fixed]
     replicated = functools.cache(lambda: _replicated(runs, reuse))
+    if is_new and series.beginnings and not series.has_values:
+        return replicated()
     if not keep_observed:
         _warn_of_redrawn_covariates(fitted, problem, missing)
         if not any(flags.any() for flags in free):
             return replicated()
     known = reuse.for_filling()
-    may_inform = any(flags.any() for flags in missing.values()) and reuse.has_news
-    if gaps := may_inform and informed_gaps(problem, given, reuse.inferable()):
-        others = Known.whole({x: replicated()[x] for x in problem.latents if x not in gaps})
-        known = others | draw_informed(problem, gaps, replicated(), seed)
+    if any(flags.any() for flags in missing.values()) and reuse.has_news:
+        known = _informed(runs, reuse, given, replicated) or known
     filled = runs.run(shown, known, given.keys() - ignored, uncensored=keep_observed)
     if keep_observed or all(flags.all() for flags in free):
         return filled
     return _merged(runs, filled, replicated(), missing)
+
+
+def _informed(
+    runs: Runs, reuse: Reuse, given: Arrays, replicated: Callable[[], Arrays]
+) -> Known | None:
+    """What the new values say of the entries behind the missing ones; None if it is nothing."""
+    shared = reuse.group_covariates()
+    problem = with_sites_as_latents(runs.problem, shared)
+    own = {name: x for name, x in given.items() if name not in shared}
+    if not (gaps := informed_gaps(problem, own, reuse.inferable())):
+        return None
+    names = problem.of_kind("sample", "observe")
+    forward = runs.run(names, reuse.for_filling(), shared) if shared else replicated()
+    others = Known.whole({name: forward[name] for name in problem.latents if name not in gaps})
+    return others | draw_informed(problem, gaps, forward, runs.seed)
 
 
 def _replicated(runs: Runs, reuse: Reuse) -> dict[str, np.ndarray]:

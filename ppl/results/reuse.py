@@ -10,50 +10,44 @@ from ppl.results.matching import Match, downstream, match_latents, row_plates
 from ppl.results.posteriors import Arrays
 from ppl.results.series import Series
 from ppl.tracing.problem import Problem
+from ppl.tracing.survey import SiteInfo
 
 
-def latents_to_draw(fitted: Problem, new: Problem, given: Arrays) -> list[str]:
+def latents_to_draw(series: Series) -> list[str]:
     """The fitted latents that a prediction may use. Those of other rows can be many."""
+    fitted, new = series.fitted, series.new
     has_process = any(site.has_process for site in fitted.sites.values())
-    if new.data is fitted.data or has_process or Series(fitted, new, given).beginnings:
+    if new.data is fitted.data or has_process or series.beginnings:
         return list(fitted.latents)
     rows = row_plates(fitted)
-    return [
-        x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes) and not site.is_gap
-    ]
+    shared = [x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes)]
+    gaps = {
+        x.latent for k, x in fitted.gaps.items() if not _has_only_labels(fitted, fitted.sites[k])
+    }
+    return [name for name in shared if name not in gaps]
 
 
 class Reuse:
-    """`given` holds the new observed values, and the `redrawn` sites keep nothing."""
+    """What the new data of a `series` take from the `posterior`. `redrawn` sites take nothing."""
 
-    def __init__(
-        self,
-        fitted: Problem,
-        new: Problem,
-        given: Arrays,
-        posterior: Arrays,
-        redrawn: Collection[str],
-    ) -> None:
-        self.fitted, self.new, self.given = fitted, new, given
-        self._posterior, self._redrawn = posterior, redrawn
-        self._is_new = new.data is not fitted.data
-        self._series = Series(fitted, new, given)
-
-    @cached_property
-    def _has_values(self) -> bool:
-        sites = self.new.sites
-        return any(not (np.isnan(x).all() or sites[k].fixed) for k, x in self.given.items())
+    def __init__(self, series: Series, posterior: Arrays, redrawn: Collection[str]) -> None:
+        self.fitted, self.new, self.given = series.fitted, series.new, series.given
+        self._series, self._posterior, self._redrawn = series, posterior, redrawn
+        self._is_new = self.new.data is not self.fitted.data
 
     @cached_property
     def _of_series(self) -> set[str]:
         """The latents of series, where new values say whether these are the fitted series."""
-        return self._series.latents if self._is_new and self._has_values else set()
+        series = self._series
+        return (
+            series.latents if self._is_new and (series.has_values or series.beginnings) else set()
+        )
 
     @cached_property
     def shared(self) -> Known:
         """The latents that belong to no new row or series: they keep their posterior by label."""
         names = self._posterior.keys() - self._redrawn - self._of_series
-        extended = self._series.extended(self._has_values) if self._is_new else {}
+        extended = self._series.extended() if self._is_new else {}
         matches = {name: match for name, match in extended.items() if name in names}
         matches |= match_latents(self.fitted, self.new, names - matches.keys())
         return Known.matched(matches, self._posterior)
@@ -78,6 +72,9 @@ class Reuse:
         fixed = [name for name, site in self.new.of_kind("observe").items() if site.fixed]
         return self.shared | self._continued(names) | self._imputed(fixed)
 
+    def for_likelihood(self) -> Known:
+        return self.for_replicates() | self._imputed(self.given)
+
     def for_filling(self) -> Known:
         own = self._beginnings.keys() - self.shared.values.keys()
         return self.shared | self._continued(own) | self._imputed(self.given)
@@ -92,7 +89,7 @@ class Reuse:
         """All that the fit has seen or inferred, and none of the values that follow it."""
         known = self.for_filling()
         values, entries = dict(known.values), dict(known.entries)
-        for name in self.given:
+        for name in self.given.keys() - self._redrawn:
             seen = self._series.fitted_values(name)
             imputed = np.where(np.isnan(seen), values[name], seen) if name in values else seen
             values[name] = np.broadcast_to(imputed, (draws, *seen.shape))
@@ -107,19 +104,38 @@ class Reuse:
         """The values that the fit gave to the missing entries of some observed sites."""
         values, entries = {}, {}
         for name, gap in self.fitted.gaps.items():
-            match = (
-                self._series.beginnings.get(name) if self._is_new else Match(gap.missing.shape, {})
-            )
-            if (
-                match
-                and name in names
-                and name not in self._redrawn
-                and gap.latent in self._posterior
-            ):
+            is_drawn = name not in self._redrawn and gap.latent in self._posterior
+            if name in names and is_drawn and (match := self._match_of_gap(name)):
                 values[name] = match.take(gap.spread(self._posterior[gap.latent]))
                 was_imputed = match.take(gap.imputed[None])[0] & match.seen
                 entries[name] = was_imputed & np.isnan(self.given[name])
         return Known(values, entries)
+
+    def _match_of_gap(self, name: str) -> Match | None:
+        if not self._is_new:
+            return Match(self.fitted.sites[name].shape, {})
+        if name in self._of_groups:
+            return self._series.match(name)
+        return self._series.beginnings.get(name)
+
+    @cached_property
+    def _of_groups(self) -> set[str]:
+        """The observed sites that all rows share, or that belong to labelled groups."""
+        observed = self.new.of_kind("observe")
+        names = {name for name, site in observed.items() if _has_only_labels(self.new, site)}
+        return {
+            x for x in names if observed[x].shape or observed[x].fixed or names != set(observed)
+        }
+
+    def group_covariates(self) -> set[str]:
+        """Those of them with missing entries that other rows read. New rows do not inform them."""
+        new, of_rows = self.new, self.given.keys() - self._of_groups
+        return {
+            name
+            for name in self._of_groups
+            if of_rows and np.isnan(self.given[name]).any()
+            if of_rows & downstream(new, [name], lambda mark: mark(new.model))
+        }
 
     def inferable(self) -> dict[str, np.ndarray]:
         """The entries of latents that a row's or a series' own values may inform.
@@ -142,3 +158,10 @@ class Reuse:
             for name in fresh
             if name in own
         }
+
+
+def _has_only_labels(problem: Problem, site: SiteInfo) -> bool:
+    """Whether it is a single number, or has one number or vector for each labelled group."""
+    is_labelled = all(axis and problem.plates[axis].labels for axis in site.axes)
+    is_whole = len(site.axes) + site.event_dim == len(site.shape) and not site.is_chain
+    return is_labelled and is_whole and bool(site.axes or not site.shape)

@@ -9,16 +9,18 @@ from ppl.errors import DataError, StructureError
 from ppl.results.amortisation import answer
 from ppl.results.fit import Fit
 from ppl.results.marginals import FiniteMarginals
-from ppl.results.matching import match_observed
+from ppl.results.matching import match_latents, observations_differ
 from ppl.results.origin import element_name
 from ppl.results.posteriors import Arrays
 from ppl.results.rebinding import new_arguments, new_problem
+from ppl.results.series import Series
 from ppl.results.simulated import Simulated
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
 from ppl.runtime.randomness import resolve_seed
 from ppl.structure.recovery import draw_missing
+from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
@@ -111,7 +113,9 @@ def _for_new_rows(fit: Fit, n: int, data: Any, seed: int) -> dict[str, np.ndarra
 def kept_draws(fit: Fit, problem: Problem, n: int, seed: int) -> dict[str, np.ndarray]:
     """Draws of the latents that keep their posterior on new rows."""
     fitted = fit._origin.problem
-    matches = match_observed(fitted, problem, fitted.latents)
+    matches = match_latents(
+        fitted, problem, fitted.latents.keys() - _of_new_series(fitted, problem)
+    )
     posterior = _draws_of(fit, matches, n, seed)
     matches = {name: match for name, match in matches.items() if name in posterior}
     for name, match in matches.items():
@@ -122,6 +126,13 @@ def kept_draws(fit: Fit, problem: Problem, n: int, seed: int) -> dict[str, np.nd
                 "rows, fit all the rows together; to draw it from the hierarchy, use fit.predict."
             )
     return {name: match.take(posterior[name]) for name, match in matches.items()}
+
+
+def _of_new_series(fitted: Problem, new: Problem) -> set[str]:
+    """The latents of series that must be inferred, since these are not just the fitted ones."""
+    if new is fitted or not observations_differ(fitted, new):
+        return set()
+    return Series(fitted, new, observations(new)).latents
 
 
 def _draws_of(fit: Fit, names: Collection[str], n: int, seed: int) -> Arrays:

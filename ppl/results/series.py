@@ -11,6 +11,7 @@ import numpy as np
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import Error
+from ppl.results.beginnings import has_same_beginning
 from ppl.results.matching import Match, in_loops_of_rows, match_beginning, row_plates
 from ppl.results.posteriors import Arrays
 from ppl.runtime.program import stage
@@ -36,20 +37,46 @@ class Series:
 
     @cached_property
     def beginnings(self) -> Mapping[str, Match]:
-        """Where the fitted observations are in the new ones, if these begin with all of them."""
-        if all(np.isnan(x).all() for x in self.given.values()):
+        """Where the fitted observations are in the new ones, if these continue the fitted data.
+
+        They do if they begin with the fitted values, or are left out while the covariates do, and
+        if the model treats that beginning as it did in the fit.
+        """
+        if not (self.has_values or self._has_longer_covariates()):
             return {}
         matches, is_informative = {}, False
         for name in self._before.keys() & self.given.keys():
             if (match := self.match(name)) is None or self._has_shrunk(name):
                 return {}
             before = self._aligned(name, match)
-            counted = ~np.isnan(before)
-            if (before[counted] != self.given[name][counted]).any():
+            counted, is_fixed = ~np.isnan(before), self.new.sites[name].fixed
+            if self.has_values and (before[counted] != self.given[name][counted]).any():
                 return {}
             matches[name] = match
-            is_informative |= bool(counted.any()) and not self.new.sites[name].fixed
-        return matches if is_informative else {}
+            is_informative |= bool(counted.any()) and not is_fixed
+        latents = {name: match for name in self._sites if (match := self.match(name))}
+        if is_informative and has_same_beginning(self.fitted, self.new, matches | latents):
+            return matches
+        return {}
+
+    @cached_property
+    def has_values(self) -> bool:
+        sites = self.new.sites
+        return any(not (np.isnan(x).all() or sites[k].fixed) for k, x in self.given.items())
+
+    def _has_longer_covariates(self) -> bool:
+        """Whether the model may have a series, and the covariates are the fitted ones and more."""
+        sites = self.fitted.sites.values()
+        if not (self._of_rows or any(site.is_chain or None in site.axes for site in sites)):
+            return False
+        before = dict(self.fitted.data.arrays())
+        is_longer = any(x.size > before[k].size for k, x in self._covariates.items() if k in before)
+        return is_longer and self._has_fitted_covariates()
+
+    @cached_property
+    def _covariates(self) -> Arrays:
+        arrays = ((name, x) for name, x in self.new.data.arrays() if x.ndim)
+        return {name: x for name, x in arrays if not (x.dtype.kind == "f" and np.isnan(x).all())}
 
     def _has_shrunk(self, name: str) -> bool:
         old, now = self.fitted.sites[name], self.new.sites[name]
@@ -76,12 +103,15 @@ class Series:
 
     @cached_property
     def news(self) -> Arrays:
+        """The entries with values that the fit has not seen; with no values, the added ones."""
+        if not self.has_values and self.beginnings:
+            return {name: ~match.seen for name, match in self.beginnings.items()}
         return {k: np.isnan(self.fitted_values(k)) & ~np.isnan(x) for k, x in self.given.items()}
 
     @cached_property
     def _sites(self) -> dict[str, SiteInfo]:
         names = self.fitted.latents.keys() & self.new.latents.keys()
-        return {name: self.fitted.sites[name] for name in names if not self._is_reshaped(name)}
+        return {name: self.fitted.sites[name] for name in names if self._is_comparable(name)}
 
     @cached_property
     def _steps(self) -> dict[str, int]:
@@ -96,7 +126,7 @@ class Series:
         plated = {name for name, site in self._sites.items() if rows.intersection(site.axes)}
         return plated | in_loops_of_rows(self.fitted)
 
-    def extended(self, has_values: bool) -> dict[str, Match]:
+    def extended(self) -> dict[str, Match]:
         """The shared chains that now have another number of steps, as one indexed by year may.
 
         A chain with a step for each row is shared only if no values and no new covariates say
@@ -108,7 +138,7 @@ class Series:
             resized = [i for i in _unlabelled(self.fitted, old) if old.shape[i] != now.shape[i]]
             if resized != [axis] or name in self._of_rows:
                 continue
-            if name in self.latents and (has_values or not self._has_fitted_covariates()):
+            if name in self.latents and (self.has_values or not self._has_fitted_covariates()):
                 continue
             if match := self.match(name):
                 matches[name] = match
@@ -121,8 +151,7 @@ class Series:
             name in before
             and x.ndim == before[name].ndim
             and np.array_equal(x[tuple(map(slice, before[name].shape))], before[name])
-            for name, x in self.new.data.arrays()
-            if x.ndim and not (x.dtype.kind == "f" and np.isnan(x).all())
+            for name, x in self._covariates.items()
         )
 
     @cached_property
@@ -137,8 +166,9 @@ class Series:
                 axes[name] = _unlabelled(self.fitted, site)
         return {x for x in axes if any(self._runs_with_data(x, axis) for axis in axes[x])}
 
-    def _is_reshaped(self, name: str) -> bool:
-        return len(self.fitted.sites[name].shape) != len(self.new.sites[name].shape)
+    def _is_comparable(self, name: str) -> bool:
+        old, now = self.fitted.sites[name], self.new.sites[name]
+        return len(old.shape) == len(now.shape) and not old.is_gap
 
     def _runs_with_data(self, name: str, axis: int) -> bool:
         """Whether the length of a latent's axis follows that of an observed axis."""
@@ -147,7 +177,7 @@ class Series:
             for old, new in zip(self._before[other].shape, self.given[other].shape, strict=False):
                 if old - before != new - now:
                     continue
-                if before != now and (self.beginnings or abs(new - now) <= 1):
+                if before != now and (abs(new - now) <= 1 or self.beginnings):
                     return True
                 if name in self._steps and old == before:
                     return True

@@ -29,7 +29,7 @@ _CLIMBS, _PAIRS = 10, 32
 _LENGTHS = (16, 32, 64, 128, 256)  # transitions
 _MET = 0.02  # the distance between a pair, in posterior sds, at which the start is forgotten
 _MOST_DENSE = 1500  # coordinates
-_MEND = "Fit the model with these rows among the data: every sampler then imputes them."
+_MEND = "Fit the model with these rows among the data: ppl.fit then imputes them."
 
 
 def draw_by_chains(
@@ -40,9 +40,10 @@ def draw_by_chains(
         conditional = _Conditional(problem, given, starts)
         points = conditional.sample(np.random.default_rng([seed, 3]))
     except (StructureError, InferenceError) as error:
+        cause = str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
         raise type(error)(
             f"The missing entries of these rows depend on {', '.join(map(repr, sites))}, which "
-            f"could not be inferred from the observed entries. {_MEND}\n{error}"
+            f"could not be inferred from the observed entries. {cause}. {_MEND}"
         ) from None
 
     def values(x: Any, others: Arrays) -> dict[str, Any]:

@@ -13,6 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.distributions.arrays import append_axes
+from ppl.effects import Handler, Site
+from ppl.effects.stack import Forward
 from ppl.errors import DataError
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
@@ -83,7 +86,8 @@ def _sites_with_spare(
         return value
 
     data = replace(problem.data, arguments=jax.tree.map(widened, problem.data.arguments))
-    model = AllAlike(model_with(list(map(widened, made))))
+    inner = model_with(list(map(widened, made)))
+    model = AllAlike(_SpareAddsNothing(inner) if _is_sorted(groups.levels) else inner)
 
     def arrays() -> dict[str, Any]:
         run = model.run(data, problem.like)
@@ -94,6 +98,21 @@ def _sites_with_spare(
         }
 
     return stage(arrays).on_host()
+
+
+def _is_sorted(levels: Sequence[Any]) -> bool:
+    return len(set(map(type, levels))) == 1 and list(levels) == sorted(levels)
+
+
+class _SpareAddsNothing(Handler):
+    """Later days may continue a running sum over the levels, so the spare one must not move it."""
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        site = forward(request)
+        for axis, plate in enumerate(request.plates if request.kind == "sample" else ()):
+            is_real = np.array([label is not _SPARE for label in plate.labels or [None]])
+            site = site.replace(value=site.value * append_axes(is_real, site.value.ndim - axis - 1))
+        return site
 
 
 def _differ(x: np.ndarray, y: np.ndarray) -> bool:

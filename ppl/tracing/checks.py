@@ -1,5 +1,6 @@
 """The checks that run before every fit, on the notes of one survey."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from ppl.runtime.precision import cast_loses_data, float_type
 from ppl.runtime.source import warn
 from ppl.tracing.binding import Data
 from ppl.tracing.gaps import Gaps
+from ppl.tracing.groups import Groups
 from ppl.tracing.survey import PROBES, Survey, is_learnt
 
 
@@ -52,6 +54,23 @@ def check_model(found: Survey, data: Data) -> None:
             _check_parameters(found, site, data)
         elif site.kind == "factor":
             _check_factor(found, site, data)
+
+
+def check_order_of_groups(found: Survey, data: Data, unread: Collection[Groups]) -> None:
+    """Refuse a table with a row for each group whose order a plate over the levels ignores."""
+    lengths = {len(array) for _, array in data.arrays() if array.ndim}
+    for groups in unread:
+        if groups.shape != (len(groups.levels),) or len(groups) not in lengths or groups.has_gaps:
+            continue
+        rows = tuple(groups)
+        for name, plate in found.plates.items():
+            if plate.labels == groups.levels != rows and set(rows) == set(groups.levels):
+                raise DataError(
+                    f"Plate {name!r} runs over the levels of {groups.name!r}, which are in the "
+                    f"order {groups.levels!r:.60}, but the rows of the data are in the order "
+                    f"{rows!r:.60}. Give the plate the labels as they come, as in "
+                    f"ppl.plate({name!r}, list({groups.name})), or sort the rows."
+                )
 
 
 def check_densities_exist(found: Survey) -> None:
@@ -175,7 +194,9 @@ def _is_made_up_gap(site: Site, value: np.ndarray, data: Data) -> bool:
         return False  # a plain array does not come from the arguments
     arrays = [array for _, array in data.arrays() if array.dtype.kind in "biuf"]
     is_derived = any(array.shape == value.shape for array in arrays)
-    return is_derived and not any(np.isnan(array).any() for array in arrays)
+    labels = [x for x in jax.tree.leaves(dict(data.arguments)) if isinstance(x, Groups)]
+    has_gaps = any(np.isnan(x).any() for x in arrays) or any(x.has_gaps for x in labels)
+    return is_derived and not has_gaps
 
 
 def _check_parameters(found: Survey, site: Site, data: Data) -> None:

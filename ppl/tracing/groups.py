@@ -16,6 +16,7 @@ from ppl.tracing.frames import read_column
 
 _WATCHER: ContextVar[Callable[["Groups"], "Groups"] | None] = ContextVar("watcher", default=None)
 _WITH_GAPS: ContextVar[list["Groups"] | None] = ContextVar("groups with gaps", default=None)
+_USES: ContextVar[dict[int, "Groups | None"] | None] = ContextVar("uses of groups", default=None)
 DATES_AS_NUMBERS = (
     "Count the time from a fixed date, as in (day - np.datetime64('2020-01-01')) / "
     "np.timedelta64(1, 'D'), or make labels of the dates with ppl.Groups."
@@ -63,6 +64,8 @@ class Groups:
     @property
     def levels(self) -> tuple[Any, ...]:
         """The distinct labels."""
+        if (uses := _USES.get()) is not None:
+            uses.setdefault(id(self), self)
         return self._levels
 
     @property
@@ -77,7 +80,14 @@ class Groups:
             noted.append(self)
         return as_data_array(np.where(self._codes < 0, np.nan, self._codes)).view(_CodesWithGaps)
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any row has no label."""
+        return bool((self._codes < 0).any())
+
     def _complete_codes(self) -> DataArray:
+        if (uses := _USES.get()) is not None:
+            uses[id(self)] = None
         if (self._codes < 0).any():  # checked here, as a model need not use every column
             raise gap_error(repr(self.name), self._codes < 0)
         return self._codes
@@ -131,6 +141,18 @@ class Groups:
     __array__ = __neg__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
+
+
+@contextlib.contextmanager
+def unread_groups() -> Iterator[list[Groups]]:
+    """Yields a list that ends up with the groups whose levels were read, but not their rows."""
+    uses: dict[int, Groups | None] = {}
+    token, unread = _USES.set(uses), list[Groups]()
+    try:
+        yield unread
+    finally:
+        _USES.reset(token)
+        unread += [groups for groups in uses.values() if groups is not None]
 
 
 def _compared_with_gaps(compare: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,7 +19,7 @@ from ppl.tracing import checks
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.freezing import freeze, freeze_with_data
 from ppl.tracing.gaps import Gaps, Imputing, as_drawn
-from ppl.tracing.groups import warn_of_lookalikes
+from ppl.tracing.groups import unread_groups, warn_of_lookalikes
 from ppl.tracing.shield import poisoned, shielded
 from ppl.tracing.survey import SiteInfo, Survey, is_learnt, site_infos, survey
 from ppl.tracing.translation import translated_errors
@@ -222,7 +222,10 @@ def prepare(
     if like is None:
         checks.check_arguments(bound)
     model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
-    found = as_given = survey(model, bound, like)
+    with unread_groups() as unread:
+        found = as_given = survey(model, bound, like)
+    if like is None:
+        checks.check_order_of_groups(found, bound, unread)
     if fitting and needs_density:
         checks.check_densities_exist(found)
     problem = _surveyed(model, bound, like or model, found)

@@ -98,7 +98,7 @@ class Reading:
         while latent in self.problem.sites or latent in self.problem.plates:
             latent += "_"
         shape = (max(int(events.sum()), 1), *site.shape[events.ndim :])
-        prior = Missing(support, shape, *_whereabouts(support, seen))
+        prior = Missing(support, shape, *_whereabouts(support, seen), states=site.states)
         return Gap(self.missing[name], imputed, latent, prior, site.line)
 
     def _support(self, name: str, imputed: np.ndarray) -> constraints.Constraint:

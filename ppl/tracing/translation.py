@@ -110,6 +110,8 @@ def _reworded(error: Exception) -> Error | None:
         )
     if "'NoneType'" in text or "got None" in text:
         return DataError(f"{text}. An argument that the model needs here is missing from the data.")
+    if "has no len()" in text or "len() of unsized" in text:
+        return DataError(f"{text}. Pass even a single row as a list, as in {{'x': [1.0]}}.")
     if "integer" in text and ("Indexer" in text or "indices" in text):
         return ModelError(
             f"{text:.160}. An index must hold whole numbers, with none missing: convert it with "

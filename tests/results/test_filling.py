@@ -138,6 +138,47 @@ def test_a_chain_indexed_by_time_goes_on_for_later_rows():
     assert_moments(drawn, *kalman(level_by_chain, np.r_[Y, NAN, NAN]))
 
 
+def test_later_labels_continue_a_running_sum():
+    def by_day(day, y=None):
+        with ppl.plate("day", day.levels):
+            level = 10 + jnp.cumsum(ppl.sample("shock", dist.Normal(0, 0.5)))
+        with ppl.plate("row", len(day)):
+            ppl.observe("y", dist.Normal(level[day.codes], 1), y)
+
+    fit = exact.fit(by_day, {"day": ["b", "c"], "y": Y[:2]})
+    drawn = fit.predict({"day": ["d"]}, draws=DRAWS, seed=0)["y"]
+    assert_moments(drawn, *kalman(level_by_chain, np.r_[Y[:2], NAN]))
+    with pytest.raises(ppl.DataError, match="code"):
+        fit.predict({"day": ["a"]})
+
+
+def driven(x, y=None):
+    def step(before, row):
+        level = ppl.sample("level", dist.Normal(before + row[0], 0.5))
+        ppl.observe("y", dist.Normal(level, 1), row[1])
+        return level, None
+
+    ppl.scan(step, jnp.asarray(10.0), (x, y))
+
+
+def test_other_future_inputs_give_another_forecast():
+    y = np.r_[Y, NAN, NAN]
+    fit = exact.fit(driven, {"x": np.zeros(8), "y": y})
+    drawn = fit.predict({"x": np.r_[np.zeros(6), 5, 5], "y": y}, draws=DRAWS, seed=0)["y"]
+    mean, sd = kalman(level_by_scan, y)
+    assert_moments(drawn[:, -2:], mean[1:] + np.array([5, 10]), sd[1:])
+
+
+def test_longer_covariates_continue_the_series():
+    fit = exact.fit(driven, {"x": np.zeros(6), "y": Y})
+    mean, sd = kalman(level_by_scan, np.r_[Y, NAN])
+    assert_moments(fit.predict({"x": np.zeros(7)}, draws=DRAWS, seed=0)["y"][:, -1], mean[1], sd[1])
+    terms = fit.log_likelihood({"x": np.zeros(7), "y": np.r_[Y, 11]})["y"][0, :, -1]
+    density = np.exp(terms)
+    error = density.std() / len(density) ** 0.5
+    assert abs(density.mean() - stats.norm.pdf(11, mean[1], sd[1])) < 4.5 * error
+
+
 def covariate(x, y=None):
     slope = ppl.sample("slope", dist.Normal(2, 1e-4))
     with ppl.plate("row", len(x)):
@@ -254,3 +295,44 @@ def test_only_fixed_limits_of_censoring_clip_predictions(limit, clips):
     assert abs(drawn.mean() - (1 - clips * np.exp(-2))) < 4.5 / DRAWS**0.5
     assert abs(completed[:, 2].mean() - (3 - clips)) < 4.5 / DRAWS**0.5
     assert (completed[:, :2] == [0.5, 1.0]).all()
+
+
+def test_a_group_keeps_the_covariate_that_the_fit_imputed():
+    def model(group, u, x, y=None):
+        with ppl.plate("group", group.levels):
+            u = ppl.observe("u", dist.Normal(0, 1), u)
+        with ppl.plate("row", len(x)):
+            x = ppl.observe("x", dist.Normal(0, 1), x)
+            ppl.observe("y", dist.Normal(u[group.codes] + x, 1), y)
+
+    fit = exact.fit(model, {"group": ["a", "b"], "u": [1, NAN], "x": [0.0, 0.0], "y": [1.0, 6.0]})
+    new = {"group": ["b", "b"], "u": [1, NAN]}
+    drawn = fit.predict({**new, "x": [0.0, 0.0]}, draws=DRAWS, seed=0)
+    assert_moments(drawn["y"], 3, 1.5**0.5)
+    drawn = fit.predict(
+        {**new, "x": [NAN, 0], "y": [13, NAN]}, draws=DRAWS, seed=0, keep_observed=True
+    )
+    assert_moments(drawn["x"][:, 0], 5, (0.5 + 0.5 / 4) ** 0.5)
+    assert_moments(drawn["y"][:, 1], 3, 1.5**0.5)
+
+
+def test_a_row_with_no_label_is_classified():
+    def model(group, y):
+        prior = dist.Categorical([0.5, 0.5], states=["a", "b"])
+        with ppl.plate("row", len(y)):
+            ppl.observe("y", dist.Normal(ppl.observe("group", prior, group.codes), 1), y)
+
+    fit = exact.fit(model, {"group": ["a", "b", None], "y": [0.0, 1.0, 0.5]})
+    assert len(fit.summary().index) == 2  # a row for each state
+    new = {"group": [None, "a"], "y": [2.0, 0.0]}
+    drawn = fit.predict(new, draws=DRAWS, seed=0, keep_observed=True)["group"][:, 0]
+    assert abs(drawn.mean() - special.expit(1.5)) < 4.5 * 0.5 / DRAWS**0.5
+
+
+def test_compare_scores_one_site():
+    data = {"x": [1.0, 2.0, 3.0], "y": [2.0, 4.5, 5.0]}
+    fit = laplace.fit(covariate, data, seed=0)
+    right = stats.norm.logpdf(data["y"], [2, 4, 6]).sum()
+    np.testing.assert_allclose(ppl.compare({"x": fit}, site="y")["elpd"], right, rtol=1e-4)
+    with pytest.raises(ppl.ModelError, match="no such observed site"):
+        ppl.compare({"x": fit}, site="z")

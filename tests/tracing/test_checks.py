@@ -281,3 +281,17 @@ def test_the_checks_never_build_a_table_of_tokens_by_vocabulary():
             ppl.observe("word", dist.Categorical(phi[z]), word)
 
     assert prepare(topics, np.zeros(500_000, int)).sites["z"].finite  # 400 GB, if they did
+
+
+def test_a_table_of_groups_in_another_order_than_their_levels():
+    def schools(labels):
+        def model(school, y):
+            with ppl.plate("school", labels(school)):
+                ppl.observe("y", dist.Normal(ppl.sample("effect", dist.Normal(0, 1)), 1), y)
+
+        return model
+
+    data = {"school": ["c", "a", "b"], "y": [20.0, 0.0, 10.0]}
+    with pytest.raises(ppl.DataError, match=r"list\(school\)"):
+        prepare(schools(lambda school: school.levels), data)
+    assert prepare(schools(list), data).plates["school"].labels == ("c", "a", "b")
