@@ -21,9 +21,8 @@ def latents_to_draw(series: Series) -> list[str]:
         return list(fitted.latents)
     rows = row_plates(fitted)
     shared = [x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes)]
-    gaps = {
-        x.latent for k, x in fitted.gaps.items() if not _has_only_labels(fitted, fitted.sites[k])
-    }
+    of_rows = {name for name in fitted.gaps if not _has_only_labels(fitted, fitted.sites[name])}
+    gaps = {fitted.gaps[name].latent for name in of_rows and of_rows - series.unchanged_tables}
     return [name for name in shared if name not in gaps]
 
 
@@ -123,6 +122,7 @@ class Reuse:
         """The observed sites that all rows share, or that belong to labelled groups."""
         observed = self.new.of_kind("observe")
         names = {name for name, site in observed.items() if _has_only_labels(self.new, site)}
+        names |= self._series.unchanged_tables
         return {
             x for x in names if observed[x].shape or observed[x].fixed or names != set(observed)
         }

@@ -78,6 +78,16 @@ class Series:
         arrays = ((name, x) for name, x in self.new.data.arrays() if x.ndim)
         return {name: x for name, x in arrays if not (x.dtype.kind == "f" and np.isnan(x).all())}
 
+    @cached_property
+    def unchanged_tables(self) -> set[str]:
+        """The observed sites in a plate all of whose values are the fitted ones, as of groups."""
+        sites = {k: x for k, x in self.new.of_kind("observe").items() if k in self._before}
+        changed = [k for k in sites if not np.array_equal(self._before[k], self.given[k], True)]
+        plates = {None, *(axis for name in changed for axis in sites[name].axes)}
+        loose = {size for name in changed if not sites[name].axes for size in sites[name].shape}
+        plates |= {name for name, plate in self.new.plates.items() if plate.size in loose}
+        return {k for k, x in sites.items() if changed and x.axes and plates.isdisjoint(x.axes)}
+
     def _has_shrunk(self, name: str) -> bool:
         old, now = self.fitted.sites[name], self.new.sites[name]
         return any(now.shape[axis] < old.shape[axis] for axis in _unlabelled(self.fitted, old))

@@ -16,7 +16,7 @@ from ppl.tracing.frames import read_column
 
 _WATCHER: ContextVar[Callable[["Groups"], "Groups"] | None] = ContextVar("watcher", default=None)
 _WITH_GAPS: ContextVar[list["Groups"] | None] = ContextVar("groups with gaps", default=None)
-_USES: ContextVar[dict[int, "Groups | None"] | None] = ContextVar("uses of groups", default=None)
+_USES: ContextVar[list[tuple["Groups", bool]] | None] = ContextVar("uses of groups", default=None)
 DATES_AS_NUMBERS = (
     "Count the time from a fixed date, as in (day - np.datetime64('2020-01-01')) / "
     "np.timedelta64(1, 'D'), or make labels of the dates with ppl.Groups."
@@ -65,7 +65,7 @@ class Groups:
     def levels(self) -> tuple[Any, ...]:
         """The distinct labels."""
         if (uses := _USES.get()) is not None:
-            uses.setdefault(id(self), self)
+            uses.append((self, False))
         return self._levels
 
     @property
@@ -87,7 +87,7 @@ class Groups:
 
     def _complete_codes(self) -> DataArray:
         if (uses := _USES.get()) is not None:
-            uses[id(self)] = None
+            uses.append((self, True))
         if (self._codes < 0).any():  # checked here, as a model need not use every column
             raise gap_error(repr(self.name), self._codes < 0)
         return self._codes
@@ -146,13 +146,15 @@ class Groups:
 @contextlib.contextmanager
 def unread_groups() -> Iterator[list[Groups]]:
     """Yields a list that ends up with the groups whose levels were read, but not their rows."""
-    uses: dict[int, Groups | None] = {}
+    uses: list[tuple[Groups, bool]] = []  # each with whether its rows were read
     token, unread = _USES.set(uses), list[Groups]()
     try:
         yield unread
     finally:
         _USES.reset(token)
-        unread += [groups for groups in uses.values() if groups is not None]
+        each = {(id(groups), by_row): (groups, by_row) for groups, by_row in uses}.values()
+        read = [set(groups._levels) for groups, by_row in each if by_row]
+        unread += [x for x, _ in each if not any(levels.issuperset(x._levels) for levels in read)]
 
 
 def _compared_with_gaps(compare: Callable[..., Any]) -> Callable[..., Any]:
