@@ -105,7 +105,9 @@ def pointwise_on(
     rows = {site.shape[: len(site.shape) - site.event_dim] for site in observed.values()} - {()}
     own = {name for name, site in problem.latents.items() if site.finite and site.shape in rows}
     gaps = {name: gap for name, gap in problem.gaps.items() if gap.imputed.any()}
-    own |= {gap.latent for gap in gaps.values() if problem.sites[gap.latent].finite}
+    longest = max(rows, key=math.prod, default=())  # a smaller site is shared, as by a group
+    of_rows = [gap.latent for name, gap in gaps.items() if observed[name].shape == longest]
+    own |= {name for name in of_rows if problem.sites[name].finite}
     lacking = problem.latents.keys() - draws
     is_carried = carried is not None and not carried.names.isdisjoint(observed)
     if (own or lacking) and not is_carried and not any(observed[x].event_dim for x in gaps):

@@ -10,16 +10,19 @@ import numpy as np
 
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.errors import Error
+from ppl.errors import DataWarning, Error
 from ppl.results.beginnings import has_same_beginning
 from ppl.results.matching import Match, in_loops_of_rows, match_beginning, row_plates
 from ppl.results.posteriors import Arrays
 from ppl.runtime.program import stage
+from ppl.runtime.source import warn
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.reading import Reading
 from ppl.tracing.rows import taken
 from ppl.tracing.survey import SiteInfo, survey
+
+_ROUNDING = 1e-6  # values that have passed through float32 are still the same
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,9 @@ class Series:
                 return {}
             before = self._aligned(name, match)
             counted, is_fixed = ~np.isnan(before), self.new.sites[name].fixed
-            if self.has_values and (before[counted] != self.given[name][counted]).any():
+            fitted, given = before[counted], self.given[name][counted]
+            if self.has_values and not np.allclose(given, fitted, rtol=_ROUNDING, atol=0):
+                self._warn_if_nearly_equal(name, fitted, given)
                 return {}
             matches[name] = match
             is_informative |= bool(counted.any()) and not is_fixed
@@ -58,6 +63,16 @@ class Series:
         if is_informative and has_same_beginning(self.fitted, self.new, matches | latents):
             return matches
         return {}
+
+    def _warn_if_nearly_equal(self, name: str, fitted: np.ndarray, given: np.ndarray) -> None:
+        site, gap = self.new.sites[name], np.abs(given - fitted).max()
+        if (self._steps or site.is_chain or None in site.axes) and gap < 0.01 * fitted.std():
+            warn(
+                f"The new values of {name!r} begin like the fitted ones, but differ by up to "
+                f"{gap:.2g}, so they count as another series. To continue the fitted series, "
+                "pass its values unrounded.",
+                DataWarning,
+            )
 
     @cached_property
     def has_values(self) -> bool:

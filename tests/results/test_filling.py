@@ -152,6 +152,11 @@ def test_later_labels_continue_a_running_sum():
         fit.predict({"day": ["a"]})
 
 
+def test_a_rounded_series_is_pointed_out():
+    with pytest.warns(ppl.DataWarning, match="another series"):
+        exact.fit(level_by_scan, {"y": Y}).predict({"y": np.r_[Y + 1e-3, 11]}, draws=1)
+
+
 def driven(x, y=None):
     def step(before, row):
         level = ppl.sample("level", dist.Normal(before + row[0], 0.5))
