@@ -51,7 +51,9 @@ def _compare(name: str, index: Any, other_name: str, other_index: Any) -> None:
             )
 
 
-def in_order_of_levels(given: Mapping[str, Any], converted: Mapping[str, Any]) -> dict[str, Any]:
+def in_order_of_levels(
+    given: Mapping[str, Any], converted: Mapping[str, Any], fitted: Mapping[str, Any]
+) -> dict[str, Any]:
     """Put each array whose index names the levels of some groups into the order of those levels.
 
     A `groupby` sorts its result, whereas unseen levels follow the fitted ones.
@@ -61,18 +63,26 @@ def in_order_of_levels(given: Mapping[str, Any], converted: Mapping[str, Any]) -
     for name, value in converted.items():
         index = row_index(given[name])
         if isinstance(value, dict):
-            ordered[name] = in_order_of_levels(given[name], value)
-        elif isinstance(value, np.ndarray) and (order := _order(index, groups)) is not None:
-            ordered[name] = as_data_array(np.asarray(value)[order])
+            ordered[name] = in_order_of_levels(given[name], value, fitted.get(name) or {})
+        elif isinstance(value, np.ndarray):
+            if (order := _order(index, groups, _was_by_group(name, fitted))) is not None:
+                ordered[name] = as_data_array(np.asarray(value)[order])
     return ordered
 
 
-def _order(index: Any, groups: list[Groups]) -> np.ndarray | None:
+def _was_by_group(name: str, fitted: Mapping[str, Any]) -> bool:
+    """Whether the fit shows that an argument has an entry for each group, and not for each row."""
+    length = np.shape(fitted[name])[:1] if isinstance(fitted.get(name), np.ndarray) else None
+    groups = [x for x in fitted.values() if isinstance(x, Groups)]
+    return any((len(x.levels),) == length != x.shape for x in groups)
+
+
+def _order(index: Any, groups: list[Groups], is_by_group: bool) -> np.ndarray | None:
     """Where each level is in an index that lists them all, if it is not one of rows."""
     # Integers with no name may be the row numbers of a table of groups.
     if index is None or (index.dtype.kind in "iu" and index.name is None):
         return None
-    if any(_names_rows(index, x) for x in groups):
+    if not is_by_group and any(_names_rows(index, x) for x in groups):
         return None
     candidates = (x.levels for x in groups if len(x.levels) == len(index))
     orders = (exact_positions(index.tolist(), levels) for levels in candidates)

@@ -95,7 +95,7 @@ def bind(
             converted[name] = _parts(name, value, earlier.get(name), columns)
         else:
             converted[name] = convert(name, value, earlier.get(name), columns)
-    return Data(in_order_of_levels(given, converted), unused, columns)
+    return Data(in_order_of_levels(given, converted, earlier), unused, columns)
 
 
 def is_mapped(value: Any) -> bool:

@@ -53,7 +53,7 @@ def test_shocks_in_a_plate_of_their_own_belong_to_the_series():
     fit, y = exact.fit(level_by_own_plate, {"y": Y}), np.r_[Y, NAN]
     drawn = fit.predict({"y": y}, draws=DRAWS, seed=0)["y"]
     assert_moments(drawn[:, np.isnan(y)], *kalman(level_by_own_plate, y))
-    other = fit.predict({"y": Y + 50}, draws=DRAWS, seed=0)
+    other = fit.predict({"y": np.full(6, 60.0)}, draws=DRAWS, seed=0)
     assert_moments(other["shock"][:, -1], 0, 0.5)
 
 

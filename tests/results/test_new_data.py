@@ -175,3 +175,14 @@ def test_predictions_ignore_the_order_of_rows_columns_and_levels(seed):
         found.append(fit.predict(new, seed=0)["mean"][:, np.argsort(new["y"].index)])
     np.testing.assert_allclose(*found, atol=1e-12)
     assert (np.abs(found[0].mean(0) - truth) < 4.5 * error).all()
+
+
+def test_a_covariate_of_groups_stays_one_with_a_new_row_for_each_group():
+    def model(g, u, y=None):
+        slope = ppl.sample("slope", dist.Normal(0, 100))
+        with ppl.plate("row", len(g)):
+            ppl.observe("y", dist.Normal(slope * u[g.codes], 0.01), y)
+
+    u = pd.Series([20.0, 0, 10], index=list("cab"))
+    fit = exact.fit(model, {"g": list("abcc"), "u": u, "y": [0.0, 10, 20, 20]})
+    np.testing.assert_allclose(predicted(fit, {"g": list("cab"), "u": u}), [20, 0, 10], atol=0.05)
