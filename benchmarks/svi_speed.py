@@ -55,7 +55,7 @@ def timed(name):
 def our_run(model, data, seed, steps):
     """The draws, the seconds and the gradients. As for NumPyro, tracing is not counted."""
     with (
-        timed("ppl.inference.svi.engine.drive") as running,
+        timed("ppl.inference.svi.conclusion.drive") as running,
         timed("ppl.inference.density.stage") as tracing,
         timed("ppl.inference.starts.stage") as tracing_priors,
     ):

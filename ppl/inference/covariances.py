@@ -43,8 +43,12 @@ class Covariance(Protocol):
     def step(self, noise: np.ndarray, gradients: np.ndarray, known: "Known", rate: float) -> Self:
         """One natural-gradient step up the ELBO."""
 
-    def moved(self, shifts: tuple[Any, ...]) -> Self:
-        """A neighbour, from unconstrained and unitless shifts shaped like `arrays`."""
+    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
+        """A neighbour, from unconstrained and unitless shifts shaped like `arrays`.
+
+        If this covariance `is_guess`, its sds may be far off, so the shifts of the correlations are
+        measured in units of the new sds.
+        """
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ class Diagonal:
         slope += 1 - self.sd**2 * known.metric.own_curvatures[: self.noise_size]
         return type(self)(self.log_sd + _bounded(0.5 * rate * slope))
 
-    def moved(self, shifts: tuple[Any, ...]) -> Self:
+    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
         return type(self)(self.log_sd + shifts[0])
 
 
@@ -149,7 +153,7 @@ class Dense:
 
     @property
     def sd(self) -> np.ndarray:
-        return np.linalg.norm(self.factor, axis=1)
+        return namespace(self.factor)[0].linalg.norm(self.factor, axis=1)
 
     def offsets(self, noise: Any) -> Any:
         return noise @ self.factor.T
@@ -181,11 +185,13 @@ class Dense:
         change = np.tril(slope, -1) + np.diag(np.exp(0.5 * np.diag(slope)))
         return type(self)(self.factor @ change)
 
-    def moved(self, shifts: tuple[Any, ...]) -> Self:
+    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
         xp, shift = namespace(shifts[0])
         # A row has many entries: dividing keeps their joint effect that of one.
         below = xp.tril(shift, -1) / np.sqrt(max(len(shift), 1))
-        return type(self)(self.factor @ (below + xp.diag(xp.exp(xp.diag(shift)))))
+        growth = xp.exp(xp.diag(shift))
+        below = growth[:, None] * below if is_guess else below
+        return type(self)(self.factor @ (below + xp.diag(growth)))
 
 
 @dataclass(frozen=True)
@@ -215,7 +221,8 @@ class LowRank:
 
     @property
     def sd(self) -> np.ndarray:
-        return np.sqrt(np.exp(2 * self.log_own) + np.sum(self.loadings**2, axis=0))
+        xp, log_own, loadings = namespace(*self.arrays)
+        return xp.sqrt(xp.exp(2 * log_own) + xp.sum(loadings**2, axis=0))
 
     def offsets(self, noise: Any) -> Any:
         size = len(self.log_own)
@@ -253,10 +260,8 @@ class LowRank:
         log_own = self.log_own + _bounded(0.5 * rate * own_slope / unexplained)
         return type(self)(log_own, loadings + change)
 
-    def moved(self, shifts: tuple[Any, ...]) -> Self:
-        return type(self)(self.log_own + shifts[0], self.loadings + shifts[1] * self.sd)
-
-
-def frozen(covariance: Any) -> Any:
-    """The same covariance, through which no gradient flows."""
-    return type(covariance)(*(lax.stop_gradient(jnp.asarray(x)) for x in covariance.arrays))
+    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
+        loadings = self.loadings + shifts[1] * self.sd
+        if is_guess:
+            loadings = loadings * namespace(shifts[0])[0].exp(shifts[0])
+        return type(self)(self.log_own + shifts[0], loadings)

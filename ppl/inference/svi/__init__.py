@@ -2,6 +2,7 @@
 
 from ppl.inference.svi.amortised import load, log_predictive
 from ppl.inference.svi.engine import fit
+from ppl.inference.svi.functional import Functions, State, build
 from ppl.inference.svi.objectives import ELBO, IWAE
 
-__all__ = ["ELBO", "IWAE", "fit", "load", "log_predictive"]
+__all__ = ["ELBO", "IWAE", "Functions", "State", "build", "fit", "load", "log_predictive"]

@@ -1,6 +1,6 @@
 """One-draw estimates of the ELBO, as traceable functions of a guide's free parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -16,13 +16,13 @@ from ppl.effects.stack import Forward
 from ppl.errors import ModelError
 from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.covariances import Covariance, frozen
-from ppl.inference.curvature import Metric
+from ppl.inference.covariances import Covariance
 from ppl.inference.density import Density, checked_init
-from ppl.inference.gaussians import normal_posterior, point_posterior
+from ppl.inference.gaussians import normal_posterior
 from ppl.inference.parameters import Layout, Parameters
 from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
+from ppl.inference.svi.open_data import eliminated
 from ppl.inference.svi.rows import Terms, judge_rows
 from ppl.inference.svi.written import Guided, Sampler
 from ppl.inference.svi.written_check import prepare_check
@@ -33,9 +33,9 @@ from ppl.results.ratios import LogRatios
 from ppl.runtime import blocks
 from ppl.runtime.program import stage
 from ppl.runtime.source import at
-from ppl.structure.elimination import Elimination
 from ppl.structure.models import placeholders
 from ppl.tracing.problem import Problem, Values
+from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import Space
 
 
@@ -88,55 +88,22 @@ class Bound(Protocol):
     def result(self, free: Any, seed: int) -> Result: ...
 
 
-class NormalBound:
-    """A normal guide, or with no `covariance` a point, as unitless shifts from a first guess."""
+class CurvedBound(Bound, Protocol):
+    """A bound whose curvature can be measured on fixed draws, for Newton steps."""
 
-    def __init__(
-        self, density: Density, point: np.ndarray, covariance: Covariance | None, metric: Metric
-    ) -> None:
-        self.density, self.covariance, self.metric = density, covariance, metric
-        self.loc, params = density.split(point)
-        arrays = () if covariance is None else covariance.arrays
-        scale = tuple(map(np.zeros_like, arrays))
-        self.start = {"loc": np.zeros_like(self.loc), "scale": scale, "params": params}
-        self.layout, self.parameters = Layout(self.start), density.parameters
-        self.is_network = density.parameters.is_network(())
-        self.bounds_evidence = covariance is not None
+    @property
+    def latents(self) -> Mapping[str, SiteInfo]:
+        """The model's sites that the guide draws."""
 
-    def noise_shape(self, rows: Rows) -> NoiseShape:
-        return NoiseShape(0 if self.covariance is None else self.covariance.noise_size)
+    @property
+    def keyed(self) -> Collection[str]:
+        """Those of them that are drawn from a random key, and not from normal noise."""
 
-    def elbo(self, free: Any, noise: Noise, rows: Rows) -> Any:
-        loc = self._loc(free)
-        if self.covariance is None:
-            return self.density.log_density(loc, free["params"], rows)
-        covariance = self.covariance.moved(free["scale"])
-        offset = covariance.offsets(noise[0][None])
-        # The guide's parameters are held still in log q (Roeder, Wu and Duvenaud, 2017).
-        log_q = frozen(covariance).log_density(offset + (loc - jax.lax.stop_gradient(loc)))
-        return self.density.log_density(loc + offset[0], free["params"], rows) - log_q[0]
+    def elbo(self, free: Any, noise: Noise, rows: Rows, looseness: Any = None) -> Any:
+        """With a `looseness` of 1, the gradient is that of the estimate itself."""
 
-    def fault(self, free: Any, noise: Noise, rows: Rows) -> str | None:
-        x = self._loc(free)
-        if self.covariance is not None:
-            x = x + self.covariance.moved(free["scale"]).offsets(noise[0])
-        return self.density.target.fault_at(x, self.density.parameters.values(free["params"]))
-
-    def result(self, free: Any, seed: int) -> Result:
-        if self.covariance is not None:
-            point = self._point(free, free["params"])
-            return normal_result(self.density, point, self.covariance.moved(free["scale"]), seed)
-        params = self.density.parameters.values(free["params"])
-        return Result(point_posterior(self.density.target, self._loc(free), params, seed), params)
-
-    def _point(self, free: Any, params: Any) -> np.ndarray:
-        """The guide's centre and the model's free `params`, as a point of the density."""
-        return np.concatenate([self._loc(free), self.parameters.layout.flatten(params)])
-
-    def _loc(self, free: Any) -> Any:
-        size, metric = len(self.loc), self.metric
-        latents_only = Metric(metric.scale[:size], metric.directions[:, :size], metric.curvatures)
-        return self.loc + latents_only.colour(free["loc"])
+    def blame_param(self, position: int) -> str:
+        """A sentence on the parameter whose gradient is not finite at this entry."""
 
 
 class WrittenBound:
@@ -167,10 +134,12 @@ class WrittenBound:
         self.is_network = self.parameters.is_network([s for s in shapes if s is not None])
         self.discrete = [name for name, site in guide.latents.items() if site.discrete]
         lacking = [name for name in problem.latents if name not in guide.latents]
-        self._hidden = Elimination(problem, lacking) if lacking else None
+        self._hidden = eliminated(problem, lacking) if lacking else None
         self._stand_ins = lambda rows: placeholders(problem, lacking, rows)
         params = self.parameters.values(self.start)
         self.samplers = {False: Sampler(guide, params)}
+        self.latents = {name: problem.sites[name] for name in guide.latents}
+        self.keyed = self.samplers[False].keyed
         self.first_rows = minibatches.rows(0)
         if minibatches:
             self.samplers[True] = Sampler(guide, params, self.first_rows)
@@ -219,8 +188,8 @@ class WrittenBound:
         return total(self.terms(params, guided, rows, self.held(free, looseness)))
 
     def held(self, free: Any, looseness: Any = None) -> Values:
-        """The params, held still for log q (Roeder, Wu and Duvenaud, 2017)."""
-        return self.parameters.constrain(jax.tree.map(lambda x: _held(x, looseness), free))
+        """The params, held still for log q."""
+        return self.parameters.constrain(held_still(free, looseness))
 
     def terms(self, params: Values, guided: Trace, rows: Rows, held: Values | None) -> Terms:
         """The terms at a run of the guide. With no `held` params, they are the plain ones."""
@@ -329,9 +298,17 @@ class WrittenBound:
         return judge(self.problem, lambda x: total(terms({})(x)), lambda r, n: noise(n, r), seed)
 
 
-def _held(x: Any, looseness: Any) -> Any:
-    still = jax.lax.stop_gradient(x)
-    return still if looseness is None else still + looseness * (x - still)
+def held_still(free: Any, looseness: Any = None) -> Any:
+    """The parameters for log q, through which only a share `looseness` of the gradient flows.
+
+    That gradient has mean zero, so leaving it out removes noise (Roeder, Wu and Duvenaud, 2017).
+    """
+
+    def held(x: jax.Array) -> jax.Array:
+        still = jax.lax.stop_gradient(x)
+        return still if looseness is None else still + looseness * (x - still)
+
+    return jax.tree.map(held, free)
 
 
 def _inside(site: Site) -> Any:

@@ -17,10 +17,14 @@ from ppl.effects.decorators import role
 from ppl.effects.loops import Stacked
 from ppl.errors import ModelError, StructureError, suggest
 from ppl.inference import guides
+from ppl.inference.guides.base import is_automatic
+from ppl.inference.guides.checks import require_complete
 from ppl.inference.svi.completion import WithGaps
+from ppl.inference.svi.objectives import ELBO, IWAE
 from ppl.runtime.internals import is_traced
 from ppl.runtime.source import at
 from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.windows import Windows
 
 _ORDER = "The call is svi.fit(model, guide, data)."
 
@@ -31,15 +35,39 @@ def check_roles(model: Any, guide: Any) -> None:
     if isinstance(model, guides.Guide) or is_guide_class or role(model) == "guide":
         raise ModelError(f"A guide was given in the model's place. The model comes first. {_ORDER}")
     if isinstance(guide, type) and issubclass(guide, guides.Guide):
-        call = f"guides.{guide.__name__}({'rank' if guide is guides.LowRank else ''})"
+        prefix = "guides." if guide.__name__ in guides.__all__ else ""
+        call = f"{prefix}{guide.__name__}({', '.join(inspect.signature(guide).parameters)})"
         raise ModelError(f"The guide is the class {guide.__name__} itself. Call it: {call}.")
-    if not (guides.is_automatic(guide) or callable(guide)):
+    if is_automatic(guide):
+        require_complete(guide)
+    elif not callable(guide):
         raise ModelError(
             "The guide must be a function, or one of `guides` such as guides.FullRank(), but is a "
             f"{type(guide).__name__}. {_ORDER}"
         )
     if guide is model or role(guide) == "model":
         raise ModelError(f"A model was given in the guide's place. {_ORDER}")
+
+
+def check_objective(objective: object, guide: Any) -> None:
+    """Refuse an objective that is something else, or that does not suit the guide."""
+    if objective is not None and not isinstance(objective, ELBO | IWAE):
+        raise ModelError(
+            f"objective must be svi.ELBO(particles) or svi.IWAE(particles), not {objective!r:.60}."
+        )
+    if isinstance(objective, IWAE) and is_automatic(guide) and guide.is_point_mass:
+        raise ModelError("svi.IWAE weighs a guide's draws, but guides.Point() has only one.")
+
+
+def bound_guide(
+    guide: Any, problem: Problem, windows: Windows | None = None
+) -> guides.Guide | Problem:
+    """A written guide bound to the problem's data, or an automatic guide as it is."""
+    if is_automatic(guide):
+        return guide
+    if windows := windows or problem.windows:
+        guide = windows.resized(guide, problem.plates[windows.plate].size)
+    return prepare_guide(guide, problem)
 
 
 def prepare_guide(guide: Callable[..., Any], problem: Problem) -> Problem:

@@ -54,11 +54,13 @@ class Conclusion:
         if not run.finished:
             return True
         self._final_state = self._state() if store.path else None
-        self._point = run.conclude()
-        terms = total_size(self.problem, "sample", "observe", "factor")
-        self._elbo, self._elbo_error = run.elbo(self._point, terms)
+        self._evaluate(run.conclude())
         self._shortfall = _shortfall(run, self._point, self._elbo)
         return self._shortfall is None
+
+    def _evaluate(self, point: np.ndarray) -> None:
+        terms = total_size(self.problem, "sample", "observe", "factor")
+        self._point, (self._elbo, self._elbo_error) = point, self.run.elbo(point, terms)
 
     def fit(self) -> Fit:
         """Check the result of `optimize` against the density, save it, and warn if need be."""
@@ -68,12 +70,44 @@ class Conclusion:
             warn(message, ConvergenceWarning)
             return self._report(run.stepper.result(run.latest()))
         result = run.stepper.result(self._point)
-        diagnostics = {"elbo": self._elbo, "elbo_error": self._elbo_error}
-        diagnostics |= {"guide_error": run.schedule.error}
-        diagnostics |= {"optimizer_converged": self._shortfall is None}
-        diagnostics |= {"gradient_evaluations": run.evaluations}  # the check counts its own
+        diagnostics = self._diagnostics() | {"guide_error": run.schedule.error}
+        return self._checked(result, self._accuracy(result), self._shortfall, diagnostics)
+
+    def fit_at(self, point: np.ndarray, first_elbo: float) -> Fit:
+        """Check and report a point that the user's own loop has reached from `first_elbo`."""
+        run, self._final_state = self.run, None
+        self._evaluate(point)
+        self._shortfall = _undefined_elbo(self._elbo)
+        with np.errstate(all="ignore"):
+            history = np.array([first_elbo, self._elbo])
+            if self._shortfall is None and run.stepper.is_stalled(point, history):
+                self._shortfall = (
+                    f"The ELBO still rises from this state, after {run.step} steps. Take more "
+                    "steps, or let the learning rate decay so that the last steps are less noisy."
+                )
+        result, diagnostics = run.stepper.result(point), self._diagnostics()
         accuracy = self._accuracy(result)
-        complaint = self._shortfall
+        # The last iterate is noisy. That is no fault where the density shows it to be accurate.
+        is_accurate = accuracy and not accuracy.problem and not self.problem.param_names
+        return self._checked(
+            result, accuracy, None if is_accurate else self._shortfall, diagnostics
+        )
+
+    def _diagnostics(self) -> dict[str, Any]:
+        return {
+            "elbo": self._elbo,
+            "elbo_error": self._elbo_error,
+            "optimizer_converged": self._shortfall is None,
+            "gradient_evaluations": self.run.evaluations,  # the check counts its own
+        }
+
+    def _checked(
+        self,
+        result: Result,
+        accuracy: Accuracy | None,
+        complaint: str | None,
+        diagnostics: dict[str, Any],
+    ) -> Fit:
         if accuracy and accuracy.problem:
             if complaint:
                 complaint += f" As it stands, {accuracy.problem}"
@@ -117,14 +151,20 @@ class Conclusion:
         )
 
 
+def _undefined_elbo(elbo: float) -> str | None:
+    if np.isfinite(elbo):
+        return None
+    return (
+        f"The final ELBO is {elbo}: the guide now and then draws values at which the model is "
+        "not defined. Give the latents supports within which it is."
+    )
+
+
 def _shortfall(run: Run, point: np.ndarray, elbo: float) -> str | None:
     """Why a run that has ended is not at an optimum of the ELBO, if it is not."""
     schedule: Any = run.schedule
-    if not np.isfinite(elbo):
-        return (
-            f"The final ELBO is {elbo}: the guide now and then draws values at which the model is "
-            "not defined. Give the latents supports within which it is."
-        )
+    if undefined := _undefined_elbo(elbo):
+        return undefined
     if schedule.settled or (run.total is not None and (schedule.roughly_settled or run.is_level)):
         with np.errstate(all="ignore"):
             if not run.stepper.is_stalled(point, run.history):

@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.inference.covariances import Covariance
-from ppl.inference.curvature import Metric
-from ppl.inference.density import Density, Evaluator
-from ppl.inference.svi.bounds import Bound, NormalBound, Result
+from ppl.inference.density import Evaluator
+from ppl.inference.guides import Guide
+from ppl.inference.svi.bounds import Bound, Result
 from ppl.inference.svi.dropout import WithDropout
 from ppl.inference.svi.natural import NormalStepper
-from ppl.inference.svi.noise import Minibatches, Purpose, generator
+from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
 from ppl.inference.svi.optimizers import Optimizer, restored_memory, stored_memory
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule
@@ -133,14 +132,15 @@ class Descent:
         window = max(steps // _FIXED_WINDOWS, _SHORTEST_WINDOW)
         return Schedule.starting(self.point, window, adapts=False)
 
+    def loss(self, free: Any, noise: Noise, rows: Rows) -> jax.Array:
+        """Minus the objective, averaged over the particles along the first axis of `noise`."""
+        if self.particles == 1:
+            return -self.bound.elbo(free, (noise[0][0], noise[1][0]), rows)
+        return -jax.vmap(lambda draw: self.bound.elbo(free, draw, rows))(noise).mean()
+
     def _update(self, state: Any, inputs: Any, rate: Any) -> tuple[Any, Any]:
         (free, memory), (noise, rows) = state, inputs
-
-        def loss(free: Any) -> Any:
-            if self.particles == 1:
-                return -self.bound.elbo(free, (noise[0][0], noise[1][0]), rows)
-            return -jax.vmap(lambda draw: self.bound.elbo(free, draw, rows))(noise).mean()
-
+        loss = functools.partial(self.loss, noise=noise, rows=rows)
         value, updates, memory = self.optimizer.update(loss, free, memory)
         free = jax.tree.map(lambda x, change: (x + rate * change).astype(x.dtype), free, updates)
         return (free, memory), -value
@@ -303,30 +303,29 @@ class Descent:
         self._memory = restored_memory(state["memory"], self._memory)
 
 
-class NormalDescent(Descent):
-    """An optimiser on a normal guide, in coordinates that the default start has whitened."""
+class GuideDescent(Descent):
+    """An optimiser on the parameters of any guide, which begins where a normal guide would."""
+
+    _whitens_params = False  # whether the model's params become unitless shifts too
 
     def __init__(
-        self, starter: NormalStepper, optimizer: Any, particles: int, *, weighted: int | None = None
+        self,
+        guide: Guide,
+        starter: NormalStepper,
+        optimizer: Any,
+        particles: int,
+        *,
+        weighted: int | None = None,
     ) -> None:
-        self._starter, self.density = starter, starter.density
+        self._guide, self._starter, self.density = guide, starter, starter.density
         centre = self.density.start(generator(starter.seed, Purpose.START), checked=False)
-        bound = self._bound_at(centre)
+        bound = starter.bound_for(guide, centre, whitens_params=self._whitens_params)
         super().__init__(
             bound, optimizer, starter.minibatches, particles, starter.seed, weighted=weighted
         )
 
-    def _spread(self) -> tuple[Covariance, Metric]:
-        starter = self._starter
-        is_measured = len(starter.metric.curvatures)
-        metric = starter.metric if is_measured else Metric.diagonal(np.ones(self.density.size))
-        return starter.unpacked(starter.point)[1], metric
-
-    def _bound_at(self, centre: np.ndarray) -> NormalBound:
-        return NormalBound(self.density, centre, *self._spread())
-
     def _begin_from_starter(self) -> None:
-        self._begin(self._bound_at(self._starter.unpacked(self._starter.point)[0]))
+        self._begin(self._starter.bound_for(self._guide, whitens_params=self._whitens_params))
 
     def start(self) -> Iterator[None]:
         if not self.bound.is_network:
@@ -342,10 +341,3 @@ class NormalDescent(Descent):
             self._starter.restore(state["starter"])
             self._begin_from_starter()
         super().restore(state)
-
-
-def point_descent(density: Density, optimizer: Any, minibatches: Minibatches, seed: int) -> Descent:
-    checked = not (minibatches or minibatches.are_of_a_window)
-    start = density.start(generator(seed, Purpose.START), checked=checked)
-    bound = NormalBound(density, start, None, Metric.diagonal(np.ones(density.size)))
-    return Descent(bound, optimizer, minibatches, 1, seed)

@@ -21,8 +21,9 @@ from ppl.effects import Trace
 from ppl.effects.recording import total
 from ppl.inference.svi.bounds import WrittenBound
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
+from ppl.inference.svi.open_data import reads_for_any_data
 from ppl.inference.svi.rows import Terms
-from ppl.structure.alignment import Pairs, Reads, with_ancestors
+from ppl.structure.alignment import Pairs, with_ancestors
 from ppl.structure.models import placeholders
 from ppl.tracing.problem import Problem, Values
 
@@ -73,7 +74,7 @@ class DiscreteBound(WrittenBound):
 
         states = placeholders(self.guide, self.discrete, rows)
         states = {name: x.astype(int) for name, x in states.items()}
-        reads = Reads(terms, states, (self.start, sampler.noise_shape.zeros(), rows))
+        reads = reads_for_any_data(terms, states, (self.start, sampler.noise_shape.zeros(), rows))
         direct: dict[Any, Any] = {
             term: {name: reads.pairs(term, name) for name in names}
             for term, names in reads.sites.items()

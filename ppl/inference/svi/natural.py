@@ -1,4 +1,4 @@
-"""Natural-gradient steps for the normal guides."""
+"""Natural-gradient steps for the normal guides, whose start serves every other guide too."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,10 +11,12 @@ from ppl.inference.covariances import Covariance, Dense, Diagonal, Known
 from ppl.inference.curvature import Metric, measure
 from ppl.inference.density import Density, value_and_gradient
 from ppl.inference.gaussians import balanced_normals, paired_normals
+from ppl.inference.guides import Guide, Start
 from ppl.inference.modes import Climb
 from ppl.inference.parameters import Layout
 from ppl.inference.quasi_newton import Ascent
 from ppl.inference.svi.bounds import Result, normal_result
+from ppl.inference.svi.guide_bound import GuideBound
 from ppl.inference.svi.newton import (
     FIXED_DRAWS,
     OVERFLOW,
@@ -22,6 +24,7 @@ from ppl.inference.svi.newton import (
     RATE,
     START_STEPS,
     START_TOLERANCE,
+    BoundNewton,
     Newton,
     climb_far,
 )
@@ -29,7 +32,8 @@ from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
 from ppl.inference.svi.schedule import Scatter, scatter_of
 from ppl.inference.svi.subsample import subsample_of
 
-_NARROW = 0.1  # the sd of a guide about which nothing is known
+NARROW = 0.1  # the sd of a guide about which nothing is known
+_JUDGING_DRAWS = 256
 _FAR = 1e3  # no logarithm of a scale is this large
 
 
@@ -46,7 +50,7 @@ class NormalStepper(Newton):
     ) -> None:
         super().__init__(minibatches, particles, seed)
         self.density, self.size, self._matching = density, density.latent_size, matching
-        scale = np.where(np.arange(density.size) < self.size, _NARROW, 1.0)
+        scale = np.where(np.arange(density.size) < self.size, NARROW, 1.0)
         self.metric = Metric.diagonal(scale)
         covariance = matching(self.metric, self.size)
         self._family = type(covariance)
@@ -78,6 +82,18 @@ class NormalStepper(Newton):
 
     def _packed(self, centre: np.ndarray, covariance: Covariance) -> np.ndarray:
         return self._layout.flatten((centre, *covariance.arrays))
+
+    def bound_for(
+        self, guide: Guide, centre: np.ndarray | None = None, *, whitens_params: bool = False
+    ) -> GuideBound:
+        """The ELBO of a guide that starts as this normal, or as this normal moved to `centre`."""
+        own, covariance = self.unpacked(self.point)
+        loc, params = self.density.split(own if centre is None else centre)
+        is_measured = len(self.metric.curvatures)
+        metric = self.metric if is_measured else Metric.diagonal(np.ones(self.density.size))
+        units = self.density.split(metric.scale)[1] if whitens_params else None
+        start = Start(loc, covariance, metric, self.seed)
+        return GuideBound(self.density, guide, start, params, units)
 
     def _around(self, centre: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         points = np.tile(centre, (len(offsets), 1))
@@ -130,7 +146,7 @@ class NormalStepper(Newton):
             value, gradient = value_and_gradient(np.concatenate([results.mean(axis=0), slope]))
             return value + log_sd.sum(), gradient.astype(results.dtype)
 
-        log_sd = np.log(np.minimum(self.metric.scale[: self.size], _NARROW))
+        log_sd = np.log(np.minimum(self.metric.scale[: self.size], NARROW))
         # Even a climb that failed has found where the large values lie.
         x = np.concatenate([np.where(np.abs(climbed.x) > _FAR, climbed.x, centre), log_sd])
         end = yield from climb_far(objective, x)
@@ -238,6 +254,41 @@ class NormalStepper(Newton):
             return with_surrogate(normal, cheap, exact)
 
         return result._replace(candidate=on_the_sample)
+
+
+class GuideNewton(BoundNewton):
+    """Newton steps on the parameters of any guide, which begins where a normal guide would."""
+
+    def __init__(self, guide: Guide, starter: NormalStepper) -> None:
+        self._guide, self._starter = guide, starter
+        bound = starter.bound_for(guide)
+        super().__init__(bound, starter.minibatches, starter.particles, starter.seed)
+
+    @property
+    def evaluations(self) -> int:
+        return super().evaluations + self._starter.evaluations
+
+    def start(self) -> Iterator[None]:
+        yield from self._starter.start()
+        self._begin(self._starter.bound_for(self._guide))
+        first = self.point
+        yield from super().start()
+        # A flexible family can overfit the fixed draws, so fresh ones decide where to go on from.
+        before, after = (
+            self.estimates(point, generator(self.seed, Purpose.JUDGING), _JUDGING_DRAWS).mean()
+            for point in (first, self.point)
+        )
+        if not after > before:
+            self.point, self._previous = first, None
+            self.refresh(first)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"starter": self._starter.state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._starter.restore(state["starter"])
+        self._begin(self._starter.bound_for(self._guide))
+        super().restore(state)
 
 
 def _scale_of(ascent: Ascent) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from ppl.inference.curvature import Metric, measure
 from ppl.inference.density import Evaluator, value_and_gradient, with_gradient
 from ppl.inference.gaussians import balanced_normals
 from ppl.inference.quasi_newton import Ascent, Objective
-from ppl.inference.svi.bounds import Result, WrittenBound
+from ppl.inference.svi.bounds import CurvedBound, Result
 from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule, scatter_of
@@ -132,31 +132,30 @@ def climb_far(objective: Objective, x: np.ndarray) -> Generator[None, None, np.n
     return end
 
 
-class WrittenStepper(Newton):
-    """Newton steps on the params of a user's guide."""
+class BoundNewton(Newton):
+    """Newton steps on the free parameters of a bound, such as the params of a written guide."""
 
     def __init__(
-        self, bound: WrittenBound, minibatches: Minibatches, particles: int, seed: int
+        self, bound: CurvedBound, minibatches: Minibatches, particles: int, seed: int
     ) -> None:
         super().__init__(minibatches, particles, seed)
+        self._begin(bound)
+
+    def _begin(self, bound: CurvedBound) -> None:
         self.bound, self.bounds_evidence = bound, bound.bounds_evidence
         self.point = bound.layout.flatten(bound.start)
         self.metric = Metric.diagonal(np.ones(len(self.point)))
         self._evaluators: dict[bool, Evaluator] = {}
-        shares = {
-            name: minibatches.share(site.axes) for name, site in bound.problem.latents.items()
-        }
-        self.rate = RATE * min(
-            [1.0, particles / PARTICLES, *(shares[x] for x in bound.guide.latents)]
-        )
+        shares = {name: self.minibatches.share(site.axes) for name, site in bound.latents.items()}
+        self.rate = RATE * min([1.0, self.particles / PARTICLES, *shares.values()])
         # Draws made from keys differ between a batch and all rows, so they cannot be anchored.
-        self._anchors = all(shares[name] == 1 for name in bound.samplers[False].keyed)
+        self._anchors = all(shares[name] == 1 for name in bound.keyed)
         # A full covariance needs more pairs of draws than it has rows, or it has no optimum.
         shape = bound.noise_shape({})
         pairs = max(
             FIXED_DRAWS // 2, min(2 * shape.normals, int(np.sqrt(8 * len(self.point))), 128)
         )
-        rng = generator(seed, Purpose.START)
+        rng = generator(self.seed, Purpose.START)
         self._fixed = balanced_normals(rng, 2 * pairs, shape.normals), shape.draw(rng, 2 * pairs)[1]
 
     @property

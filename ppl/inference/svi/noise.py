@@ -1,10 +1,12 @@
-"""The randomness of a run, made on the host from the seed and the absolute step number."""
+"""The randomness of a run, from the seed and the absolute step number, or from a JAX key."""
 
 import enum
 import functools
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ppl.inference.gaussians import paired_normals
@@ -41,6 +43,13 @@ class NoiseShape:
         """Noise with these leading axes, paired along the last of them."""
         keys = rng.integers(2**32, size=(*leading, self.keys, 2), dtype=np.uint32)
         return paired_normals(rng, *leading, self.normals), keys
+
+    def from_key(self, key: jax.Array, count: int) -> Noise:
+        """As `draw`, for so many particles from a JAX key. It can be traced."""
+        for_normals, for_keys = jax.random.split(key)
+        half = jax.random.normal(for_normals, ((count + 1) // 2, self.normals))
+        keys = jax.random.bits(for_keys, (count, self.keys, 2), jnp.uint32)
+        return jnp.concatenate([half, -half])[:count], keys
 
     def times(self, count: int) -> "NoiseShape":
         """What so many independent draws take together."""
@@ -87,6 +96,21 @@ class Minibatches:
                 order = rng.permutation(size) if batch < size else np.arange(size)
                 self._orders[name] = epoch, order.astype(np.int32 if size < 2**31 else np.int64)
             rows[name] = self._orders[name][1][position * batch : (position + 1) * batch]
+        return rows
+
+    def from_key(self, key: jax.Array) -> dict[str, Any]:
+        """The rows of one step from a JAX key, in O(batch) time. It can be traced.
+
+        The rows are cut into one stratum for each row of the batch, from a random first row. So
+        all rows are equally likely, and none is taken twice.
+        """
+        rows = {}
+        for number, (name, (size, batch)) in enumerate(self.sizes.items()):
+            for_first, for_rows = jax.random.split(jax.random.fold_in(key, number))
+            edges = np.arange(batch + 1) * size // batch
+            first = jax.random.randint(for_first, (), 0, size) if batch < size else 0
+            within = jax.random.randint(for_rows, (batch,), edges[:-1], edges[1:])
+            rows[name] = (first + within) % size
         return rows
 
     def stacked(self, steps: Any) -> Rows:

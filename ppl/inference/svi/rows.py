@@ -10,13 +10,13 @@ import numpy as np
 from ppl.effects.recording import total
 from ppl.errors import StructureError
 from ppl.inference.svi.noise import Noise, Rows
+from ppl.inference.svi.open_data import reads_for_any_data
 from ppl.inference.svi.written import Sampler
 from ppl.inference.verdict import Verdict, weigher
 from ppl.results import pareto
 from ppl.results.deferred import Deferred
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.source import at
-from ppl.structure.alignment import Reads
 from ppl.structure.models import placeholders
 from ppl.tracing.problem import Problem, Values
 
@@ -51,7 +51,7 @@ class RowTerms:
 
         shared = _blanks(problem, problem.latents, rows)
         local = {name: shared.pop(name) for name in self.local}
-        reads = Reads(terms, local, (dict(params), shared, rows))
+        reads = reads_for_any_data(terms, local, (dict(params), shared, rows))
         for term, names in reads.sites.items():
             site = sites[term[1]]
             for name in names:

@@ -2,10 +2,13 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.stats import norm
 from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl.inference import guides
 
 positive = dist.constraints.positive
 
@@ -20,6 +23,25 @@ def diagonal_guide(X, y, batch=None):
     size = X.shape[1]
     loc, scale = ppl.param("loc", np.zeros(size)), ppl.param("scale", np.ones(size), positive)
     ppl.sample("beta", dist.Normal(loc, scale))
+
+
+class Cholesky(guides.Guide):
+    """A full-rank normal as a user would write it, from public names alone."""
+
+    def init(self, start):
+        below = jnp.zeros((start.dimension, start.dimension))
+        return {"loc": start.loc, "log_scale": jnp.log(start.scale), "below": below}
+
+    def factor(self, params):
+        unit = jnp.tril(params["below"], -1) + jnp.eye(len(params["loc"]))
+        return jnp.exp(params["log_scale"])[:, None] * unit
+
+    def sample(self, params, noise):
+        return params["loc"] + self.factor(params) @ noise
+
+    def log_prob(self, params, x):
+        noise = solve_triangular(self.factor(params), x - params["loc"], lower=True)
+        return norm.logpdf(noise).sum() - params["log_scale"].sum()
 
 
 def regression_data(seed=0, rows=40):

@@ -29,6 +29,16 @@ def test_a_guide_that_can_be_exact_is(guide):
     np.testing.assert_allclose(np.cov(draws.T), COVARIANCE, atol=0.1 * SD.max() ** 2)
 
 
+def test_a_users_guide_that_can_be_exact_is():
+    fit = svi.fit(models.regression, models.Cholesky(), DATA, seed=0)
+    assert fit.converged and fit.diagnostics["check_passed"] and fit.evidence_kind == "bound"
+    np.testing.assert_allclose(fit.mean("beta"), MEAN, atol=0.02 * SD.min())
+    np.testing.assert_allclose(fit.sd("beta"), SD, rtol=0.03)
+    assert fit.log_evidence == pytest.approx(EVIDENCE, abs=0.02)
+    draws = fit.sample(4000, seed=1)["beta"]
+    np.testing.assert_allclose(np.cov(draws.T), COVARIANCE, atol=0.1 * SD.max() ** 2)
+
+
 def test_mean_field_reaches_the_optimum_of_its_family():
     fit = svi.fit(models.regression, guides.MeanField(), DATA, seed=0)
     np.testing.assert_allclose(fit.mean("beta"), MEAN, atol=0.02 * SD.min())
@@ -79,7 +89,7 @@ def test_low_rank_reaches_the_optimum_of_its_family():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("guide", [guides.FullRank(), guides.LowRank(2)])
+@pytest.mark.parametrize("guide", [guides.FullRank(), guides.LowRank(2), models.Cholesky()])
 def test_an_optimizer_of_ones_own_stops_by_itself(guide):
     objective, optimizer = svi.ELBO(2), optax.adam(0.02)
     fit = svi.fit(models.regression, guide, DATA, optimizer=optimizer, objective=objective, seed=0)
@@ -87,12 +97,19 @@ def test_an_optimizer_of_ones_own_stops_by_itself(guide):
     np.testing.assert_allclose(fit.sd("beta"), SD, rtol=0.1)
 
 
-@pytest.mark.parametrize("guide", [guides.FullRank(), guides.MeanField()])
+@pytest.mark.parametrize(
+    "guide",
+    [
+        guides.FullRank(),
+        guides.MeanField(),
+        pytest.param(models.Cholesky(), marks=pytest.mark.slow),
+    ],
+)
 def test_minibatches_give_the_posterior_of_all_rows(guide):
     data = models.regression_data(rows=5000)
     mean, precision, evidence = models.regression_truth(**data)
     fit = svi.fit(models.regression, guide, {**data, "batch": 64}, seed=0)
-    is_full = guide == guides.FullRank()
+    is_full = guide != guides.MeanField()
     sd = np.diag(np.linalg.inv(precision)) ** 0.5 if is_full else np.diag(precision) ** -0.5
     np.testing.assert_allclose(fit.mean("beta"), mean, atol=0.1 * sd.min())
     np.testing.assert_allclose(fit.sd("beta"), sd, rtol=0.06)
@@ -147,11 +164,12 @@ def test_params_of_the_model_maximise_the_evidence():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("offset, spread", [(1e9, 1.0), (1_700_000_000_000, 1e5), (0.0, 1e-6)])
-def test_data_on_awkward_scales(offset, spread):
+@pytest.mark.parametrize("guide", [guides.FullRank(), models.Cholesky()])
+def test_data_on_awkward_scales(guide, offset, spread):
     noise = np.random.default_rng(0).normal(0, spread, 200)
     y = offset + noise.astype(type(offset))
     for seed in range(3):
-        fit = svi.fit(models.location_scale, guides.FullRank(), {"y": y}, seed=seed)
+        fit = svi.fit(models.location_scale, guide, {"y": y}, seed=seed)
         assert fit.mean("mean") - offset == pytest.approx(noise.mean(), abs=0.005 * spread)
         assert fit.mean("sigma") == pytest.approx(noise.std(), rel=0.02)
         assert fit.sd("mean") == pytest.approx(noise.std() / 200**0.5, rel=0.05)
@@ -165,8 +183,11 @@ def test_finite_latents_are_summed_out():
     np.testing.assert_allclose(fit.mean("z"), y > 0, atol=1e-80)  # exactly, e^-200 of the other
 
 
-def test_single_precision():
-    fit = svi.fit(models.regression, guides.FullRank(), DATA, seed=0, dtype="float32")
+@pytest.mark.parametrize(
+    "guide", [guides.FullRank(), pytest.param(models.Cholesky(), marks=pytest.mark.slow)]
+)
+def test_single_precision(guide):
+    fit = svi.fit(models.regression, guide, DATA, seed=0, dtype="float32")
     np.testing.assert_allclose(fit.mean("beta"), MEAN, atol=0.05 * SD.min())
     np.testing.assert_allclose(fit.sd("beta"), SD, rtol=0.03)
 
@@ -178,9 +199,12 @@ def test_real_posteriors_on_ten_seeds(name, reference_data):
     moments = posteriors.reference_moments(name, reference_data / "posteriordb")
     for seed in range(10):
         full = svi.fit(model, guides.FullRank(), data, seed=seed)
+        own = svi.fit(model, models.Cholesky(), data, seed=seed)
         with far_off():
             diagonal = svi.fit(model, guides.MeanField(), data, seed=seed)
         for (site, index), (mean, sd) in moments.items():
             assert full.mean(site)[index] == pytest.approx(mean, abs=0.1 * sd)
             assert full.sd(site)[index] == pytest.approx(sd, rel=0.1)
+            assert own.mean(site)[index] == pytest.approx(mean, abs=0.1 * sd)
+            assert own.sd(site)[index] == pytest.approx(sd, rel=0.1)
             assert diagonal.mean(site)[index] == pytest.approx(mean, abs=0.1 * sd)

@@ -9,7 +9,7 @@ import ppl
 from benchmarks.flows import banana, funnel
 from ppl import distributions as dist
 from ppl.inference import guides, svi
-from ppl.inference.svi import couplings
+from ppl.inference.guides import couplings
 from ppl.runtime.compilation import jit
 from tests.inference.accuracy.marks import far_off
 from tests.inference.svi.test_runs import interrupted_at

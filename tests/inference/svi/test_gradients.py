@@ -16,8 +16,9 @@ from ppl import distributions as dist
 from ppl.inference.covariances import Diagonal
 from ppl.inference.curvature import Metric
 from ppl.inference.density import Density
-from ppl.inference.svi.bounds import NormalBound
+from ppl.inference.guides import MeanField, Start
 from ppl.inference.svi.discrete import DiscreteBound
+from ppl.inference.svi.guide_bound import GuideBound
 from ppl.inference.svi.weighted import WeightedAutomatic, WeightedBound
 from ppl.inference.target import Target
 from ppl.runtime.compilation import jit
@@ -216,7 +217,8 @@ def test_iwae_with_an_automatic_guide(x64):
         return bound_of_two(norm.logpdf(z, centre) + norm.logpdf(2.0, z) - log_q)
 
     density, unit = Density(Target(prepare(model, {})), None), Metric.diagonal(np.ones(2))
-    inner = NormalBound(density, np.array([0.5, 0.2]), Diagonal(np.zeros(1)), unit)
+    start = Start(np.array([0.5]), Diagonal(np.zeros(1)), unit, seed=0)
+    inner = GuideBound(density, MeanField(), start, density.parameters.start)
     estimates = gradients.gradient_draws(WeightedAutomatic(inner, 2), DRAWS)
     assert (
         gradients.standard_errors_off(estimates, jit(jax.grad(exact))(np.array([0.5, 0.2, 0]))) < 4

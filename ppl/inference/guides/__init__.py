@@ -1,0 +1,14 @@
+"""Families of distributions that `svi.fit` and `svi.build` fit to the posterior of any model.
+
+A guide lives on the unconstrained coordinates of all continuous latents (Kucukelbir et al., 2017),
+so a normal guide gives a positive latent a log-normal. To add a family, subclass `Guide`.
+
+>>> from ppl.inference import guides
+>>> guides.LowRank(5)
+LowRank(rank=5)
+"""
+
+from ppl.inference.guides.base import Defaults, Guide, Start
+from ppl.inference.guides.families import Flow, FullRank, LowRank, MeanField, Point
+
+__all__ = ["Defaults", "Flow", "FullRank", "Guide", "LowRank", "MeanField", "Point", "Start"]

@@ -1,0 +1,154 @@
+"""The interface between a variational family and the engine that fits it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from ppl.inference.covariances import Covariance, Diagonal
+from ppl.inference.curvature import Metric
+
+if TYPE_CHECKING:
+    import optax
+
+Params = dict[str, Any]  # each value is an array, or a pytree of arrays
+
+REQUIRED_METHODS = ("init", "sample", "log_prob")
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """A rough normal approximation of the posterior, which ppl passes to `Guide.init`.
+
+    Attributes:
+        loc: The mean of each coordinate.
+        covariance: The covariance, in the form that `Defaults.covariance` asks for.
+        metric: The curvature of the log density, or None if the start is a guess that has not
+            looked at the posterior, as in `svi.build`.
+        seed: A seed for random initial values, such as the weights of a network.
+    """
+
+    loc: np.ndarray
+    covariance: Covariance
+    metric: Metric | None
+    seed: int
+
+    @property
+    def scale(self) -> np.ndarray:
+        """The standard deviation of each coordinate."""
+        return self.covariance.sd
+
+    @property
+    def dimension(self) -> int:
+        """The number of coordinates."""
+        return len(self.loc)
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """How `svi.fit` fits a guide where the caller does not say.
+
+    Attributes:
+        optimizer: An optax optimiser, for a guide that holds a network. Its rate is then halved
+            whenever the ELBO stops rising. With None, steps are scaled by the measured curvature.
+        particles: The number of draws for each of the default steps.
+        covariance: Builds the covariance of the `Start` from the curvature and the dimension.
+    """
+
+    optimizer: "optax.GradientTransformation | None" = None
+    particles: int = 8
+    covariance: Callable[[Metric, int], Covariance] = Diagonal.matching
+
+
+class Guide:
+    """A family of distributions over the flat vector of a model's unconstrained coordinates.
+
+    A subclass defines `init`, `sample` and `log_prob` with `jax.numpy`, and its distributions must
+    have a positive density everywhere. ppl supplies the start, the gradient estimator, the
+    stopping rule, checkpoints and the check of the result.
+
+    >>> import jax.numpy as jnp
+    >>> from jax.scipy.stats import norm
+    >>> from ppl.inference import guides
+    >>> class Normals(guides.Guide):
+    ...     def init(self, start):
+    ...         return {"loc": start.loc, "log_scale": jnp.log(start.scale)}
+    ...     def sample(self, params, noise):
+    ...         return params["loc"] + jnp.exp(params["log_scale"]) * noise
+    ...     def log_prob(self, params, x):
+    ...         return norm.logpdf(x, params["loc"], jnp.exp(params["log_scale"])).sum()
+    >>> Normals().noise_size(3)
+    3
+    """
+
+    # A point mass has no density, so it is fitted to the mode, and its ELBO bounds nothing.
+    is_point_mass: ClassVar[bool] = False
+
+    # A guide that is a normal with a covariance like that of its `Start` defines this as a method,
+    # which returns its mean and covariance. It then takes natural-gradient steps, and its fit has
+    # exact moments.
+    as_normal: ClassVar[Callable[..., tuple[ArrayLike, Covariance]] | None] = None
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """A subclass that changes the distribution must not inherit claims about the old one."""
+        super().__init_subclass__(**options)
+        owners = [_owner(cls, name) for name in REQUIRED_METHODS]
+        for name in ("is_point_mass", "as_normal", "describe"):
+            if not all(issubclass(_owner(cls, name), owner) for owner in owners):
+                setattr(cls, name, vars(Guide)[name])
+
+    def init(self, start: Start) -> Params:
+        """Return the first parameters, as a dict of unconstrained arrays or pytrees.
+
+        Floating numbers are learnt, and everything else is passed on unchanged.
+
+        Args:
+            start: A rough approximation of the posterior, with `loc`, `scale` and `dimension`.
+        """
+        raise NotImplementedError
+
+    def sample(self, params: Params, noise: jax.Array) -> ArrayLike:
+        """Return one draw, of shape (dimension,), as a differentiable function of the parameters.
+
+        Args:
+            params: A dict like the one that `init` returned.
+            noise: Independent standard normals, `noise_size` of them.
+        """
+        raise NotImplementedError
+
+    def log_prob(self, params: Params, x: jax.Array) -> ArrayLike:
+        """Return the normalised log density of the draws, as one number.
+
+        Args:
+            params: A dict like the one that `init` returned.
+            x: A vector of shape (dimension,).
+        """
+        raise NotImplementedError
+
+    def noise_size(self, dimension: int) -> int:
+        """Return how many normals one draw takes.
+
+        By default that is one for each coordinate, and then `sample` must be one-to-one.
+        """
+        return dimension
+
+    def defaults(self, dimension: int) -> Defaults:
+        """Return how to fit this guide on so many coordinates, where the caller does not say."""
+        return Defaults()
+
+    def describe(self, params: Params) -> Params:
+        """Return the parameters as `svi.build` should show them. By default they are unchanged."""
+        return params
+
+
+def _owner(cls: type, name: str) -> type:
+    """The class from which `cls` has this attribute."""
+    return next(base for base in cls.__mro__ if name in vars(base))
+
+
+def is_automatic(guide: object) -> bool:
+    """Whether this is a `Guide` to fit through its methods. One that can be called is a program."""
+    return isinstance(guide, Guide) and not callable(guide)

@@ -1,0 +1,75 @@
+"""Fitting a guide that holds a network, such as `guides.Flow`, until its ELBO stops rising."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.inference.guides import Guide
+from ppl.inference.svi.descent import GuideDescent
+from ppl.inference.svi.natural import NormalStepper
+from ppl.inference.svi.schedule import Measure, Schedule
+
+_WINDOW, _FEWEST_WINDOWS = 250, 12  # steps; and windows in a run of a given length
+_LEAST_GAIN = 2e-3  # nats, from one window to the next
+_LAST_RATE = 2.0**-4  # as a share of the first
+
+
+@dataclass
+class Plateaus(Schedule):
+    """Halves the rate whenever the ELBO stops rising, and settles after a few halvings.
+
+    The scatter of a network's weights says little, as many of them give the same guide.
+    """
+
+    size: int = 1  # the number of latent coordinates
+    elbos: float = 0.0  # their sum over the open window
+    last: float = -np.inf  # their mean over the window before
+
+    def close_window(self, point: np.ndarray, measure: Measure) -> bool:
+        mean = self.elbos / self.filled
+        gain, self.last, self.elbos = mean - self.last, mean, 0.0
+        self.earlier = self.origin + self.total / self.filled  # which `average` returns
+        self.origin, self.total, self.filled = point.copy(), np.zeros_like(point), 0
+        # A guide that is off by δ sds in every coordinate loses δ²/2 nats for each.
+        self.error, self.drifting = np.sqrt(2 * abs(gain) / self.size), gain > _LEAST_GAIN
+        if self.adapts and not self.drifting:
+            self.settled = self.rate <= _LAST_RATE
+            self.rate = max(self.rate / 2, _LAST_RATE)
+        return False
+
+
+class FlexibleDescent(GuideDescent):
+    """Steps by the guide's own default optimiser, unless the user gives one."""
+
+    most_steps = 50_000
+    _whitens_params = True  # they share the guide's learning rate
+
+    def __init__(
+        self,
+        guide: Guide,
+        starter: NormalStepper,
+        optimizer: Any,
+        particles: int,
+        *,
+        weighted: int | None = None,
+    ) -> None:
+        self._has_own_rate = optimizer is not None
+        if optimizer is None:
+            optimizer = guide.defaults(starter.size).optimizer
+        super().__init__(guide, starter, optimizer, particles, weighted=weighted)
+
+    def schedule(self, steps: int | None) -> Schedule:
+        one_pass = self.minibatches.steps_per_pass  # over whole passes, their noise cancels
+        window = one_pass * -(-_WINDOW // one_pass)
+        if steps is not None:
+            window = min(window, -(-steps // _FEWEST_WINDOWS))
+        adapts, size = steps is None or not self._has_own_rate, self.density.latent_size
+        origin, total = self.point.copy(), np.zeros_like(self.point)
+        return Plateaus(window, window, origin, total, adapts, size=size)
+
+    def take(self, step: int, count: int, schedule: Any) -> np.ndarray:
+        history = super().take(step, count, schedule)
+        for elbo in history.tolist():  # one by one, so that chunks do not change the rounding
+            schedule.elbos += elbo
+        return history

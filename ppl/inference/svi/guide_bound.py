@@ -1,0 +1,153 @@
+"""The ELBO of any `Guide`, from the methods of that interface alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.inference.accuracy.candidates import Candidate, Gradients, misplaced_mass_of
+from ppl.inference.density import Density
+from ppl.inference.gaussians import image_posterior, paired_normals, point_posterior
+from ppl.inference.guides.base import Guide, Params, Start
+from ppl.inference.guides.checks import initial_params
+from ppl.inference.parameters import Layout
+from ppl.inference.svi.bounds import Result, held_still, normal_result
+from ppl.inference.svi.noise import Noise, NoiseShape, Rows
+from ppl.inference.verdict import judge, normals
+from ppl.runtime.batching import map_rows
+from ppl.runtime.program import stage
+from ppl.tracing.survey import is_learnt
+
+_CHUNK_DRAWS, _CHUNK_ENTRIES = 512, 2**22
+
+
+def learnt_part(params: Params) -> Params:
+    """The parameters, with None in place of each leaf that is not learnt."""
+    return jax.tree.map(lambda leaf: leaf if is_learnt(leaf) else None, params)
+
+
+class GuideBound:
+    """The free parameters are the guide's learnt ones, with the model's under the key "params".
+
+    Args:
+        density: The log density of the model.
+        guide: The family to fit.
+        start: Where the guide begins.
+        model_params: The free form of the model's params at the start.
+        units: If given, the model's params are learnt as shifts from the start in these units.
+    """
+
+    keyed: tuple[str, ...] = ()  # no site is drawn from a random key
+
+    def __init__(
+        self,
+        density: Density,
+        guide: Guide,
+        start: Start,
+        model_params: Params,
+        units: Params | None = None,
+    ) -> None:
+        self.density, self.guide, self.parameters = density, guide, density.parameters
+        self._initial, self._origin, self._units = initial_params(guide, start), model_params, units
+        own = jax.tree.map(lambda x: np.asarray(x, float), learnt_part(self._initial))
+        shifts = model_params if units is None else jax.tree.map(np.zeros_like, model_params)
+        self.start = own | {"params": shifts}
+        self.layout = Layout(self.start)
+        self.is_network = density.parameters.is_network(())
+        self.bounds_evidence = not guide.is_point_mass
+        sites = density.target.problem.sites
+        self.latents = {name: sites[name] for name in density.target.space.shapes}
+        self._noise_size = guide.noise_size(density.latent_size)
+
+    def guide_params(self, free: Params) -> Params:
+        """The parameters as the guide's methods take them."""
+        learnt = iter(jax.tree.leaves({name: free[name] for name in self._initial}))
+        return jax.tree.map(lambda x: next(learnt) if is_learnt(x) else x, self._initial)
+
+    def _model_params(self, free: Params) -> Params:
+        if self._units is None:
+            return free["params"]
+        parts = self._origin, self._units, free["params"]
+        return jax.tree.map(lambda origin, unit, shift: origin + unit * shift, *parts)
+
+    def noise_shape(self, rows: Rows) -> NoiseShape:
+        return NoiseShape(self._noise_size)
+
+    def elbo(self, free: Params, noise: Noise, rows: Rows, looseness: Any = None) -> jax.Array:
+        """With a `looseness` of 1, the gradient is that of the estimate itself."""
+        x = jnp.asarray(self.guide.sample(self.guide_params(free), noise[0]))
+        log_q = self.guide.log_prob(self.guide_params(held_still(free, looseness)), x)
+        return self.density.log_density(x, self._model_params(free), rows) - log_q
+
+    def _draws(self, free: Params, noise: np.ndarray) -> np.ndarray:
+        """The draws that rows of noise give, a fixed number at a time so as to compile once."""
+
+        def draw(noise: jax.Array) -> jax.Array:
+            return jnp.asarray(self.guide.sample(self.guide_params(_traced(free)), noise))
+
+        program = stage(draw, noise[0])
+        if len(noise) == 1:
+            return program.on_host(noise[0])[None]
+        size = int(np.clip(_CHUNK_ENTRIES // max(self._noise_size, 1), 1, _CHUNK_DRAWS))
+        padded = np.pad(noise, [(0, -len(noise) % size), (0, 0)])
+        chunks = np.split(padded, len(padded) // size)
+        return np.concatenate([map_rows(program, chunk) for chunk in chunks])[: len(noise)]
+
+    def fault(self, free: Params, noise: Noise, rows: Rows) -> str | None:
+        x = self._draws(free, noise[0][None])[0]
+        if not np.isfinite(x).all():
+            return f"The draws of the guide {type(self.guide).__name__} are not finite."
+        return self.density.target.fault_at(x, self.parameters.values(self._model_params(free)))
+
+    def blame_param(self, position: int) -> str:
+        positions = self.layout.unflatten(np.arange(self.layout.size))
+        name = next(k for k, x in positions.items() if position in Layout(x).flatten(x))
+        owner = "the model's params" if name == "params" else f"the guide's parameter {name!r}"
+        return (
+            f"The gradient for {owner} is not finite. Look for a sqrt, log or division at 0, also "
+            "on the unused branch of a jnp.where."
+        )
+
+    def result(self, free: Params, seed: int) -> Result:
+        flat_params = self.parameters.layout.flatten(self._model_params(free))
+        if self.guide.as_normal is not None:
+            loc, covariance = self.guide.as_normal(self.guide_params(free))
+            return normal_result(self.density, np.append(loc, flat_params), covariance, seed)
+        params = self.parameters.values(self._model_params(free))
+        if self.guide.is_point_mass:
+            x = np.asarray(self.guide.sample(self.guide_params(free), np.zeros(0)))  # type: ignore[arg-type]
+            return Result(point_posterior(self.density.target, x, params, seed), params)
+        return self._sampled_result(free, params, flat_params, seed)
+
+    def _sampled_result(
+        self, free: Params, params: Params, flat_params: np.ndarray, seed: int
+    ) -> Result:
+        """The result of a guide whose moments have no closed form."""
+        target, size = self.density.target, self._noise_size
+        draws: Callable[[np.ndarray], np.ndarray] = functools.partial(self._draws, free)
+
+        def log_weight(noise: jax.Array) -> jax.Array:
+            return self.elbo(_traced(free), (noise, None), {})
+
+        posterior = image_posterior(target, draws, size, params, seed, log_weight)
+        cost = self.layout.size // 16
+        posterior.verdict = judge(target.problem, log_weight, normals(size), seed, cost=cost)
+
+        def draw(rng: np.random.Generator, count: int) -> np.ndarray:
+            return draws(paired_normals(rng, count, size))
+
+        def candidate() -> Candidate:
+            point = np.append(np.zeros(target.dimension), flat_params)
+            gradients = Gradients.of_density(self.density, point)
+            distance = misplaced_mass_of(posterior)
+            return Candidate(target, params, draw, gradients=gradients, misplaced_mass=distance)
+
+        return Result(posterior, params, candidate)
+
+
+def _traced(free: Params) -> Params:
+    """As JAX arrays, which is what a guide's methods get during the fit."""
+    return jax.tree.map(jnp.asarray, free)

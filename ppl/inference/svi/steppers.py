@@ -1,0 +1,157 @@
+"""Choosing the objective and the way to maximise it, for a model and its guide."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ppl.errors import ModelError, StructureError
+from ppl.inference.covariances import Diagonal
+from ppl.inference.curvature import Metric
+from ppl.inference.density import Density
+from ppl.inference.guides import Guide, MeanField, Start
+from ppl.inference.guides.checks import check_methods
+from ppl.inference.svi import checks
+from ppl.inference.svi.bounds import WrittenBound
+from ppl.inference.svi.descent import Descent, GuideDescent
+from ppl.inference.svi.discrete import DiscreteBound
+from ppl.inference.svi.flexible import FlexibleDescent
+from ppl.inference.svi.guide_bound import GuideBound
+from ppl.inference.svi.natural import GuideNewton, NormalStepper
+from ppl.inference.svi.newton import FIXED_DRAWS, PARTICLES, BoundNewton
+from ppl.inference.svi.noise import Minibatches, Purpose, generator
+from ppl.inference.svi.objectives import ELBO, IWAE
+from ppl.inference.svi.open_data import for_any_data
+from ppl.inference.svi.run import Stepper
+from ppl.inference.svi.streamed import Streamed
+from ppl.inference.svi.weighted import WeightedBound
+from ppl.inference.target import Target, without_gaps
+from ppl.tracing.problem import Problem, Values
+from ppl.tracing.windows import Windows
+
+if TYPE_CHECKING:
+    import optax
+
+
+@dataclass(frozen=True)
+class Options:
+    """The caller's choices. None asks for the default."""
+
+    optimizer: "optax.GradientTransformation | None"
+    objective: ELBO | IWAE | None
+    init: Values | None
+    seed: int
+
+    @property
+    def particles(self) -> int | None:
+        return None if self.objective is None else self.objective.particles
+
+    @property
+    def weighted(self) -> int | None:
+        """The number of draws in an importance-weighted bound, or None for the ELBO."""
+        return self.particles if isinstance(self.objective, IWAE) else None
+
+
+def choose_stepper(problem: Problem, guide: Guide | Problem, options: Options) -> Stepper:
+    """The stepper for a `Guide`, or for a written guide that is bound to the problem's data."""
+    if isinstance(guide, Problem):
+        return _for_written(problem, guide, options)
+    return _for_automatic(problem, guide, options)
+
+
+def stepper_for_windows(
+    windows: Windows, guide: Guide | Callable[..., object], options: Options
+) -> Stepper:
+    """The stepper for data that are read in parts."""
+    if options.weighted and not windows.first.plates[windows.plate].batch_size:
+        raise StructureError(
+            f"On data read in parts, svi.IWAE needs a batch_size on the plate {windows.plate!r}."
+        )
+
+    def make(window: Problem, weigh: Callable[[Problem], Problem]) -> Stepper:
+        own = checks.bound_guide(guide, window, windows)
+        return choose_stepper(
+            weigh(window), weigh(own) if isinstance(own, Problem) else own, options
+        )
+
+    return Streamed(windows, make)
+
+
+def written_bound(
+    problem: Problem, guide: Problem, minibatches: Minibatches, options: Options
+) -> tuple[WrittenBound, bool]:
+    """The objective of a written guide, and whether one estimate takes all the particles."""
+    init, particles = options.init, options.particles
+    if options.weighted:
+        return WeightedBound(problem, guide, minibatches, init, options.weighted), True
+    if any(site.discrete for site in guide.latents.values()):
+        bound = DiscreteBound(problem, guide, minibatches, init, particles)
+        return bound, bool(bound.scored)  # the particles are then each other's baseline
+    return WrittenBound(problem, guide, minibatches, init), False
+
+
+def _for_written(problem: Problem, guide: Problem, options: Options) -> Stepper:
+    optimizer, seed = options.optimizer, options.seed
+    minibatches = Minibatches(seed, problem, guide)
+    bound, takes_all_particles = written_bound(problem, guide, minibatches, options)
+    if takes_all_particles:
+        return Descent(bound, optimizer, minibatches, 1, seed)
+    if optimizer is None and not bound.is_network and not minibatches.have_dropout:
+        return BoundNewton(bound, minibatches, options.particles or PARTICLES, seed)
+    return Descent(bound, optimizer, minibatches, options.particles or 1, seed)
+
+
+def density_for(problem: Problem, guide: Guide, init: Values | None) -> tuple[Density, Guide]:
+    """The density that a guide is fitted to, and the guide to use on it.
+
+    A model with params but no continuous latent leaves a guide nothing to describe, so there the
+    simplest one stands in for any other.
+    """
+    if guide.is_point_mass:
+        return Density(for_any_data(without_gaps(problem)), init, jacobian=False), guide
+    target = for_any_data(Target(problem))
+    if not target.dimension and not problem.param_names:
+        raise ModelError(
+            "There is nothing for svi.fit to learn: no continuous latent and no param. For a "
+            "model whose latents are all discrete, use exact.fit."
+        )
+    guide = guide if target.dimension else MeanField()
+    check_methods(guide, target.dimension)
+    return Density(target, init, capacity=FIXED_DRAWS + 1), guide
+
+
+def _for_automatic(problem: Problem, guide: Guide, options: Options) -> Stepper:
+    optimizer, particles, weighted = options.optimizer, options.particles, options.weighted
+    density, guide = density_for(problem, guide, options.init)
+    minibatches, defaults = Minibatches(options.seed, problem), guide.defaults(density.latent_size)
+    if guide.is_point_mass:
+        return _for_point_mass(density, guide, minibatches, options)
+
+    def normal_stepper(particles: int) -> NormalStepper:
+        return NormalStepper(density, defaults.covariance, minibatches, particles, options.seed)
+
+    if defaults.optimizer is not None:
+        count = 1 if weighted else particles or defaults.particles
+        return FlexibleDescent(
+            guide, normal_stepper(PARTICLES), optimizer, count, weighted=weighted
+        )
+    if weighted:
+        return GuideDescent(
+            guide, normal_stepper(defaults.particles), optimizer, 1, weighted=weighted
+        )
+    normal = normal_stepper(particles or defaults.particles)
+    if optimizer is not None or density.parameters.is_network(()) or minibatches.have_dropout:
+        return GuideDescent(guide, normal, optimizer, particles or 1)
+    return GuideNewton(guide, normal) if guide.as_normal is None else normal
+
+
+def _for_point_mass(
+    density: Density, guide: Guide, minibatches: Minibatches, options: Options
+) -> Stepper:
+    checked = not (minibatches or minibatches.are_of_a_window)
+    point = density.start(generator(options.seed, Purpose.START), checked=checked)
+    loc, params = density.split(point)
+    unit = Diagonal(np.zeros(len(loc))), Metric.diagonal(np.ones(density.size))
+    bound = GuideBound(density, guide, Start(loc, *unit, options.seed), params)
+    return Descent(bound, options.optimizer, minibatches, 1, options.seed)
