@@ -106,8 +106,9 @@ def fit(
         ):
             density, _ = density_for(for_point_estimates(problem), bound, init)
             if not density.parameters.is_network(()) and not has_dropout(problem):
-                options = {"progress": progress, "dtype": dtype, "most_steps": steps}
-                return optimize.fit_point(density, store, method="svi", **options)
+                return optimize.fit_point(
+                    density, store, method="svi", progress=progress, dtype=dtype, most_steps=steps
+                )
 
         def conclusion(optimizer: Any, state: Any, **marks: bool) -> Conclusion:
             choices = Options(optimizer, objective, init, store.seed)

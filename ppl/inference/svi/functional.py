@@ -36,6 +36,7 @@ from ppl.runtime.internals import is_transforming
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.randomness import is_key
 from ppl.runtime.settings import usual_promotion
+from ppl.tracing.arrays import DataArray
 from ppl.tracing.binding import convert
 from ppl.tracing.problem import Problem, prepare
 from ppl.tracing.rows import check_minibatches
@@ -274,7 +275,8 @@ class Functions:
         types = {name: jnp.result_type(arrays[name]) for name in sorted(arrays)}
         key = float_type(), *types.items()
         if key not in self._plans:
-            example = {name: np.array(self._example.leaves[name], x) for name, x in types.items()}
+            leaves = self._example.leaves
+            example = {k: np.array(leaves[k], dtype).view(DataArray) for k, dtype in types.items()}
             with _model_settings():
                 self._plans[key] = self._plan_on(example)
         return self._plans[key]
@@ -356,9 +358,9 @@ def _model_settings() -> Iterator[None]:
         yield
 
 
-def _require_key(key: object) -> None:
-    is_raw = getattr(key, "dtype", None) == np.uint32 and np.ndim(key) == 1  # type: ignore[arg-type]
-    if not (is_raw or (is_key(key) and np.shape(key) == ())):  # type: ignore[arg-type]
+def _require_key(key: jax.Array) -> None:
+    is_raw = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
+    if not (is_raw or (is_key(key) and key.ndim == 0)):
         raise ModelError(
             f"key must be one JAX key, such as jax.random.key(0), but is {key!r:.60}. The calls "
             "are init(key, data) and step(state, key, data)."

@@ -156,6 +156,24 @@ def test_a_discrete_guide_does_not_assume_the_examples_indices():
     np.testing.assert_allclose(logits[which], y - 0.5, atol=0.15)
 
 
+@slow
+@pytest.mark.parametrize("objective", [svi.ELBO(2), svi.IWAE(2)])
+def test_an_amortised_guide_on_minibatches_of_other_data(objective):
+    def model(y):
+        with ppl.plate("row", len(y), batch_size=8) as rows:
+            ppl.observe("y", dist.Normal(ppl.sample("z", dist.Normal(0, 1)), 1), y[rows])
+
+    def guide(y):
+        with ppl.plate("row", len(y), batch_size=8) as rows:
+            scale = ppl.param("scale", 1.0, models.positive)
+            ppl.sample("z", dist.Normal(ppl.param("share", 0.0) * y[rows], scale))
+
+    loop, y = build(model, guide, {"y": np.zeros(30)}, objective=objective), np.linspace(-2, 3, 30)
+    fit = loop.result(train_traced(loop, {"y": y})[0], seed=0)
+    np.testing.assert_allclose(fit.mean("z"), y / 2, atol=0.02)
+    np.testing.assert_allclose(fit.sd("z"), 0.5**0.5, rtol=0.02)
+
+
 def test_minibatches_take_all_rows_equally_often_and_none_twice():
     minibatches = Minibatches(0, prepare(models.noisy_rows, {"y": np.zeros(7), "batch": 3}))
     rows = np.asarray(jax.vmap(minibatches.from_key)(jax.random.split(KEY, 7000))["row"])
