@@ -16,7 +16,7 @@ MODULES = [
     "ppl.distributions.bijectors",
     "ppl.distributions.kernels",
 ]
-WITH_MEMBERS = {"Fit", "Groups", "Handler", "Distribution", "Bijector"}
+WITH_MEMBERS = {"Fit", "Groups", "Handler", "Distribution", "Bijector", "Guide", "Functions"}
 
 
 def prose(thing):
