@@ -112,6 +112,9 @@ class Density:
         self._capacity = int(np.clip(_CAPACITY_ENTRIES // max(self.size, 1), 1, capacity))
         self._evaluators: dict[bool, Evaluator] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_evaluators": {}}  # they hold arrays on a device, and can be remade
+
     @property
     def evaluations(self) -> int:
         return sum(evaluator.evaluations for evaluator in self._evaluators.values())
