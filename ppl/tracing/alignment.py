@@ -64,9 +64,10 @@ def in_order_of_levels(
         index = row_index(given[name])
         if isinstance(value, dict):
             ordered[name] = in_order_of_levels(given[name], value, fitted.get(name) or {})
-        elif isinstance(value, np.ndarray):
-            if (order := _order(index, groups, _was_by_group(name, fitted))) is not None:
-                ordered[name] = as_data_array(np.asarray(value)[order])
+            continue
+        order = _order(index, groups, _was_by_group(name, fitted))
+        if isinstance(value, np.ndarray) and order is not None:
+            ordered[name] = as_data_array(np.asarray(value)[order])
     return ordered
 
 
