@@ -2,7 +2,7 @@
 
     python -m benchmarks.svi_speed PATH_TO_POSTERIORDB
 
-The method is in docs/benchmarks.md.
+The method is in docs/benchmarks_variational.md.
 """
 
 import argparse
