@@ -26,7 +26,7 @@ from ppl.inference.mcmc.gibbs.planning import plan_sweep
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.results.diagnostics import convergence
 from ppl.runtime.precision import precision
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 TOPICS, SWEEPS = 20, 50
 

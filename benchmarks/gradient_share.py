@@ -14,7 +14,7 @@ from ppl.runtime.compilation import jit
 from ppl.runtime.one_kernel import for_one_kernel
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 
 def repeat(program, x, count):

@@ -24,7 +24,7 @@ from ppl.inference.svi.bounds import WrittenBound
 from ppl.inference.svi.discrete import DiscreteBound
 from ppl.inference.svi.noise import Minibatches
 from ppl.runtime.compilation import jit
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 Y = np.array([-2.1, -0.4, 0.3, 1.2, 2.5, 0.8])
 PARTICLES = 3  # of the score-function estimators, and of IWAE

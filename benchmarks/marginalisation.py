@@ -20,7 +20,7 @@ from ppl.inference.target import Target
 from ppl.runtime.compilation import jit
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 GRADIENTS = 2000
 

@@ -32,7 +32,7 @@ def share_of_checks(posteriordb, name):
     from benchmarks import suite
     from ppl.inference import mcmc
     from ppl.runtime.precision import precision
-    from ppl.tracing.problem import prepare
+    from ppl.tracing.preparation import prepare
 
     model, data = suite.load(name, posteriordb)
     jax.devices()  # starting the back end is no check, and any fit needs it

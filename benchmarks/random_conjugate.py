@@ -21,7 +21,7 @@ from ppl import distributions as dist
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.structure.conjugacy import derive
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 ROWS = 4
 

@@ -34,7 +34,7 @@ from ppl.inference.explain import explain
 from ppl.inference.unconstrained import unconstrained
 from ppl.results.comparison import compare
 from ppl.results.fit import Fit
-from ppl.results.storage import load
+from ppl.results.loading import load
 from ppl.tracing.groups import Groups
 from ppl.tracing.joint import log_joint
 from ppl.tracing.simulation import simulate

@@ -16,7 +16,8 @@ from ppl.results.extras import require
 from ppl.results.table import printable
 from ppl.runtime.precision import precision
 from ppl.structure.dependencies import parents
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
 _LOOKS = {

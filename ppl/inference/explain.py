@@ -10,7 +10,8 @@ from ppl.inference.choices import Verdict
 from ppl.runtime.precision import precision
 from ppl.structure.dependencies import SiteGraph, site_graph
 from ppl.structure.findings import Finding
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
 __all__ = ["Report", "Verdict", "explain"]

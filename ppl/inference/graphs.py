@@ -15,7 +15,8 @@ from ppl.structure.graph import FactorGraph
 from ppl.structure.models import factor_graph, quadratic_form
 from ppl.structure.networks import network_graph
 from ppl.structure.quadratic import QuadraticForm
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
 

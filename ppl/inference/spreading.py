@@ -10,7 +10,8 @@ from ppl.runtime.devices import has_rows, mesh, mesh_of, placement
 from ppl.runtime.precision import precision
 from ppl.runtime.program import Program
 from ppl.tracing.dropout import refuse_dropout
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.rows import row_count
 from ppl.tracing.shares import prepare_share
 from ppl.tracing.windows import prepare_in_windows

@@ -13,7 +13,7 @@ from ppl.errors import StructureError
 from ppl.inference.target import Target
 from ppl.runtime.blocks import dependents, trace_block
 from ppl.runtime.source import at
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 
 class Unconstrained:

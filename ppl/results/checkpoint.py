@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ppl.errors import DataError, DataWarning, OtherRunError
-from ppl.results import identity, storage
+from ppl.results import identity, loading, storage
 from ppl.results.fit import Fit
 from ppl.runtime import archive, files, hosts
 from ppl.runtime.digests import digest
@@ -112,7 +112,7 @@ class Checkpoint:
             )
 
     def _resume(self, path: Any, problem: Problem, seed: int | None) -> None:
-        storage.load(path)  # so that damage to the results is found too
+        loading.load(path)  # so that damage to the results is found too
         stored = archive.read(path, "model", "run")
         with archive.reading(path):
             reason, fingerprint = self._obstacle(stored, seed), stored["model"]["fingerprint"]

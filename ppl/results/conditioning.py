@@ -17,7 +17,8 @@ from ppl.results.posteriors import Arrays
 from ppl.results.short_chains import draw_by_chains
 from ppl.structure.recovery import draw_missing
 from ppl.tracing.gaps import Gap, Imputing, conditional_name
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.reading import Reading
 from ppl.tracing.simulation import Unobserved
 

@@ -7,16 +7,16 @@ import numpy as np
 
 from ppl.results import likelihood
 from ppl.results.extras import require
-from ppl.results.fit import Fit
 from ppl.results.origin import axis_labels
 from ppl.results.posteriors import Arrays, Draws
 from ppl.results.prediction import replicate
+from ppl.results.record import FitRecord
 from ppl.results.storage import fitted_observations
 
 _DRAW_AXES = ("chain", "draw")
 
 
-def to_arviz(fit: Fit, log_likelihood: bool, predictive: bool) -> Any:
+def to_arviz(fit: FitRecord, log_likelihood: bool, predictive: bool) -> Any:
     require("arviz", "to_arviz")
     posterior, observed = fit._posterior, fitted_observations(fit)
     groups = {"posterior": _dataset(fit, posterior.chains)}
@@ -34,7 +34,7 @@ def to_arviz(fit: Fit, log_likelihood: bool, predictive: bool) -> Any:
     return container(groups)
 
 
-def _is_simulated(fit: Fit) -> bool:
+def _is_simulated(fit: FitRecord) -> bool:
     return any(site.simulated for site in fit._origin.sites.values())
 
 
@@ -60,7 +60,7 @@ def _numbered(dataset: Any) -> Any:
     return dataset.assign_coords(numbers).assign_attrs(inference_library="ppl")
 
 
-def _dataset(fit: Fit, arrays: Arrays, leading: Sequence[str] = _DRAW_AXES) -> Any:
+def _dataset(fit: FitRecord, arrays: Arrays, leading: Sequence[str] = _DRAW_AXES) -> Any:
     variables, coords = {}, dict[str, np.ndarray]()
     for name, array in arrays.items():
         site, rank = fit._origin.sites[name], array.ndim - len(leading)
@@ -76,7 +76,7 @@ def _variable_name(name: str) -> str:
     return name.replace("/", ".") + "_" * (name in _DRAW_AXES)
 
 
-def _axis_name(fit: Fit, name: str, axis: int) -> str:
+def _axis_name(fit: FitRecord, name: str, axis: int) -> str:
     axes = fit._origin.sites[name].axes
     plate = axes[axis] if axis < len(axes) else None
     chosen = f"{name}_dim_{axis}" if plate is None else plate
@@ -92,7 +92,7 @@ def _coordinate(labels: Sequence[Any]) -> np.ndarray:
 
 
 def _dataset_of_rows(
-    fit: Fit, arrays: Arrays, rows: Arrays, leading: Sequence[str] = _DRAW_AXES
+    fit: FitRecord, arrays: Arrays, rows: Arrays, leading: Sequence[str] = _DRAW_AXES
 ) -> Any:
     """Observed sites with only these `rows`, as LOO would count a missing one as an observation."""
     partial = {name: flags for name, flags in rows.items() if not flags.all()}

@@ -7,14 +7,14 @@ from typing import Any
 from ppl.effects.handlers import Condition, Do
 from ppl.effects.stack import active_handlers
 from ppl.errors import ModelError
-from ppl.results.fit import Fit
+from ppl.results.record import FitRecord
 from ppl.results.storage import fitted_fingerprint, fitted_problem
 from ppl.tracing.freezing import stands_for
 
 Model = Callable[..., Any]
 
 
-def interventions(fit: Fit, model: Model | None) -> tuple[Model, list[Mapping[str, Any]]]:
+def interventions(fit: FitRecord, model: Model | None) -> tuple[Model, list[Mapping[str, Any]]]:
     """The fitted model, and the values of each `do` put on it since, innermost first."""
     fitted = fit._origin.problem
     model = model if model is not None else fit._origin.model or fitted.written

@@ -17,11 +17,11 @@ from ppl.distributions.nesting import parts_of, unwrapped
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import StructureError
-from ppl.results.fit import Fit
 from ppl.results.matching import observations_differ
 from ppl.results.posteriors import Arrays
 from ppl.results.prediction import latents_for_likelihood
 from ppl.results.processes import Carried, Predictive
+from ppl.results.record import FitRecord
 from ppl.results.sampling import flat_chains, observed_problem
 from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.limits import require_memory
@@ -57,7 +57,7 @@ class Pointwise:
 
 
 def log_likelihood(
-    fit: Fit, data: Any, seed: int | None, *, by_row: bool = False
+    fit: FitRecord, data: Any, seed: int | None, *, by_row: bool = False
 ) -> dict[str, np.ndarray]:
     """With `by_row`, rows that share one event each get their term given the others."""
     seed = resolve_seed(fit.seed if seed is None else seed)
@@ -72,7 +72,7 @@ def log_likelihood(
     return {name: terms[name].reshape(leading + terms[name].shape[1:]) for name in observed}
 
 
-def pointwise(fit: Fit, new: Problem | None, seed: int, *, by_row: bool) -> Pointwise:
+def pointwise(fit: FitRecord, new: Problem | None, seed: int, *, by_row: bool) -> Pointwise:
     """The terms of `new`, or of the fitted rows, at the fit's own draws."""
     fitted = fit._origin.problem
     problem = fitted if new is None else new
@@ -88,7 +88,7 @@ def pointwise(fit: Fit, new: Problem | None, seed: int, *, by_row: bool) -> Poin
 
 
 def pointwise_on(
-    fit: Fit,
+    fit: FitRecord,
     problem: Problem,
     draws: Arrays,
     count: int,

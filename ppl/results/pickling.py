@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from ppl.errors import ModelError
-from ppl.results.fit import Fit
 from ppl.results.posteriors import Posterior
+from ppl.results.record import FitRecord
 from ppl.results.storage import readers
 from ppl.runtime.pickler import Pickler
 from ppl.runtime.precision import precision
@@ -21,7 +21,7 @@ from ppl.tracing.unread import masked_like, without_unread
 from ppl.tracing.windows import Windows
 
 
-def reduced(fit: Fit) -> tuple[Any, ...]:
+def reduced(fit: FitRecord) -> tuple[Any, ...]:
     """What any pickler rebuilds a fit from: bytes that hold its functions too."""
     kept = Data({})
     if fit._origin.has_model:
@@ -29,12 +29,13 @@ def reduced(fit: Fit) -> tuple[Any, ...]:
             kept = without_unread(readers(fit))
     try:
         try:
-            return _rebuilt, (_pickled(fit, kept),)
+            return _rebuilt, (type(fit), _pickled(fit, kept))
         except _HoldsProgram:  # then the posterior crosses in the form that a file keeps
             stored = Posterior.kinds[fit._posterior.kind].from_state(fit._posterior.state())
             with precision(fit.dtype):
                 posterior = stored.with_problem(fit._origin.problem)
-            return _rebuilt, (_pickled(dataclasses.replace(fit, _posterior=posterior), kept),)
+            fit = dataclasses.replace(fit, _posterior=posterior)
+            return _rebuilt, (type(fit), _pickled(fit, kept))
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
         raise ModelError(
             f"This fit cannot be pickled, as its model or data hold something that cannot be: "
@@ -42,14 +43,14 @@ def reduced(fit: Fit) -> tuple[Any, ...]:
         ) from None
 
 
-def _pickled(fit: Fit, kept: Data) -> bytes:
+def _pickled(fit: FitRecord, kept: Data) -> bytes:
     file = io.BytesIO()
     _FitPickler(file, kept).dump([getattr(fit, x.name) for x in dataclasses.fields(fit)])
     return file.getvalue()
 
 
-def _rebuilt(fields: bytes) -> Fit:
-    return Fit(*pickle.loads(fields))
+def _rebuilt(kind: type[FitRecord], fields: bytes) -> FitRecord:
+    return kind(*pickle.loads(fields))
 
 
 class _HoldsProgram(pickle.PicklingError):

@@ -7,9 +7,9 @@ import numpy as np
 
 from ppl.errors import InferenceError, printable
 from ppl.results.extras import require
-from ppl.results.fit import Fit
 from ppl.results.origin import element_name
 from ppl.results.posteriors import Draws, Point
+from ppl.results.record import FitRecord
 from ppl.results.summary import chosen_names
 
 _MOST_SITES = 12  # unless they are named
@@ -17,7 +17,7 @@ _MOST_ELEMENTS = 24
 _AS_TEXT = {"parse_math": False, "usetex": False}  # a label may hold dollar signs
 
 
-def plot(fit: Fit, names: Collection[str] | None) -> Any:
+def plot(fit: FitRecord, names: Collection[str] | None) -> Any:
     pyplot = require("matplotlib.pyplot", "plot")
     sites = [name for name in chosen_names(fit, names) if not fit._is_param(name)]
     sites = [name for name in sites if fit._origin.sites[name].size]
@@ -40,7 +40,7 @@ def plot(fit: Fit, names: Collection[str] | None) -> Any:
     return figure
 
 
-def _count(fit: Fit, name: str) -> int:
+def _count(fit: FitRecord, name: str) -> int:
     return min(fit._origin.sites[name].size, _MOST_ELEMENTS)
 
 
@@ -58,7 +58,7 @@ def _objective(axes: Any, history: np.ndarray) -> None:
         axes.set_ylim(max(finite.min(), finite.max() - 2 * span), finite.max() + 0.1 * span)
 
 
-def _marginal(axes: Any, fit: Fit, name: str) -> None:
+def _marginal(axes: Any, fit: FitRecord, name: str) -> None:
     site, posterior = fit._origin.sites[name], fit._posterior
     if site.finite and not site.shape and len(fit._states(name)) <= _MOST_ELEMENTS:
         labels = site.states or fit._states(name)
@@ -76,7 +76,7 @@ def _marginal(axes: Any, fit: Fit, name: str) -> None:
     _title(axes, name)
 
 
-def _intervals(axes: Any, fit: Fit, name: str) -> None:
+def _intervals(axes: Any, fit: FitRecord, name: str) -> None:
     site, count = fit._origin.sites[name], _count(fit, name)
     rows, title = np.arange(count), f"{name}: estimate"
     if not (isinstance(fit._posterior, Point) and name in fit._posterior.values):
@@ -91,7 +91,7 @@ def _intervals(axes: Any, fit: Fit, name: str) -> None:
     _title(axes, title + f" (first {count} of {site.size:,})" * (count < site.size))
 
 
-def _trace(axes: Any, fit: Fit, posterior: Draws, name: str) -> None:
+def _trace(axes: Any, fit: FitRecord, posterior: Draws, name: str) -> None:
     """The chains of the element that has mixed worst, with divergences marked beneath."""
     site, draws = fit._origin.sites[name], posterior.values[name]
     worst = int(np.nan_to_num(posterior.convergence([name])[name].rhat).argmax())

@@ -37,7 +37,7 @@ class Posterior(ABC):
     """A posterior over the sites in `names`. Every other method may assume that a name is there.
 
     A kind gives `names`, `sample` and its stored form. The rest has defaults that use draws.
-    A subclass that sets `kind` is found by `ppl.load`, once `ppl.results.storage` imports it.
+    A subclass that sets `kind` is found by `ppl.load`, once `ppl.results.loading` imports it.
     """
 
     kind: ClassVar[str]

@@ -18,15 +18,15 @@ from ppl.effects import Handler, Site, do
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, Error
 from ppl.results.conditioning import draw_informed, informed_gaps, with_sites_as_latents
-from ppl.results.fit import Fit
 from ppl.results.forward import Known, Runs
 from ppl.results.interventions import interventions
 from ppl.results.matching import downstream
 from ppl.results.posteriors import Arrays
 from ppl.results.processes import Carried
 from ppl.results.rebinding import AsFitted, Model, new_arguments, new_problem, with_blank_outcomes
+from ppl.results.record import FitRecord
 from ppl.results.reuse import Reuse, latents_to_draw
-from ppl.results.sampling import flat_chains, observed_problem, paired_draws, require_room
+from ppl.results.sampling import flat_chains, observed_problem, paired_draws, require_room, sample
 from ppl.results.series import Series
 from ppl.runtime.limits import require_count
 from ppl.runtime.precision import precision
@@ -42,7 +42,12 @@ _SHOWN = ("sample", "observe", "deterministic")
 
 
 def predict(
-    fit: Fit, data: Any, draws: int, seed: int | None, model: Model | None, keep_observed: bool
+    fit: FitRecord,
+    data: Any,
+    draws: int,
+    seed: int | None,
+    model: Model | None,
+    keep_observed: bool,
 ) -> dict[str, np.ndarray]:
     draws, seed = require_count("draws", draws), resolve_seed(seed)
     with precision(fit.dtype):
@@ -54,7 +59,7 @@ def predict(
         return _predicted(fit, series, posterior, moved, draws, seed, keep_observed)
 
 
-def replicate(fit: Fit) -> dict[str, np.ndarray]:
+def replicate(fit: FitRecord) -> dict[str, np.ndarray]:
     """Fresh observations at each of the fit's own draws: `{name: (chain, draw, ...)}`."""
     with precision(fit.dtype):
         problem, seed = _as_written(fit, fit._origin.problem), resolve_seed(fit.seed)
@@ -67,9 +72,9 @@ def replicate(fit: Fit) -> dict[str, np.ndarray]:
     return {name: values[name].reshape(leading + site.shape) for name, site in observed.items()}
 
 
-def reconstruct(fit: Fit, data: Any, draws: int, seed: int | None) -> dict[str, np.ndarray]:
+def reconstruct(fit: FitRecord, data: Any, draws: int, seed: int | None) -> dict[str, np.ndarray]:
     draws, seed = require_count("draws", draws), resolve_seed(seed)
-    latents = fit.sample(draws, data, seed=seed)
+    latents = sample(fit, draws, data, seed)
     with precision(fit.dtype):
         rows = fit._origin.problem if data is None else observed_problem(fit, data)
         problem = _as_written(fit, rows)
@@ -80,7 +85,7 @@ def reconstruct(fit: Fit, data: Any, draws: int, seed: int | None) -> dict[str, 
 
 
 def latents_for_likelihood(
-    fit: Fit, problem: Problem, posterior: Arrays, carried: Carried, draws: int, seed: int
+    fit: FitRecord, problem: Problem, posterior: Arrays, carried: Carried, draws: int, seed: int
 ) -> dict[str, np.ndarray]:
     """The latents of held-out rows. Those that the fit has not seen come from their priors."""
     written = _as_written(fit, problem)
@@ -95,7 +100,7 @@ def latents_for_likelihood(
     return {name: values[name] for name in problem.latents}
 
 
-def _as_written(fit: Fit, problem: Problem) -> Problem:
+def _as_written(fit: FitRecord, problem: Problem) -> Problem:
     """The problem with what the fit has learnt, and without latents for its missing values."""
     fitted = fit._origin.problem
     model = AsFitted(fitted.written, fit) if problem is fitted else problem.written
@@ -103,7 +108,7 @@ def _as_written(fit: Fit, problem: Problem) -> Problem:
     return replace(problem, model=Uncensored(model, outcome_limits(fitted)), sites=sites, gaps={})
 
 
-def _problem_to_predict(fit: Fit, data: Any, model: Model | None) -> tuple[Problem, set[str]]:
+def _problem_to_predict(fit: FitRecord, data: Any, model: Model | None) -> tuple[Problem, set[str]]:
     """The model on the data under any interventions, and the sites downstream of those."""
     fitted = fit._origin.problem
     base, settings = interventions(fit, model)
@@ -123,7 +128,7 @@ def _problem_to_predict(fit: Fit, data: Any, model: Model | None) -> tuple[Probl
 
 
 def _predicted(
-    fit: Fit,
+    fit: FitRecord,
     series: Series,
     posterior: Arrays,
     moved: Collection[str],
@@ -240,7 +245,7 @@ def _warn_of_redrawn_covariates(fitted: Problem, problem: Problem, missing: Arra
             return
 
 
-def _checked(fit: Fit, model: Model, data: Data) -> Problem:
+def _checked(fit: FitRecord, model: Model, data: Data) -> Problem:
     """Check the model on the data. If it uses an absent outcome, as in len(y), give it NaN."""
     fitted = fit._origin.problem
     try:

@@ -15,9 +15,9 @@ from ppl.distributions.processes import given, predictive
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, StructureError
-from ppl.results.fit import Fit
 from ppl.results.matching import Match, match_site, row_plates
 from ppl.results.posteriors import Arrays
+from ppl.results.record import FitRecord
 from ppl.runtime.source import at, warn
 from ppl.tracing.problem import Problem
 
@@ -32,7 +32,7 @@ class Carried:
 
     def __init__(
         self,
-        fit: Fit,
+        fit: FitRecord,
         new: Problem,
         posterior: Arrays,
         *,

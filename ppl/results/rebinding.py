@@ -15,8 +15,8 @@ from ppl.distributions.arrays import namespace
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, Error
-from ppl.results.fit import Fit
 from ppl.results.matching import match_site, row_plates
+from ppl.results.record import FitRecord
 from ppl.results.row_statistics import refuse_recomputed_statistics
 from ppl.results.unseen_levels import refuse_codes_as_numbers
 from ppl.runtime.program import stage
@@ -24,7 +24,8 @@ from ppl.tracing.arrays import as_data_array
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.groups import Groups, continuing, watching_groups
 from ppl.tracing.observations import observations
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.survey import is_learnt
 
 Model = Callable[..., Any]
@@ -94,7 +95,10 @@ def _is_outcome(fitted: Problem, value: Any) -> bool:
 
 
 def new_problem(
-    fit: Fit, model: Model, data: Data, checked_as: Callable[[Model], Model] = lambda model: model
+    fit: FitRecord,
+    model: Model,
+    data: Data,
+    checked_as: Callable[[Model], Model] = lambda model: model,
 ) -> Problem:
     """Check `model` on other data, with all that the fit has learnt apart from its latents."""
     fitted = fit._origin.problem
@@ -137,7 +141,7 @@ def _groups_made_by(problem: Problem) -> list[Groups]:
 class AsFitted(Handler):
     """Gives params and constants their fitted values, and the model's own `Groups` their codes."""
 
-    def __init__(self, model: Model, fit: Fit, groups: list[Groups] | None = None) -> None:
+    def __init__(self, model: Model, fit: FitRecord, groups: list[Groups] | None = None) -> None:
         super().__init__(model)
         self.params, self.fitted, self.groups = fit.params, fit._origin.problem, groups or []
         self.recoded: list[Groups] = []  # the groups that the model made in its latest run

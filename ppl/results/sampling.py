@@ -7,12 +7,12 @@ import numpy as np
 
 from ppl.errors import DataError, StructureError
 from ppl.results.amortisation import answer
-from ppl.results.fit import Fit
 from ppl.results.marginals import FiniteMarginals
 from ppl.results.matching import match_latents, observations_differ
 from ppl.results.origin import element_name
 from ppl.results.posteriors import Arrays
 from ppl.results.rebinding import new_arguments, new_problem
+from ppl.results.record import FitRecord
 from ppl.results.series import Series
 from ppl.results.simulated import Simulated
 from ppl.runtime.batching import map_rows_on_host
@@ -29,7 +29,7 @@ def require_room(sites: Mapping[str, SiteInfo], draws: int) -> None:
     require_memory(8 * draws * sum(site.size for site in sites.values()), "Ask for fewer draws.")
 
 
-def sample(fit: Fit, n: int, data: Any, seed: int | None) -> dict[str, np.ndarray]:
+def sample(fit: FitRecord, n: int, data: Any, seed: int | None) -> dict[str, np.ndarray]:
     n, seed, origin = require_count("n", n), resolve_seed(seed), fit._origin
     sites = {name: s for name, s in origin.sites.items() if s.kind in ("sample", "deterministic")}
     require_room(sites, n)
@@ -43,11 +43,11 @@ def sample(fit: Fit, n: int, data: Any, seed: int | None) -> dict[str, np.ndarra
     return {name: np.require(draws[name], requirements="W") for name in sites if name in draws}
 
 
-def latent_draws(fit: Fit, n: int, seed: int) -> Arrays:
+def latent_draws(fit: FitRecord, n: int, seed: int) -> Arrays:
     return _with_all_latents(fit, fit._posterior.sample(n, seed), seed)
 
 
-def paired_draws(fit: Fit, names: Collection[str], n: int) -> Arrays:
+def paired_draws(fit: FitRecord, names: Collection[str], n: int) -> Arrays:
     """The `n` draws that every prediction uses, so that two predictions can be compared by row.
 
     Others than `names` may be left out: the fitted rows can be many.
@@ -56,7 +56,7 @@ def paired_draws(fit: Fit, names: Collection[str], n: int) -> Arrays:
     return draws if set(names) <= set(draws) else _with_all_latents(fit, draws, 0)
 
 
-def flat_chains(fit: Fit, seed: int) -> tuple[tuple[int, ...], Arrays]:
+def flat_chains(fit: FitRecord, seed: int) -> tuple[tuple[int, ...], Arrays]:
     """The number of chains and of draws in each, and all those draws in order."""
     chains = fit._posterior.chains
     count, length = next((x.shape[:2] for x in chains.values()), (1, 1))
@@ -64,7 +64,7 @@ def flat_chains(fit: Fit, seed: int) -> tuple[tuple[int, ...], Arrays]:
     return (count, length), _with_all_latents(fit, flat, seed)
 
 
-def _with_all_latents(fit: Fit, draws: Arrays, seed: int) -> Arrays:
+def _with_all_latents(fit: FitRecord, draws: Arrays, seed: int) -> Arrays:
     """Add draws of any latents that the engine integrated out and did not keep."""
     origin = fit._origin
     lacks = any(s.kind == "sample" and name not in draws for name, s in origin.sites.items())
@@ -86,7 +86,7 @@ def with_deterministics(problem: Problem, draws: Arrays, params: Any, n: int) ->
     return {name: values[name] for name in problem.sites if name in values}
 
 
-def observed_problem(fit: Fit, data: Any) -> Problem:
+def observed_problem(fit: FitRecord, data: Any) -> Problem:
     """The fitted model on new rows, which must come with their observations."""
     fitted = fit._origin.problem
     problem = new_problem(fit, fitted.written, new_arguments(fitted, data))
@@ -99,7 +99,7 @@ def observed_problem(fit: Fit, data: Any) -> Problem:
     return problem
 
 
-def _for_new_rows(fit: Fit, n: int, data: Any, seed: int) -> dict[str, np.ndarray]:
+def _for_new_rows(fit: FitRecord, n: int, data: Any, seed: int) -> dict[str, np.ndarray]:
     problem = observed_problem(fit, data)
     require_room(problem.of_kind("sample", "deterministic"), n)
     if isinstance(fit._posterior, Simulated):
@@ -110,7 +110,7 @@ def _for_new_rows(fit: Fit, n: int, data: Any, seed: int) -> dict[str, np.ndarra
     return with_deterministics(problem, draws, fit.params, n)
 
 
-def kept_draws(fit: Fit, problem: Problem, n: int, seed: int) -> dict[str, np.ndarray]:
+def kept_draws(fit: FitRecord, problem: Problem, n: int, seed: int) -> dict[str, np.ndarray]:
     """Draws of the latents that keep their posterior on new rows."""
     fitted = fit._origin.problem
     matches = match_latents(
@@ -135,12 +135,12 @@ def _of_new_series(fitted: Problem, new: Problem) -> set[str]:
     return Series(fitted, new, observations(new)).latents
 
 
-def _draws_of(fit: Fit, names: Collection[str], n: int, seed: int) -> Arrays:
+def _draws_of(fit: FitRecord, names: Collection[str], n: int, seed: int) -> Arrays:
     draws = fit._posterior.sample_of(names, n, seed) if names else {}
     return draws if set(names) <= set(draws) else _with_all_latents(fit, draws, seed)
 
 
-def _infer_rows(fit: Fit, problem: Problem, kept: Arrays, n: int, seed: int) -> Arrays:
+def _infer_rows(fit: FitRecord, problem: Problem, kept: Arrays, n: int, seed: int) -> Arrays:
     if fit._posterior.row_sampler:
         return fit._posterior.row_sampler(problem, kept, n, seed)
     try:

@@ -1,12 +1,10 @@
-"""Saving and loading fits."""
+"""What a file keeps of a fit, and how its model is recognised."""
 
 import contextlib
-import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,40 +14,36 @@ from ppl.effects import Handler, layers
 from ppl.effects.handlers import Do
 from ppl.effects.site import Plate
 from ppl.errors import DataError, DataWarning, ModelError
-from ppl.results import identity, marginals, simulated, thinned  # noqa: F401  # they register their kinds
-from ppl.results.fit import Fit, make_fit
-from ppl.results.origin import Origin
+from ppl.results import identity
 from ppl.results.posteriors import Approximation, Draws, Point, Posterior
+from ppl.results.record import FitRecord
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
-from ppl.runtime.program import stage
-from ppl.runtime.source import warn
-from ppl.tracing.binding import Data, bind
-from ppl.tracing.freezing import freeze, stands_for
-from ppl.tracing.imputation import read_but_not_imputed
+from ppl.tracing.binding import Data
+from ppl.tracing.freezing import freeze
 from ppl.tracing.observations import observations
-from ppl.tracing.problem import Problem, prepare
-from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
+from ppl.tracing.survey import is_learnt
 from ppl.tracing.unread import without_unread
-from ppl.tracing.watching import watch
 
 _SITE_FIELDS = (
     *("name", "kind", "shape", "axes", "fixed", "family", "support", "event_dim", "discrete"),
     *("states", "bounds", "has_data", "complete", "is_gap"),
 )
-_FIT_FIELDS = ("method", "seed", "dtype", "converged", "history", "log_evidence", "evidence_kind")
+FIT_FIELDS = ("method", "seed", "dtype", "converged", "history", "log_evidence", "evidence_kind")
 
 
-def save(fit: Fit, path: str | os.PathLike[str]) -> None:
+def save(fit: FitRecord, path: str | os.PathLike[str]) -> None:
     archive.write(path, {**results(fit), "model": stored_model(fit)})
 
 
-def results(fit: Fit) -> dict[str, Any]:
+def results(fit: FitRecord) -> dict[str, Any]:
     """The sections of a file that `load` needs when it has no model."""
     origin, posterior = fit._origin, fit._posterior
     diagnostics = {key: x for key, x in fit.diagnostics.items() if archive.is_storable(x)}
     return {
-        "fit": {**{key: getattr(fit, key) for key in _FIT_FIELDS}, "diagnostics": diagnostics},
+        "fit": {**{key: getattr(fit, key) for key in FIT_FIELDS}, "diagnostics": diagnostics},
         "sites": [{key: getattr(s, key) for key in _SITE_FIELDS} for s in origin.sites.values()],
         "plates": [_plate_fields(plate) for plate in origin.plates.values()],
         "params": {name: _storable_param(tree) for name, tree in fit.params.items()},
@@ -64,27 +58,27 @@ def _plate_fields(plate: Plate) -> dict[str, Any]:
 
 def _storable_param(tree: Any) -> Any:
     """A param as it is; or, of a network or the like, its learnt arrays by their paths."""
-    return tree if archive.is_storable(tree) else _learnt_by_path(tree)
+    return tree if archive.is_storable(tree) else learnt_by_path(tree)
 
 
-def _learnt_by_path(tree: Any) -> dict[str, Any]:
+def learnt_by_path(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.flatten_with_path(tree)[0]
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if is_learnt(leaf)}
 
 
-def stored_model(fit: Fit) -> Mapping[str, Any]:
+def stored_model(fit: FitRecord) -> Mapping[str, Any]:
     if fit._origin.stored is not None:
         return fit._origin.stored
     with precision(fit.dtype):
         return describe_model(readers(fit), fit.params, _some_draws(fit._posterior))
 
 
-def fitted_fingerprint(fit: Fit) -> Mapping[str, Any]:
+def fitted_fingerprint(fit: FitRecord) -> Mapping[str, Any]:
     """What identifies the model of a fit that has it. Call it in the precision of the fit."""
     return identity.fingerprint(fit._origin.problem, fit.params, _some_draws(fit._posterior))
 
 
-def readers(fit: Fit) -> list[Problem]:
+def readers(fit: FitRecord) -> list[Problem]:
     """The fit's model, and its guide if it has one: the functions that read its data."""
     guide = getattr(fit._posterior, "guide", None)
     return [fit._origin.problem, *([guide] if isinstance(guide, Problem) else [])]
@@ -106,7 +100,7 @@ def _some_draws(posterior: Posterior) -> list[dict[str, np.ndarray]]:
     ]
 
 
-def fitted_observations(fit: Fit) -> Mapping[str, np.ndarray]:
+def fitted_observations(fit: FitRecord) -> Mapping[str, np.ndarray]:
     if fit._origin.stored is not None:
         return fit._origin.stored["observed"]
     with precision(fit.dtype):
@@ -129,75 +123,6 @@ def describe_model(
         "left_out": left_out,
         "observed": observations(problem),
     }
-
-
-def load(
-    path: str | os.PathLike[str], model: Callable[..., Any] | None = None, *, data: Any = None
-) -> Fit:
-    """Open a saved fit, or the results in a checkpoint. No code in the file is run.
-
-    Summaries and draws need no `model`; `predict` and `log_likelihood` do. It must be the fitted
-    one, or that under `ppl.do`. Pass `data` too if they held objects that a file cannot keep.
-
-    >>> import pathlib, tempfile, ppl
-    >>> from ppl import distributions as dist
-    >>> from ppl.inference import optimize
-    >>> def model(y):
-    ...     ppl.observe("y", dist.Normal(ppl.sample("mean", dist.Normal(0, 1)), 1), y)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     optimize.fit(model, 3.0).save(pathlib.Path(folder, "fit.npz"))
-    ...     fit = ppl.load(pathlib.Path(folder, "fit.npz"), model)
-    >>> round(float(fit.mean("mean")), 3)
-    1.5
-    """
-    content = archive.read(path, "fit", "sites", "plates", "params", "posterior", "model")
-    with archive.reading(path):
-        sites = {fields["name"]: SiteInfo(**fields) for fields in content["sites"]}
-        plates = {fields["name"]: Plate(**fields) for fields in content["plates"]}
-        kind, state = content["posterior"]["kind"], content["posterior"]["state"]
-        if kind not in Posterior.kinds:
-            raise DataError(f"{os.fspath(path)!r} holds a posterior of the unknown kind {kind!r}.")
-        origin = Origin(sites, plates, stored=content["model"])
-        posterior = Posterior.kinds[kind].from_state(state)
-        fit = make_fit(origin, posterior, params=content["params"], **content["fit"])
-        arguments = identity.unpack_data(content["model"]["data"])
-        arguments = replace(arguments, columns=content["model"].get("columns", {}))
-    return fit if model is None else _with_model(fit, model, arguments, data)
-
-
-def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any) -> Fit:
-    stored = stored_model(fit)
-    if data is not None:
-        arguments = bind(model, data)
-        if change := identity.stored_data_difference(stored["data"], arguments):
-            raise DataError(f"These are not the data that were fitted: {change}.")
-    elif stored["left_out"]:
-        raise DataError(
-            f"The file could not keep the argument {stored['left_out'][0]!r}. "
-            "Pass the fitted data again: ppl.load(path, model, data=data)."
-        )
-    with precision(fit.dtype):
-        problem = fitted_problem(model, arguments, stored["fingerprint"])
-        _warn_of_unimputed_gaps(problem)
-        params = restored_params(problem, fit.params)
-        posterior = fit._posterior.with_problem(problem)
-        watch(problem)
-    intervention = _frozen_interventions(model, problem.written)
-    origin = Origin(problem.sites, problem.plates, lambda: problem, model=intervention)
-    return with_parts(fit, origin, posterior, params)
-
-
-def _frozen_interventions(model: Any, fitted: Callable[..., Any]) -> Callable[..., Any]:
-    """The `ppl.do`s that `model` adds, as they are now, around the frozen model."""
-    if stands_for(fitted, model):
-        return fitted
-    return Do(_frozen_interventions(model.function, fitted), copy.deepcopy(model.values))
-
-
-def with_parts(fit: Fit, origin: Origin, posterior: Posterior, params: Mapping[str, Any]) -> Fit:
-    """A loaded fit, with the parts that are rebuilt from code."""
-    fields = {key: getattr(fit, key) for key in (*_FIT_FIELDS, "diagnostics")}
-    return make_fit(origin, posterior, params=params, **fields)
 
 
 def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Problem:
@@ -253,41 +178,3 @@ def _prepared_as_fitted(model: Any, data: Data, sites: Collection[str]) -> Probl
             if all(name in sites for name, site in problem.latents.items() if site.is_gap):
                 return problem if not problem.simulators else prepared(imputes=False)
         return prepared(imputes=False)
-
-
-def _warn_of_unimputed_gaps(problem: Problem) -> None:
-    if not problem.simulators and (names := read_but_not_imputed(problem)):
-        warn(
-            f"The model reads the missing values of {names[0]!r}, but this stored fit did not "
-            "impute them, so its posterior may be wrong. Fit the model again.",
-            DataWarning,
-        )
-
-
-def restored_params(problem: Problem, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Put stored arrays back into the networks that they came from."""
-    inits: dict[str, Any] = {}
-
-    def arrays(values: Any) -> Any:
-        run = problem.trace(values)
-        inits.update({name: run[name].value for name in problem.param_names})
-        return [x for x in jax.tree.leaves(inits) if isinstance(x, jax.Array)]
-
-    if not problem.param_names:
-        return dict(stored)
-    values = problem.probe_values()
-    computed = iter(stage(arrays, values).on_host(values))
-    inits = jax.tree.map(lambda x: next(computed) if isinstance(x, jax.Array) else x, inits)
-    return {
-        name: _filled(name, inits[name], value) if name in inits else value
-        for name, value in stored.items()
-    }
-
-
-def _filled(name: str, init: Any, stored: Any) -> Any:
-    if archive.is_storable(init):
-        return stored
-    shapes = [{path: x.shape for path, x in xs.items()} for xs in (_learnt_by_path(init), stored)]
-    if shapes[0] != shapes[1]:
-        raise ModelError(f"This is not the model that was fitted: the param {name!r} differs.")
-    return jax.tree.map_with_path(lambda path, x: stored.get(jax.tree_util.keystr(path), x), init)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ppl.errors import InferenceError, ModelError
 from ppl.results import diagnostics, pareto
-from ppl.results.fit import Fit
 from ppl.results.origin import element_names
 from ppl.results.posteriors import Draws
+from ppl.results.record import FitRecord
 from ppl.results.table import Table
 from ppl.tracing.survey import SiteInfo
 
@@ -20,7 +20,7 @@ _CHAIN_COLUMNS = ("mcse", "ess_bulk", "ess_tail", "r_hat")
 _EVIDENCE = {"exact": "log evidence", "bound": "ELBO", "estimate": "estimated log evidence"}
 
 
-def summarise(fit: Fit, names: Collection[str] | None, quantiles: Sequence[float]) -> Table:
+def summarise(fit: FitRecord, names: Collection[str] | None, quantiles: Sequence[float]) -> Table:
     levels = np.atleast_1d(quantiles)
     if (
         levels.dtype.kind not in "if"
@@ -47,7 +47,7 @@ def summarise(fit: Fit, names: Collection[str] | None, quantiles: Sequence[float
     )
 
 
-def chosen_names(fit: Fit, names: Collection[str] | None) -> list[str]:
+def chosen_names(fit: FitRecord, names: Collection[str] | None) -> list[str]:
     """The names asked for, or else those of all the sites and params, in the model's order."""
     if names is not None:
         names = [names] if isinstance(names, str) else names
@@ -62,7 +62,7 @@ def _column(block: Block, column: str) -> np.ndarray:
     return np.ravel(columns[column]) if column in columns else np.full(len(rows), np.nan)
 
 
-def _blocks(fit: Fit, name: str, headings: dict[str, float]) -> Iterator[Block]:
+def _blocks(fit: FitRecord, name: str, headings: dict[str, float]) -> Iterator[Block]:
     if fit._is_param(name):
         value = fit.params[name]
         if isinstance(value, np.ndarray | np.number | float):  # not the weights of a network
@@ -86,7 +86,7 @@ def _blocks(fit: Fit, name: str, headings: dict[str, float]) -> Iterator[Block]:
     yield rows, columns
 
 
-def _title(fit: Fit) -> str:
+def _title(fit: FitRecord) -> str:
     facts = []
     if isinstance(fit._posterior, Draws):
         chains, draws = fit._posterior.shape
@@ -102,7 +102,7 @@ def _title(fit: Fit) -> str:
     return ", ".join([f"Fit by {fit.method}", *facts])
 
 
-def _notes(fit: Fit) -> Iterator[str]:
+def _notes(fit: FitRecord) -> Iterator[str]:
     if choice := fit.diagnostics.get("choice"):
         yield choice
     if held := fit.diagnostics.get("rows_held"):

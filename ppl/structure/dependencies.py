@@ -1,5 +1,6 @@
 """Which sites each site reads, and the conditional independences that follow."""
 
+import collections
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,18 +39,23 @@ class SiteGraph:
 
         This is separation in the moral graph of their ancestors (Lauritzen et al., 1990).
         """
-        import networkx as nx
-
         ancestors, waiting = set(), [*first, *second, *given, *evidence, *self.weighted]
         while waiting:
             if (site := waiting.pop()) not in ancestors:
                 ancestors.add(site)
                 waiting.extend(self.parents[site])
-        # A node for each site's term joins the site and its parents, as marrying them would.
-        moral = nx.Graph()
-        moral.add_edges_from(((s,), member) for s in ancestors for member in (s, *self.parents[s]))
-        moral.remove_nodes_from(given)
-        return all(nx.node_connected_component(moral, site).isdisjoint(second) for site in first)
+        # Marrying parents makes a clique of each site's family, less the sites that are given.
+        families = collections.defaultdict(list)
+        for site in ancestors:
+            family = {site, *self.parents[site]}.difference(given)
+            for member in family:
+                families[member].append(family)
+        reached, waiting = set(), list(first)
+        while waiting:
+            if (site := waiting.pop()) not in reached:
+                reached.add(site)
+                waiting.extend(member for family in families[site] for member in family)
+        return reached.isdisjoint(second)
 
 
 class _CutsAtDeterministics(Handler):
@@ -81,7 +87,7 @@ def site_graph(problem: Problem) -> SiteGraph:
     >>> import jax.numpy as jnp
     >>> import ppl
     >>> from ppl import distributions as dist
-    >>> from ppl.tracing.problem import prepare
+    >>> from ppl.tracing.preparation import prepare
     >>> def model():
     ...     rate = ppl.deterministic("rate", jnp.exp(ppl.sample("x", dist.Normal(0, 1))))
     ...     ppl.observe("y", dist.Poisson(rate), 3)

@@ -74,7 +74,7 @@ class Elimination:
 
     >>> import ppl
     >>> from ppl import distributions as dist
-    >>> from ppl.tracing.problem import prepare
+    >>> from ppl.tracing.preparation import prepare
     >>> def model():
     ...     heads = ppl.sample("heads", dist.Bernoulli(ppl.sample("p", dist.Uniform(0, 1))))
     ...     ppl.observe("report", dist.Bernoulli(0.5 + heads / 2), 1)

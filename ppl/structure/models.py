@@ -101,7 +101,7 @@ def factor_graph(problem: Problem) -> FactorGraph:
 
     >>> import ppl
     >>> from ppl import distributions as dist
-    >>> from ppl.tracing.problem import prepare
+    >>> from ppl.tracing.preparation import prepare
     >>> def model():
     ...     rain = ppl.sample("rain", dist.Bernoulli(0.2))
     ...     ppl.sample("wet", dist.Bernoulli(0.1 + 0.8 * rain))

@@ -1,19 +1,14 @@
 """Decides which missing observations of a fit become latents."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from ppl.distributions.arrays import last_axes
-from ppl.errors import DataWarning, ModelError, StructureError
-from ppl.runtime.source import at
-from ppl.tracing.binding import Data
+from ppl.errors import ModelError
 from ppl.tracing.gaps import Gap
 from ppl.tracing.observations import observations
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.reading import Reading
 from ppl.tracing.survey import Survey
 
@@ -56,22 +51,6 @@ def read_but_not_imputed(problem: Problem) -> list[str]:
     except ModelError:
         return []  # NumPy reads them, and it cannot be followed
     return [name for name, flags in read.items() if flags.any()]
-
-
-def prepare_part(model: Callable[..., Any], data: Data) -> Problem:
-    """As `prepare`, for some of the rows. All parts must have the same latents."""
-    problem = prepare(model, data)
-    for name, gap in problem.gaps.items():
-        if gap.imputed.any():
-            raise StructureError(
-                f"Site {name!r} has missing values that the model reads, and they cannot be "
-                "imputed where the rows are held in parts. Pass all the rows as arrays in one "
-                f"process, or leave out the rows with gaps.{at(gap.line)}"
-            )
-    if not problem.gaps:
-        return problem
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # they have been given
-        return prepare(model, data, imputes=False)
 
 
 def _is_summed_in_minibatches(problem: Problem, name: str, gap: Gap) -> bool:

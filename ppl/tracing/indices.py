@@ -117,11 +117,11 @@ class IndexWatch:
             if use.wraps:
                 # A lone number may be a literal x[-1], and x[z - 1] may be meant to wrap.
                 outside |= index < (-use.size if use.from_latents or index.ndim == 0 else 0)
-            if outside.any() and not _has_chosen_mode(use.operation):
+            if outside.any() and not has_chosen_mode(use.operation):
                 raise _error(use, index, outside)
 
 
-def _has_chosen_mode(operation: Operation) -> bool:
+def has_chosen_mode(operation: Operation) -> bool:
     """Whether the user told JAX what to do with indices out of range.
 
     The traced operation is the same for x.at[i].add(y) as with mode="drop", so the call decides.

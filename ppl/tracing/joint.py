@@ -9,7 +9,7 @@ from ppl.effects.recording import total
 from ppl.errors import ModelError
 from ppl.runtime.settings import usual_promotion
 from ppl.tracing.checks import unknown_name
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 
 @usual_promotion()

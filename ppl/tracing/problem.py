@@ -1,6 +1,5 @@
 """A model bound to its data and checked: what every engine starts from."""
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,13 +14,10 @@ from ppl.effects import Handler, Site, Trace, seed, shapes, trace
 from ppl.effects.site import Plate
 from ppl.effects.stack import Forward, isolated
 from ppl.runtime.program import stage
-from ppl.tracing import checks
-from ppl.tracing.binding import Data, bind
-from ppl.tracing.freezing import freeze, freeze_with_data
-from ppl.tracing.gaps import Gaps, Imputing, as_drawn
-from ppl.tracing.groups import unread_groups, warn_of_lookalikes
-from ppl.tracing.shield import poisoned, shielded
-from ppl.tracing.survey import SiteInfo, Survey, is_learnt, site_infos, survey
+from ppl.tracing.binding import Data
+from ppl.tracing.gaps import Gaps, as_drawn
+from ppl.tracing.shield import shielded
+from ppl.tracing.survey import SiteInfo, is_learnt
 from ppl.tracing.translation import translated_errors
 
 Values = Mapping[str, Any]
@@ -198,120 +194,3 @@ class _Supply(Handler):
         jacobian = jnp.sum(bijector.log_det_jacobian(free))
         notes = {**request.notes, "log_jacobian": jacobian if scale == 1 else jacobian * scale}
         return request.replace(value=bijector(free), notes=notes)
-
-
-def prepare(
-    model: Callable[..., Any],
-    data: Any,
-    *,
-    fitting: bool = True,
-    needs_density: bool = True,
-    needs_rows: bool = True,
-    imputes: bool = True,
-    fitted: Data | None = None,
-    like: Callable[..., Any] | None = None,
-) -> Problem:
-    """Bind the data, find the sites, and run the checks. Call it in the precision of the run.
-
-    Unless `fitting`, observed values may be None or empty. New labels continue the codes of the
-    `fitted` data. For a guide, pass the model's bound data and the model as `like`. A fit that
-    `needs_density` refuses a simulator, and one that `needs_rows` refuses data that are all
-    missing. Missing observations that the model reads become latents, if it `imputes`.
-    """
-    bound = bind(like or model, data, fitted)
-    if like is None:
-        checks.check_arguments(bound)
-    model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
-    with unread_groups() as unread:
-        found = as_given = survey(model, bound, like)
-    if like is None:
-        checks.check_order_of_groups(found, bound, unread)
-    if fitting and needs_density:
-        checks.check_densities_exist(found)
-    problem = _surveyed(model, bound, like or model, found)
-    if imputes and found.is_concrete:
-        from ppl.tracing.imputation import find_gaps  # it builds on `Problem`
-
-        if gaps := find_gaps(problem, found):
-            found = survey(Imputing(model, gaps), bound, like)
-            problem = _surveyed(model, bound, problem.like, found, gaps)
-    if found.is_concrete:
-        checks.check_model(found, bound)
-    if imputes and found.is_concrete and like is None and not problem.simulators:
-        from ppl.tracing.misread import refuse_misread_gaps  # it builds on `Problem`
-
-        refuse_misread_gaps(problem)
-    if fitting:
-        checks.check_observations_exist(as_given, bound, needs_rows)
-        checks.warn_of_missing_values(as_given, problem.gaps)
-    for name, plate in as_given.plates.items():
-        if like is None:
-            warn_of_lookalikes(name, plate.labels or ())
-    is_differentiated = fitting and found.is_concrete and not problem.simulators
-    if is_differentiated and needs_density and problem.of_kind("factor"):
-        from ppl.tracing.miscounts import check_factors  # these build on `Problem`
-        from ppl.tracing.ordered_limits import with_ordered_limits
-
-        check_factors(problem, found)
-        problem = with_ordered_limits(problem)
-    if is_differentiated and needs_density and (bounded := _bounded_by_latents(found)):
-        from ppl.tracing.limits import with_found_limits  # it builds on `Problem`
-
-        problem = with_found_limits(problem, bounded)
-    return _with_shield(problem, found) if is_differentiated else problem
-
-
-def _surveyed(
-    model: Callable[..., Any],
-    data: Data,
-    like: Callable[..., Any],
-    found: Survey,
-    gaps: Gaps | None = None,
-) -> Problem:
-    return Problem(
-        model=Imputing(model, gaps) if gaps else model,
-        data=data,
-        sites=site_infos(found),
-        plates=found.plates,
-        param_names=tuple(name for name, site in found.sites.items() if site.kind == "param"),
-        constants=_constants(found),
-        data_decide=frozenset(
-            name for name, moves in found.moves.items() if moves.get("value") is False
-        ),
-        written=model,
-        like=like,
-        gaps=gaps or {},
-    )
-
-
-def _bounded_by_latents(found: Survey) -> list[str]:
-    """The observed sites with a bound, such that the latents decide whether they are within it."""
-    return [
-        name
-        for name, moves in found.moves.items()
-        if moves.get("inside") and found.sites[name].kind == "observe"
-        if any(moves["bounds"]) or any(np.isfinite(x).any() for x in found.notes()[name]["bounds"])
-    ]
-
-
-def _constants(found: Survey) -> dict[str, np.ndarray]:
-    names = [name for name, site in found.sites.items() if site.kind == "constant"]
-    return {name: np.array(found.notes()[name]["value"]) for name in names if found.is_concrete}
-
-
-def _with_shield(problem: Problem, found: Survey) -> Problem:
-    """Shield the gradients if covariates have gaps, provided that the gaps reach no term."""
-    observed = [site for site in found.sites.values() if site.kind == "observe"]
-    outcomes = [id(value) for site in observed for value in (site.value, site.recorded)]
-    leaves = jax.tree.leaves(dict(problem.data.arguments))
-    arrays = [x for x in leaves if isinstance(x, np.ndarray) and id(x) not in outcomes]
-    if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
-        return problem
-    values = problem.probe_values()
-    filled, reached = (
-        stage(functools.partial(run, problem.log_terms), values).on_host(values)
-        for run in (shielded, poisoned)
-    )
-    # A term may be NaN for a reason of its own, such as a parameter that is invalid at this point.
-    is_safe = all(np.array_equal(filled[name], reached[name], equal_nan=True) for name in filled)
-    return replace(problem, shielded=is_safe)

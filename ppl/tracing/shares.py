@@ -12,8 +12,8 @@ from ppl.runtime import hosts
 from ppl.tracing import rows
 from ppl.tracing.binding import Data, bind
 from ppl.tracing.groups import Groups
-from ppl.tracing.imputation import prepare_part
 from ppl.tracing.limits import tightest, with_limits
+from ppl.tracing.preparation import prepare_part
 from ppl.tracing.problem import Problem
 
 

@@ -19,7 +19,8 @@ from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words, resolve_seed
 from ppl.runtime.source import at
 from ppl.tracing.censoring import Uncensored, outcome_limits
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 
 
 class Unobserved(Handler):

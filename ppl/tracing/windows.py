@@ -17,10 +17,10 @@ from ppl.runtime.source import at
 from ppl.tracing import rows
 from ppl.tracing.binding import Data
 from ppl.tracing.freezing import freeze
-from ppl.tracing.imputation import prepare_part
 from ppl.tracing.limits import tightest, with_limits
 from ppl.tracing.parts import FileParts, Parts, parts_of
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare, prepare_part
+from ppl.tracing.problem import Problem
 
 
 class _Resized(Handler):

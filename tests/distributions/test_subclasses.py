@@ -9,7 +9,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em, sbi
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 
 class Renamed(dist.Normal):

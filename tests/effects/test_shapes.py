@@ -4,7 +4,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.effects import seed, trace
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 
 def in_plates(sizes, statement):

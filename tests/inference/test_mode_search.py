@@ -13,7 +13,7 @@ from ppl.inference.density import Density
 from ppl.inference.mode_search import density_modes, find_modes, missed_modes
 from ppl.inference.starts import Starts
 from ppl.inference.target import Target
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -13,7 +13,7 @@ from ppl.inference.smc.path import Path
 from ppl.inference.target import Target
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(40, 3))

@@ -7,7 +7,7 @@ from ppl import distributions as dist
 from ppl.results.fit import make_fit
 from ppl.results.posteriors import Draws
 from ppl.runtime.precision import precision
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 N = 2000
 ROWS = {"county": ["B", "A", "C", "A"], "floor": [0.0, 1.0, 0.0, 1.0], "y": [2.0, 0.0, 3.0, 1.0]}

@@ -16,7 +16,7 @@ from ppl.results.checkpoint import Checkpoint
 from ppl.runtime.digests import digest
 from ppl.runtime.precision import precision
 from ppl.tracing import parts
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from ppl.tracing.unknowns import site_digests
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")

@@ -15,7 +15,7 @@ from ppl import distributions as dist
 from ppl.results.checkpoint import Checkpoint
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.results import format1
 from tests.results.fits import LEVELS, ROWS, fit_at, noisy_radon_fit, radon
 

@@ -15,7 +15,7 @@ from ppl.runtime.compilation import jit
 from ppl.runtime.program import stage
 from ppl.structure import recovery
 from ppl.structure.elimination import Elimination
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -17,7 +17,7 @@ from ppl.structure.conjugacy.derivation import derive
 from ppl.structure.program import trace_program
 from ppl.structure.rewrites.plan import rewrite
 from ppl.structure.verification import verify
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 
 @jax.custom_jvp

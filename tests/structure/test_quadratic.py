@@ -12,7 +12,7 @@ from ppl import distributions as dist
 from ppl.runtime.program import stage
 from ppl.structure.models import gaussian_graph
 from ppl.structure.quadratic import QuadraticForm
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -17,7 +17,7 @@ from ppl.structure import tables
 from ppl.structure.models import factor_graph
 from ppl.structure.solve import plan_discrete
 from ppl.structure.tables import Factorisation
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 X, Y = np.array([0.5, 1.0, 1.5, 2.0]), np.array([1.0, 2.0, 2.5, 4.0])

@@ -12,8 +12,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import em, exact, guides, laplace, mcmc, optimize, smc, svi, vbem
 from ppl.tracing.binding import bind
-from ppl.tracing.imputation import prepare_part
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare, prepare_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
 NAN = np.nan

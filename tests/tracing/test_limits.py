@@ -14,7 +14,7 @@ from ppl.inference import guides, laplace, mcmc, optimize, smc, svi
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing import parts
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from ppl.tracing.unconstrained import Space
 from ppl.tracing.windows import prepare_in_windows
 

@@ -9,7 +9,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.runtime.precision import precision
 from ppl.tracing import rows
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 RNG = np.random.default_rng(0)
 DATA = {

@@ -2,6 +2,7 @@
 
 from ppl.distributions import constraints
 from ppl.distributions.bijectors.base import Bijector, Compose, Identity, Independent
+from ppl.distributions.bijectors.image import Image, OntoImage
 from ppl.distributions.bijectors.scalar import Affine, Bounded, Exp, Log, Power, Sigmoid, Softplus
 from ppl.distributions.bijectors.structured import (
     Circular,
@@ -59,6 +60,8 @@ def biject_to(constraint: constraints.Constraint) -> Bijector:
         raise ModelError(f"Expected one of `dist.constraints`, but got {constraint!r}.")
     if hasattr(constraint, "bijector"):
         return constraint.bijector
+    if isinstance(constraint, Image):
+        return OntoImage(constraint, biject_to(constraint.base))
     if type(constraint) in _ONTO:
         return _ONTO[type(constraint)]()
     if isinstance(constraint, constraints.Independent):

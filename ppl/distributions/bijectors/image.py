@@ -24,10 +24,6 @@ class Image(Constraint):
     def bounds(self) -> tuple[Any, Any]:
         return self.entries.bounds
 
-    @property
-    def bijector(self) -> Bijector:
-        return _OntoImage(self)
-
     def check(self, value: Any) -> Any:
         with jax.ensure_compile_time_eval():
             inside = self.entries.check(value).all(last_axes(self.event_dim))
@@ -41,15 +37,12 @@ class Image(Constraint):
         return f"{self.mapping!r} of values that are {self.base}"
 
 
-class _OntoImage(Bijector):
-    def __init__(self, codomain: Image) -> None:
+class OntoImage(Bijector):
+    """A bijector onto the base of an image, followed by the image's own mapping."""
+
+    def __init__(self, codomain: Image, onto_base: Bijector) -> None:
         self.codomain: Image = codomain
-
-    @property
-    def _onto_base(self) -> Bijector:
-        from ppl.distributions.bijectors import biject_to  # which knows every bijector
-
-        return biject_to(self.codomain.base)
+        self._onto_base = onto_base
 
     @property
     def domain(self) -> Constraint:  # type: ignore[override]

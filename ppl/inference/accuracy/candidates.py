@@ -17,7 +17,8 @@ from ppl.results.deferred import Resolving
 from ppl.results.posteriors import Approximation, Posterior
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.work import shared_work
-from ppl.tracing.problem import Problem, Values, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem, Values
 
 _CAPACITY = 32  # points for each call of a compiled density
 

@@ -61,7 +61,7 @@ class Relabeller:
     >>> import numpy as np
     >>> import ppl
     >>> from ppl import distributions as dist
-    >>> from ppl.tracing.problem import prepare
+    >>> from ppl.tracing.preparation import prepare
     >>> def model():
     ...     mean = ppl.sample("mean", dist.Normal(np.zeros(2), 5))
     ...     ppl.observe("y", dist.Mixture([0.5, 0.5], dist.Normal(mean, 1)), [-3.0, 3.0])

@@ -23,7 +23,8 @@ from ppl.runtime.driver import drive
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
 from ppl.runtime.source import at, warn
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 
 _METHODS = {"npe": NeuralEstimation, "abc": SequentialABC}
 _FEWEST_SIMULATIONS = 100

@@ -16,7 +16,7 @@ from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Noise, NoiseShape
 from ppl.inference.svi.rows import RowTerms
 from ppl.inference.svi.written import Guided, Sampler
-from ppl.results import storage
+from ppl.results import loading
 from ppl.results.fit import Fit
 from ppl.results.matching import row_plates
 from ppl.results.posteriors import Approximation
@@ -180,7 +180,7 @@ def load(
     3.0
     """
     checks.check_roles(model, guide)
-    fit = storage.load(path, model, data=data)
+    fit = loading.load(path, model, data=data)
     if not callable(guide) or fit.method != "svi":
         raise ModelError("svi.load is for a fit of a guide of your own. Use ppl.load(path, model).")
     with precision(fit.dtype):
@@ -190,10 +190,10 @@ def load(
         for name in set(fit.params) ^ {*problem.param_names, *written.param_names}:
             raise _another_guide(f"only one of the two has the param {name!r}")
         own = {n: fit.params[n] for n in written.param_names if n not in problem.param_names}
-        params = {**fit.params, **storage.restored_params(written, own)}
+        params = {**fit.params, **loading.restored_params(written, own)}
         posterior = Guided(problem, Sampler(written, params), params, fit.seed or 0)
     _require_same_moments(fit._posterior, posterior)
-    return storage.with_parts(fit, fit._origin, posterior, params)
+    return loading.with_parts(fit, fit._origin, posterior, params)
 
 
 def _another_guide(difference: str) -> ModelError:

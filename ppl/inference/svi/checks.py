@@ -23,7 +23,8 @@ from ppl.inference.svi.completion import WithGaps
 from ppl.inference.svi.objectives import ELBO, IWAE
 from ppl.runtime.internals import is_traced
 from ppl.runtime.source import at
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.windows import Windows
 
 _ORDER = "The call is svi.fit(model, guide, data)."

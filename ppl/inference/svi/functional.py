@@ -38,7 +38,8 @@ from ppl.runtime.randomness import is_key
 from ppl.runtime.settings import usual_promotion
 from ppl.tracing.arrays import DataArray
 from ppl.tracing.binding import convert
-from ppl.tracing.problem import Problem, prepare
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
 from ppl.tracing.rows import check_minibatches
 
 if TYPE_CHECKING:

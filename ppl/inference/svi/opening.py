@@ -25,7 +25,7 @@ from ppl.runtime.evaluation import run_in_jax
 from ppl.runtime.internals import is_traced
 from ppl.runtime.source import at
 from ppl.structure.models import placeholders
-from ppl.tracing.indices import IndexWatch, _has_chosen_mode
+from ppl.tracing.indices import IndexWatch, has_chosen_mode
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.reading import Reading
 from ppl.tracing.survey import parameter_notes
@@ -78,7 +78,7 @@ class Opening:
         uses = [
             (use, slot)
             for use, slot in zip(watch.uses, watch.block.outputs[count:], strict=True)
-            if slot not in moving and not _has_chosen_mode(use.operation)
+            if slot not in moving and not has_chosen_mode(use.operation)
         ]
         outputs = (*flags, *(slot for _, slot in uses))
         block = blocks.prune(replace(watch.block, outputs=outputs))

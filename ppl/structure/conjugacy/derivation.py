@@ -50,7 +50,7 @@ def derive(
 
     >>> import ppl
     >>> from ppl import distributions as dist
-    >>> from ppl.tracing.problem import prepare
+    >>> from ppl.tracing.preparation import prepare
     >>> def model():
     ...     rate = ppl.sample("rate", dist.Gamma(2, 1))
     ...     ppl.observe("count", dist.Poisson(rate), 3)

@@ -14,7 +14,7 @@ from ppl.inference.accuracy.comparison import Moments, compare
 from ppl.inference.accuracy.whitening import Whitening
 from ppl.inference.gaussians import paired_normals
 from ppl.inference.target import Target
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

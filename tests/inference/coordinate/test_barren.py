@@ -8,7 +8,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import vbem
 from ppl.inference.coordinate.barren import find_barren
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.inference.coordinate.checks import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.DataWarning")

@@ -10,7 +10,7 @@ from ppl import distributions as dist
 from ppl.inference import em, vbem
 from ppl.inference.coordinate import quadrature
 from ppl.inference.coordinate.derived import Derived
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.inference.coordinate.checks import assert_close, assert_rises
 
 pytestmark = pytest.mark.slow

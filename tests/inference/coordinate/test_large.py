@@ -7,7 +7,7 @@ from benchmarks import conjugate, conjugate_peers
 from ppl.inference import vbem
 from ppl.inference.coordinate.bags import bags_of
 from ppl.structure.conjugacy import checking, contraction, derive, savings
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import GROUPS, WORDS

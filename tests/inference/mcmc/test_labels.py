@@ -7,7 +7,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference.mcmc.labels import aligned
 from ppl.inference.mixtures import Relabeller
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -9,7 +9,7 @@ from jax.scipy.special import logsumexp
 import ppl
 from ppl import distributions as dist
 from ppl.inference.mixtures import Relabeller
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
 

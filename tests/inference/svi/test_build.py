@@ -11,7 +11,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, svi
 from ppl.inference.svi.noise import Minibatches
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.inference.svi import models
 
 KEY, STEPS = jax.random.key(0), 1500

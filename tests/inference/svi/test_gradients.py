@@ -22,7 +22,7 @@ from ppl.inference.svi.guide_bound import GuideBound
 from ppl.inference.svi.weighted import WeightedAutomatic, WeightedBound
 from ppl.inference.target import Target
 from ppl.runtime.compilation import jit
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.inference.svi import models
 
 pytestmark = pytest.mark.long

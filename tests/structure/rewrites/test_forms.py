@@ -12,7 +12,7 @@ from ppl.inference.mcmc.rewritten import find_rewrites
 from ppl.inference.target import Target
 from ppl.runtime.program import stage
 from ppl.structure.rewrites import regression
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("ignore::ppl.DataWarning")]
 rng = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from ppl.inference import mcmc
 from ppl.inference.mcmc.gibbs.masses import Scales, visit
 from ppl.inference.mcmc.gibbs.planning import plan_sweep
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
-from ppl.tracing.problem import prepare
+from ppl.tracing.preparation import prepare
 from tests.inference.mcmc.gibbs.checks import LIMIT, worst_error
 
 pytestmark = pytest.mark.slow

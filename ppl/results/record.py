@@ -1,0 +1,134 @@
+"""What an engine has found, apart from all that can be done with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.distributions import Distribution
+from ppl.errors import InferenceError, ModelError, suggest
+from ppl.results.origin import Origin
+from ppl.results.posteriors import Arrays, Draws, Posterior, read_only
+from ppl.tracing.survey import SiteInfo
+
+_MOST_STATES = 10**6
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FitRecord:
+    """The fields and the moments of a `Fit`, from which predictions, tables and files are made."""
+
+    _origin: Origin
+    _posterior: Posterior
+    method: str
+    seed: int | None
+    dtype: str
+    converged: bool
+    diagnostics: Mapping[str, Any]
+    history: np.ndarray  # the objective at each step, higher being better; empty if there is none
+    params: Mapping[str, Any]  # the learnt values of the `param` sites
+    log_evidence: float | None
+    evidence_kind: str | None  # "exact", "bound" or "estimate"
+
+    @property
+    def draws(self) -> Arrays:
+        """The Markov chains, `{name: (chain, draw, ...)}`, deterministic sites included."""
+        if not isinstance(self._posterior, Draws):
+            raise InferenceError(
+                f"A fit by {self.method} has no chains: mcmc.fit gives those. "
+                "For draws from this posterior, use fit.sample(n)."
+            )
+        return _ByName(self._posterior.values)
+
+    def mean(self, name: str) -> np.ndarray:
+        """The posterior mean of a site. For a point estimate, the point."""
+        if self._is_param(name):
+            return self.params[name]
+        if self._posterior.knows_probs(self._site(name).name):
+            return read_only(self.probs(name) @ self._states(name))
+        return read_only(self._posterior.mean(name))
+
+    def sd(self, name: str) -> np.ndarray:
+        """The posterior standard deviation of a site."""
+        if self._posterior.knows_probs(self._site(name).name):
+            deviations = self._states(name) - self.mean(name)[..., None]
+            return read_only(np.sqrt((self.probs(name) * deviations**2).sum(-1)))
+        return read_only(self._posterior.sd(name))
+
+    def probs(self, name: str) -> np.ndarray:
+        """The probabilities of a finite site's states, from its lowest, along a last axis."""
+        return read_only(self._posterior.probs(name, self._states(name)))
+
+    def marginal(self, name: str) -> Distribution:
+        """The posterior of a site as a distribution, where the engine has it in closed form."""
+        marginal = self._posterior.marginal(self._site(name).name)
+        if marginal is None:
+            raise InferenceError(
+                f"This fit by {self.method} has no closed form for {name!r}. exact.fit, bp.fit, "
+                "laplace.fit and svi.fit have them for some latents; or use fit.sample(n)."
+            )
+        return marginal
+
+    def _is_param(self, name: str) -> bool:
+        return isinstance(name, str) and name in self.params
+
+    def _site(self, name: str) -> SiteInfo:
+        """The description of a site that the posterior covers."""
+        sites, names = self._origin.sites, self._posterior.names
+        if isinstance(name, str) and name in names:
+            return sites[name]
+        if self._is_param(name):
+            raise ModelError(f"{name!r} is a param, which has no posterior: see fit.params.")
+        if not isinstance(name, str) or name not in sites:
+            raise ModelError(f"There is no site {name!r}. {suggest(name, [*names, *self.params])}")
+        if sites[name].kind == "observe":
+            mend = "see fit.predict()"
+            if not sites[name].complete:
+                mend = "fit.predict(keep_observed=True) fills in its missing entries"
+            raise ModelError(f"{name!r} is observed, so it has no posterior: {mend}.")
+        raise InferenceError(
+            f"This fit by {self.method} holds no posterior of the {sites[name].kind} site {name!r}."
+            " fit.predict() draws every latent and deterministic site."
+        )
+
+    def _states(self, name: str) -> np.ndarray:
+        """The values that a finite site can take."""
+        site = self._site(name)
+        low, high = site.bounds
+        if site.discrete and not site.finite and site.kind == "deterministic":
+            draws = self._posterior.chains[name]
+            low, high = min(0, int(draws.min())), 1 if draws.dtype == bool else int(draws.max())
+        if not site.discrete or not high - low < _MOST_STATES:
+            raise ModelError(
+                f"probs needs a site with a fixed, finite set of states, but {name!r} is "
+                f"{site.support or 'continuous'}. Use fit.mean, fit.sd or fit.sample."
+            )
+        return np.arange(int(low), int(high) + 1)
+
+
+class _ByName(Mapping[str, np.ndarray]):
+    """Arrays by site, which offers the nearest name for a misspelt one."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            raise KeyError(f"There are no draws of {name!r}. {suggest(name, self._arrays)}")
+        return self._arrays[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._arrays
+
+    def __iter__(self) -> Any:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ByName, (dict(self._arrays),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self._arrays))

@@ -1,0 +1,155 @@
+"""From a model and its data to a checked `Problem`."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.errors import DataWarning, StructureError
+from ppl.runtime.program import stage
+from ppl.runtime.source import at
+from ppl.tracing import checks
+from ppl.tracing.binding import Data, bind
+from ppl.tracing.freezing import freeze, freeze_with_data
+from ppl.tracing.gaps import Gaps, Imputing
+from ppl.tracing.groups import unread_groups, warn_of_lookalikes
+from ppl.tracing.imputation import find_gaps
+from ppl.tracing.limits import with_found_limits
+from ppl.tracing.miscounts import check_factors
+from ppl.tracing.misread import refuse_misread_gaps
+from ppl.tracing.ordered_limits import with_ordered_limits
+from ppl.tracing.problem import Problem
+from ppl.tracing.shield import poisoned, shielded
+from ppl.tracing.survey import Survey, site_infos, survey
+
+
+def prepare(
+    model: Callable[..., Any],
+    data: Any,
+    *,
+    fitting: bool = True,
+    needs_density: bool = True,
+    needs_rows: bool = True,
+    imputes: bool = True,
+    fitted: Data | None = None,
+    like: Callable[..., Any] | None = None,
+) -> Problem:
+    """Bind the data, find the sites, and run the checks. Call it in the precision of the run.
+
+    Unless `fitting`, observed values may be None or empty. New labels continue the codes of the
+    `fitted` data. For a guide, pass the model's bound data and the model as `like`. A fit that
+    `needs_density` refuses a simulator, and one that `needs_rows` refuses data that are all
+    missing. Missing observations that the model reads become latents, if it `imputes`.
+    """
+    bound = bind(like or model, data, fitted)
+    if like is None:
+        checks.check_arguments(bound)
+    model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
+    with unread_groups() as unread:
+        found = as_given = survey(model, bound, like)
+    if like is None:
+        checks.check_order_of_groups(found, bound, unread)
+        for name, plate in found.plates.items():
+            warn_of_lookalikes(name, plate.labels or ())
+    if fitting and needs_density:
+        checks.check_densities_exist(found)
+    problem = _surveyed(model, bound, like or model, found)
+    if found.is_concrete:
+        if gaps := imputes and find_gaps(problem, found):
+            found = survey(Imputing(model, gaps), bound, like)
+            problem = _surveyed(model, bound, problem.like, found, gaps)
+        checks.check_model(found, bound)
+        if imputes and like is None and not problem.simulators:
+            refuse_misread_gaps(problem)
+    if not fitting:
+        return problem
+    checks.check_observations_exist(as_given, bound, needs_rows)
+    checks.warn_of_missing_values(as_given, problem.gaps)
+    if not found.is_concrete or problem.simulators:
+        return problem
+    return _with_shield(_with_limits(problem, found) if needs_density else problem, found)
+
+
+def _with_limits(problem: Problem, found: Survey) -> Problem:
+    """Check the factors, and give latents the supports that factors and observations leave them."""
+    if problem.of_kind("factor"):
+        check_factors(problem, found)
+        problem = with_ordered_limits(problem)
+    bounded = _bounded_by_latents(found)
+    return with_found_limits(problem, bounded) if bounded else problem
+
+
+def prepare_part(model: Callable[..., Any], data: Data) -> Problem:
+    """As `prepare`, for some of the rows. All parts must have the same latents."""
+    problem = prepare(model, data)
+    for name, gap in problem.gaps.items():
+        if gap.imputed.any():
+            raise StructureError(
+                f"Site {name!r} has missing values that the model reads, and they cannot be "
+                "imputed where the rows are held in parts. Pass all the rows as arrays in one "
+                f"process, or leave out the rows with gaps.{at(gap.line)}"
+            )
+    if not problem.gaps:
+        return problem
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # they have been given
+        return prepare(model, data, imputes=False)
+
+
+def _surveyed(
+    model: Callable[..., Any],
+    data: Data,
+    like: Callable[..., Any],
+    found: Survey,
+    gaps: Gaps | None = None,
+) -> Problem:
+    return Problem(
+        model=Imputing(model, gaps) if gaps else model,
+        data=data,
+        sites=site_infos(found),
+        plates=found.plates,
+        param_names=tuple(name for name, site in found.sites.items() if site.kind == "param"),
+        constants=_constants(found),
+        data_decide=frozenset(
+            name for name, moves in found.moves.items() if moves.get("value") is False
+        ),
+        written=model,
+        like=like,
+        gaps=gaps or {},
+    )
+
+
+def _bounded_by_latents(found: Survey) -> list[str]:
+    """The observed sites with a bound, such that the latents decide whether they are within it."""
+    return [
+        name
+        for name, moves in found.moves.items()
+        if moves.get("inside") and found.sites[name].kind == "observe"
+        if any(moves["bounds"]) or any(np.isfinite(x).any() for x in found.notes()[name]["bounds"])
+    ]
+
+
+def _constants(found: Survey) -> dict[str, np.ndarray]:
+    names = [name for name, site in found.sites.items() if site.kind == "constant"]
+    return {name: np.array(found.notes()[name]["value"]) for name in names if found.is_concrete}
+
+
+def _with_shield(problem: Problem, found: Survey) -> Problem:
+    """Shield the gradients if covariates have gaps, provided that the gaps reach no term."""
+    observed = [site for site in found.sites.values() if site.kind == "observe"]
+    outcomes = [id(value) for site in observed for value in (site.value, site.recorded)]
+    leaves = jax.tree.leaves(dict(problem.data.arguments))
+    arrays = [x for x in leaves if isinstance(x, np.ndarray) and id(x) not in outcomes]
+    if all(array.dtype.kind != "f" or np.isfinite(array).all() for array in arrays):
+        return problem
+    values = problem.probe_values()
+    filled, reached = (
+        stage(functools.partial(run, problem.log_terms), values).on_host(values)
+        for run in (shielded, poisoned)
+    )
+    # A term may be NaN for a reason of its own, such as a parameter that is invalid at this point.
+    is_safe = all(np.array_equal(filled[name], reached[name], equal_nan=True) for name in filled)
+    return replace(problem, shielded=is_safe)
