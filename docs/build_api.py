@@ -16,7 +16,16 @@ MODULES = [
     "ppl.distributions.bijectors",
     "ppl.distributions.kernels",
 ]
-WITH_MEMBERS = {"Fit", "Groups", "Handler", "Distribution", "Bijector", "Guide", "Functions"}
+WITH_MEMBERS = {
+    "Fit",
+    "Groups",
+    "Handler",
+    "Distribution",
+    "Bijector",
+    "Guide",
+    "Kernel",
+    "Functions",
+}
 
 
 def prose(thing):

@@ -46,12 +46,6 @@ class Kernel:
     not be zero. `mcmc.fit` supplies the starts, the adaptation, the checkpoints and the
     diagnostics. The methods are traced by JAX, so they must be pure functions on arrays.
 
-    Methods:
-        step(noise, state, density, tuning): Make one transition. Return the next state and an
-            `Info`. The state is a `Point`, unless you define `init`.
-        init(key, point, density): Optional. Return the state of a chain that starts at `point`, as
-            a named tuple of arrays with a field `point`.
-
     Attributes:
         uses_gradients: Whether `step` reads `Point.gradient`. True by default.
         target_accept: The mean of `Info.acceptance` for which warm-up tunes `Tuning.step_size`.
