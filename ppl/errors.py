@@ -25,11 +25,15 @@ class OtherRunError(DataError):
 
 
 class StructureError(Error):
-    """This engine cannot do this model."""
+    """The engine or method does not apply to a model of this structure, though another may."""
 
 
 class InferenceError(Error):
-    """A run failed. `fit` holds its last finite state, where there is one."""
+    """A run failed, or a fit cannot give the result that was asked of it.
+
+    Attributes:
+        fit: The last finite state of a failed run as a `Fit`, or None if there is none.
+    """
 
     def __init__(self, message: str, fit: Any = None) -> None:
         super().__init__(message)

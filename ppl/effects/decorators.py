@@ -9,7 +9,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def model(function: Function) -> Function:
-    """Mark a function as a model. It stays callable, so models can call models.
+    """Mark a function as a model.
+
+    The mark is optional. It lets `svi.fit` notice when a model and its guide have been swapped.
+
+    Args:
+        function: A function whose arguments are the data, and whose body declares the sites.
+
+    Returns:
+        The same function. It stays callable, so models can call other models.
+
+    Raises:
+        ModelError: If `function` is not callable.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -22,7 +33,24 @@ def model(function: Function) -> Function:
 
 
 def guide(function: Function) -> Function:
-    """Mark a function as a guide: it takes the model's arguments and samples its latents."""
+    """Mark a function as a guide, that is, as a variational family for `svi.fit`.
+
+    Args:
+        function: A function that takes the model's arguments and samples its latents, from
+            distributions whose parameters it declares with `ppl.param`.
+
+    Returns:
+        The same function.
+
+    Raises:
+        ModelError: If `function` is not callable.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist
+    >>> @ppl.guide
+    ... def guide(y):
+    ...     ppl.sample("mean", dist.Normal(ppl.param("loc", 0.0), 1))
+    """
     return _mark(function, "guide")
 
 

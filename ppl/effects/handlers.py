@@ -95,9 +95,22 @@ class Condition(_Giving):
 
 
 def condition(function: Function, values: Mapping[str, Any]) -> Function:
-    """Observe the named sites at these values. They stay fixed in `simulate` and `predict`.
+    """Treat the named sites of a model as observed.
 
-    A value of None is no evidence, and neither is an entry that is None or NaN.
+    They keep these values in `simulate` and `predict`, unlike sites declared with `observe`.
+
+    Args:
+        function: The model, or any function that holds sites.
+        values: Maps the names of latent or observed sites to their values. Named states may be
+            given by name. A value of None is no evidence, and neither is an entry that is None or
+            NaN.
+
+    Returns:
+        A model with the same arguments.
+
+    Raises:
+        ModelError: If `values` is not a mapping. When the model runs, also if it has no such site,
+            or a value has the wrong shape.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -140,7 +153,26 @@ def _as_states(request: Site, value: np.ndarray) -> np.ndarray:
 def do(function: Function, values: Mapping[str, Any]) -> Function:
     """Intervene: set the named sites, and cut them off from their causes (Pearl, 2009).
 
-    Unlike `condition`, this tells nothing about the sites that come before them.
+    Unlike `condition`, this says nothing about the sites that come before them.
+
+    Args:
+        function: The model, or any function that holds sites.
+        values: Maps the names of sites to their values, which are broadcast to the sites' shapes.
+            Any site but a factor can be set. Named states may be given by name.
+
+    Returns:
+        A model with the same arguments, in which these sites add nothing to the log joint density.
+
+    Raises:
+        ModelError: If `values` is not a mapping. When the model runs, also if it has no such site,
+            or a value has the wrong shape or is not a state of its discrete site.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> model = ppl.do(lambda: ppl.sample("dose", dist.Normal(0, 1)), {"dose": 2.0})
+    >>> run = effects.trace(model)()
+    >>> float(run["dose"].value), run["dose"].kind
+    (2.0, 'deterministic')
     """
     return Do(function, values)
 
@@ -161,7 +193,24 @@ class Substitute(_Giving):
 
 
 def substitute(function: Function, values: Mapping[str, Any]) -> Function:
-    """Give the named sites these values. Latents stay latents."""
+    """Run a model with given values at the named sites, while its latents stay latents.
+
+    Args:
+        function: The model, or any function that holds sites.
+        values: Maps the names of latents, observed sites, params or constants to their values.
+
+    Returns:
+        A function with the same arguments.
+
+    Raises:
+        ModelError: If `values` is not a mapping. When the model runs, also if it has no such site,
+            or a value has the wrong shape.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> float(effects.substitute(lambda: ppl.sample("x", dist.Normal(0, 1)), {"x": 2.0})())
+    2.0
+    """
     return Substitute(function, values)
 
 
@@ -180,7 +229,26 @@ class _Replay(Handler):
 
 
 def replay(function: Function, trace: Mapping[str, Site]) -> Function:
-    """Give latents and params the values that they have in another trace, where they have one."""
+    """Run a model with the values that its latents and params had in an earlier run.
+
+    Args:
+        function: The model, or any function that holds sites.
+        trace: The earlier run, from `effects.trace`. Sites that it lacks are left as they are.
+
+    Returns:
+        A function with the same arguments.
+
+    Raises:
+        ModelError: When the model runs, if an earlier value does not have its latent's shape.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> def model():
+    ...     return ppl.sample("x", dist.Normal(0, 1))
+    >>> earlier = effects.trace(effects.substitute(model, {"x": 2.0}))()
+    >>> float(effects.replay(model, earlier)())
+    2.0
+    """
     return _Replay(function, trace)
 
 
@@ -208,7 +276,26 @@ class _Seed(Handler):
 
 
 def seed(function: Function, key_or_int: Any) -> Function:
-    """Draw the sites that have no value. A site's draw depends on the seed and its name alone."""
+    """Supply the random numbers with which a model draws the sites that have no value.
+
+    A site's random numbers depend only on the seed, the site's name and its step in any loop.
+
+    Args:
+        function: The model, or any function that holds sites.
+        key_or_int: A JAX key or an integer.
+
+    Returns:
+        A function with the same arguments, which makes the same draws at every call.
+
+    Raises:
+        ModelError: When the model runs, if it draws two sites of the same name.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> draw = effects.seed(lambda: ppl.sample("x", dist.Uniform(0, 1)), 0)
+    >>> bool(draw() == draw())
+    True
+    """
     is_key = isinstance(key_or_int, jax.Array | np.ndarray)
     if is_key and key_or_int.shape == () and jax.numpy.issubdtype(key_or_int.dtype, np.integer):
         return _Seed(function, jax.random.key(key_or_int))
@@ -226,7 +313,25 @@ class Block(ByName):
 
 
 def block(function: Function, names: Collection[str] | None = None) -> Function:
-    """Hide the named sites, or all of them, from the handlers outside. `seed` still draws them."""
+    """Hide sites from the handlers outside this one. `seed` still draws them.
+
+    Args:
+        function: The model, or any function that holds sites.
+        names: The sites to hide. By default all are hidden.
+
+    Returns:
+        A function with the same arguments.
+
+    Raises:
+        ModelError: When the model runs, if it has no site of one of these names.
+
+    >>> import ppl
+    >>> from ppl import effects
+    >>> def model():
+    ...     ppl.deterministic("b", ppl.deterministic("a", 1.0) + 1)
+    >>> list(effects.trace(effects.block(model, ["a"]))())
+    ['b']
+    """
     if names is not None and not len(names):
         return function
     return Block(function, names or ())
@@ -244,7 +349,26 @@ class _Mask(Handler):
 
 
 def mask(function: Function, mask: Any) -> Function:
-    """Leave out of the log joint the terms where `mask` is false."""
+    """Leave some terms of a model out of the log joint density.
+
+    Args:
+        function: The model, or any function that holds sites.
+        mask: A boolean, or an array of them, which applies to every latent, observed site and
+            factor. Terms where it is false are left out.
+
+    Returns:
+        A function with the same arguments.
+
+    Raises:
+        ModelError: When the model runs, if the shape of the mask does not match a site.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> def model():
+    ...     ppl.observe("y", dist.Exponential(1), [2.0, 3.0])
+    >>> float(effects.trace(effects.mask(model, [True, False]))().log_joint())
+    -2.0
+    """
     return _Mask(function, mask)
 
 
@@ -266,7 +390,27 @@ class _Scale(Handler):
 
 
 def scale(function: Function, scale: Any) -> Function:
-    """Multiply the terms of the log joint by a weight, or by an array of them."""
+    """Multiply a model's terms of the log joint density by weights.
+
+    Args:
+        function: The model, or any function that holds sites.
+        scale: A weight, or an array of them, which applies to every latent, observed site and
+            factor. Weights must be finite and not negative.
+
+    Returns:
+        A function with the same arguments.
+
+    Raises:
+        ModelError: If a weight is invalid. When the model runs, also if the shape of the weights
+            does not match a site.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> def model():
+    ...     ppl.observe("y", dist.Exponential(1), 2.0)
+    >>> float(effects.trace(effects.scale(model, 10.0))().log_joint())
+    -20.0
+    """
     return _Scale(function, scale)
 
 
@@ -287,5 +431,18 @@ class _Scope(Handler):
 
 
 def scope(function: Function, prefix: str) -> Function:
-    """Rename the sites and plates inside to "prefix/name", so that a model can be called twice."""
+    """Prefix the names of a model's sites and plates, so that another model can call it twice.
+
+    Args:
+        function: The model, or any function that holds sites.
+        prefix: Each name becomes "prefix/name".
+
+    Returns:
+        A function with the same arguments.
+
+    >>> import ppl
+    >>> from ppl import effects
+    >>> list(effects.trace(effects.scope(lambda: ppl.deterministic("x", 1.0), "left"))())
+    ['left/x']
+    """
     return _Scope(function, prefix)

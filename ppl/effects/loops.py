@@ -28,7 +28,22 @@ def scan(
     *,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """As `jax.lax.scan`, for a `step` that holds sites. Each of them gains a leading axis.
+    """Loop as `jax.lax.scan` does, over a step that may hold sites.
+
+    Each site in the step gains a leading axis, with an entry for each step.
+
+    Args:
+        step: A function `step(carry, x)` that returns the next carry and an output.
+        init: The first carry.
+        xs: An array or a pytree of arrays. Each step gets one slice along their leading axis.
+        length: The number of steps. It is needed only if there are no `xs`.
+        reverse: Whether to run from the last slice to the first.
+
+    Returns:
+        The last carry, and the outputs stacked along a leading axis.
+
+    Raises:
+        ModelError: If neither `xs` nor `length` is given, or their lengths disagree.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -73,7 +88,25 @@ def _typed_like(carry: Any, following: Any) -> Any:
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
-    """As `jax.vmap`, for a function that holds sites. Each of them gains a leading axis."""
+    """Vectorise, as `jax.vmap` does, a function that may hold sites.
+
+    Each site in the function gains a leading axis, with an entry for each slice of the arguments.
+
+    Args:
+        function: The function to apply to each slice. It takes positional arguments only.
+        in_axes: The axis to map over, for all arguments or for each. None shares an argument.
+        out_axes: Where the mapped axis goes in the results.
+
+    Returns:
+        The vectorised function.
+
+    >>> import numpy as np, ppl
+    >>> from ppl import distributions as dist, effects
+    >>> def group(y):
+    ...     ppl.observe("y", dist.Exponential(1), y)
+    >>> effects.trace(ppl.vmap(group))(np.ones((4, 2)))["y"].value.shape
+    (4, 2)
+    """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     def mapped(*arguments: Any) -> Any:

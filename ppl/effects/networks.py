@@ -17,11 +17,23 @@ from ppl.runtime.source import at
 def sample_weights(
     name: str, network: Any, distribution: Distribution | Callable[[str, Any], Distribution | None]
 ) -> Any:
-    """Make each floating array of a pytree a latent, and return the pytree that holds them.
+    """Put a prior on the weights of a neural network, or on the arrays of any other pytree.
 
-    The sites are named by their paths, such as "net.layers.0.weight". `distribution` is that of
-    every entry, or a function of a site's name and the network's own array there. An array for
-    which the function returns None stays as it is, and so does state such as batch statistics.
+    Each floating-point array becomes a latent site. State such as batch statistics stays as it is.
+
+    Args:
+        name: The prefix of the sites, which are named by their paths, as in "net.layers.0.weight".
+        network: The pytree. Its arrays give the shapes of the sites.
+        distribution: The prior of every entry, or a function that takes a site's name and the
+            network's own array there, and returns its prior. Where it returns None, the array stays
+            as it is.
+
+    Returns:
+        A pytree like `network` that holds the latents' values.
+
+    Raises:
+        ModelError: If `network` holds no floating-point array, or a prior does not broadcast to the
+            shape of its array.
 
     >>> import numpy as np, ppl
     >>> from ppl import distributions as dist

@@ -91,8 +91,27 @@ def can_noncentre(request: Site) -> bool:
 
 
 def noncentre(function: Callable[..., Any], names: Collection[str]) -> Callable[..., Any]:
-    """Sample each named site as loc + scale · `name_raw`, which removes a hierarchy's funnel.
+    """Give the named latents the non-centred parameterisation, which removes a hierarchy's funnel.
 
+    Each is computed as loc + scale · `name_raw`, where `name_raw` is a new, standardised latent.
     The site itself becomes a deterministic one, so results keep its name.
+
+    Args:
+        function: The model, or any function that holds sites.
+        names: The latents to reparameterise. Each must be a `Normal`, `StudentT`, `Cauchy`,
+            `Laplace`, `Logistic`, `Gumbel`, `LogNormal` or `MultivariateNormal`, or a `MarkovChain`
+            of these.
+
+    Returns:
+        A model with the same arguments.
+
+    Raises:
+        ModelError: When the model runs, if it has no such latent, or one is of another family.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> model = effects.noncentre(lambda: ppl.sample("effect", dist.Normal(10, 2)), ["effect"])
+    >>> float(effects.substitute(model, {"effect_raw": 1.5})())
+    13.0
     """
     return Noncentre(function, names)

@@ -13,10 +13,26 @@ from ppl.effects.stack import send
 
 
 def param(name: str, init: Any, constraint: constraints.Constraint = constraints.real) -> Any:
-    """Declare a point parameter to learn. `init` may be any pytree: its floating arrays are learnt.
+    """Declare a parameter that has no prior, and is learnt as a point estimate.
 
-    Plates do not change its shape, and all the steps of a loop share it. The state of a network,
-    such as its batch statistics, is not learnt.
+    Plates do not change its shape, and all the steps of a loop share it.
+
+    Args:
+        name: The name under which `fit.params` reports it.
+        init: The starting value: a number, an array or any pytree, such as a neural network. Its
+            floating-point arrays are learnt, except for state such as batch statistics.
+        constraint: The continuous set, from `dist.constraints`, in which the value must stay.
+
+    Returns:
+        The current value, with the structure of `init`.
+
+    Raises:
+        ModelError: If `init` does not hold numbers, or `constraint` is not a continuous constraint.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist
+    >>> float(ppl.param("scale", 2.0, dist.constraints.positive))
+    2.0
     """
     request = _site(name, "param", init=init, constraint=constraint).replace(plates=(), scale=None)
     if not isinstance(constraint, constraints.Constraint) or constraint.is_discrete:

@@ -30,10 +30,23 @@ def open_plates() -> tuple[Plate, ...]:
 
 @contextlib.contextmanager
 def plate(name: str, size_or_labels: Any, batch_size: int | None = None) -> Iterator[Any]:
-    """Give the sites inside an axis of this size, or with these labels. Yields the rows' index.
+    """Repeat the sites inside a `with` block along a named axis.
 
-    With `batch_size`, stochastic engines make the index a fresh minibatch at each step and rescale
-    the terms. Everywhere else it is all the rows.
+    Nested plates give their axes in order, outermost first. A plate may be entered again.
+
+    Args:
+        name: The name of the axis.
+        size_or_labels: The number of rows, or a sequence with a distinct label for each. Labels
+            name the rows of summaries, and let predictions tell seen groups from new ones.
+        batch_size: The size of a minibatch. Stochastic engines draw a fresh one at each step, and
+            rescale its terms to stand for all the rows. Other engines use all the rows.
+
+    Yields:
+        The positions of the rows in use. With a `batch_size`, index the data by them.
+
+    Raises:
+        ModelError: If the size is negative or depends on a latent, if a label is repeated, if
+            `batch_size` is not a positive integer, or if the plate is entered inside itself.
 
     >>> import ppl
     >>> from ppl import distributions as dist

@@ -19,6 +19,18 @@ from ppl.runtime.source import at
 def sample(name: str, distribution: Distribution) -> Any:
     """Declare a latent variable, and return its value.
 
+    Args:
+        name: The name of the site, which must be unique within the model.
+        distribution: The variable's prior. Inside plates it is expanded to their sizes.
+
+    Returns:
+        An array whose axes are the plates, any further batch axes, and then the event axes. Engines
+        pass a traced JAX array, so compute on it with `jax.numpy`.
+
+    Raises:
+        ModelError: If `distribution` is not a ppl distribution, if its batch shape does not match
+            the plates, or if the model is called with no engine or seed to supply a value.
+
     >>> import ppl
     >>> from ppl import distributions as dist, effects
     >>> effects.seed(lambda: ppl.sample("x", dist.Normal(0, 1).expand(3)), 0)().shape
@@ -33,10 +45,29 @@ def sample_weight(name: str, distribution: Distribution) -> Any:
 
 
 def observe(name: str, distribution: Distribution, value: Any, mask: Any = None) -> Any:
-    """Declare data, and return them.
+    """Declare that data were drawn from a distribution, which adds a term to the likelihood.
 
-    NaN entries are missing, and entries where `mask` is false are left out too. A `value` of None
-    means "simulate it", which is right for `simulate` and `predict` and an error in a fit.
+    Args:
+        name: The name of the site, which must be unique within the model.
+        distribution: The distribution of the data. It may broadcast up to the shape of `value`, but
+            `value` is never broadcast up to the distribution.
+        value: The data, in which NaN marks a missing entry. None asks for the data to be simulated,
+            which is right for `simulate` and `predict` but an error in a fit.
+        mask: An array of booleans. Entries where it is false are left out of the likelihood.
+
+    Returns:
+        The data, or a draw from the distribution where they are simulated or imputed.
+
+    Raises:
+        ModelError: If `distribution` is not a ppl distribution, or if the shapes of the
+            distribution, the value, the mask and the plates do not match.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> def model(y):
+    ...     ppl.observe("y", dist.Exponential(1), y)
+    >>> float(effects.trace(model)([2.0, float("nan"), 3.0]).log_joint())
+    -5.0
     """
     request = _random_site(name, "observe", distribution, value)
     if value is not None:
@@ -45,9 +76,21 @@ def observe(name: str, distribution: Distribution, value: Any, mask: Any = None)
 
 
 def factor(name: str, log_weight: Any) -> None:
-    """Add the sum of `log_weight` to the log joint. Inside plates it counts once for each row.
+    """Add an arbitrary term to the log joint density.
 
-    A log weight that is already summed over the rows of its own plate is refused.
+    Args:
+        name: The name of the site, which must be unique within the model.
+        log_weight: A number or an array, whose entries are all added. Inside plates, a single
+            number counts once for each row.
+
+    Raises:
+        ModelError: If the shape of `log_weight` does not match the plates. The checks before a fit
+            also refuse a log weight that is already summed over the rows of its own plate.
+
+    >>> import ppl
+    >>> from ppl import effects
+    >>> float(effects.trace(lambda: ppl.factor("penalty", [-1.0, -2.0]))().log_joint())
+    -3.0
     """
     request = _site(name, "factor")
     value = shapes.numbers(request, log_weight, "its log weight")
@@ -57,14 +100,47 @@ def factor(name: str, log_weight: Any) -> None:
 
 
 def deterministic(name: str, value: Any) -> Any:
-    """Record a value, so that a fit reports it. Returns the value."""
+    """Record a quantity derived from other sites, so that fits and predictions report it.
+
+    Args:
+        name: The name of the site, which must be unique within the model.
+        value: A number or an array. It adds nothing to the log joint density.
+
+    Returns:
+        The value, as an array.
+
+    Raises:
+        ModelError: If the value is not numeric.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> def model():
+    ...     ppl.deterministic("variance", ppl.sample("sd", dist.HalfNormal(1)) ** 2)
+    >>> float(effects.trace(effects.substitute(model, {"sd": 3.0}))()["variance"].value)
+    9.0
+    """
     return send(_recorded(name, "deterministic", value)).value
 
 
 def constant(name: str, value: Any) -> Any:
-    """Record a value computed from the data, such as a mean to centre on, and return it.
+    """Record a statistic of the data, such as a mean to centre on, for predictions to reuse.
 
-    A fit stores it, and predictions on new data reuse it.
+    Without it, a prediction would compute the statistic afresh from the new rows.
+
+    Args:
+        name: The name of the site, which must be unique within the model.
+        value: A number or an array that is computed from the data alone.
+
+    Returns:
+        The value, as an array. In a prediction it is the value that the fit stored.
+
+    Raises:
+        ModelError: If the value is not numeric.
+
+    >>> import numpy as np, ppl
+    >>> age = np.array([30.0, 50.0])
+    >>> (age - ppl.constant("mean_age", age.mean())).tolist()
+    [-10.0, 10.0]
     """
     return send(_recorded(name, "constant", value)).value
 

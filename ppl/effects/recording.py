@@ -12,7 +12,14 @@ from ppl.runtime.source import at
 
 
 class Trace(Mapping[str, Site]):
-    """The sites of one run, by name and in order. `result` is what the function returned."""
+    """The record of one run of a model: a mapping from names to each `Site`, in the order run.
+
+    `effects.trace` makes one.
+
+    Attributes:
+        plates: The plates that the model entered, by name.
+        result: What the model returned.
+    """
 
     def __init__(self, sites: dict[str, Site], plates: dict[str, Plate], result: Any) -> None:
         self._sites, self.plates, self.result = sites, plates, result
@@ -32,12 +39,12 @@ class Trace(Mapping[str, Site]):
         return len(self._sites)
 
     def log_terms(self) -> dict[str, Any]:
-        """The `log_prob` of every site that has one."""
+        """Return the `log_prob` of every latent, observed site and factor, by name."""
         kinds = ("sample", "observe", "factor")
         return {name: site.log_prob for name, site in self.items() if site.kind in kinds}
 
     def log_joint(self) -> Any:
-        """The sum of all terms."""
+        """Return the log joint density of the run, which is the sum of all its terms."""
         return total(self.log_terms())
 
     def __repr__(self) -> str:
@@ -103,7 +110,17 @@ class _Tracing(Handler):
 
 
 def trace(function: Callable[..., Any]) -> Callable[..., Trace]:
-    """Wrap a function so that calling it returns its `Trace`.
+    """Record the sites of a model as it runs.
+
+    Args:
+        function: The model, or any function that holds sites.
+
+    Returns:
+        A function with the same arguments, which runs the model and returns its `Trace`.
+
+    Raises:
+        ModelError: When the model runs, if two sites share a name, or a plate is entered with two
+            different sizes.
 
     >>> import ppl
     >>> from ppl import distributions as dist, effects

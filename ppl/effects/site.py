@@ -38,10 +38,21 @@ class Plate:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One statement. On its way out through the handlers it is a request, and may lack a value.
+    """The record of one statement of a model.
 
-    `kind` is "sample", "observe", "param", "factor", "deterministic", "constant" or "plate".
-    Sites are frozen: a handler passes on `site.replace(...)`.
+    On its way out through the handlers it is a request, and may still lack a value. It is
+    immutable, so a handler passes on `site.replace(...)`. The fields not listed here serve ppl's
+    own handlers.
+
+    Attributes:
+        name: The name of the site.
+        kind: "sample", "observe", "param", "factor", "deterministic", "constant" or "plate".
+        distribution: The distribution of a latent or observed site, expanded to its plates.
+        value: The site's value, or None until a handler gives it one.
+        mask: False where a term is left out of the log joint density. None keeps every term.
+        scale: The weights that multiply the terms. None stands for 1.
+        key: The JAX key with which a value is drawn if no handler gives one.
+        plates: The plates around the site, outermost first.
     """
 
     name: str

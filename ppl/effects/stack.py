@@ -18,7 +18,16 @@ _STACK: ContextVar[tuple[tuple["Handler", object, object], ...]] = ContextVar("s
 
 
 class Handler:
-    """Wraps a function, and sees each of its sites. Subclasses define `handle`.
+    """The base class of effect handlers, which change what the statements of a model do.
+
+    A handler wraps a function, and is called with the same arguments. A subclass defines `handle`,
+    which sees each site. Engines may run a model several times, so keep no state between calls.
+
+    Args:
+        function: The model, or any function that holds sites.
+
+    Raises:
+        ModelError: If `function` is not callable.
 
     >>> import ppl
     >>> from ppl import distributions as dist, effects
@@ -50,7 +59,15 @@ class Handler:
             return self.function(*arguments, **keywords)
 
     def handle(self, request: Site, forward: Forward) -> Site:
-        """Return the finished site. `forward` passes a request on to the handlers outside."""
+        """Process one site. By default it is passed on unchanged.
+
+        Args:
+            request: The site, as the statement and the handlers inside this one have left it.
+            forward: Passes a request on to the handlers outside, and returns the finished site.
+
+        Returns:
+            The finished site, whose value the statement returns to the model.
+        """
         return forward(request)
 
 
