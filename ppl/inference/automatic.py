@@ -48,11 +48,33 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Fit a model exactly where that is affordable, else by sampling, or if large, variationally.
+    """Fit a model with an engine that is chosen from its structure and size.
 
-    If the result has not converged, it goes on to a more exact engine where there is one. The
-    summary and `diagnostics["choice"]` say which engines ran and why, and `ppl.explain` names the
-    first beforehand. Exact inference has no use for `init`, `checkpoint` and `devices`.
+    Inference is exact where that is affordable. Otherwise the posterior is sampled or, for a large
+    model, approximated. If the result has not converged, a more exact engine is tried where there
+    is one. `ppl.explain` names the first choice without running it.
+
+    Args:
+        model: The model function.
+        data: The model's arguments. A mapping or a data frame fills them by name, and a tuple by
+            position. Anything else is the model's one argument.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        init: Starting values for some or all latents and params, by name. Exact inference has no
+            use for this option or the next two.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the engine shards its work.
+
+    Returns:
+        A `Fit`, whose summary and `diagnostics["choice"]` say which engines ran and why. If it
+        should not be trusted, a `ConvergenceWarning` says why, and `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model.
+        StructureError: If no engine applies to the model.
+        InferenceError: If the engines that were tried all failed.
 
     >>> import ppl
     >>> from ppl import distributions as dist

@@ -34,11 +34,39 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Estimate every param and the latents in `estimate`, with the others as missing data.
+    """Find maximum a posteriori or maximum likelihood estimates by the EM algorithm.
 
-    By default those are the continuous latents that are neither a `MarkovChain` nor in a plate
-    that holds an observed site. `objective="mle"` drops their priors. `fit.history` holds the log
-    density at each step. The other options are those of `vbem.fit`.
+    Every param and the latents in `estimate` get point estimates. The other latents are treated as
+    missing data, and get a posterior given those estimates.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        objective: "map" includes the priors of the estimated latents, and "mle" leaves them out.
+        estimate: The names of the continuous latents to estimate. By default they are those that
+            are neither a `MarkovChain` nor in a plate that holds an observed site.
+        steps: The number of steps from each start. By default the run stops once it has converged.
+        restarts: The number of starts, of which the best is kept. By default there are up to 10, or
+            one if `steps` or `init` is given.
+        init: Starting values for latents and params, by name. A finite latent may be given states
+            or their probabilities.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the rows of the data are sharded.
+
+    Returns:
+        A `Fit`, whose `mean(name)` is an estimate and whose `history` holds the objective at each
+        step. If that has not settled, there is a `ConvergenceWarning`, and `fit.converged` is
+        false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake, or there is nothing to estimate.
+        DataError: If the data do not suit the model.
+        StructureError: If `estimate` names a discrete latent, or no update can be derived for some
+            latent.
+        InferenceError: If every start breaks down.
 
     >>> import ppl
     >>> from ppl import distributions as dist

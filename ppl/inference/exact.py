@@ -37,11 +37,29 @@ def fit(
 ) -> Fit:
     """Compute the posterior and the log evidence exactly.
 
-    Finite latents get a junction tree, with forward-backward on chains; linear-Gaussian ones get
-    Gaussian message passing, which on a chain is the Kalman smoother. Naming the `sites` of
-    interest leaves out the finite latents that neither they nor the evidence depend on. Work that
-    needs over `memory` bytes is refused. Nothing is random or iterative, so `seed` is only recorded
-    and `progress` shows nothing.
+    Finite latents are handled by a junction tree, which on a chain is the forward-backward
+    algorithm. Linear-Gaussian latents are handled by Gaussian message passing, which on a chain is
+    the Kalman smoother.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        sites: The latents to report, by default all. Finite latents on which neither these nor the
+            evidence depend are then left out of the computation.
+        memory: The most bytes that the computation may use.
+        seed: It is only recorded, since nothing is random.
+        progress: It has no effect, since nothing is iterative.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+
+    Returns:
+        A `Fit` with exact marginals, joint draws and `log_evidence`.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model, or the evidence has probability zero.
+        StructureError: If the latents are neither all finite nor all linear-Gaussian, if the model
+            has a param, or if the work needs more than `memory` bytes.
+        InferenceError: If a Gaussian posterior is improper, or its log evidence is not finite.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -85,9 +103,24 @@ def most_probable(
     progress: bool | None = None,
     dtype: Any = None,
 ) -> dict[str, np.ndarray]:
-    """Return the joint state of the latents that has the highest posterior probability or density.
+    """Find the joint state of the latents that has the highest posterior probability or density.
 
-    On a chain it is the Viterbi path. The options are those of `fit`.
+    On a chain this is the Viterbi path. It need not agree with each latent's own most probable
+    state.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        memory: The most bytes that the computation may use.
+        seed: It has no effect, since nothing is random.
+        progress: It has no effect, since nothing is iterative.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+
+    Returns:
+        The value of each latent, by name.
+
+    Raises:
+        Error: In the same cases as `exact.fit`.
 
     >>> import ppl
     >>> from ppl import distributions as dist

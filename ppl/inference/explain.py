@@ -95,7 +95,21 @@ class Report:
 
 
 def explain(model: Callable[..., Any], data: Any = None) -> Report:
-    """Report a model's sites, the structure found in it, and which engines apply.
+    """Report a model's sites, its structure and the engines that apply, without fitting it.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+
+    Returns:
+        A report to print. Its `recommended` names the engine that `ppl.fit` would try first,
+        `engines` says why each engine applies or does not, and `updates` lists the derived updates
+        of Gibbs sampling and variational EM. `parents` is the model's graph, and
+        `independent(a, b, given)` tests d-separation in it.
+
+    Raises:
+        ModelError: If the model holds a mistake.
+        DataError: If the data do not suit the model.
 
     >>> import ppl
     >>> from ppl import distributions as dist

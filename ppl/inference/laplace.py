@@ -40,11 +40,33 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Approximate the posterior by the normal that has its mode and its curvature there.
+    """Approximate the posterior by a normal that has the same mode and the same curvature there.
 
-    Both are taken in unconstrained coordinates, Jacobians included. `log_evidence` is the normal's
-    estimate (Tierney and Kadane, 1986). Params are set to their values at the joint mode.
-    If the normal's means or sds are far off, the fit warns and is not `converged`.
+    Both are taken in unconstrained coordinates, with the Jacobian terms, so a positive latent gets
+    a log-normal. Finite latents are summed out, and params are set to their values at the joint
+    mode.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        init: Starting values for some or all latents and params, by name.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the rows of the data are sharded.
+
+    Returns:
+        A `Fit`, whose `log_evidence` is the Laplace estimate (Tierney and Kadane, 1986). If no mode
+        is found, or a check finds the means or standard deviations far off, a `ConvergenceWarning`
+        says so, and `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake, or no latent is continuous.
+        DataError: If the data do not suit the model.
+        StructureError: If there are over 5,000 coordinates, or discrete latents that cannot be
+            summed out.
+        InferenceError: If no starting point has a finite density.
 
     >>> import ppl
     >>> from ppl import distributions as dist

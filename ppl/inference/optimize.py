@@ -34,11 +34,34 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Maximise over every param and the latents in `estimate`, by default all continuous ones.
+    """Find maximum a posteriori or maximum likelihood estimates by numerical optimisation.
 
-    The other latents are summed or integrated out exactly. The density is that of the model's own
-    parameterisation, with no Jacobian, and `objective="mle"` drops the priors of the estimated
-    latents. `fit.mean(name)` is the estimate, and `fit.diagnostics["log_density"]` the maximum.
+    The density is that of the model's own parameterisation, with no Jacobian term.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        objective: "map" includes the priors of the estimated latents, and "mle" leaves them out.
+        estimate: The names of the latents to estimate, by default all the continuous ones. The
+            others are summed or integrated out exactly. Params are always estimated.
+        init: Starting values for some or all latents and params, by name.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the rows of the data are sharded.
+
+    Returns:
+        A `Fit`, whose `mean(name)` is an estimate and whose `diagnostics["log_density"]` is the
+        maximum. If no maximum is found, a `ConvergenceWarning` says why, and `fit.converged` is
+        false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake, or there is nothing to estimate.
+        DataError: If the data do not suit the model.
+        StructureError: If `estimate` names a discrete latent, or the other latents cannot be summed
+            or integrated out.
+        InferenceError: If no starting point has a finite density.
 
     >>> import ppl
     >>> from ppl import distributions as dist

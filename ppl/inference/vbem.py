@@ -24,12 +24,39 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Fit a factorised posterior, updating the shared latents and the rows' latents in turn.
+    """Fit a factorised approximation of the posterior by variational Bayesian EM.
 
-    With no `steps` it stops once the ELBO has settled. It keeps the best of `restarts` starts, by
-    default up to 10. `init` may give a finite site states, or their probabilities. A site with no
-    conjugate update gets a normal, and a plate with a `batch_size` makes the steps stochastic.
-    If a check finds the marginals far from the posterior's, the fit warns and is not `converged`.
+    The latents of the rows and the latents that they share are updated in turn, each by the
+    conjugate update that is derived from the model. A continuous latent that has none is
+    approximated by a normal. A plate with a `batch_size` makes the steps stochastic, where the
+    model allows that.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`, or a `ppl.Stream`.
+        steps: The number of steps from each start. By default the run stops once the ELBO has
+            settled.
+        restarts: The number of starts, of which the best is kept. By default there are up to 10, or
+            one if `steps` or `init` is given.
+        init: Starting values for latents and params, by name. A finite latent may be given states
+            or their probabilities.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the rows of the data are sharded.
+
+    Returns:
+        A `Fit`, whose `log_evidence` is the ELBO. If that has not settled, or a check finds the
+        marginals far from the posterior's, a `ConvergenceWarning` says so, and `fit.converged` is
+        false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model.
+        StructureError: If a latent has no conjugate update and no normal can stand for it, as when
+            it is discrete.
+        InferenceError: If every start breaks down.
 
     >>> import ppl
     >>> from ppl import distributions as dist

@@ -24,9 +24,31 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Fit a factorised posterior, updating each node once a step.
+    """Fit a factorised approximation of the posterior by variational message passing.
 
-    It has the options, the update rule and the optima of `vbem.fit`.
+    It has the updates and the optima of `vbem.fit`. The difference is that a step updates each
+    latent once, whereas `vbem.fit` may update the latents of the rows several times.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`, or a `ppl.Stream`.
+        steps: The number of steps from each start. By default the run stops once the ELBO has
+            settled.
+        restarts: The number of starts, of which the best is kept. By default there are up to 10, or
+            one if `steps` or `init` is given.
+        init: Starting values for latents and params, by name. A finite latent may be given states
+            or their probabilities.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the rows of the data are sharded.
+
+    Returns:
+        A `Fit`, whose `log_evidence` is the ELBO. It is checked as that of `vbem.fit` is.
+
+    Raises:
+        Error: In the same cases as `vbem.fit`.
 
     >>> import ppl
     >>> from ppl import distributions as dist

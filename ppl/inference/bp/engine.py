@@ -42,17 +42,43 @@ def fit(
     progress: bool | None = None,
     dtype: Any = None,
 ) -> Fit:
-    """Find each latent's marginal, and the Bethe evidence, by sum-product message passing.
+    """Approximate each latent's marginal posterior by sum-product belief propagation.
 
-    The results are exact on a tree. With loops they are approximate, but for Gaussian means. They
-    are then checked, and the fit warns and is not `converged` if they are far off.
+    The results are exact on a tree. On a graph with loops they are approximate, except for Gaussian
+    means, and they are checked once the messages have settled.
 
-    `graph` is "factor" or "cluster", `update` is "shafer-shenoy" or "belief-update", and
-    `schedule` is "parallel" or "sequential". `damping` is the share of its old value that a log
-    message keeps. By default a tree is swept sequentially without damping, and any other graph in
-    parallel with a damping of 0.5. The run ends when no message would change by more than
-    `tolerance`, or else, with a `ConvergenceWarning`, after `steps` sweeps. The first messages
-    lean towards `init`. Only the check uses `seed`.
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        graph: "factor" passes messages about single variables. "cluster" passes messages about
+            several at once, which is often more accurate.
+        update: "shafer-shenoy" stores messages, and "belief-update" stores beliefs and divides them
+            (Lauritzen-Spiegelhalter). Both have the same fixed points.
+        schedule: "parallel" updates all messages at once, and "sequential" one after another. The
+            default is sequential on a tree, and otherwise parallel.
+        damping: The share of its old value that a log message keeps, at least 0 and below 1. The
+            default is 0 on a tree, and otherwise 0.5.
+        steps: The most sweeps. The default is 1,000, and on a tree one more for each cluster.
+        tolerance: The run ends once no message would change by more than this. The default is 1e-9,
+            or 2e-5 in float32.
+        init: Values of latents, by name, toward which the first messages lean.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the parallel schedule shards the factors.
+        seed: The seed of the check. The messages themselves are not random.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+
+    Returns:
+        A `Fit` with the marginals, whose `log_evidence` is the Bethe approximation. If the messages
+        have not settled or the check finds the marginals far off, a `ConvergenceWarning` says so,
+        and `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model, or the evidence is found to be impossible.
+        StructureError: If the latents are neither all finite nor all linear-Gaussian, or the model
+            has a param.
+        InferenceError: If the messages break down, or a Gaussian posterior is improper.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -105,10 +131,31 @@ def most_probable(
     progress: bool | None = None,
     dtype: Any = None,
 ) -> dict[str, np.ndarray]:
-    """Look for the most probable joint state of the latents by max-product message passing.
+    """Look for the most probable joint state of the latents by max-product belief propagation.
 
-    It is found for certain on a tree, and wherever exact elimination is cheap. The
-    options are those of `fit`.
+    It is certain to be found on a tree, and wherever exact elimination is cheap. If the messages do
+    not settle, there is a `ConvergenceWarning`.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        graph: "factor" or "cluster". This option and the next five are as in `bp.fit`.
+        update: "shafer-shenoy" or "belief-update".
+        schedule: "parallel" or "sequential".
+        damping: The share of its old value that a log message keeps.
+        steps: The most sweeps.
+        tolerance: The run ends once no message would change by more than this.
+        init: Values of latents, by name, toward which the first messages lean.
+        devices: The JAX devices across which the parallel schedule shards the factors.
+        seed: It has no effect on the result.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+
+    Returns:
+        The value of each latent, by name.
+
+    Raises:
+        Error: In the same cases as `bp.fit`.
 
     >>> import ppl
     >>> from ppl import distributions as dist

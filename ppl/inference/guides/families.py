@@ -72,12 +72,28 @@ class _Normal(Guide):
 
 @dataclass(frozen=True)
 class MeanField(_Normal):
-    """Independent normals. It gets means right, but understates the sds of correlated latents."""
+    """Independent normals, one for each unconstrained coordinate.
+
+    It is the cheapest family with a spread. It usually finds the means well, but understates the
+    standard deviations of latents that are correlated.
+
+    >>> from ppl.inference import guides
+    >>> guides.MeanField()
+    MeanField()
+    """
 
 
 @dataclass(frozen=True)
 class FullRank(_Normal):
-    """A normal with a full covariance, for up to 2,000 coordinates."""
+    """A multivariate normal with a full covariance matrix, which captures every correlation.
+
+    Raises:
+        StructureError: In `svi.fit`, if the model has over 2,000 unconstrained coordinates.
+
+    >>> from ppl.inference import guides
+    >>> guides.FullRank()
+    FullRank()
+    """
 
     def defaults(self, dimension: int) -> Defaults:
         if dimension > _MOST_FULL_RANK:
@@ -91,10 +107,20 @@ class FullRank(_Normal):
 
 @dataclass(frozen=True)
 class LowRank(_Normal):
-    """A normal whose covariance is diagonal plus `rank` directions (Ong, Nott and Smith, 2018).
+    """A normal whose covariance is a diagonal plus a matrix of low rank.
+
+    It captures the strongest correlations where a full covariance would cost too much (Ong, Nott
+    and Smith, 2018).
 
     Args:
-        rank: The number of directions, at least 1.
+        rank: The rank of that matrix, at least 1.
+
+    Raises:
+        ModelError: If `rank` is not a positive integer.
+
+    >>> from ppl.inference import guides
+    >>> guides.LowRank(5)
+    LowRank(rank=5)
     """
 
     rank: int
@@ -115,6 +141,10 @@ class Flow(Guide):
 
     The flow transforms standard normal noise, and a normal's mean and covariance then move and
     scale the result (Rezende and Mohamed, 2015). It starts as the identity.
+
+    >>> from ppl.inference import guides
+    >>> guides.Flow()
+    Flow()
     """
 
     def init(self, start: Start) -> Params:
@@ -149,7 +179,14 @@ def _layers(dimension: int) -> "Layers":
 
 @dataclass(frozen=True)
 class Point(Guide):
-    """All mass at one point: the posterior's mode in the model's own parameterisation."""
+    """A point mass, which `svi.fit` moves to the posterior mode.
+
+    The mode is that of the model's own parameterisation, with no Jacobian term.
+
+    >>> from ppl.inference import guides
+    >>> guides.Point()
+    Point()
+    """
 
     is_point_mass = True
 

@@ -43,11 +43,32 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Infer the latents from runs of the model alone, as one with a `dist.Simulator` needs.
+    """Approximate the posterior from simulations alone, as a model with a `dist.Simulator` needs.
 
-    "npe" trains a flow that maps data to their posterior, so `fit.sample(n, data=new)` answers
-    other observations too. "abc" keeps the latents whose simulations come nearest to the data.
-    The work runs on the first of `devices`.
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        method: "npe" is neural posterior estimation. It trains a normalising flow that maps data to
+            their posterior, so `fit.sample(n, data=new)` answers for other observations too. "abc"
+            is approximate Bayesian computation, which keeps the latents whose simulations come
+            nearest to the data.
+        simulations: How many times the model may be run, at least 100.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: A list of JAX devices, of which the first does the work.
+
+    Returns:
+        A `Fit` with approximate draws. If they should not be trusted, a `ConvergenceWarning` says
+        why, and `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model.
+        StructureError: If the model has a param, an improper prior or a factor on its latents, or
+            if it has no latent or no observed site.
+        InferenceError: If too many simulations fail, or they would not fit in memory.
 
     >>> import jax, ppl
     >>> from ppl import distributions as dist

@@ -42,10 +42,34 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
     devices: Sequence[Any] | None = None,
 ) -> Fit:
-    """Carry draws of the prior to the posterior, by slowly turning up the likelihood.
+    """Draw from the posterior by sequential Monte Carlo with likelihood tempering.
 
-    Unlike MCMC it weighs separate modes, and it estimates `log_evidence`. Priors must be proper.
-    The particles are parted among `devices`, or the rows are if there are many.
+    The particles start as draws from the prior, which must be proper. They are reweighted,
+    resampled and moved as the power of the likelihood rises from 0 to 1. Unlike MCMC, this weighs
+    separate modes against each other, and it estimates the evidence.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+        particles: The number of particles, at least 50.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        init: It must be left out, since the particles start from the prior.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the particles are sharded, or the rows if there are
+            many.
+
+    Returns:
+        A `Fit` with the draws and an estimate of `log_evidence`. If they should not be trusted, a
+        `ConvergenceWarning` says why, and `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake, or `init` is given.
+        DataError: If the data do not suit the model.
+        StructureError: If the model has a param, an improper prior, no continuous latent, or
+            discrete latents that cannot be summed out.
+        InferenceError: If too few particles have a finite density, or they would not fit in memory.
 
     >>> import ppl
     >>> from ppl import distributions as dist

@@ -35,10 +35,26 @@ _BLOCK_ENTRIES = 2**22  # of the noise or the weights that are held at once
 def log_predictive(
     fit: Fit, data: Any, *, particles: int = 1000, seed: int | None = None
 ) -> np.ndarray:
-    """Estimate each new row's log likelihood, with its latents integrated out: shape (rows,).
+    """Estimate the log predictive density of each new row, with the row's latents integrated out.
 
-    It is importance sampling with the guide as the proposal, so on average it lies below the
-    truth, and nears it as `particles` grows. Latents that all rows share follow their posterior.
+    This is importance sampling with the guide as the proposal. On average the estimate lies below
+    the truth, and nears it as `particles` grows. Latents that all rows share follow their
+    posterior.
+
+    Args:
+        fit: The result of `svi.fit` or `svi.load`.
+        data: The new rows, with their observations.
+        particles: The number of importance samples for each row.
+        seed: An integer that makes the estimate repeatable.
+
+    Returns:
+        An array of shape (rows,).
+
+    Raises:
+        ModelError: If `fit` is not a `Fit`, or `particles` is not a positive integer.
+        DataError: If the data lack an observed site, or hold a group that was not fitted.
+        StructureError: If no unlabelled plate holds all the observed sites, or the model has a
+            `GaussianProcess`.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -161,7 +177,20 @@ def load(
     *,
     data: Any = None,
 ) -> Fit:
-    """As `ppl.load`, for a fit of a guide of your own. With its guide, the fit can encode new rows.
+    """Open a saved fit together with its guide function, so that it can encode new rows.
+
+    Args:
+        path: A file that `Fit.save` or the `checkpoint` option wrote.
+        model: The model that was fitted.
+        guide: The guide function that was fitted. For a `guides.Guide`, use `ppl.load` instead.
+        data: The fitted data. They are needed only if they held objects that a file cannot keep.
+
+    Returns:
+        The `Fit`.
+
+    Raises:
+        DataError: In the same cases as `ppl.load`.
+        ModelError: If the model or the guide is not the one that was fitted.
 
     >>> import pathlib, tempfile, ppl
     >>> from ppl import distributions as dist

@@ -7,7 +7,14 @@ from ppl.runtime.limits import require_count
 
 @dataclass(frozen=True)
 class ELBO:
-    """The evidence lower bound, estimated at each step from `particles` draws of the guide.
+    """The evidence lower bound, which is the default objective of `svi.fit`.
+
+    Args:
+        particles: The number of draws from the guide that estimate it at each step. More draws give
+            less noisy gradients, but the same optimum.
+
+    Raises:
+        ModelError: If `particles` is not a positive integer.
 
     >>> from ppl.inference import svi
     >>> svi.ELBO(4)
@@ -22,10 +29,16 @@ class ELBO:
 
 @dataclass(frozen=True)
 class IWAE:
-    """The importance-weighted bound of `particles` draws, which tightens as they grow in number.
+    """The importance-weighted lower bound on the log evidence, as an objective for `svi.fit`.
 
     Where the rows of a plate are independent, each is weighted by itself. The fitted guide is a
     proposal for importance sampling, and may be wider than the posterior.
+
+    Args:
+        particles: The number of draws from the guide in the bound. More draws make it tighter.
+
+    Raises:
+        ModelError: If `particles` is not a positive integer.
 
     >>> from ppl.inference import svi
     >>> svi.IWAE(10)
