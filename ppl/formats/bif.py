@@ -44,10 +44,18 @@ States = dict[str, dict[str, int]]  # variable -> state -> its position
 
 
 def read_bif(path: str | os.PathLike[str]) -> Network:
-    """Read a Bayesian network from a `.bif` or `.bif.gz` file, and return it as a model.
+    """Read a Bayesian network from a file in the Bayesian Interchange Format.
 
-    Each variable is a `Categorical` site under its own name, and `ppl.condition` and `ppl.do`
-    accept the names of its states. A malformed file is a `DataError` that gives the line.
+    Args:
+        path: A `.bif` or `.bif.gz` file.
+
+    Returns:
+        A model with no arguments, in which each variable is a `Categorical` site under its own
+        name. Its `states` maps each variable to the names of its states, which `ppl.condition` and
+        `ppl.do` accept as values.
+
+    Raises:
+        DataError: If the file cannot be read, or is malformed. The message then gives the line.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

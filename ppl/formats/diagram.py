@@ -58,9 +58,20 @@ class Diagram:
 
 
 def draw(model: Callable[..., Any], data: Any = None, *, kind: str = "plate") -> Diagram:
-    """Return the model's plate diagram, or with `kind="factor"` its factor graph.
+    """Draw a model as a graph, in which the observed sites are shaded.
 
-    Observed sites are shaded, and their values may be left out of `data`.
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`. The observed values may be left out.
+        kind: "plate" for a plate diagram, or "factor" for a factor graph.
+
+    Returns:
+        A diagram, which prints as text. Its `dot` is the Graphviz source. If Graphviz is installed,
+        a notebook shows the picture and `svg()` returns it.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model.
 
     >>> import ppl
     >>> from ppl import distributions as dist

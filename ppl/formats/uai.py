@@ -31,12 +31,22 @@ Evidence = str | os.PathLike[str] | Mapping[Any, int]
 def read_uai(
     path: str | os.PathLike[str], evidence: Evidence | None = None, *, dialect: str | None = None
 ) -> Callable[[], Any]:
-    """Read a MARKOV or BAYES network from a `.uai` or `.uai.gz` file, and return it as a model.
+    """Read a Markov network or a Bayesian network from a file in the UAI format.
 
-    The variables are the sites `x0`, `x1`, ... and the model's log evidence is ln Z. `evidence`
-    is the path of an evidence file, or a mapping such as `{3: 1}` or `{"x3": 1}`. A malformed
-    file is a `DataError` that gives the line. pyAgrum and pgmpy order the entries of a BAYES table
-    in their own ways, which are recognised; `dialect` is "standard", "pyagrum" or "pgmpy".
+    Args:
+        path: A `.uai` or `.uai.gz` file of the type MARKOV or BAYES.
+        evidence: The observed states, as the path of an evidence file or as a mapping such as
+            `{3: 1}` or `{"x3": 1}`.
+        dialect: The order of the entries in a BAYES table: "standard", "pyagrum" or "pgmpy". By
+            default it is recognised from the file.
+
+    Returns:
+        A model with no arguments, whose sites are `x0`, `x1` and so on. Its log evidence is the log
+        partition function, ln Z.
+
+    Raises:
+        DataError: If a file cannot be read or is malformed, if the evidence does not match the
+            network, or if the dialect is unknown.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

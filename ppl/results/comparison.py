@@ -13,13 +13,27 @@ from ppl.tracing.checks import unknown_name
 
 
 def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
-    """Rank fits of the same observations by PSIS-LOO (Vehtari, Gelman & Gabry, 2017), best first.
+    """Rank fits of the same observations by leave-one-out cross-validation.
 
-    `elpd` is the expected log predictive density and `p_loo` the effective number of parameters.
-    `elpd_diff` is how far a fit is below the best, and `diff_se` the standard error of that.
-    `high_k` counts the observations whose Pareto k says that their estimate is unreliable.
-    The draws of an approximation are weighted toward the posterior (Magnusson et al., 2019).
-    With `site`, only that observed site is scored, as when one model also imputes a covariate.
+    The estimate is PSIS-LOO (Vehtari, Gelman & Gabry, 2017), so nothing is refitted. The draws of
+    an approximate posterior are first weighted toward the true one (Magnusson et al., 2019). A
+    `ConvergenceWarning` says if an estimate is unreliable.
+
+    Args:
+        fits: Maps a name of your choice to each `Fit`.
+        site: The one observed site to score, as when one of the models also imputes a covariate. By
+            default all observed sites are scored.
+
+    Returns:
+        A table with a row for each fit, best first. `elpd` is the expected log predictive density,
+        and `se` its standard error. `elpd_diff` is how far a fit is below the best, and `diff_se`
+        the standard error of that. `p_loo` is the effective number of parameters. `high_k` counts
+        the observations whose Pareto k is too high for their estimate to be trusted.
+
+    Raises:
+        ModelError: If `fits` is not a mapping of fits, or `site` is not observed in each of them.
+        DataError: If the fits are not of the same observations in the same order.
+        InferenceError: If a fit is a point estimate, or has too few draws.
 
     >>> import ppl
     >>> from ppl import distributions as dist

@@ -21,7 +21,20 @@ from ppl.tracing.problem import Problem
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(FitRecord):
-    """A posterior, and how it was found. It is immutable, and its arrays are NumPy.
+    """A posterior distribution, and the record of how it was found.
+
+    Every engine returns one. It is immutable, and its arrays are NumPy arrays.
+
+    Attributes:
+        method: The name of the engine that made it.
+        seed: The seed that repeats the run.
+        dtype: The precision of the run, "float64" or "float32".
+        converged: Whether the run finished and passed its checks. If not, do not trust the results.
+        diagnostics: The engine's own measures of how the run went, by name.
+        history: The objective at each step, where higher is better. It is empty if there is none.
+        params: The learnt value of each `ppl.param`, by name.
+        log_evidence: The log marginal likelihood, or None if the engine does not give it.
+        evidence_kind: Whether `log_evidence` is "exact", a lower "bound" or an "estimate".
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -36,10 +49,21 @@ class Fit(FitRecord):
     """
 
     def sample(self, n: int, data: Any = None, *, seed: int | None = None) -> dict[str, np.ndarray]:
-        """Draw from the posterior: `{name: (n, ...)}`.
+        """Draw from the joint posterior.
 
-        With new observed rows as `data`, global sites keep their posterior, and the rows' own
-        latents are inferred.
+        Args:
+            n: The number of draws. The draws of MCMC are repeated only once all have been used.
+            data: New rows, with their observations. The global latents then keep their posterior,
+                and the rows' own latents are inferred, as when a mixture assigns new points.
+            seed: An integer that makes the draws repeatable.
+
+        Returns:
+            An array of shape (n, ...) for each latent and deterministic site, by name.
+
+        Raises:
+            DataError: If the new data lack an observed site, or hold a group that was not fitted.
+            StructureError: If the latents of the new rows can be inferred neither exactly nor by an
+                amortised guide.
         """
         return sampling.sample(self, n, data, seed)
 
@@ -52,29 +76,71 @@ class Fit(FitRecord):
         model: Callable[..., Any] | None = None,
         keep_observed: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Draw from the posterior predictive: `{name: (draws, ...)}`.
+        """Draw from the posterior predictive distribution.
 
-        Observed entries are drawn afresh, or left as they are with `keep_observed`. Missing entries
-        are drawn given the observed ones of their own row or series, so a longer series that ends
-        in NaN is a forecast. With new `data`, seen labels keep their posterior, and unseen ones
-        come from the hierarchy. `model` may be the fitted one under `ppl.do`. Row i of every call
-        with the same number of `draws` uses the same posterior draw.
+        Missing entries are drawn given the observed ones of their own row or series, so a longer
+        series that ends in NaN gives a forecast. Row i of every call with the same number of
+        `draws` uses the same posterior draw, so the difference of two predictions is a contrast.
+
+        Args:
+            data: New arguments for the model, in which the observed values may be left out. Groups
+                that were fitted keep their posterior, and new ones are drawn from the hierarchy. By
+                default the fitted data are used.
+            draws: The number of draws.
+            seed: An integer that makes the draws repeatable.
+            model: The fitted model under `ppl.do`, to predict the effect of an intervention.
+            keep_observed: Whether observed entries keep their values, so that only the missing ones
+                are drawn. By default all are drawn afresh.
+
+        Returns:
+            An array of shape (draws, ...) for each latent, observed and deterministic site, by
+            name.
+
+        Raises:
+            DataError: If the new data cannot be matched to the fitted data.
+            ModelError: If the fit was loaded without its model, or the model cannot be applied to
+                the new rows as it was to the fitted ones.
         """
         return prediction.predict(self, data, draws, seed, model, keep_observed)
 
     def reconstruct(
         self, data: Any = None, *, draws: int = 1, seed: int | None = None
     ) -> dict[str, np.ndarray]:
-        """Infer the latents of these rows, as `sample` does, and draw the observed sites afresh.
+        """Infer the latents of some rows, as `sample` does, and draw the observed sites afresh.
 
-        An autoencoder encodes and decodes. The result is `{name: (draws, ...)}`, for all sites.
+        For an autoencoder, this encodes the rows and decodes them again.
+
+        Args:
+            data: The rows, with their observations. By default they are the fitted rows.
+            draws: The number of reconstructions of each row.
+            seed: An integer that makes the draws repeatable.
+
+        Returns:
+            An array of shape (draws, ...) for each latent, observed and deterministic site, by
+            name.
+
+        Raises:
+            DataError: If the data lack an observed site, or hold a group that was not fitted.
+            StructureError: If the latents of the rows cannot be inferred, as in `sample`.
         """
         return prediction.reconstruct(self, data, draws, seed)
 
     def log_likelihood(self, data: Any = None, *, seed: int | None = None) -> dict[str, np.ndarray]:
-        """Each observation's log density at each draw: `{name: (chain, draw, ...)}`.
+        """Return the pointwise log likelihood: each observation's log density at each draw.
 
-        The terms of missing and masked rows are 0. `data` may hold rows that were not fitted.
+        Args:
+            data: Held-out rows, with their observations. By default the fitted rows are scored.
+            seed: The seed for any latents that must be drawn, such as those of new groups. By
+                default it is the fit's own.
+
+        Returns:
+            An array of shape (chain, draw, ...) for each observed site, by name. The terms of
+            missing and masked rows are 0. A fit that has no Markov chains counts as one chain.
+
+        Raises:
+            DataError: If the data lack an observed site, or cannot be matched to the fitted data.
+            ModelError: If the fit was loaded without its model.
+            InferenceError: If the result would not fit in memory.
         """
         return likelihood.log_likelihood(self, data, seed)
 
@@ -84,19 +150,65 @@ class Fit(FitRecord):
         *,
         quantiles: Sequence[float] = (0.05, 0.5, 0.95),
     ) -> Table:
-        """A table with a row for each element of these sites, by default of all."""
+        """Tabulate the posterior mean, standard deviation and quantiles of each site's elements.
+
+        After MCMC the table also has the Monte Carlo standard error of the mean, the bulk and tail
+        effective sample sizes, and R-hat.
+
+        Args:
+            names: The sites to show. By default all are shown.
+            quantiles: The levels of the quantiles, each from 0 to 1.
+
+        Returns:
+            A table to print. Its `to_pandas()` gives a data frame.
+
+        Raises:
+            ModelError: If a name is unknown, or a level is out of range.
+        """
         return summary.summarise(self, names, quantiles)
 
     def to_arviz(self, *, log_likelihood: bool = True, predictive: bool = False) -> Any:
-        """The fit as the installed ArviZ holds one, with the plates' labels as coordinates."""
+        """Convert the fit for ArviZ, with the plates as dimensions and their labels as coordinates.
+
+        Args:
+            log_likelihood: Whether to include the pointwise log likelihood, which LOO needs. It is
+                left out if the fit was loaded without its model, or the model has no density.
+            predictive: Whether to include draws from the posterior predictive distribution.
+
+        Returns:
+            An `InferenceData` under ArviZ 0.x, or a `DataTree` under ArviZ 1.x.
+
+        Raises:
+            Error: If ArviZ is not installed.
+        """
         return export.to_arviz(self, log_likelihood, predictive)
 
     def plot(self, names: Collection[str] | None = None) -> Any:
-        """A Matplotlib figure of the chains, or of the objective and the marginals."""
+        """Plot the marginal posteriors, with the chains after MCMC, or else with the objective.
+
+        Args:
+            names: The sites to show. By default they are the first 12.
+
+        Returns:
+            A Matplotlib figure.
+
+        Raises:
+            Error: If Matplotlib is not installed.
+            ModelError: If a name is unknown.
+            InferenceError: If the fit holds nothing to plot.
+        """
         return plots.plot(self, names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit and its data to one file, for `ppl.load`."""
+        """Write the fit and its data to one file, which `ppl.load` opens.
+
+        Args:
+            path: The file to write. An existing file is replaced in one step, so a crash leaves
+                either the old file or the new one.
+
+        Raises:
+            DataError: If the file cannot be written.
+        """
         storage.save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -33,8 +33,20 @@ def load(
 ) -> Fit:
     """Open a saved fit, or the results in a checkpoint. No code in the file is run.
 
-    Summaries and draws need no `model`; `predict` and `log_likelihood` do. It must be the fitted
-    one, or that under `ppl.do`. Pass `data` too if they held objects that a file cannot keep.
+    Args:
+        path: A file that `Fit.save` or an engine's `checkpoint` option wrote.
+        model: The model that was fitted, or that model under `ppl.do`. Summaries and draws do not
+            need it, but `predict` and `log_likelihood` do.
+        data: The fitted data. They are needed only with `model`, and only if they held objects that
+            a file cannot keep.
+
+    Returns:
+        The `Fit`.
+
+    Raises:
+        DataError: If the file cannot be read or is damaged, or if `data` are needed but are absent
+            or differ from the fitted data.
+        ModelError: If `model` is not the model that was fitted.
 
     >>> import pathlib, tempfile, ppl
     >>> from ppl import distributions as dist

@@ -33,7 +33,13 @@ class FitRecord:
 
     @property
     def draws(self) -> Arrays:
-        """The Markov chains, `{name: (chain, draw, ...)}`, deterministic sites included."""
+        """The draws of MCMC, as an array of shape (chain, draw, ...) for each site, by name.
+
+        Deterministic sites are included. For draws from any other kind of fit, use `sample`.
+
+        Raises:
+            InferenceError: If the fit has no Markov chains.
+        """
         if not isinstance(self._posterior, Draws):
             raise InferenceError(
                 f"A fit by {self.method} has no chains: mcmc.fit gives those. "
@@ -42,7 +48,18 @@ class FitRecord:
         return _ByName(self._posterior.values)
 
     def mean(self, name: str) -> np.ndarray:
-        """The posterior mean of a site. For a point estimate, the point."""
+        """Return the posterior mean of a site, or its value if it is a point estimate.
+
+        Args:
+            name: The name of a latent, a deterministic site or a param.
+
+        Returns:
+            An array of the site's shape. For a param it is the learnt value, which may be a pytree.
+
+        Raises:
+            ModelError: If there is no such site, or it is observed.
+            InferenceError: If the engine kept no posterior of the site.
+        """
         if self._is_param(name):
             return self.params[name]
         if self._posterior.knows_probs(self._site(name).name):
@@ -50,18 +67,53 @@ class FitRecord:
         return read_only(self._posterior.mean(name))
 
     def sd(self, name: str) -> np.ndarray:
-        """The posterior standard deviation of a site."""
+        """Return the posterior standard deviation of a site.
+
+        Args:
+            name: The name of a latent or a deterministic site.
+
+        Returns:
+            An array of the site's shape.
+
+        Raises:
+            ModelError: If there is no such site, or it is observed or a param.
+            InferenceError: If the engine kept no posterior of the site, or only a point estimate.
+        """
         if self._posterior.knows_probs(self._site(name).name):
             deviations = self._states(name) - self.mean(name)[..., None]
             return read_only(np.sqrt((self.probs(name) * deviations**2).sum(-1)))
         return read_only(self._posterior.sd(name))
 
     def probs(self, name: str) -> np.ndarray:
-        """The probabilities of a finite site's states, from its lowest, along a last axis."""
+        """Return the posterior probability of each state of a discrete site.
+
+        Args:
+            name: The name of a site with finitely many states.
+
+        Returns:
+            An array of the site's shape plus a last axis, which runs over the states from the
+            lowest.
+
+        Raises:
+            ModelError: If there is no such site, if it is observed, or if its states are not a
+                fixed, finite set.
+            InferenceError: If the engine kept no posterior of the site.
+        """
         return read_only(self._posterior.probs(name, self._states(name)))
 
     def marginal(self, name: str) -> Distribution:
-        """The posterior of a site as a distribution, where the engine has it in closed form."""
+        """Return the marginal posterior of a site, where the engine has it in closed form.
+
+        Args:
+            name: The name of a latent.
+
+        Returns:
+            A `Distribution`.
+
+        Raises:
+            ModelError: If there is no such site, or it is observed or a param.
+            InferenceError: If the fit has no closed form for the site, as after MCMC.
+        """
         marginal = self._posterior.marginal(self._site(name).name)
         if marginal is None:
             raise InferenceError(

@@ -24,10 +24,17 @@ DATES_AS_NUMBERS = (
 
 
 class Groups:
-    """A column of labels, as `codes` (0-based integers) into `levels`.
+    """A categorical variable: a column of labels, held as integer `codes` into its `levels`.
 
-    The levels are sorted, or in a categorical's own order. String and categorical columns arrive
-    in a model as `Groups` by themselves; wrap integer IDs to get the same.
+    Columns of strings and categorical columns arrive in a model as `Groups` by themselves. Wrap a
+    column of integer IDs to get the same.
+
+    Args:
+        column: A label for each row.
+        name: What messages call the variable. By default it is the column's own name.
+
+    Raises:
+        DataError: If the column cannot be read as labels.
 
     >>> import ppl
     >>> county = ppl.Groups(["Cook", "Anoka", "Cook"])
@@ -53,7 +60,20 @@ class Groups:
 
     @classmethod
     def from_codes(cls, codes: Any, levels: Sequence[Any], *, name: str = "labels") -> "Groups":
-        """Make groups from 0-based codes into `levels`."""
+        """Make groups from rows that are already coded.
+
+        Args:
+            codes: For each row, the 0-based position of its label in `levels`, or -1 if it has
+                none.
+            levels: The distinct labels.
+            name: What messages call the variable.
+
+        Returns:
+            The `Groups`, with the levels in the order given.
+
+        Raises:
+            DataError: If a code is out of range.
+        """
         with watching_groups(None):
             groups, codes = cls([], name=name), np.array(codes, np.int64)
         if codes.size and not -1 <= codes.min() <= codes.max() < len(levels):
@@ -63,7 +83,7 @@ class Groups:
 
     @property
     def levels(self) -> tuple[Any, ...]:
-        """The distinct labels."""
+        """The distinct labels. They are sorted, unless the column came with an order of its own."""
         if (uses := _USES.get()) is not None:
             uses.append((self, False))
         return self._levels

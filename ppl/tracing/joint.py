@@ -16,10 +16,24 @@ from ppl.tracing.preparation import prepare
 def log_joint(
     model: Callable[..., Any], data: Any = None
 ) -> Callable[[Mapping[str, Any]], jax.Array]:
-    """Return the pure function from `{name: value}` to the log joint density.
+    """Return a model's log joint density as a pure function of its latents.
 
-    It works under `jit`, `grad` and `vmap`, in the caller's JAX precision. A param that is not
-    given keeps its initial value.
+    The values are in the model's own parameterisation, so there is no Jacobian term. For a density
+    on a flat, unconstrained vector, use `ppl.unconstrained`.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+
+    Returns:
+        A function from `{name: value}` to one number. It needs a value for every latent, while a
+        param that is not given keeps its initial value. It works under `jax.jit`, `grad` and
+        `vmap`, in the caller's JAX precision.
+
+    Raises:
+        ModelError: If the model holds a mistake. The function raises it too, if a latent is left
+            out or a name is unknown.
+        DataError: If the data do not suit the model.
 
     >>> import ppl
     >>> from ppl import distributions as dist

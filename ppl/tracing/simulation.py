@@ -93,7 +93,26 @@ def simulate(
     seed: int | None = None,
     dtype: Any = None,
 ) -> dict[str, np.ndarray]:
-    """Draw from the prior predictive: `{name: (draws, ...)}`. Observed sites are drawn afresh.
+    """Draw from the prior predictive distribution, by running the model forwards.
+
+    Observed sites are drawn afresh, but sites fixed by `ppl.condition` or `ppl.do` stay fixed.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`. The observed values may be left out.
+        draws: The number of independent runs.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+
+    Returns:
+        A NumPy array of shape (draws, ...) for each latent, observed and deterministic site, by
+        name.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake, or a prior is improper.
+        DataError: If the data do not suit the model.
+        StructureError: If a `factor` depends on latents, since a forward run would ignore it.
+        InferenceError: If the draws would not fit in memory.
 
     >>> import ppl
     >>> from ppl import distributions as dist

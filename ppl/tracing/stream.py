@@ -11,10 +11,19 @@ from ppl.tracing.frames import is_frame
 
 @dataclass(frozen=True)
 class Stream:
-    """Data too large to hold, for `svi.fit`, `vbem.fit` and `vmp.fit`: `size` rows in `batches`.
+    """Data that are too large for memory, and are read in batches.
 
-    `batches` is an iterable, or a function that returns one, and is read several times. Each batch
-    is data for the model, in any of the usual forms, with rows along the first axis of each array.
+    Pass one as the `data` of `ppl.fit`, `svi.fit`, `vbem.fit` or `vmp.fit`.
+
+    Args:
+        batches: An iterable of batches, or a function that returns one. It is read several times.
+            Each batch is data for the model in any of the usual forms, with the rows along the
+            first axis of each array.
+        size: The total number of rows in all the batches.
+
+    Raises:
+        DataError: If `batches` is a single batch, or is neither iterable nor callable.
+        ModelError: If `size` is not a positive integer.
 
     >>> import numpy as np
     >>> import ppl
