@@ -25,6 +25,7 @@ WITH_MEMBERS = {
     "Guide",
     "Handler",
     "Kernel",
+    "Site",
     "Trace",
 }
 MADE_BY_PPL = {"Fit", "Functions", "Site", "Trace"}  # so their constructors are not shown

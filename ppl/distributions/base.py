@@ -31,10 +31,23 @@ Parameters = Iterator[tuple[str, Any, Constraint]]
 
 
 class Distribution(Pytree):
-    """A batch of independent distributions over events of one shape.
+    """The base class of distributions: a batch of independent members, over events of one shape.
 
-    A subclass gives `support`, `draw` and `log_density`, and names its parameters in
-    `arg_constraints`. It is a pytree, and gets `sample`, `log_prob` and the rest from here.
+    A subclass defines `support`, `draw` and `log_density`, and names its parameters in
+    `arg_constraints`. It is a pytree, and inherits `sample`, `log_prob` and the rest.
+
+    Parameters may be numbers or arrays, and broadcast against each other. A constructor checks
+    their shapes but not their values. An invalid value gives a log density of NaN or -inf, and the
+    checks before a fit name it.
+
+    Args:
+        batch_shape: Batch axes beyond those that the parameters give.
+        event_shape: The shape of one draw from one member.
+        **parameters: The parameters, each of which becomes an attribute.
+
+    Raises:
+        ModelError: If a parameter is not numeric or has too few axes, or the shapes do not
+            broadcast.
 
     >>> import jax, jax.numpy as jnp
     >>> from ppl import distributions as dist
@@ -192,7 +205,18 @@ class Distribution(Pytree):
 
     @usual_promotion()
     def sample(self, key: Array, shape: Any = ()) -> Array:
-        """Draw an array of shape `shape + batch_shape + event_shape`."""
+        """Draw from the distribution.
+
+        Args:
+            key: A JAX random key.
+            shape: The shape of the array of independent draws.
+
+        Returns:
+            An array of shape `shape + batch_shape + event_shape`.
+
+        Raises:
+            ModelError: If the distribution has no sampler, as when it is improper.
+        """
         leading = as_shape(shape) + self.batch_shape
         value = self.draw(key, leading)
         if np.shape(value) != leading + self.event_shape:
@@ -204,7 +228,17 @@ class Distribution(Pytree):
 
     @usual_promotion()
     def log_prob(self, value: Any) -> Array:
-        """The log density or mass of each event: -inf outside the support, NaN at NaN."""
+        """Return the log density, or for a discrete distribution the log probability.
+
+        Args:
+            value: An array that ends with the event shape. Its other axes broadcast with the batch.
+
+        Returns:
+            One number for each event. It is -inf outside the support, and NaN if the value is NaN.
+
+        Raises:
+            ModelError: If the shape of the value does not match.
+        """
         value = self._as_events(value)
         domain, split = self._domain, value.ndim - self.event_dim
         inside = domain.check(value)
@@ -255,7 +289,17 @@ class Distribution(Pytree):
         return self.expand(np.broadcast_shapes(leading, self.batch_shape)).sample(key)
 
     def expand(self, shape: Any) -> Self:
-        """Return the same distribution with a larger batch shape, of independent members."""
+        """Repeat the distribution over a larger batch of independent members.
+
+        Args:
+            shape: The new batch shape, to which the present one must broadcast.
+
+        Returns:
+            A distribution with that batch shape.
+
+        Raises:
+            ModelError: If the batch shape does not broadcast to `shape`.
+        """
         shape = as_shape(shape)
         if shape == self.batch_shape:
             return self
@@ -276,7 +320,17 @@ class Distribution(Pytree):
         return self._replace(batch_shape=shape)
 
     def independent(self, n: int = 1) -> "Distribution":
-        """Make the last `n` batch axes part of the event."""
+        """Treat the last batch axes as part of the event, so that `log_prob` sums over them.
+
+        Args:
+            n: The number of axes.
+
+        Returns:
+            A distribution with the same draws.
+
+        Raises:
+            ModelError: If the batch has fewer than `n` axes.
+        """
         return Independent(self, n) if n else self
 
     @derived
@@ -379,7 +433,13 @@ class Wrapper(Distribution):
 
 
 class Independent(Wrapper):
-    """Takes the last batch axes of `base` as one event, whose log density is their sum.
+    """A distribution whose last batch axes count as one event. `base_dist.independent(n)` makes it.
+
+    The log density of an event is the sum over those axes.
+
+    Args:
+        base_dist: The distribution of the entries.
+        reinterpreted_batch_ndims: The number of axes, which the batch must have.
 
     >>> from ppl import distributions as dist
     >>> vectors = dist.Normal(0, 1).expand((5, 3)).independent(1)

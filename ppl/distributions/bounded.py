@@ -16,7 +16,11 @@ from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail
 
 
 class Uniform(Univariate):
-    """Every number from `low` to `high` is equally likely.
+    """The uniform distribution on an interval.
+
+    Args:
+        low: The lower bound, which must be finite.
+        high: The upper bound, which must be finite and above `low`.
 
     >>> from ppl import distributions as dist
     >>> print(dist.Uniform(-1, 3).support)
@@ -70,6 +74,12 @@ class Uniform(Univariate):
 
 class Beta(Univariate):
     """The beta distribution, with mean `concentration1 / (concentration1 + concentration0)`.
+
+    Args:
+        concentration1: The first shape parameter, α, which must be positive. It counts toward
+            successes.
+        concentration0: The second shape parameter, β, which must be positive. It counts toward
+            failures.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Beta(1, 3).mean)
@@ -139,7 +149,11 @@ def _log_large_beta(x: Array, a: Array, b: Array) -> Array:
 
 
 class Dirichlet(Distribution):
-    """A vector of probabilities whose mean is proportional to `concentration`.
+    """The Dirichlet distribution, over vectors of probabilities that sum to 1.
+
+    Args:
+        concentration: A positive number for each state, along the last axis. The mean is
+            proportional to them, and a larger sum gathers the draws more closely around it.
 
     >>> from ppl import distributions as dist
     >>> dist.Dirichlet([1, 1, 2]).mean.tolist()
@@ -187,9 +201,14 @@ class Dirichlet(Distribution):
 
 
 class VonMises(Univariate):
-    """Angles from -π to π that gather around `loc`.
+    """The von Mises distribution, over angles from -π to π.
 
     Its `mean` and `variance` are the circular ones, and its CDF starts at -π.
+
+    Args:
+        loc: The mean direction, in radians.
+        concentration: How closely the angles gather around `loc`. It must be 0 or more, and 0 gives
+            the uniform distribution.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.VonMises(0, 2).variance), 4)

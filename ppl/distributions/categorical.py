@@ -61,7 +61,11 @@ class Trials(Univariate):
 
 
 class Bernoulli(Trials):
-    """1 with probability `probs`, or with log odds `logits`, and else 0.
+    """The Bernoulli distribution of one trial, which is 1 for a success and 0 for a failure.
+
+    Args:
+        probs: The probability of success, from 0 to 1.
+        logits: The log odds of success. Give exactly one of `probs` and `logits`.
 
     >>> from ppl import distributions as dist
     >>> dist.Bernoulli(1.0).log_prob([1, 0]).tolist()
@@ -144,7 +148,13 @@ def pick(table: Array, index: Any) -> Array:
 
 
 class Categorical(Weighted, Univariate):
-    """One of the states 0, ..., K - 1, which `states` may name.
+    """The categorical distribution over the states 0, ..., K - 1.
+
+    Args:
+        probs: The probability of each state, along the last axis. They must sum to 1.
+        logits: Their logarithms, up to a constant. Give exactly one of `probs` and `logits`.
+        states: A distinct name for each state. Summaries show them, and `ppl.condition` and
+            `ppl.do` accept them as values.
 
     >>> from ppl import distributions as dist
     >>> weather = dist.Categorical([0.0, 0.5, 0.5], states=("snow", "rain", "sun"))
@@ -206,7 +216,13 @@ class Categorical(Weighted, Univariate):
 
 
 class OrderedLogistic(Categorical):
-    """The number of increasing `cutpoints` that lie below `predictor` plus logistic noise.
+    """The ordered logistic (proportional odds) distribution over the states 0, ..., K - 1.
+
+    The state is the number of cutpoints that lie below `predictor` plus standard logistic noise.
+
+    Args:
+        predictor: The linear predictor, any real number. A larger one favours the higher states.
+        cutpoints: K - 1 increasing numbers, along the last axis.
 
     >>> from ppl import distributions as dist
     >>> [round(p, 2) for p in dist.OrderedLogistic(0.0, [-1.0, 1.0]).probs.tolist()]
@@ -255,7 +271,11 @@ class OrderedLogistic(Categorical):
 
 
 class DiscreteUniform(Univariate):
-    """Every integer from `low` to `high`, both included, is equally likely.
+    """The uniform distribution over a range of integers.
+
+    Args:
+        low: The smallest value, an integer.
+        high: The largest value, which is included. It must be an integer of at least `low`.
 
     >>> from ppl import distributions as dist
     >>> float(dist.DiscreteUniform(1, 6).mean)

@@ -37,7 +37,11 @@ class Count(Univariate):
 
 
 class Poisson(Count):
-    """The number of events that come at `rate`, which may be given as `log_rate`.
+    """The Poisson distribution of a count, whose mean and variance are both `rate`.
+
+    Args:
+        rate: The expected count, which must be 0 or more.
+        log_rate: Its logarithm, as in Poisson regression. Give exactly one of the two.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.Poisson(1e7).log_prob(1e7)), 3)
@@ -90,7 +94,12 @@ class Poisson(Count):
 
 
 class Binomial(Trials, Count):
-    """The number of successes in `total_count` independent trials.
+    """The binomial distribution of the number of successes in independent trials.
+
+    Args:
+        total_count: The number of trials, a whole number of 0 or more.
+        probs: The probability of success, from 0 to 1.
+        logits: The log odds of success. Give exactly one of `probs` and `logits`.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Binomial(10, 0.5).variance)
@@ -150,7 +159,11 @@ def _log_binomial_from_logits(successes: Array, failures: Array, logits: Array) 
 
 
 class Geometric(Trials):
-    """The number of failures before the first success.
+    """The geometric distribution of the number of failures before the first success.
+
+    Args:
+        probs: The probability of success, above 0 and at most 1.
+        logits: The log odds of success. Give exactly one of `probs` and `logits`.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Geometric(0.25).mean)
@@ -187,7 +200,12 @@ class Geometric(Trials):
 
 
 class NegativeBinomial2(Count):
-    """An overdispersed Poisson count, with variance `mean + mean² / concentration`.
+    """The negative binomial distribution of a count, with variance `mean + mean² / concentration`.
+
+    Args:
+        mean: The expected count, which must be 0 or more.
+        concentration: The inverse of the overdispersion, which must be positive. As it grows, the
+            distribution tends to the Poisson.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.NegativeBinomial2(5, 1e8).log_prob(3)), 4)
@@ -230,7 +248,14 @@ class NegativeBinomial2(Count):
 
 
 class BetaBinomial(Univariate):
-    """A binomial count whose chance of success is drawn from a beta distribution.
+    """A binomial count whose probability of success is drawn from a beta distribution.
+
+    Args:
+        concentration1: The first shape parameter, α, which must be positive. It counts toward
+            successes.
+        concentration0: The second shape parameter, β, which must be positive. It counts toward
+            failures.
+        total_count: The number of trials, a whole number of 0 or more.
 
     >>> from ppl import distributions as dist
     >>> float(dist.BetaBinomial(1, 3, total_count=8).mean)

@@ -14,7 +14,11 @@ from ppl.errors import ModelError
 
 
 class Flat(Distribution):
-    """An improper density of 1 all over `support`. `shape` includes the support's event axes.
+    """An improper prior, whose density is 1 all over its support. Nothing can be drawn from it.
+
+    Args:
+        support: One of `dist.constraints`. By default it is the real line.
+        shape: The shape of a value, including the support's own axes, such as that of a simplex.
 
     >>> from ppl import distributions as dist
     >>> dist.Flat(dist.constraints.simplex, (5, 3)).batch_shape
@@ -63,7 +67,12 @@ def limit_parameters(low: Any, high: Any, may_be_equal: bool) -> Parameters:
 
 
 class Delta(Distribution):
-    """All mass at `v`, where `log_prob` is `log_density`. In a guide it gives a point estimate.
+    """A point mass. In a guide it gives a point estimate.
+
+    Args:
+        v: The point, which must be finite.
+        log_density: What `log_prob` returns at the point.
+        event_dim: How many of the last axes of `v` make up one event.
 
     >>> from ppl import distributions as dist
     >>> dist.Delta(2.0).log_prob([2.0, 3.0]).tolist()

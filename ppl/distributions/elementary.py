@@ -31,7 +31,11 @@ def _log_hazard(log_below: Array, log_above: Array) -> Array:
 
 
 class Laplace(LocationScale):
-    """The double exponential distribution.
+    """The Laplace, or double exponential, distribution.
+
+    Args:
+        loc: The mean, which is also the median.
+        scale: The mean absolute deviation, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Laplace(0, 1).variance)
@@ -53,7 +57,11 @@ class Laplace(LocationScale):
 
 
 class Logistic(LocationScale):
-    """The distribution whose CDF is the logistic function.
+    """The logistic distribution, whose CDF is the logistic function.
+
+    Args:
+        loc: The mean, which is also the median.
+        scale: The scale, which must be positive. The standard deviation is π / √3 times it.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Logistic(0, 1).cdf(0))
@@ -74,7 +82,11 @@ class Logistic(LocationScale):
 
 
 class Gumbel(LocationScale):
-    """The limiting distribution of a maximum.
+    """The Gumbel distribution, which is a limiting distribution of a maximum.
+
+    Args:
+        loc: The mode, which may be any real number.
+        scale: The scale, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.Gumbel(0, 1).mean), 4)
@@ -96,7 +108,12 @@ class Gumbel(LocationScale):
 
 
 class Weibull(Univariate):
-    """A lifetime with P(X > x) = exp(-(x / scale) ** concentration).
+    """The Weibull distribution of a lifetime, with P(X > x) = exp(-(x / scale) ** concentration).
+
+    Args:
+        scale: The scale, which must be positive.
+        concentration: The shape parameter, which must be positive. The hazard rises with time if it
+            is above 1, and falls if it is below 1.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.Weibull(1, 2).log_sf(3)), 4)
@@ -148,7 +165,11 @@ class Weibull(Univariate):
 
 
 class Pareto(Univariate):
-    """A power law from `scale` upwards, with P(X > x) = (scale / x) ** alpha.
+    """The Pareto distribution, a power law with P(X > x) = (scale / x) ** alpha.
+
+    Args:
+        scale: The smallest possible value, which must be positive.
+        alpha: The tail index, which must be positive. A smaller one gives a heavier tail.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Pareto(1, 3).mean)

@@ -13,7 +13,10 @@ from ppl.distributions.univariate import Tails, Univariate, from_log_sf
 
 
 class Exponential(Univariate):
-    """The waiting time for an event that comes at a constant `rate`.
+    """The exponential distribution of the waiting time for an event.
+
+    Args:
+        rate: The rate of events, which must be positive. The mean is its reciprocal.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Exponential(2).mean)
@@ -75,6 +78,10 @@ class _ShapeAndRate(Univariate):
 class Gamma(_ShapeAndRate):
     """The gamma distribution, with mean `concentration / rate`.
 
+    Args:
+        concentration: The shape parameter, which must be positive.
+        rate: The reciprocal of the scale, which must be positive.
+
     >>> from ppl import distributions as dist
     >>> float(dist.Gamma(3, 2).mean)
     1.5
@@ -109,7 +116,10 @@ class Gamma(_ShapeAndRate):
 
 
 class Chi2(Gamma):
-    """The chi-squared distribution with `df` degrees of freedom.
+    """The chi-squared distribution.
+
+    Args:
+        df: The degrees of freedom, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Chi2(3).variance)
@@ -129,7 +139,11 @@ class Chi2(Gamma):
 
 
 class InverseGamma(_ShapeAndRate):
-    """The reciprocal of a Gamma(concentration, rate). SciPy calls this `rate` the scale.
+    """The inverse gamma distribution: that of the reciprocal of a `Gamma(concentration, rate)`.
+
+    Args:
+        concentration: The shape parameter, which must be positive.
+        rate: The rate of that gamma, which must be positive. SciPy and Stan call it the scale.
 
     >>> from ppl import distributions as dist
     >>> float(dist.InverseGamma(3, 2).mean)

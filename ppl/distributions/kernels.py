@@ -39,9 +39,15 @@ def as_inputs(x: Any) -> Any:
 
 
 class Kernel(Pytree):
-    """A covariance function. Kernels add and multiply, with each other and with variances.
+    """The base class of covariance functions.
 
-    A subclass gives `matrix` and `variances`, whose inputs have the shape (rows, columns).
+    `kernel(x)` gives the covariance matrix of the inputs `x`, and `kernel(x, other)` that between
+    two sets of inputs. Kernels add and multiply, with each other and with variances. A subclass
+    defines `matrix` and `variances`, whose inputs have the shape (rows, columns).
+
+    >>> from ppl.distributions import kernels
+    >>> (kernels.Linear() + 1.0)([1.0, 2.0]).tolist()
+    [[2.0, 3.0], [3.0, 5.0]]
     """
 
     __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
@@ -162,7 +168,19 @@ class _Radial(_Basic):
 
 
 class SquaredExponential(_Radial):
-    """amplitude² exp(-r²/2) at a distance of r length scales: very smooth functions."""
+    """The squared exponential (RBF) kernel, whose functions are infinitely smooth.
+
+    At a distance of r length scales, the covariance is amplitude² exp(-r²/2).
+
+    Args:
+        length_scale: The distance over which the function varies. It must be positive, and may be
+            one number or one for each column of the inputs.
+        amplitude: The standard deviation of the function's values, a number of 0 or more.
+
+    >>> from ppl.distributions import kernels
+    >>> round(float(kernels.SquaredExponential(2.0)([0.0, 2.0])[0, 1]), 3)
+    0.607
+    """
 
     def __init__(self, length_scale: Any = 1.0, *, amplitude: Any = 1.0) -> None:
         super().__init__(length_scale=length_scale, amplitude=amplitude)
@@ -172,7 +190,18 @@ class SquaredExponential(_Radial):
 
 
 class Matern(_Radial):
-    """Functions with no derivative (`nu` = 0.5), with one (1.5) or with two (2.5)."""
+    """The Matérn kernel, whose functions have a chosen degree of smoothness.
+
+    Args:
+        length_scale: The distance over which the function varies. It must be positive, and may be
+            one number or one for each column of the inputs.
+        amplitude: The standard deviation of the function's values, a number of 0 or more.
+        nu: 0.5 for functions with no derivative, 1.5 for one derivative, or 2.5 for two.
+
+    >>> from ppl.distributions import kernels
+    >>> round(float(kernels.Matern(2.0, nu=0.5)([0.0, 2.0])[0, 1]), 3)
+    0.368
+    """
 
     def __init__(self, length_scale: Any = 1.0, *, amplitude: Any = 1.0, nu: float = 1.5) -> None:
         if not isinstance(nu, float | np.floating) or nu not in (0.5, 1.5, 2.5):
@@ -191,7 +220,20 @@ class Matern(_Radial):
 
 
 class RationalQuadratic(_Radial):
-    """amplitude² (1 + r²/2α)^-α: a mixture of squared exponentials of many length scales."""
+    """The rational quadratic kernel, which mixes squared exponentials of many length scales.
+
+    At a distance of r length scales, the covariance is amplitude² (1 + r²/2α)^-α.
+
+    Args:
+        length_scale: The distance over which the function varies. It must be positive, and may be
+            one number or one for each column of the inputs.
+        amplitude: The standard deviation of the function's values, a number of 0 or more.
+        alpha: A positive number. As it grows, the kernel tends to `SquaredExponential`.
+
+    >>> from ppl.distributions import kernels
+    >>> round(float(kernels.RationalQuadratic(2.0)([0.0, 2.0])[0, 1]), 3)
+    0.667
+    """
 
     alpha: Any
 
@@ -204,7 +246,22 @@ class RationalQuadratic(_Radial):
 
 
 class Periodic(_Basic):
-    """amplitude² exp(-2 sin²(π d / period) / length_scale²), multiplied over the columns."""
+    """The periodic kernel, whose functions repeat exactly.
+
+    At a distance d, the covariance is amplitude² exp(-2 sin²(π d / period) / length_scale²). With
+    several columns, the exponentials of the columns are multiplied.
+
+    Args:
+        length_scale: A positive number, or one for each column. A smaller one allows more detail
+            within a period. It has no units.
+        period: The distance after which the function repeats: a positive number, or one for each
+            column.
+        amplitude: The standard deviation of the function's values, a number of 0 or more.
+
+    >>> from ppl.distributions import kernels
+    >>> round(float(kernels.Periodic(period=7.0)([0.0, 7.0])[0, 1]), 3)
+    1.0
+    """
 
     def __init__(self, length_scale: Any = 1.0, *, period: Any, amplitude: Any = 1.0) -> None:
         super().__init__(length_scale=length_scale, period=period, amplitude=amplitude)
@@ -219,7 +276,15 @@ class Periodic(_Basic):
 
 
 class Linear(_Basic):
-    """amplitude² x·x′: planes through the origin, whose slopes have the sd `amplitude`."""
+    """The linear kernel, amplitude² x·x′, whose functions are planes through the origin.
+
+    Args:
+        amplitude: The standard deviation of each slope, a number of 0 or more.
+
+    >>> from ppl.distributions import kernels
+    >>> kernels.Linear(amplitude=2.0)([1.0, 3.0]).tolist()
+    [[4.0, 12.0], [12.0, 36.0]]
+    """
 
     def __init__(self, *, amplitude: Any = 1.0) -> None:
         super().__init__(amplitude=amplitude)

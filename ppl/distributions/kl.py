@@ -23,7 +23,17 @@ from ppl.errors import ModelError
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Array:
-    """KL(p ‖ q) for each member of the batch; a `ModelError` if no closed form is known.
+    """Return the Kullback-Leibler divergence KL(p ‖ q), in closed form.
+
+    Args:
+        p: The distribution under which the expectation is taken.
+        q: The distribution that it is compared with.
+
+    Returns:
+        The divergence in nats, for each member of the two distributions' broadcast batch.
+
+    Raises:
+        ModelError: If no closed form is known for the pair, or their shapes do not match.
 
     >>> from ppl import distributions as dist
     >>> float(dist.kl_divergence(dist.Normal(1, 1), dist.Normal(0, 1)))

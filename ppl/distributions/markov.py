@@ -32,12 +32,18 @@ from ppl.errors import ModelError
 
 
 class MarkovChain(Distribution):
-    """A sequence of `length` states, the first from `initial` and each later one from `step`.
+    """A Markov chain, whose whole sequence of states is one event.
 
-    `step(state)` returns the distribution of the next state. With `inputs`, whose first axis has
-    `length - 1` entries, it is called as `step(state, input)`. In a value, time is the first
-    event axis. The state has the batch axes that `initial` and `step` give it, and no others:
-    a plate or `expand` makes independent copies, and `step` sees one at a time.
+    In a value, time is the first event axis. The state has the batch axes that `initial` and `step`
+    give it, and no others: a plate or `expand` makes independent copies, and `step` sees one at a
+    time.
+
+    Args:
+        initial: The distribution of the first state.
+        step: A function from a state to the distribution of the next one. With `inputs`, it is
+            called as `step(state, input)`.
+        length: The number of states, including the first, so at least 1.
+        inputs: Covariates for the transitions, with `length - 1` entries along their first axis.
 
     >>> from ppl import distributions as dist
     >>> walk = dist.MarkovChain(dist.Normal(0, 1), lambda x: dist.Normal(x, 0.1), length=50)

@@ -30,9 +30,15 @@ def _bartlett(key: Array, dfs: Array, shape: Shape, floor: float) -> Array:
 
 
 class LKJCholesky(Distribution):
-    """The Cholesky factor of a correlation matrix R of density det(R) ** (concentration - 1).
+    """The LKJ distribution over the lower Cholesky factors of correlation matrices.
 
-    From Lewandowski, Kurowicka and Joe (2009).
+    The matrix R has a density proportional to det(R) ** (concentration - 1) (Lewandowski, Kurowicka
+    and Joe, 2009).
+
+    Args:
+        dimension: The number of rows of the matrix, at least 1.
+        concentration: A positive number. With 1 all correlation matrices are equally likely, and
+            larger values favour weaker correlations.
 
     >>> from ppl import distributions as dist
     >>> dist.LKJCholesky(3, concentration=2).event_shape
@@ -186,7 +192,16 @@ def _diagonal_products(matrix: Array) -> Array:
 
 
 class Wishart(_WishartFamily):
-    """The scatter matrix of `concentration` normal vectors of covariance `scale_matrix`.
+    """The Wishart distribution over positive definite matrices.
+
+    It is that of the scatter matrix of `concentration` normal vectors whose mean is zero and whose
+    covariance is `scale_matrix`.
+
+    Args:
+        concentration: The degrees of freedom, which must exceed the number of rows minus 1.
+        scale_matrix: The scale matrix, which must be symmetric and positive definite.
+        rate_matrix: The inverse of the scale matrix.
+        scale_tril: The lower Cholesky factor of the scale matrix. Give exactly one of these three.
 
     >>> from ppl import distributions as dist
     >>> dist.Wishart(3, [[1, 0], [0, 2]]).mean.tolist()
@@ -224,7 +239,15 @@ class Wishart(_WishartFamily):
 
 
 class InverseWishart(_WishartFamily):
-    """The inverse of a Wishart matrix whose scale is the inverse of this `scale_matrix`.
+    """The inverse Wishart distribution, which is the conjugate prior of a covariance matrix.
+
+    It is that of the inverse of a Wishart matrix whose scale is the inverse of `scale_matrix`.
+
+    Args:
+        concentration: The degrees of freedom, which must exceed the number of rows minus 1.
+        scale_matrix: The scale matrix, which must be symmetric and positive definite.
+        rate_matrix: The inverse of the scale matrix.
+        scale_tril: The lower Cholesky factor of the scale matrix. Give exactly one of these three.
 
     >>> from ppl import distributions as dist
     >>> dist.InverseWishart(5, [[2, 0], [0, 4]]).mean.tolist()

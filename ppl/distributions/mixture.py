@@ -40,10 +40,13 @@ _SIMPLE = (LocationScale, LogNormal, Gamma, Exponential, Poisson)  # every param
 
 
 class Mixture(Univariate):
-    """A draw from one of several components, picked with the probabilities `weights`.
+    """A finite mixture, in which the choice of component is summed out.
 
-    `components` is a list, or one distribution whose last batch axis runs over them.
-    `weights` may also be a `Categorical`.
+    Args:
+        weights: The probability of each component, along the last axis. They must sum to 1. A
+            `Categorical` may be given instead.
+        components: A list of distributions of the same event shape, or one distribution whose last
+            batch axis runs over the components.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Mixture([0.25, 0.75], dist.Normal([0, 4], 1)).mean)
@@ -254,9 +257,14 @@ class Mixture(Univariate):
 
 
 class ZeroInflated(Univariate):
-    """Zero with probability `gate`, or log odds `gate_logits`, and else a draw from `base_dist`.
+    """A distribution with an extra point mass at zero.
 
-    With a continuous base it is a hurdle model: the mass at zero is the gate alone.
+    With a continuous base it is a hurdle model, since all the zeros then come from the gate.
+
+    Args:
+        base_dist: The distribution of the other draws, which must be of single numbers.
+        gate: The probability of an extra zero, from 0 to 1.
+        gate_logits: Its log odds. Give exactly one of `gate` and `gate_logits`.
 
     >>> from ppl import distributions as dist
     >>> float(dist.ZeroInflated(dist.Poisson(4), gate=0.25).mean)

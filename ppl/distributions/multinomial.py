@@ -15,7 +15,12 @@ from ppl.distributions.counts import checked_total
 
 
 class Multinomial(Weighted):
-    """How many of `total_count` independent draws fall in each state.
+    """The multinomial distribution of how many independent trials fall in each state.
+
+    Args:
+        total_count: The number of trials, a whole number of 0 or more.
+        probs: The probability of each state, along the last axis. They must sum to 1.
+        logits: Their logarithms, up to a constant. Give exactly one of `probs` and `logits`.
 
     >>> from ppl import distributions as dist
     >>> dist.Multinomial(8, [0.25, 0.75]).mean.tolist()
@@ -55,6 +60,11 @@ class Multinomial(Weighted):
 
 class DirichletMultinomial(Distribution):
     """Multinomial counts whose probabilities are drawn from a Dirichlet distribution.
+
+    Args:
+        concentration: The Dirichlet's parameters: a positive number for each state, along the last
+            axis. A smaller sum gives more overdispersion.
+        total_count: The number of trials, a whole number of 0 or more.
 
     >>> from ppl import distributions as dist
     >>> dist.DirichletMultinomial([1, 3], total_count=8).mean.tolist()

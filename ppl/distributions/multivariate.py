@@ -87,7 +87,14 @@ def _count(present: Any) -> Array:
 
 
 class MultivariateNormal(_Elliptical):
-    """A normal vector, given its covariance, its precision or the covariance's Cholesky factor.
+    """The multivariate normal distribution.
+
+    Args:
+        loc: The mean vector, or one number for all its entries.
+        covariance_matrix: The covariance, which must be symmetric and positive definite.
+        precision_matrix: The inverse of the covariance.
+        scale_tril: The lower Cholesky factor of the covariance, with a positive diagonal. Give
+            exactly one of these three.
 
     >>> from ppl import distributions as dist
     >>> dist.MultivariateNormal(0, [[4, 1], [1, 1]]).variance.round(3).tolist()
@@ -177,6 +184,11 @@ class LowRankMultivariateNormal(_Elliptical):
 
     Its cost is linear in the length of the vector.
 
+    Args:
+        loc: The mean vector, or one number for all its entries.
+        cov_factor: The factor loadings, a matrix of shape (length, rank).
+        cov_diag: Each entry's own variance, a vector of positive numbers.
+
     >>> from ppl import distributions as dist
     >>> dist.LowRankMultivariateNormal(0, [[1], [2]], [1, 1]).variance.tolist()
     [2.0, 5.0]
@@ -258,7 +270,13 @@ class LowRankMultivariateNormal(_Elliptical):
 
 
 class MultivariateStudentT(_Elliptical):
-    """A t vector with `df` degrees of freedom and scale matrix `scale_tril @ scale_tril.T`.
+    """The multivariate Student's t distribution, with scale matrix `scale_tril @ scale_tril.T`.
+
+    Args:
+        df: The degrees of freedom, which must be positive. Fewer give heavier tails.
+        loc: The centre, as a vector or as one number for all its entries.
+        scale_tril: The lower Cholesky factor of the scale matrix, with a positive diagonal. It must
+            be given.
 
     >>> from ppl import distributions as dist
     >>> dist.MultivariateStudentT(4, 0, [[1, 0], [1, 1]]).variance.tolist()
@@ -332,6 +350,11 @@ class MultivariateStudentT(_Elliptical):
 
 class ZeroSumNormal(Distribution):
     """Independent Normal(0, scale) entries, given that they sum to zero along each event axis.
+
+    Args:
+        scale: The standard deviation before that constraint, which must be positive. The entries'
+            own standard deviation is smaller.
+        event_shape: The shape of one draw. It needs at least one axis.
 
     >>> from ppl import distributions as dist
     >>> dist.ZeroSumNormal(1.0, (4,)).variance.tolist()

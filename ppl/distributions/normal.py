@@ -17,7 +17,11 @@ NORMAL_ENTROPY = 0.5 + special.LOG_SQRT_2PI
 
 
 class Normal(LocationScale):
-    """The normal distribution with mean `loc` and standard deviation `scale`.
+    """The normal, or Gaussian, distribution.
+
+    Args:
+        loc: The mean, which may be any real number.
+        scale: The standard deviation, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.Normal(0, 1).log_cdf(-40)), 2)
@@ -42,7 +46,10 @@ class Normal(LocationScale):
 
 
 class HalfNormal(Univariate):
-    """The absolute value of a Normal(0, scale).
+    """The distribution of the absolute value of a `Normal(0, scale)`.
+
+    Args:
+        scale: The standard deviation of that normal, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.HalfNormal(1).log_prob(0)), 4)
@@ -92,7 +99,11 @@ class HalfNormal(Univariate):
 
 
 class LogNormal(Univariate):
-    """The exponential of a Normal(loc, scale).
+    """The distribution of a positive number whose logarithm is normal.
+
+    Args:
+        loc: The mean of the logarithm.
+        scale: The standard deviation of the logarithm, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> float(dist.LogNormal(0, 1).cdf(1))
@@ -139,6 +150,12 @@ class LogNormal(Univariate):
 
 class SkewNormal(LocationScale):
     """Azzalini's skew normal, of density 2 φ(z) Φ(skewness × z) / scale at z = (x - loc) / scale.
+
+    Args:
+        loc: The location, which is the mean only if `skewness` is 0.
+        scale: The scale, which must be positive.
+        skewness: The shape parameter, any real number. A positive one gives a longer right tail. It
+            is not the standardised third moment.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.SkewNormal(0, 1, skewness=1).cdf(0)), 4)

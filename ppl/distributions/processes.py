@@ -34,10 +34,18 @@ _ADAPTATIONS, _MOST_SHRINKING = 3, 4  # of the nodes, and by each adaptation
 
 
 class GaussianProcess(Distribution):
-    """The values of a random function at the inputs `x`, with independent noise of sd `noise`.
+    """The values of a Gaussian process at given inputs, with independent normal noise.
 
-    `x` has the shape (rows,) or (rows, columns), and an event has an entry for each row. So that
-    the covariance can be factorised, the noise's variance is at least `jitter` times the kernel's.
+    An event has one entry for each row of the inputs.
+
+    Args:
+        kernel: The covariance function, from `dist.kernels`.
+        x: The inputs, of shape (rows,) or (rows, columns).
+        mean: The mean of the process, as one number or one for each row.
+        noise: The standard deviation of the noise, as one number or one for each row. It must be 0
+            or more.
+        jitter: So that the covariance can be factorised, the variance of the noise is at least this
+            share of the kernel's. The default is 1e-8, or 1e-4 in float32.
 
     >>> from ppl import distributions as dist
     >>> process = dist.GaussianProcess(dist.kernels.SquaredExponential(), [0.0], noise=1.0)
@@ -252,11 +260,20 @@ class _Colouring(Bijector):
 
 
 class SparseGaussianProcess(Distribution):
-    """An observation `likelihood(f)` at each row of `x`, where f is a function's value there.
+    """Observations of a Gaussian process that is known through its values at inducing inputs.
 
-    The function is known through `value`, that of `process` at a few inducing inputs. A row's
-    `log_prob` is the expectation of the log likelihood over f, by quadrature. That makes the ELBO
-    the bound of Hensman, Matthews and Ghahramani (2015) on the evidence of the exact process.
+    A row's `log_prob` is the expectation of its log likelihood over f, the value of the process at
+    that row. That makes the ELBO the bound of Hensman, Matthews and Ghahramani (2015) on the
+    evidence of the exact process.
+
+    Args:
+        process: The `GaussianProcess` at the inducing inputs.
+        value: Its value there, usually from `ppl.sample`.
+        x: The inputs of the observed rows, of shape (rows,) or (rows, columns).
+        likelihood: A function from f to the distribution of the observations, such as
+            `lambda f: dist.Bernoulli(logits=f)`.
+        mean: The mean of the process at `x`. It is needed if the mean differs from row to row.
+        nodes: The number of Gauss-Hermite quadrature nodes for the expectation, from 2 to 200.
 
     >>> from ppl import distributions as dist
     >>> process = dist.GaussianProcess(dist.kernels.Matern(), [0.0, 1.0])

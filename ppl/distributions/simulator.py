@@ -26,12 +26,16 @@ _TRIAL_VALUES = (0.5, 1.0, 0.1)  # of every latent input, to learn a NumPy funct
 
 
 class Simulator(Distribution):
-    """The data that `function(key, *inputs)` returns. It has no density: `sbi.fit` fits it.
+    """A distribution that is defined by a simulator, and has no density. `sbi.fit` fits it.
 
-    The function may be written in JAX, or in NumPy with `np.random.default_rng(key)`. It returns
-    one array, with NaN if it has failed. If the site has further leading axes, such as plates, it
-    is called for each of their entries.
-    `shape` is that of its result, for a NumPy function that a trial call would not suit.
+    If the site has further leading axes, such as plates, the simulator is called for each entry.
+
+    Args:
+        function: The simulator, `function(key, *inputs)`. It may be written in JAX, or in NumPy
+            with `np.random.default_rng(key)`. It returns one array, which holds NaN if it has
+            failed.
+        *inputs: Its other arguments, such as latents and covariates.
+        shape: The shape of its result, for a NumPy function that a trial call would not suit.
 
     >>> import jax, numpy as np
     >>> from ppl import distributions as dist

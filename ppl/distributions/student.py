@@ -50,7 +50,12 @@ def _folded_tails(distance: Array, df: Array) -> Tails:
 
 
 class StudentT(LocationScale):
-    """Student's t distribution with `df` degrees of freedom.
+    """Student's t distribution.
+
+    Args:
+        df: The degrees of freedom, which must be positive. Fewer give heavier tails.
+        loc: The centre, which may be any real number.
+        scale: The scale, which must be positive. It is less than the standard deviation.
 
     >>> from ppl import distributions as dist
     >>> float(dist.StudentT(4, 0, 1).variance)
@@ -106,6 +111,10 @@ class StudentT(LocationScale):
 class Cauchy(LocationScale):
     """The Cauchy distribution, whose mean and variance are undefined (NaN).
 
+    Args:
+        loc: The median, which may be any real number.
+        scale: Half the interquartile range, which must be positive.
+
     >>> from ppl import distributions as dist
     >>> round(float(dist.Cauchy(0, 1).cdf(1)), 4)
     0.75
@@ -146,7 +155,11 @@ class _Folded(Univariate):
 
 
 class HalfStudentT(_Folded):
-    """The absolute value of a StudentT(df, 0, scale).
+    """The distribution of the absolute value of a `StudentT(df, 0, scale)`.
+
+    Args:
+        df: The degrees of freedom, which must be positive. Fewer give heavier tails.
+        scale: The scale, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.HalfStudentT(4, 1).mean), 4)
@@ -178,7 +191,10 @@ class HalfStudentT(_Folded):
 
 
 class HalfCauchy(_Folded):
-    """The absolute value of a Cauchy(0, scale).
+    """The distribution of the absolute value of a `Cauchy(0, scale)`.
+
+    Args:
+        scale: The median, which must be positive.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.HalfCauchy(5).icdf(0.5)), 4)

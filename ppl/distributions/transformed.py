@@ -19,9 +19,13 @@ from ppl.errors import ModelError
 
 
 class Transformed(Univariate):
-    """The distribution of `bijector(x)`, where x is drawn from a continuous `base`.
+    """The distribution of `bijector(x)`, where x is drawn from `base`.
 
-    A list of bijectors is applied in order. Moments are known only under `Affine`.
+    Its moments and its entropy are known only under `Affine`.
+
+    Args:
+        base: A continuous distribution.
+        bijector: An invertible map from `dist.bijectors`, or a list of them to apply in order.
 
     >>> from ppl import distributions as dist
     >>> print(dist.Transformed(dist.HalfNormal(1), dist.bijectors.Affine(0, -1)).support)

@@ -158,9 +158,15 @@ def _tighter(bound: Any, limit: Any, direction: int, discrete: bool) -> tuple[An
 
 
 class Truncated(_Limited):
-    """`base`, given that it lies from `low` to `high`, both included.
+    """A distribution restricted to a range and renormalised.
 
-    The base needs a CDF. The moments and the entropy come from quadrature.
+    Its moments and its entropy are computed numerically.
+
+    Args:
+        base: A distribution of single numbers, continuous or discrete, that has a CDF.
+        low: The lower limit, which is included. By default there is none.
+        high: The upper limit, which is included and must not be below `low`. By default there is
+            none.
 
     >>> from ppl import distributions as dist
     >>> round(float(dist.Truncated(dist.Normal(0, 1), low=40).log_prob(40.5)), 2)
@@ -212,10 +218,15 @@ class Truncated(_Limited):
 
 
 class Censored(_Limited):
-    """`base` clipped to the range from `low` to `high`, so that each limit has a mass of its own.
+    """A distribution whose draws are clipped to a range, so that each limit has a point mass.
 
-    A value recorded at a limit stands for "this or beyond". A limit may differ from row to row,
-    and is infinite for a row that it does not touch.
+    A value recorded at a limit stands for "this or beyond". A limit may differ from row to row, and
+    is infinite for a row that it does not touch.
+
+    Args:
+        base: A distribution of single numbers, continuous or discrete, that has a CDF.
+        low: The limit of left censoring. By default there is none.
+        high: The limit of right censoring, which must not be below `low`. By default there is none.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Censored(dist.Exponential(2), high=3).log_prob(3))

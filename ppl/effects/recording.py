@@ -19,6 +19,12 @@ class Trace(Mapping[str, Site]):
     Attributes:
         plates: The plates that the model entered, by name.
         result: What the model returned.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> run = effects.trace(lambda: ppl.observe("y", dist.Exponential(1), 2.0))()
+    >>> list(run), float(run.result), float(run.log_joint())
+    (['y'], 2.0, -2.0)
     """
 
     def __init__(self, sites: dict[str, Site], plates: dict[str, Plate], result: Any) -> None:

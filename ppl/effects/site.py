@@ -53,6 +53,12 @@ class Site:
         scale: The weights that multiply the terms. None stands for 1.
         key: The JAX key with which a value is drawn if no handler gives one.
         plates: The plates around the site, outermost first.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist, effects
+    >>> site = effects.trace(lambda: ppl.observe("y", dist.Exponential(1), 2.0))()["y"]
+    >>> site.kind, float(site.value), float(site.log_prob)
+    ('observe', 2.0, -2.0)
     """
 
     name: str

@@ -48,9 +48,17 @@ _ONTO: dict[type, type[Bijector]] = {
 
 
 def biject_to(constraint: constraints.Constraint) -> Bijector:
-    """Return a map from unconstrained numbers onto a continuous set.
+    """Return the map by which engines reach a continuous set from unconstrained numbers.
 
-    A constraint of your own supplies it as the attribute `bijector`.
+    Args:
+        constraint: One of `dist.constraints`. A constraint of your own supplies its map as the
+            attribute `bijector`.
+
+    Returns:
+        A `Bijector` whose codomain is that set.
+
+    Raises:
+        ModelError: If the set is discrete or has point masses, or no map onto it is known.
 
     >>> from ppl.distributions import bijectors, constraints
     >>> bijectors.biject_to(constraints.simplex).inverse_shape((5, 3))

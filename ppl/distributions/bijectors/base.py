@@ -71,7 +71,12 @@ class Bijector(Pytree):
 
 
 class Identity(Bijector):
-    """y = x."""
+    """y = x.
+
+    >>> from ppl.distributions import bijectors
+    >>> float(bijectors.Identity()(3.0))
+    3.0
+    """
 
     increasing = True
 
@@ -89,7 +94,10 @@ class Identity(Bijector):
 
 
 class Compose(Bijector):
-    """Apply bijectors in turn, the first one first.
+    """A chain of bijectors.
+
+    Args:
+        parts: One or more bijectors, which are applied in the order given.
 
     >>> from ppl.distributions.bijectors import Affine, Compose, Exp
     >>> float(Compose([Exp(), Affine(1.0, 2.0)])(0.0))

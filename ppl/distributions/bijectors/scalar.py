@@ -75,7 +75,11 @@ class Monotone(Bijector):
 
 
 class Affine(Monotone):
-    """y = loc + scale × x. The scale may be negative.
+    """y = loc + scale × x.
+
+    Args:
+        loc: The shift.
+        scale: The factor. It may be negative, but not 0.
 
     >>> from ppl.distributions import bijectors, constraints
     >>> print(bijectors.Affine(0.0, -1.0).image(constraints.nonnegative))
@@ -110,7 +114,12 @@ class Affine(Monotone):
 
 
 class Exp(Monotone):
-    """y = exp(x)."""
+    """y = exp(x).
+
+    >>> from ppl.distributions import bijectors
+    >>> float(bijectors.Exp()(0.0))
+    1.0
+    """
 
     codomain = constraints.positive
 
@@ -129,7 +138,12 @@ class Exp(Monotone):
 
 
 class Log(Monotone):
-    """y = log(x)."""
+    """y = log(x).
+
+    >>> from ppl.distributions import bijectors
+    >>> float(bijectors.Log()(1.0))
+    0.0
+    """
 
     domain = constraints.positive
 
@@ -144,7 +158,12 @@ class Log(Monotone):
 
 
 class Softplus(Monotone):
-    """y = log(1 + exp(x))."""
+    """y = log(1 + exp(x)).
+
+    >>> from ppl.distributions import bijectors
+    >>> round(float(bijectors.Softplus()(0.0)), 3)
+    0.693
+    """
 
     codomain = constraints.positive
 
@@ -160,7 +179,12 @@ class Softplus(Monotone):
 
 
 class Sigmoid(Monotone):
-    """y = 1 / (1 + exp(-x)), kept strictly between 0 and 1."""
+    """y = 1 / (1 + exp(-x)), kept strictly between 0 and 1.
+
+    >>> from ppl.distributions import bijectors
+    >>> float(bijectors.Sigmoid()(0.0))
+    0.5
+    """
 
     codomain = constraints.open_interval(0, 1)
 
@@ -181,7 +205,15 @@ class Sigmoid(Monotone):
 
 
 class Power(Monotone):
-    """y = x ** exponent, for positive x."""
+    """y = x ** exponent, for positive x.
+
+    Args:
+        exponent: The power. It may be negative, but not 0.
+
+    >>> from ppl.distributions import bijectors
+    >>> round(float(bijectors.Power(2.0)(3.0)), 3)
+    9.0
+    """
 
     domain = codomain = constraints.positive
 

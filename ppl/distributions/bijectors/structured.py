@@ -18,7 +18,15 @@ def _pad(x: Array, before: int, after: int) -> Array:
 
 
 class Ordered(Bijector):
-    """Keeps the first entry, and takes each later one as the logarithm of a gap."""
+    """Maps a vector to an increasing one.
+
+    It keeps the first entry, and takes each later one as the logarithm of a gap.
+
+    >>> import numpy as np
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.Ordered()(np.zeros(3)).tolist()
+    [0.0, 1.0, 2.0]
+    """
 
     domain = constraints.real_vector
     codomain = constraints.ordered_vector
@@ -36,7 +44,15 @@ class Ordered(Bijector):
 
 
 class PositiveOrdered(Bijector):
-    """Takes each entry as the logarithm of a gap, starting from zero."""
+    """Maps a vector to a positive, increasing one.
+
+    It takes each entry as the logarithm of a gap, starting from zero.
+
+    >>> import numpy as np
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.PositiveOrdered()(np.zeros(3)).tolist()
+    [1.0, 2.0, 3.0]
+    """
 
     domain = constraints.real_vector
     codomain = constraints.positive_ordered_vector
@@ -52,7 +68,14 @@ class PositiveOrdered(Bijector):
 
 
 class StickBreaking(Bijector):
-    """K - 1 numbers to K probabilities. Under a Dirichlet the numbers are independent."""
+    """Maps K - 1 real numbers to K probabilities that sum to 1.
+
+    If the probabilities have a Dirichlet distribution, the numbers are independent.
+
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.StickBreaking().forward_shape((2,))
+    (3,)
+    """
 
     domain = constraints.real_vector
     codomain = constraints.simplex
@@ -93,6 +116,13 @@ class ZeroSum(Bijector):
     """Lengthens each of the last `axes` axes by one so that it sums to zero.
 
     It is a Householder reflection: it keeps distances, and so volume within that subspace.
+
+    Args:
+        axes: The number of last axes along which the result sums to zero.
+
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.ZeroSum().forward_shape((2,))
+    (3,)
     """
 
     def __init__(self, axes: int = 1) -> None:
@@ -161,7 +191,14 @@ class _Triangular(Bijector):
 
 
 class LowerCholesky(_Triangular):
-    """Fills a lower triangle, and exponentiates its diagonal."""
+    """Maps a vector to a lower triangular matrix with a positive diagonal.
+
+    It fills the triangle, and exponentiates the diagonal.
+
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.LowerCholesky().forward_shape((6,))
+    (3, 3)
+    """
 
     codomain: constraints.Constraint = constraints.lower_cholesky
 
@@ -181,7 +218,14 @@ class LowerCholesky(_Triangular):
 
 
 class PositiveDefinite(LowerCholesky):
-    """L Lᵀ for the factor L of `LowerCholesky`; the Jacobian is that of the lower triangle."""
+    """Maps a vector to the positive definite matrix L Lᵀ, where L comes from `LowerCholesky`.
+
+    The Jacobian is that of the matrix's lower triangle.
+
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.PositiveDefinite().forward_shape((6,))
+    (3, 3)
+    """
 
     codomain = constraints.positive_definite
 
@@ -202,7 +246,14 @@ def _log_cosh(x: Array) -> Array:
 
 
 class CorrCholesky(_Triangular):
-    """Takes tanh(x) as partial correlations (Lewandowski, Kurowicka and Joe 2009)."""
+    """Maps a vector to the lower Cholesky factor of a correlation matrix.
+
+    It takes tanh(x) as the partial correlations (Lewandowski, Kurowicka and Joe, 2009).
+
+    >>> from ppl.distributions import bijectors
+    >>> bijectors.CorrCholesky().forward_shape((3,))
+    (3, 3)
+    """
 
     codomain = constraints.corr_cholesky
     _offset = -1
