@@ -25,7 +25,6 @@ WITH_MEMBERS = {
     "Guide",
     "Handler",
     "Kernel",
-    "Site",
     "Trace",
 }
 MADE_BY_PPL = {"Fit", "Functions", "Site", "Trace"}  # so their constructors are not shown

@@ -21,7 +21,8 @@ def param(name: str, init: Any, constraint: constraints.Constraint = constraints
         name: The name under which `fit.params` reports it.
         init: The starting value: a number, an array or any pytree, such as a neural network. Its
             floating-point arrays are learnt, except for state such as batch statistics.
-        constraint: The continuous set, from `dist.constraints`, in which the value must stay.
+        constraint: The continuous set, from `dist.constraints`, in which the value must stay. By
+            default it is the real line.
 
     Returns:
         The current value, with the structure of `init`.

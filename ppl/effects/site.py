@@ -53,6 +53,7 @@ class Site:
         scale: The weights that multiply the terms. None stands for 1.
         key: The JAX key with which a value is drawn if no handler gives one.
         plates: The plates around the site, outermost first.
+        log_prob: Its terms of the log joint density, one for each event, masked and scaled.
 
     >>> import ppl
     >>> from ppl import distributions as dist, effects
