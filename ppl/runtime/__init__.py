@@ -1,1 +1,1 @@
-"""Running compiled work. Knows nothing of models."""
+"""Tracing, compiling and running array code. This package knows nothing about models."""

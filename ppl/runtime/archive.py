@@ -1,7 +1,8 @@
-"""One file for a tree of arrays and plain values: NumPy's npz with a JSON header, and no pickle.
+"""The file format of ppl: a NumPy npz archive with a JSON header, which uses no pickle.
 
-The member "header" holds UTF-8 JSON: `{"format": "ppl", "version": 1, "content": ...}`. In the
-content an object with one key stands for what JSON lacks, as `{"array": "a0"}` does for a member.
+A file stores a tree of arrays and plain values. Its member "header" holds UTF-8 JSON: `{"format":
+"ppl", "version": 1, "content": ...}`. A value that JSON cannot represent is written as an object
+with one key. For example, `{"array": "a0"}` refers to the archive member "a0".
 """
 
 import contextlib
@@ -26,7 +27,8 @@ VERSION = 1
 _HEADER_BYTES = 2**28  # room for ten million labels
 _SEAL_BYTES, _CHUNK_BYTES = len("crc32 00000000"), 2**22
 
-# Labels that are kept as text: how each type is read back. A datetime is also a date.
+# Types that are stored as text, each with the function that parses it. `datetime` must come before
+# `date`, because it is a subclass of `date`.
 _WRITTEN_AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "float": (float, float),
     "datetime": (datetime.datetime, datetime.datetime.fromisoformat),
@@ -37,11 +39,11 @@ _WRITTEN_AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
 
 
 class Unstorable(Error):
-    """A value has no form in a file."""
+    """A value cannot be represented in the file format."""
 
 
 class WriteError(DataError):
-    """The system did not let a file be written, as when its disk is full."""
+    """The operating system could not write a file, for example because the disk is full."""
 
 
 def as_path(path: Any) -> Path:
@@ -99,7 +101,7 @@ def _decode(form: Any, member: Callable[[str], np.ndarray]) -> Any:
 
 
 def write(path: Any, content: Mapping[str, Any]) -> None:
-    """Replace the file at `path` in one step, so that a crash leaves the old one or the new."""
+    """Write `content` to `path` atomically, so that a crash leaves the old file or the new one."""
     arrays: dict[str, np.ndarray] = {}
     sections = {name: encode(section, arrays) for name, section in content.items()}
     header = json.dumps({"format": "ppl", "version": VERSION, "content": sections}).encode()
@@ -122,7 +124,11 @@ def _seal(file: IO[bytes]) -> None:
 
 
 def _check_seal(file: IO[bytes], size: int) -> None:
-    """Without a seal, as NumPy writes it, only the checksums of the members guard a file."""
+    """Raise `ValueError` if the checksum at the end of the file does not match its contents.
+
+    A file with no zip comment, as NumPy writes it, is accepted. It is protected only by the
+    checksums of its members.
+    """
     file.seek(max(size - 22, 0))
     end = file.read()
     is_unsealed = end.startswith(b"PK\x05\x06") and end.endswith(b"\0\0")
@@ -139,7 +145,7 @@ def _checksum(file: IO[bytes], size: int) -> bytes:
 
 
 def read(path: Any, *sections: str) -> dict[str, Any]:
-    """Those of the named sections that the file has. The others are not looked at."""
+    """Return those of the named sections that the file has, without decoding the others."""
     path = as_path(path)
     with reading(path), open(path, "rb") as raw, zipfile.ZipFile(raw) as file:
         size = os.fstat(raw.fileno()).st_size
@@ -180,7 +186,7 @@ def _read_array(file: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
 
 @contextlib.contextmanager
 def reading(path: Any) -> Iterator[None]:
-    """Turn whatever goes wrong in making sense of a file into one clear error."""
+    """Convert errors raised while reading or parsing a file into a `DataError` that names it."""
     try:
         yield
     except OSError as error:

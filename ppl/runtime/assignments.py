@@ -11,9 +11,9 @@ Assignment = tuple[tuple[str, int], str]  # the line, and the variable that it s
 
 
 def assignments(function: Callable[[], Any], file: str) -> dict[Assignment, Any]:
-    """Call a function, and return the first value that each line of `file` gives each variable.
+    """Call `function`, and record the first value that each line of `file` gives each variable.
 
-    This is slow and suspends any debugger, so it is only for the wording of an error.
+    This is slow and suspends any debugger, so it is used only to write an error message.
     """
     found: dict[Assignment, Any] = {}
 

@@ -1,4 +1,4 @@
-"""Applying a function to many rows, a bounded number at a time."""
+"""Applying a function to many rows in chunks, to bound the memory that it uses."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from ppl.runtime.compilation import jit
 from ppl.runtime.host_calls import HOST_CALL
 from ppl.runtime.program import Program, stage
 
-_CHUNK_ENTRIES = 2**22  # in the largest intermediate array of a chunk
+_CHUNK_ENTRIES = 2**22  # the most entries in any intermediate array of a chunk
 _CACHED_ENTRIES = 2**16
 
 
@@ -23,9 +23,10 @@ def _vectorised(program: Program, leaves: Any, axes: tuple[int | None, ...]) -> 
 
 
 def map_rows(program: Program, *rows: Any) -> Any:
-    """Compile `program` over the leading axis of its arguments. Returns NumPy arrays."""
+    """Apply `program` to each row of its arguments, in compiled chunks. Returns NumPy arrays."""
     leaves = jax.tree.leaves(rows)
-    # Work on an argument that only repeats one row, as a point estimate does, is done once.
+    # An argument that is one row broadcast, such as a point estimate, is not mapped over, so work
+    # that depends only on it is not repeated for each row.
     repeats = [isinstance(x, np.ndarray) and x.strides[0] == 0 for x in leaves]
     axes = tuple(None if repeated and not all(repeats) else 0 for repeated in repeats)
     varying = [
@@ -44,7 +45,7 @@ def map_rows(program: Program, *rows: Any) -> Any:
 
 
 def map_rows_on_host(function: Callable[..., Any], *rows: Any) -> Any:
-    """As `map_rows` in NumPy, for light work that would not repay a compilation."""
+    """Like `map_rows`, but in NumPy, for work that is too small to be worth compiling."""
     count = len(jax.tree.leaves(rows)[0])
 
     def staged(chunk: int) -> Program:
@@ -58,7 +59,7 @@ def map_rows_on_host(function: Callable[..., Any], *rows: Any) -> Any:
 
 
 def rows_at_once(program: Program, is_accelerated: bool) -> int:
-    """For how many rows to vectorise a program: enough to fill an accelerator, or a CPU's cache."""
+    """Choose how many rows to process at once: enough to fill an accelerator, or a CPU's cache."""
     entries = 4 * _CHUNK_ENTRIES if is_accelerated else _CACHED_ENTRIES
     return max(1, entries // max(_widest(program, program.code.block.inputs), 1))
 

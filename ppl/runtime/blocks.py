@@ -1,8 +1,11 @@
-"""A traced function as a flat list of operations on numbered slots.
+"""A traced function, represented as a flat list of operations on numbered variables.
 
-Calls (`jit`, `custom_jvp`) are inlined, so differentiate first and then trace, or ask for a
-`differentiable` block, in which calls with their own derivatives stay whole.
-Slots are numbered across loops, so a loop's body may read those outside it.
+A variable is called a slot. Slot numbers are unique across the whole function, so the body of a
+loop may read slots that are defined outside it.
+
+Calls (`jit`, `custom_jvp`) are inlined, which discards custom derivatives. So either differentiate
+before tracing, or ask for a `differentiable` block, in which calls that have custom derivatives are
+not inlined.
 """
 
 import math
@@ -45,13 +48,16 @@ class Operation:
 
     @property
     def line(self) -> tuple[str, int] | None:
-        """The user's line. The outermost call comes first, as JAX reuses traces of inner ones."""
+        """The file and line of the user's code that produced this operation, if known.
+
+        The outermost call is searched first, because JAX reuses the traces of inner calls.
+        """
         return next(filter(None, map(internals.equation_line, self.sources)), None)
 
 
 @dataclass(frozen=True)
 class Loop:
-    """A `lax.scan`. Inputs and outputs, its own and its body's, list the carried values first."""
+    """A `lax.scan`. The carried values come first in its inputs and outputs, and in its body's."""
 
     body: "Block"
     inputs: Slots
@@ -69,12 +75,12 @@ class Block:
     outputs: Slots
 
     def operations(self) -> Iterator[Operation]:
-        """Every operation, those inside loops too."""
+        """Yield every operation, including those inside loops."""
         for step in self.steps:
             yield from step.body.operations() if isinstance(step, Loop) else [step]
 
     def mapped(self, change: Callable[[Operation], Operation]) -> "Block":
-        """A copy in which every operation has been through `change`."""
+        """Return a copy in which each operation is replaced by `change(operation)`."""
         steps = [
             replace(step, body=step.body.mapped(change)) if isinstance(step, Loop) else change(step)
             for step in self.steps
@@ -82,7 +88,7 @@ class Block:
         return replace(self, steps=tuple(steps))
 
     def reads(self) -> set[int]:
-        """Every slot that is read here."""
+        """Return the slots that the block reads or returns, including those read inside loops."""
         slots = set(self.outputs)
         for step in self.steps:
             slots.update(step.inputs, step.body.reads() if isinstance(step, Loop) else ())
@@ -111,7 +117,8 @@ def trace_block(
     function: Callable[..., Any], *examples: Any, differentiable: bool = False
 ) -> tuple[Traced, Any]:
     """Trace `function` on arguments like `examples`. Also return its result's tree structure."""
-    # A fresh function each time: JAX would reuse an old trace, with globals that have changed.
+    # Wrap the function in a new lambda. Otherwise JAX could reuse a cached trace that was made
+    # before the function's global variables changed.
     closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
     traced = Traced(differentiable=differentiable)
     inputs = tuple(traced.new_slot(variable.aval) for variable in closed.jaxpr.invars)
@@ -162,7 +169,7 @@ def inline(
 
 
 def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
-    """The jaxprs among an operation's parameters, as blocks whose inputs are new slots."""
+    """Yield the jaxprs in an operation's parameters, as blocks whose inputs are new slots."""
     for jaxpr in internals.jaxprs_among(params):
         inputs = tuple(traced.new_slot(variable.aval) for variable in jaxpr.invars)
         blanks = [
@@ -196,9 +203,9 @@ def _loop(
 def prune(
     block: Block, known: Iterable[int] = (), keep: Callable[[Operation], bool] | None = None
 ) -> Block:
-    """Drop the steps that the outputs do not need, given the values of the `known` slots.
+    """Remove the steps that the outputs do not need, given the values of the `known` slots.
 
-    The operations that `keep` picks stay too, with all that they need.
+    Operations for which `keep` returns True also stay, along with the steps that they need.
     """
     known = set(known)
     needed, steps = set(block.outputs), []
@@ -243,7 +250,7 @@ def _pick(slots: Slots, positions: Sequence[int]) -> Slots:
 
 
 def dependents(block: Block, sources: Iterable[int]) -> set[int]:
-    """The slots whose values depend on the `sources`, these included."""
+    """Return the `sources` and all the slots whose values depend on them."""
     reached = set(sources)
     for step in block.steps:
         if isinstance(step, Operation):
@@ -262,9 +269,10 @@ def dependents(block: Block, sources: Iterable[int]) -> set[int]:
 
 
 def expose(traced: Traced, block: Block, slots: Iterable[int]) -> tuple[Block, dict[int, int]]:
-    """Make loops return these slots of their bodies, stacked over their steps.
+    """Make loops return the given slots of their bodies, stacked over their iterations.
 
-    Returns the new block, and for each slot the one that holds its values outside all loops.
+    Returns the new block, and a map from each slot to the slot that holds its values outside all
+    loops.
     """
     outside = {slot: slot for slot in slots}
     steps = []

@@ -1,7 +1,7 @@
-"""Running the JAX callbacks that a user's model holds.
+"""Running JAX callbacks in a user's model without losing precision.
 
-XLA calls them on threads of its own, where JAX is in 32 bits whatever the fit's precision. So
-wider numbers travel to and from a callback as 32-bit words.
+XLA runs callbacks on its own threads, where JAX is in 32-bit mode whatever the precision of the
+fit. So 64-bit numbers are passed to and from a callback as arrays of 32-bit words.
 """
 
 import functools
@@ -28,14 +28,17 @@ def has_side_effect(operation: Operation) -> bool:
 
 
 def with_exact_callbacks(operation: Operation) -> Operation:
-    """The operation, such that its callbacks lose no bits. It can no longer be differentiated."""
+    """Wrap an operation so that its callbacks keep full precision.
+
+    An operation that is wrapped can no longer be differentiated.
+    """
     if not _holds(operation.primitive, operation.params, _CALLBACKS):
         return operation
     return replace(operation, primitive=_Exact(operation.primitive))
 
 
 def bind_now(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
-    """Apply any primitive through JAX. A callback is simply called, on this thread."""
+    """Apply a primitive through JAX. A callback on concrete values runs directly on this thread."""
     primitive = primitive.original if isinstance(primitive, _Exact) else primitive
     if any(map(internals.is_traced, operands)) or primitive.name in _DEBUGGING:
         return internals.bind(primitive, operands, params)
@@ -46,7 +49,7 @@ def bind_now(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) ->
 
 @dataclass(frozen=True)
 class _Exact:
-    """Behaves as a primitive that is a callback, or has one in a body."""
+    """Wraps a primitive that is or contains a callback, to pass 64-bit values to it intact."""
 
     original: Any
     multiple_results = True
@@ -106,7 +109,10 @@ def _results_of(params: dict[str, Any], arrays: Sequence[Any]) -> list[np.ndarra
 def _taking_words(
     function: Callable[[list[jax.Array]], Any], operands: Sequence[Any]
 ) -> Callable[..., Any]:
-    """A function of arrays like the operands, as one of their words that any thread may call."""
+    """Wrap `function` to take its arguments as 32-bit words, so that any thread can call it.
+
+    The wrapper restores the dtypes of `operands`, and the precision that is now in force.
+    """
     dtypes, is_wide = [x.dtype for x in operands], float_type() == np.float64
 
     def call(*words: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Telling one call of ppl from the next. Between two, the user's program may change anything."""
+"""Tracking which call into ppl is in progress.
+
+The user's program may change anything between two calls, so what was found during one call may not
+hold in the next.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +13,7 @@ _CALL: ContextVar[object | None] = ContextVar("call", default=None)
 
 @contextlib.contextmanager
 def one_call() -> Iterator[None]:
-    """Mark a piece of work. One that begins inside another is part of it."""
+    """Treat the block as one call into ppl. A nested block is part of the outer call."""
     token = _CALL.set(current_call())
     try:
         yield
@@ -18,7 +22,7 @@ def one_call() -> Iterator[None]:
 
 
 def current_call() -> object:
-    """A token that stays the same throughout the work in progress. Without any, it is new."""
+    """Return a token that identifies the call in progress, or a new token if there is none."""
     return _CALL.get() or object()
 
 

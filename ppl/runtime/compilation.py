@@ -15,9 +15,10 @@ def on_cpu() -> bool:
 
 
 def on_this_thread() -> contextlib.AbstractContextManager[Any]:
-    """Within this, a CPU computes on the thread that calls it. Place the arguments within it too.
+    """Return a context in which CPU computations run on the calling thread.
 
-    Handing a short call to another thread and waiting for it can cost ten times the call.
+    Handing a short call to another thread and waiting for it can cost ten times as much as the
+    call. Put the arguments on the device inside this context too.
     """
     if devices.is_vectorised():
         return contextlib.nullcontext()
@@ -33,12 +34,19 @@ def jit(
     joint: bool = False,
     **options: Any,
 ) -> Callable[..., Any]:
-    """As `jax.jit`, for outermost calls. Keep the result: it holds the executables.
+    """Like `jax.jit`, with ppl's compiler options. Use it only for outermost calls.
 
-    With `one_kernel`, the function must return one array, and the programs that it runs must
-    come from `for_one_kernel`. With `holds_kernel`, it calls `as_one_kernel` on a part of itself.
-    `large_products` suits a function that spends its time multiplying matrices.
-    With `joint`, it runs programs from `place`, and every process of the fit must call it.
+    Keep the returned function, because it caches the compiled executables.
+
+    Args:
+        function: The function to compile.
+        one_kernel: On CPU, compile the whole function as one fused native function. It must return
+            one array, and the programs that it runs must come from `for_one_kernel`.
+        holds_kernel: Whether the function calls `as_one_kernel` on a part of itself.
+        large_products: Use options that suit a function dominated by matrix products.
+        joint: Whether the function runs programs from `place`. If so, every process of the fit must
+            call it.
+        **options: Passed to `jax.jit`.
     """
 
     @functools.cache

@@ -1,4 +1,4 @@
-"""Where a fit computes: on which devices, and by which strategy."""
+"""The devices that a fit runs on, and how arrays and work are sharded across them."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ AXIS = "devices"
 
 
 class Placement(NamedTuple):
-    """The devices of a fit. Arrays that have an axis of length `rows` are spread along it."""
+    """The devices of a fit. An array with an axis of length `rows` is sharded along that axis."""
 
     mesh: jax.sharding.Mesh | None = None
     rows: int = 0
@@ -36,7 +36,7 @@ def placement(**changes: Any) -> Iterator[None]:
 
 
 def mesh_of(devices: Any) -> jax.sharding.Mesh | None:
-    """Check a `devices` option."""
+    """Validate the `devices` option, and return a mesh of those devices, or None for None."""
     if devices is None:
         return None
     is_list = isinstance(devices, Sequence) and all(isinstance(x, jax.Device) for x in devices)
@@ -60,14 +60,14 @@ def platform() -> str:
 
 
 def is_vectorised() -> bool:
-    """Whether independent work runs side by side in one call, or as on a lone CPU in turn."""
+    """Whether independent tasks run together in one call. On a single CPU they run in turn."""
     return mesh() is not None or platform() != "cpu"
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Padded:
-    """An array that was lengthened along an axis, so that the devices hold equal parts of it."""
+    """An array padded along one axis so that it divides evenly among the devices."""
 
     array: Any
     axis: int = field(metadata={"static": True})
@@ -78,15 +78,15 @@ class Padded:
 
 
 def has_rows(array: Any) -> bool:
-    """Whether `spread` would part this array among the devices."""
+    """Whether `spread` would shard this array across the devices."""
     rows = _PLACEMENT.get().rows
     return isinstance(array, np.ndarray) and rows > 1 and rows in array.shape
 
 
 def spread(array: Any, mesh: jax.sharding.Mesh) -> Any:
-    """Give each device its share of an array's rows, or else the whole.
+    """Shard an array by rows across the devices, or replicate it if it has no axis of rows.
 
-    The compiler then parts the work to match. Any parting gives the same result.
+    The compiler then partitions the work to match. The result does not depend on the sharding.
     """
     if not has_rows(array):
         return jax.device_put(array, jax.NamedSharding(mesh, jax.P()))
@@ -98,7 +98,7 @@ def spread(array: Any, mesh: jax.sharding.Mesh) -> Any:
 
 
 def parting_mesh() -> jax.sharding.Mesh | None:
-    """The devices that chains or particles are parted among: none, if the rows are."""
+    """The mesh to shard chains or particles across, or None if the data rows are sharded."""
     current = _PLACEMENT.get()
     return None if current.rows else current.mesh
 
@@ -106,7 +106,10 @@ def parting_mesh() -> jax.sharding.Mesh | None:
 def in_parts(
     function: Callable[..., Any], mesh: jax.sharding.Mesh | None, shared: Any, rows: Any
 ) -> Any:
-    """Trace `function(shared, rows)` so that each device works alone on its share of the rows."""
+    """Trace `function(shared, rows)` so that each device handles its own shard of `rows`.
+
+    Every device gets all of `shared`, and the devices do not communicate.
+    """
     if mesh is None:
         return function(shared, rows)
     count = len(jax.tree.leaves(rows)[0])

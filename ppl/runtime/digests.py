@@ -1,4 +1,4 @@
-"""Hashes of programs that are the same in every process, unlike the keys of executables."""
+"""Hashes of programs that are stable across processes, unlike the compilation cache's keys."""
 
 import enum
 import functools
@@ -28,9 +28,9 @@ def program_digests(program: Program) -> Any:
 
 
 def traced_digests(traced: Traced, python_calls: bool) -> list[str]:
-    """As `program_digests`, with none of the work on the constants done.
+    """Like `program_digests`, but for a trace whose constants have not been folded.
 
-    Without `python_calls`, the Python functions that the program calls back do not count.
+    If `python_calls` is False, the hash ignores the Python functions that the program calls back.
     """
     block = prune(traced.block)
     if not python_calls:
@@ -84,7 +84,7 @@ def _array_pieces(value: Any) -> Iterator[bytes | str]:
 
 
 def _parts(value: Any) -> list[Any]:
-    """What identifies a value that is neither a number nor an array."""
+    """Return the components to hash for a value that is neither a number nor an array."""
     match value:
         case tuple() | list():
             return list(value)
@@ -115,7 +115,7 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _read_by(function: types.FunctionType) -> dict[str, Any]:
-    """The variables around a function that it reads, leaving out its logs and counters."""
+    """Return the global and closure variables that a function reads, except logs and counters."""
     code, found = function.__code__, {}
     steps = list(instructions(code))
     for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
@@ -134,7 +134,7 @@ def _read_by(function: types.FunctionType) -> dict[str, Any]:
 
 
 def _may_be_log(value: Any) -> bool:
-    """Whether it is a list or a dict, and not one of data, whose arrays are read-only."""
+    """Whether a value could be a log: a list or dict with no read-only array, which marks data."""
     if not isinstance(value, list | dict):
         return False
     parts = value.values() if isinstance(value, dict) else value

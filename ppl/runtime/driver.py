@@ -1,4 +1,4 @@
-"""The one loop that every iterating engine runs in."""
+"""The outer loop of every iterative engine: progress bar, checkpoints and Ctrl-C handling."""
 
 import contextlib
 import signal
@@ -21,7 +21,7 @@ _WATCHER: ContextVar[threading.Event | None] = ContextVar("interrupt watcher", d
 
 
 class Run(Protocol):
-    """An engine's work in progress. Where its steps are cut into chunks changes no result."""
+    """An engine's run in progress. Its result must not depend on how its steps are chunked."""
 
     @property
     def step(self) -> int:
@@ -29,7 +29,7 @@ class Run(Protocol):
 
     @property
     def total(self) -> int | None:
-        """How many there will be, as far as is known now."""
+        """The total number of steps, as far as it is known now."""
 
     @property
     def finished(self) -> bool: ...
@@ -44,7 +44,7 @@ class Run(Protocol):
 def drive(
     run: Run, *, label: str, progress: bool | None = None, save: Callable[[], None] | None = None
 ) -> None:
-    """Advance `run` until it finishes or Ctrl-C is pressed, calling `save` now and then."""
+    """Advance `run` until it finishes or Ctrl-C is pressed. Call `save` periodically and last."""
     chunk, next_save, progress = _FIRST_CHUNK, 0.0, progress if hosts.is_first() else False
     with _deferred_interrupt() as interrupted, _progress_bar(run, label, progress) as show:
         while not run.finished and not hosts.gathered(interrupted.is_set()).any():
@@ -77,7 +77,7 @@ def watching_for_interrupts() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into an event. The second one propagates."""
+    """Make the first Ctrl-C set the yielded event. A second one raises `KeyboardInterrupt`."""
     interrupted = threading.Event()
     # A process that ignores Ctrl-C, as under nohup, goes on ignoring it.
     is_ignored = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
@@ -99,7 +99,7 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def _progress_bar(run: Run, label: str, progress: bool | None) -> Iterator[Callable[[], None]]:
-    """Yield a function that shows the run's progress, by default only where a person watches."""
+    """Yield a function that updates the bar, which by default shows in terminals and notebooks."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     opens = time.monotonic() + (0 if progress else _PROGRESS_DELAY_SECONDS)
     bar = None

@@ -43,12 +43,15 @@ def _scan(loop: Loop, values: Values, operands: list[Any]) -> list[Any]:
 def apply_on_host(
     primitive: Any, operands: Sequence[Any], params: dict[str, Any], dtypes: Sequence[Any]
 ) -> list[Any]:
-    """Apply a primitive in NumPy, or in JAX where no rule serves. `dtypes` are its results'."""
+    """Apply a primitive in NumPy, or in JAX if no NumPy rule applies.
+
+    `dtypes` lists the types of the results.
+    """
     result = NotImplemented
     if all(isinstance(x, np.ndarray) for x in operands):
         result = apply_rule(primitive.name, operands, params)
     if result is NotImplemented:
-        with jax.ensure_compile_time_eval():  # JAX must not join a trace that is under way.
+        with jax.ensure_compile_time_eval():  # Evaluate now, even inside another trace.
             return [_to_host(value) for value in callbacks.bind_now(primitive, operands, params)]
     results = result if primitive.multiple_results else [result]
     return [np.asarray(value, dtype) for value, dtype in zip(results, dtypes, strict=True)]
@@ -62,7 +65,7 @@ def _to_host(value: Any) -> Any:
 def run_on_host(
     block: Block, types: Sequence[Any], values: Values, arguments: Sequence[Any]
 ) -> list[Any]:
-    """As `run_in_jax`, in NumPy. `types` gives the type of each slot."""
+    """Like `run_in_jax`, but in NumPy. `types` gives the type of each slot."""
     values = values | dict(zip(block.inputs, arguments, strict=True))
     last_reads = _last_reads(block)
     with np.errstate(all="ignore"), jax.ensure_compile_time_eval():

@@ -1,4 +1,4 @@
-"""Replacing a file in one step, so that a crash leaves the old one or the new and nothing else."""
+"""Replacing a file atomically, so that a crash leaves either the old file or the new one."""
 
 import contextlib
 import glob
@@ -14,7 +14,7 @@ _OPEN_FILES = "/proc/self/fd"
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a file that takes the place of `path` once it is whole and on the disk."""
+    """Yield a temporary file, which replaces `path` once it is complete and flushed to disk."""
     remove_leftovers(path)
     temporary = path.with_name(f"{_prefix(path)}{secrets.token_hex(4)}.tmp")
     try:
@@ -28,7 +28,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
             if unnamed:
                 _give_name(file, temporary)
-            if os.name != "posix":  # Windows renames no open file
+            if os.name != "posix":  # Windows cannot rename an open file.
                 file.close()
             os.replace(temporary, path)
     finally:
@@ -39,7 +39,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Delete the partial files of writes to `path` that were killed."""
+    """Delete temporary files left behind by writes to `path` that were killed."""
     path = path.resolve()
     for leftover in path.parent.glob(glob.escape(_prefix(path)) + "[0-9a-f]" * 8 + ".tmp"):
         with contextlib.suppress(OSError):
@@ -54,7 +54,7 @@ def _prefix(path: Path) -> str:
 
 
 def _unnamed_file(folder: Path) -> IO[bytes] | None:
-    """A file that vanishes with the process, on the systems that have them."""
+    """Open a file that disappears when the process ends, or return None if that is unsupported."""
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
         with contextlib.suppress(OSError):
             return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
@@ -62,12 +62,12 @@ def _unnamed_file(folder: Path) -> IO[bytes] | None:
 
 
 def _give_name(file: IO[bytes], path: Path) -> None:
-    with _folder(path.parent) as folder:  # given a folder, `link` follows the link to the file
+    with _folder(path.parent) as folder:  # With a directory descriptor, `link` follows symlinks.
         os.link(f"{_OPEN_FILES}/{file.fileno()}", path.name, dst_dir_fd=folder)
 
 
 def _lock(file: IO[bytes]) -> bool:
-    """Claim a file until it is closed. False if a living writer has claimed it."""
+    """Lock a file until it is closed. Return False if another writer holds the lock."""
     try:
         import fcntl
 

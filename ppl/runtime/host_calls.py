@@ -1,7 +1,7 @@
 """Calling NumPy code from a traced function.
 
-A program that holds such a call is run on the host, so the code sees the caller's thread and
-precision, and its exceptions and Ctrl-C come through as they are.
+A program that contains such a call is interpreted on the host, so the NumPy code runs on the
+caller's thread and in its precision, and exceptions and Ctrl-C propagate unchanged.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,10 @@ HOST_CALL = Primitive("host_call")
 
 
 def host_call(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> jax.Array:
-    """`function(*arguments)`, floats of this shape. Under `vmap` it is called for each row."""
+    """Call `function(*arguments)`, which returns floats of the given shape, on the host.
+
+    Under `vmap` the function is called once for each row.
+    """
     arrays = map(jnp.asarray, arguments)
     return HOST_CALL.bind(*arrays, function=function, shape=shape, dtype=float_type(), rows=())
 
@@ -42,7 +45,7 @@ def _batched(arguments: Sequence[Any], axes: Sequence[Any], *, rows: Any, **para
 
 
 def _compiled(*arguments: Any, **params: Any) -> jax.Array:
-    """Inside compiled code, numbers travel as bytes: XLA's threads would cut them to 32 bits."""
+    """Make the call from compiled code, passing bytes so that XLA's threads keep all 64 bits."""
     types = [(x.dtype, x.shape) for x in arguments]
     shape, dtype = params["rows"] + params["shape"], params["dtype"]
 

@@ -1,10 +1,11 @@
-"""Several processes that fit one model, each with its own rows of the data.
+"""Fitting one model with several processes, each of which holds its own rows of the data.
 
-Each process traces and compiles the model on its own rows. The programs meet only in `total`.
-All else is computed alike on every process, from the same totals and the same seed, so whatever
-follows from a process's own rows or clock must be `agreed` first.
+Each process traces and compiles the model on its own rows, and the programs communicate only
+through `total`. Every process computes everything else identically, from the same totals and the
+same seed. So any value that depends on a process's own rows or clock must first be passed through
+`agreed`.
 
-With one process, every function here gives back what it is given.
+With a single process, these functions do not communicate and leave values unchanged.
 """
 
 import contextlib
@@ -42,7 +43,7 @@ def is_first() -> bool:
 
 
 def total(tree: Any) -> Any:
-    """In a staged program, the sum over the processes of each floating array."""
+    """Sum each floating-point array in `tree` over the processes, inside a staged program."""
     if count() == 1:
         return tree
     leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
@@ -54,7 +55,10 @@ def total(tree: Any) -> Any:
 
 
 def summed(share: Callable[[Any], Any], inputs: Any) -> Any:
-    """The total of `share(inputs)`, a scalar, for inputs that all hold alike. It has a gradient."""
+    """Sum the scalar `share(inputs)` over the processes, in a way that can be differentiated.
+
+    `inputs` must be the same on every process.
+    """
     if count() == 1:
         return share(inputs)
     leaves, structure = jax.tree.flatten(inputs)
@@ -68,17 +72,18 @@ def _is_traced_float(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-# A value that all processes share has the sum of their gradients, and a sum passes its own to each.
+# Gradient rules. The gradient for an input that all processes share is the sum of their gradients.
+# The gradient for a sum passes unchanged to each process's term.
 _common, _added = jax.custom_vjp(lambda tree: tree), jax.custom_vjp(total)
 _common.defvjp(lambda tree: (tree, None), lambda _, slopes: (total(slopes) if slopes else {},))
 _added.defvjp(lambda value: (total(value), None), lambda _, slope: (slope,))
 
 
 def add_across(array: jax.Array) -> jax.Array:
-    """What stands in for `TOTAL` in a function that is run `together`.
+    """Sum an array over the processes. This replaces `TOTAL` in a function run by `together`.
 
     Each process compiles its own program, and XLA may order independent exchanges differently in
-    each. So an exchange waits for the one before it, in the same loop.
+    each. So every exchange is made to depend on the previous one in the same loop.
     """
     exchanges, scope = _EXCHANGES.get(), internals.trace_state()
     before = [result for other, result in exchanges if other == scope and result.size][-1:]
@@ -88,7 +93,10 @@ def add_across(array: jax.Array) -> jax.Array:
 
 
 def _meets() -> bool:
-    """Whether the processes' own programs can exchange, or must hand that to one they share."""
+    """Whether separately compiled programs can communicate directly.
+
+    If not, each exchange goes through a host callback, which runs a program common to all.
+    """
     return internals.UNLIKE_PROGRAMS_MEET or devices.platform() != "cpu"
 
 
@@ -99,14 +107,14 @@ def _by_host(array: jax.Array) -> jax.Array:
         with devices.placement(mesh=mesh):
             return gathered(np.ascontiguousarray(raw).view(dtype)).sum(0).view(np.uint8)
 
-    raw = array.ravel().view(np.uint8)  # the callback's thread may not have 64 bits
+    raw = array.ravel().view(np.uint8)  # The callback's thread may be in 32-bit mode.
     like = jax.ShapeDtypeStruct(raw.shape, raw.dtype)
     summed = jax.pure_callback(add, like, raw, vmap_method="expand_dims")
     return summed.view(dtype).reshape(array.shape)
 
 
 def together(function: Callable[..., Any], mesh: jax.sharding.Mesh) -> Callable[..., Any]:
-    """The function as one computation of all processes. Compile it, and then call it `jointly`."""
+    """Wrap a function to run on all processes at once. Compile it, then call it with `jointly`."""
 
     def traced(*arguments: Any) -> Any:
         token = _EXCHANGES.set([])
@@ -136,7 +144,7 @@ def jointly(compiled: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _everywhere(compiled: Callable[..., Any], *arguments: Any) -> Any:
-    """Call on this process's own arrays, which JAX is told are the same everywhere."""
+    """Call `compiled` on this process's own arrays, which are declared to JAX as replicated."""
     mesh: Any = devices.mesh()
     everywhere = jax.NamedSharding(mesh, jax.P())
 
@@ -168,11 +176,12 @@ def _gatherer(mesh: jax.sharding.Mesh) -> Callable[..., Any]:
 
 
 def gathered(array: Any) -> np.ndarray:
-    """A small array of one shape and type from each process, stacked."""
+    """Stack a small array from every process. Its shape and dtype must be the same on all."""
     array = np.asarray(array, order="C")
     if count() == 1:
         return array[None]
-    raw = _everywhere(_gatherer(devices.mesh()), array.ravel().view(np.uint8))  # none is cut
+    # Sending bytes keeps 64-bit values intact.
+    raw = _everywhere(_gatherer(devices.mesh()), array.ravel().view(np.uint8))
     return np.asarray(raw).view(array.dtype).reshape(count(), *array.shape)
 
 
@@ -184,7 +193,7 @@ def gathered_text(text: str) -> list[str]:
 
 
 def agreed(value: Any) -> Any:
-    """The first process's number or array."""
+    """Return the first process's value of a number or array, on every process."""
     if count() == 1:
         return value
     first = gathered(value)[0]
@@ -193,7 +202,7 @@ def agreed(value: Any) -> Any:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """If the block fails on one process it fails on all, so that none waits for that one."""
+    """Raise on every process if the block raises on any, so that none is left waiting."""
     try:
         yield
     except Exception as error:

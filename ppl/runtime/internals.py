@@ -1,4 +1,4 @@
-"""All that depends on the insides of JAX and XLA, tested on the oldest and newest JAX."""
+"""Code that depends on the internals of JAX and XLA, tested on the oldest and newest JAX."""
 
 import dis
 import functools
@@ -24,17 +24,18 @@ LARGE_PRODUCT_OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_copy_insertion_use_region_analysis": True,  # or a loop copies each matrix it updates
 }
-# From JAX 0.12.2, XLA may decline a kernel whose parts could run side by side. Its inner loops must
-# then be hoisted into kernels of their own, or they run ten times slower.
+# From JAX 0.12.2, XLA may decline to fuse a function whose parts could run in parallel. Its inner
+# loops must then be hoisted into fused functions of their own, or they run ten times slower.
 _HOISTING = ["small-while-loop-hoisting"] if jax.__version_info__ < (0, 12, 2) else []
 ONE_KERNEL_OPTIONS = {
     **CPU_OPTIONS,
     "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
-    # These passes split a loop into pieces that cannot be part of one kernel.
+    # These passes split a loop into pieces that cannot be fused into one function.
     "xla_disable_hlo_passes": ",".join(["tree_reduction_rewriter", *_HOISTING]),
 }
 
-# Newer JAX tags a CPU's messages by the program that sends them, so unlike programs cannot meet.
+# Newer JAX tags messages between CPUs with the program that sends them, so processes that run
+# different programs cannot communicate.
 UNLIKE_PROGRAMS_MEET = jax.__version_info__ < (0, 11)
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"}
@@ -68,7 +69,7 @@ def as_one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array
 
 
 def after(result: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
-    """The result, made to depend on the arrays in a way that XLA cannot remove."""
+    """Return `result` unchanged, but with a dependency on `arrays` that XLA cannot remove."""
 
     def corner(x: jax.Array) -> jax.Array:
         return jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim)
@@ -173,7 +174,7 @@ def scan_layout(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def hashable(value: Any) -> Any:
-    """A stand-in for an equation's parameter that is equal only if it computes the same."""
+    """Return a hashable key for an equation's parameter. Equal keys imply the same computation."""
     if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
         return _jaxpr_key(value)
     if isinstance(value, dict):
@@ -233,7 +234,7 @@ def jaxpr_parts(value: Any) -> list[Any] | None:
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
-    """The first of some (file, line) pairs, innermost first, that lies in the user's code."""
+    """Return the first (file, line) pair in the user's code. List `frames` innermost first."""
     return next((frame for frame in frames if not frame[0].startswith(_LIBRARIES)), None)
 
 

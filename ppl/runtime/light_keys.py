@@ -1,7 +1,7 @@
-"""Random keys that cost little to compile and to use, for loops that draw at every step.
+"""Random keys that are cheap to compile and to use, for loops that draw at every step.
 
-On CPU each call on a default key is a loop of its own. Here a number is two rounds of a hash of
-its counter, which the compiler fuses into whatever reads it.
+On CPU, each draw from a default JAX key compiles to a separate loop. Here a random number is two
+rounds of an integer hash of a counter, which the compiler fuses into the code that uses it.
 """
 
 import functools
@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array, lax
 
 _GOLDEN = np.uint32(0x9E3779B9)
-_CHILD = np.uint32(0x632BE5AB)  # keeps the keys made from a key apart from its numbers
+_CHILD = np.uint32(0x632BE5AB)  # makes derived keys differ from the key's random bits
 
 
 def light_key(words: Array) -> Array:
-    """A key for `jax.random`, from two words that are already random."""
+    """Make a key for `jax.random` from two 32-bit words that are already random."""
     return jax.random.wrap_key_data(words, impl=_implementation())
 
 

@@ -1,4 +1,4 @@
-"""Checks of options, and of requests too large to meet."""
+"""Checks of integer options, and of requests that would not fit in memory."""
 
 import contextlib
 import os
@@ -33,7 +33,7 @@ def physical_memory() -> float:
 
 
 def _group_limits() -> Iterator[int]:
-    """The memory limits of this process's Linux control groups, and of those that hold them."""
+    """Yield the memory limits of this process's Linux control groups and of their ancestors."""
     try:
         lines = _MEMBERSHIP.read_text().splitlines()
     except OSError:
@@ -54,7 +54,7 @@ def _group_limits() -> Iterator[int]:
 
 
 def require_memory(size: float, mend: str) -> None:
-    """Refuse, before any work is done, results of `size` bytes that memory cannot hold."""
+    """Raise if results of `size` bytes would not fit in memory. `mend` is a hint for the error."""
     if size > _MEMORY_SHARE * physical_memory():
         raise InferenceError(
             f"The draws would take {size / 1e9:,.1f} GB, but the limit is half of the "

@@ -1,4 +1,4 @@
-"""Where the entries of a result come from, for operations that only move entries about."""
+"""Index maps for operations that only rearrange entries, such as slices and transposes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from ppl.runtime.blocks import Operation
 from ppl.runtime.numpy_rules import apply_rule
 
-# Operations that only move entries, and which of their operands hold those entries.
+# Operations that only rearrange entries, and which of their operands supply those entries.
 MOVES = {
     **dict.fromkeys(["gather", "dynamic_slice"], slice(1)),
     "dynamic_update_slice": slice(2),
@@ -21,7 +21,7 @@ MOVES = {
 
 
 class Move(NamedTuple):
-    """Each entry of a result, as a position in the `operands` laid end to end."""
+    """The position of each entry of a result in the flattened and concatenated `operands`."""
 
     operands: tuple[int, ...]
     positions: np.ndarray
@@ -30,7 +30,11 @@ class Move(NamedTuple):
 def find_move(
     operation: Operation, slot: int, types: Sequence[Any], known: Callable[[int], np.ndarray | None]
 ) -> Move | None:
-    """How a result is picked out of the operands, if the slots that decide that are `known`."""
+    """Find which operand entry each entry of the result `slot` is copied from.
+
+    `known` returns the value of a slot, or None. The result is None if the operation does more than
+    rearrange entries, or if its indices or masks are unknown or out of range.
+    """
     is_cast = operation.name == "convert_element_type"
     if operation.name not in MOVES or (is_cast and types[slot].dtype.kind != "f"):
         return None

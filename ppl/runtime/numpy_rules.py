@@ -1,7 +1,8 @@
-"""JAX's common primitives in NumPy, for work that runs too seldom to repay a compilation.
+"""NumPy versions of common JAX primitives, for work that runs too seldom to be worth compiling.
 
-A rule's keyword-only arguments are the parameters that it knows. It is never applied to an
-operation that has another, so a parameter that JAX adds costs time but cannot change a result.
+A rule's keyword-only arguments are the primitive's parameters that it supports. An operation with
+any other parameter is left to JAX, so a parameter added by a new JAX release can slow a computation
+but cannot change its result.
 """
 
 import functools
@@ -13,25 +14,27 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-# These say where a result is kept, how it is typed or what the caller promises, not what it holds.
+# These parameters describe a result's placement or type, or a promise by the caller. They do not
+# affect its values.
 _HINTS = frozenset(
     ["sharding", "out_sharding", "weak_type", "index_dtype", "indices_are_sorted", "unique_indices"]
 )
-# These ask for nothing while they are None.
+# These parameters have no effect when they are None.
 _REQUESTS = frozenset(["accuracy", "out_dtype"])
-# NumPy rounds shorter floats at other points than XLA, and has other branches for complex numbers.
+# The dtypes that the rules support. NumPy rounds shorter floats at different points from XLA, and
+# uses different branch cuts for complex numbers.
 _PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfd")
 
 
 def apply_rule(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
-    """The result of a primitive, yet to be cast to its type, or else NotImplemented."""
+    """Return a primitive's result, not yet cast to its dtype, or NotImplemented if no rule fits."""
     if not has_rule(name, params) or any(x.dtype not in _PLAIN_TYPES for x in operands):
         return NotImplemented
     return RULES[name](*operands, **{key: params[key] for key in _known(name)})
 
 
 def has_rule(name: str, params: Mapping[str, Any]) -> bool:
-    """Whether a primitive has a rule that knows all of these parameters."""
+    """Whether a primitive has a rule that supports all of these parameters."""
     if name not in RULES:
         return False
     known = _known(name)
@@ -41,7 +44,7 @@ def has_rule(name: str, params: Mapping[str, Any]) -> bool:
 
 
 def has_unknown_parameter(name: str, params: Mapping[str, Any]) -> bool:
-    """Whether a common primitive is asked for more than its name says. JAX must then run it."""
+    """Whether a primitive has a rule that does not support these parameters, so JAX must run it."""
     return name in RULES and not has_rule(name, params)
 
 
@@ -60,7 +63,7 @@ def _changes_nothing(key: str, value: Any) -> bool:
 
 
 def _elementwise(function: Callable[[float], float]) -> Callable[..., Any]:
-    """Vectorise a function of `math`, as importing SciPy's would slow a cold start."""
+    """Vectorise a function from `math`. Importing SciPy's version would slow a cold start."""
 
     def rule(x: np.ndarray) -> np.ndarray:
         distinct, inverse = np.unique(x, return_inverse=True)
@@ -119,7 +122,7 @@ def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: An
 
 
 def _window(shape: Any, starts: Any, sizes: Any) -> tuple[slice, ...]:
-    """The slices of a window, moved as XLA moves it to lie within the array."""
+    """Return the slices of a window, shifted to lie within the array as XLA does."""
     firsts = np.clip(np.array(starts, int), 0, np.subtract(shape, sizes, dtype=int))
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
 
@@ -197,7 +200,7 @@ def _gather(
 def _cholesky(x: np.ndarray) -> Any:
     try:
         return np.linalg.cholesky(x)
-    except np.linalg.LinAlgError:  # as JAX does: NaN, for the matrices that fail alone
+    except np.linalg.LinAlgError:  # As in JAX, only the matrices that fail become NaN.
         return np.full_like(x, np.nan) if x.ndim == 2 else np.stack([_cholesky(m) for m in x])
 
 

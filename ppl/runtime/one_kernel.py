@@ -1,8 +1,8 @@
-"""Deciding whether a loop over a program can be compiled as one native function.
+"""Deciding whether a loop over a program can be fused into one native function ("one kernel").
 
-XLA on CPU otherwise dispatches each operation of a loop separately, which for a small model costs
-several times the arithmetic. But one function has no threads and no library calls: some
-operations fail to compile in it, and large matrix products become very slow.
+Otherwise XLA on CPU dispatches each operation of a loop separately, which for a small model costs
+several times as much as the arithmetic. But a fused function cannot use threads or call libraries,
+so some operations fail to compile in it, and large matrix products become very slow.
 """
 
 import math
@@ -22,7 +22,7 @@ _LARGEST_PRODUCT = 2**12  # multiplications, in a product of two matrices
 
 
 def for_one_kernel(program: Program) -> Program | None:
-    """The program in a form that suits one kernel, or None if it has none."""
+    """Return a version of the program that can be fused, or None if fusing does not suit it."""
     code = program.code
     block = code.block.mapped(lambda operation: with_stand_in(operation, code.types))
     if is_vectorised() or not all(

@@ -1,4 +1,4 @@
-"""Pickling functions by value, with cloudpickle, and the things that they tend to hold."""
+"""Pickling functions by value with cloudpickle, along with objects that they often refer to."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from ppl.runtime.internals import is_traced
 _CACHED = type(functools.cache(abs))
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
-_WHOLE_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()  # that this process has sent or received
+_WHOLE_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()  # sent or received already
 
 
 class Pickler(cloudpickle.Pickler):
@@ -56,7 +56,7 @@ def _read_only(array: np.ndarray, kind: type[np.ndarray]) -> np.ndarray:
 
 @functools.cache
 def _home_of(primitive: Primitive) -> str:
-    """Where to import a primitive from. JAX knows each by its identity, so a copy would not run."""
+    """Return a primitive's import path. JAX identifies it by identity, so a copy would not run."""
     for module in sorted(sys.modules, key=lambda name: not name.startswith("jax")):
         for name, member in list(getattr(sys.modules[module], "__dict__", {}).items()):
             if member is primitive:
@@ -65,7 +65,10 @@ def _home_of(primitive: Primitive) -> str:
 
 
 def _fill_class(fill: Callable[[type, Any], Any], kind: type, state: Any) -> None:
-    """cloudpickle would also refill a class that the program has, and so cut off its globals."""
+    """Set the attributes of an unpickled class, unless this process already has the class.
+
+    cloudpickle would overwrite its methods, which would disconnect them from the program's globals.
+    """
     module = sys.modules.get(kind.__module__)
     if kind not in _WHOLE_CLASSES and getattr(module, kind.__name__, None) is not kind:
         _WHOLE_CLASSES.add(kind)
@@ -78,7 +81,7 @@ def _is_of_library(function: types.FunctionType) -> bool:
 
 
 def _reduced_closure(function: types.FunctionType) -> tuple[Any, ...]:
-    """A library's inner function goes without its globals, which the other process has too."""
+    """Pickle a library's inner function without its globals, which the other process can import."""
     contents = {}
     for position, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # it has no value yet

@@ -12,7 +12,7 @@ from ppl.runtime.stand_ins import StandIn
 
 
 def place(program: Program) -> Program:
-    """Run the result in a function that is compiled with `jit(..., joint=True)`."""
+    """Put a program on the fit's devices. Run the result under `jit(..., joint=True)`."""
     mesh = devices.mesh()
     if mesh is None:
         return jax.device_put(program)

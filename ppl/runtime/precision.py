@@ -1,4 +1,4 @@
-"""The floating type of a run."""
+"""The floating-point precision of a run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,12 +11,13 @@ from ppl.errors import ModelError
 from ppl.runtime.devices import mesh_of, platform
 from ppl.runtime.settings import own_settings
 
-# A cast loses data when it moves a value by more than this share of the array's spread.
+# A cast loses data if it moves a value by more than this fraction of the array's standard
+# deviation.
 _TOLERATED_ROUNDING = 1e-3
 
 
 def resolve_dtype(dtype: Any, devices: Any = None) -> str:
-    """The name of the type that a `dtype` option asks for: by default float64, but on TPU."""
+    """Validate the `dtype` option and return its name: by default float64, or float32 on TPU."""
     if dtype is None:
         kind = devices[0].platform if mesh_of(devices) is not None else platform()
         return "float32" if kind == "tpu" else "float64"
@@ -27,25 +28,28 @@ def resolve_dtype(dtype: Any, devices: Any = None) -> str:
 
 
 def product_precision() -> str:
-    """Stops an accelerator from rounding a product's operands. On a CPU it would only slow it."""
+    """Return the precision setting for matrix products.
+
+    "highest" stops an accelerator from rounding the operands. On a CPU it would only be slower.
+    """
     return "default" if platform() == "cpu" else "highest"
 
 
 @contextlib.contextmanager
 def precision(dtype: Any) -> Iterator[None]:
-    """Compute in `dtype`, under ppl's settings. They belong to a thread, so workers enter too."""
+    """Compute in `dtype`, under ppl's JAX settings. Each thread must enter this context itself."""
     is_wide = resolve_dtype(dtype) == "float64"
     with own_settings(), jax.enable_x64(is_wide), jax.default_matmul_precision(product_precision()):
         yield
 
 
 def float_type() -> np.dtype:
-    """The floating type in force."""
+    """Return the floating-point dtype now in force."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def cast_loses_data(values: np.ndarray) -> bool:
-    """Whether 32 bits would wrap these numbers, or round away the differences between them."""
+    """Whether a cast to 32 bits would overflow, or round away the values' differences."""
     if values.dtype.kind not in "if":
         return False
     if values.dtype.kind == "i" and max(-values.min(initial=0), values.max(initial=0)) <= 2**24:

@@ -1,9 +1,9 @@
-"""Trace on every fit, compile once.
+"""Staged programs, which are traced on every fit but compiled only once.
 
-`stage` traces a function that closes over concrete data, does the data-only work once, and
-splits what is left into code and constants. A `Program` is a pytree whose leaves are the constants
-and whose structure is the code, so a compiled function that takes one as an argument is reused
-for other data of the same shapes, and never holds a stale value.
+`stage` traces a function that closes over concrete data, precomputes what depends only on the data,
+and splits the rest into code and constants. A `Program` is a pytree whose leaves are the constants
+and whose structure is the code. So a compiled function that takes a program as an argument is
+reused for other data of the same shapes, and never holds a stale value.
 """
 
 import functools
@@ -24,19 +24,19 @@ from ppl.runtime.numpy_rules import RULES
 # The compiler simplifies arithmetic with these, so they stay in the code. Any other number may be
 # a statistic of the data, such as a mean computed in NumPy, and becomes a constant.
 _ROUND_NUMBERS = (0, 1, -1, 2, 0.5, -0.5, np.inf, -np.inf)
-_NARROW = 8  # columns
-_TALL = 64  # rows for each column
+_NARROW = 8  # A matrix with at most this many columns counts as narrow.
+_TALL = 64  # A matrix with more than this many rows per column counts as tall.
 
 
 @dataclass(frozen=True, eq=False)
 class Code:
-    """The part of a program that its executables depend on."""
+    """The part of a program that determines the compiled code: all but its constants' values."""
 
     block: Block
     types: Sequence[Any]
     numbers: Values  # the scalars that stay in the code
-    arrays: tuple[int, ...]  # the slot of each array among the constants...
-    packs: tuple[tuple[int, ...], ...]  # ... and the slots of each vector of scalars after them
+    arrays: tuple[int, ...]  # the slots of the array constants, which come first
+    packs: tuple[tuple[int, ...], ...]  # the slots of the scalars, packed in one vector per dtype
     result: Any  # the tree structure of the result
     key: tuple[Any, ...] = field(repr=False)
     digest: int
@@ -60,14 +60,14 @@ class Program:
         return self.unpacked()(*arguments)
 
     def unpacked(self) -> Callable[..., Any]:
-        """The function, with its constants unpacked now: call this before a loop, not in it."""
+        """Return the program as a function. This unpacks the constants, so do it outside loops."""
         values = self.slot_values()
         return lambda *arguments: self.code.result.unflatten(
             run_in_jax(self.code.block, values, self._inputs(arguments, jax.numpy))
         )
 
     def with_last(self, argument: Any) -> "Program":
-        """The program with its last argument given. Other values for it share its executables."""
+        """Fix the last argument as a constant, whose value can change without recompiling."""
         code, leaves = self.code, jax.tree.leaves(argument)
         split, count = len(code.block.inputs) - len(leaves), len(code.arrays)
         free, given = code.block.inputs[:split], code.block.inputs[split:]
@@ -105,13 +105,13 @@ class Program:
 
 
 def stage(function: Callable[..., Any], *examples: Any) -> Program:
-    """Trace `function` on arguments shaped like `examples`, in the precision now in force."""
+    """Trace `function` into a `Program` for arguments like `examples`, in the current precision."""
     traced, result = trace_block(function, *examples)
     constants = traced.constants
     fixed = traced.literals | {slot for slot, value in constants.items() if _is_round(value)}
     block = prune(traced.block, keep=has_side_effect)
     block = _store_transposed(traced, _fold(traced, block, fixed))
-    # Cached code must not keep the user's frames alive, so it forgets where it was traced.
+    # Drop the source locations, so that cached code does not keep the user's stack frames alive.
     block = block.mapped(lambda operation: with_exact_callbacks(replace(operation, sources=())))
     used = sorted(block.reads() & set(constants))
     scalars = [slot for slot in used if isinstance(constants[slot], np.ndarray)]
@@ -132,7 +132,10 @@ def stage(function: Callable[..., Any], *examples: Any) -> Program:
 
 @functools.lru_cache(maxsize=64)
 def _first_equal(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Every call of an executable compares keys, which is instant if their parts are identical."""
+    """Return the first equal key that was seen (interning).
+
+    Every call of a compiled function compares keys, which is fast if they are the same object.
+    """
     return key
 
 
@@ -143,8 +146,9 @@ def _is_round(value: Any) -> bool:
 
 
 def _fold(traced: Traced, block: Block, fixed: set[int]) -> Block:
-    """Turn data-only results into constants, unless they are larger than what they come from."""
-    # For each slot that the arguments do not affect, how many constant entries lie behind it.
+    """Precompute results that depend only on constants, unless larger than their inputs."""
+    # For each slot that does not depend on the arguments, the number of constant entries that it is
+    # computed from.
     behind = {
         slot: traced.size(slot)
         for slot, value in traced.constants.items()
@@ -171,7 +175,7 @@ def _fold(traced: Traced, block: Block, fixed: set[int]) -> Block:
 
 
 def _store_transposed(traced: Traced, block: Block) -> Block:
-    """Keep narrow or tall matrices by column, so that their products with vectors vectorise."""
+    """Store narrow or tall matrices transposed, so that their products with vectors vectorise."""
 
     def is_product(operation: Operation) -> bool:
         if operation.name != "dot_general" or any(operation.params["dimension_numbers"][1]):

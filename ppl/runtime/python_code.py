@@ -1,4 +1,4 @@
-"""What Python's functions, objects and modules tell about themselves."""
+"""Introspection of Python functions, objects and modules."""
 
 import dis
 import functools
@@ -18,7 +18,7 @@ class Names(NamedTuple):
     """The names in a function's code, and in that of the functions inside it."""
 
     globals: frozenset[str]
-    mentioned: frozenset[str]  # these, the attributes, and the quoted ones
+    mentioned: frozenset[str]  # the globals, attribute names and quoted words together
     quoted: frozenset[str]  # the words in its strings
 
 
@@ -76,13 +76,13 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def is_exported(value: Any) -> bool:
-    """Whether a function, or the like, is what its module holds under its name."""
+    """Whether a callable is the object that its module defines under the callable's name."""
     module = sys.modules.get(getattr(value, "__module__", None) or "") if callable(value) else None
     return module is not None and vars(module).get(getattr(value, "__name__", "")) is value
 
 
 def cached_property(function: Callable[[Any], Any], name: str | None) -> Any:
-    """One that knows its name, and so may be put into a class that exists already."""
+    """Make a `cached_property` with its name set, so that it can be added to an existing class."""
     cached = functools.cached_property(function)
     cached.attrname = name
     return cached

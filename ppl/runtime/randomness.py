@@ -30,8 +30,8 @@ def is_key(value: Any) -> bool:
 
 
 def key_for_name(key: Any, name: str) -> jax.Array:
-    """Derive a key from a stable 64-bit digest, so that adding a name leaves the others alone."""
-    if not is_key(key) and np.shape(key) == (2,):  # JAX's default type of key may be another.
+    """Derive a key from a stable 64-bit hash of `name`, so that other names do not affect it."""
+    if not is_key(key) and np.shape(key) == (2,):  # JAX's default key type may be different.
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
     digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     for word in np.frombuffer(digest, "<u4"):

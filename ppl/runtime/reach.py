@@ -1,7 +1,7 @@
-"""Which entries of a traced function's inputs can affect chosen entries of its results.
+"""Finding which entries of a traced function's inputs can affect chosen entries of its results.
 
-The answer comes from the program and its constants, so it holds for all values of the inputs. It
-errs only by naming too many: an operation without a rule counts as reading all of its operands.
+The analysis uses only the program and its constants, so it holds for all values of the inputs. It
+is conservative: an operation that has no rule is assumed to read all of its operands.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ Known = Mapping[int, np.ndarray]
 
 
 class Reach:
-    """Follows results back to the `sources`, which are some of the block's inputs."""
+    """Traces dependencies backwards from results to `sources`, a subset of the block's inputs."""
 
     def __init__(self, traced: Traced, sources: Iterable[int]) -> None:
         self._traced, self._sources = traced, tuple(sources)
@@ -34,7 +34,7 @@ class Reach:
         return [self._read(flags, slot) for slot in self._sources]
 
     def _selectors(self) -> Known:
-        """The masks and indices that the constants decide, stacked over the steps of loops."""
+        """Evaluate the masks and indices that depend only on constants, stacked over loop steps."""
         traced, block = self._traced, self._traced.block
         unknown, slots = dependents(block, block.inputs), set[int]()
         for operation in block.operations():
@@ -70,7 +70,7 @@ class Reach:
     def _operands(
         self, operation: Operation, result: int, wanted: np.ndarray, known: Known
     ) -> Iterable[tuple[int, np.ndarray]]:
-        """Each operand, with the entries of it that the `wanted` entries of a result read."""
+        """Pair each operand with a mask of its entries that the `wanted` result entries read."""
         inputs, shapes = operation.inputs, [self._shape(slot) for slot in operation.inputs]
         is_entrywise = operation.name in POINTWISE and operation.name != "select_n"
         if not is_entrywise and (
@@ -84,7 +84,7 @@ class Reach:
         return zip(inputs, _by_rule(operation, wanted, shapes), strict=True)
 
     def _through_loop(self, loop: Loop, flags: Flags, known: Known) -> None:
-        """Go through the steps from last to first. Steps that look alike are worked out once."""
+        """Propagate backwards through a loop. Steps with the same masks are analysed only once."""
         body, carried = loop.body, loop.carried
         results = [self._read(flags, slot) for slot in loop.outputs]
         carry, stacked = results[:carried], results[carried:]
@@ -111,9 +111,9 @@ class Reach:
 
 
 def _by_step(loop: Loop, known: Known) -> tuple[Known, Known]:
-    """The selectors that are the same at every step, and the masks that are not.
+    """Split the known masks and indices into those constant over steps, and masks that vary.
 
-    Indices that change are treated as unknown, since no two steps would then look alike.
+    Indices that vary are treated as unknown, since every step would then need its own analysis.
     """
     made = _slots_made(loop.body)
     steady, varying = {}, {}
@@ -137,7 +137,7 @@ def _slots_made(block: Block) -> set[int]:
 def _by_rule(
     operation: Operation, wanted: np.ndarray, shapes: Sequence[tuple[int, ...]]
 ) -> list[np.ndarray]:
-    """What is read of each operand, in a shape that broadcasts to the operand's."""
+    """Return a mask of the entries read from each operand, broadcastable to the operand's shape."""
     name, params = operation.name, operation.params
     if name in POINTWISE:
         return [_reduced_to(wanted, shape) for shape in shapes]
@@ -172,7 +172,10 @@ def _through_product(
     summed: Sequence[Sequence[int]],
     batch: Sequence[Sequence[int]],
 ) -> list[np.ndarray]:
-    """A product's axes are the batch axes, then the left operand's others, then the right's."""
+    """Return a mask of the entries read from each operand of a `dot_general`.
+
+    The result's axes are the batch axes, then the left operand's free axes, then the right's.
+    """
     free = [
         [axis for axis in range(len(shape)) if axis not in (*summed[side], *batch[side])]
         for side, shape in enumerate(shapes)

@@ -1,4 +1,4 @@
-"""The JAX settings that ppl computes under, whatever the program around it has chosen."""
+"""The JAX settings that ppl computes under, regardless of those of the calling program."""
 
 import contextlib
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def usual_promotion() -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_settings() -> Iterator[None]:
-    """Put the settings in force on this thread, for a call that returns concrete results."""
+    """Apply ppl's JAX settings on this thread, for a call that returns concrete results."""
     if not is_within_call() and internals.is_transforming():
         raise ModelError(
             "ppl cannot fit, simulate or predict inside jax.jit, vmap, grad or scan, as it "

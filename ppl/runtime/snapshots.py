@@ -1,8 +1,8 @@
-"""Copies of functions, with all that they read, which later changes to the program do not reach.
+"""Snapshots: deep copies of functions and all that they read, unaffected by later changes.
 
-The user's own code is followed through globals, closures, defaults, classes and modules. Libraries
-are taken to stay as they are. So is what cannot or should not be copied: an open file, a random
-generator, or an array that is huge or memory-mapped.
+The copy follows the user's own code through globals, closures, defaults, classes and modules.
+Libraries are assumed not to change, and are shared with the original. So are objects that cannot or
+should not be copied: open files, random generators, and huge or memory-mapped arrays.
 """
 
 import abc
@@ -23,8 +23,8 @@ import numpy as np
 from ppl.runtime import internals, python_code
 from ppl.runtime.write_back import WriteBack
 
-_MOST_ENTRIES = 2**24  # of an array or a data frame that is copied
-_MOST_PARTS = 2000  # of a list, a dict or a set whose parts are copied too
+_MOST_ENTRIES = 2**24  # Larger arrays and data frames are shared, not copied.
+_MOST_PARTS = 2000  # The elements of a longer list, dict or set are shared, not copied.
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, np.float64, np.int64})
 _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.ChainMap, collections.UserDict)
@@ -32,14 +32,17 @@ _JITTED = type(jax.jit(abs))
 
 
 class Snapshot:
-    """Copies values, each once. The package of `own` counts as the user's, even if installed."""
+    """Makes deep copies of values, copying each object only once.
+
+    The package that defines `own` is treated as the user's code, even if it is installed.
+    """
 
     def __init__(self, own: Any = None) -> None:
         self.writes = WriteBack()
         self._own_package = python_code.package_of(getattr(own, "__module__", None))
-        self._copies: dict[int, tuple[Any, Any]] = {}  # the original keeps its id from reuse
+        self._copies: dict[int, tuple[Any, Any]] = {}  # keeps originals, so ids stay unique
         self._modules: list[tuple[types.ModuleType, _Module]] = []
-        self._names: set[str] = set()  # all that the copied code mentions
+        self._names: set[str] = set()  # every name that the copied code mentions
         self._shared_classes: list[type] = []  # the user's own, which could not be copied
 
     def take(self, value: Any) -> Any:
@@ -56,7 +59,10 @@ class Snapshot:
         return copied
 
     def shared_functions(self) -> list[Callable[..., Any]]:
-        """The user's functions that still read live variables: what uncopied classes can call."""
+        """Return the user's functions that are reachable from classes that could not be copied.
+
+        These functions still read the program's live variables.
+        """
         search = Snapshot()
         search._own_package, search._shared_classes = self._own_package, [*self._shared_classes]
         for kind in search._shared_classes:  # which grows as more are found
@@ -121,7 +127,7 @@ class Snapshot:
         return self._container(value) if _is_container(value) else self._object(value)
 
     def _function(self, function: Any) -> Any:
-        """A new function, which JAX has no cached trace of either."""
+        """Copy a function. The copy is a new object, so JAX has no cached trace of it."""
         outer, is_own = function.__globals__, self._is_own(function.__globals__.get("__name__"))
         if not (is_own or function.__closure__):
             return function
@@ -180,9 +186,9 @@ class Snapshot:
         return twin
 
     def _class(self, kind: type) -> type:
-        """A subclass that holds copies of the attributes and methods of a plain class.
+        """Copy a plain class, as a subclass that holds copies of its attributes and methods.
 
-        The copies of its bases follow it, so that is where `super()` leads.
+        The copies of its bases come next in the method resolution order, so `super()` reaches them.
         """
         own = self._own_bases(kind)
         if kind not in own:
@@ -191,7 +197,7 @@ class Snapshot:
             self._shared_classes.append(kind)
             return kind
         bases = [self._copy(base) for base in kind.__bases__ if base in own]
-        if id(kind) in self._copies:  # a base has referred to it
+        if id(kind) in self._copies:  # copying a base has copied this class too
             return self._copies[id(kind)][1]
         body = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
         twin = self._note(kind, _Class(kind.__name__, (kind, *bases), body))
@@ -214,7 +220,7 @@ class Snapshot:
         return twin
 
     def _copy_entries(self, value: Any, twin: Any) -> None:
-        """Those of a long container are shared, as one by one they would cost more than a fit."""
+        """Copy a container's entries, unless they are so many that it costs more than a fit."""
         is_long = len(value) > _MOST_PARTS
         if isinstance(value, list) or not is_long:
             self.writes.of_container(value, twin)
@@ -275,7 +281,7 @@ def _is_container(value: Any) -> bool:
 
 
 def _is_plain_class(kind: type, own: list[type]) -> bool:
-    """Whether a subclass can stand in for it: no library keeps a register of its kind."""
+    """Whether a subclass can replace the class, because no library keeps a registry of it."""
     neutral = (*own, object, dict, list, abc.ABC, typing.Generic)
     others = [base for base in kind.__mro__ if base not in neutral]
     return (
@@ -287,7 +293,10 @@ def _is_plain_class(kind: type, own: list[type]) -> bool:
 
 
 def _comparing_with_originals(equals: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """A dataclass equals only those of its very class, and new data hold the original one."""
+    """Wrap `__eq__` so that instances of a copied class can equal those of the original.
+
+    A dataclass equals only instances of exactly its class, and new data use the original class.
+    """
 
     def compare(self: Any, other: Any) -> Any:
         if type(other) is type(self).__bases__[0]:
@@ -299,7 +308,7 @@ def _comparing_with_originals(equals: Callable[[Any, Any], Any]) -> Callable[[An
 
 
 class _Class(abc.ABCMeta):
-    """The type of a class's copy, which counts the original's instances as its own."""
+    """The metaclass of a copied class. Instances of the original pass `isinstance` for the copy."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__bases__[0])

@@ -35,7 +35,7 @@ def at(line: Line) -> str:
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the user's call. Every fit warns anew, even from the same line."""
+    """Issue a warning at the user's calling line. It is repeated for each fit from that line."""
     message = printable_lines(message)
     if (held := _HELD.get()) is not None:
         held.append((message, category))
@@ -45,7 +45,7 @@ def warn(message: str, category: type[Warning]) -> None:
 
 @contextlib.contextmanager
 def held_warnings() -> Iterator[list[Warned]]:
-    """Collect what `warn` would say in this thread, for a caller that may discard the result."""
+    """Collect this thread's `warn` calls in a list, for a caller that may discard its result."""
     held: list[Warned] = []
     token = _HELD.set(held)
     try:

@@ -1,4 +1,7 @@
-"""Loops and sums that stand in for operations which one kernel cannot hold, or runs slowly."""
+"""Replacements for operations that a fused loop cannot contain, or would run slowly.
+
+Each replacement (a "stand-in") is written with plain loops and sums. See `one_kernel`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,7 +28,7 @@ _SCATTER_PARAMETERS = {
 
 @dataclass(frozen=True)
 class StandIn:
-    """Behaves as a primitive, and calls `bind`."""
+    """An object with the interface of a JAX primitive, which calls the function `bind`."""
 
     bind: Callable[..., Array]
     name = "stand_in"
@@ -54,7 +57,7 @@ def row_of(array: Array, index: Array) -> Array:
 
 
 def with_row(array: Array, index: Array, row: Array) -> Array:
-    """`array.at[index].set(row)`, likewise."""
+    """`array.at[index].set(row)`, for an index that is known to be in range."""
     return lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)
 
 
@@ -82,7 +85,10 @@ def _add_to_rows(table: Array, index: Array, rows: Array, **_: Any) -> Array:
 
 
 def _is_slow_product(left: Any, right: Any, *, dimension_numbers: Any, **_: Any) -> bool:
-    """Two small matrices, or a matrix's rows with a vector: 6 to 8 times slower than as sums."""
+    """Whether a product would run 6 to 8 times slower than the equivalent explicit sum.
+
+    That holds for two small matrices, and for the rows of a matrix with a vector.
+    """
     (on_left, on_right), batch = dimension_numbers[0], dimension_numbers[1][0]
     if batch or len(on_left) != 1:
         return False
@@ -109,7 +115,10 @@ def _is_small(matrix: Any, *_: Any, **__: Any) -> bool:
 
 
 def _cholesky(matrix: Array, **_: Any) -> Array:
-    """Column by column, from the lower triangle. NaN where the matrix is not positive definite."""
+    """Compute a Cholesky factor column by column, reading only the lower triangle.
+
+    The result contains NaN if the matrix is not positive definite.
+    """
     positions = np.arange(len(matrix), dtype=np.int32)
 
     def add_column(j: Array, upper: Array) -> Array:
@@ -124,7 +133,7 @@ def _diagonal(matrix: Array) -> Array:
 
 
 def _triangular_solve(a: Array, b: Array, **params: Any) -> Array:
-    """By substitution, a row of the solution at a time."""
+    """Solve a triangular system by substitution, one row of the solution at a time."""
     size, left_side = len(a), params["left_side"]
     diagonal = jnp.ones(size, a.dtype) if params["unit_diagonal"] else _diagonal(a)
     a, is_lower = (jnp.tril(a, -1), True) if params["lower"] else (jnp.triu(a, 1), False)

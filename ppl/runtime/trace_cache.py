@@ -13,7 +13,10 @@ _LAST_SEEN: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKey
 
 
 def forget_stale_traces(functions: Iterable[Callable[..., Any]]) -> None:
-    """JAX can only forget all its traces and executables at once, so this waits for a change."""
+    """Clear JAX's caches if any of these functions, or what it reads, has changed since last time.
+
+    JAX can only clear all its traces and executables at once, so this is done only on a change.
+    """
     now = {}
     for function in functions:
         with contextlib.suppress(Exception):  # it may read anything, such as a traced value

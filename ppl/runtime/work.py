@@ -1,6 +1,7 @@
-"""How much arithmetic a program does, counted from its shapes.
+"""Estimating how much arithmetic a program does, from the shapes of its arrays.
 
-Budgets are set by this count and never by the clock, so that a seed repeats on any machine.
+Work budgets use this count and never elapsed time, so that a seed gives the same run on any
+machine.
 """
 
 import math
@@ -19,12 +20,12 @@ _UNKNOWN_LOOP_WORK = 1000  # for each entry that a while loop or a host call ret
 
 
 def work_of(program: Program) -> float:
-    """About how many elementwise operations one call is worth. Each takes under a nanosecond."""
+    """Estimate the cost of one call, in elementwise operations of under a nanosecond each."""
     return _block_work(program.code.block, program.code.types)
 
 
 def shared_work(work: float) -> int:
-    """One figure for all processes, so that they budget alike. It includes their exchange."""
+    """Return one cost for all processes, including communication, so that their budgets agree."""
     return hosts.agreed(int(work)) + _EXCHANGE_WORK * (hosts.count() > 1)
 
 

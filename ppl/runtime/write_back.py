@@ -1,4 +1,4 @@
-"""Showing a program what the copy of its function has written, such as a count of calls."""
+"""Passing a snapshot's side effects, such as a count of calls, back to the user's variables."""
 
 import contextlib
 import functools
@@ -51,12 +51,12 @@ class WriteBack:
         self._pairs.append((read, functools.partial(setattr, original)))
 
     def start(self) -> None:
-        """Take the copies as they are now for unchanged."""
+        """Record the current state of the copies, against which `flush` finds changes."""
         self._seen = [read() for read, _ in self._pairs]
         self._lengths = [len(twin) for _, twin in self._lists]
 
     def flush(self) -> None:
-        """Repeat on the originals what was assigned or appended since the last time."""
+        """Apply to the originals what was assigned or appended since the last flush."""
         with self._lock:
             for (read, write), seen in zip(self._pairs, self._seen, strict=True):
                 for key, value in read().items():
