@@ -1,1 +1,1 @@
-"""What a traced model is made of."""
+"""Analysis of a traced model: factor graphs, Gaussian structure, conjugacy and rewrites."""

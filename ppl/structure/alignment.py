@@ -1,6 +1,7 @@
-"""Which sites each term reads, and along which axes it reads them entry for entry.
+"""Finding which sites each term reads, and which of their axes line up with the term's axes.
 
-If `y[i, j]` reads all of `z[i, :]` and no other row, axis 0 of `z` is aligned with axis 0 of `y`.
+For example, if `y[i, j]` reads all of `z[i, :]` and no other row of `z`, then axis 0 of `z` is
+aligned with axis 0 of `y`.
 """
 
 import functools
@@ -18,7 +19,7 @@ from ppl.structure.lowering import Lowering
 from ppl.structure.program import Array, Call, Values, trace_program
 from ppl.structure.recursion import Steps
 
-Pairs = frozenset[tuple[int, int]]  # of an axis of a site, and the term's axis that it follows
+Pairs = frozenset[tuple[int, int]]  # (axis of a site, axis of the term that it is aligned with)
 
 _MOST_COMPARED = 2**24  # entries of an index that is computed from the data
 
@@ -56,7 +57,7 @@ class Reads:
         }
 
     def pairs(self, term: Any, site: str) -> Pairs:
-        """The axes along which every read of `site` stays at the term's own position."""
+        """Return the (site axis, term axis) pairs that are aligned in every read of `site`."""
         position, expression = self._element(term)
         found = [
             _followed(variable, position)
@@ -72,7 +73,7 @@ class Reads:
 
 
 class _AcrossLayers(Lowering):
-    """Takes a convolution or a pooling to read all of one image: enough to tell images apart."""
+    """Treats a convolution or pooling as reading one whole image, which keeps images separate."""
 
     def _result(self, array: Array, call: Call, position: Position) -> Steps[ex.Expression]:
         kept = _untouched_axes(call)
@@ -87,7 +88,7 @@ class _AcrossLayers(Lowering):
 
 
 def _untouched_axes(call: Call) -> dict[int, int]:
-    """The axes of the first operand that pass through as they are, with their new places."""
+    """Map each axis of the first operand that passes through unchanged to its result axis."""
     params = call.params
     if call.name == "conv_general_dilated" and params["batch_group_count"] == 1:
         image, _, result = params["dimension_numbers"]
@@ -116,7 +117,7 @@ def _followed(read: ex.Variable, position: tuple[ex.Expression, ...]) -> Pairs:
 
 
 def _equals(argument: ex.Expression, index: ex.Index) -> bool:
-    """Whether an index formula, such as a reshape leaves, always comes to `index`."""
+    """Whether an index formula, such as one produced by a reshape, always equals `index`."""
     if argument is index:
         return True
     entries = math.prod(other.size for other in argument.free)
@@ -132,7 +133,7 @@ def _equals(argument: ex.Expression, index: ex.Index) -> bool:
 def with_ancestors(
     reads: Mapping[Any, Mapping[str, Pairs]], parents: Mapping[str, Mapping[str, Pairs]]
 ) -> dict[Any, dict[str, Pairs]]:
-    """What each term depends on, if each site is in turn drawn given its `parents`."""
+    """Add each term's indirect dependencies, when each site is drawn given its `parents`."""
     closed = {}
     for term, direct in reads.items():
         found, waiting = dict(direct), list(direct)

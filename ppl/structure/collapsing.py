@@ -1,8 +1,9 @@
-"""How a factor graph's tables read Dirichlet or Normal-Wishart sites, which can be integrated out.
+"""Extracting sufficient statistics from factor tables, for collapsing conjugate sites.
 
-A table may read a Dirichlet site only through terms `weight * log(site[cell])`, and the mean and
-precision of a Gaussian component only through the density of one point. What is found here is
-checked against the tables themselves.
+Dirichlet and Normal-Wishart sites can be collapsed (integrated out). That requires each table to
+depend on a Dirichlet site only through terms `weight * log(site[cell])`, and on the mean and
+precision of a Gaussian component only through the density of one point. The extracted terms are
+checked numerically against the tables.
 """
 
 import math
@@ -25,7 +26,7 @@ from ppl.structure.terms import Expand, split
 
 
 class NotCollapsible(StructureError):
-    """Its message completes "the terms of site ... "."""
+    """A site cannot be collapsed. The message completes the sentence "the terms of site ..."."""
 
 
 class CountTerms(NamedTuple):
@@ -41,10 +42,14 @@ class CountTerms(NamedTuple):
 
 
 def count_terms(formula: TableFormula, name: str, values: Values) -> list[CountTerms]:
-    """The terms in which some factors read the simplex `name`, whose `values` are arbitrary."""
+    """Find the count terms through which a batch of factors depends on the simplex `name`.
+
+    `values` is an arbitrary valid point, at which the terms are extracted and checked.
+    """
     found = []
     for own, term in split(opened(formula.expression, frozenset([name])), Expand.CONSTANT_FACTORS):
-        # A read that a sum inside the term runs over can only be the simplex's total, which is 1.
+        # Skip reads that are summed over inside the term. They can only form the simplex's total,
+        # which is 1.
         for read in (x for x in ex.in_order(term.variables) if x.free <= term.free):
             if term.sites != {name}:
                 raise NotCollapsible(f"join it with {min(term.sites - {name})!r}")
@@ -62,7 +67,8 @@ def _counts(
     def term_at(value: float) -> Labelled:
         return Evaluator(values, {read: Labelled(np.asarray(value, read.dtype))})(term)
 
-    # Where the read is 1 the term vanishes, but for its share of a normaliser.
+    # The weight is the slope of the term in log(read). Taking a difference removes the term's share
+    # of a normalising constant.
     weight = combine(lambda a, b: _tidy((a - b) / math.log(0.5)), term_at(0.5), term_at(1.0))
     rows, states, static = (*formula.rows, *own), formula.states, Evaluator({})
     shape = [index.size for index in rows]
@@ -87,7 +93,7 @@ def _counts(
 
 
 def _tidy(numbers: np.ndarray) -> np.ndarray:
-    """Whole numbers in place of those that are so but for rounding."""
+    """Round the numbers that are within rounding error of an integer."""
     whole = np.round(numbers)
     return np.where(np.abs(numbers - whole) < _tolerance(numbers) * (1 + whole), whole, numbers)
 
@@ -97,7 +103,7 @@ def _tolerance(numbers: np.ndarray) -> float:
 
 
 def _slopes(steps: np.ndarray, arity: int) -> list[int]:
-    """How far an index moves with each of the states on the last axes, which must be evenly."""
+    """Return the coefficients of an index that must be linear in the states on the last axes."""
     table = steps.reshape(-1, *steps.shape[-arity:])[0]
     slopes = [
         int(np.moveaxis(table, axis, -1).flat[min(1, table.shape[axis] - 1)])
@@ -111,9 +117,9 @@ def _slopes(steps: np.ndarray, arity: int) -> list[int]:
 
 
 def gaussian_points(formula: TableFormula, mean: str, values: Values) -> tuple[Any, Any]:
-    """Each factor's point and weight, if it is the density of a point in one of K components.
+    """Return each factor's data point and weight, assuming a K-component Gaussian mixture.
 
-    `values` gives every component the mean 0 and the unit matrix. This can be traced.
+    `values` must give every component a zero mean and the identity matrix. This can be traced.
     """
     first = ex.substitute(formula.expression, {formula.states[0]: ex.literal(0)})
     zero = jnp.zeros_like(values[mean])
@@ -132,7 +138,10 @@ def gaussian_points(formula: TableFormula, mean: str, values: Values) -> tuple[A
 def check_gaussian(
     formula: TableFormula, mean: str, matrix: str, precisions: np.ndarray, values: Values
 ) -> None:
-    """Refuse unless `gaussian_points` explains the tables at `values`, which have `precisions`."""
+    """Raise `NotCollapsible` unless `gaussian_points` reproduces the tables at `values`.
+
+    `precisions` holds the components' precision matrices at those values.
+    """
     if [state.size for state in formula.states] != [*values[mean].shape[:-1]]:
         raise NotCollapsible("do not pick one component by one finite variable")
     plain = {**values, **neutral_gaussians(values, mean, matrix)}
@@ -151,14 +160,17 @@ def check_gaussian(
 
 
 def neutral_gaussians(values: Values, mean: str, matrix: str) -> dict[str, np.ndarray]:
-    """Components that are all alike, so that they favour no state."""
+    """Return zero means and identity matrices, so that no component is favoured."""
     shape, dtype = values[matrix].shape, values[matrix].dtype
     unit = np.broadcast_to(np.eye(shape[-1], dtype=dtype), shape)
     return {mean: np.zeros(values[mean].shape, dtype), matrix: unit}
 
 
 def _verify(formula: TableFormula, new: Values, old: Values, derived: Any, fault: str) -> None:
-    """At a few joint states, the `derived` functions must add up to the change of the tables."""
+    """Check at a few random states that the `derived` functions sum to the tables' change.
+
+    The change is from the values `old` to `new`. `fault` is the message to raise on a mismatch.
+    """
     tables = [formula.tables(Evaluator(values)) for values in (new, old)]
     rng, state = np.random.default_rng(0), np.zeros(formula.variables.max() + 1, int)
     for _ in range(3):

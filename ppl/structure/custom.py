@@ -1,7 +1,7 @@
-"""Pointwise functions whose derivative is given, not derived: `softplus`, `logaddexp`...
+"""Elementwise functions with custom derivative rules, such as `softplus` and `logaddexp`.
 
-Opening such a call would lose its rule, and with it the right gradient at the edges of its range.
-So it stays one node, which holds scalar formulas for both its value and its differential.
+Inlining such a call would discard its rule, and give wrong gradients at the edges of its range. So
+the call stays a single node, which holds scalar formulas for its value and its differential.
 """
 
 import functools
@@ -84,7 +84,7 @@ class CustomFunction:
 
     @functools.cached_property
     def _differential(self) -> tuple[Expression, list[ex.Variable]]:
-        """Made when first needed, since a rule may call its own function."""
+        """The differential's formula and inputs, built lazily as a rule may call its function."""
         jaxpr = primitives.tangent_jaxpr(self._call.equation)
         formula = self._formula(jaxpr, [*self._operands, *self._changes.values()])
         changes = [
@@ -110,12 +110,12 @@ class CustomFunction:
 
 
 def _stand_in(array: Array, name: str) -> Array:
-    # The nameless site is never tracked, which keeps inner calls from losing their own rules.
+    # The extra site "" is never tracked, so inner calls are not inlined and keep their own rules.
     return Array(array.shape, array.dtype, frozenset([name, ""]), name)
 
 
 def _reads_only(formula: Expression, parameters: Sequence[ex.Variable]) -> bool:
-    """Whether a formula depends on its indices through these reads alone."""
+    """Whether a formula depends on its indices only through the reads in `parameters`."""
     scalars = {
         parameter: ex.node(ex.Read, Array((), parameter.dtype), (), parameter.dtype)
         for parameter in parameters

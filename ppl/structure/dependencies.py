@@ -20,8 +20,8 @@ from ppl.tracing.stand_ins import OnDraws
 class SiteGraph:
     """A model's sites, each with the `parents` that its distribution or value is computed from.
 
-    Sites in a `ppl.scan` can be each other's parents, across steps. The terms of a `weighted` site
-    need not sum to one, and a `masked` one has entries that are left out.
+    Sites in a `ppl.scan` can be parents of each other, across steps. The density of a `weighted`
+    site need not be normalised, and a `masked` site has entries that are left out.
     """
 
     parents: Mapping[str, tuple[str, ...]]
@@ -35,7 +35,7 @@ class SiteGraph:
         given: Collection[str],
         evidence: Collection[str] = (),
     ) -> bool:
-        """Whether `given` d-separates two sets of sites, with something known of `evidence` too.
+        """Whether `given` d-separates two sets of sites, when `evidence` is also partly known.
 
         This is separation in the moral graph of their ancestors (Lauritzen et al., 1990).
         """
@@ -44,7 +44,7 @@ class SiteGraph:
             if (site := waiting.pop()) not in ancestors:
                 ancestors.add(site)
                 waiting.extend(self.parents[site])
-        # Marrying parents makes a clique of each site's family, less the sites that are given.
+        # Moralising joins each site and its parents in a clique. The given sites are then removed.
         families = collections.defaultdict(list)
         for site in ancestors:
             family = {site, *self.parents[site]}.difference(given)
@@ -59,7 +59,7 @@ class SiteGraph:
 
 
 class _CutsAtDeterministics(Handler):
-    """Hands the model a new input for each deterministic site, and notes the value it had."""
+    """Replaces each deterministic site's value with a new input, and records the original."""
 
     def __init__(self, model: Any, inputs: Values, weighted: set[str], masked: set[str]) -> None:
         super().__init__(model)
@@ -98,8 +98,8 @@ def site_graph(problem: Problem) -> SiteGraph:
     try:
         return _trace(problem, [name for name in sites if sites[name].kind != "factor"])
     except ModelError:
-        # The model does with an observation what only concrete data allow, so anything after an
-        # observation may depend on it.
+        # The model uses an observation in a way that needs concrete data, so it cannot be traced.
+        # Assume that every site after an observation depends on it.
         data = [name for name, site in sites.items() if site.has_data]
         graph = _trace(problem, [k for k in sites if sites[k].kind != "factor" and k not in data])
     order = {name: position for position, name in enumerate(sites)}

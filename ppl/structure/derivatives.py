@@ -13,7 +13,7 @@ _WEIGHT = np.dtype(np.float32)
 
 
 class Partial(NamedTuple):
-    """Part of a differential: the sum over `indices` of `slope` times the change of `read`."""
+    """One term of a differential: the sum over `indices` of `slope` times the change in `read`."""
 
     read: Variable
     indices: tuple[Index, ...]
@@ -39,7 +39,7 @@ def _degree(node: Expression, degrees: list[float]) -> float:
         return np.inf
     match node.detail.name:
         case "add" | "sub" | "neg" | "convert_element_type" | "select_n":
-            return max(degrees)  # a condition is no real number, so it holds no variable
+            return max(degrees)  # a condition is not a float, so it has degree 0 here
         case "mul":
             return sum(degrees)
         case "div" if not degrees[1]:
@@ -93,13 +93,13 @@ def _as_sum(cumulative: ex.Core) -> Expression:
 def _summed(partial: Partial, index: Index) -> Partial:
     if index not in partial.read.free:
         return partial._replace(slope=ex.sum_over([index], partial.slope))
-    fresh = Index(index.size)  # the same sum may stand elsewhere in the final slope
+    fresh = Index(index.size)  # the same sum may occur elsewhere in the derivative
     read, slope = (ex.substitute(part, {index: fresh}) for part in (partial.read, partial.slope))
     return Partial(read, (fresh, *partial.indices), slope)  # type: ignore[arg-type]
 
 
 def _chain_rule(node: Expression, position: int, inner: Expression) -> Expression:
-    """The slope of a node, given the slope `inner` of one of its arguments."""
+    """Return the derivative of a node, given the derivative `inner` of one of its arguments."""
     arguments = node.arguments
     match node.detail.name:
         case "add":
@@ -111,7 +111,7 @@ def _chain_rule(node: Expression, position: int, inner: Expression) -> Expressio
             return ex.cast(inner, node.dtype)
         case "mul":
             return ex.cast(ex.apply(lax.mul, inner, arguments[1 - position]), node.dtype)
-        case "div":  # as a product, so that a sum of slopes is one contraction
+        case "div":  # Use a product, so that a sum of derivatives is one contraction.
             return ex.apply(lax.mul, inner, ex.apply(lax.div, 1, arguments[1]))
         case "select_n":
             cases = [ex.literal(0, node.dtype)] * (len(arguments) - 1)
@@ -123,7 +123,7 @@ def _chain_rule(node: Expression, position: int, inner: Expression) -> Expressio
 
 
 def sparsity(expression: Expression) -> Expression:
-    """A formula in the data alone that is zero only where `expression` is sure to be."""
+    """Return a data-only expression that is zero only where `expression` is certainly zero."""
 
     def step(node: Expression) -> Steps[Expression]:
         name = node.detail.name if isinstance(node, ex.Pointwise) else None

@@ -25,7 +25,7 @@ from ppl.tracing.unconstrained import Space
 
 
 class Moments(NamedTuple):
-    """A site's posterior given the others. A finite site has `probs` too, with the states last."""
+    """A site's conditional posterior moments. A finite site also has `probs`, states last."""
 
     mean: Numbers
     variance: Numbers
@@ -34,10 +34,10 @@ class Moments(NamedTuple):
 
 @dataclass(frozen=True)
 class Given:
-    """What the eliminated sites are conditioned on, and which terms count.
+    """The values that the eliminated sites are conditioned on, and which terms to include.
 
-    The first three are as in `Problem.trace`. `jacobian` adds those of the `unconstrained` sites,
-    and `without` names sites whose terms are left out.
+    `values`, `unconstrained` and `batches` are as in `Problem.trace`. `jacobian` adds the log
+    Jacobians of the `unconstrained` sites, and `without` names sites whose terms are left out.
     """
 
     values: Values
@@ -47,7 +47,7 @@ class Given:
     without: tuple[str, ...] = ()
 
     def flatten(self) -> tuple[dict[str, Any], Any]:
-        """Its arrays by made-up names, which no site can have, and a key for all the rest."""
+        """Return the arrays under names that no site can have, and a cache key for the rest."""
         leaves, structure = jax.tree.flatten(self._trees())
         arrays = {f"\0{i}": leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
         types = tuple((np.shape(x), jnp.result_type(x)) if _is_array(x) else x for x in leaves)
@@ -100,7 +100,7 @@ class Elimination:
         self._forms: dict[Any, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_forms": {}}  # they hold traces of JAX, which cannot be pickled
+        return {**vars(self), "_forms": {}}  # JAX traces cannot be pickled.
 
     def log_joint(self, values: Values, **options: Any) -> Numbers:
         """The log joint of the other sites."""
@@ -110,13 +110,14 @@ class Elimination:
             solver = plan_gaussian(gaussian)
             return gaussian.log_constant + solver.log_partition(gaussian.precision, gaussian.linear)
         graph = self._factor_graph(given)
-        # A minibatch's weight belongs on each row's marginal, not on the terms inside its sum.
+        # The minibatch weight must multiply each row's log marginal, not the terms that are summed
+        # over inside it.
         weight = self._minibatch_weight(graph, given.batches)
         tables = graph.tables if weight == 1 else [table / weight for table in graph.tables]
         return graph.log_constant + weight * self.plan(graph).log_partition(tables)
 
     def draw(self, key: jax.Array, values: Values, **options: Any) -> tuple[Values, Numbers]:
-        """One joint draw of the eliminated sites, and a number that is finite if it is valid."""
+        """Draw the eliminated sites jointly. Also return a number that is finite on success."""
         given = self._given(values, **options)
         if self.is_finite:
             graph = self._factor_graph(given)
@@ -153,7 +154,8 @@ class Elimination:
         given = self._given(values, unconstrained, **options)
         graph = self.form(given).graph(given.flatten()[0])
         if self.is_finite:
-            # This state makes a term NaN or +inf if any does, and else the fewest impossible.
+            # Find a state to report: one at which a term is NaN or +inf if there is any, and
+            # otherwise one with the fewest terms of probability zero.
             scores = [
                 np.select([np.isneginf(table), np.isfinite(table)], [-1.0, 0.0], 1e6)
                 for table in map(np.asarray, graph.tables)
@@ -176,7 +178,10 @@ class Elimination:
         return space.fault_at(x, {**given.values, **state})
 
     def form(self, given: Given, pointwise: Collection[str] = ()) -> Any:
-        """The `Factorisation` or `QuadraticForm`, whose other sites are `given.flatten()[0]`."""
+        """Return the cached `Factorisation` or `QuadraticForm` of the log joint.
+
+        Its `graph` method takes `given.flatten()[0]` as the values of the other sites.
+        """
         key = given.flatten()[1], tuple(pointwise)
         if key not in self._forms:
             self._forms[key] = self._derive(given, pointwise)
@@ -203,7 +208,7 @@ class Elimination:
         return self.form(given).graph(given.flatten()[0])
 
     def _gaussian_graph(self, given: Given) -> GaussianGraph:
-        """The graph expanded around its own mean, where no large squares cancel."""
+        """Return the graph expanded around its mean, to avoid cancellation of large squares."""
         if given.batches or any(plate.weight != 1 for plate in self.problem.plates.values()):
             raise StructureError(
                 f"Site {self.names[0]!r} cannot be integrated out of a minibatch. Remove "
@@ -240,7 +245,7 @@ class Elimination:
         return QuadraticForm(shielded, examples, self.names, lines=lines)
 
     def _example(self, given: Given) -> Given:
-        """Valid concrete values shaped like `given`, at which what is derived can be checked."""
+        """Return valid concrete values shaped like `given`, for checking the derived structure."""
         rng = np.random.default_rng(0)
         values = dict(given.values)
         if any(map(is_traced, jax.tree.leaves(values))):

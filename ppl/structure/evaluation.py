@@ -25,7 +25,7 @@ _MOST_PRODUCTS = 8
 
 
 class Labelled(NamedTuple):
-    """An array with one axis for each of `indices`. It does not vary along any other index."""
+    """An array with one axis for each of `indices`. It is constant along any other index."""
 
     values: Numbers
     indices: tuple[Index, ...] = ()
@@ -39,7 +39,7 @@ class Labelled(NamedTuple):
         return self.values.transpose(order).reshape(shape)
 
     def expanded(self, indices: Sequence[Index]) -> Numbers:
-        """The values with a whole axis for each of `indices`."""
+        """Return the values broadcast to a full axis for each of `indices`."""
         shape = tuple(index.size for index in indices)
         return library(self.values).broadcast_to(self.aligned(indices), shape)
 
@@ -51,13 +51,13 @@ def joint_indices(arrays: Iterable[Labelled]) -> tuple[Index, ...]:
 
 
 def combine(function: Callable[..., Numbers], *arrays: Labelled) -> Labelled:
-    """Apply a broadcasting function."""
+    """Align the arrays by their indices, and apply a broadcasting function to them."""
     indices = joint_indices(arrays)
     return Labelled(function(*[array.aligned(indices) for array in arrays]), indices)
 
 
 class Evaluator:
-    """Evaluates expressions at the sites' `values`: in NumPy, but in JAX what depends on JAX's."""
+    """Evaluates expressions at the sites' `values`, using NumPy unless an input is a JAX array."""
 
     def __init__(self, values: Values, known: dict[Expression, Labelled] | None = None) -> None:
         self.arrays = ArrayValues(values)
@@ -103,7 +103,7 @@ class Evaluator:
 
 
 def _read(array: Numbers, position: Sequence[Labelled]) -> Labelled:
-    """Index an array. Slices take the place of gathers wherever they can."""
+    """Index an array, using slices instead of gathers wherever possible."""
     slices, sliced, gathered = [], {}, {}
     for axis, index in enumerate(position):
         others = {i for other in position if other is not index for i in other.indices}
@@ -149,12 +149,12 @@ def _sum(node: Expression) -> Steps[Labelled]:
 
 
 def _products(node: Expression, whole: frozenset[Index], depth: int = 10) -> list[list[Expression]]:
-    """Write a summand as a sum of products, so that its terms need never all be held at once."""
+    """Expand a summand into a sum of products, so that it is never stored as one full array."""
     if not isinstance(node, ex.Pointwise) or node.free != whole or len(whole) < 2 or not depth:
         return [[node]]
     name, (first, *rest) = node.detail.name, node.arguments
     live = [case for case in rest if not ex.is_literal(case, 0)]
-    if name == "select_n" and len(live) == 1:  # a mask, which can go on each factor instead
+    if name == "select_n" and len(live) == 1:  # A mask can be applied to each factor instead.
 
         def masked(factor: Expression) -> Expression:
             return ex.select(first, [factor if case is live[0] else case for case in rest])
@@ -194,7 +194,7 @@ def _contract(factors: list[Labelled], present: Sequence[Index], kept: Sequence[
 
 
 def _call(core: ex.CoreCall, operands: list[Labelled]) -> tuple[list[Numbers], tuple[Index, ...]]:
-    """Run a core call. Its results start with an axis for each of the indices returned."""
+    """Run a `CoreCall`. Return its results, and the batch indices of their leading axes."""
     own = {index for axes in core.axes for index in axes}
     batch = tuple(index for index in joint_indices(operands) if index not in own)
     call = core.call

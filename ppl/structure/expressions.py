@@ -24,17 +24,20 @@ _serial_numbers = itertools.count()
 
 
 class Outcomes(NamedTuple):
-    """The value of an expression at each state of the one finite variable that decides it."""
+    """The value of an expression at each state of the only finite variable that it depends on."""
 
     variable: Any
     values: np.ndarray
 
 
 class Expression:
-    """A scalar formula. `detail` is what a node holds beside its `arguments`.
+    """A node of a scalar formula.
 
-    `free` holds its indices, but for those that it sums over. `sites` names the sites on which it
-    depends, and `variables` holds its reads of the tracked ones.
+    Attributes:
+        detail: What the node holds besides its `arguments`. Each subclass says what this is.
+        free: The indices that the formula depends on and does not sum over.
+        sites: The names of the sites that it depends on.
+        variables: Its reads of the tracked sites, which are those whose structure is analysed.
     """
 
     __slots__ = (
@@ -52,12 +55,12 @@ class Expression:
 
     @property
     def is_static(self) -> bool:
-        """Whether the data alone decide its value."""
+        """Whether the value depends only on the data, and on no site."""
         return not self.sites
 
 
 class Index(Expression):
-    """Runs over `range(size)`. Each one made is a new one."""
+    """An index that runs over `range(size)`. Every instance is a distinct index."""
 
     __slots__ = ("number", "size")
 
@@ -121,9 +124,10 @@ class Sum(Expression):
 
 
 class CoreCall(NamedTuple):
-    """A call that needs whole vectors or matrices. `axes[i]` are the indices along operand i.
+    """A call that needs whole vectors or matrices, and so cannot be written element by element.
 
-    With `is_batched`, the operation takes any leading axes and `axes` holds only its own.
+    `axes[i]` holds the indices along the axes of operand i. With `is_batched`, the operation
+    accepts any leading batch axes, and `axes` lists only the axes that it acts on.
     """
 
     call: Call
@@ -133,7 +137,7 @@ class CoreCall(NamedTuple):
 
 
 class Core(Expression):
-    """An element of the result of the `CoreCall` in `detail`: a maximum, a Cholesky factor...
+    """An element of the result of the `CoreCall` in `detail`, such as a Cholesky factor.
 
     An operation that has no rule of its own is a core call on all the axes of its operands.
     """
@@ -154,7 +158,7 @@ class Core(Expression):
 
 
 def node(kind: type[Expression], detail: Any, arguments: Iterable[Expression], dtype: Any) -> Any:
-    """Return the one node with these parts."""
+    """Return the unique node with these parts, creating it if it does not exist yet."""
     key = (kind, detail, tuple(arguments))
     found = _shared.get(key)
     if found is None:
@@ -192,7 +196,8 @@ def pointwise(operation: Operation, arguments: Sequence[Expression]) -> Expressi
     outcomes = None
     deciders = {a.outcomes and a.outcomes.variable for a in arguments if type(a) is not Literal}
     if len(deciders) <= 1 and None not in deciders:
-        # Trying every state settles support masks, bounds checks and negative-index wraps.
+        # Evaluating at every state often gives a constant, which removes support masks, bounds
+        # checks and the wrapping of negative indices.
         values = operation([a.outcomes.values if a.outcomes else a.detail for a in arguments])
         if not deciders or (values == values[0]).all():
             return literal(values.flat[0], operation.dtype)
@@ -238,7 +243,7 @@ def cast(expression: Expression, dtype: Any) -> Expression:
 
 
 def select(which: Expression, cases: Sequence[Expression]) -> Expression:
-    """Case number `which`, where false counts as 0 and true as 1."""
+    """Select `cases[which]`, where false counts as 0 and true as 1."""
     return pointwise(primitives.select_operation(cases[0].dtype), [which, *cases])
 
 
@@ -256,7 +261,7 @@ def sum_over(indices: Iterable[Expression], body: Expression) -> Expression:
 
 
 def new_indices(shape: Iterable[int]) -> tuple[Expression, ...]:
-    """A position that runs over a whole array."""
+    """Return a new index for each axis of `shape`, or the literal 0 for an axis of size 1."""
     return tuple(literal(0) if size == 1 else Index(size) for size in shape)
 
 
@@ -293,7 +298,7 @@ def rebuild(old: Expression, arguments: Sequence[Expression]) -> Expression:
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
-    """Every node that holds a variable, once, and after its arguments."""
+    """Yield each node that contains a variable once, after its arguments."""
 
     def step(current: Expression) -> Steps[None]:
         yield from each(argument for argument in current.arguments if argument.variables)
@@ -304,5 +309,5 @@ def walk(expression: Expression) -> Iterator[Expression]:
 
 
 def in_order(members: Iterable[Any]) -> list[Any]:
-    """Indices or variables in the order of their making, so that plans are reproducible."""
+    """Sort indices or variables by order of creation, so that plans are reproducible."""
     return sorted(members, key=lambda member: member.number)

@@ -1,4 +1,4 @@
-"""Which of a model's latents can be summed or integrated out, and how they hang together."""
+"""Finding which latents can be summed or integrated out, and describing their graph."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _MOST_ATTEMPTS = 8  # at finding linear-Gaussian sites; each one traces the mode
 
 
 class Finding(NamedTuple):
-    """What is known of the latents `names`, given all the others.
+    """The result of analysing the latents `names`, conditional on all the others.
 
     `layout` describes their graph, and is empty if they have none. `obstacle` says why they cannot
     be eliminated exactly, and is empty if they can.
@@ -37,9 +37,9 @@ def find_discrete(problem: Problem) -> Finding:
 
 
 def find_gaussian(problem: Problem) -> tuple[Finding, str]:
-    """Look for many latents that are jointly linear-Gaussian given the rest.
+    """Search greedily for a large set of latents that are linear-Gaussian given the rest.
 
-    Also returns the reason why the first continuous latent to be left out had to be.
+    Also returns the reason for excluding the first continuous latent that was left out.
     """
     continuous = [site for site in problem.latents.values() if not site.discrete]
     names = tuple(site.name for site in continuous if site.is_real)

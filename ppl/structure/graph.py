@@ -1,4 +1,4 @@
-"""Factor graphs on bare arrays: what the structure layer derives and the solvers take.
+"""Factor graphs as plain arrays, which the structure layer derives and the solvers take.
 
 Ids, shapes and layouts are always NumPy, so that a plan can be made from them once. The numbers
 (tables, precisions, constants) are NumPy or JAX arrays, and may be traced.
@@ -35,7 +35,7 @@ class SiteLayout:
         return np.arange(self.start, self.start + self.size).reshape(self.shape)
 
     def take(self, values: Numbers) -> Numbers:
-        """Cut the site out of `values`, whose last axis runs over all the variables."""
+        """Extract the site from `values`, whose last axis runs over all the variables."""
         block = values[..., self.start : self.start + self.size]
         return block.reshape(values.shape[:-1] + self.shape)
 

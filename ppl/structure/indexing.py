@@ -65,7 +65,7 @@ def _reshape(array: Array, call: Call, position: Position) -> Steps[Expression]:
 def _matching_axes(
     old_shape: Sequence[int], old_axes: list[int], new_shape: Sequence[int], new_axes: list[int]
 ) -> Iterator[tuple[list[int], list[int]]]:
-    """Pair off the shortest runs of axes that hold equally many elements."""
+    """Pair up the shortest runs of old and new axes that hold the same number of elements."""
     while old_axes:
         old, new = [old_axes.pop(0)], [new_axes.pop(0)]
         while gap := math.prod(old_shape[a] for a in old) - math.prod(new_shape[a] for a in new):
@@ -82,7 +82,7 @@ def _iota(array: Array, call: Call, position: Position) -> Steps[Expression]:
 
 
 def clamped(start: Expression, highest: int) -> tuple[Expression, Expression]:
-    """Move a slice's start into range as XLA does, and say whether it was there already."""
+    """Clamp a slice's start into range as XLA does. Also return whether it was in range."""
     highest = min(highest, np.iinfo(start.dtype).max)
     inside = ex.apply(lax.bitwise_and, ex.apply(lax.ge, start, 0), ex.apply(lax.le, start, highest))
     if not ex.is_literal(inside, True):
@@ -106,7 +106,8 @@ def _window(
     value = yield at(starts)
     if all(index.is_static for variable in value.variables for index in variable.arguments):
         return value
-    # Which variable is read must not depend on a site: z[s] is the sum over j of z[j] if j == s.
+    # The choice of variable must not depend on a site, so write z[s] as the sum over j of z[j]
+    # where j == s.
     candidates = {
         axis: ex.Index(operand.shape[axis] - sizes[axis] + 1)
         for axis, start in starts.items()
@@ -172,7 +173,7 @@ def _dot_general(array: Array, call: Call, position: Position) -> Steps[Expressi
 
 
 def _triangular_solve(array: Array, call: Call, position: Position) -> Steps[Expression]:
-    """Multiply by the inverse, which keeps the right-hand sides apart and shows them linear."""
+    """Write the solve as a product with the inverse, so each right-hand side is seen as linear."""
     matrix, sides = call.operands
     *batch, row, column = position
     i, j, p, q, k = (ex.Index(matrix.shape[-1]) for _ in range(5))
@@ -202,7 +203,7 @@ RULES: dict[str, Callable[[Array, Call, Position], Steps[Expression]]] = {
     "triangular_solve": _triangular_solve,
 }
 
-# These only copy elements about. Each is listed with its operands that say where to.
+# Operations that only rearrange elements, each with the operands that hold its indices.
 MOVES = {
     "concatenate": slice(0),
     "dynamic_update_slice": slice(2, None),
@@ -236,7 +237,7 @@ def is_static_move(call: Call) -> bool:
 
 
 def find_origins(array: Array, call: Call, constants: ArrayValues) -> list[Origin]:
-    """See where a move puts each element, by running it on the elements' serial numbers."""
+    """Find where each element of a result comes from, by running the call on serial numbers."""
     steering = range(len(call.operands))[MOVES[call.name]]
     operands: list[Any] = []
     sources, count = [], 0
@@ -262,7 +263,7 @@ def find_origins(array: Array, call: Call, constants: ArrayValues) -> list[Origi
 
 
 def _compact(values: np.ndarray) -> Table:
-    """Drop the axes along which a table does not vary. An entry of -1 may be anything."""
+    """Drop the axes along which a table is constant. An entry of -1 matches any value."""
     axes = list(range(values.ndim))
     for axis in reversed(range(values.ndim)):
         largest = values.max(axis, keepdims=True)
@@ -273,7 +274,7 @@ def _compact(values: np.ndarray) -> Table:
 
 
 def moved(origins: Sequence[Origin], position: Position) -> Steps[Expression]:
-    """An element of the result of a move."""
+    """Return an element of the result of an operation in `MOVES`, given its `origins`."""
 
     def read(table: Table) -> Expression:
         return ex.lookup(table.values, [position[axis] for axis in table.axes])

@@ -1,6 +1,6 @@
-"""`jnp.linalg`'s inverses and determinants, restated in operations that have rules.
+"""Inverses and determinants of `jnp.linalg`, rewritten in operations that can be analysed.
 
-JAX computes them by pivoting, which hides that each matrix of a batch is treated on its own.
+JAX computes them with pivoting, which hides the fact that the matrices of a batch are independent.
 """
 
 import functools
@@ -16,8 +16,11 @@ from ppl.structure import primitives
 
 
 def restatement(equation: Any, *, is_definite: bool) -> Callable[..., Any] | None:
-    """A function that does what a call does. With `is_definite`, it gives NaN for a matrix that is
-    not symmetric and positive definite."""
+    """Return an equivalent function for a call of `inv`, `solve`, `slogdet` or `det`, or None.
+
+    With `is_definite`, the function gives NaN for a matrix that is not symmetric and positive
+    definite. Determinants are rewritten only in that case.
+    """
     name = equation.params.get("name")
     if name not in ("inv", "solve", "slogdet", "det") or not _is_jax_own(equation):
         return None

@@ -1,7 +1,8 @@
-"""Answers "what is this element of that array?" with an index expression.
+"""Lowering: converting one element of a traced array into an index expression.
 
-Broadcasts, reshapes, slices and gathers only rewrite the indices; reductions and matrix products
-become sums. An operation without a rule reads all of its operands, which is never wrong.
+Broadcasts, reshapes, slices and gathers only rewrite the indices, while reductions and matrix
+products become sums. An operation with no rule is treated as reading all of its operands, which is
+conservative.
 """
 
 import functools
@@ -20,10 +21,10 @@ from ppl.structure.recursion import Steps, each, recurse
 
 
 class Lowering:
-    """Finds expressions down to the `tracked` sites; what depends on none of them is just read.
+    """Expands array elements into expressions in the elements of the `tracked` sites.
 
-    `states` gives the values that each finite tracked site can take. Those in `real` take any
-    number, but never an infinity or NaN.
+    An array that depends on no tracked site is read as it is. `states` gives the values that each
+    finite tracked site can take. The sites in `real` can take any finite number.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Lowering:
         self.tracked, self.states, self.real = tracked, states, real
         self.constants = ArrayValues({})
         self._memo: dict[tuple[Array, Position], Expression] = {}
-        # What is worked out for a whole array is kept for its other elements.
+        # Cache the analyses of whole arrays, since every element needs the same one.
         constants = self.constants
         self._origins = functools.cache(lambda x: indexing.find_origins(x, x.call, constants))
         self._members = functools.cache(lambda x: neighbours.segment_members(x.call, constants))
@@ -99,7 +100,8 @@ class Lowering:
     ) -> Expression:
         first = arguments[0]
         if isinstance(first, ex.Variable) and first.site in self.real:
-            # So the support mask of a real variable is no part of its density.
+            # A real variable is always finite. Using that removes the support mask from its
+            # density.
             if operation.name == "is_finite":
                 return ex.literal(True, bool)
             other = arguments[-1]
@@ -111,7 +113,7 @@ class Lowering:
 
 
 def opened(expression: Expression, sites: frozenset[str]) -> Expression:
-    """The expression with the arrays that it reads traced back to the elements of some sites."""
+    """Expand the arrays that an expression reads into formulas in the elements of `sites`."""
     lowering = Lowering(sites, {})
 
     def step(node: Expression) -> Steps[Expression]:
@@ -130,7 +132,7 @@ def _lower_all(array: Array, position: Position, tracked: frozenset[str]) -> Exp
 
 
 def _core(array: Array, call: Call, position: Position) -> Steps[Expression]:
-    """Apply an operation to whole slices of its operands, or else to all of them."""
+    """Lower a call to a `Core` node, which reads whole slices or the whole of each operand."""
     own = primitives.core_axes(call.name, call.params, len(call.operands[0].shape))
     batch: list[Expression] = []
     if own is None:
@@ -156,9 +158,9 @@ def _core(array: Array, call: Call, position: Position) -> Steps[Expression]:
 def _split_position(
     call: Call, own: Sequence[int], position: Position
 ) -> tuple[list[Expression], list[Expression]]:
-    """Part a result's position into the batch axes and the operation's own."""
+    """Split a result's position into its batch axes and the axes that the operation acts on."""
     if call.name in primitives.MATRIX_OPERATIONS:
         return list(position[: own[0]]), list(position[own[0] :])
-    if "axes" in call.params:  # a reduction leaves none of its own
+    if "axes" in call.params:  # a reduction leaves only batch axes
         return list(position), []
     return [i for axis, i in enumerate(position) if axis not in own], [position[own[0]]]

@@ -18,7 +18,7 @@ from ppl.tracing.problem import Problem, Values
 
 
 def finite_states(problem: Problem, names: Collection[str]) -> dict[str, range]:
-    """The values that each of some latents can take, over all of its elements."""
+    """Return the range of values that each named latent can take, across all its elements."""
     states = {}
     for name in names:
         site = problem.sites[name]
@@ -38,7 +38,7 @@ def finite_states(problem: Problem, names: Collection[str]) -> dict[str, range]:
 
 
 def require_real(problem: Problem, names: Collection[str]) -> None:
-    """Refuse latents that cannot be Gaussian, whatever the model does with them."""
+    """Raise `StructureError` if a latent's support rules out a Gaussian distribution."""
     for name in names:
         site = problem.sites[name]
         if site.discrete or not site.is_real:
@@ -56,7 +56,7 @@ def lines_of(problem: Problem) -> dict[str, Line]:
 def placeholders(
     problem: Problem, names: Collection[str], batches: Values | None = None
 ) -> dict[str, np.ndarray]:
-    """Values with the types of some finite or real latents, and their shapes in a minibatch."""
+    """Return dummy values for finite or real latents, with their shapes in the minibatch."""
     values = {}
     for name in names:
         site = problem.sites[name]
@@ -69,7 +69,7 @@ def placeholders(
 
 
 class _FindsRaggedSupports(Handler):
-    """Notes whether a discrete latent may lack some of the states between its site's bounds."""
+    """Detects a discrete latent whose support may omit some states within its site's bounds."""
 
     found = False
 
@@ -83,7 +83,7 @@ class _FindsRaggedSupports(Handler):
 
 
 def run_on_all_states(problem: Problem, values: Values, **options: Any) -> Trace:
-    """Run the model so that its terms are right at every state within a finite site's bounds."""
+    """Run the model so that its terms are correct at every state within a finite site's bounds."""
     spies: list[_FindsRaggedSupports] = []
 
     def spy(model: Callable[..., Any]) -> Callable[..., Any]:

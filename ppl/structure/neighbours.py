@@ -13,7 +13,7 @@ from ppl.structure.indexing import Position, clamped
 from ppl.structure.program import Array, ArrayValues, Call
 from ppl.structure.recursion import Steps
 
-_MOST_MEMBERS = 2**26  # in the padded table of what is added to each element
+_MOST_MEMBERS = 2**26  # the most entries in the table from `segment_members`
 
 
 def is_plain_convolution(call: Call) -> bool:
@@ -45,7 +45,11 @@ def convolved(array: Array, call: Call, position: Position) -> Steps[Expression]
 
 
 def segment_members(call: Call, constants: ArrayValues) -> np.ndarray | None:
-    """For each element of `x.at[i].add(updates)`, the flat positions of its updates, then -1s."""
+    """For each element of `x.at[i].add(updates)`, list the flat positions of its updates.
+
+    The lists are padded with -1. Returns None if the indices depend on a site, if `x` is boolean,
+    or if the table would be too large.
+    """
     operand, indices, _ = call.operands
     if indices.sites or operand.dtype == bool:
         return None
@@ -60,7 +64,7 @@ def segment_members(call: Call, constants: ArrayValues) -> np.ndarray | None:
 
 
 def _targets(call: Call, indices: np.ndarray) -> np.ndarray:
-    """Where a scatter puts each update, or -1: the gather that is its transpose."""
+    """Return the target position of each update, or -1, by running the transposed gather."""
     (operand, _, updates), numbers = call.operands, call.params["dimension_numbers"]
     window = (updates.shape[axis] for axis in numbers.update_window_dims)
     dropped = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}

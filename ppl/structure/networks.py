@@ -1,4 +1,4 @@
-"""The factor graph of a model that carries its own, as those read from files do.
+"""The factor graph of a model that already has one, such as a network read from a file.
 
 Nothing is traced, so a query costs little more than its arithmetic.
 """
@@ -17,8 +17,8 @@ from ppl.structure.solve import clamp
 def network_graph(model: Any) -> tuple[FactorGraph, dict[str, int]] | None:
     """Return the graph of a network under `condition` and `do`, and the states that they fix.
 
-    Returns None for any other model, and for anything but plain states of known variables: tracing
-    then gives those their meaning, or their error.
+    Returns None for any other model, or if a fixed value is not a plain state of a known variable.
+    The caller then traces the model, which interprets the value or reports the error.
     """
     handlers = []
     while type(model) in (Condition, Do):

@@ -1,4 +1,4 @@
-"""What the structure layer knows of JAX's primitives, and how it runs one."""
+"""Properties of JAX's primitives that the structure layer uses, and functions to run them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,12 +28,12 @@ KEEP_REPEATS = POINTWISE | IDEMPOTENT | {"broadcast_in_dim", "squeeze", "transpo
 
 
 def library(*arrays: Any) -> Any:
-    """`jax.numpy` if any of the arrays is JAX's, and else NumPy."""
+    """Return `jax.numpy` if any of the arrays is a JAX array, and otherwise NumPy."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def apply(equation: Any, operands: Sequence[Numbers], **changed: Any) -> list[Numbers]:
-    """Run an equation, perhaps with `changed` parameters: in NumPy unless an operand is JAX's."""
+    """Run an equation with any `changed` parameters, in NumPy unless an operand is a JAX array."""
     primitive, params = equation.primitive, equation.params | changed
     if library(*operands) is jnp:
         return internals.bind(primitive, operands, params)
@@ -46,7 +46,7 @@ def apply(equation: Any, operands: Sequence[Numbers], **changed: Any) -> list[Nu
 
 
 def move(equation: Any, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Run an equation that only copies elements about, on integers in place of its own type."""
+    """Run an equation that only rearranges elements, on integers instead of its own dtype."""
     dtypes = [operands[0].dtype] * len(equation.outvars)
     return apply_on_host(equation.primitive, operands, equation.params, dtypes)
 
@@ -80,13 +80,13 @@ def interpret(
 
 
 def on_host(value: Any, aval: Any) -> Any:
-    """A constant as a NumPy array. Random keys and traced values stay JAX's."""
+    """Convert a constant to a NumPy array. Random keys and traced values are left as they are."""
     is_plain = isinstance(aval.dtype, np.dtype) and not internals.is_traced(value)
     return np.asarray(value, aval.dtype) if is_plain else value
 
 
 def run(closed: Any, operands: Sequence[Numbers]) -> list[Numbers]:
-    """Run a jaxpr: in NumPy, but in JAX what depends on JAX's arrays."""
+    """Run a jaxpr in NumPy, using JAX only for results that depend on JAX arrays."""
     return interpret(closed, operands, apply, on_host)
 
 
@@ -118,7 +118,7 @@ def dependencies(closed: Any) -> list[frozenset[int]]:
 
 
 def tangent_jaxpr(equation: Any) -> Any:
-    """The differential of an equation, in its operands and then the changes of the real ones."""
+    """Return the jaxpr of an equation's JVP. It takes the operands, then the floats' tangents."""
     shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
     real = [i for i, shape in enumerate(shapes) if jnp.issubdtype(shape.dtype, jnp.floating)]
 
@@ -133,7 +133,7 @@ def tangent_jaxpr(equation: Any) -> Any:
 
 
 def core_axes(name: str, params: dict[str, Any], rank: int) -> tuple[int, ...] | None:
-    """The axes of its operands that an operation mixes, if it treats the others as a batch."""
+    """Return the axes that an operation acts on if the others are batch axes, or else None."""
     if name in REDUCTIONS:
         return tuple(params["axes"])
     if name in MATRIX_OPERATIONS:
@@ -154,7 +154,7 @@ def core_axes_last(name: str, params: dict[str, Any], leading: int) -> dict[str,
 
 @dataclass(frozen=True)
 class Operation:
-    """A pointwise primitive, apart from any shapes. `variant` is a power or a rounding rule."""
+    """An elementwise primitive, without shapes. `variant` is its exponent or rounding method."""
 
     name: str
     dtype: Any

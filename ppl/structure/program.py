@@ -1,4 +1,4 @@
-"""A traced function as one flat graph of arrays, with its calls, branches and scans opened up."""
+"""A traced function as one flat graph of arrays, with calls, branches and scans inlined."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -41,7 +41,7 @@ class Call:
 
     @property
     def line(self) -> source.Line:
-        """The user's line. An operation inside one of ppl's densities has none."""
+        """The user's source line, or None for an operation inside one of ppl's densities."""
         # The outermost call comes first, as JAX reuses the traces of inner ones.
         lines = (internals.equation_line(e.source_info) for e in (*self.callers, self.equation))
         line = next(filter(None, lines), None)
@@ -57,9 +57,10 @@ def blame(call: Call | None, line: source.Line = None) -> str:
 
 @dataclass(eq=False, slots=True)
 class Array:
-    """A site's value, a constant, or result number `output` of a call.
+    """A node of the graph: a site's value, a constant, or result number `output` of a call.
 
-    `sites` names the sites on which it depends. `repeats` marks a smaller array broadcast.
+    `sites` names the sites that it depends on. `repeats` is set if it is a broadcast of a smaller
+    array.
     """
 
     shape: tuple[int, ...]
@@ -80,7 +81,7 @@ class Array:
 class Program:
     """The log density of each site, as a function of the `inputs`.
 
-    Structure is sought in the `tracked` inputs. The others are given: they only supply numbers.
+    Structure is analysed only in the `tracked` inputs. The others are treated as given numbers.
     """
 
     inputs: Mapping[str, Array]
@@ -131,7 +132,7 @@ def flatten(
         inner = _restated(call, tracked, definite) or _opened(call, sites, tracked)
         if inner is None:
             return _results(call, sites)
-        is_rewritten = call.name in ("cond", "scan")  # then the body's own lines say more
+        is_rewritten = call.name in ("cond", "scan")  # the body's lines are more informative
         around = callers if is_rewritten else (*callers, equation)
         return flatten(inner, operands, tracked, around, definite)
 
@@ -160,7 +161,7 @@ def _restated(call: Call, tracked: frozenset[str], definite: Collection[str]) ->
 
 
 def _opened(call: Call, sites: frozenset[str], tracked: frozenset[str]) -> Any:
-    """Return a jaxpr that does what `call` does in plainer operations, if there is one."""
+    """Return an equivalent jaxpr in simpler operations, or None if `call` should stay whole."""
     if call.name in primitives.CALLS:
         return None if call.label == scans.LOOP else primitives.body(call.equation)
     if tracked.isdisjoint(sites):
@@ -193,7 +194,7 @@ def _repeats(call: Call, result: Any) -> bool:
 
 
 def join_sets(sets: Sequence[frozenset[Any]]) -> frozenset[Any]:
-    """The union of `sets`, which is one of them where that is possible: most nodes share theirs."""
+    """Return the union of `sets`, reusing one of them if possible, as most nodes share theirs."""
     union: frozenset[Any] = frozenset()
     for members in sets:
         if not members <= union:
@@ -202,7 +203,7 @@ def join_sets(sets: Sequence[frozenset[Any]]) -> frozenset[Any]:
 
 
 class ArrayValues:
-    """Computes arrays from the sites' values: in NumPy, but in JAX where an operand is JAX's."""
+    """Computes arrays from the sites' values, using NumPy unless an operand is a JAX array."""
 
     def __init__(self, values: Values) -> None:
         self._values = values

@@ -35,9 +35,10 @@ class NotGaussian(StructureError):
 
 @dataclass(frozen=True, eq=False)
 class _Entries:
-    """Derivatives of one site's log density: `expression` over `indices`, where `kept`.
+    """First or second derivatives of one site's log density.
 
-    `ids` holds a row of variable ids for each order of the derivative.
+    Their values are `expression` over `indices`, at the flat positions `kept`. `ids` has one row of
+    variable ids for a first derivative, and two for a second.
     """
 
     site: str
@@ -83,9 +84,9 @@ class QuadraticForm:
         self._verify(values)
 
     def graph(self, values: Values, reference: Values | None = None) -> GaussianGraph:
-        """The graph given the other sites, expanded around `reference`, which defaults to zero.
+        """Return the graph given the other sites, expanded around `reference` (by default zero).
 
-        It is computed in NumPy, but in JAX where it depends on JAX's values.
+        It is computed in NumPy, except where it depends on JAX arrays.
         """
         point = {name: np.zeros(site.shape) for name, site in self.sites.items()} | dict(
             reference or {}

@@ -1,7 +1,7 @@
-"""What is known of eliminated sites, given draws of the others.
+"""Recovering draws, probabilities and pointwise likelihoods for sites that were eliminated.
 
-`draws` maps sites to arrays with a leading axis of draws. Its latents are given, and the model's
-other latents are summed or integrated out.
+`draws` maps sites to arrays with a leading axis of draws. The latents in it are conditioned on, and
+the model's other latents are summed or integrated out.
 """
 
 import math
@@ -76,9 +76,10 @@ def _total(program: Program, rows: Any) -> Any:
 def average_probs(
     hidden: Elimination, params: Values | None, **rows: Values
 ) -> dict[str, np.ndarray]:
-    """The finite sites' exact probabilities, averaged over rows as in `draw_eliminated`.
+    """Average the finite sites' exact probabilities over rows, as in `draw_eliminated`.
 
-    This has less noise than counting draws of the sites themselves (Gelfand & Smith, 1990).
+    This Rao-Blackwellised estimate has less noise than counting draws of the sites themselves
+    (Gelfand & Smith, 1990).
     """
 
     def probs(row: dict[str, Values]) -> dict[str, Numbers]:
@@ -100,10 +101,11 @@ def log_likelihood(problem: Problem, draws: Values, params: Values | None) -> di
 def left_out_terms(
     problem: Problem, given: Collection[str], params: Values | None
 ) -> Callable[[Values], dict[str, Numbers]]:
-    """A traceable function from one draw of the `given` latents to each observation's term.
+    """Return a traceable function from one draw of the `given` latents to pointwise terms.
 
-    With the finite latents summed out, that is the mixture density of a row that has its own
-    latent. In a chain it conditions on both past and future, as leaving one out requires.
+    Each term is the log density of an observation given all the others, with the finite latents
+    summed out. For a row that has its own latent, this is the mixture density. In a chain it
+    conditions on both past and future, as leave-one-out requires.
     """
     hidden = Elimination(problem, [name for name in problem.latents if name not in given])
     observed = list(problem.of_kind("observe"))
@@ -139,7 +141,7 @@ def _for_each_row(function: Any, *rows: Any) -> Any:
 
 
 def _left_out(form: Factorisation, values: Values, observed: Sequence[str]) -> dict[str, Numbers]:
-    """Average each observation's factor over its variables' posterior without that factor."""
+    """Average each observation's factor over its cavity: the posterior without that factor."""
     evaluate = Evaluator(values)
     tables = {formula: jnp.asarray(formula.tables(evaluate)) for formula in form.formulas}
     factors = [formula for formula in form.formulas if formula.states]
@@ -161,7 +163,7 @@ def _left_out(form: Factorisation, values: Values, observed: Sequence[str]) -> d
 
 
 def _softened(formula: TableFormula, tables: jax.Array) -> jax.Array:
-    """One table for each row, with no zero in it, so that a factor can be divided out again."""
+    """Return one table per row, floored above zero so that the factor can be divided out."""
     tables = jnp.broadcast_to(tables, (len(formula.variables), *tables.shape[1:]))
     top = tables.max(tuple(range(1, tables.ndim)), keepdims=True)
     floor = 0.8 * math.log(jnp.finfo(tables.dtype).tiny)

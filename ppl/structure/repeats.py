@@ -1,7 +1,7 @@
-"""Finds the rows at which an expression has the same value, so that it is computed once for them.
+"""Finding rows at which an expression has the same value, so that it is computed only once.
 
-The likelihood of a topic model reads a token only through its word, so a table for each word of
-the vocabulary serves all the tokens.
+For example, the likelihood of a topic model depends on a token only through its word, so one table
+for each word of the vocabulary serves all the tokens.
 """
 
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from ppl.structure.expressions import Expression, Index
 from ppl.structure.lowering import opened
 from ppl.structure.solve.layers import label_rows
 
-_FEWEST_ROWS = 2**14  # that are worth the search
+_FEWEST_ROWS = 2**14  # With fewer rows, the search is not worth its cost.
 
 
 class Distinct(NamedTuple):
-    """An expression over the distinct `rows` alone, and which of them each original row is like."""
+    """An expression over the distinct `rows`. `labels` maps each original row to one of them."""
 
     expression: Expression
     rows: Index
@@ -26,7 +26,7 @@ class Distinct(NamedTuple):
 
 
 def distinct_rows(expression: Expression, rows: Index) -> Distinct | None:
-    """None unless most of the rows are repeats."""
+    """Restrict an expression to its distinct rows. Return None if over half are distinct."""
     if rows.size < _FEWEST_ROWS:
         return None
     expression = opened(expression, expression.sites)
@@ -44,7 +44,7 @@ def distinct_rows(expression: Expression, rows: Index) -> Distinct | None:
 
 
 def _keys(expression: Expression, rows: Index) -> list[Expression]:
-    """The largest parts that the row alone decides. Only through them does the row matter."""
+    """Return the largest data-only subexpressions that vary with `rows` and no other index."""
     keys, seen, waiting = [], {expression}, [expression]
     while waiting:
         node = waiting.pop()

@@ -1,4 +1,4 @@
-"""Some elements of a traced function's results, at a cost that does not grow with the data."""
+"""Evaluating a subset of a traced function's results, at a cost independent of the data size."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,20 +10,21 @@ from ppl.structure.evaluation import Evaluator
 from ppl.structure.lowering import Lowering, opened
 from ppl.structure.program import LogTerms, Values, trace_program
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, and fall in step with no axis
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples modulo 1 spread evenly, and align with no axis.
 
 
 class Sampled:
-    """Computes results in NumPy, element by element, so that `table[z]` is never made whole.
+    """Computes chosen elements of results in NumPy, without building arrays such as `table[z]`.
 
-    Each gives at most `most` of its elements, always the same ones, unless it is named in `whole`.
+    Each result yields a fixed subset of at most `most` elements, unless it is named in `whole`.
     """
 
     def __init__(
         self, function: LogTerms, example: Values, most: float, whole: Collection[str] = ()
     ) -> None:
         program = trace_program(function, example, example)
-        # Tracked together with z, a table would be read at every row that z could pick.
+        # Track the discrete sites first. If a table were tracked together with z, it would be read
+        # at every row that z could select.
         discrete = frozenset(k for k, x in program.inputs.items() if x.dtype.kind in "biu")
         lowering, self._elements = Lowering(discrete, {}), {}
         for name, array in program.outputs.items():

@@ -1,7 +1,7 @@
-"""Rewrites a scan so that each step shows what it reads.
+"""Rewriting a scan to expose the dependencies of each step.
 
-In a hidden Markov model the carry is the previous element of `xs`. It needs no loop: shifting the
-body's results by one step gives it for all the steps at once, and the scan becomes a `vmap`.
+In a hidden Markov model the carry is the previous element of `xs`, so no loop is needed. Shifting
+the body's results by one step gives the carry for all steps at once, and the scan becomes a `vmap`.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ LOOP = "recurrent_scan"  # the name of the call that holds a loop which cannot b
 
 
 def in_parallel(equation: Any, operands: Sequence[Any]) -> list[Any]:
-    """Compute a scan's results, looping only for the parts of the carry that feed themselves."""
+    """Compute a scan's results, looping only for parts of the carry that depend on themselves."""
     scan = _Scan(equation, operands)
-    # Cycles aside, a part needs more operands than any part that it is computed from.
+    # Sorting by the number of dependencies gives a topological order, apart from cycles.
     for part in sorted(scan.carry, key=lambda part: len(scan.needs[part] | {part})):
         scan.find_history(part)
     results = scan.all_steps()
@@ -29,7 +29,7 @@ def in_parallel(equation: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 class _Scan:
-    """A scan's operands, which are constants, the carry's parts and `xs`, by their positions."""
+    """A scan's operands, identified by position: the constants, the carry, and then `xs`."""
 
     def __init__(self, equation: Any, operands: Sequence[Any]) -> None:
         self.body, self.operands = equation.params["jaxpr"], operands
@@ -50,7 +50,7 @@ class _Scan:
         self.histories[part] = jnp.concatenate(pieces)
 
     def all_steps(self) -> list[Any]:
-        """Run every step at once. Only results that read known histories alone are right."""
+        """Run all steps at once. A result is valid only if the histories it needs are known."""
         positions = range(len(self.operands))
         return jax.vmap(
             lambda *arguments: primitives.retrace(self.body, arguments),
@@ -59,7 +59,8 @@ class _Scan:
         )(*[self.histories.get(position, self.operands[position]) for position in positions])
 
     def _loop(self, part: int) -> Any:
-        # Zeros stand in for what this part never reads, so that it does not seem to depend on it.
+        # Replace the operands that this part never reads with zeros, so that it does not appear to
+        # depend on them.
         operands = [
             operand if position in self.needs[part] else jnp.zeros_like(operand)
             for position, operand in enumerate(self.operands)

@@ -1,4 +1,7 @@
-"""Works out which variables each row of a term reads, from the data and never from plates."""
+"""Finding the scope of each factor: the variables that each row of a term reads.
+
+Scopes are computed from the data, and never from the model's plates.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +17,17 @@ from ppl.structure.graph import SiteLayout
 
 MOST_STATES = 2**22  # in the table of one factor
 MOST_READS = 2**26  # of variables by all the rows of one term
-_MOST_PATTERNS = 64  # rows that read their variables in more ways are grouped by shape alone
+_MOST_PATTERNS = 64  # With more patterns of reads, rows are grouped by shape alone.
 
 _ALWAYS = Labelled(np.asarray(True))
 
 
 class Scope(NamedTuple):
-    """Some `rows` of a term whose factors have one shape.
+    """A group of `rows` of a term whose factors all have the same shape.
 
-    Row i reads `variables[i]`. For each read, `slots[read][i, j]` is the column of `variables`
-    that it means at the j-th value of its own indices, or -1 where its value does not matter.
+    Row i reads `variables[i]`. One read can refer to several variables, as `z[j]` does inside a sum
+    over j. `slots[read][i, j]` is the column of `variables` that it refers to at the j-th value of
+    its own indices, or -1 where its value does not matter.
     """
 
     rows: np.ndarray
@@ -57,7 +61,7 @@ def read_ids(
 
 
 def _fit_together(*arrays: Labelled) -> bool:
-    """Whether arrays can be broadcast together. A mask that is too large is simply not used."""
+    """Whether the arrays' broadcast is small enough. Callers ignore a mask that is too large."""
     return math.prod(index.size for index in joint_indices(arrays)) <= MOST_READS
 
 
@@ -74,7 +78,7 @@ def any_but(mask: Labelled, kept: set[Index] | frozenset[Index]) -> Labelled:
 
 
 def relevance(expression: Expression, static: Evaluator) -> dict[Expression, Labelled]:
-    """For each node, where its value can affect that of the whole expression."""
+    """For each node, return a mask of where its value can affect the whole expression."""
     masks = {expression: _ALWAYS}
     for node in reversed(list(ex.walk(expression))):
         for position, argument in enumerate(node.arguments):
@@ -91,7 +95,7 @@ def relevance(expression: Expression, static: Evaluator) -> dict[Expression, Lab
 
 
 def _gate(node: Expression, position: int, static: Evaluator) -> Labelled | None:
-    """Where the data let an argument through to `node`, unless they always do."""
+    """Return a data-only mask of where an argument affects `node`, or None for everywhere."""
     if not isinstance(node, ex.Pointwise):
         return None
     name, arguments = node.detail.name, node.arguments
@@ -142,7 +146,7 @@ def _check_reads(
     total: int,
     widths: Mapping[Variable, int],
 ) -> None:
-    """Refuse a wide term from its first row, before anything is allocated for all of them."""
+    """Raise `TooWide` early, from the first row and the sizes, before allocating every row."""
     for read, labelled in ids.items():
         first = labelled.values[tuple(0 if i in rows else slice(None) for i in labelled.indices)]
         distinct = len(np.unique(first[first >= 0]))
@@ -154,7 +158,7 @@ def _check_reads(
 
 
 def _number_slots(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """List each row's distinct ids in order of appearance, and give each entry its place there."""
+    """Return each row's distinct ids in order of appearance, and each entry's index among them."""
     slots = np.full(ids.shape, -1, np.int8)
     waiting, columns = ids >= 0, [np.zeros((len(ids), 0), int)]
     while (
@@ -169,7 +173,7 @@ def _number_slots(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _number_rows(table: np.ndarray) -> np.ndarray:
-    """Number the distinct rows of a table of natural numbers."""
+    """Label the rows of a table of non-negative integers, so that equal rows share a label."""
     numbers = np.zeros(len(table), np.int64)
     for column in table.T:
         if (column != column[0]).any():

@@ -31,14 +31,15 @@ from ppl.structure.verification import Parts, lay_out, too_large, verify, verify
 
 MOST_ENTRIES = 2**29  # in the tables of one batch
 _CHECKS = 2  # random states at which the tables are compared with the log joint
-_MANY_VARIABLES = 2**16  # among which one random state tries as much as several
+_MANY_VARIABLES = 2**16  # With this many variables, one random state is check enough.
 
 
 @dataclass(frozen=True, eq=False)
 class TableFormula:
     """A batch of factors whose tables are still an expression in the `rows` and `states`.
 
-    `elements` is the position of each row in its site's log density, where it has just one.
+    `elements` gives each row's flat position in its site's log density. It is None unless each row
+    corresponds to exactly one element.
     """
 
     site: str
@@ -104,7 +105,7 @@ class Factorisation:
         self.formulas = self._checked_formulas(values)
 
     def graph(self, values: Values) -> FactorGraph:
-        """The graph given the other sites: in NumPy, but in JAX what depends on JAX's values."""
+        """Return the graph given the other sites, in NumPy unless it depends on JAX arrays."""
         evaluate = Evaluator(values)
         batches, constant = [], 0.0
         for formula in self.formulas:
@@ -117,7 +118,7 @@ class Factorisation:
         return FactorGraph(self.cardinalities, tuple(batches), constant, self.sites)
 
     def _child(self, formula: TableFormula, tables: Numbers) -> int | None:
-        """The column, among those of the factor's own site, over which its tables sum to one."""
+        """Return the column of the site's own variable if the tables sum to one over it."""
         if formula.site not in self.sites or formula.elements is None or library(tables) is not np:
             return None
         layout, variables = self.sites[formula.site], formula.variables
@@ -153,7 +154,7 @@ class Factorisation:
                 )
             except scopes.TooWide as error:
                 if len(attempts) > 1:
-                    with contextlib.suppress(StructureError):  # the first refusal says more
+                    with contextlib.suppress(StructureError):  # the first error is more informative
                         return self._factors(site, whole, attempts[1:])
                 raise _too_wide(site, expression, error, self._lines.get(site)) from None
         return formulas
@@ -194,7 +195,7 @@ class Factorisation:
         own: Sequence[Index],
         states: Sequence[Index],
     ) -> Expression:
-        """What a read gives, in terms of the indices over the states of its factor's variables."""
+        """Express a read's value in terms of the state indices of its factor's variables."""
         lowest, used = self.states[read.site].start, np.unique(slots[slots >= 0])
         if not used.size:
             return ex.literal(lowest, read.dtype)
@@ -209,7 +210,10 @@ class Factorisation:
         return ex.cast(ex.apply(lax.add, state, lowest), read.dtype)
 
     def _checked_formulas(self, values: Values) -> list[TableFormula]:
-        """Split finely, unless that has turned infinities into NaN."""
+        """Split terms as finely as possible, and check the tables against the log joint.
+
+        A coarser split is used if the fine one gives NaN or +inf.
+        """
         formulas = list(self._formulas([Expand.SINGLE_FACTORS, Expand.PRODUCTS_OF_SUMS]))
         given = {name: np.asarray(values[name]) for name in self.program.given}
         tables = _all_tables(formulas, given)
@@ -248,7 +252,7 @@ def entries_at(formula: TableFormula, tables: np.ndarray, state: np.ndarray) -> 
 def _some_rows(
     rows: tuple[Index, ...], members: np.ndarray
 ) -> tuple[tuple[Index, ...], dict[Any, Expression]]:
-    """Indices that run over some of the rows only, and the old ones in terms of them."""
+    """Return indices that run over the rows in `members`, and the old indices in their terms."""
     shape = [index.size for index in rows]
     if len(members) == math.prod(shape):
         return rows, {}

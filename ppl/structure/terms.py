@@ -22,7 +22,7 @@ class Term(NamedTuple):
 
 
 class Expand(enum.IntEnum):
-    """How far products are multiplied out. Each level finds more structure, at a risk."""
+    """How far products are expanded. Each level finds more structure, at some numerical risk."""
 
     CONSTANT_FACTORS = enum.auto()
     SINGLE_FACTORS = enum.auto()  # an infinity times a sum can turn into NaN
@@ -85,7 +85,7 @@ def _parts(node: Expression, expand: Expand) -> Steps[list[Term] | None]:
 
 
 def _summed(term: Term, index: Index) -> Term:
-    # The same sum may stand elsewhere in the term, so its index is renamed on the way out.
+    # Rename the index, because the same sum may occur elsewhere in the term.
     fresh = Index(index.size)
     return Term((fresh, *term.indices), ex.substitute(term.expression, {index: fresh}))
 

@@ -1,4 +1,4 @@
-"""Lays out a program's tracked sites, and checks what was derived against the program itself."""
+"""Numbering a program's tracked sites, and checking derived structure against the program."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -27,7 +27,7 @@ def lay_out(program: Program, lowest: Mapping[str, int]) -> dict[str, SiteLayout
 
 
 def verify(program: Program, values: Values, derived: Parts, skip: Collection[str] = ()) -> None:
-    """Refuse unless each site's `derived` parts add up to its own log density at `values`."""
+    """Raise unless each site's `derived` parts add up to its log density at `values`."""
     evaluate = ArrayValues({name: np.asarray(value) for name, value in values.items()})
     for site, array in program.outputs.items():
         if site not in skip:
@@ -35,12 +35,15 @@ def verify(program: Program, values: Values, derived: Parts, skip: Collection[st
 
 
 def too_large(program: Program) -> list[str]:
-    """The sites whose densities pass through a huge array, as `table[z]` of rows × vocabulary."""
+    """List the sites whose densities need a huge array, like `table[z]` of rows × vocabulary."""
     return [site for site, x in program.outputs.items() if largest_array(x) > _MOST_ENTRIES]
 
 
 def verify_uniform(program: Program, values: Values, derived: Parts, sites: Sequence[str]) -> None:
-    """As `verify`, where all the elements of a tracked site are alike: `table[z]` is one row."""
+    """Like `verify`, at values that are constant within each tracked site.
+
+    `table[z]` is then a single row, so no huge array is needed.
+    """
     lowering = Lowering(program.tracked, {})
     evaluate = Evaluator({name: np.asarray(value) for name, value in values.items()})
     for site in sites:
@@ -58,7 +61,7 @@ def _compare(site: str, own: np.ndarray, parts: Sequence[np.ndarray]) -> None:
         scale = 1 + sum(np.abs(part).sum(dtype=float) for part in (own, *parts))
         tolerance = scale * np.finfo(np.result_type(own, np.float32)).eps ** 0.5
         agree = np.isfinite(scale) and abs(found - expected) <= tolerance
-    # A model may be undefined at this point, but then so must be what was derived from it.
+    # The model may be undefined at this point, provided that the derived value is too.
     if not (agree or np.array_equal(found, expected, equal_nan=True)):
         raise StructureError(
             f"The structure found for site {site!r} gives a log density of {found:.10g} where "

@@ -13,21 +13,21 @@ from ppl.structure.conjugacy.monomials import Atom, Guard, Monomial, Polynomial
 from ppl.structure.conjugacy.tidying import TRANSPARENT, Tidier, name_of, rewrite
 from ppl.structure.expressions import Expression, Index
 
-_LONGEST_RUNNING = 2000  # sum or product, which takes a square table of coefficients
+_LONGEST_RUNNING = 2000  # A cumulative sum or product of length n needs an n × n table.
 _MOST_MONOMIALS = 2000
 _MOST_CASES = 8
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "cbrt": 1 / 3}
 
 
 class NotConjugate(Exception):
-    """`sites` pass through `node`, which takes them out of every family."""
+    """The operation `node` is applied to `sites` in a way that no conjugate family allows."""
 
     def __init__(self, node: Expression, sites: Collection[str]) -> None:
         self.node, self.sites = node, sorted(sites)
 
 
 class Algebra(Tidier):
-    """Takes the arguments of `Tidier`."""
+    """Expands expressions into polynomials in the latents. The arguments are as for `Tidier`."""
 
     def __init__(self, supports: Mapping[str, str], probes: list[Mapping[str, Any]]) -> None:
         super().__init__(supports, probes)
@@ -107,12 +107,12 @@ class Algebra(Tidier):
         return monomial._replace(guards=guards, factors=tuple(filter(matters, monomial.factors)))
 
     def _square(self, entry: Expression, row: Index, column: Index) -> np.ndarray | None:
-        """An expression as a square matrix, if the data decide it."""
+        """Evaluate an expression as a square matrix, or return None if it is not a constant one."""
         is_square = row.size == column.size and entry.free <= {row, column}
         return self.static(entry).expanded([row, column]) if is_square and entry.is_static else None
 
     def _running(self, node: ex.Core, summand: Expression) -> Polynomial:
-        """The sum of `summand` over the entries that a cumulative operation has passed."""
+        """Expand the sum of `summand` over the entries that a cumulative operation has covered."""
         ((index,),), (end,) = node.detail.axes, node.position
         if index.size > _LONGEST_RUNNING or self.latents(end):
             raise self._refusal(node)
@@ -129,7 +129,7 @@ class Algebra(Tidier):
         ]
 
     def _choices(self, root: Expression) -> Iterator[Expression]:
-        """The selections between latents that hold for the whole of `root`."""
+        """Yield the selections in `root` whose conditions hold no latent and no summed index."""
         for node in self._walk(root):
             if name_of(node) == "select_n":
                 which = node.arguments[0]
@@ -144,7 +144,7 @@ class Algebra(Tidier):
         try:
             return self._function(node)
         except NotConjugate:
-            # A choice may be spelt `z * a + (1 - z) * b`.
+            # A selection may be written as `z * a + (1 - z) * b`, so try each state of z.
             states = [i for i in ex.in_order(node.free & self.states) if i.size <= _MOST_CASES]
             if not states or name_of(node) not in ("log", "log1p", "pow", *_POWERS):
                 raise
@@ -182,7 +182,7 @@ class Algebra(Tidier):
         return [self._power(node, self._single(node, self.expand(first)), power)]
 
     def _logarithms(self, node: Expression, inner: Expression) -> Polynomial | None:
-        """The logarithm of what is itself no monomial: an exponential, or broken sticks."""
+        """Expand the logarithm of an exponential or a stick-breaking product, or return None."""
 
         def log(x: Expression) -> Expression:
             return _rebuilt_as(node, ex.apply(lax.log, x))
@@ -197,7 +197,7 @@ class Algebra(Tidier):
         return None
 
     def _single(self, node: Expression, terms: Polynomial) -> Monomial:
-        """The one product that `terms` add up to."""
+        """Return `terms` as a single monomial, or raise `NotConjugate` if they are not one."""
         if len(terms) == 2 and not any(x.factors or x.guards or x.bound for x in terms):
             one, other = sorted(terms, key=lambda x: len(x.atoms))
             if not one.atoms and len(other.atoms) == 1 and one.number == -other.number:
@@ -278,7 +278,7 @@ class Algebra(Tidier):
         return mo.multiply([self._power(node, scalar, power)], [result])
 
     def _lower(self, monomial: Monomial, i: Index, j: Index) -> Monomial:
-        """Drop the guards that keep the lower triangle, which is all that a solve reads."""
+        """Drop guards that select the lower triangle, since a solve reads nothing else."""
         has_root = any(atom.kind == "root" for atom, _ in monomial.atoms)
         guards, factors = [], list(monomial.factors)
         for guard in monomial.guards:
@@ -291,7 +291,7 @@ class Algebra(Tidier):
 
 
 def _multiplied_out(monomial: Monomial) -> Monomial:
-    """Put a matrix in place of its factor's product with its own transpose."""
+    """Replace the product of a Cholesky factor and its transpose with the matrix itself."""
     halves = [(atom, power) for atom, power in monomial.atoms if atom.kind in ("root", "whiten")]
     if [power for _, power in halves] != [1, 1] or len(monomial.bound) != 1:
         return monomial

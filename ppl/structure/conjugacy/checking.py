@@ -13,7 +13,7 @@ from ppl.structure.conjugacy.terms import Expansion
 from ppl.structure.program import ArrayValues, Program
 from ppl.structure.verification import largest_array
 
-_MOST_ENTRIES = 2**20  # in an array of the model; beyond it, some of the rows are checked
+_MOST_ENTRIES = 2**20  # If the model needs a larger array, only some rows are checked.
 _ROWS = 64
 
 
@@ -38,8 +38,9 @@ def mismatch(
                 expected, size = terms.sum(), np.abs(terms).sum()
                 parts = [product.total(derived) for product in products]
             else:
-                # The model would build an array as large as rows × vocabulary, so its lowered
-                # form stands in. A tied covariance averages over rows, so offsets are left out.
+                # The model would build an array as large as rows × vocabulary, so evaluate its
+                # index expression on a few rows instead. Offsets are left out, because a tied
+                # covariance averages over rows.
                 rows = max(axes, key=lambda index: index.size)
                 start = int(rng.integers(max(rows.size - _ROWS, 1)))
                 span = range(start, min(start + _ROWS, rows.size))

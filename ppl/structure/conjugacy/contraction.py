@@ -20,13 +20,14 @@ from ppl.structure.recursion import Steps, each
 
 _AT_ONCE = 2**20  # numbers in an array, above which rows are taken in chunks
 _CHUNK = 2**15  # numbers in an array of one chunk, so that it stays in the cache
-_SMALL_TABLE = 2**16  # of summed data, which is kept even if it is larger than they are
+# Summed data up to this size are kept even if the sum is larger than its inputs.
+_SMALL_TABLE = 2**16
 _MOST_KEPT = 2**25  # numbers that are computed from the data once, and kept
 _ANY_SIZE = ("greedy", 2**40)  # NumPy otherwise refuses an intermediate larger than its operands
 
 
 def log_zero() -> float:
-    """Stands for the logarithm of 0, so that a probability of 0 cancels it."""
+    """Return a finite substitute for log(0), so that multiplying it by 0 gives 0 and not NaN."""
     return -1e100 if float_type() == np.float64 else -1e24
 
 
@@ -38,7 +39,7 @@ class Target(NamedTuple):
 
 
 class Window(Evaluator):
-    """Evaluates at the values `start + part` of the index `rows`."""
+    """An evaluator restricted to a chunk of rows: the index `rows` runs over `start + part`."""
 
     def __init__(
         self, values: Values, static: Evaluator, rows: Index, part: Index, start: Any
@@ -52,9 +53,10 @@ class Window(Evaluator):
         return lax.dynamic_slice_in_dim(array, self._start, self._part.size, axis)
 
     def stored(self, array: Labelled) -> Labelled:
-        """Write a chunk out with its rows last, so that the loops over it vectorise.
+        """Materialise a chunk with its rows on the last axis, so that loops over it vectorise.
 
-        XLA would rather gather the rows anew within each loop, but it cannot fuse across a branch.
+        XLA would otherwise gather the rows again inside each loop. The `cond` prevents that,
+        because XLA cannot fuse across a branch.
         """
         if isinstance(self._start, int) or self._part not in array.indices:
             return array
@@ -94,7 +96,7 @@ def _entries(indices: Any) -> int:
 def fold_data(
     factors: Sequence[Expression], indices: Sequence[Index], needed: frozenset[Index]
 ) -> tuple[tuple[Expression, ...], tuple[Index, ...]]:
-    """Multiply and sum the factors that hold only data, once, where that leaves less to do."""
+    """Precompute the product and sum of the data-only factors, if that reduces later work."""
     fixed = [factor for factor in factors if factor.is_static]
     moving = [factor for factor in factors if not factor.is_static]
     present = frozenset().union(*(factor.free for factor in fixed))
@@ -112,7 +114,7 @@ def fold_data(
 
 
 class Contractor:
-    """Computes in NumPy, but in JAX what depends on JAX's `values`."""
+    """Computes sums of products, using NumPy unless they depend on JAX arrays in `values`."""
 
     def __init__(self, values: Values) -> None:
         self._values, self._evaluate, self._static = values, Evaluator(values), Evaluator({})
@@ -133,7 +135,7 @@ class Contractor:
     def window(
         self, factors: Sequence[Expression], indices: Sequence[Index], rows: Index, span: range
     ) -> Numbers:
-        """As `total` into one number, with `rows` running over `span` alone."""
+        """Like `total` with a scalar target, but with `rows` restricted to `span`."""
         part = Index(len(span))
         evaluate = Window(self._values, self._static, rows, part, span.start)
         return _placed(evaluate, factors, [part if i is rows else i for i in indices], Target())
@@ -157,7 +159,8 @@ class Contractor:
             small = Target(tuple(shape), tuple(position))
 
         def step(total: Numbers, first: Any) -> Numbers:
-            # The last chunk moves back to fit, and the rows that it repeats count for nothing.
+            # The last chunk is shifted back to fit, and the rows that it repeats are counted only
+            # once.
             last = rows.size - part.size
             start = min(first, last) if isinstance(first, int) else jnp.minimum(first, last)
             evaluate = Window(self._values, self._static, rows, part, start)
@@ -184,7 +187,7 @@ class Contractor:
 
 
 def _widest(factor: Expression) -> frozenset[Index]:
-    """The indices of the largest array on the way to a factor. A sum of products makes none."""
+    """Return the indices of a factor's largest intermediate array, ignoring sums of products."""
     widest, waiting, seen = factor.free, [factor], {factor}
     while waiting:
         node = waiting.pop()
@@ -197,7 +200,7 @@ def _widest(factor: Expression) -> frozenset[Index]:
 
 
 def _own_axes(target: Target) -> dict[Index, int]:
-    """The axes of a target that one index each runs along, from end to end."""
+    """Map each index that alone spans a whole axis of the target to that axis."""
     return {
         index: axis
         for axis, index in enumerate(target.position)

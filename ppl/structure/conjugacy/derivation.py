@@ -26,7 +26,7 @@ _MOST_STATES = 2**16
 
 
 def batch_key(plate: str) -> str:
-    """Where a state holds the rows of a plate's minibatch."""
+    """Return the key under which a state stores the row indices of a plate's minibatch."""
     return key_of(plate, "rows")
 
 
@@ -76,7 +76,7 @@ def derive(
 def _attempt(
     source: "_Source", tracked: list[str], points: frozenset[str], joint: bool, pairs: bool
 ) -> tuple[Plan | None, dict[str, str]]:
-    """A plan for all of `tracked`, or else the reasons why some of them can have none."""
+    """Return a plan for all of `tracked`, or None and the reason for each site that fails."""
     problem, probes, lines = source.problem, source.probes, lines_of(source.problem)
     states = {name: source.states[name] for name in tracked if name in source.states}
     supports = {name: source.supports[name] for name in tracked if name not in states}
@@ -179,7 +179,10 @@ class _Source:
         }
 
     def _refuse_moving_supports(self) -> None:
-        """A latent's bounds are no part of its density, yet they constrain what they come from."""
+        """Exclude the sites that another latent's bounds may depend on.
+
+        Bounds do not appear in the density's terms, but they still constrain those sites.
+        """
         moving = [x for x in self.problem.latents.values() if x.support_moves and not x.discrete]
         if not moving:
             return
@@ -195,7 +198,7 @@ class _Source:
 
 
 def flat(values: Values) -> dict[str, Any]:
-    """Give each array of weights, in a param that is a tree, an entry of its own."""
+    """Flatten params that are pytrees, giving each array of weights its own entry."""
     result = {}
     for name, value in values.items():
         if hasattr(value, "shape"):

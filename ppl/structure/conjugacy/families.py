@@ -1,9 +1,11 @@
-"""Exponential families, each in charge of some sites.
+"""Exponential families, each of which represents the posterior of some sites.
 
-A `state` is one flat mapping. Under a site's name it holds a value: of a given site the value
-itself, and of a real site the centre around which its terms are expanded. Under other keys it
-holds statistics, or their expectations; one that is absent is zero. Natural parameters are the
-coefficients of those statistics, under the same keys. `q` holds a family's usual parameters.
+A `state` is one flat mapping. Under a given site's name it holds the site's value. Under a real
+site's name it holds the centre around which the site's terms are expanded. Its other keys hold
+sufficient statistics or their expectations, and a missing key means zero.
+
+Natural parameters are the coefficients of those statistics, stored under the same keys. `q` holds a
+family's conventional parameters, such as a shape and a rate.
 """
 
 import math
@@ -45,23 +47,23 @@ class Node(ABC):
 
     @abstractmethod
     def slot(self, statistics: list[Statistic]) -> Slot:
-        """The one statistic that is the product of those that a term holds of these sites."""
+        """Locate this node's statistic that equals the product of a term's `statistics`."""
 
     @abstractmethod
     def at(self, values: State) -> Arrays:
-        """The statistics of a point, in NumPy unless it is JAX's."""
+        """Return the sufficient statistics at a point, in NumPy unless it is a JAX array."""
 
     def without_spread(self, values: State) -> Arrays:
-        """What `at` leaves out of a full state: the centre of a real site, and zero covariances."""
+        """Return the state entries that `at` omits: a real site's centre and zero covariances."""
         return {}
 
     @abstractmethod
     def posterior(self, natural: Arrays, state: State) -> Arrays:
-        """The `q` with these natural parameters."""
+        """Convert natural parameters to the conventional parameters `q`."""
 
     @abstractmethod
     def expectations(self, q: Arrays) -> Arrays:
-        """The node's part of a state."""
+        """Return the node's entries in a state: its expected statistics under `q`."""
 
     @abstractmethod
     def entropy(self, q: Arrays) -> Numbers: ...
@@ -72,7 +74,7 @@ class Node(ABC):
 
     @abstractmethod
     def log_density(self, values: State, q: Arrays) -> Numbers:
-        """The log density of `q` at such a draw."""
+        """Return the log density of `q` at `values`."""
 
     @abstractmethod
     def marginals(self, q: Arrays) -> dict[str, dist.Distribution]:
@@ -83,7 +85,7 @@ class Node(ABC):
         return {}
 
     def mode(self, natural: Arrays, state: State) -> Arrays:
-        """The values that maximise the natural parameters' terms. Free ones stay as they are."""
+        """Return the mode for these natural parameters. Undetermined values stay as they are."""
         raise TypeError(f"A {self.family} node has no point estimate.")
 
     def __repr__(self) -> str:
@@ -91,7 +93,7 @@ class Node(ABC):
 
 
 def key_of(site: str, kind: str) -> str:
-    return f"{kind}\0{site}"  # which no site is called
+    return f"{kind}\0{site}"  # No site can have this name.
 
 
 def _log(x: Numbers) -> Numbers:
@@ -193,7 +195,7 @@ class Beta(Dirichlet):
 
 
 class Gamma(_OneSite):
-    """A positive site whose power `exponent` is gamma distributed."""
+    """A positive site x for which `x**exponent` has a gamma distribution."""
 
     def __init__(self, site: str, shape: tuple[int, ...], exponent: float) -> None:
         super().__init__(site, {"log": shape, "power": shape})
@@ -250,7 +252,7 @@ class Gamma(_OneSite):
 
 
 def invert(matrix: Numbers) -> tuple[Numbers, Numbers]:
-    """The inverse of a positive definite matrix, and its own log determinant."""
+    """Return the inverse of a positive definite matrix, and the matrix's log determinant."""
     if library(matrix) is np:
         return np.linalg.inv(matrix), np.linalg.slogdet(matrix)[1]
     root = lax.linalg.cholesky(matrix)

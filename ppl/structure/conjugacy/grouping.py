@@ -1,4 +1,4 @@
-"""Gives each site its family, and joins the sites whose posterior can be kept joint."""
+"""Assigning each site a family, and grouping sites whose joint posterior is tractable."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,14 +13,14 @@ from ppl.structure.conjugacy.pairs import pair
 from ppl.structure.conjugacy.terms import Term
 
 _MEMORY = 2**30  # bytes, for solving one node exactly
-_SMALL_BLOCK = 64  # is always kept dense
+_SMALL_BLOCK = 64  # A covariance block up to this size is always stored dense.
 _MOST_DENSE = 2**26  # entries of a node's covariances
 _MOST_JOINED = 2**20  # entries of the precision of several real sites
 
 
 @dataclass
 class Grouping:
-    """`points` are estimated, and join no site that is not."""
+    """Builds the nodes of a plan. Sites in `points` get point estimates, and are grouped apart."""
 
     terms: Sequence[Term]
     shapes: Mapping[str, tuple[int, ...]]
@@ -45,7 +45,7 @@ class Grouping:
         return sorted(nodes, key=lambda node: min(map(order.index, node.sites)))
 
     def _coupled(self, sites: list[str]) -> list[list[str]]:
-        """Part sites into the groups that share no term."""
+        """Partition sites into groups that share no term."""
         groups = {site: {site} for site in sites}
         for term in self.terms:
             merged = set().union(*(groups[x.site] for x in term.of(groups)))
@@ -86,7 +86,7 @@ class Grouping:
         return (Gamma if support == "positive" else Wishart)(site, shape, *sources)
 
     def _entries(self, sites: Sequence[str]) -> int:
-        """How many entries of their precision the terms list."""
+        """Count the entries of the sites' precision matrix that the terms contribute."""
         pairs = {tuple(reads) for term in self.terms if len(reads := term.of(sites)) == 2}
         return sum(
             math.prod(i.size for i in frozenset().union(*(x.free for x in a.position + b.position)))

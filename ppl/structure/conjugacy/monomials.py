@@ -41,7 +41,11 @@ class Guard(NamedTuple):
 
 
 class Monomial(NamedTuple):
-    """The sum over `bound` of a product. Only the `atoms`, with their powers, hold latents."""
+    """A product that is summed over the indices `bound`.
+
+    It multiplies `number`, the `factors`, the `guards` and the `atoms` raised to their powers. Only
+    the atoms contain latents.
+    """
 
     number: float = 1.0
     factors: tuple[Expression, ...] = ()
@@ -69,7 +73,7 @@ class Monomial(NamedTuple):
         )
 
     def masked_factors(self) -> list[Expression]:
-        """The factors and guards. What a guard leaves out may be NaN, so it is zeroed too."""
+        """Return the factors and guards. Excluded entries may be NaN, so they are zeroed."""
         factors = list(self.factors)
         for guard in self.guards:
             covered = [guard.condition.free <= factor.free for factor in factors]
@@ -106,7 +110,7 @@ def of_atom(site: str, kind: str, position: Position, exponent: int = 1) -> Mono
 
 
 def add(monomials: Iterable[Monomial]) -> Polynomial:
-    """Add up like monomials. So `y - centre` is taken before it is squared, and cannot cancel."""
+    """Collect like monomials. This computes `y - centre` before squaring, to avoid cancellation."""
     groups: dict[Any, Polynomial] = {}
     for monomial in monomials:
         key = (frozenset(monomial.atoms), frozenset(monomial.guards), monomial.bound)
@@ -148,7 +152,7 @@ def _times(a: Monomial, b: Monomial) -> Polynomial:
         b = b.renamed({index: Index(index.size) for index in b.bound if index in shared})
     guards = tuple(dict.fromkeys(a.guards + b.guards))
     if len({guard.condition for guard in guards}) < len(guards):
-        return []  # two cases of one condition
+        return []  # two different cases of one condition cannot both hold
     atoms = _collected(a.atoms + b.atoms)
     return [Monomial(a.number * b.number, a.factors + b.factors, atoms, guards, a.bound + b.bound)]
 

@@ -1,4 +1,7 @@
-"""Nodes of real sites. Their terms are expanded around the mean, so first moments are zero."""
+"""Gaussian nodes for real sites.
+
+Their terms are expanded around the mean, so the first moments of the offsets are zero.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,15 +34,16 @@ class Real(Node):
         return {x: values[x] for x in self.sites} | {x: np.zeros(self.shapes[x]) for x in squares}
 
     def displaced(self, offsets: Mapping[str, np.ndarray]) -> Arrays:
-        """The statistics of a point that is not the centre, in NumPy."""
+        """Return the statistics of the point at `offsets` from the centre, in NumPy."""
         return {key_of(site, "offset"): offsets[site] for site in self.sites}
 
 
 class Normal(Real):
-    """Independent blocks. Elements in one block differ only along the `block` axes.
+    """A Gaussian with a block-diagonal covariance.
 
-    Along the `tied` axes all blocks share a covariance, as the rows do in factor analysis.
-    `q["covariance"]` has the other axes, and then two for the flattened block.
+    The elements of one block differ only along the `block` axes. Along the `tied` axes all blocks
+    share one covariance, as the rows do in factor analysis. `q["covariance"]` has the axes that are
+    not block axes, followed by two for the flattened block.
     """
 
     family = "Normal"
@@ -97,7 +101,7 @@ class Normal(Real):
         return -(half + half.mT) / self.copies
 
     def _times(self, matrices: Numbers, x: Numbers) -> Numbers:
-        """Multiply each block of `x` by its matrix, without a copy for each tied one."""
+        """Multiply each block of `x` by its matrix, without copying a matrix that blocks share."""
         if self.size == 1:
             return self.from_blocks(matrices[..., 0] * self.to_blocks(x))
         outer = list(range(2, len(self.outer) + 2))
@@ -122,7 +126,7 @@ class Normal(Real):
     def mode(self, natural: Arrays, state: State) -> Arrays:
         precision = self.precision(natural)
         diagonal = linalg.diagonal(precision)
-        # The ridge only shortens the step, and keeps what no term decides where it is.
+        # The ridge only shortens the step, and leaves undetermined directions where they are.
         ridge = jnp.where(diagonal > 0, 100 * np.finfo(float_type()).eps * diagonal, 1)
         precision = precision + ridge[..., None] * np.eye(self.size, dtype=precision.dtype)
         return {self.site: self._solved(precision, natural, state)["mean"]}
@@ -168,7 +172,7 @@ class Normal(Real):
 
 
 class StructuredNormal(Real):
-    """A joint Gaussian with a sparse precision: on a chain, a Kalman smoother."""
+    """A joint Gaussian with a sparse precision. On a chain, its update is a Kalman smoother."""
 
     family = "structured Normal"
 
@@ -179,7 +183,7 @@ class StructuredNormal(Real):
         self._tuples = Tuples(self._layouts, terms, trailing=0)
         self.shapes = {key_of(x, "offset"): shapes[x] for x in shapes} | self._tuples.shapes
         self.size = sum(layout.size for layout in self._layouts.values())
-        own = np.arange(self.size)  # the diagonal, whose slope gives the variances
+        own = np.arange(self.size)  # The gradient for the diagonal gives the variances.
         first, second = np.concatenate([*self._tuples.ids.values(), np.stack([own, own], 1)]).T
         rows, columns = np.concatenate([first, second]), np.concatenate([second, first])
         self._rows, self._columns = rows, columns

@@ -1,4 +1,4 @@
-"""Normal-Gamma and Normal-Wishart: a real site whose whole precision is a multiple of another."""
+"""Normal-Gamma and Normal-Wishart nodes: a real site and the site that scales its precision."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,11 +18,13 @@ from ppl.structure.graph import Numbers
 
 
 class Pair(Node):
-    """`q["normal"]` is the real site's conditional at a precision of one, and `q["scale"]` the
-    marginal of the precision. For a scalar precision, `owners` says which one each block has.
+    """The joint posterior of a real site and its precision.
 
-    Every term has the same expectation as if the two were independent and the real site had its
-    conditional at the mean precision. So the pair needs no statistics of its own.
+    `q["normal"]` is the real site's conditional when the precision is one, and `q["scale"]` is the
+    precision's marginal. For scalar precisions, `owners` gives the index of each block's precision.
+
+    Every term has the same expectation as if the two sites were independent, with the real site
+    following its conditional at the mean precision. So the pair needs no statistics of its own.
     """
 
     def __init__(self, normal: Normal, scale: Gamma | Wishart, owners: np.ndarray | None) -> None:
@@ -46,9 +48,10 @@ class Pair(Node):
         return self.normal.without_spread(values)
 
     def cost_of_moving(self, natural: Arrays, shift: Numbers) -> Numbers:
-        """What the precision's natural parameter gains when the centre leaves the mean by `shift`.
+        """Return the change in the precision's natural parameter when the centre shifts.
 
-        `natural` holds the real site's, at a precision of one.
+        `shift` is the centre's offset from the mean. `natural` holds the real site's natural
+        parameters at a precision of one.
         """
         unit, blocks = self.normal.precision(natural), self.normal.to_blocks(shift)
         if self._owners is None:
@@ -58,7 +61,7 @@ class Pair(Node):
         return -jnp.zeros(self._halves.size).at[owners].add(squares).reshape(shape) / 2
 
     def update(self, message: Callable[[Node, State], Arrays], state: State) -> Arrays:
-        """Find the mean, and then the precision with the real site integrated out around it."""
+        """Update the mean, and then the precision with the real site integrated out."""
         normal, scale = self.normal, self.scale
         one = np.eye(normal.size) if self._owners is None else np.ones(())
         unit = np.broadcast_to(one.astype(float_type()), scale.shapes[scale.power])
@@ -100,7 +103,7 @@ class Pair(Node):
         return self.scale.log_density(values, q["scale"]) + given
 
     def _student(self, q: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        """The degrees of freedom and the scale matrix of each block's marginal."""
+        """Return the degrees of freedom and scale matrix of each block's Student t marginal."""
         outer, unit = q["scale"], q["normal"]["covariance"]
         if self._owners is None:
             df = outer["df"] - self.normal.size + 1
@@ -127,7 +130,7 @@ class Pair(Node):
 
 
 def pair(normal: Normal, scale: Gamma | Wishart, terms: Sequence[Term]) -> Pair | None:
-    """Merge two nodes, if every term of the first is proportional to the second."""
+    """Merge two nodes if every term that reads `normal` is proportional to the precision."""
     found = [(x, x.of(normal.sites), x.of(scale.sites)) for x in terms if x.of(normal.sites)]
     if not found or not all(own and own[0].kind == "power" for _, _, own in found):
         return None
@@ -140,7 +143,7 @@ def pair(normal: Normal, scale: Gamma | Wishart, terms: Sequence[Term]) -> Pair 
 
 
 def _is_form(term: Term, reads: list[Statistic], matrix: Statistic) -> bool:
-    """Whether the vectors only multiply their own matrix, from the left and from the right."""
+    """Whether each vector multiplies only its own matrix, as in a quadratic form x'Px."""
     sides = [read.position[-1] for read in reads]
     return (
         len(set(sides)) == len(sides)
@@ -153,7 +156,7 @@ def _is_form(term: Term, reads: list[Statistic], matrix: Statistic) -> bool:
 def _owners(
     normal: Normal, scale: Gamma, reads: list[tuple[Statistic, Statistic]]
 ) -> np.ndarray | None:
-    """The element of the precision that goes with each block, if there is just one."""
+    """Return the index of the precision that scales each block, or None if it is not unique."""
     static, links = Evaluator({}), []
     for read, own in dict.fromkeys(reads):
         offsets = [

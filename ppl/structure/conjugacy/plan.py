@@ -1,4 +1,8 @@
-"""The expected log joint is linear in each node's statistics. Its slopes are the messages."""
+"""Conjugate updates by variational message passing.
+
+The expected log joint is linear in each node's sufficient statistics. Their coefficients are the
+message to that node, and give its natural parameters.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,8 +26,10 @@ from ppl.structure.program import Array
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """A term, with each node's statistic as a read of the state. `given` are the sites that its
-    coefficient depends on."""
+    """A term that is ready to evaluate, with each node's statistic read from the state.
+
+    `given` names the sites that its coefficient depends on.
+    """
 
     term: Term
     factors: tuple[Expression, ...]
@@ -37,8 +43,11 @@ class Product:
 
 
 class Plan:
-    """Closed-form updates for the `nodes`. Sites without one are `given`: the state holds their
-    values, and `refusals` says why, unless they were asked to be."""
+    """Closed-form updates for the `nodes`.
+
+    Sites with no update are `given`, and the state holds their values. `refusals` says why each has
+    no update, unless the caller asked for it to be given.
+    """
 
     def __init__(
         self,
@@ -77,7 +86,7 @@ class Plan:
         return Product(term, factors, indices, reads, sites - CENTRES)
 
     def at(self, values: State) -> Arrays:
-        """The state in which every site has its value for certain."""
+        """Return the state in which every site is a point mass at its value."""
         state = dict(values)
         for node in self.nodes:
             state |= node.at(values)
@@ -104,7 +113,7 @@ class Plan:
         }
 
     def update(self, node: Node, state: State, message: Any = None) -> Arrays:
-        """The best `q` for a node. Where the state is a point, it is the exact conditional."""
+        """Return a node's optimal `q`. At a point-mass state, this is its full conditional."""
         message = message or self.message
         if isinstance(node, Pair):
             return node.update(message, state)

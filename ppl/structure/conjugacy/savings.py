@@ -1,4 +1,4 @@
-"""Restates terms so that they have the same sum and take fewer passes over the rows."""
+"""Rewriting terms so that they have the same sum but need fewer passes over the rows."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from ppl.structure.conjugacy.terms import Term
 from ppl.structure.conjugacy.tidying import CENTRES, name_of
 from ppl.structure.expressions import Expression, Index
 
-_MOST_INDICES = 4  # that are matched in every order
+_MOST_INDICES = 4  # the most indices for which every permutation is tried
 _LARGE = 2**16  # entries of a residual
 _MOST_PARTS = 4
 

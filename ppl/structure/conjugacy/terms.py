@@ -48,14 +48,17 @@ class Term:
         return [statistic for statistic in self.statistics if statistic.site in sites]
 
     def uses(self, index: Expression) -> int:
-        """In how many factors and coordinates an index occurs."""
+        """Count the factors and coordinates in which an index occurs."""
         places = [*self.factors, *(x for statistic in self.statistics for x in statistic.position)]
         return sum(index in place.free for place in places)
 
 
 @dataclass
 class Expansion:
-    """The terms, or else why some sites stand in their way. `originals` serve the check."""
+    """The terms of a log joint, or in `refusals` the reasons why some sites prevent them.
+
+    `originals` keeps each site's unexpanded log density, for checking the terms.
+    """
 
     terms: list[Term] = field(default_factory=list)
     refusals: dict[str, str] = field(default_factory=dict)
@@ -63,7 +66,7 @@ class Expansion:
 
 
 class _Lowering(Lowering):
-    """Continuous sites are opened up to, but stay plain reads that a finite site may index."""
+    """Lowers continuous sites to plain reads, so that a finite site can index them."""
 
     def _variable(self, array: Array, position: Position) -> Expression:
         if array.site in self.states:
@@ -145,7 +148,7 @@ def _terms(
 
 
 def _too_wide(expression: Expression, states: Mapping[str, range]) -> list[str]:
-    """The finite sites that an expression reads too much of to try all their states."""
+    """List the finite sites of which an expression reads too many elements to enumerate."""
     count = 1
     for read in expression.variables:
         count *= len(states[read.site])
@@ -156,7 +159,7 @@ def _too_wide(expression: Expression, states: Mapping[str, range]) -> list[str]:
 def _enumerated(
     expression: Expression, states: Mapping[str, range], algebra: Algebra
 ) -> tuple[list[Statistic], Expression]:
-    """Put an index over its states in place of each finite variable."""
+    """Replace each finite variable with an index over its states."""
     reads, values = [], {}
     for variable in ex.in_order(expression.variables):
         span = states[variable.site]
@@ -169,10 +172,11 @@ def _enumerated(
 
 
 def _with_statistics(term: Term, monomial: Monomial, algebra: Algebra, line: Line) -> Term:
-    """Turn a monomial's atoms into statistics, at most one for each site but a real one."""
+    """Convert a monomial's atoms to statistics: one for each site, or two for a real site."""
     raw = [Statistic(atom.site, atom.kind, atom.position) for atom, _ in monomial.atoms]
     whole = Term(term.source, 1, term.indices, term.factors, (*term.statistics, *raw))
-    # The probabilities of a variable that nothing else mentions add up to one.
+    # If nothing else in the term uses a variable's state, its probabilities sum to one and it drops
+    # out.
     statistics = [x for x in term.statistics if whole.uses(x.position[-1]) > 1]
     spent = {x.position[-1] for x in term.statistics if x not in statistics}
     number = term.number
@@ -207,7 +211,7 @@ def _of_scalars(atoms: list[tuple[Atom, float]], support: str) -> Iterator[Stati
 def _of_matrix(
     atoms: list[tuple[Atom, float]], term: Term
 ) -> tuple[Statistic, list[Expression]] | None:
-    """A matrix's statistic, and the indices whose sums have gone into it."""
+    """Return a matrix's statistic and the summed indices that it absorbs, or None."""
     (first, power), (last, _) = atoms[0], atoms[-1]
     site, batch, degree = first.site, first.position[:-2], sum(power for _, power in atoms)
 

@@ -1,4 +1,4 @@
-"""Takes out of an expression what is there for the sake of floating point or of bad input."""
+"""Simplifying an expression by removing its guards against rounding and invalid input."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from ppl.structure.evaluation import Evaluator, combine
 from ppl.structure.expressions import Expression
 from ppl.structure.program import Array
 
-CENTRES = frozenset(["the centres"])  # stands among `sites` for values that the engine supplies
+CENTRES = frozenset(["the centres"])  # a marker in `sites` for values that the engine supplies
 TRANSPARENT = ("convert_element_type", "copy", "stop_gradient")
 _ARITHMETIC = frozenset(
     "add cbrt div exp integer_pow log log1p mul neg pow rsqrt sqrt square sub".split()  # noqa: SIM905
@@ -23,7 +23,10 @@ _ANALYTIC = _ARITHMETIC | {"cholesky", "cumprod", "cumsum", "triangular_solve"}
 
 
 def rewrite(root: Expression, replacement: Callable[[Expression], Expression | None]) -> Expression:
-    """Replace nodes from the top down, keeping their source lines. None means "look inside"."""
+    """Replace nodes from the top down, keeping their source lines.
+
+    Where `replacement` returns None, the node is kept and its arguments are visited.
+    """
 
     @functools.cache
     def visit(node: Expression) -> Expression:
@@ -50,9 +53,10 @@ def name_of(node: Expression) -> str:
 
 
 class Tidier:
-    """`supports` says of each site whether it is real, positive, unit, simplex or matrix.
+    """Removes numerical guards from expressions, so that conjugate forms can be recognised.
 
-    `probes` holds two arbitrary values of all the sites.
+    `supports` maps each site to "real", "positive", "unit", "simplex" or "matrix". `probes` holds
+    two arbitrary settings of all the sites.
     """
 
     def __init__(self, supports: Mapping[str, str], probes: list[Mapping[str, Any]]) -> None:
@@ -92,13 +96,13 @@ class Tidier:
         return rewrite(root, replacement)
 
     def _settled(self, node: Expression) -> Expression:
-        """A literal, if the data give a node one value throughout."""
+        """Replace a node with a literal if it depends only on the data and is constant."""
         if not node.is_static or not (values := self.static(node).values).size:
             return node
         return ex.literal(values.flat[0], node.dtype) if (values == values.flat[0]).all() else node
 
     def _plain(self, index: Expression) -> Expression:
-        """A position without the casts and bounds checks that change nothing."""
+        """Simplify an index by removing casts and bounds checks that have no effect."""
         if isinstance(index, ex.Pointwise) and index.is_static and len(index.free) == 1:
             (only,) = index.free
             if np.array_equal(self.static(index).values, np.arange(only.size)):
@@ -106,7 +110,7 @@ class Tidier:
         return index
 
     def _tidy(self, node: Expression) -> Expression:
-        """Take out what densities do for invalid parameters and at the edges of a support."""
+        """Remove the branches that handle invalid parameters and the edges of a support."""
         if not self.latents(node):
             return node
         name = name_of(node)
@@ -145,14 +149,15 @@ class Tidier:
         return rewrite(root, replacement) if peaks else root
 
     def _without_peaks(self, root: Expression, peaks: set[Expression]) -> Expression | None:
-        """`root` with 0 for the peaks, if it is an analytic function that they do not affect."""
+        """Return `root` with 0 for the maxima in `peaks`, if it is analytic and unaffected."""
 
         def with_peaks_at(value: float) -> Expression:
             numbers = {peak: ex.literal(value, peak.dtype) for peak in peaks}
             return rewrite(root, lambda x: numbers.get(x) if self.latents(x) else x)
 
         plain = with_peaks_at(0)
-        # A factor with a kink, even in a site that is given, could hide the peaks at the probe.
+        # A factor that is not smooth, even in a given site, could hide the effect of the maxima at
+        # the probe.
         if root in peaks or not self._is_analytic(plain, in_all_sites=True):
             return None
         evaluate, slack = Evaluator(self._probes[0]), np.finfo(root.dtype).eps ** 0.5
@@ -161,7 +166,10 @@ class Tidier:
         return plain if agree.values.all() else None
 
     def _is_analytic(self, root: Expression, in_all_sites: bool = False) -> bool:
-        """Whether it is so in the latents. One value then shows what holds almost everywhere."""
+        """Whether an expression is analytic in the latents.
+
+        If it is, an identity that holds at one random point holds almost everywhere.
+        """
 
         def varies(node: Expression) -> bool:
             return bool(node.sites if in_all_sites else self.latents(node))
@@ -184,7 +192,7 @@ class Tidier:
         return True
 
     def _almost_surely(self, test: Expression) -> Expression:
-        """An equation between analytic functions holds everywhere, or almost nowhere."""
+        """Decide an equality of analytic functions, which holds everywhere or almost nowhere."""
         first, *rest = (x.arguments[0] if name_of(x) == "abs" else x for x in test.arguments)
         if not all(map(self._is_analytic, (first, *rest))):
             return test
@@ -211,7 +219,7 @@ class Tidier:
         )
 
     def _entrywise(self, node: ex.Core) -> Expression:
-        """The Cholesky factor or the inverse of a diagonal matrix, from its entries."""
+        """Compute a Cholesky factor or inverse elementwise, if the matrix is diagonal."""
         (i, j), (row, column), matrix = node.detail.axes[0], node.position, node.operands[0]
         supports = {self.supports.get(site, "given") for site in matrix.sites}
         if supports & {"given", "matrix"} or not self._is_analytic(matrix):
@@ -236,7 +244,7 @@ def _is_maximum(node: Expression) -> bool:
 
 
 def _varies_with_one_read(node: Expression) -> bool:
-    """Whether it is arithmetic on one element and on numbers that are not 0."""
+    """Whether a node is arithmetic on a single element and nonzero constants."""
     if name_of(node) not in _ARITHMETIC:
         return isinstance(node, ex.Read)
     moving = [x for x in node.arguments if not isinstance(x, ex.Literal) or x.detail == 0]
@@ -244,7 +252,10 @@ def _varies_with_one_read(node: Expression) -> bool:
 
 
 def _is_written_by_user(node: Expression) -> bool:
-    """A NaN of the user's own may rule out values that the supports allow, so it must stay."""
+    """Whether a node comes from the user's code.
+
+    A NaN that the user wrote may rule out values that the supports allow, so it must be kept.
+    """
     if (call := node.origin) is None:
         return False
     return not any(is_traced_by_ppl(x.source_info) for x in (*call.callers, call.equation)[-2:])

@@ -28,7 +28,8 @@ class Tuples:
     """An array of statistics for each way in which terms read two or more elements of some sites.
 
     `ids[key]` has a row for each tuple, and a column for each of `sites[key]`. The last `trailing`
-    coordinates of a read are no part of its element, and become the array's last axes.
+    coordinates of a read, such as a state, do not identify an element. They become the array's last
+    axes.
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""A large array as data times a few small arrays of latents, such as `level[group] + X @ beta`."""
+"""Writing a large array as an affine function of a few small arrays of latents.
+
+An example is `level[group] + X @ beta`, whose coefficients come from the data.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,11 +16,11 @@ from ppl.runtime.moves import Move
 from ppl.runtime.numpy_rules import has_rule
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
-_DEEPEST = 100  # operations between a large array and the small ones
+_DEEPEST = 100  # the most operations between a large array and the small ones
 
 
 class NotAffine(Exception):
-    """The array has no such form, or it would be much larger than the data."""
+    """The array has no affine form, or that form would be much larger than the data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,7 @@ class Term:
         return (flat if is_whole else flat[ids.ravel()]).reshape(ids.shape)
 
     def value(self, values: Mapping[int, Any]) -> Any:
-        """For a term with one axis of rows."""
+        """Evaluate a term that has a single axis of rows."""
         if (self.ids == self.ids[0]).all():
             entries = self.read(values, self.ids[0])
             is_single = len(entries) == 1
@@ -55,7 +58,7 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """Data plus some terms. Every array starts with the same axes."""
+    """A constant offset plus some terms. All of their arrays have the same leading axes."""
 
     offset: np.ndarray
     terms: tuple[Term, ...] = ()
@@ -91,14 +94,14 @@ class Affine:
         return sum((term.value(values) for term in self.terms), self.offset)
 
     def columns(self) -> Iterator[np.ndarray]:
-        """All that tells one row from another."""
+        """Yield the columns of numbers that together distinguish one row from another."""
         yield self.offset
         for term in self.terms:
             yield from (*term.coefficients.T, *term.ids.T)
 
 
 class Expansion:
-    """Follows arrays back through linear operations, to those with under half as many `rows`."""
+    """Expands arrays through linear operations, down to arrays of at most `rows / 2` entries."""
 
     def __init__(self, model: TracedModel, rows: int) -> None:
         self.model, self.rows = model, rows

@@ -11,7 +11,8 @@ from ppl.runtime import internals
 from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine, group_rows
 from ppl.structure.rewrites.traced import TracedModel
 
-# Merging makes the compiled shapes depend on the data's values, which a small site does not repay.
+# Merging makes the compiled shapes depend on the data's values, which is not worthwhile for a small
+# site.
 FEWEST_ROWS = 1000
 _LINKS = {"exp", "logistic", "log", "log1p", "expm1", "tanh", "erf", "erfc", "sqrt", "integer_pow"}
 _POINTWISE = _LINKS | {"add", "sub", "mul", "div", "neg", "max", "min", "abs", "pow", "square"}
@@ -23,7 +24,7 @@ Formula = Callable[[Mapping[int, Any], list[Any]], Any]
 
 @dataclass(frozen=True, eq=False)
 class MergedRows:
-    """An observed site at its distinct rows."""
+    """An observed site reduced to its distinct rows, each with a count."""
 
     layout: Any
     parameters: list[Formula]
@@ -40,7 +41,7 @@ class MergedRows:
 
 
 def merged_rows(model: TracedModel, name: str) -> MergedRows | None:
-    """The site at its distinct rows, if those are at most a quarter of all."""
+    """Merge a site's duplicate rows. Return None unless at most a quarter are distinct."""
     slots = model.rows[name]
     observed = model.observed(name) if model.size(slots.value) >= FEWEST_ROWS else None
     if observed is None:
@@ -87,7 +88,7 @@ class _Reader:
     def _formula(self, slot: int) -> Formula:
         try:
             form = self.expansion.of(slot).broadcast(self.shape)
-        except (NotAffine, ValueError):  # the second if it has further axes
+        except (NotAffine, ValueError):  # ValueError means that it has extra axes.
             return self._pointwise(slot)
         number = len(self.forms)
         self.forms.append(form.take(slice(None)))

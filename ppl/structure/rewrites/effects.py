@@ -1,7 +1,8 @@
 """Integrating out normal group effects that enter normal likelihoods linearly.
 
-In non-centred form the effects are standard normal, and each residual is r + b·z for the z of one
-group. So each group is a tiny ridge regression, with a closed-form evidence and posterior.
+In non-centred form the effects are standard normal, and each residual is r + b·z, where z holds the
+effects of one group. So each group is a small ridge regression, whose marginal likelihood and
+posterior have closed forms.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,12 +20,12 @@ from ppl.structure.rewrites.regression import AllRows
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
 FEWEST_GROUPS = 3
-_MOST_PER_GROUP = 4  # effects, whose Cholesky factor is unrolled
+_MOST_PER_GROUP = 4  # the most effects in a group, as their Cholesky factor is unrolled
 _LARGEST_ARRAY = 2**26
 
 
 class _Coupled(Exception):
-    """Some entry reads the effects of two groups, or reads them other than linearly."""
+    """An entry depends on the effects of two groups, or depends on effects nonlinearly."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class GroupEffects:
         return sum(int(np.prod(shape)) for shape in self.shapes.values()) // self.count
 
     def by_site(self, table: Any) -> dict[str, Any]:
-        """Deal out an array of (effect, group) to the sites."""
+        """Split an array of shape (effects, groups) into the values of the sites."""
         sites, start = {}, 0
         for name, shape in self.shapes.items():
             others = shape[: self.axes[name]] + shape[self.axes[name] + 1 :]
@@ -53,7 +54,7 @@ class GroupEffects:
 
 
 def find_effects(model: TracedModel, normals: Mapping[str, AllRows]) -> GroupEffects | None:
-    """The largest site that can be integrated out, with the others on the same groups."""
+    """Find the largest site that can be integrated out, and others that share its groups."""
     sites, found = model.problem.sites, None
     names = [name for name in model.scales if model.families[name] in (Normal, MultivariateNormal)]
     for name in sorted(names, key=lambda name: -sites[name].size):
@@ -74,7 +75,7 @@ def find_effects(model: TracedModel, normals: Mapping[str, AllRows]) -> GroupEff
 def _owners(
     model: TracedModel, effects: GroupEffects, normals: Mapping[str, AllRows]
 ) -> dict[str, np.ndarray]:
-    """Follow each group's label from its effects to the means that read them."""
+    """Propagate group labels from the effects to the means, to find each observation's group."""
     reached: set[int] = set()
     for name in effects.axes:
         own = blocks.dependents(model.block, [model.free[name]])
@@ -120,7 +121,7 @@ def _labels(model: TracedModel, slot: int, known: Mapping[int, np.ndarray]) -> n
 
 
 def _single(labels: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """The one label along some axes."""
+    """Return the single label along `axes`, ignoring -1. Raise `_Coupled` if there are two."""
     highest = labels.max(axes, keepdims=True, initial=-1)
     if ((labels != highest) & (labels >= 0)).any():
         raise _Coupled
@@ -128,14 +129,17 @@ def _single(labels: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 
 
 class Conditional(NamedTuple):
-    """The effects given the other latents. Lists run over a group's effects, arrays over groups."""
+    """The Gaussian conditional of the effects given the other latents.
 
-    log_evidence: Any  # but for the likelihoods' normalisers
+    Lists run over the effects of a group, and arrays run over the groups.
+    """
+
+    log_evidence: Any  # the log marginal likelihood, without the likelihoods' normalisers
     mean: list[Any]
     factor: list[list[Any]]  # the lower Cholesky factor of the precision
 
     def draw(self, noise: Any) -> tuple[Any, Any]:
-        """The effects for standard normal `noise`, and the log of d effects / d noise."""
+        """Transform standard normal `noise` into effects. Also return the log Jacobian."""
         offsets = tiny.solve_upper(self.factor, list(noise))
         return jnp.stack(self.mean) + jnp.stack(offsets), -tiny.log_diagonal(self.factor)
 
@@ -145,7 +149,11 @@ def integrate(
     residuals: Callable[[dict[str, Any]], tuple[list[Any], Any]],
     owners: list[np.ndarray],
 ) -> tuple[Conditional, Any]:
-    """`residuals` maps the effects to arrays that are labelled by `owners`, and to extras."""
+    """Integrate out the effects, and return their conditional and the extras.
+
+    `residuals` maps the effects to a list of standardised residual arrays, and to extras that are
+    passed through. `owners` gives the group of each residual, or -1 for none.
+    """
     size, count = effects.per_group, effects.count
     zeros = effects.by_site(np.zeros((size, count)))
     at_zero, change, extras = jax.linearize(residuals, zeros, has_aux=True)
@@ -159,7 +167,7 @@ def integrate(
         [[inner(slopes[i], slopes[j]) + (i == j) for j in range(i + 1)] for i in range(size)]
     )
     mean = tiny.solve_upper(factor, tiny.solve_lower(factor, [-inner(b, at_zero) for b in slopes]))
-    # The squares are taken at the mean, rather than subtracted from those at 0, so none cancel.
+    # Evaluate the squares at the mean. Subtracting from their value at 0 would lose precision.
     at_mean = list(at_zero)
     for n in owned:
         at_mean[n] += sum(b[n] * _spread(owners[n], m) for b, m in zip(slopes, mean, strict=True))
@@ -175,7 +183,7 @@ def _sum_by(labels: np.ndarray, values: Any, count: int) -> Any:
     if _is_last_axis(labels, count):
         return values.reshape(-1, count).sum(0) if labels.size > count else values.ravel()
     totals = jnp.zeros(count, values.dtype).at[np.maximum(labels, 0).ravel()]
-    return totals.add(values.ravel(), mode="promise_in_bounds")  # a slope is 0 where no group is
+    return totals.add(values.ravel(), mode="promise_in_bounds")  # An entry with no group adds 0.
 
 
 def _spread(labels: np.ndarray, values: Any) -> Any:

@@ -24,13 +24,15 @@ from ppl.tracing.unconstrained import Space
 # Gives a problem's log density on its continuous latents, as a function of a vector and of params.
 DensityOf = Callable[[Problem], Callable[[Any, Values | None], Any]]
 _CHECKS = 3
-_MOST_BENT = 4  # sites, and entries of each
+_MOST_BENT = 4  # the most scale sites that get a skew correction, and entries in each
 
 
 class Rewritten:
-    """A density on fewer or better coordinates, and the map back to the model's own.
+    """A model's density in fewer or better coordinates, with the map back to its own coordinates.
 
-    A `tuning` holds the evidence on each `recentred` site, and the shape of each `bent` one.
+    The methods take a `tuning`. For each `recentred` site it holds a Gaussian approximation to the
+    likelihood (see `recentring`), and for each `bent` site the parameters of a skew correction (see
+    `skew`).
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class Rewritten:
             self._shrink(name, self._apart(name))
 
     def _apart(self, name: str) -> regression.Apart | None:
-        """For a site that reads integrated effects."""
+        """For a site that reads integrated effects, say which rows must not be combined."""
         model, effects = self._model, self.effects
         if effects is None or name not in effects.owners:
             return None
@@ -80,7 +82,7 @@ class Rewritten:
             self._merged[name] = merged
 
     def descriptions(self) -> Iterator[str]:
-        """Each rewrite, in words."""
+        """Yield a description of each rewrite that was applied."""
         sites = self.space.problem.sites
         for name, site in self._normals.items():
             if isinstance(site, regression.FewRows):
@@ -141,7 +143,7 @@ class Rewritten:
         return rest + conditional.log_evidence, conditional
 
     def shrunk_terms(self, x: Any, noise: Any, tuning: Values) -> list[tuple[Any, Any]]:
-        """Each shrunk site's log density, from its few rows and from all of them."""
+        """Return each compressed site's log density, from its reduced rows and from all rows."""
         model, sites = self._model, self._normals | self._merged
         free = self._split(x, tuning)[0] | (self.effects.by_site(noise) if self.effects else {})
         slots = [(site.slots, model.totals[name]) for name, site in sites.items()]
@@ -149,9 +151,9 @@ class Rewritten:
         return [(site.log_density(values), values[model.totals[k]]) for k, site in sites.items()]
 
     def restore(self, x: Any, noise: Any, tuning: Values) -> tuple[Any, Any]:
-        """The model's own coordinates, and the log Jacobian of this map from `x` and `noise`.
+        """Map `x` and `noise` to the model's own coordinates. Also return the log Jacobian.
 
-        The `noise` is standard normal, and draws the sites that were integrated out.
+        `noise` is standard normal, and is used to draw the sites that were integrated out.
         """
         free, log_jacobian = self._split(x, tuning)
         if self.effects and (conditional := self._evaluate(free, tuning)[1]):
@@ -179,10 +181,11 @@ def _is_scale(site: SiteInfo) -> bool:
 
 
 def rewrite(problem: Problem, density_of: DensityOf) -> Rewritten | None:
-    """The most rewrites that agree with the model's own density, or None if none applies."""
+    """Apply as many rewrites as agree with the model's own density. Return None if none does."""
     model = TracedModel(problem, {})
     recentred = [name for name, slot in model.scales.items() if slot in model.varying]
-    # The other rewrites take the terms apart, which summing out and shielding both forbid.
+    # The other rewrites need the individual terms. Those are not available if sites are summed out,
+    # or if the problem is shielded.
     shrink = len(model.free) == len(problem.latents) and not problem.shielded
     normals = {name: regression.all_rows(model, name) for name in model.rows if shrink}
     effects = find_effects(model, {name: site for name, site in normals.items() if site})
@@ -199,10 +202,10 @@ def rewrite(problem: Problem, density_of: DensityOf) -> Rewritten | None:
 
 
 def _agrees(rewritten: Rewritten, log_density: Callable[..., Any]) -> bool:
-    """Whether both forms give one density to `x` and `noise`, at random points.
+    """Whether the rewritten and original densities agree at random values of `x` and `noise`.
 
-    Each shrunk site must agree by itself too: far from the mode, the rounding of one site with
-    large data exceeds the whole of another.
+    Each compressed site is also compared separately. Far from the mode, the rounding error of a
+    site with large data can exceed the whole log density of another site.
     """
 
     def both(x: Any, noise: Any, tuning: Values) -> list[tuple[Any, Any]]:
@@ -225,7 +228,8 @@ def _agrees(rewritten: Rewritten, log_density: Callable[..., Any]) -> bool:
     except (TypeError, ValueError, ModelError, StructureError):
         return False  # as when a distribution cannot be rebuilt on fewer rows
     ours, theirs = np.array([program.on_host(*point) for point in points]).T
-    # Both NaN and -inf mean that there is no density, so at least one point must have some.
+    # Treat NaN as -inf, since both mean zero density. At least one point must have a finite log
+    # density.
     ours, theirs = (np.where(np.isnan(x), -np.inf, x) for x in (ours, theirs))
     tolerance = np.finfo(float_type()).eps ** 0.6
     return bool(np.isfinite(theirs[0]).any() and np.allclose(ours, theirs, tolerance, tolerance))

@@ -1,9 +1,12 @@
-"""Coordinates in which a hierarchy has no funnel, however much data each group has.
+"""Partial non-centring, which removes a hierarchy's funnel however much data each group has.
 
-Take an effect with prior Normal(m, t), whose likelihood is roughly exp(h a - I a² / 2). Given m and
-t it is then roughly normal with precision 1/t² + I, and we sample it standardised by that normal.
-With I = 0 this is the non-centred form, and for large I the centred one: the partial non-centring
-of Papaspiliopoulos, Roberts & Sköld (2007). Any `evidence` (I, h) gives the right posterior.
+Take an effect a with prior Normal(m, t), whose likelihood is roughly exp(h a - I a² / 2). Given m
+and t it is roughly normal with precision 1/t² + I, and we sample it standardised by that normal.
+With I = 0 this is the non-centred form, and for large I it is the centred one (Papaspiliopoulos,
+Roberts & Sköld, 2007).
+
+The code calls the pair (I, h) the `evidence`. It affects only efficiency: any value gives the
+correct posterior.
 """
 
 from collections.abc import Callable, Collection
@@ -25,30 +28,37 @@ _SCALAR_FAMILIES = (
     *(dist.Cauchy, dist.Laplace, dist.Logistic),
 )
 LONGEST_VECTOR = 4  # of a multivariate normal, whose entries are unrolled
-_NOISE = 1e-4  # in a curvature measured by differences
+_NOISE = 1e-4  # Curvatures below this are treated as finite-difference noise.
 
 
 class Standardised(NamedTuple):
-    """An effect's coordinates `x` in other terms. Each event has a matrix, 1 × 1 for a scalar."""
+    """Quantities derived from an effect's sampling coordinates `x`.
+
+    `width` and `narrowing` hold a Jacobian matrix for each event, which is 1 × 1 for a scalar.
+    """
 
     value: Any  # in the model's own unconstrained coordinates
-    z: Any  # under its prior, in units of t
+    z: Any  # the effect standardised by its prior's location and scale
     width: Any  # d value / dx
     narrowing: Any  # dz / dx
-    log_width: Any  # its log determinant
+    log_width: Any  # the log determinant of `width`
 
     def _inverse(self) -> np.ndarray:
-        """Of the width, and 0 where that is not finite."""
+        """Return the inverse of `width`, with 0 where that is not finite."""
         width = np.nan_to_num(self.width, posinf=0, neginf=0)
         return np.linalg.pinv(width) if width.shape[-1] > 1 else np.where(width > 0, 1 / width, 0)
 
     def shift(self, value: np.ndarray) -> np.ndarray:
-        """The change of `x` that gives another value."""
+        """Return the change in `x` that moves the effect to `value`."""
         change = (value - self.value).reshape(*self.width.shape[:-1], 1)
         return np.ravel(self._inverse() @ change)
 
     def evidence(self, slope: np.ndarray, curvature: np.ndarray) -> np.ndarray:
-        """The likelihood's share of a gradient in `x`, and of minus each event's Hessian."""
+        """Estimate the evidence (I, h) by removing the prior's part from measured derivatives.
+
+        `slope` is the gradient of the log density in `x`, and `curvature` is minus each event's
+        Hessian.
+        """
         value, z, slope = (x.reshape(*curvature.shape[:-1], 1) for x in (self.value, self.z, slope))
         own = (curvature + curvature.mT) / 2 - self.narrowing.mT @ self.narrowing
         amounts, axes = np.linalg.eigh(np.nan_to_num(own, posinf=0, neginf=0))
@@ -61,7 +71,10 @@ class Standardised(NamedTuple):
 
 
 def no_evidence(shape: tuple[int, ...], is_vector: bool) -> np.ndarray:
-    """Evidence is the rows of a root R of I = RᵀR, and then h."""
+    """Return the evidence I = 0 and h = 0, which gives the non-centred form.
+
+    Evidence is stored as the rows of a square root R of I = RᵀR, followed by h.
+    """
     return np.zeros((shape[-1] + 1 if is_vector else 2, *shape))
 
 
@@ -94,7 +107,7 @@ def scale_of(site: Site) -> Any:
 
 
 class Recentre(Handler):
-    """Gives the sites new coordinates. Those in `with_evidence` read theirs as a param."""
+    """Reparameterises the named sites. Those in `with_evidence` read their evidence as a param."""
 
     def __init__(
         self, model: Callable[..., Any], names: Collection[str], with_evidence: Collection[str]
@@ -129,21 +142,21 @@ def _standard(prior: Any) -> dist.Distribution:
 
 
 def _standardise(x: Any, prior: Any, evidence: Any) -> tuple[Standardised, Any]:
-    """Also returns the log determinant of dz / dx."""
+    """Map coordinates `x` to a scalar effect. Also return the log determinant of dz / dx."""
     loc, scale = as_float(prior.loc), as_float(prior.scale)
     z, narrowing = x, jnp.ones(x.shape, x.dtype)
     if evidence is not None:
         information, pull = evidence[0] ** 2, evidence[1]
         narrowing = jax.lax.rsqrt(1 + information * scale**2)
         z = narrowing * (x + scale * narrowing * (pull - information * loc))
-    # The prior has no density at a negative scale, and this keeps it so.
+    # The prior has no density at a scale that is not positive, so give NaN there.
     z, width = jnp.where(scale > 0, z, np.nan), scale * narrowing
     matrices = width[..., None, None], narrowing[..., None, None]
     return Standardised(loc + scale * z, z, *matrices, jnp.log(width)), jnp.log(narrowing).sum()
 
 
 def _standardise_vector(x: Any, prior: Any, evidence: Any) -> tuple[Standardised, Any]:
-    """The same with matrices: for a prior factor L, z has the precision 1 + Lᵀ I L."""
+    """Like `_standardise`, for vectors. With prior factor L, z has precision 1 + Lᵀ I L."""
     size, zero = x.shape[-1], jnp.zeros(x.shape[:-1], x.dtype)
     entries, lower = range(size), prior._factor
     loc = jnp.unstack(jnp.broadcast_to(as_float(prior.loc), x.shape), axis=-1)

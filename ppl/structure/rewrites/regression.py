@@ -1,7 +1,7 @@
-"""A normal likelihood as standardised residuals, and a linear one as far fewer of them.
+"""Normal likelihoods as standardised residuals, which can be compressed if they are linear.
 
-The sum of squares |y - X b|² is unchanged by a rotation of the rows, so the triangular factor of
-[X y] can stand in for the data. Unlike XᵀX, it loses no digits to large offsets.
+The sum of squares |y - X b|² is unchanged by a rotation of the rows, so the triangular QR factor of
+[X y] can replace the data. Unlike XᵀX, it loses no precision when the data have large offsets.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,10 +20,10 @@ FEWEST_ROWS = 32
 
 
 class Apart(NamedTuple):
-    """What a rotation of the rows must keep apart, so that effects can be integrated out."""
+    """Says which rows a rotation must not mix, so that effects can still be integrated out."""
 
     labels: np.ndarray  # the group of effects that each entry reads, or -1
-    slots: Collection[int]  # all that the effects reach
+    slots: Collection[int]  # the slots that depend on the effects
 
 
 class _Residuals:
@@ -52,7 +52,7 @@ class AllRows(_Residuals):
         return -jnp.sum(self.weight * (jnp.log(values[self.scale]) + LOG_SQRT_2PI))
 
     def owners(self, of_entries: np.ndarray) -> list[np.ndarray]:
-        """Label the residuals, given labels of the site's entries. -1 stands for none."""
+        """Return each residual's group, given the group of each entry. -1 means no group."""
         return [np.broadcast_to(of_entries, self.value.shape)]
 
 
@@ -65,7 +65,7 @@ class FewRows(_Residuals):
     scale: Term | None  # with a row for each group, or with one for all
     counts: np.ndarray  # the total weight behind each row of `scale`
     constant: float
-    groups: np.ndarray  # of the site's entries
+    groups: np.ndarray  # the group of each of the site's entries
 
     @property
     def slots(self) -> list[int]:
@@ -98,7 +98,7 @@ class FewRows(_Residuals):
 
 
 def all_rows(model: TracedModel, name: str) -> AllRows | None:
-    """The site's residuals, if it is normal."""
+    """Represent an observed site by its residuals, or return None if it is not normal."""
     observed = model.observed(name) if model.families[name] is Normal else None
     if observed is None or not observed[0].size:
         return None
@@ -107,7 +107,7 @@ def all_rows(model: TracedModel, name: str) -> AllRows | None:
 
 
 def few_rows(model: TracedModel, site: AllRows, apart: Apart | None) -> FewRows | None:
-    """The site's sufficient statistics, if it has some that are under half its size."""
+    """Compress a site to sufficient statistics, or return None if that would not halve it."""
     shape, rows = site.value.shape, site.value.size
     if rows < FEWEST_ROWS:
         return None
@@ -161,15 +161,16 @@ def _factorise(
 
 
 def _is_local(term: Term, apart: Apart | None) -> bool:
-    """Whether a term stays with each group of rows. The shared residuals may read no effect."""
+    """Whether a term must be kept for each group, as it varies by row or reads an effect."""
     reads_effects = apart is not None and any(slot in apart.slots for slot in term.slots)
     return reads_effects or bool((term.ids != term.ids[0]).any())
 
 
 def _orthogonalise(table: np.ndarray, depth: int, groups: np.ndarray) -> np.ndarray:
-    """Modified Gram-Schmidt in every group at once, on the first `depth` of a table's columns.
+    """Run modified Gram-Schmidt on the first `depth` columns of a table, within each group.
 
-    `table` is (column, row), and keeps what is left of the other columns.
+    `table` has shape (columns, rows). It is modified in place, so that the other columns hold their
+    residuals. Returns the rows of the groups' triangular factors.
     """
     factors = np.zeros((depth, groups.max() + 1, len(table)))
     for pivot in range(depth):
@@ -183,7 +184,7 @@ def _orthogonalise(table: np.ndarray, depth: int, groups: np.ndarray) -> np.ndar
 
 
 def _from_table(table: np.ndarray, terms: list[Term], like: np.ndarray) -> Affine:
-    """Give the terms a table's columns as coefficients, and the ids of the rows `like`."""
+    """Build an affine form with coefficients from `table`, and the ids of the rows `like`."""
     *parts, offset = np.split(table, np.cumsum([t.ids.shape[1] for t in terms], dtype=int), axis=1)
     pairs = zip(terms, parts, strict=True)
     return Affine(

@@ -1,8 +1,11 @@
-"""A coordinate in which a group-level scale looks normal.
+"""A skew correction that makes the posterior of a group-level scale closer to normal.
 
-Where the data allow a scale of 0, its logarithm has an exponential left tail, which a sampler
-crosses slowly. A coordinate that the logarithm follows quadratically there makes that tail normal.
-A `shape` is (centre, width, bend), and any bend of 0 or more gives the right posterior.
+When the data allow a scale of 0, its logarithm has an exponential left tail, which a sampler
+crosses slowly. We sample a coordinate in which the log scale is quadratic on the left, so that this
+tail becomes normal.
+
+The code calls this transform a "bend". Its `shape` is (centre, width, amount), and any amount of 0
+or more gives the correct posterior.
 """
 
 from typing import Any
@@ -20,7 +23,7 @@ def no_bend(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def bend(v: Any, shape: Any) -> tuple[Any, Any]:
-    """The log scale at `v`, and its slope there. In NumPy or in JAX."""
+    """Return the log scale at coordinate `v`, and its derivative. Works in NumPy or JAX."""
     centre, width, amount = shape
     z = (v - centre) / width
     root = (np if isinstance(z, np.ndarray | float) else jnp).sqrt(z * z + 1)
@@ -29,7 +32,7 @@ def bend(v: Any, shape: Any) -> tuple[Any, Any]:
 
 
 def unbend(log_scale: np.ndarray, shape: np.ndarray) -> np.ndarray:
-    """The inverse of `bend`. As that is concave, Newton's steps rise steadily to it."""
+    """Invert `bend` by Newton's method, which converges monotonically as `bend` is concave."""
     v = np.array(log_scale, float)
     for _ in range(60):
         reached, slope = bend(v, shape)
@@ -40,7 +43,7 @@ def unbend(log_scale: np.ndarray, shape: np.ndarray) -> np.ndarray:
 
 
 def fit_bend(grid: np.ndarray, log_density: np.ndarray) -> np.ndarray:
-    """The shape that best maps normal quantiles to those of a density on a rising grid."""
+    """Fit the shape that best maps normal quantiles to those of a density on an increasing grid."""
     fine = np.linspace(grid[0], grid[-1], 400)
     mass = np.cumsum(
         np.exp(np.interp(fine, grid, np.maximum(log_density - log_density.max(), -50)))

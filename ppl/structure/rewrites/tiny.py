@@ -1,4 +1,7 @@
-"""Linear algebra on many tiny matrices at once: nested lists, each entry an array over groups."""
+"""Linear algebra on many small matrices at once.
+
+A matrix is a nested list, and each of its entries is an array over the groups.
+"""
 
 from typing import Any
 
@@ -6,12 +9,12 @@ import jax.numpy as jnp
 
 
 def dot(left: Any, right: Any) -> Any:
-    """Over the length of the shorter, as a row of a triangle lists no zeros."""
+    """Return a dot product over the shorter length, since triangular rows omit their zeros."""
     return sum(a * b for a, b in zip(left, right, strict=False))
 
 
 def cholesky(matrix: list[list[Any]]) -> list[list[Any]]:
-    """From a lower triangle to that of its factor."""
+    """Return the Cholesky factor of a matrix. Both are stored as rows of the lower triangle."""
     factor: list[list[Any]] = []
     for row in matrix:
         left = solve_lower(factor, row[:-1])

@@ -1,4 +1,4 @@
-"""A model as array operations, which the rewrites read and then run in part."""
+"""A model traced to array operations, which the rewrites analyse and partly evaluate."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,7 +29,10 @@ class Rows(NamedTuple):
 
 
 class TracedModel:
-    """The slots of a model's terms, as functions of its unconstrained latents and of `given`."""
+    """A model's terms, traced as functions of its unconstrained latents and of `given`.
+
+    Its arrays are identified by slot numbers, as in `runtime.blocks`.
+    """
 
     def __init__(self, problem: Problem, given: Values) -> None:
         self.problem = problem
@@ -48,7 +51,8 @@ class TracedModel:
         self.totals, self.rows, self.scales, self.maps = layout.unflatten(block.outputs)
         self.varying = blocks.dependents(block, block.inputs)
         from_states = blocks.dependents(block, [given_slots[name] for name in self._states])
-        # Recentring a component of a mixture would link all that reads it to its assignment.
+        # Do not recentre a site whose prior depends on a discrete latent. Every term that reads the
+        # site would then depend on that latent too.
         self.scales = {k: s for k, s in self.scales.items() if self.totals[k] not in from_states}
         self.producers = {
             s: op for op in block.steps if isinstance(op, Operation) for s in op.outputs
@@ -106,14 +110,14 @@ class TracedModel:
         return self.data(value), np.broadcast_to(self.data(weight), self.shape(value))
 
     def evaluate(self, slots: Any, free: Values, given: Values) -> Mapping[int, Any]:
-        """Compute a tree of slots in JAX, and nothing that they do not need."""
+        """Compute a pytree of slots in JAX, running only the operations that they need."""
         wanted = tuple(jax.tree.leaves(slots))
         block = blocks.prune(replace(self.block, outputs=wanted))
         inputs = jax.tree.leaves((dict(free), {**given, **self._states}))
         return dict(zip(wanted, run_in_jax(block, self._traced.constants, inputs), strict=True))
 
     def move(self, slot: int) -> Move | None:
-        """How a slot is picked out of others, if the data alone decide that."""
+        """Return the index map of a slot that only rearranges others using constant indices."""
         if self._traced.types[slot].dtype.kind != "f":
             return None
 

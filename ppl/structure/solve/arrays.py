@@ -74,7 +74,8 @@ def sum_down(xp: Namespace, table: Numbers, shape: tuple[int, ...]) -> Numbers:
     axes = tuple(axis for axis, size in enumerate(shape) if size < table.shape[axis])
     if xp is not np or table.size < _LARGE:
         return table.sum(axes, keepdims=True)
-    # NumPy is slow on short inner runs, so go axis by axis, while the runs are long.
+    # NumPy is slow when its inner loop is short, so reduce one axis at a time, and sum short axes
+    # by adding slices.
     for axis in axes:
         if table.shape[axis] > _SHORT:
             table = table.sum(axis, keepdims=True)
@@ -97,7 +98,7 @@ def eliminate(xp: Namespace, table: Numbers, maximise: bool = False) -> tuple[Nu
 
 
 def log_sum(xp: Namespace, table: Numbers) -> Numbers:
-    """The first result of `eliminate`, whose gradient keeps one array for the way back."""
+    """Log-sum-exp over the first axis, as in `eliminate`. Its gradient stores only one array."""
     return eliminate(np, table)[0] if xp is np else _log_sum(table)
 
 

@@ -1,7 +1,7 @@
 """Forward-backward, Viterbi and backward sampling on a batch of chains (Rabiner 1989).
 
-The recursion stays in logs, so that a state which falls thousands of nats behind can still come
-back. The state of a layer is the joint state of its variables.
+The recursion works in log space, so a state that falls thousands of nats behind can still recover.
+A layer is one time step, and its state is the joint state of its variables.
 """
 
 import math
@@ -21,8 +21,9 @@ _TOLERATED_ROUNDING = 1e-11
 class Chains:
     """Eliminates whole chains, whose variables `ids` have shape (copies, length, slots).
 
-    `within` adds factors to the layers, numbered copy by copy, and `between` to the pairs of
-    successive layers. An `ABSENT` variable is free, which the log partition corrects for.
+    `within` adds factors to the layers, numbered copy by copy, and `between` adds them to pairs of
+    successive layers. An `ABSENT` variable is padding with no factors, and its contribution is
+    subtracted from the log partition.
     """
 
     is_root = True
@@ -53,7 +54,8 @@ class Chains:
         else:
             shared, pairs = None, xp.moveaxis(pairs.reshape(states, states, copies, -1), -1, 0)
 
-        # The log weights grow with the length, and would eat the digits of their differences.
+        # The log weights grow with the length, so on long chains they are recentred to keep their
+        # differences accurate.
         recentre = length * np.finfo(dtype).eps > _TOLERATED_ROUNDING
         step = _viterbi if maximise else _forward_recentred if recentre else _forward
         last, (filtered, shifts) = scan(xp, step, local[0], (local[1:], pairs), shared=shared)
@@ -98,7 +100,7 @@ class Chains:
 
 
 def _join(filtered: Numbers, shared: Numbers, pair: Numbers) -> Numbers:
-    """The log weight of each state now and next, of shape (states, states, copies)."""
+    """Return the log weights of (current, next) state pairs, shaped (states, states, copies)."""
     return filtered[:, None] + (shared if pair is None else pair)
 
 

@@ -1,8 +1,8 @@
-"""One step of a junction tree: eliminate a variable from each of many like cliques.
+"""One step of a junction tree: eliminating a variable from each of many cliques of one shape.
 
-Inside the solver a batch of tables has its rows on the last axis, (K1, ..., Kr, rows), where
-vector instructions can use them; a last axis of 1 is shared by all the rows. A *source* is such a
-batch: first the graph's own, then the message of each step in turn.
+Inside the solver a batch of tables has shape (K1, ..., Kr, rows). The rows come last so that
+operations on them vectorise, and a last axis of length 1 is shared by all rows. A *source* is such
+a batch. The graph's own batches are numbered first, followed by the message of each step.
 """
 
 import functools
@@ -24,7 +24,7 @@ from ppl.structure.solve.arrays import (
     sum_down,
 )
 
-Uniform = Callable[[tuple[int, ...]], Numbers | None]  # noise of a shape; None picks the best
+Uniform = Callable[[tuple[int, ...]], Numbers | None]  # draws uniforms, or gives None to maximise
 
 
 class Input:
@@ -89,7 +89,11 @@ def assemble(
 
 
 class Step(Protocol):
-    """What a plan asks of a step. `memo` is what `collect` kept for the two ways back."""
+    """One elimination step of a plan.
+
+    `collect` is the upward pass. Its `memo` holds what `distribute` and `decode` need for the
+    downward pass.
+    """
 
     rows: int  # of its message
     is_root: bool  # its message holds no variables, and so is a term of the log partition
@@ -106,15 +110,17 @@ class Step(Protocol):
     def distribute(
         self, xp: Namespace, memo: Any, separator: Numbers, first_message: int
     ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
-        """Given the probabilities of the message's variables, return those of the eliminated ones
-        as (states, rows) blocks, and for each input that is a message the belief that it joined.
+        """Run the downward pass, given the probabilities of the message's variables.
+
+        Returns the marginals of the eliminated variables as (states, rows) blocks. Also returns
+        each input that is a message, paired with the belief of the cliques that received it.
         """
 
     def decode(self, xp: Namespace, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
         """Fill in the eliminated variables of `states`, which has shape (variables + 1, draws)."""
 
     def dead_end(self, message: Numbers, memo: Any) -> int:
-        """Given a NumPy message with a row that is all -inf, the variable where that came about."""
+        """Given a NumPy message with an all -inf row, return the variable that caused it."""
 
 
 def impossible_rows(message: np.ndarray) -> np.ndarray:
@@ -144,7 +150,7 @@ class Cliques:
         return message, (weights, total)
 
     def multiply(self, sources: Sequence[np.ndarray]) -> tuple[np.ndarray, Any]:
-        """As `collect`, on probabilities instead of their logs, for inputs without `targets`."""
+        """Like `collect`, but on probabilities instead of logs. Inputs must have no `targets`."""
         table = functools.reduce(np.multiply, [term.read(np, sources, 1) for term in self.inputs])
         message = table.sum(0)
         return message, (table, message + (message == 0))
@@ -156,7 +162,7 @@ class Cliques:
         belief = weights * (separator / total)
         smallest, beliefs = belief, []
         for term in reversed(self.inputs):
-            if term.source >= first_message:  # sum from the last result, if it has these axes
+            if term.source >= first_message:  # Reuse the last sum if it has these axes.
                 is_within = all(map(operator.le, term.shape, smallest.shape))
                 smallest = sum_down(xp, smallest if is_within else belief, term.shape)
                 beliefs.append((term, smallest))

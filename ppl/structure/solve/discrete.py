@@ -1,8 +1,8 @@
 """The junction tree algorithm on a planned factor graph.
 
-Each clique eliminates one variable (bucket elimination, Dechter 1999). The way up gives the log
-partition function and each variable's distribution given its later neighbours; the way down turns
-those into marginals, joint samples or the most probable state.
+Each clique eliminates one variable (bucket elimination, Dechter 1999). The upward pass gives the
+log partition function, and each variable's distribution given its neighbours that are eliminated
+later. The downward pass turns those into marginals, joint samples or the most probable state.
 """
 
 import contextlib
@@ -170,7 +170,7 @@ class DiscretePlan:
 
     @functools.cached_property
     def _gather(self) -> np.ndarray:
-        """Where each probability sits among the blocks that the way down yields."""
+        """The position of each probability in the blocks from the downward pass."""
         first = np.zeros(len(self.cardinalities) + 1, int)  # the spare place takes the padding
         stride = np.zeros_like(first)
         position = 0

@@ -1,9 +1,11 @@
 """Gaussian message passing by a block Cholesky factorisation of the precision.
 
-A few well-connected variables (a regression's coefficients, a hierarchy's top level) form a dense
-*border*. Without them the graph falls into parts, each cut into layers, so that its precision is
-block tridiagonal. Eliminating layer after layer is the Kalman filter in information form, and
-going back is the Rauch-Tung-Striebel smoother. Both are linear in the length.
+A few highly connected variables, such as a regression's coefficients or a hierarchy's top level,
+form a dense *border*. Without them the graph splits into connected parts. Each part is cut into
+layers, so that its precision is block tridiagonal.
+
+Eliminating the layers in order is the Kalman filter in information form, and the backward pass is
+the Rauch-Tung-Striebel smoother. Both take time linear in the number of layers.
 """
 
 import itertools
@@ -43,9 +45,11 @@ def plan_gaussian(graph: GaussianGraph, *, memory: float = MEMORY_LIMIT) -> "Gau
 
 
 class Solution(NamedTuple):
-    """`retained` is the share of each variable's precision left when its turn came to go.
+    """The log partition and marginal moments of a Gaussian graph.
 
-    It is NaN, or as small as rounding, where the precision is not positive definite.
+    `retained` is the fraction of each variable's diagonal precision that remained when it was
+    eliminated. It is NaN, or at the level of rounding error, where the precision is not positive
+    definite.
     """
 
     log_partition: Numbers
@@ -200,7 +204,7 @@ class _Layout:
 
 
 def _best_layout(adjacency: Adjacency) -> _Layout:
-    """Try borders of ever lower degree, and keep the one that needs the fewest numbers."""
+    """Try lower and lower degree thresholds for the border, and keep the one using least memory."""
     size = adjacency.shape[0]
     best = _Layout(np.arange(size), [])
     if size <= _SMALL:

@@ -1,7 +1,8 @@
-"""Recognise chains from ids alone, by cutting each connected part of a graph into layers.
+"""Recognising chains in a graph, by cutting each connected part into layers.
 
-Layers are the levels of a breadth-first search, so an edge joins one layer or two in succession.
-A Markov chain has one variable a layer; a vector state or several coupled chains have a few.
+Layers are the levels of a breadth-first search, so every edge lies within one layer or joins two
+successive layers. A Markov chain has one variable in each layer. A vector state, or several coupled
+chains, has a few.
 """
 
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ def link(size: int, first: np.ndarray, second: np.ndarray) -> Adjacency:
 
 
 def breadth_first(adjacency: Adjacency) -> np.ndarray:
-    """Order the variables so that neighbours are close, starting at the rim of each part."""
+    """Order the variables so that neighbours are close (the Cuthill-McKee ordering)."""
     from scipy.sparse import csgraph
 
     return csgraph.reverse_cuthill_mckee(adjacency, symmetric_mode=True)[::-1]
@@ -63,7 +64,7 @@ def find_layers(adjacency: Adjacency, shortest: int = 1) -> Layers:
         np.maximum.at(farthest, part, distance)
         return distance, farthest
 
-    # Search back from all that lies farthest away, so that the layers run square to the chain.
+    # Search again from all the farthest variables, so that layers cut straight across the chain.
     distance, farthest = search(np.unique(part, return_index=True)[1])
     distance, farthest = search(np.flatnonzero(distance == farthest[part]))
     long = farthest + 1 >= shortest
@@ -72,9 +73,10 @@ def find_layers(adjacency: Adjacency, shortest: int = 1) -> Layers:
 
 @dataclass(frozen=True)
 class Stack:
-    """Parts of like length and width, padded to run as one batch.
+    """Connected parts of similar length and width, padded to run as one batch.
 
-    A layer has one slot for each of `kinds`; `members` sit at the given copy, layer and slot.
+    Each part is a "copy". A layer has one slot for each of `kinds`. The variables in `members` sit
+    at the given `copy`, `layer` and `slot`.
     """
 
     copies: int

@@ -1,4 +1,4 @@
-"""What the solvers may hold in memory: their tables, and a few recent plans."""
+"""The solvers' memory limit, and a cache of recent plans."""
 
 import hashlib
 import threading

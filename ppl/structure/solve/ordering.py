@@ -15,8 +15,8 @@ Edges = Collection[tuple[int, int]]
 _ENTRIES_PER_UPDATE = 100  # table entries that NumPy handles while the search makes one update
 _MOST_UPDATES = 2_000_000  # about two seconds of search
 _MOST_TRIES = 40
-_OUT_OF_REACH = 1000  # times the limit: further tries will not close such a gap
-_HOPELESS = 2.0**20  # times the limit: an order is followed this far, to report its width
+_OUT_OF_REACH = 1000  # Stop trying if the best order is this many times over the limit.
+_HOPELESS = 2.0**20  # Follow an order up to this multiple of the limit, to report its width.
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Order:
 
 
 def find_order(states: Mapping[int, int], edges: Edges, limit: float, copies: int = 1) -> Order:
-    """Return the smallest order found for variables with the given numbers of `states`.
+    """Return the order with the smallest tables, for variables with these numbers of `states`.
 
-    The search goes on while it is cheap beside working through `copies` of the best order's
-    tables. It is deterministic. An order far beyond `limit` entries comes back incomplete.
+    The search continues while it is cheap compared with processing `copies` of the best order's
+    tables. It is deterministic. An order far beyond `limit` entries is returned incomplete.
     """
     best = _Elimination(states, edges, weighted=True).run(_least_fill, limit * _HOPELESS)
     updates = best.updates
@@ -50,7 +50,7 @@ def find_order(states: Mapping[int, int], edges: Edges, limit: float, copies: in
 
 
 def quick_order(states: Mapping[int, int], edges: Edges, limit: float) -> Order:
-    """Return the better of a greedy order and a sweep, giving each up at `limit` entries."""
+    """Try a greedy order and then a breadth-first one, abandoning each at `limit` entries."""
     greedy = _Elimination(states, edges, weighted=True).run(_least_fill, limit)
     if greedy.complete:
         return greedy
@@ -70,7 +70,7 @@ def _least_size(graph: "_Elimination", variable: int) -> tuple:
 
 
 def _sweep(states: Mapping[int, int], edges: Edges) -> Score:
-    """Score by breadth-first rank. On grids a moving front beats every greedy choice."""
+    """Score variables by breadth-first rank, which on grids beats the greedy heuristics."""
     variables = np.array(sorted(states))
     pairs = np.searchsorted(variables, np.array(list(edges), int).reshape(-1, 2))
     visited = variables[breadth_first(link(len(variables), *pairs.T))]
@@ -102,7 +102,7 @@ class _Elimination:
     def __init__(self, states: Mapping[int, int], edges: Edges, weighted: bool) -> None:
         self.states = states
         self.weight = states if weighted else dict.fromkeys(states, 1)
-        # In whole units, so that adding and removing a neighbour leaves no rounding behind.
+        # Integers make adding and then removing a neighbour exact.
         self.log_states = {v: round(1000 * math.log2(count)) for v, count in states.items()}
         self.log_size = dict(self.log_states)
         self.neighbours: dict[int, set[int]] = {variable: set() for variable in states}

@@ -1,8 +1,8 @@
-"""Turn a factor graph's ids into elimination steps.
+"""Planning the elimination steps for a factor graph, from its variable ids.
 
-Repeated structure goes first, in whole batches, so that neither planning nor the compiled program
-grows with the data: plates, then chains, then the leaves of trees. What is left is eliminated one
-variable at a time, in the best order found.
+Repeated structure is eliminated first and in whole batches, so that neither the planning nor the
+compiled program grows with the data: plates, then chains, then the leaves of trees. The rest is
+eliminated one variable at a time, in the best order found.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _MANY_EDGES = 4000  # above this, look for a quick refusal before ordering the w
 
 
 class _Factors:
-    """Rows of a source that no step has taken yet; `variables` has shape (arity, rows)."""
+    """Rows of a source that no step has used yet. `variables` has shape (arity, rows)."""
 
     def __init__(self, source: int, rows: np.ndarray, variables: np.ndarray) -> None:
         self.source, self.rows, self.variables = source, rows, variables
@@ -57,7 +57,7 @@ class _Factors:
         return [i for i, (first, last) in enumerate(self._ranges) if first <= high and low <= last]
 
     def into(self, targets: np.ndarray, cliques: int, axes: list[int], shape: tuple) -> Input:
-        """Make the input that adds these rows to `targets` among so many `cliques`."""
+        """Make the `Input` that adds these rows to `targets`, in a batch of `cliques` cliques."""
         where = as_rows(targets)
         aligned = isinstance(where, slice) and len(targets) == cliques
         return Input(self.source, as_rows(self.rows), None if aligned else where, axes, shape)
@@ -72,7 +72,8 @@ def make_steps(graph: FactorGraph, memory: float) -> list[Step]:
         if planner.eliminate_leaves():
             planner.eliminate_chains()
     is_wide = any(step.width > 3 for step in planner.steps) and planner.peak_entries() > _COSTLY
-    if is_wide and graph.size <= _FEW_VARIABLES:  # a plate may have been the wrong place to start
+    # Eliminating plates first may have been a poor order.
+    if is_wide and graph.size <= _FEW_VARIABLES:
         plain = _Planner(graph, min(memory, BYTES_PER_ENTRY * planner.peak_entries() / 4))
         with contextlib.suppress(StructureError):
             plain.eliminate_rest()
@@ -114,7 +115,7 @@ class _Planner:
                 self._eliminate_together(ids[self.alive[ids]])
 
     def eliminate_leaves(self) -> bool:
-        """Peel off variables that share at most one factor, while they come in numbers."""
+        """Eliminate variables in at most one shared factor, while enough remain to batch."""
         before = len(self.steps)
         while self.alive.any():
             start = len(self.steps)
@@ -147,7 +148,7 @@ class _Planner:
                 self._eliminate_stack(stack)
 
     def eliminate_rest(self) -> None:
-        """Eliminate one variable at a time: each collects the factors in which it goes first."""
+        """Eliminate the remaining variables one at a time, by bucket elimination."""
         self._refuse_early()
         variables = np.flatnonzero(self.alive)
         states = dict(zip(variables.tolist(), self.states[variables].tolist(), strict=True))
@@ -179,12 +180,12 @@ class _Planner:
         return len(self.graph.batches) + len(self.steps) - 1
 
     def peak_entries(self) -> int:
-        """What all the steps keep, and room for the largest one to work in."""
+        """Estimate peak memory in entries: what all steps keep, plus the largest's workspace."""
         entries = [step.entries for step in self.steps]
         return sum(entries) + max(entries, default=0)
 
     def _eliminate_together(self, ids: np.ndarray) -> None:
-        """Eliminate `ids` in one step, if none of them touch and all have like neighbours."""
+        """Eliminate `ids` in one step, if no two share a factor and their cliques match."""
         if len(ids) < _MANY:
             return
         self.owner[ids] = np.arange(len(ids))
@@ -212,7 +213,10 @@ class _Planner:
         self.alive[ids] = False
 
     def _split(self, low: int, high: int) -> tuple[list, list[_Factors]] | None:
-        """Divide the factors into those with an owner and the rest; None if one has two."""
+        """Separate the factors that hold a variable being eliminated from the rest.
+
+        Returns None if a factor holds two such variables.
+        """
         taken, left = [], []
         for factors in self.pending:
             owned = None
@@ -251,7 +255,7 @@ class _Planner:
         return link(self.graph.size, _join(a for a, _ in pairs), _join(b for _, b in pairs))
 
     def _refuse_early(self) -> None:
-        """Order ever larger pieces of a big graph: one that is too wide condemns the whole."""
+        """Order growing subgraphs of a large graph, and raise as soon as one is too wide."""
         if sum(len(f.rows) * math.comb(len(f.variables), 2) for f in self.pending) < _MANY_EDGES:
             return
         adjacency = self._adjacency()
@@ -312,7 +316,7 @@ def _find_axis(clique: list[np.ndarray], targets: np.ndarray, ids: np.ndarray) -
 def _chain_inputs(
     factors: _Factors, member: np.ndarray, stack: Stack
 ) -> Iterator[tuple[int, Input]]:
-    """Yield an input for each way in which the rows lie, with 1 if it spans two layers."""
+    """Yield an input for each pattern of slots, with 1 if it spans two layers and otherwise 0."""
     members = member[factors.variables]
     layer = stack.layer[members].min(0)
     axes = stack.slot[members] + len(stack.kinds) * (stack.layer[members] - layer)

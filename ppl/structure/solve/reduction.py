@@ -1,4 +1,4 @@
-"""Shrink a factor graph before solving it: fix the evidence, and drop what a query cannot see."""
+"""Shrinking a factor graph before solving it, by fixing evidence and dropping barren variables."""
 
 from collections.abc import Iterable, Mapping
 
@@ -43,7 +43,7 @@ def clamp(graph: FactorGraph, evidence: Mapping[int, int]) -> FactorGraph:
 
 
 def prune(graph: FactorGraph, sites: Iterable[str]) -> FactorGraph:
-    """Drop the barren variables: those with neither evidence nor one of `sites` below them.
+    """Drop barren variables: those that are not ancestors of the evidence or of `sites`.
 
     Their conditionals sum to one, so the partition function and the rest's distribution stay the
     same (Shachter 1986).
@@ -60,7 +60,7 @@ def prune(graph: FactorGraph, sites: Iterable[str]) -> FactorGraph:
             needed[batch.variables] = True
     for name in sites:
         needed[graph.sites[name].ids] = True
-    for site in graph.sites.values():  # a site stays or goes whole
+    for site in graph.sites.values():  # A site is kept or dropped as a whole.
         if site.size > 1:
             children.append(site.ids.ravel())
             parents.append(np.roll(site.ids.ravel(), 1))
