@@ -1,7 +1,8 @@
-"""Checks the marginals of belief propagation on a graph with loops.
+"""Checking the marginals of belief propagation on a graph with loops.
 
-Where exact elimination is cheap, it decides. Otherwise finite beliefs are compared with the other
-fixed points and with Gibbs chains that start from them, and Gaussian ones with exact draws.
+If exact elimination is cheap, the marginals are compared with its result. Otherwise, finite beliefs
+are compared with other fixed points and with Gibbs chains that start from the beliefs, and Gaussian
+beliefs are compared with draws from the posterior.
 """
 
 import dataclasses
@@ -60,9 +61,10 @@ def check_discrete(solver: DiscreteBP, state: State, rng: np.random.Generator) -
 
 
 def _over_fixed_points(solver: DiscreteBP, state: State, rng: np.random.Generator) -> np.ndarray:
-    """The marginals of the fixed points that other starts reach, weighted by Bethe's evidence.
+    """Average the marginals of the fixed points from several starts, weighted by Bethe evidence.
 
-    Each fixed point that has some weight is followed by a start at its least probable states.
+    For each fixed point with non-negligible weight, a further run starts at its least probable
+    states.
     """
     sizes = solver.graph.cardinalities
     found = [(solver.log_evidence(state), solver.marginals(state))]
@@ -128,7 +130,7 @@ def _against_probabilities(graph: FactorGraph, probs: np.ndarray, better: np.nda
 
 
 def _finite_verdict(graph: FactorGraph, errors: Errors, evaluations: int = 0) -> Accuracy:
-    """There is an entry for each variable and state, which stands for that state's indicator."""
+    """Judge `errors`, which has an entry for the indicator of each state of each variable."""
     width = int(graph.cardinalities.max())
 
     def label(entry: int) -> str:
@@ -155,7 +157,7 @@ def _verdict(
 
 
 def exact_variances(solver: GaussianBP) -> np.ndarray | None:
-    """The variances by elimination, if that is cheap. An improper posterior is an error."""
+    """Return exact variances, or None if that is costly. Raise if the posterior is improper."""
     graph = solver.graph
     try:
         plan = plan_gaussian(graph, memory=_CHEAP)
@@ -168,7 +170,7 @@ def exact_variances(solver: GaussianBP) -> np.ndarray | None:
 
 
 def check_gaussian(solver: GaussianBP, state: State, rng: np.random.Generator) -> Accuracy:
-    """The means are exact at any fixed point, so only the variances are in doubt."""
+    """Check the variances. The means need no check, as they are exact at any fixed point."""
     graph, count = solver.graph, 0
     zeros, own = np.zeros(graph.size), solver.moments(state)[1]
     variances, error = exact_variances(solver), zeros
@@ -181,7 +183,8 @@ def check_gaussian(solver: GaussianBP, state: State, rng: np.random.Generator) -
                 f"the variances of {', '.join(map(repr, graph.sites))} could not be confirmed, "
                 "because the posterior is improper or nearly so."
             )
-        # Each variance is that given the neighbours, which is 1, and that of the conditional mean.
+        # By the law of total variance, each variance is the conditional variance given the
+        # neighbours, which is 1 in these units, plus the variance of the conditional mean.
         explained = ((draws - precision @ draws) ** 2).mean(1)
         variances = (1 + explained) * solver.units**2
         error = np.maximum(explained / (1 + explained), 1 - solver.units**2 / own)

@@ -104,7 +104,7 @@ def _sepsets(scopes: list[Scope]) -> Iterable[tuple[Scope, list[int]]]:
     for subset in joins.subsets():
         members: list[Join] = sorted(subset)
         yield members[0][1], [cluster for cluster, _ in members]
-    # A variable's own sepset joins what is left of its tree, once for each piece.
+    # Each remaining piece of a variable's tree is joined once to the variable's own sepset.
     for subset in trees.subsets():
         cluster, variable = min(subset)
         yield (variable,), [cluster]

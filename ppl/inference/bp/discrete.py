@@ -1,4 +1,4 @@
-"""Belief propagation on a graph of finite variables, and what its beliefs say."""
+"""Belief propagation on finite variables, with its marginals, evidence and best state."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from ppl.structure.graph import FactorGraph
 
 LEAN = 5.0  # how far, in nats, the first messages favour an initial state
 TIE = 1e-4  # max-marginals closer than this, in nats, may be equal
-ENTRIES_AT_ONCE = 1_000_000  # of the clusters' beliefs, which together may not fit in memory
+ENTRIES_AT_ONCE = 1_000_000  # of cluster beliefs, since all of them may not fit in memory
 
 
 class DiscreteBP:
@@ -48,7 +48,7 @@ class DiscreteBP:
         return lean
 
     def run_from(self, states: np.ndarray, tolerance: float, most: int) -> State | None:
-        """The fixed point that so many sweeps reach from a joint state, if they reach one."""
+        """Return the fixed point reached from a joint state within `most` sweeps, or None."""
         propagation = copy.copy(self.propagation)
         propagation.tolerance = max(tolerance, propagation.tolerance)
         start = propagation.leaning(self._lean(np.arange(len(states)), states))
@@ -96,7 +96,8 @@ class DiscreteBP:
         layout, beliefs = self.layout, np.asarray(state.beliefs, float)[:-1]
         peaks = np.maximum.reduceat(beliefs, layout.starts)
         if np.isneginf(peaks).any():
-            # A message holds a zero only where the tables prove one, so this holds with loops too.
+            # A message is zero only where the tables imply it, so this conclusion is valid on a
+            # graph with loops too.
             variable = self.graph.describe(int(np.isneginf(peaks).argmax()))
             raise impossible(f"it leaves no possible state for {variable}")
         beliefs = beliefs - np.repeat(peaks, layout.sizes)
@@ -104,7 +105,7 @@ class DiscreteBP:
         return beliefs - np.repeat(np.log(totals), layout.sizes)
 
     def _cluster_beliefs(self, state: State) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield tables and beliefs with a peak of 0, a run of clusters (last axis) at a time."""
+        """Yield log tables and log beliefs (maximum 0) for chunks of clusters, on the last axis."""
         family, beliefs = Discrete(), np.asarray(state.beliefs, float)
         for index, group in enumerate(self.layout.groups):
             own = np.moveaxis(_all_tables(group), 0, -1)
@@ -126,9 +127,9 @@ class DiscreteBP:
                 yield own[..., rows], belief
 
     def _backtrack(self, state: State, guesses: np.ndarray) -> np.ndarray:
-        """Let each cluster in turn choose its best states given those chosen before it.
+        """Let each cluster in turn choose its best states, given those already chosen.
 
-        Variables that each break a tie alone may choose states that do not go together.
+        If variables broke ties separately, they could choose states that are incompatible.
         """
         beliefs = [
             row for _, run in self._cluster_beliefs(state) for row in np.moveaxis(run, -1, 0)
@@ -159,10 +160,10 @@ def _expected(log_probs: np.ndarray, values: np.ndarray, weights: np.ndarray | i
 
 
 def _floor(layout: Layout) -> float:
-    """A bound on how far a message on a tree can set one possible state below another.
+    """Return a lower bound on the log ratio of two possible states in any message on a tree.
 
-    Around a loop of hard constraints messages can grow without end, and would overflow into
-    false zeros. Holding them at this bound changes nothing on a tree.
+    Around a loop of hard constraints, log messages can diverge, and would then overflow into false
+    zeros. Clipping them at this bound prevents that, and changes nothing on a tree.
     """
 
     def spread(values: np.ndarray) -> float:

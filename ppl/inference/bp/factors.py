@@ -10,14 +10,14 @@ from ppl.structure.graph import FactorGraph
 
 Factors = tuple[np.ndarray, np.ndarray]  # variables (n, arity) and log tables (n or 1, K, ...)
 
-MOST_COPIED = 100_000  # entries up to which a shared table is copied out, to join other factors
+MOST_COPIED = 100_000  # the most entries to which a shared table is expanded for batching
 
 
 def factor_layout(graph: FactorGraph) -> tuple[Layout, float]:
-    """Return the layout, with every table's largest entry at 0, and the constant taken out.
+    """Return the layout, with each log table's maximum shifted to 0, and the constant removed.
 
-    Factors of one variable join its prior. Factors over the same variables are added together,
-    since they would otherwise form a loop.
+    A factor of one variable is added to that variable's prior. Factors over the same variables are
+    added together, since they would otherwise form a loop.
     """
     sizes = np.asarray(graph.cardinalities, int)
     bare = Layout((), sizes, np.zeros(sizes.sum()))
@@ -51,7 +51,7 @@ def factor_layout(graph: FactorGraph) -> tuple[Layout, float]:
 
 
 def _pooled(parts: list[Factors]) -> list[Factors]:
-    """Join factors of one shape into few groups, without copying out large shared tables."""
+    """Merge factors of one shape into a few groups, without expanding large shared tables."""
     scopes = np.sort(np.concatenate([variables for variables, _ in parts]), axis=1)
     order = np.lexsort(scopes.T)
     is_new = np.r_[True, (np.diff(scopes[order], axis=0) != 0).any(axis=1)]

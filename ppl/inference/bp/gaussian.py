@@ -1,4 +1,4 @@
-"""Belief propagation on a Gaussian graph, and what its beliefs say."""
+"""Gaussian belief propagation, with its moments and evidence."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -67,7 +67,8 @@ class GaussianBP:
         # adds -log(1 - r²) to the log determinant.
         strengths = self.couplings**2 / precisions[self.pairs].prod(axis=1)
         log_det = np.log(precisions).sum() + np.log(0.5 + np.sqrt(0.25 + strengths)).sum()
-        # The density's peak, in a form that an error in the means changes only to second order.
+        # The log density at the mean, in a form that errors in the means affect only to second
+        # order.
         peak = means @ (self.linear - means / 2) - self.couplings @ means[self.pairs].prod(axis=1)
         volume = np.log(np.sqrt(2 * np.pi) * self.units).sum() - log_det / 2
         return float(self.graph.log_constant) + float(peak + volume)
@@ -76,7 +77,8 @@ class GaussianBP:
         precisions, shifts = np.asarray(state.beliefs, float)[:-1].reshape(-1, 2).T
         is_sound = (precisions > 8 * np.finfo(state.beliefs.dtype).eps) & (abs(shifts) < 1e100)
         if self.layout.is_tree and len(self.pairs):
-            # An indefinite matrix can have an inverse whose diagonal is positive.
+            # Check the cavity precisions too, because an indefinite matrix can have an inverse
+            # whose diagonal is positive.
             is_sound[self.pairs[self._cavities(state, precisions) <= 0]] = False
         if is_sound.all():
             return shifts / precisions, precisions

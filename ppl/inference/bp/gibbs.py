@@ -10,11 +10,11 @@ import numpy as np
 
 from ppl.structure.graph import FactorGraph
 
-_PENALTY = -1e4  # stands for the log of zero, so that a chain can work its way to a possible state
+_PENALTY = -1e4  # replaces log(0), so that a chain can leave an impossible state
 
 
 class _Port(NamedTuple):
-    """Some factors, as seen from one of their variables."""
+    """A batch of factors, arranged to give the conditional of one of their variables."""
 
     tables: np.ndarray  # (states of that variable, rows × joint states of the others)
     offsets: np.ndarray  # of each factor's row
@@ -24,7 +24,7 @@ class _Port(NamedTuple):
 
 
 class Gibbs:
-    """`states` has a row for each variable and a column for each chain."""
+    """A Gibbs sampler. Its `states` have a row for each variable and a column for each chain."""
 
     def __init__(self, graph: FactorGraph, rng: np.random.Generator) -> None:
         self._graph, self._rng = graph, rng
@@ -98,7 +98,7 @@ class Gibbs:
 
 
 def _independent_sets(graph: FactorGraph, rng: np.random.Generator) -> list[np.ndarray]:
-    """Part the variables into sets without neighbours, by Luby's (1986) algorithm."""
+    """Partition the variables into independent sets, by Luby's (1986) algorithm."""
     pairs = [
         batch.variables[:, list(columns)]
         for batch in graph.batches

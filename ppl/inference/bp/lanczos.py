@@ -1,4 +1,7 @@
-"""Draws from a normal with a sparse precision that is too wide to factorise (Chow & Saad, 2014)."""
+"""Lanczos sampling from a normal whose sparse precision is too costly to factorise.
+
+The method is that of Chow & Saad (2014).
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -22,7 +25,8 @@ def normal_draws(precision: Any, noise: np.ndarray) -> np.ndarray | None:
     for _, alpha, beta in itertools.islice(_lanczos(precision, noise), _MOST_STEPS):
         diagonal.append(alpha)
         beside.append(beta)
-        # Conjugate gradients would have these pivots, and leave this share of the noise.
+        # Track the pivots and relative residual that conjugate gradients would have, to decide when
+        # to stop.
         pivot = alpha - previous**2 / pivot
         if not (pivot > 0).all():
             return None
@@ -35,7 +39,7 @@ def normal_draws(precision: Any, noise: np.ndarray) -> np.ndarray | None:
     for alphas, betas in zip(np.transpose(diagonal), np.transpose(beside), strict=True):
         values, vectors = eigh_tridiagonal(alphas, betas[:-1])
         weights.append(vectors @ (vectors[0] / np.sqrt(values)))
-    # A second pass makes the basis again, which would be too large to keep.
+    # A second pass recomputes the basis, which would be too large to store.
     steps = zip(np.transpose(weights), _lanczos(precision, noise), strict=False)
     return np.linalg.norm(noise, axis=0) * sum(weight * basis for weight, (basis, _, _) in steps)
 

@@ -15,10 +15,11 @@ Ports = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Clusters of one shape, a row each, that are updated together.
+    """A batch of clusters of one shape, one in each row, that are updated together.
 
-    `tables` has one row, if they all share it, or one for each. A port is a set of axes of the
-    table, and `sepsets[i, p]` is the sepset joined to port `p` of cluster `i`.
+    `tables` has a row for each cluster, or a single row that they all share. A port is a set of
+    axes of the table through which the cluster connects to a sepset, and `sepsets[i, p]` is the
+    sepset joined to port `p` of cluster `i`.
     """
 
     variables: np.ndarray

@@ -1,14 +1,12 @@
-"""What one block of clusters sends to its sepsets. The same code runs on NumPy and on JAX.
+"""The messages from a block of clusters to their sepsets. The same code runs on NumPy and JAX.
 
 Everything is in log space, with the clusters along the last axis. There are two ways to do the
-bookkeeping (Koller and Friedman 2009, chapters 10 and 11):
+bookkeeping (Koller and Friedman 2009, chapters 10 and 11). Shafer-Shenoy stores each cluster's own
+table, and on each edge the last message sent. Lauritzen-Spiegelhalter belief update stores each
+cluster's belief, and on each edge the belief that its two ends last agreed on.
 
-- Shafer-Shenoy keeps each cluster's own table, and on each edge the last message sent.
-- Lauritzen-Spiegelhalter belief update keeps each cluster's belief, and on each edge the belief
-  that its two ends last agreed on.
-
-Either way a cluster takes in what is new to it, which is a sepset's belief divided by what the
-edge holds, and proposes a change to that belief.
+In both, a cluster's incoming message is the sepset's belief divided by what the edge stores. The
+cluster absorbs its incoming messages, and proposes a change to each sepset's belief.
 """
 
 import functools
@@ -50,7 +48,7 @@ class Discrete:
         return table
 
     def send(self, ports: Ports, table: Array, incoming: Sequence[Array]) -> list[Array]:
-        """Each port's message leaves out what came in through that port."""
+        """Return the message for each port, which excludes what came in through that port."""
         width = incoming[0].shape[-1]
         messages = []
         for index, port in enumerate(ports):

@@ -1,4 +1,4 @@
-"""The options of belief propagation, and a run of sweeps set up from them."""
+"""The options of belief propagation, and the sweeps that they configure."""
 
 import functools
 import numbers
@@ -34,7 +34,7 @@ COMPILED_FROM_BLOCKS = 100
 
 @dataclass(frozen=True)
 class Options:
-    """How to pass messages. None leaves the choice to the graph; see `bp.fit`."""
+    """The options of `bp.fit`. Where one is None, a default is chosen to suit the graph."""
 
     graph: str = "factor"
     update: str = "shafer-shenoy"
@@ -69,7 +69,7 @@ class Options:
 
 
 class Propagation:
-    """Sweeps over one layout. `lean` is what the first messages add to each slot's belief."""
+    """Runs sweeps on a layout. `lean` is what the initial messages add to each slot's belief."""
 
     def __init__(
         self,
@@ -84,7 +84,8 @@ class Propagation:
         self.damping = _given(options.damping, 0.0 if tree else DAMPING_WITH_LOOPS)
         # Rounded to the run's precision, so that compiled code and the host agree on when to stop.
         self.tolerance = float(dtype.type(_given(options.tolerance, TOLERANCES[dtype.name])))
-        # Whatever the schedule, each undamped sweep carries news one cluster further along a tree.
+        # Whatever the schedule, each undamped sweep moves information at least one cluster further
+        # along a tree.
         self.steps = _given(options.steps, MOST_STEPS + (layout.cluster_count if tree else 0))
 
         sequential = self.schedule == "sequential"
@@ -115,14 +116,14 @@ class Propagation:
             self.inputs = jax.device_put(self.inputs)
 
     def leaning(self, lean: np.ndarray) -> State:
-        """A first state, whose messages add `lean` to each slot's belief."""
+        """Return an initial state whose messages add `lean` to each slot's belief."""
         layout, inputs = self._layout, self._host_inputs
         shares = lean / np.repeat(np.maximum(layout.degrees, 1), layout.sizes)
         start = sweeps.start(self.rules, inputs, np.append(shares, 0).astype(inputs.damping.dtype))
         return _spread(start, self._devices) if self._devices else start
 
     def is_finished(self, state: State) -> bool:
-        """Whether the messages have settled, or have overflowed."""
+        """Whether the messages have converged, or have overflowed."""
         return not float(state.residual) > self.tolerance
 
     def advance(self, state: State, count: int) -> tuple[State, list[float]]:
@@ -162,7 +163,7 @@ def _given(value: Any, default: Any) -> Any:
 
 
 def _spread(tree: Any, devices: Sequence[Any]) -> Any:
-    """Put arrays on devices, each of which takes its share of the clusters."""
+    """Put arrays on the devices, sharded along the axis of clusters."""
     mesh = jax.sharding.Mesh(np.array(devices), "clusters")
 
     def place(array: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Belief propagation on a model's graph, as work in progress that the driver can advance."""
+"""Runs of belief propagation on a model's graph, in the form that the driver advances."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,9 +18,9 @@ from ppl.structure.quadratic import QuadraticForm
 
 Arrays = Mapping[str, np.ndarray]
 
-MESSAGES_AT_ONCE = 20_000_000  # keeps Ctrl-C quick before the driver has learnt the pace
+MESSAGES_AT_ONCE = 20_000_000  # keeps Ctrl-C responsive before the driver knows the speed
 MOST_EXPANSIONS = 4
-FAR = 100.0  # conditional standard deviations between the reference point and the mean
+FAR = 100.0  # Re-expand if the mean is this many conditional sds from the reference point.
 
 
 class _Run:
@@ -100,7 +100,7 @@ class DiscreteRun(_Run):
         return FiniteMarginals(probs, lowest, states)
 
     def most_probable(self) -> dict[str, np.ndarray]:
-        """With loops max-product may miss the best state, so exact elimination decides if cheap."""
+        """Return the best state. With loops, use exact elimination if cheap, as BP may miss it."""
         graph = self.solver.graph
         if not self.solver.layout.is_tree and (plan := checking.cheap_plan(graph)):
             best, states = plan.maximise(graph.tables)
@@ -116,7 +116,11 @@ class DiscreteRun(_Run):
 
 
 class GaussianRun(_Run):
-    """If the means settle far from zero, digits cancel: it then starts again around them."""
+    """A run of Gaussian belief propagation.
+
+    If the means converge far from the reference point, cancellation loses precision. The run then
+    restarts with the graph expanded around those means.
+    """
 
     solver: GaussianBP
     method = "Gaussian"
@@ -147,7 +151,7 @@ class GaussianRun(_Run):
 
     def most_probable(self) -> dict[str, np.ndarray]:
         if not self.solver.layout.is_tree:
-            checking.exact_variances(self.solver)  # which refuses a saddle
+            checking.exact_variances(self.solver)  # This raises if the density has no maximum.
         return self._by_site(self.solver.moments(self.state)[0])
 
     def check(self, rng: np.random.Generator) -> Accuracy:

@@ -32,7 +32,7 @@ def sequential(layout: Layout) -> list[np.ndarray]:
 
 
 def _waves(sepsets: np.ndarray) -> np.ndarray:
-    """Put each cluster in the wave after the last earlier cluster with which it shares a sepset."""
+    """Assign each cluster to the first wave after all earlier clusters that share a sepset."""
     next_free: dict[int, int] = {}
     waves = []
     for joined in zip(*sepsets.T.tolist(), strict=True):

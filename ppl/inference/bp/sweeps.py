@@ -31,7 +31,7 @@ class Blocks(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """What stays fixed during a run. `prior` has one more slot, at which padding points."""
+    """The arrays that are fixed during a run. `prior` has one extra slot, for padding."""
 
     prior: Array
     groups: tuple[Blocks, ...]
@@ -61,7 +61,7 @@ def arrange(layout: Layout, group: Group, rows: np.ndarray, dtype: Any) -> Block
 
 
 def start(rules: Rules, inputs: Inputs, first_messages: np.ndarray) -> State:
-    """The state in which each slot has had `first_messages[slot]` from each of its clusters."""
+    """Return the state in which each cluster has sent `first_messages[slot]` to each slot."""
     memories = []
     for tables, slots in inputs.groups:
         belief = None
@@ -88,7 +88,8 @@ def sweep(rules: Rules, inputs: Inputs, state: State) -> State:
         blocks = (tables if shared is None else None, slots, memories[index])
         (beliefs, residual), memories[index] = _scan(visit, (beliefs, residual), blocks, backward)
     if not rules.belief_update:
-        beliefs = _collect(inputs, memories)  # afresh, so that rounding errors do not pile up
+        # Recompute, so that rounding errors do not accumulate.
+        beliefs = _collect(inputs, memories)
     return State(beliefs, tuple(memories), residual)
 
 

@@ -1,5 +1,8 @@
-"""Coordinate ascent on the evidence lower bound, which `vbem`, `vmp` and `em` share.
+"""Coordinate ascent on the evidence lower bound (ELBO), shared by `vbem`, `vmp` and `em`.
 
-The three have one update rule (Winn & Bishop, 2005). They differ in their schedule, and in which
-sites are reduced to points (Neal & Hinton, 1998).
+All three use the same update rule (Winn & Bishop, 2005). They differ in their schedule, and in
+which sites get point estimates (Neal & Hinton, 1998).
+
+In this package `q` is the approximate posterior, and a "unit" is one of its independent factors. A
+"point" is a site or param that gets a point estimate.
 """

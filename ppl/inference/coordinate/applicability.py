@@ -8,7 +8,7 @@ from ppl.tracing.problem import Problem
 
 
 def usual_estimates(problem: Problem) -> list[str]:
-    """The latents that `em.fit` estimates unless it is told which."""
+    """Return the latents that `em.fit` estimates by default."""
     rows = row_latents(problem)
     return [
         name for name, site in problem.latents.items() if not site.discrete and name not in rows
@@ -24,7 +24,7 @@ def require_estimates(problem: Problem, estimated: Collection[str]) -> None:
 
 
 def vbem_obstacle(problem: Problem) -> str | None:
-    """Why `vbem.fit` and `vmp.fit` refuse a model, or None if they take it."""
+    """Return why `vbem.fit` and `vmp.fit` reject a model, or None if they accept it."""
     try:
         Derived(problem)
     except (ModelError, StructureError) as error:
@@ -33,7 +33,7 @@ def vbem_obstacle(problem: Problem) -> str | None:
 
 
 def em_obstacle(problem: Problem) -> str | None:
-    """Why `em.fit` refuses a model, or None if it takes it."""
+    """Return why `em.fit` rejects a model, or None if it accepts it."""
     try:
         require_estimates(problem, usual_estimates(problem))
         Derived(problem, usual_estimates(problem))

@@ -1,6 +1,7 @@
-"""Finds finite variables that come in bags, such as the tokens of a document or a genome's loci.
+"""Finding finite variables that come in bags, such as a document's tokens or a genome's loci.
 
-Independent noise on each variable averages out over a bag, so it hardly breaks their symmetry.
+Independent noise on each variable averages out over a bag, so a random start barely breaks the
+symmetry between states. Starts cluster the bags instead.
 """
 
 from typing import Any, NamedTuple
@@ -14,14 +15,17 @@ from ppl.structure.evaluation import Evaluator
 
 
 class Bags(NamedTuple):
-    """The bag of each variable, and a sparse table of how often each bag shows each label."""
+    """The bag of each variable, and a sparse table of each observed label's count in each bag."""
 
     owners: np.ndarray
     counts: Any
 
 
 def bags_of(plan: Plan, site: str) -> Bags | None:
-    """A site has bags if the data say which probabilities are its prior, and which it emits."""
+    """Return a site's bags, or None if it has none.
+
+    It has bags if the data select both its prior probabilities and its emission probabilities.
+    """
     found = [(x.source == site, ids) for x in plan.terms if (ids := _lookups(plan, x, site))]
     priors, emissions = ([ids for own, ids in found if own == side] for side in (True, False))
     if not priors or not emissions:
@@ -35,8 +39,11 @@ def bags_of(plan: Plan, site: str) -> Bags | None:
 
 
 def _lookups(plan: Plan, term: Term, site: str) -> tuple[np.ndarray, np.ndarray, int] | None:
-    """If a term reads one log probability for each variable and state: where, with what weight,
-    and the number of states."""
+    """Analyse a term that reads one log probability for each variable and state.
+
+    Returns the index that each variable looks up, its weight, and the number of states. Returns
+    None for any other term.
+    """
     if len(term.statistics) != 2 or len(term.of([site])) != 1:
         return None
     own, other = sorted(term.statistics, key=lambda x: x.site != site)

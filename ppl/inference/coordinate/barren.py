@@ -1,7 +1,7 @@
-"""Finds the entries of latents that have no observed descendant (Shachter, 1986).
+"""Finding barren entries of latents: those that have no observed descendant (Shachter, 1986).
 
-Such barren entries sum or integrate to one, whatever their parents are. A mean field does not know
-that: it would count them as data on their parents.
+Barren entries sum or integrate to one, whatever their parents are. A mean-field approximation
+misses this, and would treat them as data about their parents.
 """
 
 import math
@@ -23,9 +23,10 @@ from ppl.tracing.problem import Problem, Values
 
 
 class Barren(NamedTuple):
-    """`informed` has, for each site with barren entries, which of its terms are not barren.
+    """The barren entries of a model.
 
-    The sites among them whose densities read no other site are the `roots`.
+    For each site that has some, `informed` is a mask of its terms that are not barren. `roots`
+    names those of the sites whose densities read no other site.
     """
 
     informed: dict[str, np.ndarray]
@@ -33,7 +34,7 @@ class Barren(NamedTuple):
 
 
 def _is_plain(distribution: dist.Distribution) -> bool:
-    """Whether it is known to sum to one, and can be drawn from."""
+    """Whether a distribution is known to be normalised, and can be sampled."""
     own, base = type(distribution), dist.Distribution
     if own._has_own_density or (own.draw is base.draw and own.sample is base.sample):
         return False
@@ -41,7 +42,7 @@ def _is_plain(distribution: dist.Distribution) -> bool:
 
 
 def finest_terms(distribution: dist.Distribution, value: Any, in_support: bool) -> Any:
-    """A term for each entry that has a conditional distribution of its own, such as a step."""
+    """Return a log density for each entry with its own conditional, such as a chain's step."""
     base = unwrapped(distribution)
     if isinstance(base, dist.MarkovChain):
         return base.step_log_densities(value)
@@ -50,7 +51,7 @@ def finest_terms(distribution: dist.Distribution, value: Any, in_support: bool) 
 
 
 def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) -> Barren:
-    """Read from the traced model what each term depends on. The `kept` sites count as observed."""
+    """Find the barren entries from the traced model. The `kept` sites count as observed."""
     evidence = {*kept, *problem.of_kind("observe", "factor")}
 
     def terms(values: Values) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) ->
 
 
 class _Ancestry:
-    """Numbers the terms of all latents. An entry of a latent is known by the number of its term."""
+    """The dependency graph of latent entries. Each is identified by the number of its term."""
 
     def __init__(self, terms: Mapping[str, Array], latents: list[str]) -> None:
         self._terms, self._latents = terms, latents
@@ -106,7 +107,7 @@ class _Ancestry:
         return {x: marked[span].reshape(self._terms[x].shape) for x, span in self._spans.items()}
 
     def _closure(self, marked: np.ndarray, sites: list[str]) -> np.ndarray:
-        """Follow the links of these sites, from a further node that links to all that is marked."""
+        """Extend `marked` to its ancestors through these sites, by one breadth-first search."""
         from scipy.sparse import coo_array, csgraph
 
         top = self._count
@@ -123,7 +124,7 @@ class _Ancestry:
         return np.bincount(reached, minlength=top + 1)[:top] > 0
 
     def _links(self, name: str, by_row: bool) -> Iterator[tuple[np.ndarray | None, np.ndarray]]:
-        """The terms of a site, and the entries that they read. None stands for any term."""
+        """Yield arrays of a site's terms and the entries that they read. None means any term."""
         array = self._terms[name]
         position = ex.new_indices(array.shape)
         rows = [index for index in position if isinstance(index, ex.Index)]
@@ -141,7 +142,7 @@ class _Ancestry:
             yield found if found is None else found[is_read], numbers.expanded(indices)[is_read]
 
     def _numbers(self, read: ex.Variable) -> Labelled:
-        """The entries that a read may mean. An index that another latent picks may be any."""
+        """Return the entries that a read may refer to. An index set by a latent may be any."""
         shape = self._terms[read.site].shape
         position = [
             index if index.is_static else ex.Index(size)

@@ -1,4 +1,4 @@
-"""Sweeps over all the rows, many in one compiled call, and when to stop them."""
+"""Full-batch sweeps, run many to a compiled call, and the rule for stopping them."""
 
 import functools
 import math
@@ -23,27 +23,31 @@ from ppl.structure.primitives import library
 
 _MOST_IN_A_CALL = 512
 _OVERHEAD = 20_000  # of a sweep, in array entries
-_POLISHING = 100_000_000  # entries, over all sweeps, that are spent on digits beyond the useful
+_POLISHING = 100_000_000  # the work, in array entries, allowed for converging beyond what is useful
 _TIGHT = 1e-10  # nats left to gain
 _PER_PARAMETER, _PER_OBSERVATION = 2e-5, 1e-7  # nats a sweep, below which a run may stop
-_SLACK = 5e-3  # nats that it may then leave for each parameter, which is a shift of 0.1 sd
+_SLACK = 5e-3  # nats per parameter that may then remain, equal to a shift of 0.1 sd
 
 
 class Goal(NamedTuple):
-    """A run stops with less than `left` to gain in all, or `slack` if steps gain under `each`."""
+    """A stopping rule, in nats.
+
+    A run stops when its projected remaining gain is below `left`. Once a step gains less than
+    `each`, the looser limit `slack` applies instead.
+    """
 
     left: Any
     each: Any
     slack: Any
 
     def is_met(self, recent: Any) -> Any:
-        """Judge the last three values. While the gains grow, the run is leaving a saddle."""
+        """Test the last three objective values. Growing gains mean a saddle, so they fail."""
         xp = library(recent)
         earlier, later = xp.abs(recent[1] - recent[0]), xp.abs(recent[2] - recent[1])
         rounding = 4 * np.finfo(float_type()).eps * xp.abs(recent[2])
         is_flat = xp.maximum(earlier, later) <= rounding
         is_flat |= (recent[2] <= recent[1]) & xp.isfinite(earlier)
-        # The gains of a geometric series add up to this (Aitken).
+        # Project the remaining gain by assuming that the gains form a geometric series (Aitken).
         allowed = xp.where(earlier < self.each, self.slack, self.left)
         return (is_flat & (self.left > 0)) | (earlier * earlier < allowed * (earlier - later))
 
@@ -73,7 +77,7 @@ def _sweeps(
 
 
 class Batch:
-    """Full sweeps. `work` is about the number of array entries that one of them touches."""
+    """Sweeps over all the data. `work` estimates the array entries that one sweep touches."""
 
     most_steps, most_trial_steps = 20_000, 500
     steps_per_pass = 1
@@ -101,17 +105,20 @@ class Batch:
         return Goal(number(left), number(each), number(self.slack))
 
     def is_settled(self, history: Sequence[float], polish: bool) -> bool:
-        """Whether the run has converged: usefully, or with `polish` as far as is cheap."""
+        """Whether the run has converged. With `polish`, be stricter while sweeps are cheap."""
         with np.errstate(invalid="ignore"):
             return bool(self._goal(len(history), polish).is_met(last_three(history)))
 
     def _flags(self, state: Any, sites: Any) -> dict[str, Any]:
-        """The last unit needs none: no other sees its update, so that is simply thrown away."""
+        """Return a flag for each site, which says whether to hold it fixed during a sweep.
+
+        The last unit needs no flag. No other unit sees its update, so the caller just discards it.
+        """
         last = self.sweep.order[-1].sites if self.sweep.rounds == 1 else ()
         return {x: np.bool_(x in sites) for x in map(owner, state) if x not in last}
 
     def placed(self, state: Any) -> Position:
-        """A position that has this state, and no `q` as yet."""
+        """Return a position on the device with this state, and zeros in place of `q`."""
         if self._program is None:
             self._program = place(stage(self.sweep, state, self._flags(state, ())))
         code = self._program.code
@@ -131,7 +138,7 @@ class Batch:
         return position
 
     def with_own_rows(self, saved: Position) -> Position:
-        """A checkpoint holds the first process's rows. The others infer theirs again."""
+        """Restore a checkpoint, which holds only the first process's rows. Others refit theirs."""
         common = self.sweep.common(saved.state)
         rows = self.begin(Start(self.sweep.neutral() | common, [set(map(owner, common))]))
         return (
@@ -141,7 +148,10 @@ class Batch:
     def advance(
         self, position: Position, history: Sequence[float], most: int, polish: bool | None
     ) -> tuple[Position, list[float]]:
-        """Take up to `most` steps, or with `polish=None` all of them. Also return their ELBOs."""
+        """Take up to `most` steps, and return the new position and the ELBO after each.
+
+        With `polish=None`, convergence does not stop the steps early.
+        """
         if self._program is None:  # the run was resumed
             self.placed(position.state)
         if polish and (patience := _POLISHING // self.work - len(history)) > 0:

@@ -1,4 +1,4 @@
-"""Finds the axes along which no term couples the entries of some sites."""
+"""Finding the axes along which no term couples the entries of some sites."""
 
 from collections.abc import Mapping, Sequence
 
@@ -26,6 +26,6 @@ def uncoupled_axes(
 
 
 def _reads_one_entry(term: ex.Expression, axis: int) -> bool:
-    """An index that is not free in the term is summed over inside it."""
+    """Whether a term reads one entry along `axis`. An index that is not free is summed over."""
     indices = {variable.arguments[axis] for variable in term.variables}
     return len(indices) <= 1 and all(x.is_static and x.free <= term.free for x in indices)

@@ -1,4 +1,4 @@
-"""Whether the marginals of a mean field can be trusted: which checks it gets, and their verdict."""
+"""Checking whether the marginals of a mean-field approximation can be trusted."""
 
 from dataclasses import replace
 
@@ -24,15 +24,15 @@ from ppl.inference.mixtures import Relabeller
 from ppl.inference.target import Target
 from ppl.runtime import hosts
 
-_CHEAP = 2**19  # entries that one trajectory of Hamiltonian Monte Carlo may touch
-_TRAJECTORIES = 64  # are cheap beside a fit that took as many steps as they take gradients
-_MOST_STARTS, _ALL_STARTS = 8, 4_000_000  # further starts, and the entries in one sweep of each
-_COMPARABLE = 3.0  # nats between two optima
-_APART = 1.5  # standard deviations between their means
+_CHEAP = 2**19  # The HMC check is cheap if a trajectory touches fewer entries than this.
+_TRAJECTORIES = 64  # It is also cheap if the fit took more passes than this many trajectories.
+_MOST_STARTS, _ALL_STARTS = 8, 4_000_000  # the most extra starts, and their total work per sweep
+_COMPARABLE = 3.0  # Optima within this many nats are comparable.
+_APART = 1.5  # Means differ if they are this many standard deviations apart.
 
 
 def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
-    """Use the shared check and search where they are cheap or needed, and else Gibbs sweeps."""
+    """Check a fit with the general accuracy check if it is cheap or needed, or else by Gibbs."""
     sweep, position = run.method.sweep, attempt.position
     derived, windows = sweep.derived, sweep.derived.original.windows
     assert position is not None
@@ -70,7 +70,7 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
 
 
 def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:
-    """Look for another optimum that is about as high, and is no relabelling of this one."""
+    """Search for another optimum that is about as high, and is not a relabelling of this one."""
     method, starter = run.method, run.starter
     if not isinstance(method, Batch) or hosts.count() > 1:
         return None
@@ -104,7 +104,7 @@ def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:
 
 
 def _differing(relabeller: Relabeller, own: BySite, other: BySite) -> list[str]:
-    """The sites whose means lie apart. A mixture's assignments follow its components."""
+    """List the sites whose means differ between two optima, after aligning mixture labels."""
     labels = {name for x in relabeller.mixtures for name in x.components.labels}
     finite = {name for name in own if relabeller.problem.sites[name].discrete}
     means = [{x: mean for x, (mean, _) in part.items() if x not in finite} for part in (other, own)]

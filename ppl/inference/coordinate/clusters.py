@@ -12,9 +12,10 @@ _CHUNK = 2**15
 def cluster(
     rows: np.ndarray, count: int, rng: np.random.Generator, *, scaled: bool, quick: bool
 ) -> np.ndarray:
-    """A label for each row, which may have gaps. If `scaled`, all columns weigh alike.
+    """Return a cluster label for each row. The rows may have missing values.
 
-    Unless `quick`, it is the best of a few tries, with labels that ascend in the first column.
+    With `scaled`, the columns are standardised. Unless `quick`, the result is the best of a few
+    tries, with clusters numbered in ascending order of the first column.
     """
     most = max(_MOST_ROWS, 4 * count)
     some = rows if len(rows) <= most else rows[rng.choice(len(rows), most, replace=False)]
@@ -36,9 +37,9 @@ def cluster(
 
 
 def cluster_counts(counts: Any, count: int, rng: np.random.Generator) -> np.ndarray:
-    """A label for each row of a sparse table, by spherical k-means (Dhillon & Modha, 2001).
+    """Cluster the rows of a sparse count table by spherical k-means (Dhillon & Modha, 2001).
 
-    Square roots and a mild weighting keep the commonest columns from deciding alone.
+    Square roots and a mild weighting keep the most frequent columns from dominating.
     """
     points = (counts.sqrt() * (1 + counts.sum(0)) ** -0.25).tocsr()
     size = points.shape[0]

@@ -1,4 +1,4 @@
-"""Which update each latent and param of a model gets."""
+"""Choosing the update for each latent and param of a model."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -28,13 +28,13 @@ from ppl.structure.conjugacy.plan import Plan, Product
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import is_learnt
 
-Unit = Node | Smooth  # what one update sets
+Unit = Node | Smooth  # a factor of q, which one update sets
 
 _MOST_COVARIANCES = 2**26  # entries, for the normals of one unit
 
 
 def row_latents(problem: Problem) -> list[str]:
-    """The latents that grow with the data: chains, gaps, and those in a plate or loop of data."""
+    """List the latents that grow with the data: chains, missing values, and those of data rows."""
 
     def axes(site: Any) -> set[Any]:
         return {plate or size for plate, size in zip(site.axes, site.shape, strict=False)}
@@ -45,11 +45,11 @@ def row_latents(problem: Problem) -> list[str]:
 
 
 class Derived:
-    """A model's `units`. The latents in `estimated` and all params are points.
+    """The update `units` of a model. All params and `estimated` latents get point estimates.
 
-    Without `priors`, the densities of the estimated latents are left out. `problem` is the
-    `original` with its mixtures' assignments, and without the entries that are not `informed`.
-    The sites in `kept` are never pruned.
+    If `priors` is False, the densities of the estimated latents are left out. `problem` is the
+    `original` problem with explicit mixture assignments, and with its barren entries pruned (those
+    that are not `informed`). The sites in `kept` are never pruned.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Derived:
         self.rules = self._rules()
 
     def _derive(self, batches: Values | None) -> None:
-        """Make the plan, without the barren entries unless `q` is exact with them."""
+        """Derive the plan, pruning barren entries unless `q` is exact even with them."""
 
         def plan_for(problem: Problem) -> Plan:
             points, without = [*self.estimated, *self.params], () if self.priors else self.estimated
@@ -99,7 +99,8 @@ class Derived:
         if not without_nodes and not self.are_coupled(spread):
             return
         informed, roots = find_barren(self.problem, self.params, self.kept)
-        # A site without parents narrows nothing. It goes only if `q` could not match its prior.
+        # A barren site with no parents cannot bias another. Remove it only if `q` could not match
+        # its prior.
         empty = {name for name, own in informed.items() if not own.any()}
         leaving = empty & without_nodes if empty != set(self.problem.latents) else set()
         self.informed = {x: own for x, own in informed.items() if x not in roots - leaving}
@@ -122,7 +123,7 @@ class Derived:
         )
 
     def _rules(self) -> dict[tuple[Smooth, ...], Rule]:
-        """How to average over each set of fitted normals that some term reads together."""
+        """Return a quadrature rule for each set of fitted normals that a term reads together."""
         sources: dict[tuple[Smooth, ...], set[str]] = {}
         for product in self.plan.products:
             if units := self.normals_in(product):
@@ -136,7 +137,7 @@ class Derived:
         }
 
     def are_coupled(self, units: Sequence[Unit]) -> bool:
-        """Whether a term holds two of these."""
+        """Whether any term involves two of these units."""
         products = [product for unit in units for product in self.products_of(unit)]
         return len(set(products)) < len(products)
 
@@ -156,7 +157,10 @@ class Derived:
         return tuple(lines)
 
     def values_at(self, free: Callable[[str, tuple[int, ...]], np.ndarray]) -> Arrays:
-        """The continuous latents at these unconstrained numbers, and the params as they start."""
+        """Return the params' initial values, and the continuous latents at given coordinates.
+
+        `free(name, shape)` supplies each latent's unconstrained coordinates.
+        """
         shapes = {name: site.unconstrained_shape for name, site in self.problem.latents.items()}
         numbers = {x: free(x, shape) for x, shape in shapes.items() if shape is not None}
         arrays = {x: y for x, y in flat(self.params).items() if is_learnt(y)}
@@ -170,7 +174,7 @@ class Derived:
         return stage(lambda free: {name: maps[name](x) for name, x in free.items()}, example)
 
     def state_at(self, values: Values, probs: Values, units: Sequence[Unit]) -> Arrays:
-        """The state in which continuous sites are certain, and finite ones independent."""
+        """Return the state with continuous sites fixed at `values` and finite ones independent."""
         state: Arrays = {}
         for unit in units:
             if isinstance(unit, Finite):
@@ -231,9 +235,9 @@ class Derived:
                 )
 
     def _groups(self, maps: dict[str, Any]) -> list[list[str]]:
-        """Join the real sites that share a term, unless it is in the prior of one of them.
+        """Group the real sites that share a term, unless that term is the prior of one of them.
 
-        A scale and what it governs stay apart: together they may have no mode.
+        A scale is never grouped with the sites that it governs, as jointly they may have no mode.
         """
         groups: list[list[str]] = []
         for key, bijector in maps.items():
@@ -256,7 +260,7 @@ def owner(key: str) -> str:
 
 
 def _informed_elsewhere(problem: Problem) -> list[str]:
-    """The latents that other windows or other processes' rows may bear on."""
+    """List the latents that data in other chunks, or on other processes, may inform."""
     if problem.windows:
         return [x for x, site in problem.latents.items() if problem.windows.plate not in site.axes]
     return [x for x in problem.latents if problem.own_rows and x not in problem.own_rows]

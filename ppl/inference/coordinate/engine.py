@@ -1,4 +1,4 @@
-"""What `vbem.fit`, `vmp.fit` and `em.fit` do once they know which sites are points."""
+"""The run that `vbem.fit`, `vmp.fit` and `em.fit` share, given which sites to estimate."""
 
 import os
 from collections.abc import Collection, Mapping
@@ -30,7 +30,7 @@ from ppl.runtime.source import warn
 from ppl.tracing.problem import Problem
 from ppl.tracing.rows import check_minibatches
 
-_ROUNDS = {"vbem": 5, "em": 5, "vmp": 1}  # of the rows' latents in a step, at most
+_ROUNDS = {"vbem": 5, "em": 5, "vmp": 1}  # the most updates of row latents in a step
 
 
 def ascend(
@@ -72,7 +72,8 @@ def ascend(
         posterior, params = result(derived, attempt.position, store.seed)  # type: ignore[arg-type]
         kind = _kind(derived)
         value = lower_bound(derived, attempt.position, attempt.value, store.seed)  # type: ignore[arg-type]
-        evidence = "bound" if name != "em" and kind == "exact" else kind  # an ELBO, if a tight one
+        # An ELBO is reported as a bound, even when it is tight.
+        evidence = "bound" if name != "em" and kind == "exact" else kind
         is_exact = has_settled and kind == "exact" and isinstance(method, Batch)
         judged = {} if name == "em" else verdict(derived, attempt.position, store.seed, is_exact)
         return make_fit(
@@ -138,7 +139,7 @@ def _method(derived: Derived, name: str, seed: int) -> tuple[Batch | Stochastic,
 
 
 def _kind(derived: Derived) -> str:
-    """What the objective is to the log density of the data and the estimates."""
+    """Return whether the objective is "exact" or a "bound" for the marginal log density."""
     spread = [unit for unit in derived.units if not derived.is_point(unit)]
     return "bound" if derived.rules or derived.are_coupled(spread) else "exact"
 

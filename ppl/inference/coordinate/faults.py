@@ -1,4 +1,4 @@
-"""Says why a run has broken down, or why its end should not be trusted."""
+"""Explaining why a run has failed numerically, or why its result should not be trusted."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +13,8 @@ from ppl.runtime.source import at
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Dirichlet, Gamma, State, Wishart
 
-_UNFINISHED = 0.1  # nats that a step still promises
-_SHARE = 0.01  # of that, which each coordinate may add
+_UNFINISHED = 0.1  # A step that predicts a gain of more nats than this has not converged.
+_SHARE = 0.01  # Each coordinate raises that limit by this fraction.
 _COLLAPSE = (
     "A component may have shrunk onto a few rows, or onto duplicates, where the likelihood has no "
     'maximum. Use fewer components, or objective="map" with a prior that keeps variances from 0.'
@@ -37,7 +37,10 @@ def precisions(sweep: Sweep, state: State) -> dict[str, np.ndarray]:
 
 
 def collapse(sweep: Sweep, first: dict[str, np.ndarray], state: State) -> str | None:
-    """Rounding may halt a collapse short of infinity, and then it looks like an optimum."""
+    """Describe a precision that has grown enough to signal a collapsed component, if any.
+
+    Rounding can stop a collapse short of infinity, and it then looks like an optimum.
+    """
     for name, later in precisions(sweep, state).items():
         grown = later * np.finfo(float_type()).eps ** 0.85 > first[name].max()
         if grown.any():
@@ -95,7 +98,7 @@ def _cause(sweep: Sweep, unit: Any) -> str:
 
 
 def flaw_of_modes(sweep: Sweep, position: Position) -> str | None:
-    """Why a unit without a closed form is not at an optimum, if it is not."""
+    """Return why a unit with no closed-form update is not at an optimum, or None."""
     for unit in sweep.derived.smooth:
         q, name = position.of(unit), owner(unit.sites[0])
         if unit.is_point and not q["is_peak"]:

@@ -1,7 +1,8 @@
-"""Checks a mean field by Gibbs sweeps that start at its draws, with its own closed forms.
+"""Checking a mean-field fit with Gibbs chains that start from its draws.
 
-A sweep costs about as much as a step of the fit. Averaging the conditionals' moments, and not the
-draws, leaves so little noise that a few short chains suffice.
+The chains reuse the fit's closed-form conditionals, so a sweep costs about as much as a step of the
+fit. Averaging the conditionals' moments instead of the draws (Rao-Blackwellisation) leaves so
+little noise that a few short chains suffice.
 """
 
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ BySite = dict[str, tuple[np.ndarray, np.ndarray]]  # means and variances
 
 
 def site_moments(sweep: Sweep, qs: dict[str, Any]) -> BySite:
-    """The moments that have closed forms. Those of a finite site are of its states' indicators."""
+    """Return the closed-form moments. For a finite site, these are of its states' indicators."""
     found: BySite = {}
     for unit in sweep.order:
         if unit.sites[0] in qs and not sweep.derived.is_point(unit):
@@ -47,7 +48,10 @@ def all_qs(sweep: Sweep, position: Position) -> dict[str, Any]:
 
 @np.errstate(all="ignore")
 def check_by_gibbs(sweep: Sweep, position: Position, work: int, seed: int) -> Accuracy:
-    """`work` is that of one sweep. All the latents must have closed forms."""
+    """Compare `q` with Gibbs chains. Every latent must have a closed-form conditional.
+
+    `work` is the cost of one sweep, in array entries.
+    """
     chains = int(np.clip(np.sqrt(_WORK / work), _FEWEST_CHAINS, _MOST_CHAINS))
     sweeps = int(np.clip(_WORK / work / chains, _FEWEST_SWEEPS, _MOST_SWEEPS))
     warmup = int(_WARMUP * sweeps)
@@ -66,7 +70,7 @@ def check_by_gibbs(sweep: Sweep, position: Position, work: int, seed: int) -> Ac
     count = chains * (sweeps - warmup)
     between = np.maximum(squares / count - shift**2, 0)
     total = within / count + between
-    # Near the tolerance, a chain forgets its past in about two sweeps.
+    # When the error is near the tolerance, the autocorrelation time is about two sweeps.
     mean_variance = np.maximum((chain_squares - shift**2) / (chains - 1), 2 * between / count)
     log_sd_error = np.minimum(between / total, 0.5) / np.sqrt(count)
     better = Moments(mean + shift, np.sqrt(total), np.sqrt(mean_variance), log_sd_error)
@@ -78,7 +82,10 @@ def check_by_gibbs(sweep: Sweep, position: Position, work: int, seed: int) -> Ac
 
 
 def finite_or_nan(moments: np.ndarray) -> np.ndarray:
-    """No sample can confirm an infinite moment, as of an empty cluster with a vague prior."""
+    """Replace infinite moments with NaN, since no sample can confirm them.
+
+    They arise, for example, in an empty cluster with a vague prior.
+    """
     return np.where(np.isfinite(moments), moments, np.nan)
 
 
@@ -113,7 +120,7 @@ def _chains(
             values = values | {name: x.astype(values[name].dtype) for name, x in drawn.items()}
         return values, qs
 
-    # All processes make the same draws of the common sites, and their own of their rows.
+    # All processes use the same random stream for the shared sites, and their own for their rows.
     streams = (
         np.random.default_rng([seed, 0]),
         np.random.default_rng([seed, 1 + jax.process_index()]),

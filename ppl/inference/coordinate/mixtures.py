@@ -1,4 +1,4 @@
-"""Gives each `dist.Mixture` its hidden assignment back, so that its components can be conjugate."""
+"""Making each `dist.Mixture`'s assignment an explicit latent, so components can be conjugate."""
 
 import dataclasses
 import math
@@ -39,7 +39,7 @@ class _Component(dist.Distribution):
 
 
 class _WhereSeen(dist.Distribution):
-    """The `mixing` distribution in the rows that are `seen`, and an even choice in the others.
+    """The `mixing` distribution in the rows that are `seen`, and uniform in the others.
 
     The assignment of a row without data would otherwise count towards the weights.
     """

@@ -1,7 +1,8 @@
 """Natural-gradient ascent on the ELBO of independent normals, inside a compiled sweep.
 
 At the optimum, a normal's precision is the expected curvature of the log density (Opper &
-Archambeau, 2009). Gradients alone give that curvature, so the density may have kinks.
+Archambeau, 2009). That curvature can be computed from gradients alone, so the density need not be
+twice differentiable.
 """
 
 from collections.abc import Callable
@@ -15,18 +16,18 @@ from ppl.inference.coordinate.newton import Summit, shortened
 
 _MOST_STEPS = 30
 _SHORTEST = 2.0**-30
-_MOST_STRETCH = 10.0  # of a standard deviation in one step, either way
-_SUFFICIENT = 0.25  # of the gain that the slope promises (Armijo's condition)
+_MOST_STRETCH = 10.0  # the largest factor by which one step changes a standard deviation
+_SUFFICIENT = 0.25  # the fraction of the predicted gain that a step needs (Armijo's condition)
 _NEAR = 1e-2  # nats for each coordinate. Smaller gains are left to later sweeps.
 
 
 def fit_normals(
     energy: Callable[[Array, Array], Array], mean: Array, root: Array, curved: np.ndarray
 ) -> Summit:
-    """Take steps that raise `energy(mean, root)` plus the entropy, and no others.
+    """Increase `energy(mean, root)` plus the entropy, by steps that never lower it.
 
-    Each row of `mean` is a block with the covariance `root @ root.T`, where a root of zero marks
-    a start. `curved` marks the columns that a bijector bends.
+    Each row of `mean` is a block with covariance `root @ root.T`. A root of zero marks a block that
+    has not been fitted yet. `curved` marks the columns that pass through a nonlinear bijector.
     """
     identity, precision = jnp.eye(mean.shape[1], dtype=mean.dtype), np.finfo(mean.dtype).eps
 

@@ -1,4 +1,4 @@
-"""Newton's method inside a compiled sweep, on independent blocks: the rows of a matrix."""
+"""Newton's method inside a compiled sweep. Each row of the point is an independent block."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,14 +11,15 @@ from jax import Array, lax
 _MOST_STEPS = 30
 _MOST_HALVINGS = 60
 _MOST_PRODUCTS = 30  # of the Hessian with a vector, for one step by conjugate gradients
-_LONGEST_STEP = 2.0  # in a logarithm or a logit
-_NEAR = 1e-2  # of gain. From here each step doubles the digits, and later sweeps take those.
+_LONGEST_STEP = 2.0  # in the logarithm or logit of a constrained parameter
+_NEAR = 1e-2  # Stop below this gain. Convergence is then quadratic, and later sweeps finish it.
 
 
 class Summit(NamedTuple):
-    """`root @ root.T` is the inverse of minus the Hessian, if it was formed.
+    """The result of a maximisation.
 
-    `gain` is what the last step promised. `is_peak` is false if some direction curves upward.
+    `root @ root.T` is the inverse of minus the Hessian, if that was formed. `gain` is the increase
+    that the last step predicted. `is_peak` is false if some direction curves upward.
     """
 
     point: Array
@@ -30,9 +31,11 @@ class Summit(NamedTuple):
 def climb(
     objective: Callable[[Array], Array], start: Array, curved: np.ndarray, *, dense: bool
 ) -> Summit:
-    """Take steps that never lower `objective`. `curved` marks the columns that a bijector bends.
+    """Maximise `objective` by Newton steps with a backtracking line search.
 
-    Unless `dense`, the Hessian is never formed (Nocedal & Wright, 2006, section 7.1).
+    `curved` marks the columns that pass through a nonlinear bijector. Unless `dense`, the step
+    comes from conjugate gradients, and the Hessian is never formed (Nocedal & Wright, 2006, section
+    7.1).
     """
 
     def step(carry: tuple[Summit, Array, Array]) -> tuple[Summit, Array, Array]:
@@ -65,12 +68,15 @@ def climb(
 
 
 def shortened(move: Array, curved: np.ndarray) -> Array:
-    """Limit each block's step in the columns that a bijector bends."""
+    """Shorten each block's step so that it is limited in the `curved` columns."""
     return move / jnp.maximum(1, jnp.abs(move * curved).max(1, keepdims=True) / _LONGEST_STEP)
 
 
 def _inverse_root(bends: Array) -> tuple[Array, Array]:
-    """Negative curvature counts as positive, so that a step leaves a saddle."""
+    """Return an inverse square root of the curvature, and whether it is that of a maximum.
+
+    Negative eigenvalues are replaced by their absolute values, so that a step leaves a saddle.
+    """
     diagonal = jnp.abs(jnp.diagonal(bends, axis1=1, axis2=2))
     scales = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
     if bends.shape[-1] == 1:
@@ -101,8 +107,8 @@ def _conjugate_gradients(bend: Callable[[Array], Array], slope: Array) -> Array:
 
 
 def _backtrack(along: Callable[[Array], Array], value: Array, gain: Array) -> Array:
-    """The first of 1, 1/2, 1/4... at which the value does not fall, or else 0."""
-    # Near the top, rounding must not turn a good step down.
+    """Return the first step length of 1, 1/2, 1/4... that does not lower the value, or else 0."""
+    # Near the maximum, allow for rounding so that a good step is not rejected.
     rounding = 8 * np.finfo(value.dtype).eps * jnp.abs(value)
     least = value - jnp.where(gain < _NEAR, rounding, 0)
     shortest = 2.0**-_MOST_HALVINGS

@@ -1,4 +1,4 @@
-"""The posterior at the end of a run: independent units, and estimates."""
+"""The posterior at the end of a run: a product of independent factors, and point estimates."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -37,7 +37,7 @@ def draw(unit: Unit, q: Any, n: int, rng: np.random.Generator) -> Arrays:
 
 
 class Factorised(Approximation):
-    """Draws nothing until it must. A file holds it as any other approximation."""
+    """A mean-field posterior that draws only when needed. It is saved like any approximation."""
 
     def __init__(
         self, problem: Problem, qs: dict[Unit, Any], estimates: Arrays, params: Any, seed: int
@@ -65,7 +65,7 @@ class Factorised(Approximation):
         )
 
     def offer_log_ratios(self, problem: Problem, seed: int) -> None:
-        """Those to the density of `problem`, if it has a site for everything that is drawn."""
+        """Provide log importance ratios against `problem`, if it has every site that is drawn."""
 
         def log_weight(values: Arrays) -> Any:
             log_q = sum(unit.log_density(values, q) for unit, q in self._qs.items())
@@ -105,7 +105,7 @@ class Factorised(Approximation):
         return draws
 
     def _on_its_own(self, name: str) -> Approximation:
-        """A site's draws without those of the rows, which would leave room for only a few."""
+        """Draw one site alone. Joint draws include the rows' latents, so few fit in memory."""
         if name not in self._unit_of:
             return Approximation(None, {name: self.chains[name][0]})
         unit = self._unit_of[name]
@@ -139,9 +139,9 @@ class Factorised(Approximation):
 
 
 class WithBarren(Factorised):
-    """The entries that are not `informed` are drawn given their parents.
+    """A mean-field posterior whose barren entries are drawn from the model given their parents.
 
-    Their moments are averages over many draws. Those of the other entries stay exact.
+    Their moments are Monte Carlo averages. Those of the `informed` entries come from `q`.
     """
 
     def __init__(self, informed: Informed, *arguments: Any) -> None:
@@ -173,7 +173,7 @@ class WithBarren(Factorised):
                 draws = self._latent_draws(at_once, rng)
             for name, own in found.items():
                 site, x = self._problem.sites[name], draws[name].astype(float)
-                offsets = x - own.setdefault("origin", x[0])  # so that squares do not cancel
+                offsets = x - own.setdefault("origin", x[0])  # to avoid cancellation
                 part = {"offset": offsets.mean(0), "square": (offsets**2).mean(0)}
                 if site.finite:
                     states = np.arange(site.bounds[0], site.bounds[1] + 1)
@@ -217,7 +217,7 @@ class WithBarren(Factorised):
         return np.where(informed, self._fitted.quantiles(name, levels), simulated)
 
     def marginal(self, name: str) -> dist.Distribution | None:
-        """A barren entry of a real site gets the normal with its moments."""
+        """Return a site's marginal. Barren entries of a normal site get moment-matched normals."""
         if name not in self._informed:
             return super().marginal(name)
         site = self._problem.sites[name]
@@ -243,7 +243,7 @@ class WithBarren(Factorised):
 
 
 def _quantiles(marginal: Any, levels: np.ndarray) -> np.ndarray | None:
-    """Of each entry, where SciPy has them."""
+    """Return the quantiles of each entry, or None if SciPy has no formula for the family."""
     from scipy import special
 
     own = {name: np.asarray(x, float) for name, x, _ in marginal.parameters()} if marginal else {}

@@ -1,7 +1,8 @@
-"""Cuts the barren entries of latents off from their parents, and draws them afterwards.
+"""Removing barren entries of latents from a fit, and drawing them afterwards.
 
-A site that is barren throughout leaves the model. Any other keeps its shape, and its barren
-entries get a fixed distribution that `q` can match, so that they add nothing to the ELBO.
+A site that is entirely barren is removed from the model. A partly barren site keeps its shape, and
+its barren entries get a fixed distribution that `q` can match exactly, so that they add nothing to
+the ELBO.
 """
 
 import dataclasses
@@ -66,7 +67,7 @@ class _Prunes(Handler):
 
 
 class _Cut(Wrapper):
-    """`base` in the `informed` entries, and a stand-in without parents in the others."""
+    """`base` in the `informed` entries, and a fixed placeholder distribution in the others."""
 
     def __init__(self, base: dist.Distribution, informed: Any, in_loop: bool, states: int) -> None:
         self.base, self.informed, self.in_loop, self.state_count = base, informed, in_loop, states
@@ -79,11 +80,11 @@ class _Cut(Wrapper):
         return sum_last(terms, rank - len(self.batch_shape))
 
     def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
-        """Only starting points are drawn, so the stand-in need not be."""
+        """Draw from `base`. These draws are only starting points, so they need not be exact."""
         return self.base.expand(shape).sample(key)
 
     def _stand_in(self, value: Any, event_dim: int) -> Any:
-        """It has the statistics of the site's own family, so that the site stays conjugate."""
+        """Return the placeholder's log density, in a family that keeps the site conjugate."""
         base = unwrapped(self.base)
         if base.support.is_discrete:
             entries = math.prod(np.shape(value)[np.ndim(value) - event_dim :])

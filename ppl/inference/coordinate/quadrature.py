@@ -1,7 +1,7 @@
 """Expectations under the normals of the sites that have no closed-form update.
 
-The points are fixed for a whole run. So the objective is one deterministic function, which every
-update raises. A few coordinates get a grid, and more get stratified draws.
+The quadrature points are fixed for a whole run, so the objective is one deterministic function that
+every update increases. Up to three coordinates can use a grid, and more use stratified draws.
 """
 
 import functools
@@ -25,10 +25,10 @@ _MOST_NOISE = 2**20  # numbers that are kept for one unit
 
 
 class Rule(NamedTuple):
-    """Weighted points whose means and covariances are exactly those of standard normals.
+    """A quadrature rule whose points have exactly the mean and covariance of a standard normal.
 
-    `noise` has an array (points, patterns, block size) for each unit. Its blocks take the patterns
-    in turn. `at_once` points are evaluated together.
+    `noise` has an array of shape (points, patterns, block size) for each unit. The unit's blocks
+    cycle through the patterns. `at_once` points are evaluated together.
     """
 
     noise: tuple[np.ndarray, ...]
@@ -60,7 +60,7 @@ class Rule(NamedTuple):
 
 
 def rule_for(shapes: Sequence[tuple[int, int]], entries: int) -> Rule:
-    """A rule for terms that each read one block of each of some units.
+    """Return a rule for terms that each read one block from each of several units.
 
     `shapes` gives each unit's number of blocks and their size, and `entries` the number of terms.
     """
@@ -90,10 +90,10 @@ def _grid(dimension: int, on_axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _draws(shapes: Sequence[tuple[int, int]], pairs: int) -> list[np.ndarray]:
-    """Latin hypercube draws with their mirror images, made uncorrelated within each block."""
+    """Return antithetic Latin hypercube draws, made uncorrelated within each block."""
     from scipy.special import ndtri
 
-    # Each stratum of a half normal is represented by its mean, which does justice to the tail.
+    # Represent each stratum of the half normal by its mean, which accounts for the tail.
     edges = ndtri(np.linspace(0.5, 1, pairs + 1))
     levels = -np.diff(np.exp(-(edges**2) / 2)) * 2 * pairs / np.sqrt(2 * np.pi)
     rng, halves = np.random.default_rng(0), []
@@ -101,7 +101,7 @@ def _draws(shapes: Sequence[tuple[int, int]], pairs: int) -> list[np.ndarray]:
         shape = int(np.clip(_MOST_NOISE // (2 * pairs * size), 1, count)), size, pairs
         halves.append(rng.permuted(levels + np.zeros(shape), axis=-1) * rng.choice([-1, 1], shape))
     rows = [x.shape[0] * x.shape[1] for x in halves]
-    if _DRAWS_PER_COORDINATE * sum(rows) <= pairs:  # then there is room to part the units too
+    if _DRAWS_PER_COORDINATE * sum(rows) <= pairs:  # enough draws to decorrelate units too
         joint = _whitened(np.concatenate([x.reshape(-1, pairs) for x in halves]))
         parts = np.split(joint, np.cumsum(rows)[:-1])
         halves = [part.reshape(x.shape) for part, x in zip(parts, halves, strict=True)]
@@ -110,6 +110,6 @@ def _draws(shapes: Sequence[tuple[int, int]], pairs: int) -> list[np.ndarray]:
 
 
 def _whitened(rows: np.ndarray) -> np.ndarray:
-    """The nearest rows that have mean squares of one and mean products of zero."""
+    """Return the nearest rows that have mean squares of one and mean cross-products of zero."""
     values, vectors = np.linalg.eigh(rows @ rows.mT / rows.shape[-1])
     return vectors / np.sqrt(values)[..., None, :] @ vectors.mT @ rows

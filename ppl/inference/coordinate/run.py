@@ -1,4 +1,4 @@
-"""Several starts, of which the best goes on to the end."""
+"""Running several starts, and continuing the best one to convergence."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,8 +15,8 @@ from ppl.inference.coordinate.sweeps import Position
 from ppl.runtime import hosts
 
 _MOST_STARTS = 10
-_ALL_STARTS = 4_000_000  # entries in one sweep of each, which set how many there are by default
-_SAME_HEIGHT = 1e-3  # a later start must win by more
+_ALL_STARTS = 4_000_000  # the total work per sweep that sets the default number of starts
+_SAME_HEIGHT = 1e-3  # A later start must beat the best by more than this.
 _PLAIN_FIELDS = ("step", "finished", "fault", "_is_last", "_chosen")
 
 
@@ -32,7 +32,7 @@ class Attempt:
 
 
 class Run:
-    """A `Run` for the driver. With `steps`, every start takes that many."""
+    """A run over several starts, for the driver. If `steps` is given, each takes that many."""
 
     def __init__(
         self,
@@ -48,12 +48,12 @@ class Run:
         is_single = is_steered or steps is not None or not starter.has_rivals
         usual = 1 if is_single else int(np.clip(_ALL_STARTS // method.work, 1, _MOST_STARTS))
         self._wanted = restarts or usual
-        # By default a start that breaks down is replaced, if another could fare differently.
+        # By default a start that fails numerically is replaced, if another start could do better.
         self._most = restarts or (_MOST_STARTS if starter.has_rivals and not is_steered else 1)
         self.total = None if steps is None else steps * self._wanted
         self.step, self.finished = 0, False
         self.values: list[float] = []  # of the starts that have ended; NaN if they broke down
-        self._is_last = False  # whether the starts are over, and number `_chosen` is polished
+        self._is_last = False  # whether the starts are over, and `_chosen` is being refined
         self._chosen, self.fault = 0, ""
         self.current: Attempt | None = None
         self.best: Attempt | None = None
@@ -100,8 +100,8 @@ class Run:
         was_polishing, self.current = self._is_last, None
         self.fault = self.fault or fault or ""
         if was_polishing:
-            # The best start is often the one that is on its way to a collapse. Then the next
-            # best is run again, since only one was kept.
+            # The best start is often one that is heading for a collapse. In that case the next best
+            # is run again from its beginning, since only the best was kept.
             self.values[self._chosen] = np.nan if fault else attempt.value
             self.best, self.finished = (None, False) if fault else (attempt, True)
         else:

@@ -28,10 +28,11 @@ _LARGEST_DENSE_ESTIMATE = 100
 
 
 class Smooth:
-    """Some arrays of the state that are updated together, through their `maps` from free numbers.
+    """A unit with no closed-form update: some arrays of the state that are updated together.
 
-    `shapes` are those of the free numbers. Along the `apart` axes, which all of them share, no
-    term couples two entries, so each entry there has a block of its own.
+    `maps` are their bijectors from unconstrained coordinates, which have the given `shapes`. All
+    the arrays share the `apart` axes, along which no term couples two entries. Each position along
+    those axes is therefore a separate block.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Smooth:
         )
 
     def at(self, values: State) -> Arrays:
-        """Its part of the state in which it has these values for certain, in NumPy."""
+        """Return its state entries for a point mass at `values`, in NumPy."""
         own = {site: values[site] for site in self.sites}
 
         def blocks(own: Arrays) -> Any:
@@ -87,7 +88,7 @@ class Smooth:
         return state
 
     def update(self, objective: Callable[[State], Any], state: State) -> Arrays:
-        """Its `q`, where `objective` is the part of the expected log joint that depends on it."""
+        """Return its new `q`. `objective` sums the expected log joint's terms that read it."""
         is_curved = [not isinstance(x, bijectors.Identity) for x in self.maps.values()]
         curved, start = np.repeat(is_curved, self._widths), state[self._free]
 
@@ -109,14 +110,14 @@ class Smooth:
         return {**self.values(q["point"]), self._free: q["point"], **spread}
 
     def displaced(self, state: State, noise: Array) -> Array:
-        """The blocks that standard normal noise stands for. They take its rows in turn."""
+        """Transform standard normal noise into blocks, which cycle through the noise's rows."""
         if len(noise) < self.count:
             noise = jnp.tile(noise, (-(-self.count // len(noise)), 1))[: self.count]
         return state[self._free] + jnp.einsum("bij,bj->bi", state[self._root], noise)
 
     def _mean_log_jacobian(self, state: State) -> Any:
         if all(isinstance(x, bijectors.Identity | bijectors.Exp) for x in self.maps.values()):
-            return self.log_jacobian(state[self._free])  # which is linear
+            return self.log_jacobian(state[self._free])  # It is linear, so use the mean.
         rule = rule_for([(self.count, self.size)], self.count * self.size)
         return rule.average(lambda noise: self.log_jacobian(self.displaced(state, noise[0])))
 

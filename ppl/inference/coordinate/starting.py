@@ -1,4 +1,4 @@
-"""Where a run starts. A mixture or a factor model stays symmetric unless its start is not."""
+"""Starting points, which must break the symmetry of a mixture or a factor model."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -20,14 +20,14 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import checked_init
 
-_DOUBT = 0.02  # of a row's cluster. A count of exactly zero would stay so under EM.
-_BAG_DOUBT = 0.6  # a bag holds several states, and a sure start would keep it to one
+_DOUBT = 0.02  # mass spread over all clusters, since under EM a zero would stay zero
+_BAG_DOUBT = 0.6  # larger, since a bag mixes several states and must not be held to one
 _FAINT = 1e-3
 _ROWS_PER_STATE = 10
 
 
 class Start(NamedTuple):
-    """A state, and for each sweep that prepares it the sites that it must leave alone."""
+    """An initial state. `holds` lists the sites to keep fixed in each preparatory sweep."""
 
     state: Arrays
     holds: list[set[str]]
@@ -61,7 +61,7 @@ def _probabilities(site: SiteInfo, given: Any) -> np.ndarray:
 
 
 class Starter:
-    """Draws the finite sites' probabilities and the factors of products. The rest follows them."""
+    """Draws starts for finite sites and latent factors. The other sites are updated from these."""
 
     def __init__(self, sweep: Sweep, values: Arrays, probs: Arrays) -> None:
         self._sweep, self._derived = sweep, sweep.derived
@@ -74,7 +74,7 @@ class Starter:
         self._check_supports()
         self._factors = set(self._local_factors())
         self.has_factors = bool(self._factors)
-        # Without rivals among the optima, one start is as good as many.
+        # If there are no competing optima, one start is as good as many.
         self.has_rivals = bool(self._finite) and len(self._derived.units) > 1
 
     def _check_supports(self) -> None:
@@ -105,7 +105,7 @@ class Starter:
 
     @functools.cached_property
     def _features(self) -> tuple[str, np.ndarray] | None:
-        """A finite site whose elements each have numbers observed, and those numbers."""
+        """A finite site whose elements have numeric observations, and those observations."""
         plan, problem = self._sweep.plan, self._derived.original
         for site, shape in self._finite.items():
             sources = {
@@ -124,7 +124,7 @@ class Starter:
         return None
 
     def _drawn(self, site: str, number: int, rng: np.random.Generator) -> np.ndarray:
-        """Successive starts are of different kinds, since each suits other models."""
+        """Draw a site's initial probabilities. Starts vary in kind, to suit different models."""
         *rows, count = shape = self._finite[site]
         has_features = self._features is not None and self._features[0] == site
         kinds: tuple[str, ...] = ("random", "faint", "subsets")
@@ -142,20 +142,21 @@ class Starter:
             )
             return ((1 - _DOUBT) * np.eye(count) + _DOUBT / count)[labels].reshape(shape)
         if kind == "subsets":
-            # Each state leans on a few rows, and so differs from the rest however many there are.
+            # Each state gets extra weight on a few rows, so the states differ however many rows
+            # there are.
             size = int(np.prod(rows))
             weights = np.full((size, count), 0.1 / count)
             picks = rng.integers(size, size=(_ROWS_PER_STATE, count))
             np.add.at(weights, (picks, np.arange(count)), 0.9 * size / picks.size)
             return weights.reshape(shape)
-        # A faint start leaves it to the priors to say which state is which.
+        # A "faint" start is nearly uniform, which lets the priors decide which state is which.
         weights = rng.standard_exponential(shape)
         weights += 1 / _FAINT if kind == "faint" else 0
         weights /= weights.sum(-1, keepdims=True)
         return weights
 
     def draw(self, number: int, rng: np.random.Generator, *, is_steered: bool = True) -> Start:
-        """Start number `number`. Unless it `is_steered`, it ignores `init`."""
+        """Draw the start with this `number`. It uses `init` only if `is_steered`."""
         derived, sweep = self._derived, self._sweep
         given_values, given_probs = (self._values, self._probs) if is_steered else ({}, {})
 
@@ -166,11 +167,12 @@ class Starter:
 
         values = derived.values_at(free) | given_values
         for key in values.keys() & derived.points - set(derived.estimated):
-            # A param that starts at zero throughout may be on a saddle, which no update leaves.
+            # A param that starts at all zeros may be at a saddle point, which no update can leave.
             if not values[key].any() and np.isinf(derived.supports[owner(key)].bounds).all():
                 values[key] = _FAINT * np.random.default_rng(number).normal(size=values[key].shape)
         chosen = set(given_values) | (set() if number else set(derived.params))
-        # Hyperparameters say nothing of which state is which.
+        # Starting values break the symmetry between states only if their sites share a term with
+        # the rows' latents. Those of hyperparameters do not.
         steers = [unit for unit in sweep.shared if not chosen.isdisjoint(map(owner, unit.sites))]
         leads = any(derived.are_coupled([x, y]) for x in steers for y in sweep.local)
         probs = {
@@ -183,7 +185,7 @@ class Starter:
         reals = {x for unit in sweep.local if isinstance(unit, Real) for x in unit.sites}
         seeds = set(self._finite) | self._factors | chosen
         holds = []
-        if reals - seeds:  # a chain follows the data before any noise is measured around it
+        if reals - seeds:  # Fit a latent chain to the data before estimating any noise scale.
             locations = {x for unit in sweep.order if isinstance(unit, Real) for x in unit.sites}
             holds.append((everything - locations) | seeds)
         if (probs or self._factors - chosen) and everything - seeds:

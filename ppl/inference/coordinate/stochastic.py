@@ -1,7 +1,8 @@
-"""Natural-gradient steps on minibatches (Hoffman, Blei, Wang & Paisley, 2013).
+"""Stochastic variational inference on minibatches (Hoffman, Blei, Wang & Paisley, 2013).
 
-The rows of a batch get their best `q`. Each shared node then moves its natural parameters part of
-the way to those that a data set of such rows would give it.
+Each step first optimises `q` for the rows of a minibatch. Each shared node then takes a
+natural-gradient step: it moves its natural parameters part of the way to those that a full data set
+of such rows would give.
 """
 
 import functools
@@ -56,7 +57,10 @@ def _steps(program: Program, memory: Memory, rows: Any, rates: Any, count: Any) 
 
 
 def blended(sweep: Sweep, memory: Memory, state: State, rate: Any) -> tuple[Memory, Arrays]:
-    """Update the shared nodes, of whose messages only the share `rate` is new. Returns each `q`."""
+    """Update the shared nodes, mixing new messages into the old with weight `rate`.
+
+    Returns the new memory and each node's `q`.
+    """
     state, natural, entropy, qs = dict(state), {}, 0.0, {}
     for unit in sweep.shared:
 
@@ -67,7 +71,8 @@ def blended(sweep: Sweep, memory: Memory, state: State, rate: Any) -> tuple[Memo
                 shift = now[unit.normal.site] - before[unit.normal.site]
                 old[node.power] += unit.cost_of_moving(memory.natural, shift)
             mixed = {key: jnp.asarray(rate * x + (1 - rate) * old[key]) for key, x in fresh.items()}
-            # A real node is about to move its centre to where its linear terms vanish.
+            # Drop the linear terms of a real node, which vanish once its centre moves to the new
+            # mean.
             natural.update({k: x for k, x in mixed.items() if not k.startswith("offset\0")})
             return mixed
 
@@ -77,10 +82,13 @@ def blended(sweep: Sweep, memory: Memory, state: State, rate: Any) -> tuple[Memo
 
 
 class Stochastic:
-    """Has the methods of `Batch`. It raises `StructureError` if the model needs all its rows."""
+    """Minibatch steps, with the interface of `Batch`.
+
+    The constructor raises `StructureError` if the model cannot be fitted on minibatches.
+    """
 
     def __init__(self, derived: Derived, seed: int, parts: int = 1) -> None:
-        """`derived` is of one of so many equal `parts` of the rows."""
+        """`derived` describes one of `parts` equal parts of the rows."""
         problem, self._seed = derived.problem, seed
         if problem.own_rows:
             raise StructureError("the rows are spread over several processes")
@@ -137,7 +145,7 @@ class Stochastic:
     def _step(
         self, memory: Memory, rows: Any, rate: Any, into: Memory | None = None
     ) -> tuple[Memory, Any]:
-        """Fit the rows to `memory`, and blend their messages into it, or else `into` another."""
+        """Fit the rows given `memory`, and blend their messages into `into` or else `memory`."""
         part = self._part
 
         def unscaled(node: Node, state: State) -> Arrays:
@@ -157,7 +165,8 @@ class Stochastic:
         count = min(most, _MOST_IN_A_CALL, self._window - done % self._window)
         steps = np.minimum(done + np.arange(_MOST_IN_A_CALL), done + count - 1)
         rows = self._batches.stacked(steps.tolist())[self._plate]
-        # Below the batch's share of the rows, a smaller step would only forget more slowly.
+        # The rate never falls below the batch's fraction of the rows. A smaller rate would only
+        # forget old messages more slowly.
         rates = (self._share + (1 - self._share) * (steps + _DELAY) ** -_DECAY).astype(float_type())
         if "_step" not in self._programs:
             self._programs["_step"] = place(stage(self._step, memory, rows[0], rates[0]))
@@ -165,7 +174,7 @@ class Stochastic:
         return memory, np.asarray(values)[:count].tolist()
 
     def is_settled(self, history: Sequence[float], polish: bool) -> bool:
-        """Each window sees every row equally often, so the noise of the batches cancels."""
+        """Compare the last two windows of steps. Each sees all rows equally, so noise cancels."""
         window = self._window
         end = len(history) // window * window
         if end < 2 * window:
@@ -177,9 +186,10 @@ class Stochastic:
         return self.sweep.settle_rows({**shared, **rows}, ROUNDS, self.sweep.message, {})
 
     def conclude(self, memory: Memory, history: Sequence[float]) -> tuple[Position, float]:
-        """Give every row its `q`, and take full steps, which remove the noise and the lag.
+        """Fit `q` for every row, then take full-batch steps to remove the noise and the lag.
 
-        They stop once they settle, or have cost as much as the run, unless they are cheap.
+        These stop when they converge, or when they have cost as much as the run so far. Cheap steps
+        may go on for longer.
         """
         state = self._run(self.settle_rows, memory.state, self.sweep.neutral()).state
         most = max(len(history) // self.steps_per_pass, _CHEAP_STEPS // self.work, 1)

@@ -1,4 +1,4 @@
-"""Stochastic steps on data too large to hold, a window of rows at a time."""
+"""Stochastic steps on data too large for memory, one chunk of rows (a "window") at a time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +16,17 @@ _FULL_STEPS = 2
 
 
 def in_batches(problem: Problem, plate: str, *, whole: bool = False) -> Problem:
-    """A window is one batch if `whole`, or if its plate has no batch size."""
+    """Give a plate a batch size: its full size if `whole` is set or if it has none."""
     rows = problem.plates[plate]
     rows = replace(rows, batch_size=rows.size if whole else rows.batch_size or rows.size)
     return replace(problem, plates={**problem.plates, plate: rows})
 
 
 class Streamed(Stochastic):
-    """`derived` is of the first window, on which runs start, and whose rows the result has."""
+    """Minibatch steps over successive windows of the data.
+
+    `derived` describes the first window. Runs start on it, and the result holds its rows.
+    """
 
     def __init__(self, derived: Derived, windows: Windows, seed: int) -> None:
         super().__init__(derived, seed, windows.count)
@@ -43,7 +46,10 @@ class Streamed(Stochastic):
         return super().advance(memory, history, min(most, self._stay - done), polish)
 
     def conclude(self, memory: Memory, history: Sequence[float]) -> tuple[Position, float]:
-        """Full steps remove the lean toward the last windows. The ELBO is that before the last."""
+        """Take full-data steps, which remove the bias towards the most recent windows.
+
+        The ELBO that is returned is the one from before the last step.
+        """
         for _ in range(_FULL_STEPS):
             memory, elbo = self._full_step(memory)
         return self._run(self._position, memory, self.sweep.neutral()), elbo

@@ -1,4 +1,4 @@
-"""One sweep: each unit in turn gets the `q` that is best given all the others."""
+"""One sweep of coordinate ascent: each unit in turn gets its best `q` given all the others."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -47,7 +47,7 @@ class Position(NamedTuple):
 
 
 class Sweep:
-    """Updates the `shared` units and then the `local` ones, those up to `rounds` times."""
+    """Updates the `shared` units once, and then the `local` ones up to `rounds` times."""
 
     def __init__(self, derived: Derived, rounds: int, local: Sequence[str] | None = None) -> None:
         self.derived, self.plan = derived, derived.plan
@@ -66,14 +66,15 @@ class Sweep:
         self.rounds = rounds if derived.are_coupled(self.local) else 1
         self.order = [*self.shared, *self.local]
         if not derived.points and isinstance(self.order[-1], Real):
-            # Last of all, a precision's message also gives the ELBO, which saves a pass.
+            # If a precision is updated last, its message also gives the ELBO, which saves a pass
+            # over the data.
             last = set(derived.products_of(self.order[-1]))
             scales = [x for x in self.shared if isinstance(x, Gamma | Wishart)]
             for scale in [x for x in scales if last & set(derived.products_of(x))][:1]:
                 self.order = [*(unit for unit in self.order if unit is not scale), scale]
 
     def _rank(self, unit: Unit) -> int:
-        """Locations come before the scales that are measured around them."""
+        """Return a sort key that updates locations before the scales measured around them."""
         if isinstance(unit, Smooth):
             return (
                 2 if np.isfinite(self.derived.supports[owner(unit.sites[0])].bounds[0]).all() else 1
@@ -81,7 +82,7 @@ class Sweep:
         return 0 if isinstance(unit, Real) else 4 if isinstance(unit, Finite) else 3
 
     def neutral(self, rows: Mapping[str, Any] | None = None) -> Arrays:
-        """The local units' state before they have seen any data; in a minibatch, of its `rows`."""
+        """Return the local units' state before any data, for a minibatch's `rows` if given."""
         derived = self.derived
         values = derived.values_at(lambda _, shape: np.zeros(shape))
         for name, site in derived.problem.latents.items():
@@ -97,7 +98,7 @@ class Sweep:
         products: Sequence[Product],
         state: State,
     ) -> Any:
-        """The mean of a sum over terms, under the fitted normals."""
+        """Average `function` of the terms over the fitted normals, by quadrature."""
         normals_in = self.derived.normals_in
         total = function(state, [x for x in products if not normals_in(x)])
         for units, rule in self.derived.rules.items():
@@ -113,7 +114,7 @@ class Sweep:
         return total
 
     def _expected_log_joint(self, state: State, products: Sequence[Product]) -> Any:
-        """In a form whose gradient stays finite where covariates have gaps."""
+        """Return the expected log joint, with a gradient that is finite for missing covariates."""
         total = functools.partial(self.plan.expected_log_joint, products=products)
         return self.derived.problem.differentiable(total, state)
 
@@ -125,7 +126,7 @@ class Sweep:
         return jax.tree.map(jnp.add, hosts.total(own), common)
 
     def _parted(self, products: Sequence[Product]) -> list[list[Product]]:
-        """The terms of this process's rows, and those that all processes have."""
+        """Split terms into those of this process's rows and those common to all processes."""
         return [[x for x in products if (x.term.source in self._own_rows) == y] for y in (1, 0)]
 
     def common(self, entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -151,7 +152,7 @@ class Sweep:
         state, qs = dict(position.state), dict(position.q)
         for unit in units:
             q, part = self.update(unit, state, message)
-            is_shared = isinstance(unit, Finite)  # its probabilities are too many to hold twice
+            is_shared = isinstance(unit, Finite)  # Do not store its large probability array twice.
             qs[unit.sites[0]] = {k: x for k, x in q.items() if not (is_shared and k in part)}
             for key, value in part.items():
                 value = jnp.asarray(value, float_type())
@@ -180,7 +181,7 @@ class Sweep:
         return self._pass(self.local, Position({**state, **own}, {}), message, held)
 
     def __call__(self, state: State, held: Mapping[str, Any]) -> tuple[Position, Any]:
-        """The next position, and its ELBO. That is void if `held` keeps a site where it was."""
+        """Return the next position and its ELBO, which is invalid if `held` fixes any site."""
         sent: dict[Node, Arrays] = {}
 
         def message(node: Node, state: State) -> Arrays:
@@ -195,7 +196,7 @@ class Sweep:
         return position, self._bound(position, sent)
 
     def _bound(self, position: Position, sent: Mapping[Node, Arrays]) -> Any:
-        """The last node's message has already summed the terms that hold it."""
+        """Compute the ELBO, reusing the last node's message for the terms that involve it."""
         last, state = self.order[-1], position.state
         spread = [unit for unit in self.order if not self.derived.is_point(unit)]
         products, total = self.plan.products, 0.0

@@ -12,7 +12,7 @@ from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.verdict import judge, weigher
 from ppl.structure.conjugacy.derivation import nested
 
-_TERMS_A_PARAMETER = 8  # what drawing from one parameter of q costs, in terms of the model
+_TERMS_A_PARAMETER = 8  # the cost of drawing for one parameter of q, in model terms
 _ELBO_TERMS, _FEWEST_DRAWS, _MOST_DRAWS = 2**23, 64, 4096
 _MARGIN = 3  # standard errors
 
@@ -42,10 +42,10 @@ def log_weight_of(derived: Derived, position: Position) -> Callable[[Any], Any]:
 
 
 def lower_bound(derived: Derived, position: Position, objective: float, seed: int) -> float:
-    """The ELBO, given the `objective` that the run has maximized.
+    """Return the ELBO, given the `objective` that the run has maximized.
 
-    An optimum on fixed draws flatters itself. Its ELBO is then estimated from fresh draws, and
-    lowered by three standard errors so that it remains a bound.
+    An objective that was optimised on fixed draws is biased upwards. The ELBO is then estimated
+    from fresh draws, and lowered by three standard errors so that it remains a bound.
     """
     if all(rule.is_grid for rule in derived.rules.values()):
         return objective

@@ -1,9 +1,9 @@
-"""Sequential approximate Bayesian computation.
+"""Sequential approximate Bayesian computation (ABC).
 
-Each generation proposes near the simulations that came closest to the observation (Beaumont et
-al., 2009), with local covariances (Filippi et al., 2013). All generations count, weighted against
-the mixture of all proposals (Cornuet et al., 2012). A regression then removes what it can of the
-error that the tolerance leaves (Beaumont, Zhang and Balding, 2002).
+Each generation proposes near the simulations that came closest to the observation (Beaumont et al.,
+2009), with local covariances (Filippi et al., 2013). Simulations from all generations are used,
+weighted against the mixture of all the proposals (Cornuet et al., 2012). A regression adjustment
+then reduces the bias from the nonzero tolerance (Beaumont, Zhang and Balding, 2002).
 """
 
 from typing import Any, NamedTuple
@@ -20,16 +20,16 @@ from ppl.results.simulated import Simulated
 from ppl.tracing.problem import Problem
 
 _BLOCKS_A_GENERATION = 5
-_PRIOR_SHARE = 0.1  # of every generation, which bounds the weights
+_PRIOR_SHARE = 0.1  # of each generation is drawn from the prior, which bounds the weights
 _COMPONENTS = 200
-_MOST_PROPOSED = 30  # coordinates: in more, a mixture of normals is no better than the prior
+_MOST_PROPOSED = 30  # With more coordinates, a mixture of normals is no better than the prior.
 _MOST_NEIGHBOURS = 2000
-_TOLERATED = 0.5  # posterior sds by which a mean or an sd may change on the way to no tolerance
+_TOLERATED = 0.5  # posterior sds by which a mean or an sd may differ from that at zero tolerance
 _MARGIN = 2.0  # standard errors of that change
 
 
 def proposed_latents(problem: Problem) -> list[str]:
-    """The smallest latents that have a density. The others are always drawn from their priors."""
+    """List the latents to propose: the smallest with a density. Others come from their priors."""
     sites = [
         site
         for site in sorted(problem.latents.values(), key=lambda site: site.size)
@@ -40,7 +40,7 @@ def proposed_latents(problem: Problem) -> list[str]:
 
 
 class Mixture(NamedTuple):
-    """Normals of equal weight."""
+    """A mixture of normals with equal weights. `factors` holds their Cholesky factors."""
 
     centres: np.ndarray
     factors: np.ndarray
@@ -75,12 +75,12 @@ def _resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.
 
 
 def _effective_sizes(weights: np.ndarray) -> np.ndarray:
-    """The effective size of the first weight, of the first two, and so on."""
+    """Return the effective sample size of the first weight, of the first two, and so on."""
     return np.cumsum(weights) ** 2 / np.maximum(np.cumsum(weights**2), np.finfo(float).tiny)
 
 
 class SequentialABC:
-    """`kept` holds the simulations within the tolerance, nearest first, with their `weights`."""
+    """A run of ABC. `kept` holds the accepted simulations, nearest first, with their `weights`."""
 
     def __init__(self, problem: Problem, total: int, seed: int) -> None:
         names = proposed_latents(problem)
@@ -132,7 +132,7 @@ class SequentialABC:
         return self._scaling.forward(batch.data) - self._scaling.forward(observation)
 
     def _tighten(self) -> None:
-        """Lower the tolerance as far as leaves the wanted effective number of particles."""
+        """Lower the tolerance as far as possible while keeping the target effective sample size."""
         batch, self._fresh = joined([*self.kept, *self._fresh]), []
         if self._scaling is None:
             self._scaling = Scaling.of(batch.data)
@@ -148,7 +148,7 @@ class SequentialABC:
         self.history.append(-float(tolerance))
 
     def _weights(self, batch: Batch) -> np.ndarray:
-        """The prior's density over that of all the proposals together."""
+        """Return importance weights: the prior density over the mixture of all proposals."""
         points = batch.points[:, self._moved]
         ratios = [np.zeros(len(points))]
         ratios += [mixture.log_density(points) - batch.log_prior for mixture in self._mixtures]
@@ -157,7 +157,7 @@ class SequentialABC:
         return np.exp(-logsumexp(known, 0, np.array(self._counts)[:, None] / self.step))
 
     def _adjusted(self, count: int) -> np.ndarray:
-        """The nearest particles, moved to where they would be had they hit the observation."""
+        """Return the `count` nearest particles, regression-adjusted to the observed data."""
         batch = self.kept[0].take(slice(count))
         points, smooth = batch.points.copy(), ~self.simulations.coordinates.discrete
         if smooth.any() and not self._is_far:
@@ -228,15 +228,17 @@ class SequentialABC:
 def _extrapolated(
     points: np.ndarray, squares: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How far each mean (row 0) and sd (row 1) would move with no tolerance, with standard errors.
+    """Estimate how far each mean (row 0) and sd (row 1) would move at zero tolerance.
 
-    Both are in sds. The bias of ABC grows with the squared distance from the observation (Barber,
-    Voss and Webster, 2015), so a regression on those `squares` predicts the moments at zero.
+    Returns the changes and their standard errors, both in posterior sds. The bias of ABC grows with
+    the squared distance from the observation (Barber, Voss and Webster, 2015), so a regression on
+    those `squares` predicts the moments at zero distance.
     """
     weights = weights / weights.sum()
     mean, distance = weights @ points, weights @ squares
     sd = np.sqrt(weights @ (points - mean) ** 2)
-    z = (points - mean) / np.maximum(sd, 1e-9 * (1 + abs(mean)))  # no noise leaves only rounding
+    # The floor keeps rounding error from looking like spread.
+    z = (points - mean) / np.maximum(sd, 1e-9 * (1 + abs(mean)))
     scores = np.stack([z, (z**2 - weights @ z**2) / 2])
     spread = weights @ (squares - distance) ** 2
     if distance > 0 and spread <= 1e-12 * distance**2:  # all are equally far

@@ -20,7 +20,7 @@ from ppl.tracing.problem import Problem
 
 _MOST_LATENTS, _MOST_FEATURES = 200, 2000
 _HELD_OUT, _MOST_HELD_OUT = 0.1, 5000
-_BATCH, _UPDATES = 128, 50  # a round is so many updates on so many simulations each
+_BATCH, _UPDATES = 128, 50  # simulations in an update, and updates in a round
 _RATE, _AVERAGING = 3e-3, 0.98
 _PATIENCE, _HALVINGS = 4, 4  # stalled rounds that halve the rate, and halvings that end the run
 _LEAST_GAIN = 2e-3  # nats
@@ -54,13 +54,13 @@ def _round(state: Any, batches: Any, rate: Any) -> Any:
 
 @jit
 def _scores(weights: Weights, points: Any, features: Any) -> tuple[Any, Any]:
-    """Each simulation's log density, and the noise behind it."""
+    """Return each simulation's log density under the flow, and the base noise that it maps to."""
     noise, log_density = jax.vmap(to_noise, (None, 0, 0))(weights, points, features)
     return log_density, noise
 
 
 class NeuralEstimation:
-    """Simulates, and then trains the flow until held-out simulations get no likelier."""
+    """Simulates, then trains the flow until the held-out log density stops improving."""
 
     def __init__(self, problem: Problem, total: int, seed: int) -> None:
         self.simulations, self.seed = Simulations(problem, total, seed, ()), seed
@@ -109,11 +109,13 @@ class NeuralEstimation:
         self._batches = [joined(self._batches)]
         (points, data, _), discrete = self._batches[0], self.simulations.coordinates.discrete
         rng = np.random.default_rng([self.seed, 1])
-        points = points + discrete * rng.uniform(-0.5, 0.5, points.shape)  # so they have a density
+        # Dequantise, so that discrete latents have a density.
+        points = points + discrete * rng.uniform(-0.5, 0.5, points.shape)
         scalings = Scaling.of(data), Scaling.of(points)
         features, points = scalings[0].forward(data), scalings[1].forward(points)
         held = int(min(max(_HELD_OUT * len(data), 10), _MOST_HELD_OUT))
-        # A discrete latent's steps are easiest to learn if they stay where they are.
+        # Leave discrete latents out of the regression, as the flow learns their steps most easily
+        # if they stay in place.
         slopes, _ = regress(features[held:], points[held:] * ~discrete, np.ones(len(data) - held))
         residuals = points - features @ slopes[:-1] - slopes[-1]
         coupled = np.outer(~discrete, ~discrete) | np.eye(len(discrete), dtype=bool)
@@ -192,10 +194,11 @@ class NeuralEstimation:
         return self._miscalibration(self._held) or self._miscalibration(self._rows)
 
     def _miscalibration(self, rows: list[np.ndarray]) -> str | None:
-        """Test the flow on the simulations that are nearest to the observation.
+        """Test the flow's calibration on the simulations that are nearest to the observation.
 
-        Where it is right, it turns their latents into standard normal noise (Zhao, Dalmasso,
-        Izbicki and Lee, 2021). Held-out rows show overfitting, and the training rows come nearer.
+        A correct flow maps their latents to standard normal noise (Zhao, Dalmasso, Izbicki and Lee,
+        2021). Held-out rows reveal overfitting, while the more numerous training rows lie nearer to
+        the observation.
         """
         estimator, count = self._estimator, min(_NEIGHBOURS, len(self._held[0]))
         offsets = rows[1] - estimator.features(self.simulations.observation)

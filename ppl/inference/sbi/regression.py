@@ -1,17 +1,17 @@
-"""Linear regression of the latents on the data, which both methods start or end with."""
+"""Ridge regression of the latents on the data, which NPE starts with and ABC ends with."""
 
 import numpy as np
 
 _RIDGES = (1e-9, 1e-4, 1e-3, 1e-2, 0.1, 1.0)  # as shares of a column's variance
-_LEAST_GAIN = 0.05  # a coordinate that the data explain less of is left alone
+_LEAST_GAIN = 0.05  # A target gets no slopes if they explain less than this fraction of it.
 
 
 def regress(
     features: np.ndarray, targets: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The slopes, with the intercepts as a last row, and the residuals of leaving each row out.
+    """Return the slopes, with the intercepts as a last row, and the leave-one-out residuals.
 
-    Each target gets the ridge penalty that predicts it best, or else no slopes at all.
+    Each target gets the ridge penalty with the lowest leave-one-out error, or no slopes at all.
     """
     weights = weights / weights.sum()
     x, y = features - weights @ features, targets - weights @ targets

@@ -19,8 +19,8 @@ from ppl.tracing.coordinates import Coordinates
 from ppl.tracing.problem import Problem
 from ppl.tracing.simulation import Validated, refuse_invalid_draws
 
-BLOCKS = 50  # the simulations are run in so many parts, between which a run may stop
-FEWEST = 50  # that succeed
+BLOCKS = 50  # The simulations run in this many blocks, and a run can stop between them.
+FEWEST = 50  # the fewest successful simulations that a fit needs
 _EDGE = 40.0  # the coordinate of a draw that has been rounded onto the edge of its support
 
 
@@ -71,7 +71,7 @@ class Simulations:
         return _flat(free), _flat(data), jnp.asarray(log_prior, float), valid
 
     def run_block(self, points: Any = None, is_proposed: Any = None) -> Batch:
-        """Simulate from the prior, but at the `points` in the rows that are proposed."""
+        """Run the next block: at `points` in the rows where `is_proposed`, else from the prior."""
         size, rng = self.next_size, np.random.default_rng([self.seed, 0, self.blocks])
         keys = rng.integers(2**32, size=(size, 2), dtype=np.uint32)
         if points is None:
@@ -79,7 +79,8 @@ class Simulations:
         points, data, log_prior, valid = map_rows(self._program, keys, points, is_proposed)
         data = data[:, self.present].astype(float)
         succeeded = np.isfinite(data).all(1) & ~np.isnan(points).any(1)
-        # A simulator that fails may spoil the parameters of later sites.
+        # A simulator that fails can give later sites invalid parameters, so check only the
+        # successful runs.
         judged = succeeded if self.problem.simulators else np.ones(size, bool)
         if judged.any():
             flags = {name: [x[judged] for x in parts] for name, parts in valid.items()}
