@@ -1,4 +1,7 @@
-"""The curvature of an objective, from differences of its gradient, in O(D k) time and memory."""
+"""Approximating a Hessian by finite differences of the gradient, in O(D k) time and memory.
+
+D is the dimension, and k is the number of eigenvectors that are kept.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ import numpy as np
 Gradient = Callable[[np.ndarray], np.ndarray]
 
 _STEP = 1e-2  # of a finite difference, in units in which the curvature is about 1
-_EXACT_UP_TO = 128  # dimensions; above, only the extreme directions are found
+_EXACT_UP_TO = 128  # In more dimensions than this, only the extreme eigenvectors are found.
 _DIRECTIONS = 48
 _PROBES = 8
 _MOST_ROUNDS = 12
@@ -18,10 +21,11 @@ _FLATTEST = 1e-10
 
 @dataclass(frozen=True)
 class Metric:
-    """A positive definite stand-in H for minus the Hessian.
+    """A positive definite approximation H to minus the Hessian.
 
-    After each axis is divided by its `scale`, H has `curvatures` along the orthonormal rows of
-    `directions`, and 1 across them. The methods take a vector or rows of vectors.
+    After each coordinate is divided by its `scale`, H has the eigenvalues `curvatures` along the
+    orthonormal rows of `directions`, and 1 in all orthogonal directions. The methods take a vector
+    or rows of vectors.
     """
 
     scale: np.ndarray
@@ -65,7 +69,7 @@ class Metric:
 
 
 def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) -> Metric:
-    """The metric at `x`, starting from a guess at the `scale` of each axis."""
+    """Approximate minus the Hessian at `x`. `scale` is a first guess at each coordinate's scale."""
     rng, here = np.random.default_rng(0), gradient(x)
 
     def product(scale: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -99,11 +103,14 @@ def _equilibrate(
 
 
 def _lanczos(product: Gradient, size: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """The extreme eigenvectors of a symmetric map, as rows, and how far it stretches each."""
+    """Find the extreme eigenvectors of a symmetric linear map by the Lanczos method.
+
+    Returns the eigenvectors as rows, and the length of the image of each.
+    """
     count = size if size <= _EXACT_UP_TO else _DIRECTIONS
     basis, images = np.zeros((2, count, size))
     for i in range(count):
-        # A little noise leads on where the space found so far maps into itself.
+        # A little noise lets the iteration continue once it has found an invariant subspace.
         vector = images[i - 1] + 1e-6 * (1 + np.abs(images[i - 1]).max()) * rng.normal(size=size)
         for _ in range(2):
             vector -= (basis @ vector) @ basis
@@ -111,5 +118,6 @@ def _lanczos(product: Gradient, size: int, rng: np.random.Generator) -> tuple[np
         images[i] = product(basis[i])
     projected = basis @ images.T
     rotation = np.linalg.eigh(projected + projected.T)[1].T
-    # The length of the image, unlike the eigenvalue, is cautious where a direction is inexact.
+    # The image's length is at least |eigenvalue|, so it is the safer curvature for an inexact
+    # vector.
     return rotation @ basis, np.maximum(np.linalg.norm(rotation @ images, axis=1), _FLATTEST)

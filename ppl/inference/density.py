@@ -1,4 +1,4 @@
-"""A compiled objective that the host calls: one executable, for one point or for several."""
+"""A log density and its gradient, compiled once and then called from NumPy on any points."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -23,7 +23,8 @@ from ppl.runtime.work import shared_work, work_of
 from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import Values
 
-_CAPACITY, _CAPACITY_ENTRIES = 16, 2**17  # points for each call, and their numbers in all
+# One compiled call takes at most this many points, and this many numbers in total.
+_CAPACITY, _CAPACITY_ENTRIES = 16, 2**17
 
 
 def _first_rows(program: Program, shared: Any, rows: Any, count: Any) -> jax.Array:
@@ -50,7 +51,7 @@ class Evaluator:
         with on_this_thread():
             self._program = place(fused or program)
         self._capacity = capacity
-        self.evaluations, self.work = 0, work_of(program)  # the latter for each row
+        self.evaluations, self.work = 0, work_of(program)  # `work` is the cost of one row
 
     def __call__(self, shared: Any, rows: Any) -> np.ndarray:
         arrays, layout = jax.tree.flatten(rows)
@@ -75,13 +76,13 @@ class Evaluator:
 
 
 def with_gradient(function: Callable[..., Any], point: Any) -> jax.Array:
-    """A function's value at a vector, followed by its gradient."""
+    """A function's value at `point` and its gradient there, concatenated into one vector."""
     value, gradient = jax.value_and_grad(lambda x: jnp.asarray(function(x), float))(point)
     return jnp.concatenate([value[None], gradient])
 
 
 def value_and_gradient(result: np.ndarray) -> tuple[float, np.ndarray]:
-    """Split a result of `with_gradient`. The value is -inf unless all is finite."""
+    """Split a result of `with_gradient`. The value is -inf if any entry is not finite."""
     return float(result[0]) if np.isfinite(result).all() else -np.inf, result[1:]
 
 
@@ -95,9 +96,10 @@ def checked_init(init: Any, known: Any, what: str = "continuous latent or param"
 
 
 class Density:
-    """A target's log density at a point: its latents' coordinates, and then its free params.
+    """A target's log density as a function of one flat vector.
 
-    `options` are those of `Target.log_density`.
+    The vector holds the unconstrained coordinates of the latents, followed by the unconstrained
+    ("free") params. `options` are passed to `Target.log_density`.
     """
 
     def __init__(
@@ -124,20 +126,20 @@ class Density:
         return self.target.log_density(x, params, batches=batches or None, **self._options)
 
     def split(self, point: Any) -> tuple[Any, dict[str, Any]]:
-        """The latents' coordinates, and the free form of the params."""
+        """Split a point into the latents' coordinates and the unconstrained params."""
         if self.size == self.latent_size:
             return point, self.parameters.start
         size = self.latent_size
         return point[:size], self.parameters.layout.unflatten(point[size:])
 
     def at(self, points: np.ndarray, batches: Values | None = None) -> np.ndarray:
-        """For each point, the log density and then its gradient."""
+        """Return one row for each point, which holds the log density followed by its gradient."""
         batches = dict(batches or {})
         return self._evaluator(batches)(batches, points)
 
     @property
     def work(self) -> float:
-        """The arithmetic of one gradient on all the rows, as `work_of` counts it."""
+        """The cost of one gradient on the full data, as `work_of` counts it."""
         return shared_work(self._evaluator({}).work)
 
     def _evaluator(self, batches: Values) -> Evaluator:
@@ -161,7 +163,8 @@ class Density:
         return Starts(self.target, latents, parameters.values(parameters.start))
 
     def start(self, rng: np.random.Generator, *, checked: bool = True) -> np.ndarray:
-        """A random point with the values of `init` put in. If `checked`, all is finite there."""
+        """A random start with the values of `init`. If `checked`, density and gradient are finite.
+        """
         free = self.parameters.layout.flatten(self.parameters.start)
 
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -176,7 +179,7 @@ class Density:
         return self.target.fault_at(point[: self.latent_size], self.params_at(point))
 
     def at_edges(self, point: np.ndarray, distance: float) -> np.ndarray:
-        """Which coordinates are so far out that they press their site against a finite bound."""
+        """Which coordinates are beyond `distance`, on a side where their support is bounded."""
         return (np.abs(point) > distance) & (self._finite_bounds >= np.where(point < 0, 1, 2))
 
     @functools.cached_property
@@ -198,7 +201,7 @@ class Density:
         return next(name for name, part in self.target.space.slices.items() if position < part.stop)
 
     def label(self, position: int) -> str:
-        """As `owner`, with the entry where a coordinate has one of its own."""
+        """Like `owner`, but names the element too if the coordinate corresponds to just one."""
         name, problem, space = self.owner(position), self.target.problem, self.target.space
         if name not in space.shapes or space.shapes[name] != problem.sites[name].shape:
             return name

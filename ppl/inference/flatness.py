@@ -10,15 +10,17 @@ Gradient = Callable[[np.ndarray], np.ndarray]
 
 _MOST_ITERATIONS = 1000
 _LOOK_EVERY = 10  # iterations
-_VANISHED = 1e-3  # a standard normal is this small once in a thousand times
-_NEARLY_FLAT = 1e-5  # a curvature, where each coordinate's own is about 1
+# the norm at which the iterate counts as zero; a standard normal is this small once in 1,000
+_VANISHED = 1e-3
+_NEARLY_FLAT = 1e-5  # a curvature, after each coordinate is rescaled to a curvature of about 1
 
 
 def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarray | None:
-    """A direction in which the density does not fall from `mode`, in each coordinate's own scale.
+    """Return a direction in which the density does not fall from `mode`, or None.
 
-    Conjugate gradients minimise dᵀHd from a random d. That takes d to zero if the Hessian is
-    regular, and leaves its part in the null space if not. `eps` is the gradient's precision.
+    The conjugate gradient method minimises dᵀHd from a random d. This takes d to zero if the
+    Hessian H is nonsingular, and otherwise leaves the part of d in its null space. The direction is
+    in rescaled coordinates. `eps` is the floating-point precision of the gradient.
     """
     scale = measure(gradient, mode).scale
 
@@ -31,7 +33,7 @@ def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarr
     def is_flat(direction: np.ndarray) -> bool:
         near, far = (direction @ times(direction, step) for step in (eps**0.2, 1.0))
         near, far = near / (direction @ direction), far / (direction @ direction)
-        # A straight line leaves a curved ridge, so there the curvature is zero only close by.
+        # A straight line departs from a curved ridge, so its curvature is zero only nearby.
         return bool(abs(far) < 500 * eps or abs(near) < min(_NEARLY_FLAT, far / 100))
 
     point = np.random.default_rng(0).standard_normal(len(mode))

@@ -1,4 +1,4 @@
-"""Estimating a metric from warm-up draws.
+"""Estimating a metric (the inverse mass matrix) from warm-up draws.
 
 With gradients, the metric minimises the Fisher divergence between the whitened posterior and a
 standard normal (Seyboldt, Carlson & Carpenter; the method of nutpie). That is exact for a Gaussian
@@ -10,14 +10,21 @@ import numpy as np
 from ppl.inference.whitening import Metric, most_directions
 
 _RIDGE = 1e-5
-# A direction is kept if it stretches by more than a cutoff, either way. The first keeps none.
+# A direction is kept if its scale differs from the diagonal metric's by more than a cutoff factor,
+# up or down. The first cutoff keeps no direction, and so gives a diagonal metric.
 _CUTOFFS = np.log([np.inf, 2.0, 1.4, 1.0])
-_NEAR_ENOUGH = 0.01  # per dimension: the simplest metric that scores this near the best is taken
-_MOST_ROWS = 128  # used to find directions, where the dimension is too high for full rank
+# The simplest metric that scores within this of the best, per dimension, is chosen.
+_NEAR_ENOUGH = 0.01
+_MOST_ROWS = 128  # draws used to find directions, if the dimension is too high for full rank
 
 
 def fisher_metric(draws: np.ndarray, gradients: np.ndarray, fallback: Metric) -> Metric:
-    """A dense, low-rank or diagonal metric, whichever does best on held-out draws."""
+    """Estimate a dense, low-rank or diagonal metric by minimising the Fisher divergence.
+
+    Candidates of several ranks are fitted to half of the draws, and the simplest one that scores
+    nearly best on the other half is refitted to all. `draws` and `gradients` have shape (n, d).
+    `fallback` is the current metric, which supplies the scales that cannot be estimated.
+    """
     scales = _scales(draws, gradients, fallback.scales)
     x, g = (draws - draws.mean(0)) / scales, (gradients - gradients.mean(0)) * scales
     cutoffs = _CUTOFFS
@@ -40,7 +47,7 @@ def fisher_metric(draws: np.ndarray, gradients: np.ndarray, fallback: Metric) ->
 
 
 def _scales(draws: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> np.ndarray:
-    """(var x / var g)^¼, or the scale so far where the draws cannot tell."""
+    """Each coordinate's scale, (var x / var g)^¼, or `fallback` where that is undefined."""
     with np.errstate(all="ignore"):
         scales = np.sqrt(draws.std(0) / gradients.std(0))
     scales = np.where(np.isfinite(scales) & (scales > 0), scales, fallback)
@@ -48,7 +55,10 @@ def _scales(draws: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> n
 
 
 def _directions(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The strongest eigenvectors and root eigenvalues of the S that solves S Cov(g) S = Cov(x)."""
+    """Solve S Cov(g) S = Cov(x), and return eigenvectors of S and the roots of their eigenvalues.
+
+    Only those whose eigenvalues are furthest from 1, as a ratio, are kept.
+    """
     count, dimension = x.shape
     x, g, basis = x - x.mean(0), g - g.mean(0), None
     if dimension > 2 * count:  # work within the span of the rows, so that nothing is D × D
@@ -72,7 +82,11 @@ def _directions(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def covariance_metric(draws: np.ndarray, moves: int, fallback: Metric) -> Metric:
-    """The covariance of a random walk's draws, shrunk toward the last one (Haario et al., 2001)."""
+    """Estimate a metric from the covariance of a random walk's draws (Haario et al., 2001).
+
+    The estimate is shrunk toward the previous metric, `fallback`. The more proposals were accepted
+    (`moves`), the less it is shrunk.
+    """
     dimension = draws.shape[1]
     trust = moves / (moves + 2 * dimension + 5)
     offsets = draws - draws.mean(0)

@@ -1,4 +1,4 @@
-"""Telling whether the end of an ascent is a proper optimum, and if it is not, saying why."""
+"""Checking that an optimiser ended at a proper maximum, and explaining why if it did not."""
 
 from dataclasses import dataclass
 
@@ -11,14 +11,14 @@ from ppl.inference.flatness import flat_direction
 from ppl.inference.quasi_newton import Ascent
 from ppl.runtime.precision import float_type
 
-_MOST_ROUNDS = 5  # of whitening
-_REACH = 0.1  # in standard deviations: this near, a peak must look like a parabola
+_MOST_ROUNDS = 5  # rounds of refining the whitening axes
+_REACH = 0.1  # The log density must be nearly quadratic within this many sds of a mode.
 _FAR_OUT = 8.0  # an unconstrained coordinate beyond this is at the edge of its support
 
 
 @dataclass(frozen=True)
 class Peak:
-    """Where a climb ended. `flaw` says why that is not a true peak, if it is not."""
+    """The point where a maximisation ended. If it is not a proper mode, `flaw` says why."""
 
     point: np.ndarray
     value: float
@@ -28,9 +28,10 @@ class Peak:
 
 
 def examine(density: Density, ascent: Ascent, *, dense: bool, edges_count: bool) -> Peak:
-    """Check the end of an ascent. If `edges_count`, the edge of a support can be the optimum.
+    """Check whether a maximisation ended at a proper mode.
 
-    Unless `dense`, the Hessian is left alone and the check is rougher.
+    If `edges_count`, an optimum on the boundary of a support is accepted. Unless `dense`, the
+    Hessian is not computed and the check is rougher.
     """
     x = ascent.x
     with np.errstate(all="ignore"):
@@ -38,7 +39,7 @@ def examine(density: Density, ascent: Ascent, *, dense: bool, edges_count: bool)
             return Peak(x, ascent.value, None, _rough_flaw(density, ascent, edges_count))
         axes = _whitening_axes(density, ascent)
         ahead, behind = (density.at(x + sign * _REACH * axes)[:, 1:] for sign in (1, -1))
-        # Both are 1 at the top of a parabola.
+        # The curvature on either side along each whitened axis. Both are 1 at a quadratic mode.
         bends = np.stack([np.sum(-ahead * axes, axis=1), np.sum(behind * axes, axis=1)]) / _REACH
         odd = ~np.all((bends > 1 / 3) & (bends < 3), axis=0)
         if not odd.any():
@@ -53,10 +54,11 @@ def examine(density: Density, ascent: Ascent, *, dense: bool, edges_count: bool)
 
 
 def _unresolved_axis(axes: np.ndarray, images: np.ndarray) -> np.ndarray | None:
-    """A direction in which the Hessian is singular, given its `images` of the whitening axes.
+    """Return a direction in which the Hessian is singular, or None.
 
-    Whitening stretches a flat direction until some rounding error curves it like any other. Then
-    either the axes are not independent, or an sd is beyond what the precision can resolve.
+    `images` holds the products of minus the Hessian with the whitening `axes`. Whitening stretches
+    a flat direction until rounding error makes it look curved. This shows either as axes that are
+    linearly dependent, or as an sd too large for the floating-point precision.
     """
     conditional_sds = 1 / np.linalg.norm(images, axis=0)
     scaled = axes / conditional_sds
@@ -68,7 +70,7 @@ def _unresolved_axis(axes: np.ndarray, images: np.ndarray) -> np.ndarray | None:
 
 
 def _singular(density: Density, direction: np.ndarray) -> str:
-    """`direction` is one in which the density is flat, in each coordinate's own scale."""
+    """The message for a density that is flat along `direction`, given in rescaled coordinates."""
     listed = _named(density, np.nan_to_num(np.abs(direction)))
     return (
         f"the Hessian is singular, or this is a saddle, along {listed}. If the data cannot tell "
@@ -77,7 +79,7 @@ def _singular(density: Density, direction: np.ndarray) -> str:
 
 
 def _named(density: Density, weights: np.ndarray) -> str:
-    """The heaviest coordinate of each of the few sites that weigh most, quoted and listed."""
+    """List up to three sites with the largest weights, each by its largest coordinate."""
     by_site: dict[str, int] = {}
     for position in np.argsort(-weights)[: int(np.sum(weights > weights.max() / 100))].tolist():
         by_site.setdefault(density.owner(position), position)
@@ -85,7 +87,7 @@ def _named(density: Density, weights: np.ndarray) -> str:
 
 
 def _whitening_axes(density: Density, ascent: Ascent) -> np.ndarray:
-    """Take central differences along the axes found so far, until the Hessian along them is 1."""
+    """Find axes along which minus the Hessian is about the identity, by central differences."""
     x, eps = ascent.x, np.finfo(float_type()).eps
     if ascent.root is not None:
         axes = ascent.root.T
@@ -120,7 +122,7 @@ def _rough_flaw(density: Density, ascent: Ascent, edges_count: bool) -> str | No
 
 
 def _flat_within(density: Density, x: np.ndarray, edges: np.ndarray) -> str | None:
-    """Look for a flat or rising direction among the coordinates that are not at `edges`."""
+    """Look for a flat or rising direction among the coordinates that are not on a boundary."""
     if edges.all() or has_network(density.target.problem):  # a network's optimum is never unique
         return None
 
@@ -139,7 +141,7 @@ def _flat_within(density: Density, x: np.ndarray, edges: np.ndarray) -> str | No
 def _flaw(
     density: Density, ascent: Ascent, axes: np.ndarray, bends: np.ndarray, edges_count: bool
 ) -> str | None:
-    """Explain the `axes` along which the density is no parabola."""
+    """Explain why the log density is not quadratic along `axes`. `bends` holds its curvatures."""
     x, edges = ascent.x, density.at_edges(ascent.x, _FAR_OUT)
     if cause := funnel(density, ascent, edges):
         return cause
@@ -147,7 +149,7 @@ def _flaw(
         return _unfinished(ascent)
     if edges.any():
         name = density.label(int(np.argmax(edges)))
-        # Estimates may lie there, provided that the other coordinates have nothing left to gain.
+        # An estimate may lie on the boundary if the other coordinates are at their optimum.
         is_best = ascent.converged or np.abs(ascent.gradient * x).max() < 1e-3
         if edges_count and is_best:
             return _flat_within(density, x, edges)
@@ -169,7 +171,7 @@ def _flaw(
     is_lopsided = np.any(steep.all(axis=0) & (np.abs(np.log(bends[0] / bends[1])) > 1))
     if is_one_sided or (outward and not flat.all()) or (ascent.converged and is_lopsided):
         farthest = int(np.argmax(np.abs(x) * (weights > weights.max() / 10)))
-        # A curved ridge is lopsided too, but there the density does fall further out.
+        # A curved ridge is asymmetric too, but there the density does fall further out.
         alone = np.where(np.arange(len(x)) == farthest, 2 * x, x)
         if max(density.objective(point)[0] for point in (2 * x, alone)) > ascent.value - 1:
             return _runaway(density, x, farthest)
@@ -180,7 +182,11 @@ def _flaw(
 
 
 def funnel(density: Density, ascent: Ascent, edges: np.ndarray) -> str | None:
-    """At an edge, a bounded density levels off. One that keeps its slope has no top."""
+    """Return a message if the density is unbounded at the boundary of a support.
+
+    Near a boundary, the gradient of a bounded density in unconstrained coordinates tends to zero.
+    If the gradient does not vanish, the density has no maximum.
+    """
     rising = edges & (np.abs(ascent.gradient) > 0.01)
     if ascent.converged or not rising.any():
         return None

@@ -1,7 +1,7 @@
-"""Climbing to a mode with BFGS, on the host (Nocedal & Wright, 2006, chapters 3, 6 and 7).
+"""Maximisation by BFGS and L-BFGS, in NumPy (Nocedal & Wright, 2006, chapters 3, 6 and 7).
 
-It is ours rather than SciPy's because it must step back from non-finite values, be resumable,
-hand over its curvature, and not cost a cold start the import of `scipy.optimize`.
+We do not use SciPy's because the optimiser must backtrack from non-finite values, be resumable and
+expose its curvature estimate, and because importing `scipy.optimize` slows the first fit.
 """
 
 from collections.abc import Callable
@@ -10,27 +10,28 @@ from typing import Any
 
 import numpy as np
 
-# Gives the value at a point, -inf unless all is finite there, and the gradient.
+# Returns the value and the gradient at a point. The value is -inf if either is not finite.
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
-DENSE_LIMIT = 200  # in more dimensions, nothing is D × D
+DENSE_LIMIT = 200  # In more dimensions than this, L-BFGS is used and no D × D matrix is formed.
 _MEMORY = 20
 _MOST_TRIALS = 40
 
 
 @dataclass
 class Ascent:
-    """The state of a climb. `vars(ascent)` holds only arrays, numbers and lists of them."""
+    """The state of a BFGS maximisation. `vars(ascent)` holds only arrays, numbers and lists."""
 
     x: np.ndarray
     value: float
     gradient: np.ndarray
-    tolerance: float = 1e-6  # on the gain in value that is still to be had
+    tolerance: float = 1e-6  # on the predicted further increase of the value
     steps: int = 0
     converged: bool = False
-    stuck: bool = False  # no step gains, though the gradient has not vanished
+    stuck: bool = False  # no step increases the value, though the gradient has not vanished
     value_at_restart: float = -np.inf
-    # A square root of the inverse of minus the Hessian, once `converged` in few dimensions.
+    # A square root of the inverse of minus the Hessian. It is set on convergence, if the dimension
+    # is at most `DENSE_LIMIT`.
     root: Any = None
     inverse_hessian: Any = None
     moves: list[np.ndarray] = field(default_factory=list)
@@ -55,13 +56,14 @@ class Ascent:
             self._confirm(objective, promised)
 
     def _resolution(self) -> float:
-        """The smallest gain worth having: the tolerance, or the value's own rounding."""
+        """The smallest increase that counts: the tolerance, or the value's rounding error."""
         return max(self.tolerance, 8 * np.finfo(self.gradient.dtype).eps * abs(self.value))
 
     def _guess_variances(self) -> np.ndarray:
-        """Inverse curvatures for a first step, as if each coordinate alone made the value so low.
+        """Guess a diagonal inverse Hessian for the first step.
 
-        This follows each coordinate's own units, so a slope on timestamps does not stall the rest.
+        Each coordinate is treated as if it alone were responsible for the low value. The guess
+        respects each coordinate's units, so a coefficient on timestamps does not stall the others.
         """
         slope = np.abs(self.gradient.astype(float)) + 1e-100
         longest_move = np.minimum(2 * (1 + abs(self.value)) / slope, 2 + np.abs(self.x))
@@ -84,10 +86,13 @@ class Ascent:
         return gradient
 
     def _search(self, objective: Objective, direction: np.ndarray, slope: float) -> bool:
-        """Take a step that meets the weak Wolfe conditions, or at least gains."""
+        """Search for a step that meets the weak Wolfe conditions, or at least raises the value.
+
+        Returns whether a step was taken.
+        """
         if not 0 < slope < np.inf:
             return False
-        # A first trial stays near, so that a poor curvature cannot leap into another basin.
+        # The first trial is short, so that a poor Hessian estimate cannot send it to another mode.
         size = min(1.0, 1 / (np.abs(direction) / (2 + np.abs(self.x))).max())
         low, high, best = 0.0, np.inf, None
         for _ in range(_MOST_TRIALS):
@@ -97,7 +102,7 @@ class Ascent:
             if not gain >= 1e-4 * size * slope or (best is not None and value <= best[1]):
                 if best is not None or size * slope < 0.01 * self._resolution():
                     break
-                # The peak of the parabola through what is known, within bounds.
+                # Backtrack by quadratic interpolation, to no less than a tenth of the step.
                 high, size = size, size * max(0.1, 0.5 * size * slope / (size * slope - gain))
                 continue
             low, best = size, (x, value, gradient)
@@ -124,7 +129,7 @@ class Ascent:
         self.inverse_hessian = self.inverse_hessian + update + update.T
 
     def _confirm(self, objective: Objective, promised: float) -> None:
-        """Measure the curvature, since BFGS can look converged along directions it never tried."""
+        """Check convergence with a measured Hessian, since BFGS knows only directions it tried."""
         if len(self.x) > DENSE_LIMIT:
             self.converged = 0 <= promised < 1e3 * self._resolution()
             self.stuck = not self.converged and not self.moves
@@ -145,7 +150,7 @@ class Ascent:
                 self._start_afresh()
 
     def _start_afresh(self) -> None:
-        """Forget the curvature, or give up if that gained nothing the last time."""
+        """Restart without the Hessian estimate, or give up if the last restart gained little."""
         self.stuck = self.value - self.value_at_restart < 1
         if not self.stuck:
             self.inverse_hessian, self.value_at_restart = None, self.value
@@ -154,9 +159,9 @@ class Ascent:
 def measure_curvature(
     objective: Objective, x: np.ndarray, gradient: np.ndarray, covariance: np.ndarray
 ) -> tuple[Any, bool]:
-    """A root of the inverse of |Hessian| by differences, and whether the Hessian is negative.
+    """Return a square root of the inverse of |Hessian|, and whether it is negative definite.
 
-    The differences are taken along the axes of a guess at the `covariance`, which keeps them
+    Finite differences are taken along the axes of a guess at the `covariance`, which keeps them
     accurate on badly scaled problems. The root is None if they leave the support.
     """
     scales = np.sqrt(np.abs(np.diag(covariance))) + 1e-150

@@ -1,4 +1,4 @@
-"""Where a run starts."""
+"""Initial points for samplers and optimisers."""
 
 import functools
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _GRID = np.concatenate([-_TAIL[::-1], np.linspace(-10, 10, 41), _TAIL])
 _MIDDLE = slice(len(_TAIL), -len(_TAIL))
 _LARGEST_SITE = 10_000  # a larger site starts around 0, to spare the evaluations of its prior
 _LARGEST_NORMAL = 200
-# Dispersed starts fall equally often between each two of these quantiles of the prior.
+# An equal share of the dispersed starts falls between each two neighbouring prior quantiles.
 _LEVELS = np.array([0.01, 0.08, 0.2, 0.35, 0.5, 0.65, 0.8, 0.92, 0.99])
 # These stand in for the quantiles of a prior that has none, on the real line and elsewhere.
 _ANY_REAL = np.array([-50, -12, -4, -1.5, 0, 1.5, 4, 12, 50])
@@ -35,10 +35,10 @@ _ATTEMPTS = 100
 
 
 class Starts:
-    """Random points in a box of unconstrained space, with the values of `init` put in.
+    """Random initial points in a box of unconstrained space, with the values of `init` put in.
 
-    The box is ±2 around 0, as in Stan, but moves and shrinks to fit an informative prior: a stiff
-    model often has false modes where its prior is negligible.
+    The box is ±2 around 0, as in Stan, but is moved and shrunk to fit an informative prior, because
+    a stiff model often has spurious modes where its prior density is negligible.
     """
 
     def __init__(self, target: Any, init: Values | None = None, params: Values | None = None):
@@ -49,7 +49,7 @@ class Starts:
         self.centre, self.radius = _prior_box(target.space, self._profiles)
 
     def draw(self, objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, float, Any]:
-        """A point where the objective and its gradient are finite, with both."""
+        """Return a point at which the objective and its gradient are finite, and those two."""
         first = self.centre
         for attempt in range(_ATTEMPTS):
             # After a first few failures, try boxes both smaller and larger.
@@ -84,7 +84,7 @@ class Starts:
 
     @functools.cached_property
     def _quantiles(self) -> np.ndarray:
-        """Of each coordinate's prior, with the latents before it at 0."""
+        """Each coordinate's prior quantiles, with the earlier latents' coordinates held at 0."""
         space = self.target.space
         quantiles = np.empty((space.dimension, len(_LEVELS)))
         for name, part in space.slices.items():
@@ -92,7 +92,7 @@ class Starts:
             if name not in self._profiles:
                 quantiles[part] = _ANY_REAL if is_real else _ANY_OTHER
                 continue
-            # Beyond the middle of the grid, a log or a logit is of no use as a start.
+            # A coordinate that is a log or a logit is too extreme a start beyond ±10.
             cells = slice(None) if is_real else _MIDDLE
             quantiles[part] = _profile_quantiles(self._profiles[name][:, cells], _GRID[cells])
         return quantiles
@@ -124,7 +124,7 @@ def _prior_box(space: Space, profiles: Mapping[str, np.ndarray]) -> tuple[np.nda
 
 
 def _prior_profiles(space: Space, params: Values | None) -> dict[str, np.ndarray]:
-    """For the sites that have one, the log prior as (coordinate, point of the grid)."""
+    """Each site's log prior on `_GRID`, of shape (coordinate, grid point), where available."""
     others = space.problem.probe_values() if len(space.shapes) < len(space.problem.latents) else {}
     given = {name: value for name, value in others.items() if name not in space.shapes}
 
@@ -153,7 +153,7 @@ def _entrywise(prior: Distribution) -> Distribution:
 
 
 class _PriorProfile(Handler):
-    """Notes the log prior of each entry of a latent, on a grid of its unconstrained coordinate."""
+    """Records the log prior of each entry of a latent on a grid of unconstrained values."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind != "sample":

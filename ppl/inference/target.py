@@ -1,4 +1,4 @@
-"""The smooth density that gradient engines work on."""
+"""The differentiable log posterior density on which the gradient-based engines work."""
 
 from collections.abc import Collection
 from typing import Any
@@ -23,7 +23,7 @@ class _KeptSpace(Space):
     """The coordinates of the latents that are not eliminated."""
 
     def completed(self, given: Values | None) -> dict[str, Any]:
-        """`given`, with a stand-in for each eliminated site so that the model can run."""
+        """Add to `given` a placeholder for each eliminated site, so that the model can run."""
         others = [name for name in self.problem.latents if name not in self.shapes]
         return {**placeholders(self.problem, others), **(given or {})}
 
@@ -34,8 +34,9 @@ class _KeptSpace(Space):
 class Target:
     """A posterior over the unconstrained coordinates of a model's continuous latents.
 
-    Finite latents are summed out. If `names` keeps only some continuous ones, the others are
-    integrated out, and must be linear-Gaussian. `hidden` stands for what was eliminated.
+    Latents with finitely many values are summed out. If `names` keeps only some continuous latents,
+    the others are integrated out, and must be linear-Gaussian. `hidden` is the `Elimination` that
+    sums or integrates, or None if every latent is kept.
     """
 
     def __init__(self, problem: Problem, names: Collection[str] | None = None) -> None:
@@ -58,7 +59,7 @@ class Target:
         batches: Any = None,
         priors: bool = True,
     ) -> Any:
-        """The log density at `x`. Without `priors`, the kept latents' own terms are left out."""
+        """The log density at `x`. If not `priors`, the kept latents' priors are left out."""
 
         def share(inputs: tuple[Any, Values | None]) -> Any:
             own = self._on_own_rows(*inputs, jacobian, batches, priors)
@@ -69,7 +70,7 @@ class Target:
         return hosts.summed(share, (x, params))
 
     def _common(self, x: Any, params: Values | None, jacobian: bool, priors: bool) -> Any:
-        """The part of the log density that every process holds."""
+        """The terms of the log density that are repeated in every process of a distributed fit."""
         run = self.space.trace(x, self.space.completed(params))
         without = {*self.problem.own_rows, *(() if priors else self.space.shapes)}
         value = total({k: terms for k, terms in run.log_terms().items() if k not in without})
@@ -131,16 +132,16 @@ class Target:
         }
 
     def fault_at(self, x: np.ndarray, params: Values | None = None) -> str:
-        """Say which site makes the log density or its gradient at `x` other than finite."""
+        """Say which site makes the log density or its gradient non-finite at `x`."""
         if self.hidden is None:
             return self.space.fault_at(x, params)
         return self.hidden.fault(params or {}, self.space.split(x))
 
 
 def without_gaps(problem: Problem) -> Target:
-    """The target for an estimate at a mode, from which missing values are integrated out.
+    """The target for a point estimate, with missing values integrated out.
 
-    At their own mode they would fit too well, and so make every scale too small.
+    If they were maximised over instead, they would fit too well and bias every scale downward.
     """
     continuous = {name: site for name, site in problem.latents.items() if not site.discrete}
     gaps = [name for name, site in continuous.items() if site.is_gap]
@@ -160,7 +161,10 @@ def without_gaps(problem: Problem) -> Target:
 
 
 def _require_shareable(problem: Problem, kept: Collection[str]) -> None:
-    """Across processes, all coordinates are common, and each eliminates its own rows' sites."""
+    """Check that the model can be fitted across several processes.
+
+    The kept latents must be global, and the eliminated ones must belong to one process's own rows.
+    """
     for name, site in problem.latents.items():
         if name in kept and name in problem.own_rows:
             fault = "is continuous and has an entry for each row. Use vbem.fit or em.fit, or"

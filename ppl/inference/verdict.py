@@ -15,11 +15,11 @@ from ppl.runtime.precision import float_type, precision
 from ppl.tracing.problem import Problem
 
 Verdict = dict[str, Deferred]
-Noise = Callable[[np.random.Generator, int], Any]  # makes so many independent draws
+Noise = Callable[[np.random.Generator, int], Any]  # returns the given number of independent draws
 
-_MOST_TERMS = 2**23  # of a model whose log density can still be evaluated a hundred times
+_MOST_TERMS = 2**23  # A model with more terms is too costly to evaluate a hundred times.
 _BLOCK_ENTRIES, _BLOCK_DRAWS = 2**21, 1024
-_STREAM = 99  # no run draws from it
+_STREAM = 99  # a random stream that no run uses
 
 
 def normals(size: int) -> Noise:
@@ -29,13 +29,15 @@ def normals(size: int) -> Noise:
 def judge(
     problem: Problem, log_weight: Callable[[Any], Any], noise: Noise, seed: int, *, cost: int = 0
 ) -> Verdict:
-    """`log_weight` is a traceable function from one draw of the noise to log p - log q.
+    """Return the Pareto k-hat and the misplaced mass of an approximation q, computed lazily.
 
-    `cost` is that of a draw from q, counted in terms of the model, where it may be the greater.
+    `log_weight` is a traceable function from one draw of the noise to log p - log q. `cost` is the
+    cost of one draw from q, in units of one term of the model, for a q that is itself expensive.
     """
     dtype, terms = float_type(), cost + sum(site.size for site in problem.sites.values())
 
-    # Other processes may be gone when it is read, and with windows each weight would take a pass.
+    # The diagnostics are NaN in two cases. In a distributed fit, the other processes may have
+    # exited when they are read. With data read in chunks, each weight would take a full pass.
     is_shared = bool(problem.own_rows or problem.windows)
 
     @functools.cache
@@ -53,7 +55,7 @@ def judge(
 
 
 def weigher(log_weight: Callable[[Any], Any], noise: Noise, seed: int) -> Callable[[int], Any]:
-    """A compiled function that gives the log weights of so many fresh draws."""
+    """Return a compiled function from a count to the log weights of that many new draws."""
     rng = np.random.default_rng([_STREAM, seed])
     example = jax.tree.map(lambda array: array[0], noise(rng, 1))
     entries = sum(map(np.size, jax.tree.leaves(example)))

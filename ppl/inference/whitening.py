@@ -1,4 +1,7 @@
-"""The metric, as a change of coordinates x = origin + L z in which the posterior looks round."""
+"""The metric, as a change of coordinates x = origin + L z that decorrelates and standardises.
+
+The coordinates z are called whitened. L Lᵀ is the inverse mass matrix.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 _MATRIX_LIMIT = 40  # up to this dimension, L is applied as one matrix
-_BLOCK = 8  # above it, the directions are applied this many at a time, as far as there are any
+_BLOCK = 8  # In higher dimensions, the directions in use are applied in blocks of this size.
 _DIRECTION_ENTRIES = 2**17
 
 
@@ -60,7 +63,7 @@ class Metric:
         return self._stretch(whitened, 1 / self.stretches) / self.scales
 
     def packed(self) -> np.ndarray:
-        """The one array, of a shape that depends on the dimension alone, that `Whitening` reads."""
+        """Pack the metric into one array for `Whitening`. Its shape depends on dimension alone."""
         dimension, rank = len(self.scales), len(self.stretches)
         if dimension <= _MATRIX_LIMIT:
             return self._stretch(np.eye(dimension), self.stretches) * self.scales
@@ -89,7 +92,7 @@ class Whitening:
         return self.origin + self.scales * self._stretch(z)
 
     def gradient(self, gradient: Array) -> Array:
-        """The gradient in z, from the one in x."""
+        """Convert a gradient with respect to x into one with respect to z."""
         return self.packed @ gradient if self.is_matrix else self._stretch(self.scales * gradient)
 
     def _stretch(self, vector: Array) -> Array:

@@ -17,18 +17,19 @@ from ppl.results.posteriors import Draws
 from ppl.structure.program import trace_program
 from ppl.tracing.problem import Problem, Values
 
-_SLOW_ENERGY = 0.1  # effective draws of the energy for each draw, about as at a BFMI of 0.35
+# The energy mixes slowly if its ESS per draw is below this, as at a BFMI of about 0.35.
+_SLOW_ENERGY = 0.1
 _LEAST_ACCEPTANCE = 0.05  # A chain that accepts less than this is stuck.
-_CAREFUL = 0.99  # a target_accept
+_CAREFUL = 0.99  # the target_accept that warnings recommend
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What the verdict needs to know of how the draws were made."""
+    """What the convergence check needs to know about how the draws were made."""
 
     judged: Collection[str]  # the latents that are not drawn exactly, given the others
-    by_user: Collection[str] = ()  # those that a proposal or a conditional of the user's moves
-    recentred: Collection[str] = ()  # those whose funnel the rewrites have already treated
+    by_user: Collection[str] = ()  # the latents updated by a user's proposal or conditional
+    recentred: Collection[str] = ()  # the latents already reparameterised to remove a funnel
     smaller_steps: str = ""  # the option that shortens the kernel's steps, if any is left
     slow_advice: str = "Take more draws."
     is_gibbs: bool = False
@@ -39,7 +40,7 @@ MODES_ADVICE = "Use ppl.fit, which can weigh modes, or constrain the model to on
 
 
 def careful_kernel(kernel: Kernel) -> str:
-    """The kernel as a user would write it with shorter steps, or "" if it cannot have them."""
+    """The code for this kernel with a higher `target_accept`, or "" if that cannot be raised."""
     is_hasty = kernel._is_built_in and (kernel.target_accept or 1.0) < _CAREFUL
     return f"mcmc.{kernel._name}(target_accept={_CAREFUL})" if is_hasty else ""
 
@@ -116,7 +117,7 @@ def labelling_hint(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> st
 
 
 def _funnel_hint(problem: Problem, scale: str, setup: Setup) -> str:
-    """Advise `noncentre` only for the sites that it takes, and that are not recentred already."""
+    """Advice on a funnel. It names `noncentre` only for sites that allow it and still need it."""
     suited: set[str] = set()
 
     def terms(values: Values) -> Values:
@@ -157,7 +158,8 @@ def _scales(posterior: Draws, problem: Problem) -> dict[str, np.ndarray]:
 
 
 def _funnel_scale(posterior: Draws, problem: Problem, troubled: np.ndarray) -> str | None:
-    """The latent that is most unusually small at the troubled draws, if one clearly is."""
+    """The latent that is most unusually small at the draws flagged `troubled`, if one clearly is.
+    """
     shifts = {}
     candidates = _scales(posterior, problem) | {
         name: posterior.values[name][..., None]
@@ -179,7 +181,7 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _runaway(posterior: Draws, problem: Problem) -> str | None:
-    """Words on a latent with a flat prior whose draws range over many orders of magnitude."""
+    """A warning if a latent with a flat prior has draws that span many orders of magnitude."""
     for name, site in problem.latents.items():
         sizes = np.abs(posterior.values[name]) if site.is_improper else np.zeros(0)
         if sizes.size and (sizes.std((0, 1)) > 1e4 + 0.1 * sizes.mean((0, 1))).any():

@@ -1,4 +1,4 @@
-"""Chains on the host, and running them side by side."""
+"""The state of each chain between compiled calls, and advancing several chains in parallel."""
 
 import functools
 import os
@@ -37,9 +37,9 @@ class Rows:
 
 
 class Chain:
-    """One chain. Its state stays whitened between calls, so that chunking changes no bit."""
+    """One chain. Its state stays whitened between calls, so chunking changes no rounding."""
 
-    log_step: float  # set by the start, and then adapted
+    log_step: float  # the log step size, which is set at initialisation and then adapted
 
     def __init__(self, sampler: Sampler, rng: np.random.Generator) -> None:
         self.sampler, self.rng = sampler, rng
@@ -72,7 +72,7 @@ class Chain:
             self.metric, self._packed = metric, metric.packed().astype(self.sampler.dtype)
 
     def set_metric(self, metric: Metric, like: "Chain | None" = None) -> None:
-        """Change the metric, and stay in place or move to where another chain is."""
+        """Change the metric. If `like` is given, also move to that chain's position."""
         self.place(*(like or self).point, metric)
 
     def inputs(self, controls: Controls) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -84,7 +84,7 @@ class Chain:
         return state, self._packed, noise
 
     def follow(self, table: np.ndarray, count: int) -> np.ndarray:
-        """Move to where a call ended, and return the rows of its transitions."""
+        """Update the chain from a call's output, and return the rows of its `count` transitions."""
         last = Rows(table[count - 1].astype(float))
         self.z, self.position = table[-1, : self.sampler.dimension].copy(), last.positions
         self.gradient, (self.log_density, self.log_step) = last.whitened_gradients, last.stats[:2]

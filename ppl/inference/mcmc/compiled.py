@@ -1,8 +1,8 @@
-"""The one executable behind a run's start, warm-up and sampling.
+"""The single compiled function that serves a run's initialisation, warm-up and sampling.
 
-The metric, the step size, the number of transitions and the data are all arguments, and the
-density is called in one place. So a fit compiles once, and the next fit not at all. A kernel that
-is not built in needs a second executable, which only evaluates the density.
+The metric, the step size, the number of transitions and the data are all arguments, and the density
+is called in one place. So a fit compiles once, and the next fit reuses the result. A kernel that is
+not built in needs a second compiled function, which only evaluates the density.
 """
 
 import functools
@@ -36,12 +36,13 @@ from ppl.runtime.program import Program
 
 STATS = ("lp", "log_step", "acceptance_rate", "n_steps", "diverging", "energy", "max_energy_error")
 NO_LIMIT = 30
-_MOST_DIFFERENCED = 50  # dimensions in which a kernel without gradients searches for modes
-CYCLE = 2**20  # transitions; float32 counts this far exactly
+# A kernel without gradients searches for modes, by finite differences, up to this dimension.
+_MOST_DIFFERENCED = 50
+CYCLE = 2**20  # Transition numbers wrap around here, so that float32 holds them exactly.
 
 
 class Controls(NamedTuple):
-    """The scalars of one call."""
+    """The scalar arguments of one call of the compiled sampler."""
 
     log_density: Any
     log_step: Any
@@ -51,8 +52,8 @@ class Controls(NamedTuple):
     gain: Any = 0.0
     goal: Any = 0.0
     clock: Any = 1.0
-    most_steps: Any = 1.0  # of a ChEES trajectory
-    number: Any = 0  # of the first transition, within a cycle
+    most_steps: Any = 1.0  # the maximum number of steps in a ChEES trajectory
+    number: Any = 0  # the number of the first transition, modulo `CYCLE`
     is_query: Any = 0  # if 1, the noise holds points at which to evaluate the density
 
 
@@ -61,12 +62,12 @@ def _transitions(
 ) -> Array:
     """Run some transitions of one chain.
 
-    `state` holds the origin, the whitened position z, its gradient, the kernel's memory and the
-    controls. The result has a row (x, whitened gradient, stats) for each row of `noise`, then as
-    many rows as the memory fills, and then one for the last z.
+    `state` holds the origin, the whitened position z, its gradient, the kernel's own state
+    ("memory") and the controls. The result has a row (x, whitened gradient, stats) for each row of
+    `noise`, then the rows that hold the kernel's memory, and then one row for the last z.
 
-    Inputs and outputs are packed, since every array adds to the cost of a call. Chains that run
-    side by side have `common` controls, so that their loops keep in step.
+    Inputs and outputs are packed, since every array adds to the cost of a call. Vectorised chains
+    share the `common` controls, so that their loops stay synchronised.
     """
     capacity, dimension = noise.shape[0], noise.shape[1] - SEED_COLUMNS
     ends = np.cumsum([dimension, dimension, dimension, kernel._memory_size])
@@ -85,7 +86,8 @@ def _transitions(
     def advance(carry: Any) -> Any:
         number, point, memory, log_step, rows = carry
         normals = lax.dynamic_index_in_dim(noise, number, 0, False, allow_negative_indices=False)
-        # A query is a step of size 0 from a log density of -inf, which accepts what is finite.
+        # To evaluate the density at a given point (a query), take a step of size 0 there from a log
+        # density of -inf. The kernel then accepts the point if its log density is finite.
         asked = Point(normals[:dimension], jnp.full_like(log_step, -np.inf), gradient)
         point, normals = choose(
             controls.is_query > 0, (asked, jnp.zeros_like(normals)), (point, normals)
@@ -114,7 +116,7 @@ def _transitions(
 
 
 def _side_by_side(mesh: Any, kernel: Kernel, program: Program, inputs: Any) -> Array:
-    """`_transitions` of many chains. Their inputs and their results have a leading axis."""
+    """`_transitions` vectorised over chains, which are the leading axis of inputs and results."""
 
     def part(shared: Any, inputs: Any) -> Array:
         first = Controls(*jnp.unstack(inputs[0][0, -len(Controls._fields) :]))
@@ -141,7 +143,7 @@ def _place(tree: Any) -> Any:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Evaluation(Kernel):
-    """Stays where it is. It answers queries for a kernel whose step of size 0 may not."""
+    """A kernel that only evaluates the density, since a user's kernel may move at step size 0."""
 
     uses_gradients: bool
 
@@ -154,7 +156,8 @@ class _Evaluation(Kernel):
 class Sampler:
     """A kernel compiled for a density. `program` gives its value, with the gradient if needed.
 
-    On an accelerator, or on given devices, it `is_vectorised`: one call moves all the `chains`.
+    On an accelerator, or if devices were given, `is_vectorised` is true and one call advances all
+    the `chains`.
     """
 
     def __init__(self, kernel: Kernel, program: Program, dimension: int, chains: int = 1) -> None:
@@ -170,7 +173,7 @@ class Sampler:
         self._query = np.zeros(3 * dimension + len(Controls._fields), self.dtype)
         state = np.zeros(len(self._query) + kernel._memory_size, self.dtype)
         idle = state, self._identity, self.empty_noise()
-        self.run(*idle)  # compiles now, so that a run's clock leaves that out
+        self.run(*idle)  # Compile now, so that the run's timing excludes compilation.
         if self.is_vectorised and chains:
             self.run_all([jax.device_get(idle)] * chains)
 
@@ -194,7 +197,7 @@ class Sampler:
             return np.asarray(self._run(*self._arguments, state.astype(self.dtype), metric, noise))
 
     def run_all(self, inputs: Sequence[Any]) -> np.ndarray:
-        """As `run` for each of some chains, which share their controls."""
+        """Like `run`, for several chains that share their controls."""
         stacked = [np.stack(column, dtype=self.dtype) for column in zip(*inputs, strict=True)]
         mesh = devices.parting_mesh() if len(inputs) > 1 else None
         return np.asarray(_vectorised(mesh)(*self._arguments, stacked))

@@ -21,7 +21,7 @@ from ppl.inference.mcmc.transition import (
 def hmc_transition(
     density: Density, start: Point, step: Array, noise: Noise, count: Array
 ) -> tuple[Point, Info]:
-    """Take `count` leapfrog steps, and accept their end or stay."""
+    """Take `count` leapfrog steps, and accept or reject the end point."""
     start_energy = energy(start, noise.normal)
 
     def advance(state: Any) -> Any:
@@ -29,7 +29,7 @@ def hmc_transition(
         point, momentum = leapfrog(density, point, momentum, step)
         return taken + 1, point, momentum, jnp.isfinite(point.log_density)
 
-    # Giving up where the density is not finite is the same forwards and backwards.
+    # Stopping at a non-finite density preserves reversibility, as the reverse path meets it too.
     taken, end, momentum, _ = lax.while_loop(
         lambda state: (state[0] < count) & state[3],
         advance,

@@ -1,8 +1,8 @@
-"""The length of a trajectory, from the ChEES criterion (Hoffman, Radul & Sountsov, 2021).
+"""Choosing a trajectory length by the ChEES criterion (Hoffman, Radul & Sountsov, 2021).
 
-ChEES is the mean squared change of |z - mean|², in whitened coordinates. The paper climbs it by
-stochastic gradients. Here a window's trajectories have all lengths up to some limit, so they show
-the criterion for every shorter limit too, and the best is read off.
+ChEES is the mean squared change of |z - mean|², in whitened coordinates. The paper maximises it by
+stochastic gradients. Here the trajectories of a window have all lengths up to some maximum, so they
+estimate the criterion for every shorter maximum too, and the best one is chosen.
 """
 
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ import numpy as np
 
 from ppl.inference.mcmc.chains import Chain, Rows
 
-BEST_FOR_A_NORMAL = 2.25  # maximises the mean of sin² from 0
-EXPLORATION = 1.5  # warm-up tries trajectories so much longer than the best so far
-_NEAR_BEST = 0.97  # the criterion is flat at its top, and shorter is cheaper
-_SHORTEST = 0.25  # of those tried, since the very short ones are too few to judge
+BEST_FOR_A_NORMAL = 2.25  # the T that maximises the mean of sin²(t) over [0, T]
+EXPLORATION = 1.5  # warm-up tries trajectories up to this multiple of the best length so far
+# The criterion is flat near its maximum, so the shortest length with this share of it is chosen.
+_NEAR_BEST = 0.97
+_SHORTEST = 0.25  # the shortest share of the trajectories, which are too few to judge by
 
 
 def best_length(rows: Rows, chains: Sequence[Chain], tried: float) -> float:
-    """The best limit on the length, in whitened time, of a window whose limit was `tried`."""
+    """The best maximum integration time, from a window whose maximum was `tried`."""
     offsets = rows.positions - rows.positions.mean((0, 1))
     pairs = zip(chains, offsets, strict=True)
     radii = np.stack([(chain.metric.whiten(x) ** 2).sum(-1) for chain, x in pairs])

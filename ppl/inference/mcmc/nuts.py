@@ -21,7 +21,8 @@ from ppl.inference.mcmc.transition import (
     weigh,
 )
 
-# Why a tree stops growing. After the last two, its newest half must be discarded.
+# The status of a tree. After a U-turn inside its newest half, or a divergence, that half must be
+# discarded.
 _GROWING, _TURNED, _TURNED_INSIDE, _DIVERGED = map(np.int32, range(4))
 
 
@@ -33,7 +34,8 @@ class _End(NamedTuple):
 class _Tree(NamedTuple):
     end: _End  # the end that grows
     size: Array
-    spans: Array  # at each level, the latest subtree's first momentum, last momentum and their sum
+    # For the latest subtree of each depth: its first momentum, its last, and the sum of all.
+    spans: Array
     sample: Point  # drawn from the points so far, in proportion to their weights
     weight: Array
     acceptance: Array  # summed over the points
@@ -44,7 +46,7 @@ class _Tree(NamedTuple):
 def nuts_transition(
     density: Density, start: Point, step: Array, noise: Noise, depth_limit: Array, max_depth: int
 ) -> tuple[Point, Info]:
-    """Double a trajectory until it turns back. `max_depth` is the static bound of `depth_limit`."""
+    """Double a trajectory until it makes a U-turn. `max_depth` statically bounds `depth_limit`."""
     start_energy = energy(start, noise.normal)
 
     def add_point(tree: _Tree, signed_step: Array, depth: Array) -> _Tree:
@@ -96,7 +98,10 @@ def nuts_transition(
 
 
 def _merge(spans: Array, number: Array, momentum: Array) -> tuple[Array, Array, Array]:
-    """Merge the subtrees that a new point completes. Gives the level reached, and if it turned."""
+    """Merge the subtrees that a new point completes.
+
+    Returns the new spans, the depth that was reached, and whether there was a U-turn.
+    """
 
     def completes(state: tuple[Array, Array, Array, Array]) -> Array:
         level, *_, turned = state
@@ -105,7 +110,8 @@ def _merge(spans: Array, number: Array, momentum: Array) -> tuple[Array, Array, 
     def merge(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         level, first, total, _ = state
         old_first, old_last, old_total = _level(spans, level)
-        # Test the whole, and as in Stan each half together with the nearest point of the other.
+        # Test the merged tree for a U-turn and, as in Stan, also each half extended by the nearest
+        # point of the other half.
         whole, left, right = old_total + total, old_total + first, old_last + total
         products = [whole * old_first, whole * momentum, left * old_first, left * first]
         products += [right * old_last, right * momentum]

@@ -1,4 +1,4 @@
-"""One MCMC run, as the driver sees it: start, warm-up, sampling."""
+"""One MCMC run, which the driver advances through initialisation, warm-up and sampling."""
 
 import itertools
 import time
@@ -22,13 +22,17 @@ from ppl.inference.mode_search.spikes import Slab, find_slab
 _BLOCK_ENTRIES = 2**22 + 2**19
 _PART_ENTRIES = 2**21  # converted at a time, which takes several temporary copies
 _WORTH_THREADS_SECONDS = 1.5e-3
-_REVIEWS = (250, 500, 1000)  # draws
+_REVIEWS = (250, 500, 1000)  # the numbers of draws after which divergences are reviewed
 _MODES_ADVICE = "Constrain the model so that it has one mode, or use smc.fit with proper priors."
 _INIT_ADVICE = "Leave out init, so that they may jump, or constrain the model to the mode you want."
 
 
 class ChainsRun:
-    """Each chain's randomness is its own stream, so chunking and threads change no draw."""
+    """The chains of one run.
+
+    Each chain has its own random stream, so the draws do not depend on how the run is divided into
+    chunks or threads.
+    """
 
     def __init__(
         self,
@@ -64,7 +68,7 @@ class ChainsRun:
 
     @property
     def thin(self) -> int:
-        """How many transitions each draw takes: as asked for, or more if warm-up saw the need."""
+        """Transitions per kept draw: as requested, or more if warm-up found slow mixing."""
         return max(self._thin, self.warmup.repeats)
 
     @property
@@ -111,7 +115,11 @@ class ChainsRun:
         self.seconds += time.perf_counter() - started
 
     def _sample(self, most: int) -> None:
-        """Keep some draws. At fixed points among the first, start again if a few diverged."""
+        """Sample up to `most` transitions.
+
+        After each number of draws in `_REVIEWS`, if a small share of the transitions diverged, the
+        draws are discarded and sampling restarts with a smaller step size.
+        """
         sampled, wanted = self.counts["sampled"], self.draws * self.thin
         reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
         end = min([review for review in reviews if review > sampled], default=wanted)
@@ -129,7 +137,7 @@ class ChainsRun:
             self.warmup.fit_steps(self.chains)
 
     def _place(self) -> None:
-        """Search for modes and place the chains. The outcome depends on the seed alone."""
+        """Search for modes and initialise the chains. The outcome depends only on the seed."""
         leaders, rng = self.chains[: self.superchains], np.random.default_rng([self._seed, 0, 2])
         with np.errstate(all="ignore"):
             self.modes = modes = start_chains(leaders, self.starts, rng)
@@ -137,11 +145,11 @@ class ChainsRun:
                 evaluate = self.sampler.evaluate_all
                 self._slab = find_slab(evaluate, modes.best, self.starts.slices, rng)
         adapts = bool(self.warmup.windows) and self.sampler.kernel._starts_at_modes
-        # With an init the chains keep to the mode that it leads to.
+        # If the user gave `init`, the chains stay in the mode that it leads to.
         spread = adapts and bool(modes.rivals) and not self.starts.init
         self._will_jump = spread and self._can_jump
         wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
-        # A chain that began on a spike would never leave it.
+        # A chain that started in a narrow spike of the density would never leave it.
         adapts = adapts and not self._slab
         self.warmup.restarted = move_to_modes(leaders, modes, wanted, spread=spread, adapts=adapts)
         self.warmup.cleared = list(range(len(self.chains))) if spread and len(wanted) > 1 else []
@@ -188,7 +196,7 @@ class ChainsRun:
             filled, fresh = filled + count, fresh[:, count:]
 
     def warning_about_modes(self) -> str:
-        """Why the draws may not weigh the modes rightly, or "". Ask before releasing the blocks."""
+        """A warning if the draws may weight the modes wrongly, or "". Call before `take_blocks`."""
         if self._slab and not self._slab.is_dominant:
             return (
                 f"The posterior of {self._slab.site!r} has a narrow spike on top of a wide slab, "
@@ -203,7 +211,10 @@ class ChainsRun:
         return warning and f"{warning} {advice}"
 
     def take_blocks(self, release: bool, width: int) -> Any:
-        """Yield the positions and stats so far in parts, for draws that will be `width` wide."""
+        """Yield the positions and sampler statistics so far, a few draws at a time.
+
+        `width` is the size of a draw after conversion. With `release`, blocks are freed on the way.
+        """
         length = max(1, _PART_ENTRIES // (len(self.chains) * width))
         blocks, remaining = self.blocks if release else list(self.blocks), self.kept
         while blocks:

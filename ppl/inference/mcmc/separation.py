@@ -1,4 +1,4 @@
-"""Whether a few draws lie in a region that many others never reach."""
+"""Testing whether a small set of draws lies in a region that a reference sample never reaches."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from ppl.inference.mixtures.components import Draws
 
-_LEAST_GAP = 4.0  # in sds of the many draws
-_DISCRETE_VARIANCE = 0.01  # added to that of a discrete element, which may never have moved
+_LEAST_GAP = 4.0  # in standard deviations of the reference sample
+_DISCRETE_VARIANCE = 0.01  # added to the variance of a discrete element, which may be constant
 
 
 def separating_site(draws: Draws, reference: Draws) -> str | None:
@@ -28,9 +28,10 @@ def separating_site(draws: Draws, reference: Draws) -> str | None:
 
 
 def _by_location(names: Sequence[str], draws: Draws, reference: Draws) -> str | None:
-    """The first half of the draws picks a direction, and the second is tested along it.
+    """Choose a direction with the first half of the draws, and test the second half along it.
 
-    In many dimensions any point is extreme in its own direction, so one half cannot do both.
+    In high dimensions every point is extreme along its own direction, so the same draws cannot
+    serve for both.
     """
     tested, known, squares = np.zeros(1), np.zeros(1), {}
     for name in names:

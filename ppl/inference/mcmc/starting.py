@@ -1,4 +1,4 @@
-"""Placing the chains: each climbs from its own random start, and keeps a mode that matters."""
+"""Initialising the chains, by maximising from random starts and keeping modes with real mass."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,9 +20,10 @@ from ppl.tracing.problem import Problem, Values
 
 _SUPERCHAINS = 8
 _FEWEST_STARTS = 4
-_MOST_DRAWS = 20  # of a start at which the density is not absurdly low
-_ABSURD = 1e4  # times the size of the highest start's log density
-_TYPICAL_FALL = 3  # With the dimension, it bounds how far below its mode a typical draw lies.
+_MOST_DRAWS = 20  # attempts to draw a start at which the density is not extremely low
+# A start is extremely low if it falls short of the best log density by this multiple of it.
+_ABSURD = 1e4
+_TYPICAL_FALL = 3  # A typical draw's log density is within this plus the dimension of the mode's.
 
 Start = tuple[np.ndarray, float, np.ndarray]  # a point, its log density and its gradient
 
@@ -34,7 +35,7 @@ class StartSource(Protocol):
 
     @property
     def slices(self) -> dict[str, slice] | None:
-        """Each site's coordinates, or None if they are no space in which to search for modes."""
+        """Each site's slice of the coordinates, or None if modes cannot be searched for in them."""
 
     def draw(self, objective: Objective, rng: np.random.Generator) -> Start: ...
 
@@ -53,15 +54,16 @@ class TargetStarts(Starts):
 
 
 def superchains(chains: int) -> int:
-    """How many different starts there are. Chain n shares that of chain n % superchains.
+    """The number of distinct starting points. Chain n shares that of chain n % superchains.
 
-    Nested R-hat needs such groups, and a few climbs serve any number of chains.
+    Nested R-hat needs groups of chains with a common start, and a few optimisations then serve any
+    number of chains.
     """
     return chains if chains < 2 * _SUPERCHAINS else _SUPERCHAINS
 
 
 def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Generator) -> Modes:
-    """Put each chain at a random start, and search for modes from there and from afar."""
+    """Put each chain at a random start, and search for modes from these and dispersed points."""
     sampler = chains[0].sampler
     streams = [chain.rng for chain in chains] + [rng] * (_FEWEST_STARTS - len(chains))
     starts = [source.draw(sampler.evaluate, stream) for stream in streams]
@@ -74,7 +76,8 @@ def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Ge
         )
     highest = max(modes.best.value if modes.best else -np.inf, *(value for _, value, _ in starts))
     for chain, start, peak in zip(chains, starts, modes.reached, strict=False):
-        # Where a recursion explodes, no sampler can find its way out.
+        # Redraw an extremely poor start, as where a recursion explodes: no sampler recovers from
+        # it.
         for _ in range(_MOST_DRAWS if peak is None else 0):
             if start[1] > highest - _ABSURD * (100 + abs(highest)):
                 break
@@ -93,10 +96,11 @@ def _place_at_start(chain: Chain, start: Start) -> None:
 def move_to_modes(
     chains: Sequence[Chain], modes: Modes, wanted: Sequence[Peak], *, spread: bool, adapts: bool
 ) -> list[int]:
-    """Put the chains in the `wanted` modes. Returns those whose climbs had led to negligible ones.
+    """Move chains to the `wanted` modes, and list those whose starts led to negligible modes.
 
-    With `spread` the chains take the modes in turn, and otherwise each keeps its own. Unless a
-    warm-up `adapts` them from a peak, only those that are bound for a negligible mode are moved.
+    With `spread`, the chains are assigned to the modes in turn, and otherwise each keeps its own.
+    `adapts` says that warm-up can adapt a chain that starts at a mode. Without either, only the
+    chains that were heading for a negligible mode are moved.
     """
     if modes.best is None:
         return []
@@ -105,7 +109,7 @@ def move_to_modes(
         own = modes.reached[number]
         if own is None and modes.heights[number] > modes.best.value - NEGLIGIBLE - dimension:
             if not spread:
-                continue  # it may be bound for a region with mass but no peak, such as a funnel
+                continue  # it may be heading for a region with mass but no mode, such as a funnel
         elif own not in modes.peaks:
             moved.append(number)
         elif not (spread or (adapts and dimension <= DENSE_LIMIT)):
@@ -140,7 +144,8 @@ def _draw_near(peak: Peak, chain: Chain) -> Start:
 
 
 def first_log_step(sampler: Sampler) -> float:
-    """The step that suits a standard normal (for a random walk, Gelman, Roberts & Gilks, 1996)."""
+    """The log step size for a standard normal (for a random walk, Gelman, Roberts & Gilks, 1996).
+    """
     if sampler.kernel.uses_gradients:
         return -0.25 * np.log(sampler.dimension)
     return np.log(2.38 / np.sqrt(sampler.dimension))

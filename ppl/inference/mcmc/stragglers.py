@@ -14,10 +14,11 @@ _APART = 8  # standard deviations
 def weigh_stragglers(
     window: Window, resting: np.ndarray, cleared: Collection[int]
 ) -> tuple[list[int], list[int]]:
-    """Of the chains that seem to rest in a lighter mode: those that do, and those that do not.
+    """Split the chains that seem stuck in a minor mode into two lists: negligible modes and others.
 
-    A low log density is only a suspicion, since a wide mode has one too. Sampling the mass of the
-    mode decides. Chains that an earlier window `cleared` are left alone.
+    A low log density is not proof, since a wide mode has one too, so the mode's mass is estimated
+    by sampling. `resting` flags the chains whose log density has stopped rising. Chains that an
+    earlier window `cleared` are not tested again.
     """
     sampler, centers = window.chains[0].sampler, window.draws.mean(1)
     volumes = np.array([chain.metric.log_volume for chain in window.chains])
@@ -43,7 +44,7 @@ def weigh_stragglers(
 
 
 def _peak_of(window: Window, number: int) -> Peak:
-    """The highest of a chain's draws and their mean stands in for the top of its mode."""
+    """Approximate a chain's mode by its best draw or its mean, whichever has higher density."""
     chain, draws = window.chains[number], window.draws[number]
     points = np.array([draws.mean(0), draws[window.rows.stat("lp")[number].argmax()]])
     values, gradients = chain.sampler.with_gradients(points)

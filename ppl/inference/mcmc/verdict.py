@@ -1,4 +1,4 @@
-"""Whether the draws can be trusted, and if not, why. Thresholds from Vehtari et al. (2021)."""
+"""Convergence checks and their warnings. The thresholds are from Vehtari et al. (2021)."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -18,12 +18,13 @@ from ppl.tracing.problem import Problem
 _MOST_RHAT = 1.01
 _LEAST_ESS = 400
 _LONG_CHAIN = 1000  # draws
-_LARGEST_IN_FLOAT32 = 2**20  # a log density; beyond it, neighbouring floats differ by 0.125
-_COUNTED_DRAWS, _LEAST_DISTINCT = 400, 20  # of each chain, and of all those
+_LARGEST_IN_FLOAT32 = 2**20  # At log densities of this size, neighbouring floats differ by 0.125.
+# How many draws of each chain are examined, and how many distinct values they must have in all.
+_COUNTED_DRAWS, _LEAST_DISTINCT = 400, 20
 
 
 class Progress(Protocol):
-    """What the verdict reads of a run."""
+    """The attributes of a run that the convergence check reads."""
 
     draws: int
     chains: Any
@@ -43,7 +44,7 @@ def judge(
     setup: Setup,
     superchains: int | None = None,
 ) -> tuple[dict[str, float], str]:
-    """The worst R-hat and bulk ESS of the relabeller's problem, and a warning, or "" if none."""
+    """Return the largest R-hat and smallest bulk ESS of the latents, and a warning or ""."""
     if not run.finished:
         when = f"after {run.kept} of {run.draws} draws" if run.kept else "during warm-up"
         return {"max_rhat": np.nan, "min_ess": np.nan}, f"The run was interrupted {when}."
@@ -52,7 +53,7 @@ def judge(
     names = [name for name in latents if name in setup.judged] or list(latents)
     found = posterior.convergence(names)
     chains, draws = posterior.shape
-    # Short chains differ even when all are right, so they are compared in groups.
+    # Short chains differ even after convergence, so nested R-hat compares them in groups.
     is_nested = superchains is not None and superchains < chains and draws < _LONG_CHAIN
     if superchains and is_nested:
         for name in names:
@@ -75,8 +76,8 @@ def judge(
             break
     else:
         warnings += _unreached(posterior, problem, setup)
-    # Among thousands of elements, the largest R-hat exceeds 1.01 by chance alone. One that passes
-    # only because of this allowance must still have its effective sample size.
+    # Among thousands of elements, the largest R-hat exceeds 1.01 by chance alone, so the threshold
+    # grows with their number. The effective sample size must still be large enough.
     count = sum(latents[name].size for name in names)
     disagree = rhat[0] - 1 > (_MOST_RHAT - 1) * max(1, np.log10(count) - 2)
     if disagree:
@@ -101,7 +102,7 @@ def judge(
 
 
 def _rounding(posterior: Draws) -> Iterator[str]:
-    """Moves are accepted by differences of log densities, which a large one rounds away."""
+    """Warn if the log density is so large that float32 rounding distorts the acceptance test."""
     size = np.abs(posterior.stats["lp"]).min() if "lp" in posterior.stats else 0
     if float_type() == np.float32 and size > _LARGEST_IN_FLOAT32:
         yield (
@@ -120,9 +121,9 @@ def _divergences(posterior: Draws, problem: Problem, run: Progress, setup: Setup
 
 
 def _unreached(posterior: Draws, problem: Problem, setup: Setup) -> Iterator[str]:
-    """A user's move may leave an element where it is, or pass among a few values for ever.
+    """Warn if a user's move never changes an element, or cycles among a few values.
 
-    R-hat and the effective sample size see neither, if all chains start alike.
+    R-hat and the effective sample size detect neither if all chains start at the same point.
     """
     for site in (problem.sites[name] for name in setup.by_user):
         values = posterior.values[site.name][:, :: -(-posterior.shape[1] // _COUNTED_DRAWS)]

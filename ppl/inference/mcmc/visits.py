@@ -12,12 +12,16 @@ from ppl.inference.mode_search.comparing import (
     unfinished_search,
 )
 
-_FEWEST_ENTRIES = 10  # into a mode, over all chains, for the draws to say anything of its weight
-MOST_MISSED = 0.02  # a share of the mass
+# The chains must enter a mode this often, in total, for the draws to estimate its weight.
+_FEWEST_ENTRIES = 10
+MOST_MISSED = 0.02  # the share of the posterior mass that may be missed or in doubt
 
 
 def warning_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, slice]) -> str:
-    """Why draws that lie in these `regions`, (chain, draw), may misweigh the modes; else ""."""
+    """A warning if the draws may weight the modes wrongly, or "".
+
+    `regions` gives the index of the mode that each draw belongs to, with shape (chain, draw).
+    """
     count, sites = len(modes.rivals), differing_sites(slices, modes.peaks[0], modes.peaks[1:])
     given, groups = np.bincount(regions.ravel(), minlength=count) / regions.size, modes.groups
     if len(set(groups)) == 1:

@@ -1,12 +1,13 @@
-"""Warm-up: a short series of windows, lengthened only where the posterior calls for it.
+"""Warm-up: a short series of adaptation windows, extended only if the posterior requires it.
 
-1. Settle: short windows with shallow trees, until the chains stop climbing.
-2. Learn: growing windows for the metric, until it stops moving.
-3. Tune: the step size under the final metric.
-4. Confirm: where transitions nearly diverged, shrink the step while a trial run's still do.
+In the "settle" stage, short windows with shallow trees run until the log density stops rising. In
+"learn", growing windows estimate the metric until it stops changing. In "tune", the step size is
+adapted under the final metric. If some transitions nearly diverged, a "confirm" stage follows,
+which shrinks the step size for as long as trial runs still nearly diverge.
 
-If the first draws still have a rare divergence, they become warm-up, and the step shrinks again.
-Where even the last metric mixes slowly, each draw then takes two or three transitions.
+If the first draws still have rare divergences, they are counted as warm-up and the step size
+shrinks again. If the chains mix slowly even under the final metric, each kept draw takes two or
+three transitions.
 """
 
 from collections.abc import Sequence
@@ -25,41 +26,44 @@ _SETTLE, _LEARN, _TUNE, _CONFIRM = [10] * 3, [15, 25, 40, 50], 30, 150
 _BURN_IN = 1000
 _SHALLOW = 6
 _MOST_EXTRA_SETTLING, _MOST_EXTRA_LEARNING, _MOST_CONFIRMING = 60, 4, 4
-_GOOD_FIT = 0.25  # a Fisher divergence under which a metric is left alone
-_CURVED = 0.1  # one, per dimension, over which the step is shortened for the tails' sake
+_GOOD_FIT = 0.25  # A metric whose Fisher divergence is below this is not updated.
+# Above this Fisher divergence per dimension, the step is shortened to cope with the tails.
+_CURVED = 0.1
 _RETREAT = np.log(0.7)
 # Energy errors this large are much commoner than divergences, so a short trial run shows them.
 _NEAR_DIVERGENCE = 50.0
 _MOST_REPEATS = 3
 _LARGEST_REPEATED_WALK = 50  # dimensions; in more, no affordable thinning makes a random walk mix
 _MOST_RETRIES, _RETRY_RETREAT = 3, np.log(0.6)
-_RARE = 0.005  # a share of the transitions; more divergences than this show a fault of the model
+_RARE = 0.005  # A larger share of divergent transitions than this points to a fault of the model.
 _CAUTION = np.log(0.8)
-_MOVING = np.log(1.3)  # a change of any scale that calls for another window
+_MOVING = np.log(1.3)  # If any scale changes by more than this factor, a window is added.
 _WINDOW_ENTRIES = 2**20  # per chain; bounds the memory of added windows
 
 
 @dataclass
 class Warmup:
-    """The plan and its progress. `vars(warmup)` holds only arrays, numbers and lists of them."""
+    """The warm-up schedule and its progress. `vars(warmup)` holds only arrays, numbers and lists.
+    """
 
-    windows: list[Any]  # those still to come, each a stage and a length
-    goal: float  # the mean acceptance that the step size is tuned for, or 0 to leave it alone
+    windows: list[Any]  # the remaining windows, each as [stage, length]
+    goal: float  # the target mean acceptance probability, or 0 to keep the step size fixed
     flexible: bool  # whether windows may be added or dropped
     done: int = 0  # transitions in the current window
-    tables: list[np.ndarray] = field(default_factory=list)  # their rows
+    # the sampler's output for those transitions
+    tables: list[np.ndarray] = field(default_factory=list)
     earlier: Any = None  # the draws and gradients of the window before
-    levels: Any = None  # each chain's mean log density there
+    levels: Any = None  # each chain's mean log density in that window
     added: dict[str, int] = field(default_factory=lambda: {"settle": 0, "learn": 0, "confirm": 0})
     is_suspect: bool = False  # some transition nearly diverged
     is_curved: bool = False  # no metric makes the posterior look Gaussian
     pooled: bool = False
-    retries: int = 0  # how often sampling began again
+    retries: int = 0  # how many times sampling was restarted
     repeats: int = 1  # transitions for each draw
     restarted: list[int] = field(default_factory=list)
-    cleared: list[int] = field(default_factory=list)  # chains whose modes are known to matter
-    length: float = 0.0  # the best limit on a ChEES trajectory; 0 for other kernels
-    most_steps: float = 1.0  # the limit in use, in steps
+    cleared: list[int] = field(default_factory=list)  # chains known to be in a mode with real mass
+    length: float = 0.0  # the best maximum length of a ChEES trajectory; 0 for other kernels
+    most_steps: float = 1.0  # the maximum length in use, in leapfrog steps
 
     @property
     def remaining(self) -> int:
@@ -76,7 +80,7 @@ class Warmup:
         return Controls(None, None, count, depth, gain, self.goal, clock + self.done)
 
     def absorb(self, rows: Rows, chains: Sequence[Chain]) -> None:
-        """Take in some transitions, and adapt if they end a window."""
+        """Record some transitions, and adapt the metric or step size if they complete a window."""
         stage, length = self.windows[0]
         self.done += rows.table.shape[1]
         if stage != "burn":
@@ -98,14 +102,14 @@ class Warmup:
         self.fit_steps(chains)
 
     def retreat_for_retry(self, diverged: float) -> float:
-        """The change of the log step with which to sample anew, if this share diverged, or 0."""
+        """The change in log step size for a restart, given the divergent share; 0 for none."""
         if not (self.flexible and 0 < diverged <= _RARE and self.retries < _MOST_RETRIES):
             return 0.0
         self.retries += 1
         return _RETRY_RETREAT
 
     def fit_steps(self, chains: Sequence[Chain]) -> None:
-        """Count the steps of the longest ChEES trajectory, at the chains' typical step size."""
+        """Convert the maximum ChEES length to leapfrog steps, at the chains' median step size."""
         step = np.exp(np.median([chain.log_step for chain in chains]))
         length = self.length * (EXPLORATION if self.windows else 1)
         self.most_steps = float(min(length / max(step, 1e-30), 1e6))
@@ -143,7 +147,7 @@ class Warmup:
             self._extend(stage, rows, bool(climbing.any() or is_moving))
 
     def _repeats_for(self, window: Window) -> int:
-        """Enough transitions for a draw to be worth about a third of an independent one."""
+        """The thinning that gives an effective sample size of about a third of the draws."""
         if not window.uses_gradients:
             return self.repeats
         if not (self.flexible and self.pooled):
@@ -151,7 +155,8 @@ class Warmup:
         return int(np.clip(round(window.autocorrelation_time() / 3), 1, _MOST_REPEATS))
 
     def _restart(self, window: Window, resting: np.ndarray) -> None:
-        """Move the chains that rest in a negligible mode to where others are."""
+        """Move each chain that is stuck in a mode of negligible mass to another chain's position.
+        """
         stragglers, weighty = weigh_stragglers(window, resting, self.cleared)
         self.cleared, chains = self.cleared + weighty, window.chains
         others = [number for number in range(len(chains)) if number not in stragglers]
@@ -177,7 +182,8 @@ class Warmup:
             for chain, average in zip(chains, averages, strict=True):
                 chain.log_step = averages.mean() if self.pooled else average
                 chain.log_step += _CAUTION * self.is_curved
-            # Tuning tries steps that are too long, so it takes a trial run to blame the posterior.
+            # Adaptation also tries steps that are too long, so a near-divergence here only calls
+            # for a trial run at a fixed step size.
             is_suspect = self.is_suspect or _nearly_diverged(rows)
         else:
             is_suspect = _nearly_diverged(rows)
@@ -205,7 +211,7 @@ def plan_warmup(length: int | None, dimension: int, uses_gradients: bool, goal: 
     windows: list[list[Any]] = [["settle", n] for n in _SETTLE]
     windows += [*(["learn", n] for n in _LEARN), ["tune", _TUNE]]
     default = sum(_SETTLE + _LEARN) + _TUNE
-    # A random walk needs some D steps to move as far as NUTS does in one.
+    # In D dimensions, a random walk needs about D steps to move as far as one NUTS transition.
     factor = (
         1 if uses_gradients else min(5 * dimension + 5, max(5, _WINDOW_ENTRIES // (50 * dimension)))
     )

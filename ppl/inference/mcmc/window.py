@@ -1,4 +1,4 @@
-"""What one window of warm-up says about the chains, and the metrics that it gives them."""
+"""Summaries of one warm-up window, and the metrics that are estimated from its draws."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,12 +19,13 @@ class Window:
         pairs = zip(chains, rows.whitened_gradients, strict=True)
         self.gradients = np.stack([chain.metric.restore_gradients(g) for chain, g in pairs])
         self.dimension = self.draws.shape[-1]
-        # How far the mean log densities of short runs in one posterior can differ.
+        # How much the mean log densities of short runs on one posterior can differ by chance.
         self.slack = 3 + 2 * np.sqrt(self.dimension)
 
     def chains_agree(self) -> bool:
-        """Whether the chains are at one level and in one place, so their draws can be pooled."""
-        crowd = max(1.0, np.sqrt(np.log(len(self.chains)) / np.log(4)))  # widens a range by chance
+        """Whether the chains agree in log density and location, so their draws can be pooled."""
+        # The range of many chains is wider by chance alone.
+        crowd = max(1.0, np.sqrt(np.log(len(self.chains)) / np.log(4)))
         if np.ptp(self.rows.stat("lp").mean(1)) > (self.slack + 2) * crowd:
             return False
         within = np.maximum(self.draws.std(1).mean(0), self.chains[0].metric.scales)
@@ -40,7 +41,7 @@ class Window:
         return metric_estimation.fisher_divergence(metric, draws, _pool(self.gradients))
 
     def autocorrelation_time(self) -> float:
-        """That of the slowest coordinate, taking it for an AR(1) process."""
+        """The autocorrelation time of the slowest coordinate, treated as an AR(1) process."""
         jumps = (np.diff(self.draws, axis=1) ** 2).mean((0, 1))
         return float(np.nan_to_num(4 * self.draws.var((0, 1)) / jumps - 1, posinf=0).max())
 
@@ -55,7 +56,8 @@ class Window:
             own = slice(number, number + 1)
             metric = shared or self._estimate(draws[own], gradients[own], chain.metric)
             if metric is not chain.metric:
-                # A step that a poor metric forced down has no bearing on a better one.
+                # A poor metric may have forced a tiny step size, which the new metric does not
+                # need.
                 shrinkage = np.abs(np.log(metric.scales / chain.metric.scales)).max()
                 floor = min(np.log(0.1), chain.log_step + shrinkage)
                 chain.log_step = np.clip(chain.log_step, floor, np.log(3))

@@ -1,4 +1,4 @@
-"""One-draw estimates of the ELBO, as traceable functions of a guide's free parameters."""
+"""Single-draw estimates of the ELBO, as traceable functions of the unconstrained parameters."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -40,9 +40,10 @@ from ppl.tracing.unconstrained import Space
 
 
 class Result(NamedTuple):
-    """What a guide stands for.
+    """The posterior and the params that a fitted guide represents.
 
-    `candidate` prepares it for the check. It gives None for a point, or else a verdict at once.
+    `candidate()` prepares the guide for the accuracy check. It may instead return a finished
+    `Accuracy`, or None for a point estimate.
     """
 
     posterior: Posterior
@@ -69,7 +70,11 @@ def normal_result(
 
 
 class Bound(Protocol):
-    """`free` is a pytree like `start`. `rows` is a minibatch, or empty for all the data."""
+    """A variational objective.
+
+    `free` holds the unconstrained parameters, as a pytree like `start`. `rows` is a minibatch, or
+    is empty for all the data.
+    """
 
     start: Any
     layout: Layout
@@ -100,17 +105,17 @@ class CurvedBound(Bound, Protocol):
         """Those of them that are drawn from a random key, and not from normal noise."""
 
     def elbo(self, free: Any, noise: Noise, rows: Rows, looseness: Any = None) -> Any:
-        """With a `looseness` of 1, the gradient is that of the estimate itself."""
+        """The estimate. `looseness` is the share of the score term kept; see `held_still`."""
 
     def blame_param(self, position: int) -> str:
-        """A sentence on the parameter whose gradient is not finite at this entry."""
+        """A message that names the parameter whose gradient is not finite at this position."""
 
 
 class WrittenBound:
-    """A guide that the user wrote."""
+    """The ELBO of a guide that the user wrote as a function."""
 
     particles = 1  # the draws of the guide that one estimate takes
-    _takes_divergences = True  # in closed form, where that is better
+    _takes_divergences = True  # whether to use closed-form KL divergences where they are better
 
     def __init__(
         self, problem: Problem, guide: Problem, minibatches: Minibatches, init: Values | None
@@ -170,9 +175,11 @@ class WrittenBound:
         moves = structure.unflatten([slot in random for slot in traced.block.outputs])
         # A prior that depends on other latents may be correlated with the site under the guide.
         valid = {name for name, (_, p) in moves.items() if not any(jax.tree.leaves(p))}
-        # Holding log q's parameters still is biased where they move its support.
+        # Dropping the score term of log q ("sticking the landing") biases the gradient if the
+        # parameters move the support.
         unsticky = points | {name for name, site in latents.items() if site.support_moves}
-        # It removes all noise only if the guide can be exact, which a network hardly can.
+        # Dropping it removes all noise only if the guide can match the posterior exactly. A network
+        # hardly can, so there closed-form KL divergences are preferred.
         is_better = self.is_network and self._takes_divergences
         self.analytic = (valid if is_better else set()) - unsticky - self._watched
         self.sticky = set(latents) - unsticky - self.analytic - set(self.discrete)
@@ -182,17 +189,17 @@ class WrittenBound:
         return self.samplers[bool(rows)].noise_shape
 
     def elbo(self, free: Any, noise: Noise, rows: Rows, looseness: Any = None) -> Any:
-        """With a `looseness` of 1, the gradient is that of the estimate itself."""
+        """The estimate. `looseness` is the share of the score term kept; see `held_still`."""
         params = self.parameters.constrain(free)
         guided = self.samplers[bool(rows)].run(params, noise, rows)
         return total(self.terms(params, guided, rows, self.held(free, looseness)))
 
     def held(self, free: Any, looseness: Any = None) -> Values:
-        """The params, held still for log q."""
+        """The constrained params with their gradient stopped, for evaluating log q."""
         return self.parameters.constrain(held_still(free, looseness))
 
     def terms(self, params: Values, guided: Trace, rows: Rows, held: Values | None) -> Terms:
-        """The terms at a run of the guide. With no `held` params, they are the plain ones."""
+        """The ELBO's terms for one run of the guide; if `held` is None, plain log p and -log q."""
         latents = {name: guided[name].value for name in self.guide.latents}
         log_q = {name: guided[name].log_prob for name in latents}
         analytic = set() if held is None else self.analytic
@@ -220,7 +227,7 @@ class WrittenBound:
         return self.problem.trace(values, batches=rows)
 
     def _model_terms(self, params: Values, latents: Values, rows: Rows) -> dict[str, Any]:
-        """If some latents are summed out, there is one term, which has no name."""
+        """The model's log terms by site, or one unnamed term if some latents are summed out."""
         values = {**self._own(params), **latents}
         if self._hidden is not None:
             return {"": self._hidden.log_joint(values, batches=rows)}
@@ -299,9 +306,10 @@ class WrittenBound:
 
 
 def held_still(free: Any, looseness: Any = None) -> Any:
-    """The parameters for log q, through which only a share `looseness` of the gradient flows.
+    """The parameters for log q, through which only the share `looseness` of the gradient flows.
 
-    That gradient has mean zero, so leaving it out removes noise (Roeder, Wu and Duvenaud, 2017).
+    That part of the gradient, the score term, has mean zero, so leaving it out removes noise
+    (Roeder, Wu and Duvenaud, 2017). None or 0 leaves it out, and 1 gives the full gradient.
     """
 
     def held(x: jax.Array) -> jax.Array:
@@ -316,7 +324,7 @@ def _inside(site: Site) -> Any:
 
 
 def _same_terms(guided: Site, site: Site) -> bool:
-    """Whether the guide and the model count the site's terms alike."""
+    """Whether the site has the same plates in guide and model, with no mask or scale of its own."""
     plates = [[plate.name for plate in each.plates] for each in (guided, site)]
     plain = all(each.mask is None and not each.has_own_scale for each in (guided, site))
     return plain and plates[0] == plates[1]

@@ -1,4 +1,4 @@
-"""Driving a run of SVI to its end, judging it, and reporting it as a `Fit`."""
+"""Running SVI to its end, checking convergence and accuracy, and building the `Fit`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,19 +20,20 @@ from ppl.runtime.source import warn
 from ppl.tracing.limits import with_walls_named
 from ppl.tracing.problem import Problem
 
-# The key, in a checkpoint's state and in `diagnostics`, of a run that took over from an optimiser.
+# The key, in a checkpoint's state and in `diagnostics`, that marks a run which replaced an
+# optimiser that had been tried first.
 REPLACED = "optimizer_replaced"
 
 
 def total_size(problem: Problem, *kinds: str) -> int:
-    """The entries of such sites, about, over all processes and windows."""
+    """The approximate number of entries in sites of these kinds, over all processes and chunks."""
     size = sum(site.size for site in problem.of_kind(*kinds).values())
     return int(hosts.gathered(size).sum()) * (problem.windows.count if problem.windows else 1)
 
 
 @dataclass
 class Conclusion:
-    """`marks` go into both the diagnostics and the saved state."""
+    """Finishes a run and reports it. `marks` are added to the diagnostics and the saved state."""
 
     problem: Problem
     run: Run
@@ -74,7 +75,8 @@ class Conclusion:
         return self._checked(result, self._accuracy(result), self._shortfall, diagnostics)
 
     def fit_at(self, point: np.ndarray, first_elbo: float) -> Fit:
-        """Check and report a point that the user's own loop has reached from `first_elbo`."""
+        """Check and report a point from the user's own loop, whose initial ELBO was `first_elbo`.
+        """
         run, self._final_state = self.run, None
         self._evaluate(point)
         self._shortfall = _undefined_elbo(self._elbo)
@@ -87,7 +89,7 @@ class Conclusion:
                 )
         result, diagnostics = run.stepper.result(point), self._diagnostics()
         accuracy = self._accuracy(result)
-        # The last iterate is noisy. That is no fault where the density shows it to be accurate.
+        # The last iterate is noisy, but that needs no warning if the accuracy check passes.
         is_accurate = accuracy and not accuracy.problem and not self.problem.param_names
         return self._checked(
             result, accuracy, None if is_accurate else self._shortfall, diagnostics
@@ -98,7 +100,8 @@ class Conclusion:
             "elbo": self._elbo,
             "elbo_error": self._elbo_error,
             "optimizer_converged": self._shortfall is None,
-            "gradient_evaluations": self.run.evaluations,  # the check counts its own
+            # the accuracy check counts its own separately
+            "gradient_evaluations": self.run.evaluations,
         }
 
     def _checked(

@@ -1,4 +1,4 @@
-"""The stepper for an optax optimiser: a compiled loop of first-order steps."""
+"""Maximising the ELBO with an optax optimiser, in a compiled loop of first-order steps."""
 
 import functools
 from collections.abc import Iterator
@@ -24,21 +24,22 @@ from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 
-_RATE, _NETWORK_RATE = 0.05, 1e-3  # of Adam, where the user gives no optimiser
+_RATE, _NETWORK_RATE = 0.05, 1e-3  # Adam's default learning rates
 _WINDOW = 100
 _FIXED_WINDOWS, _SHORTEST_WINDOW = 16, 10  # for a run of a given length
 _BLOCK_ENTRIES, _BLOCK_STEPS = 2**19, 512  # noise and rows are drawn for many steps at once
 _MOST_BLOCK_ENTRIES = 2**23
-_STRIDE = 8  # between the iterates of a deep network that are averaged
+_STRIDE = 8  # For a deep network, only one iterate in this many enters the average.
 _JUDGING_DRAWS, _STALL_DRAWS = 32, 256
-_NETWORK_COST = 64  # of a term that comes from a network, counted in plain terms
-_REACHES = (4, 32, 256, 4096, 65536)  # how many times a drift is extended, to see where it leads
+_NETWORK_COST = 64  # the cost of a term that a network computes, relative to an ordinary term
+_REACHES = (4, 32, 256, 4096, 65536)  # multiples by which a drift of the iterates is extrapolated
 
 
 def _steps(program: Program, state: Any, sums: Any, block: Any, span: Any, rate: Any) -> Any:
-    """Take the steps `span` of a block, or fewer if one fails.
+    """Take the steps of a block from `span[0]` up to `span[1]`, or until the ELBO is not finite.
 
-    `sums` is (origin, total, weights). If there are weights, each iterate counts so many times.
+    `sums` is (origin, total, weights). Each iterate's offset from `origin` is added to `total`,
+    multiplied by its weight unless `weights` is None.
     """
     update, (origin, total, weights) = program.unpacked(), sums
 
@@ -49,7 +50,7 @@ def _steps(program: Program, state: Any, sums: Any, block: Any, span: Any, rate:
 
         if weights is None:
             return added(0, total)
-        # Unlike a cond, a loop that runs once or never leaves `total` in place.
+        # Unlike `lax.cond`, a loop that runs once or not at all avoids copying `total`.
         return jax.lax.fori_loop(0, (weights[position] > 0).astype(int), added, total)
 
     def step(carry: Any) -> Any:
@@ -67,9 +68,10 @@ _STEPS, _NETWORK_STEPS = jit(_steps, joint=True), jit(_steps, large_products=Tru
 
 
 class Descent:
-    """Steps by an optimiser, whose updates the schedule scales down if it is to stop by itself.
+    """A stepper that uses an optax optimiser, whose updates the schedule may scale down.
 
-    With `weighted`, it climbs the importance-weighted bound of so many draws of an automatic guide.
+    If `weighted` is given, it maximises the importance-weighted bound with that many draws from an
+    automatic guide.
     """
 
     most_steps = 200_000
@@ -110,13 +112,14 @@ class Descent:
         rows = self.minibatches.rows(0)
         self._shape = bound.noise_shape(rows)
         entries = self.particles * (self._shape.normals + 1) + sum(map(len, rows.values()))
-        # Each block ends a call, which copies all the params.
+        # Each block needs a call, which copies all the params, so larger models get larger blocks.
         room = max(_BLOCK_ENTRIES, min(4 * bound.layout.size, _MOST_BLOCK_ENTRIES))
         self._block_steps = int(np.clip(room // entries, 1, _BLOCK_STEPS))
-        self._blocks: dict[int, Any] = {}  # the last two
+        self._blocks: dict[int, Any] = {}  # the inputs of the last two blocks
         self._program: Program | None = None
         self._evaluators: dict[bool, Evaluator] = {}
-        self._before: tuple[Any, int, float] | None = None  # how the last chunk began
+        # the state, step and rate at which the last chunk began
+        self._before: tuple[Any, int, float] | None = None
 
     def _free(self, point: np.ndarray) -> Any:
         return self.bound.layout.unflatten(point.astype(float_type()))
@@ -156,7 +159,7 @@ class Descent:
         return self._blocks[number]
 
     def _run(self, state: Any, step: int, count: int, rate: float, sums: Any = None) -> Any:
-        """The state and the window's total after some steps of one block, and their ELBOs."""
+        """Run steps within one block. Returns the state, the window's total and the ELBOs."""
         number, first = divmod(step, self._block_steps)
         block, rate_array = self._inputs(number), np.asarray(rate, float_type())
         if self._program is None:
@@ -171,7 +174,7 @@ class Descent:
         return *jax.device_get((state, total)), np.asarray(history)[first : first + count]
 
     def _weights(self, step: int, schedule: Schedule) -> np.ndarray:
-        """For each step of this block, how many iterates of the window it stands for."""
+        """For each step of this block, the weight of its iterate in the window's average."""
         taken = schedule.filled + 1 + np.arange(self._block_steps) - step % self._block_steps
         counts = (taken % _STRIDE == 0) | (taken == schedule.window)
         return np.where(counts, (taken - 1) % _STRIDE + 1, 0).astype(float_type())
@@ -192,7 +195,7 @@ class Descent:
         return history
 
     def _breakdown(self, chunk: Any, failed: int, history: np.ndarray) -> Breakdown:
-        """Go back over the last steps, to find the last finite point and what went wrong."""
+        """Replay the last steps, to find the last finite point and the cause of the failure."""
 
         def point_at(step: int) -> np.ndarray:
             state, first, rate = chunk if step >= chunk[1] or not self._before else self._before
@@ -200,7 +203,7 @@ class Descent:
             return self.bound.layout.flatten(free)
 
         point, self.point = point_at(failed), point_at(failed - 1)
-        if not np.isfinite(point).all():  # it was the gradient of the step before
+        if not np.isfinite(point).all():  # The failure was in the previous step's gradient.
             point, failed = self.point, failed - 1
         number, position = divmod(failed, self._block_steps)
         noise, rows = jax.tree.map(lambda x: np.asarray(x)[position], self._inputs(number))
@@ -225,14 +228,17 @@ class Descent:
         return self._evaluators[bool(rows)](free, (noise, rows)).astype(float)
 
     def _on_common_draws(self, points: list[np.ndarray], count: int = _JUDGING_DRAWS) -> np.ndarray:
-        """The ELBO at each point, on each of the same pairs of draws."""
+        """The ELBO at each point on common random numbers, averaged within antithetic pairs."""
         noise = self._shape.draw(generator(self.seed, Purpose.JUDGING), count)
         rows = self.minibatches.stacked(np.arange(count) // 2)
         elbos = np.array([self._elbos(point, noise, rows) for point in points])
         return elbos.reshape(len(points), -1, 2).mean(axis=2)
 
     def measure(self, points: list[np.ndarray]) -> Scatter:
-        """Params have no unit, but a point δ posterior sds from the optimum loses δ²/2 nats."""
+        """Estimate how far the points scatter, in posterior sds, from the ELBO that they lose.
+
+        Params have no natural scale, but a point δ posterior sds from the optimum loses δ²/2 nats.
+        """
         size, half = self.bound.layout.size, len(points) // 2
         early, late = np.mean(points[:half], axis=0), np.mean(points[half:], axis=0)
         onward = [late + reach * (late - early) for reach in (0, *_REACHES)]
@@ -243,11 +249,11 @@ class Descent:
         sure = gains.mean(axis=1) - 3 * gains.std(axis=1, ddof=1) / np.sqrt(gains.shape[1])
         gain = np.max(sure, where=np.isfinite(sure), initial=0)
         left = np.sqrt(2 * gain / (size if self.bound.is_network else 1))
-        # What is left to travel is an error of the average that more windows do not lessen.
+        # The remaining distance to the optimum is an error that averaging does not reduce.
         return Scatter(max(spread, left * np.sqrt(len(points) - 1)), left > spread)
 
     def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
-        """Whether the ELBO still rises from the point at which a user's optimiser came to rest."""
+        """Whether the ELBO can still be increased from where a user's optimiser stopped moving."""
         if self._is_default or self.minibatches.are_of_a_window:
             return False
         noise = self._shape.draw(generator(self.seed, Purpose.JUDGING, 1), _JUDGING_DRAWS)
@@ -271,7 +277,7 @@ class Descent:
         return is_short
 
     def refresh(self, centre: np.ndarray) -> None:
-        """An optimiser measures nothing."""
+        """Do nothing, since an optax optimiser uses no measured curvature."""
 
     def choose(self, average: np.ndarray) -> np.ndarray:
         averaged, latest = self._on_common_draws([average, self.point])
@@ -282,7 +288,8 @@ class Descent:
     def estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
         if not (self.minibatches and self.bound.is_network):
             return self._elbos(point, self.bound.noise_shape({}).draw(rng, count), {})
-        # A network's activations for all rows may not fit in memory, so each estimate is a pass.
+        # A network's activations for all rows may not fit in memory, so each estimate is an average
+        # over one pass of minibatches.
         batches, estimates = self.minibatches.steps_per_pass, []
         for _ in range(max(2, count // batches // 2)):
             first, parts = batches * int(rng.integers(2**31)), []
@@ -304,9 +311,9 @@ class Descent:
 
 
 class GuideDescent(Descent):
-    """An optimiser on the parameters of any guide, which begins where a normal guide would."""
+    """An optax optimiser on the parameters of any guide, initialised like a normal guide."""
 
-    _whitens_params = False  # whether the model's params become unitless shifts too
+    _whitens_params = False  # whether the model's params are standardised too
 
     def __init__(
         self,

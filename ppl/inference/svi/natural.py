@@ -1,4 +1,4 @@
-"""Natural-gradient steps for the normal guides, whose start serves every other guide too."""
+"""Natural-gradient steps for normal guides. Their initialisation serves the other guides too."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,13 +32,16 @@ from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
 from ppl.inference.svi.schedule import Scatter, scatter_of
 from ppl.inference.svi.subsample import subsample_of
 
-NARROW = 0.1  # the sd of a guide about which nothing is known
+NARROW = 0.1  # the initial sd of a guide, before any curvature is known
 _JUDGING_DRAWS = 256
-_FAR = 1e3  # no logarithm of a scale is this large
+_FAR = 1e3  # A coordinate this large cannot be the logarithm of a scale.
 
 
 class NormalStepper(Newton):
-    """Natural-gradient steps for a normal guide. Its mean is followed by the model's params."""
+    """Natural-gradient steps for a normal guide.
+
+    `point` holds the guide's mean, then the model's params, and then the covariance's parameters.
+    """
 
     def __init__(
         self,
@@ -59,8 +62,8 @@ class NormalStepper(Newton):
         sites = density.target.problem.sites
         shares = {name: minibatches.share(sites[name].axes) for name in density.target.space.shapes}
         self._local = [name for name, share in shares.items() if share < 1]
-        # A row's own latent gets a whole pass's gradient at once, and a full covariance gets noise
-        # from every pair of coordinates.
+        # Lower the rate in two cases. A latent of a minibatched row gets a whole epoch's gradient
+        # in one step, and a full covariance gets noise from every pair of coordinates.
         self.rate = RATE * min([1.0, particles / PARTICLES, *shares.values()])
         if self._family is Dense:
             self.rate = min(self.rate, 0.75 * particles / max(self.size, 1))
@@ -69,7 +72,8 @@ class NormalStepper(Newton):
         self._has_one_mode = False  # until the start has searched for others
         self._at_draws = self._sample.at_draws if self._sample else density.at
         self.cost = self._sample.cost if self._sample else 1
-        # A kernel's params creep along a ridge with the latents, as a network's weights do.
+        # The params of a Gaussian process kernel drift slowly along a ridge with the latents, as a
+        # network's weights do, so the same stopping rule applies.
         self.is_deep = self._sample is not None and density.size > self.size
 
     @property
@@ -101,7 +105,7 @@ class NormalStepper(Newton):
         return points
 
     def start(self) -> Iterator[None]:
-        """Start from Laplace's approximation if that is good, and else from a mean field."""
+        """Start from the Laplace approximation if it is good, or else from a mean-field fit."""
         density = self._rough
         climb = Climb(
             density, self.seed, tolerance=START_TOLERANCE, most_steps=START_STEPS, by_mass=True
@@ -112,7 +116,7 @@ class NormalStepper(Newton):
             climb.advance(10)
             yield None
         self._has_one_mode = climb.has_one_mode
-        if climb.best.converged:  # a centred hierarchy has no mode, and the climb ends nowhere
+        if climb.best.converged:  # It may not, since a centred hierarchical model has no mode.
             centre = climb.best.x
             self.metric = measure(lambda x: density.objective(x)[1], centre, _scale_of(climb.best))
             self.point = self._packed(centre, self._matching(self.metric, self.size))
@@ -134,7 +138,7 @@ class NormalStepper(Newton):
     def _fit_mean_field(self, centre: np.ndarray, climbed: Ascent) -> Iterator[None]:
         """Maximise the ELBO on fixed draws (Giordano, Ingram and Broderick, 2024).
 
-        Unlike the density, that has a maximum whenever the posterior is proper.
+        Unlike the density, this objective has a maximum whenever the posterior is proper.
         """
         noise = self._fixed_noise(self.size)
 
@@ -147,7 +151,7 @@ class NormalStepper(Newton):
             return value + log_sd.sum(), gradient.astype(results.dtype)
 
         log_sd = np.log(np.minimum(self.metric.scale[: self.size], NARROW))
-        # Even a climb that failed has found where the large values lie.
+        # Even a failed maximisation has found the coordinates whose values are large.
         x = np.concatenate([np.where(np.abs(climbed.x) > _FAR, climbed.x, centre), log_sd])
         end = yield from climb_far(objective, x)
         centre, log_sd = np.split(x if end is None else end, [len(centre)])
@@ -257,7 +261,7 @@ class NormalStepper(Newton):
 
 
 class GuideNewton(BoundNewton):
-    """Newton steps on the parameters of any guide, which begins where a normal guide would."""
+    """Newton steps on the parameters of any guide, initialised like a normal guide."""
 
     def __init__(self, guide: Guide, starter: NormalStepper) -> None:
         self._guide, self._starter = guide, starter
@@ -273,7 +277,7 @@ class GuideNewton(BoundNewton):
         self._begin(self._starter.bound_for(self._guide))
         first = self.point
         yield from super().start()
-        # A flexible family can overfit the fixed draws, so fresh ones decide where to go on from.
+        # A flexible family can overfit the fixed draws, so compare both points on new draws.
         before, after = (
             self.estimates(point, generator(self.seed, Purpose.JUDGING), _JUDGING_DRAWS).mean()
             for point in (first, self.point)
@@ -292,7 +296,7 @@ class GuideNewton(BoundNewton):
 
 
 def _scale_of(ascent: Ascent) -> np.ndarray | None:
-    """Each coordinate's sd given the others, if the ascent has measured it."""
+    """Each coordinate's conditional sd given the others, if BFGS has measured the Hessian."""
     return (
         None if ascent.root is None else 1 / np.linalg.norm(np.linalg.pinv(ascent.root, 0), axis=0)
     )

@@ -1,6 +1,6 @@
-"""The default steppers: a quasi-Newton start, then steps that are scaled by the curvature.
+"""The default steppers: quasi-Newton initialisation, then stochastic Newton steps.
 
-Only the gradients are compiled. The arithmetic of a step is NumPy's.
+Only the gradients are compiled. The rest of each step is computed in NumPy.
 """
 
 from abc import ABC, abstractmethod
@@ -19,19 +19,20 @@ from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule, scatter_of
 
-PARTICLES = 8  # unless the user says
-FIXED_DRAWS = 16  # on which the start and the curvature are computed
-RATE = 0.4  # a rate of 1 is Newton's
+PARTICLES = 8  # the default number of draws per step
+FIXED_DRAWS = 16  # the draws used for initialisation and for estimating the curvature
+RATE = 0.4  # the learning rate; 1 would be a full Newton step
 START_STEPS = 400
 START_TOLERANCE = 1e-3
 OVERFLOW = "The guide's parameters have overflowed: the posterior may be improper."
 
 
 class Newton(ABC):
-    """What the steppers share.
+    """The base class of the steppers that precondition the gradient with the curvature.
 
-    With minibatches, each step subtracts its batch's gradient at an `anchor` and adds that of all
-    rows there, which removes most of the noise (Johnson and Zhang, 2013).
+    With minibatches, each step subtracts its batch's gradient at an `anchor` point and adds the
+    full-data gradient there. This control variate removes most of the noise (SVRG; Johnson and
+    Zhang, 2013).
     """
 
     most_steps = 50_000
@@ -44,7 +45,8 @@ class Newton(ABC):
 
     def __init__(self, minibatches: Minibatches, particles: int, seed: int) -> None:
         self.minibatches, self.particles, self.seed = minibatches, particles, seed
-        self.anchor: tuple[np.ndarray, np.ndarray] | None = None  # a point, and the result there
+        # a point, and the full-data value and gradient there
+        self.anchor: tuple[np.ndarray, np.ndarray] | None = None
         self._previous: np.ndarray | None = None
         self._sets_anchors = bool(minibatches) and not minibatches.are_of_a_window
 
@@ -63,7 +65,8 @@ class Newton(ABC):
     def take(self, step: int, count: int, schedule: Schedule) -> np.ndarray:
         history = np.empty(count)
         for i in range(count):
-            # Once in each pass, so that it adds no more than a batch's work to a step.
+            # Move the anchor at most once per epoch, so that it adds at most a batch's work per
+            # step.
             is_due = (step + i + 1) % max(self.minibatches.steps_per_pass, 50) == 0
             if self.anchor and is_due and self._sets_anchors:
                 self.anchor = self.anchor_here() or self.anchor
@@ -80,15 +83,16 @@ class Newton(ABC):
         return average
 
     def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
-        """A Newton step is the gradient scaled by the curvature, so it rests only at an optimum."""
+        """Never: a Newton step is a rescaled gradient, so it vanishes only at an optimum."""
         return False
 
     def _widened(self, sds: np.ndarray) -> np.ndarray:
-        """Nearer to the posterior's sds, which a guide understates if it ignores correlations."""
+        """Widen `sds` toward the posterior's, which a guide that ignores correlations understates.
+        """
         return np.clip(self.metric.sd / 2, sds, 10 * sds)
 
     def _ascent(self, gradient: np.ndarray, rate: float, units: np.ndarray) -> np.ndarray:
-        """Newton's step at this rate, cut down so that no coordinate moves by over its unit."""
+        """A Newton step times `rate`, shortened so that no coordinate moves more than its unit."""
         change = rate * self.metric.solve(gradient)
         return change / max(1.0, np.abs(change / units).max(initial=0))
 
@@ -101,7 +105,7 @@ class Newton(ABC):
 
 
 def _climb(objective: Objective, x: np.ndarray) -> Generator[None, None, np.ndarray | None]:
-    """Climb a deterministic objective. Returns where that ends, or None if it cannot begin."""
+    """Maximise a deterministic objective by BFGS. Returns None if it is not finite at `x`."""
     ascent = Ascent(x, *objective(x), START_TOLERANCE)
     if ascent.value == -np.inf:
         return None
@@ -112,7 +116,7 @@ def _climb(objective: Objective, x: np.ndarray) -> Generator[None, None, np.ndar
 
 
 def climb_far(objective: Objective, x: np.ndarray) -> Generator[None, None, np.ndarray | None]:
-    """As `_climb`, and again in whitened coordinates for as long as that gains."""
+    """Maximise by BFGS, restarting in whitened coordinates while that promises a gain."""
     end = yield from _climb(objective, x)
     for _ in range(0 if end is None else 4):
         origin: Any = end
@@ -148,9 +152,11 @@ class BoundNewton(Newton):
         self._evaluators: dict[bool, Evaluator] = {}
         shares = {name: self.minibatches.share(site.axes) for name, site in bound.latents.items()}
         self.rate = RATE * min([1.0, self.particles / PARTICLES, *shares.values()])
-        # Draws made from keys differ between a batch and all rows, so they cannot be anchored.
+        # Draws made from JAX keys differ between a batch and the full data, so the control variate
+        # cannot be used for them.
         self._anchors = all(shares[name] == 1 for name in bound.keyed)
-        # A full covariance needs more pairs of draws than it has rows, or it has no optimum.
+        # A full covariance needs more pairs of fixed draws than it has rows, or the ELBO on those
+        # draws is unbounded.
         shape = bound.noise_shape({})
         pairs = max(
             FIXED_DRAWS // 2, min(2 * shape.normals, int(np.sqrt(8 * len(self.point))), 128)

@@ -1,4 +1,4 @@
-"""The randomness of a run, from the seed and the absolute step number, or from a JAX key."""
+"""The random numbers and minibatches of a run, from a seed and step number or from a JAX key."""
 
 import enum
 import functools
@@ -19,7 +19,7 @@ Noise = tuple[Any, Any]  # standard normals, and JAX keys
 
 
 class Purpose(enum.IntEnum):
-    """Each has a stream of its own."""
+    """The uses of random numbers. Each has an independent stream."""
 
     START = 1
     STEP = 2
@@ -34,29 +34,29 @@ def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generato
 
 @dataclass(frozen=True)
 class NoiseShape:
-    """What one draw from a guide takes: so many standard normals, and so many JAX keys."""
+    """The numbers of standard normals and of JAX keys that one draw from a guide needs."""
 
     normals: int
     keys: int = 0
 
     def draw(self, rng: np.random.Generator, *leading: int) -> Noise:
-        """Noise with these leading axes, paired along the last of them."""
+        """Draw noise with these leading axes. The normals form antithetic pairs along the last."""
         keys = rng.integers(2**32, size=(*leading, self.keys, 2), dtype=np.uint32)
         return paired_normals(rng, *leading, self.normals), keys
 
     def from_key(self, key: jax.Array, count: int) -> Noise:
-        """As `draw`, for so many particles from a JAX key. It can be traced."""
+        """Like `draw`, for `count` particles from a JAX key. It can be traced."""
         for_normals, for_keys = jax.random.split(key)
         half = jax.random.normal(for_normals, ((count + 1) // 2, self.normals))
         keys = jax.random.bits(for_keys, (count, self.keys, 2), jnp.uint32)
         return jnp.concatenate([half, -half])[:count], keys
 
     def times(self, count: int) -> "NoiseShape":
-        """What so many independent draws take together."""
+        """The shape of the noise for `count` independent draws together."""
         return NoiseShape(count * self.normals, count * self.keys)
 
     def split(self, noise: Noise, count: int) -> Noise:
-        """Part the noise of `times(count)` along a leading axis."""
+        """Split the noise of `times(count)` into `count` draws along a new leading axis."""
         return noise[0].reshape(count, self.normals), noise[1].reshape(count, self.keys, 2)
 
     def zeros(self, *leading: int) -> Noise:
@@ -64,11 +64,11 @@ class NoiseShape:
 
 
 class Minibatches:
-    """The rows of each plate that has a batch size. Every pass takes them in a fresh order."""
+    """The minibatches of each plate that has a batch size. The rows are reshuffled every epoch."""
 
     def __init__(self, seed: int, *problems: Problem) -> None:
         self.seed, self._problems = seed, problems
-        self.sizes: dict[str, tuple[int, int]] = {}  # of each plate, and of its batches
+        self.sizes: dict[str, tuple[int, int]] = {}  # (plate size, batch size) for each plate
         for problem in problems:
             for name, plate in problem.plates.items():
                 if plate.batch_size is not None:
@@ -83,7 +83,7 @@ class Minibatches:
 
     @functools.cached_property
     def have_dropout(self) -> bool:
-        """Whether each step also leaves out some units of a network, as it leaves out rows."""
+        """Whether a network uses dropout, so that each step also samples its units."""
         return any(map(has_dropout, self._problems))
 
     def rows(self, step: int) -> Rows:
@@ -119,6 +119,6 @@ class Minibatches:
         return {name: np.stack([rows[name] for rows in each]) for name in self.sizes}
 
     def share(self, axes: tuple[str | None, ...]) -> float:
-        """How much of a site with these axes one step sees."""
+        """The fraction of a site with these axes that is in one minibatch."""
         sizes = [self.sizes[name] for name in axes if name in self.sizes]
         return float(np.prod([batch / size for size, batch in sizes]))

@@ -1,7 +1,8 @@
-"""Making a checked problem hold for other values of some of its data arrays.
+"""Making a validated problem usable with other values of some of its data arrays.
 
-`prepare` establishes facts about the example data, such as that no value is missing. Each fact is
-either dropped, tested again on the traced data, or a reason to refuse other data.
+Such arrays are called open. `prepare` establishes facts about the example data, such as that no
+value is missing. For open arrays, each fact is either no longer assumed, checked again on the
+traced data, or a reason to refuse other data.
 """
 
 from collections.abc import Collection
@@ -51,7 +52,7 @@ class Opening:
     latents: Values
 
     def initial_params(self) -> dict[str, Any]:
-        """The free form of the params whose initial values come from the supplied arrays."""
+        """The unconstrained values of the params that are initialised from the supplied arrays."""
         if not self.moving_params:
             return {}
         run = self.problem.trace(self.latents)
@@ -142,7 +143,7 @@ def _refuse_derived_latents(problem: Problem) -> None:
 
 
 def _dependence(problem: OpenProblem, example: Arrays) -> dict[str, frozenset[str]]:
-    """The names of the sites whose parts of each kind are computed from the open arrays."""
+    """Find the sites whose supports, observations, params or settings depend on the open arrays."""
 
     def parts(arrays: Arrays, latents: Values) -> dict[str, dict[str, list[jax.Array]]]:
         with supplying(arrays):
@@ -187,7 +188,7 @@ def _free_form(site: Site) -> Any:
 
 
 class _NoteConditions(Handler):
-    """Notes on each random site the arrays of flags that must all be true."""
+    """Records on each random site the Boolean arrays that must all be true for it to be valid."""
 
     def __init__(self, model: Any, problem: Problem) -> None:
         super().__init__(model)

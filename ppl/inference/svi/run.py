@@ -9,10 +9,10 @@ from ppl.inference.svi.bounds import Result
 from ppl.inference.svi.noise import Purpose, generator
 from ppl.inference.svi.schedule import Scatter, Schedule, has_levelled_off
 
-_EVIDENCE_ERROR = 0.005  # nats
+_EVIDENCE_ERROR = 0.005  # the target standard error of the final ELBO, in nats
 _EVIDENCE_BLOCK = 64
 _MOST_EVIDENCE_DRAWS = 2**14
-_EVIDENCE_WORK = 2**27  # terms
+_EVIDENCE_WORK = 2**27  # the most terms of the model that the final ELBO may evaluate
 
 
 class Breakdown(Exception):
@@ -20,40 +20,40 @@ class Breakdown(Exception):
 
     def __init__(self, step: int, cause: str, history: np.ndarray) -> None:
         super().__init__(f"The ELBO or its gradient is not finite at step {step}. {cause}")
-        self.history = history  # of the steps of this chunk that came before
+        self.history = history  # the ELBOs of this chunk's steps before the failure
 
 
 class Stepper(Protocol):
-    """A way to climb the ELBO. `point` holds the guide's and the model's parameters."""
+    """A method of maximising the ELBO. `point` holds the guide's and the model's parameters."""
 
     point: np.ndarray
-    most_steps: int  # before it gives up, if the user has not said
+    most_steps: int  # the limit on the steps, if the user gives none
     bounds_evidence: bool
-    has_network: bool  # among the params of the guide or the model
+    has_network: bool  # whether the params of the guide or the model include a network
     is_deep: bool  # whether the params are those of a deep network
-    cost: int  # of one of `estimates`, for each term of the model
+    cost: int  # the relative cost of one ELBO estimate, per term of the model
 
     @property
     def evaluations(self) -> int: ...
 
     def start(self) -> Iterator[None]:
-        """Move to a good first point, pausing now and then."""
+        """Move to a good initial point, yielding regularly so that the run can be interrupted."""
 
     def schedule(self, steps: int | None) -> Schedule: ...
 
     def take(self, step: int, count: int, schedule: Schedule) -> np.ndarray:
-        """Take from one to `count` steps, add them to the open window, and return their ELBOs."""
+        """Take 1 to `count` steps, add them to the schedule's window, and return their ELBOs."""
 
     def measure(self, points: list[np.ndarray]) -> Scatter: ...
 
     def refresh(self, centre: np.ndarray) -> None:
-        """Measure anew whatever was measured at the start."""
+        """Estimate again, at `centre`, any curvature that was estimated at the start."""
 
     def choose(self, average: np.ndarray) -> np.ndarray:
-        """The point to report: the average, or the latest."""
+        """The point to report: either the average of the iterates or the latest one."""
 
     def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
-        """Whether the objective shows that the point where the iterates rest is no optimum."""
+        """Whether the ELBO shows that the iterates have stopped at a point that is not optimal."""
 
     def estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
         """Estimates of the ELBO at a point, in antithetic pairs."""
@@ -66,7 +66,7 @@ class Stepper(Protocol):
 
 
 class Run:
-    """Runs for `steps` steps, or with None until the schedule has settled."""
+    """Runs for `steps` steps or, if that is None, until the schedule reports convergence."""
 
     def __init__(
         self, stepper: Stepper, steps: int | None, seed: int, state: Any = None, observed: int = 1
@@ -123,7 +123,7 @@ class Run:
 
     @property
     def is_level(self) -> bool:
-        """A deep network's weights creep on for ever, so its objective says when it is trained."""
+        """Whether a deep network's ELBO has levelled off. Its weights never stop drifting."""
         return self.stepper.is_deep and has_levelled_off(self.history / self._observed)
 
     def status(self) -> str:
@@ -132,7 +132,7 @@ class Run:
         return f"ELBO {self._chunks[-1].mean():.6g}"
 
     def latest(self) -> np.ndarray:
-        """The best point that is known with no more work."""
+        """The best estimate of the optimum that needs no further computation."""
         average = self.schedule.average() if self.schedule else None
         return self.stepper.point if average is None else average
 
@@ -147,7 +147,7 @@ class Run:
             return self.stepper.point if average is None else self.stepper.choose(average)
 
     def elbo(self, point: np.ndarray, terms: int) -> tuple[float, float]:
-        """The ELBO at a point and its standard error, for a model of so many terms."""
+        """The ELBO at a point and its standard error. `terms` is the size of the model."""
         rng = generator(self.seed, Purpose.EVIDENCE)
         most = np.clip(_EVIDENCE_WORK // max(terms * self.stepper.cost, 1), 1, _MOST_EVIDENCE_DRAWS)
         pairs, error = np.zeros(0), np.inf
@@ -159,7 +159,7 @@ class Run:
             return float(pairs.mean()), float(error)
 
     def state(self) -> dict[str, Any]:
-        """What a checkpoint keeps. A start that was cut short is simply made again."""
+        """The state for a checkpoint. An interrupted initialisation is not saved, but repeated."""
         if self.schedule is None:
             return {}
         return {

@@ -1,4 +1,4 @@
-"""When to lower the rate and when to stop, judged from averages of the iterates.
+"""Deciding when to lower the learning rate and when to stop, from averages of the iterates.
 
 The iterates are averaged in windows, whose scatter gives the error of their overall mean (batch
 means; Dhaka et al., 2020). A constant rate also biases that mean, so the rate is halved until two
@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _TOLERANCE = 0.015  # on the standard error of the average
-# Gradients stay noisy where the guide is far from the posterior, and there the last hundredths of
-# an sd do not matter. So after this many of its first windows, a run slowly asks for less.
+# Gradients stay noisy if the guide cannot match the posterior, and then the last hundredths of an
+# sd do not matter. So once a run has lasted `_PATIENCE` times its first window, the tolerance
+# slowly grows, up to `_LOOSEST`.
 _PATIENCE, _LOOSEST = 200, 0.04
 _ROUGH_TOLERANCE = 0.1  # for a run whose length the user chose
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 16
-_WILD = 0.25  # windows that scatter this far call for a lower rate at once
+_WILD = 0.25  # If the window means scatter this widely, the rate is lowered at once.
 _LOWEST_RATE = 2.0**-12
-_LEVEL_SLOPE = 5e-7  # nats a step, for each observed number
-_LEVEL_SHARE = 0.02  # of the whole climb; too low a learning rate gives a small slope too
+# The ELBO has levelled off if it gains fewer nats than this per step and observed number.
+_LEVEL_SLOPE = 5e-7
+# The gain must also be below this share of the total gain, since a learning rate that is too low
+# gives a small slope too.
+_LEVEL_SHARE = 0.02
 _SHORTEST_QUARTER = 250  # steps
 
 
@@ -38,7 +42,7 @@ def scatter_of(positions: np.ndarray) -> Scatter:
     """The scatter of rows whose coordinates are in standard deviations."""
 
     def size(lengths: np.ndarray) -> float:
-        # The worst coordinate counts too, less what chance adds to the largest of many.
+        # Use the worst coordinate too, discounted because the largest of many is large by chance.
         allowance = max(2.0, 0.75 * np.log(lengths.size + 1))
         return float(max(np.sqrt(np.mean(lengths**2)), lengths.max() / allowance))
 
@@ -50,7 +54,7 @@ def scatter_of(positions: np.ndarray) -> Scatter:
 
 
 def has_levelled_off(history: np.ndarray) -> bool:
-    """Whether the last quarter of a run is surely little better than the quarter before it."""
+    """Whether the ELBO has clearly changed little between the last two quarters of a run."""
     steps = len(history) // 4
     if steps < _SHORTEST_QUARTER:
         return False
@@ -62,19 +66,21 @@ def has_levelled_off(history: np.ndarray) -> bool:
 
 @dataclass
 class Schedule:
-    """The averages of a run, and what follows from them."""
+    """The window averages of a run's iterates, and the learning rate and stopping rule they give.
+    """
 
     window: int  # steps in each window; it doubles as the windows are merged
-    shortest: int  # the first window at the present rate
-    origin: np.ndarray  # where the open window began
-    total: np.ndarray  # the sum over the open window of the iterates' offsets from `origin`
+    shortest: int  # the length of the first window at the current rate
+    origin: np.ndarray  # the iterate at which the current window began
+    total: np.ndarray  # the sum of the iterates' offsets from `origin` in the current window
     adapts: bool = True  # whether the rate may be lowered
     rate: float = 1.0  # as a share of the first rate
-    effort: float = 0.0  # the steps so far, counted in first windows
-    filled: int = 0  # steps in the open window
+    effort: float = 0.0  # the steps so far, in units of the first window's length
+    filled: int = 0  # steps taken in the current window
     means: list[np.ndarray] = field(default_factory=list)  # of the windows at this rate
-    earlier: np.ndarray | None = None  # the steady average at the last rate, if there was one
-    error: float = np.inf  # of `average`
+    # the converged average at the previous rate, if there was one
+    earlier: np.ndarray | None = None
+    error: float = np.inf  # the standard error of `average`
     drifting: bool = False
     settled: bool = False
 
@@ -84,7 +90,7 @@ class Schedule:
 
     @property
     def room(self) -> int:
-        """How many more steps the open window takes."""
+        """The number of steps that remain in the current window."""
         return self.window - self.filled
 
     @property
@@ -96,7 +102,7 @@ class Schedule:
         return self.settled or self.error < _ROUGH_TOLERANCE
 
     def average(self) -> np.ndarray | None:
-        """The best estimate of the optimum, or None if the latest iterate is that."""
+        """The best estimate of the optimum, or None if that is the latest iterate."""
         if len(self.means) < _FEWEST_WINDOWS:
             return self.earlier
         return (
@@ -104,7 +110,10 @@ class Schedule:
         )
 
     def close_window(self, point: np.ndarray, measure: Measure) -> bool:
-        """End a full window at the iterate `point`. Say whether the iterates travel or jump."""
+        """End a full window at the iterate `point`. Returns whether the iterates are unstable.
+
+        They are unstable if they still drift or scatter widely after the largest number of windows.
+        """
         self.means.append(self.origin + self.total / self.filled)
         self.effort += self.filled / (self.shortest * self.rate)
         self.origin, self.total, self.filled = point.copy(), np.zeros_like(point), 0
@@ -134,7 +143,8 @@ class Schedule:
                 measure([self.earlier, average]).spread
                 < 1.5 * self.tolerance  # half their distance
             )
-            self.settled = agrees or spread < self.tolerance / 3  # too still to be biased
+            # With so little scatter, the bias from the learning rate is negligible.
+            self.settled = agrees or spread < self.tolerance / 3
             if not self.settled:
                 self._halve(average)
         elif len(self.means) == _MOST_WINDOWS and (self.drifting or not spread < _WILD):
@@ -150,11 +160,11 @@ class Schedule:
         self.means, self.earlier = [], average
 
     def _tail(self) -> list[np.ndarray]:
-        """The windows that count: the first ones still remember where they began."""
+        """The window means after a burn-in, as the first ones still depend on the start."""
         return self.means[len(self.means) // (4 if self.adapts else 2) :]
 
     def state(self) -> dict[str, Any]:
-        """Everything, as arrays."""
+        """All fields as arrays, for a checkpoint."""
         size = len(self.origin)
         stacked = {
             "means": np.reshape(self.means, (len(self.means), size)),

@@ -1,8 +1,8 @@
-"""Telling an optimum of the ELBO from a point at which an optimiser has merely stopped.
+"""Distinguishing an optimum of the ELBO from a point at which an optimiser has merely stopped.
 
-Iterates also stand still when a learning rate has decayed, a line search fails, or weight decay
-balances the gradient. So the verdict rests on the objective: a point is no optimum if a step along
-the scaled gradient gains on draws that played no part in choosing that step.
+Iterates also stop moving when a learning rate has decayed, a line search fails, or weight decay
+balances the gradient. So the test uses the objective itself: a point is not an optimum if a step
+along the scaled gradient raises the ELBO on draws that were not used to choose that step.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _GRADIENT_DRAWS, _CURVATURE_DRAWS = 32, 8
 _MOST_FOR_CURVATURE = 2000  # parameters
 _NEWTON_LENGTHS = (1.0, 0.2, 0.01)  # as shares of a full step
 _SIGN_LENGTHS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)  # in the parameters' own units
-_FEW = 4  # parameters that are also moved without the others
+_FEW = 4  # This many parameters are also tried with the others held fixed.
 _STANDARD_ERRORS = 4
 _TOLERANCE = 0.1  # in posterior sds, on average over the parameters
 _SHARE_OF_CLIMB = 0.02
@@ -27,11 +27,12 @@ def can_gain(
     elbos: Callable[[list[np.ndarray]], np.ndarray],
     history: np.ndarray | None,
 ) -> bool:
-    """Whether some step from `point` surely gains more than an optimum may leave.
+    """Whether some step from `point` raises the ELBO by significantly more than the tolerance.
 
     `gradients(x, n)` gives the ELBO's gradient on each of n fixed draws. `elbos(points)` gives its
-    value at each point on each of some other fixed draws, which are independent. Give the ELBO's
-    `history` for a network, whose weights always leave a little of the whole climb.
+    value at each point on each of some other, independent fixed draws. For a network, pass the
+    ELBO's `history`: its weights never quite converge, so a small share of the total gain is
+    tolerated.
     """
     steps = _trial_steps(point, gradients, is_network=history is not None)
     values = elbos([point, *(point + step for step in steps)])
@@ -55,7 +56,7 @@ def _trial_steps(
     steps = [length * signs for length in _SIGN_LENGTHS]
     if is_network:
         return steps
-    # A few parameters may lag far behind many that have arrived.
+    # A few parameters may still be far from their optimum when the rest have converged.
     lagging = np.isin(positions, np.argsort(-np.abs(signs))[:_FEW])
     steps += [step * lagging for step in steps] if len(point) > _FEW else []
     # Once a scale has collapsed, rounding hides its gradient. Its logarithm is then far from zero.

@@ -63,7 +63,7 @@ def choose_stepper(problem: Problem, guide: Guide | Problem, options: Options) -
 def stepper_for_windows(
     windows: Windows, guide: Guide | Callable[..., object], options: Options
 ) -> Stepper:
-    """The stepper for data that are read in parts."""
+    """The stepper for data that are read in chunks."""
     if options.weighted and not windows.first.plates[windows.plate].batch_size:
         raise StructureError(
             f"On data read in parts, svi.IWAE needs a batch_size on the plate {windows.plate!r}."
@@ -87,7 +87,8 @@ def written_bound(
         return WeightedBound(problem, guide, minibatches, init, options.weighted), True
     if any(site.discrete for site in guide.latents.values()):
         bound = DiscreteBound(problem, guide, minibatches, init, particles)
-        return bound, bool(bound.scored)  # the particles are then each other's baseline
+        # Each particle's baseline for the score-function gradient comes from the other particles.
+        return bound, bool(bound.scored)
     return WrittenBound(problem, guide, minibatches, init), False
 
 

@@ -1,6 +1,7 @@
-"""A fixed sample of the rows, on which to start a guide where each row is costly.
+"""A fixed subsample of the rows, on which to initialise a guide when each row is costly.
 
-A start takes up to ten thousand gradients. It need only be near: the steps then read all the rows.
+Initialisation takes up to ten thousand gradients. It need only be approximate, because the later
+steps use all the rows.
 """
 
 import numpy as np
@@ -12,12 +13,16 @@ from ppl.runtime.program import stage
 
 _PARTS = FIXED_DRAWS // 2  # one for each antithetic pair
 _ROWS_A_COORDINATE = 8  # in each part, so that together they show the curvature
-_COSTLY = 256  # numbers computed for a row; a sparse Gaussian process has a thousand
-_PLAIN = 8  # the same for a plain term
+# A row is costly if it computes this many numbers. A sparse Gaussian process computes a thousand.
+_COSTLY = 256
+_PLAIN = 8  # the numbers that an ordinary term computes
 
 
 class Subsample(Density):
-    """A density whose rows are those of some `parts`, rescaled. `cost` is in plain terms a row."""
+    """A density estimated from the subsets of rows in `parts`, rescaled to the full data.
+
+    `cost` is the cost of one row, relative to an ordinary term.
+    """
 
     def __init__(self, whole: Density, parts: list[Rows], cost: int) -> None:
         super().__init__(whole.target, whole.init, capacity=FIXED_DRAWS + 1)
@@ -31,13 +36,13 @@ class Subsample(Density):
         return len(self.parts) * self._evaluator(self.parts[0]).work
 
     def at_draws(self, points: np.ndarray) -> np.ndarray:
-        """Each pair of draws reads one part, which serves as well if only their mean is wanted."""
+        """Evaluate each pair of draws on one part, which suffices if only their mean is needed."""
         pairs = zip(np.split(points, _PARTS), self.parts, strict=True)
         return np.concatenate([Density.at(self, pair, rows) for pair, rows in pairs])
 
 
 def subsample_of(density: Density, minibatches: Minibatches) -> Subsample | None:
-    """For a model with one minibatched plate and no latent in it, if that saves much work."""
+    """A subsample, if there is one minibatched plate with no latent in it and much is saved."""
     if len(minibatches.sizes) != 1 or density.parameters.is_network(()):
         return None
     ((plate, (size, batch)),) = minibatches.sizes.items()
