@@ -1,11 +1,11 @@
-"""What is said of an engine: whether it applies, and why it was picked."""
+"""Records of whether an engine applies to a model, and of why one was chosen."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
 class Verdict(NamedTuple):
-    """Whether an engine applies with its default settings, and how or else why not."""
+    """Whether an engine applies with its default settings. `reason` says how, or why not."""
 
     applies: bool
     reason: str

@@ -18,7 +18,7 @@ _LOG_2PI = np.log(2 * np.pi)
 
 
 class Covariance(Protocol):
-    """The spread of a centred normal. `arrays` can be averaged, and `type(c)(*arrays)` is c."""
+    """The covariance of a normal. `arrays` can be averaged, and `type(c)(*arrays)` is c."""
 
     @property
     def arrays(self) -> tuple[Any, ...]: ...
@@ -30,7 +30,7 @@ class Covariance(Protocol):
     def sd(self) -> np.ndarray: ...
 
     def offsets(self, noise: Any) -> Any:
-        """Draws, from standard normal noise."""
+        """Convert standard normal noise into draws with mean zero and this covariance."""
 
     def log_density(self, offsets: Any) -> Any: ...
 
@@ -38,13 +38,13 @@ class Covariance(Protocol):
         """Unbiased estimates of the entropy, whose noise cancels that of the log density."""
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
-        """The joint distribution of some coordinates, moved to `loc`."""
+        """The marginal distribution of the coordinates in `part`, with the mean `loc`."""
 
     def step(self, noise: np.ndarray, gradients: np.ndarray, known: "Known", rate: float) -> Self:
         """One natural-gradient step up the ELBO."""
 
     def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
-        """A neighbour, from unconstrained and unitless shifts shaped like `arrays`.
+        """A perturbed covariance, from unconstrained and unitless shifts shaped like `arrays`.
 
         If this covariance `is_guess`, its sds may be far off, so the shifts of the correlations are
         measured in units of the new sds.
@@ -53,7 +53,7 @@ class Covariance(Protocol):
 
 @dataclass(frozen=True)
 class Known:
-    """The part of the gradients that a quadratic explains, which serves as a control variate.
+    """A control variate for the gradients, from a quadratic approximation of the log density.
 
     Its expectation is known, so only the remainder adds noise (Miller et al., 2017).
     """
@@ -89,7 +89,7 @@ class Diagonal:
 
     @classmethod
     def matching(cls, metric: Metric, size: int) -> Self:
-        """The best fit to the first `size` coordinates of a normal with this precision."""
+        """The mean-field fit to the first `size` coordinates of a normal with this precision."""
         return cls(-0.5 * np.log(metric.own_curvatures[:size]))
 
     @property
@@ -187,7 +187,7 @@ class Dense:
 
     def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
         xp, shift = namespace(shifts[0])
-        # A row has many entries: dividing keeps their joint effect that of one.
+        # Scale the off-diagonal shifts so that a whole row has the effect of a single entry.
         below = xp.tril(shift, -1) / np.sqrt(max(len(shift), 1))
         growth = xp.exp(xp.diag(shift))
         below = growth[:, None] * below if is_guess else below
@@ -201,7 +201,7 @@ class LowRank:
 
     @classmethod
     def matching(cls, metric: Metric, size: int, rank: int) -> Self:
-        """Start from the best diagonal, and widen it along the softest directions."""
+        """Start from the best diagonal, and widen it along the directions of least curvature."""
         diagonal = Diagonal.matching(metric, size)
         softest = np.argsort(metric.curvatures)[:rank]
         widths = np.sqrt(np.maximum(1 / metric.curvatures[softest] - 1, 0.01))

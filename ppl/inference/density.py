@@ -163,8 +163,7 @@ class Density:
         return Starts(self.target, latents, parameters.values(parameters.start))
 
     def start(self, rng: np.random.Generator, *, checked: bool = True) -> np.ndarray:
-        """A random start with the values of `init`. If `checked`, density and gradient are finite.
-        """
+        """A random start with the values of `init`. If `checked`, all results there are finite."""
         free = self.parameters.layout.flatten(self.parameters.start)
 
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:

@@ -32,7 +32,7 @@ def paired_normals(rng: np.random.Generator, *shape: int) -> np.ndarray:
 
 
 def balanced_normals(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Paired normals of variance exactly 1, and uncorrelated if there are enough of them."""
+    """Antithetic normals with sample variance exactly 1, and uncorrelated if `count` allows."""
     noise = paired_normals(rng, count, size)
     if 0 < size <= count // 2:
         left, _, right = np.linalg.svd(noise, full_matrices=False)
@@ -41,12 +41,12 @@ def balanced_normals(rng: np.random.Generator, count: int, size: int) -> np.ndar
 
 
 def reference_count(size: int) -> int:
-    """How many draws of `size` numbers stand in for a posterior. It is even."""
+    """The number of draws of `size` numbers that represent a posterior. It is even."""
     return 2 * int(np.clip(_REFERENCE_ENTRIES // (2 * size + 1), 50, REFERENCE_DRAWS // 2))
 
 
 def point_posterior(target: Target, x: np.ndarray, params: Values, seed: int) -> Posterior:
-    """A point estimate, with the exact posterior given it of the sites that were eliminated."""
+    """A point estimate, with the exact conditional posterior of the eliminated sites."""
     values = {name: draws[0] for name, draws in target.draws(x[None], params, seed).items()}
     if target.hidden is None:
         return Point(values)
@@ -78,10 +78,11 @@ def image_posterior(
     log_weight: Callable[[Any], Any] | None = None,
     **known: Any,
 ) -> Approximation:
-    """The latents at the coordinates that `points` makes of rows of standard normal noise.
+    """The posterior of the latents when their coordinates are a function of normal noise.
 
-    `log_weight` maps one row of noise to log p - log q.
-    `known` holds the means, sds and marginals that have a closed form.
+    `points` maps rows of standard normal noise to unconstrained coordinates. `log_weight` maps one
+    row of noise to log p - log q. `known` holds the means, sds and marginals that have a closed
+    form.
     """
     dtype = float_type()
 
@@ -93,7 +94,7 @@ def image_posterior(
         return draws(np.random.default_rng(seed).standard_normal((n, noise_size)), seed)
 
     def balanced(count: int) -> np.ndarray:
-        """Noise that makes the moments that have no closed form far more exact."""
+        """Moment-matched noise, which makes the Monte Carlo moments far more accurate."""
         rng = np.random.default_rng(seed)
         return rng.permutation(balanced_normals(rng, count, noise_size))
 
@@ -113,7 +114,7 @@ def image_posterior(
 def normal_posterior(
     target: Target, loc: np.ndarray, covariance: Covariance, params: Values, seed: int
 ) -> Approximation:
-    """The image of a normal under the bijectors of the latents."""
+    """The posterior of the latents when their unconstrained coordinates are normal."""
 
     def points(noise: np.ndarray) -> np.ndarray:
         return loc + covariance.offsets(noise)
@@ -134,7 +135,7 @@ def normal_posterior(
 def _closed_forms(
     target: Target, loc: np.ndarray, covariance: Covariance, params: Values
 ) -> dict[str, Any]:
-    """The means, sds and marginals of the sites whose entries are mapped one by one."""
+    """The means, sds and marginals of the sites whose bijectors act elementwise."""
     means, sds, marginals, spread = {}, {}, {}, covariance.sd
     bijectors = _entrywise_bijectors(target, params)
     for name, bijector in bijectors.items():

@@ -1,4 +1,4 @@
-"""From a model and its data to the graph on which messages are passed."""
+"""Building the graph for message passing from a model and its data."""
 
 from collections.abc import Callable
 from dataclasses import replace

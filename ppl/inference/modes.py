@@ -1,4 +1,4 @@
-"""Finding the highest mode of a density, and telling whether it is a true peak."""
+"""Finding the highest mode of a density, and checking that it is a proper maximum."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -22,11 +22,12 @@ _MOST_STARTS = 4
 _MOST_STEPS = 5000
 _TOLERANCE = 1e-10
 _SAME_HEIGHT = 1e-2
-_LOST, _PATIENT_STEPS = 16.0, 200  # a climb that is this far out after so many steps is given up
+# After this many steps, a run is abandoned if a coordinate is this far out in a funnel.
+_LOST, _PATIENT_STEPS = 16.0, 200
 
 
 class Climb:
-    """Ascents from random starts until two of them agree, then from the modes that a search finds.
+    """BFGS from random starts until two runs agree, and then from the best mode of a wider search.
 
     It is a `Run` for the driver. With `by_mass`, the best mode is the one with the most mass
     rather than the highest.
@@ -41,7 +42,8 @@ class Climb:
         self.tolerance, self.most_steps, self.by_mass = tolerance, most_steps, by_mass
         self.ascents: list[Ascent] = []
         self.histories: list[list[float]] = []
-        self.searched: dict[str, Any] | None = None  # what is kept of the search, once it is made
+        # the results of the mode search, once it has run
+        self.searched: dict[str, Any] | None = None
         self._begin()
 
     @property
@@ -55,7 +57,7 @@ class Climb:
 
     @property
     def has_one_mode(self) -> bool:
-        """Whether the search was made, and found no mode beside the best that holds any mass."""
+        """Whether the mode search has run, and found only one mode with real mass."""
         return self.searched is not None and self.searched["has_one_mode"]
 
     @property
@@ -115,7 +117,7 @@ class Climb:
         self.histories.append([])
 
     def _search(self) -> None:
-        """Look for a better mode from dispersed starts, with the params held at their best."""
+        """Look for a better mode from dispersed starts, with the params fixed at their best."""
         density, best = self.density, self.best.x
         self.searched = {"starts": [], "has_one_mode": False, "has_moved": False}
         if (
@@ -151,7 +153,8 @@ class Climb:
         if self.searched and self.searched["has_moved"] and not self.searched["starts"]:
             if not self.ascents[-1].converged:
                 count -= 1
-            elif self.by_mass:  # the search weighs modes by sampling, which is surer than `merit`
+            # The search estimates masses by sampling, which is more reliable than `merit`.
+            elif self.by_mass:
                 return count - 1
         return max(range(count), key=lambda i: merit(self.ascents[i]))
 
@@ -166,10 +169,11 @@ def fit_mode(
     estimate: bool,
     most_steps: int | None = None,
 ) -> Fit:
-    """Climb, and `report` the peak with its history and diagnostics. Warn if it is flawed.
+    """Maximize the density and return the fit, with a warning if the optimum is not proper.
 
-    `report` returns the fit, and a warning of its own or None.
-    The peak is wanted either as a point `estimate`, or as the centre of a normal.
+    `report` takes the peak, the history and the diagnostics, and returns the fit and a warning of
+    its own or None. `estimate` says that the peak is wanted as a point estimate, rather than as the
+    centre of a normal approximation.
     """
     if not density.size:
         raise ModelError(

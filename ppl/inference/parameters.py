@@ -20,11 +20,11 @@ from ppl.tracing.checks import offender
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import is_learnt
 
-_FEW = 500  # so many numbers are cheap to fit with second-order methods, whatever they stand for
+_FEW = 500  # This many params are cheap to fit with second-order methods, whatever they represent.
 
 
 class Layout:
-    """How a pytree of arrays lies in one flat vector."""
+    """Converts between a pytree of arrays and one flat vector."""
 
     def __init__(self, example: Any) -> None:
         leaves, self.structure = jax.tree.flatten(example)
@@ -56,9 +56,10 @@ class _Param:
 
 
 class Parameters:
-    """The params of some problems, which share those of one name.
+    """The params of one or more problems. Params with the same name are shared.
 
-    Their free form is a dict of pytrees of unconstrained arrays, with None for leaves not learnt.
+    Their "free" form is a dict of pytrees of unconstrained arrays, with None for the leaves that
+    are not learnt.
     """
 
     def __init__(self, *problems: Problem, init: Values | None = None) -> None:
@@ -105,7 +106,7 @@ class Parameters:
 
     @property
     def is_deep(self) -> bool:
-        """Whether there are many weights in several layers, which no run pins down."""
+        """Whether the params are a deep network: many weights, in several layers."""
         modules = [tree for tree in self.start.values() if not isinstance(tree, np.ndarray)]
         return self.layout.size > _FEW and sum(x.ndim > 1 for x in jax.tree.leaves(modules)) > 1
 

@@ -1,4 +1,4 @@
-"""How an engine that takes `devices` begins."""
+"""Preparing a model for an engine that takes `devices`, and choosing what to shard across them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from ppl.tracing.rows import row_count
 from ppl.tracing.shares import prepare_share
 from ppl.tracing.windows import prepare_in_windows
 
-# Entries of data. Parting fewer does not repay an exchange between devices at every gradient.
+# Sharding fewer data entries than this does not repay the communication at every gradient.
 _LARGE = 2**17
 
 
@@ -30,9 +30,9 @@ def prepared(
     in_windows: bool = False,
     with_dropout: bool = False,
 ) -> Iterator[Problem]:
-    """Check the model. The block computes in `dtype`, with the rows spread over `devices`.
+    """Validate the model. Inside the `with` block, use `dtype` and shard rows across `devices`.
 
-    `in_windows` says that the engine can read data that are too large to hold, and
+    `in_windows` says that the engine can read data in chunks if they do not fit in memory, and
     `with_dropout` that it can train networks that have dropout.
     """
     with placement(mesh=mesh_of(devices), rows=0), precision(dtype):
@@ -52,7 +52,7 @@ def prepared(
 
 
 def parting(program: Program, members: int) -> contextlib.AbstractContextManager[None]:
-    """Part the chains or particles among the devices, unless the rows are the better choice."""
+    """Shard the `members` (chains or particles) across devices, unless rows suit better."""
     devices, parted = mesh(), [x.size for x in program.constants if has_rows(x)]
     is_by_rows = devices is not None and parted and (members < devices.size or sum(parted) > _LARGE)
     return placement() if is_by_rows or hosts.count() > 1 else placement(rows=0)

@@ -1,7 +1,7 @@
 """Which engines can fit a model, and which of them suits it best.
 
-Each question is answered when it is first asked, since most cost a trace of the model. Ask them in
-the precision of the run.
+Each property is computed on first use, since most need a trace of the model. Use them in the
+precision of the run.
 """
 
 from collections.abc import Iterator
@@ -29,13 +29,14 @@ _WITHOUT_PARAMS = ("exact", "bp", "mcmc", "gibbs", "smc")
 ENGINES = (*_WITHOUT_PARAMS, "vbem", "vmp", "em", "svi", "laplace", "optimize", "sbi")
 
 _LARGE = 10**6  # numbers in one pass over the model, past which a sampler takes minutes
-_SMALL, _SWEEPS_PER_DRAW = 20_000, 5  # a small model's sweeps cost less than compiling them
-_MOST_FULL_RANK = 200  # coordinates, for which a full-rank guide is quick
-_MOST_DENSE = 2000  # coordinates, for which any full covariance is affordable
+# A small model gets several sweeps per draw, since they cost less than compiling them.
+_SMALL, _SWEEPS_PER_DRAW = 20_000, 5
+_MOST_FULL_RANK = 200  # the most coordinates for which a full-rank guide is quick
+_MOST_DENSE = 2000  # the most coordinates for which a full covariance is affordable at all
 
 
 class Suitability:
-    """What is known of one model and its data."""
+    """The facts about one model and its data that decide which engines apply."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, latents = problem, problem.latents
@@ -60,7 +61,11 @@ class Suitability:
 
     @property
     def gaussian_part(self) -> Finding:
-        """For a report. Under a mixture's index it takes a matrix a row, so only a small one's."""
+        """The linear-Gaussian latents, for a report.
+
+        With discrete latents, finding them takes a matrix for each row, so large models are
+        skipped.
+        """
         return Finding(()) if self.has_discrete and self.size > _SMALL else self.gaussian[0]
 
     @cached_property
@@ -203,7 +208,7 @@ class Suitability:
 
     @property
     def _may_be_exact(self) -> bool:
-        """A test that takes no trace."""
+        """A necessary condition for exact inference that needs no trace of the model."""
         sites = self.problem.latents.values()
         return all(site.finite for site in sites) or all(site.is_real for site in sites)
 
@@ -235,7 +240,7 @@ class Suitability:
         return None
 
     def _approximations(self, reason: str, *, is_last_resort: bool) -> Iterator[Choice]:
-        """If they are the last resort, no sampler can take the model."""
+        """The approximate engines to try. `is_last_resort` means that no sampler applies."""
         if not (self.continuous or self.problem.param_names):
             if self.verdict("bp").applies:
                 yield Choice("bp", f"{reason}, and elimination costs too much")
@@ -249,7 +254,7 @@ class Suitability:
             yield Choice("vbem", reason)
 
     def _normals(self, reason: str, is_last_resort: bool) -> Iterator[Choice]:
-        """A mean field understates sds, so it is offered only where nothing else can be had."""
+        """Normal approximations. Mean field understates sds, so it is offered only if need be."""
         sites = [self.problem.sites[name] for name in self.continuous]
         dimension = sum(site.size for site in sites)
         if dimension <= _MOST_FULL_RANK:
@@ -277,7 +282,7 @@ class Suitability:
         thin = {"thin": _SWEEPS_PER_DRAW} if self.size <= _SMALL else {}
         options = {"kernel": Gibbs(), **thin}
         if self._largeness and not self.has_discrete:
-            # On many rows the latents are so correlated that one at a time they hardly move.
+            # With many rows the latents are so correlated that one-at-a-time updates hardly move.
             return Choice("mcmc", "all the latents are continuous", {"kernel": NUTS()})
         if not self.verdict("gibbs").applies:
             nuts = Choice("mcmc", "the model has no Gibbs updates", {"kernel": NUTS()})

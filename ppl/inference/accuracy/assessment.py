@@ -1,4 +1,4 @@
-"""All that an engine asks before it calls an approximation converged, and what it then advises."""
+"""The checks that an engine runs before it calls an approximation converged, and their advice."""
 
 from dataclasses import replace
 
@@ -21,13 +21,14 @@ from ppl.inference.target import Target
 from ppl.results.posteriors import Posterior
 from ppl.tracing.problem import Problem
 
-_STREAM = 97  # of the seed; no run draws from it
-_DRAWS = 256  # that show which modes the approximation covers
-_SCREENED, _TOLERANCE, _MOST_STEPS = 16, 1e-3, 100  # of the climb to its own peak
+_STREAM = 97  # a random stream that no run uses
+_DRAWS = 256  # draws that show which modes the approximation covers
+# Settings for finding the mode in which the approximation lies.
+_SCREENED, _TOLERANCE, _MOST_STEPS = 16, 1e-3, 100
 
 
 def has_network(problem: Problem) -> bool:
-    """Whether the model holds a network, whose weights are not meant to have right marginals."""
+    """Whether the model has a neural network, whose weights need not have accurate marginals."""
     if any(site.is_weight for site in problem.latents.values()):
         return True
     return bool(problem.param_names) and Parameters(problem).is_network(())
@@ -101,7 +102,7 @@ def _with_modes(
 
 
 def _nearest_peak(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
-    """Climb from a good draw, in units of the draws' sds, so that no step leaves its mode."""
+    """Maximize from a good draw, in units of the draws' sds, so that no step leaves its mode."""
     start, scale = draws[np.argmax(evaluate(draws[:_SCREENED])[0])], draws.std(axis=0)
 
     def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
@@ -115,7 +116,7 @@ def _nearest_peak(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
 
 
 def warning(engine: str, accuracy: Accuracy, problem: Problem) -> str:
-    """What to say of an approximation that has failed. The advice is what suits this model."""
+    """The warning for an approximation that failed its check, with advice for this model."""
     if problem.param_names or problem.windows:
         advice = "Use svi.fit with a richer guide: FullRank keeps correlations, and Flow skew too."
         if problem.param_names:

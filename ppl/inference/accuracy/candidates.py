@@ -1,4 +1,4 @@
-"""How an engine hands its approximation to the check."""
+"""The form in which an engine passes its approximation to the accuracy check."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ def misplaced_mass_of(posterior: Approximation) -> Callable[[], float]:
 def coordinate_draws(
     target: Target, params: Values, posterior: Posterior
 ) -> Callable[[np.random.Generator, int], np.ndarray]:
-    """A function that draws from a posterior of the sites' values, in the target's coordinates."""
+    """Return a function that draws from `posterior`, in the target's unconstrained coordinates."""
     space = target.space
 
     def coordinates(values: Values) -> jax.Array:
@@ -53,7 +53,7 @@ def conditioned(problem: Problem, points: Values) -> Problem:
 
 @dataclass(frozen=True)
 class Gradients:
-    """The target's log density and gradient at rows of points, and the work that one row takes."""
+    """The target's log density and gradient at many points, and the cost of one point."""
 
     evaluate: Evaluate
     work: float
@@ -68,7 +68,7 @@ class Gradients:
 
     @classmethod
     def of_density(cls, density: Density, point: np.ndarray) -> "Gradients":
-        """Those of a density that an engine has compiled, with its params held as in `point`."""
+        """Reuse a density that an engine has compiled, with its params fixed as in `point`."""
         size = density.latent_size
 
         def evaluate(points: np.ndarray) -> np.ndarray:
@@ -94,17 +94,18 @@ class Candidate:
     sds: Mapping[str, np.ndarray] = field(default_factory=dict)
     whitening: Whitening | None = None
     gradients: Gradients | None = None
-    # The total variation distance to the posterior by importance weights, where q has a density.
+    # Estimates the total variation distance to the posterior by importance sampling, if the
+    # approximation has a density.
     misplaced_mass: Callable[[], float] = lambda: np.nan
     points: Values = field(default_factory=dict)  # the latents that the target holds fixed
-    seeks_modes: bool = True  # false if the gradients hold only near the approximation
-    has_one_mode: bool = False  # as the engine's own search has found
+    seeks_modes: bool = True  # false if the gradients are valid only near the approximation
+    has_one_mode: bool = False  # whether the engine's own search found a single mode
 
     @classmethod
     def of_normal(
         cls, density: Density, point: np.ndarray, covariance: Covariance, posterior: Approximation
     ) -> "Candidate":
-        """For a normal in the coordinates. `point` holds its mean, and then the free params."""
+        """For a normal in unconstrained space. `point` holds its mean, and then the params."""
 
         def draw(rng: np.random.Generator, count: int) -> np.ndarray:
             offsets = covariance.offsets(paired_normals(rng, count, covariance.noise_size))

@@ -12,18 +12,20 @@ from ppl.inference.accuracy.whitening import Evaluate, Whitening
 from ppl.inference.gaussians import paired_normals
 
 _TARGET_ACCEPTANCE = 0.75
-_QUARTER_PERIOD = np.pi / 2  # a trajectory this long forgets its start, on a standard normal
+# on a standard normal, a trajectory this long gives an independent draw
+_QUARTER_PERIOD = np.pi / 2
 _MOST_STEP_TRIALS = 12
-_SHORT_STEP_SHARE = 0.2  # of the chains take a far shorter step, to get out of stiff regions
+# This share of the chains takes a shorter step, to get out of regions of high curvature.
+_SHORT_STEP_SHARE = 0.2
 _MOST_JUMPING_DIMENSIONS = 20  # in more, an independent proposal is hardly ever accepted
-_ROUNDS_BEFORE_JUMPS = 4  # chains that are still far away accept any jump, even a wild one
+_ROUNDS_BEFORE_JUMPS = 4  # chains that are still far from the posterior would accept any jump
 
 
 class Chains:
-    """Hamiltonian Monte Carlo on many chains at once, under each of some whitenings in turn.
+    """Hamiltonian Monte Carlo on many chains at once, alternating between some whitenings.
 
-    Adjacent chains get opposite momenta, so that on a symmetric posterior the errors of their
-    means cancel. Different pairs are independent but for the step size, which all of them share.
+    Adjacent chains get opposite momenta, so that on a symmetric posterior the errors of their means
+    cancel. Different pairs are independent, except that they share the step size.
     """
 
     def __init__(

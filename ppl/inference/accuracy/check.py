@@ -1,11 +1,11 @@
-"""Checking the means and sds of an approximation against the posterior's density.
+"""Checking the means and sds of an approximation against the posterior density.
 
-1. The curvature at the approximation's centre gives a normal. If that normal reproduces the
-   gradients far into its own tails, it stands for the posterior, at the cost of a few gradients.
-2. Otherwise short Markov chains start at the approximation's draws, and run until their moments
-   show either that it is far off or that it is not.
+First, the curvature at the approximation's centre defines a normal. If that normal reproduces the
+posterior's gradients far into its own tails, it is used as the reference, at the cost of a few
+gradients. Otherwise short Markov chains start at the approximation's draws, and run until their
+moments show whether it is far off.
 
-Neither step sees a mode that lies far away: `mode_search` looks for those.
+Neither step detects a distant mode: `mode_search` looks for those.
 """
 
 import functools
@@ -23,18 +23,19 @@ from ppl.inference.gaussians import paired_normals
 from ppl.inference.mixtures import Relabeller
 from ppl.runtime.precision import float_type
 
-_STREAM = 98  # of the seed; no run draws from it
+_STREAM = 98  # a random stream that no run uses
 _LARGEST_DIMENSION = 250_000  # the check holds about a thousand vectors at a time
 _FEWEST_CHAINS, _MOST_CHAINS = 32, 256
-_FEWEST_DRAWS, _MOST_DRAWS, _DRAWN_ENTRIES = 256, 4096, 2**21  # of the approximation itself
+# Limits on the draws that are taken from the approximation itself.
+_FEWEST_DRAWS, _MOST_DRAWS, _DRAWN_ENTRIES = 256, 4096, 2**21
 _PROBES = 32  # points at which a normal must reproduce the gradient
-_FARTHEST_PROBE = 4.0  # the probes are draws that are widened by up to this factor
+_FARTHEST_PROBE = 4.0  # the probes are draws scaled outward by up to this factor
 _NORMAL_TOLERANCE = 0.1  # on the relative error of the gradients there
-_CLOSE_MASS = 0.1  # a total variation distance; a normal that is off by 0.25 sd has this
+_CLOSE_MASS = 0.1  # a total variation distance, about that of a normal shifted by 0.25 sd
 _FEWEST_ROUNDS, _SURE_ROUNDS, _MOST_ROUNDS = 4, 8, 64
 _WORK_OF_A_ROUND = 2**22  # arithmetic operations of one gradient for every chain
 _WORK_OF_ALL_ROUNDS = 2**28
-_HOST_WORK = 30  # for each coordinate, beside the gradient itself
+_HOST_WORK = 30  # the cost of the NumPy arithmetic per coordinate, on top of the gradient
 
 
 def check(candidate: Candidate, seed: int) -> Accuracy:
@@ -80,9 +81,10 @@ class _Check:
         return self._verdict(self._errors(*moments, count // 2, count // 2))
 
     def _errors(self, coordinates: Moments, values: Moments, groups: int, size: int) -> Errors:
-        """Compare with the moments of `size` draws from the posterior, in so many groups."""
+        """Compare with the moments of `size` posterior draws in `groups` independent groups."""
         allowance = tail_allowance(self.values, self.own.sd, size)
-        # The coordinates have light tails. Where they differ too, no missed tail is to blame.
+        # The unconstrained coordinates have light tails. So if they differ too, the error is real
+        # and not due to a heavy tail that the reference draws missed.
         differs = np.max(compare(self._own_coordinates, coordinates, groups).least - GOOD, 0) > 0
         slices = self.candidate.target.space.slices
         blamed = self.quantities.flatten(
@@ -97,7 +99,7 @@ class _Check:
         return Moments.of_sample(self.draws)
 
     def _mean_if_normal(self, centre: np.ndarray, whitening: Whitening) -> np.ndarray | None:
-        """The posterior's mean, if it is a normal that `whitening` makes standard.
+        """The posterior mean if the posterior is the normal of `whitening`, or else None.
 
         The mismatch of gradients under a wider distribution is a Fisher distance, which bounds the
         errors of means and sds (Huggins, Campbell, Kasprzak and Broderick, 2018). That needs a
@@ -114,7 +116,7 @@ class _Check:
         # On a normal, a Newton step from any point lands on the mode.
         misses = offsets + newton_steps(results[1:, 1:]) / widths
         relative = np.sqrt(np.sum(misses**2, axis=0) / np.sum(offsets**2, axis=0))
-        # The trapezoid rule is exact for a normal, but not across a step or a wall.
+        # The trapezoid rule is exact for a normal, but not across a discontinuity.
         rises = np.sum((results[1:, 1:] + results[0, 1:]) * widths * offsets, axis=1) / 2
         rounding = 8 * np.finfo(float_type()).eps * abs(results[0, 0])
         unexplained = np.abs(results[1:, 0] - results[0, 0] - rises) - rounding
@@ -122,16 +124,17 @@ class _Check:
         return mode if is_smooth and np.all(relative < _NORMAL_TOLERANCE) else None
 
     def _by_chains(self, whitenings: list[Whitening]) -> Accuracy:
-        # In a mixture a jump may land on a relabelled copy, which is no fault of the approximation.
+        # In a mixture, a jump may land on a label-switched mode, which would look like an error.
         may_jump = not Relabeller(self.candidate.target.problem).mixtures
         chains = Chains(self.evaluate, self.draws[: self.chains], whitenings, self.rng, may_jump)
         for errors, stuck in self._stages(chains):
-            # Very short chains may still swing, so they end the check only for a gross error.
+            # Very short chains may still oscillate, so only a gross error ends the check early.
             if errors.far_off.any() and (errors.is_gross or chains.rounds > _SURE_ROUNDS):
                 break
             if errors.is_surely_close and stuck is None and chains.rounds >= _SURE_ROUNDS:
                 break
-        # Chains creep in a funnel, which a flow may fit well. Importance weights can vouch for it.
+        # Chains barely move in a funnel, which a flow may fit well. Importance weights can then
+        # confirm the approximation instead.
         if stuck is None or errors.far_off.any() or self.candidate.misplaced_mass() < _CLOSE_MASS:
             return self._verdict(errors)
         problem = (
@@ -141,9 +144,10 @@ class _Check:
         return Accuracy.of(errors, problem, self.evaluations)
 
     def _stages(self, chains: Chains) -> Iterator[tuple[Errors, str | None]]:
-        """Double the chains' length while that is affordable, and judge each new half.
+        """Double the chains' length while that is affordable, and assess each new half.
 
-        Each stage gives the errors, and a site in which the chains have not left their starts.
+        Each stage yields the errors, and a site in which the chains have not left their starts or
+        None.
         """
         affordable = _WORK_OF_ALL_ROUNDS / (self.work * self.chains)
         longest = _power_of_two(affordable, 2 * _SURE_ROUNDS, _MOST_ROUNDS)
@@ -161,7 +165,10 @@ class _Check:
             yield errors, self._stuck_site(moved / (variance + chains.positions.var(axis=0)))
 
     def _stuck_site(self, forgotten: np.ndarray) -> str | None:
-        """`forgotten` is 1 less each coordinate's correlation with where the chains started."""
+        """A site whose chains have hardly left their starts, or None.
+
+        `forgotten` is 1 minus each coordinate's correlation with its starting value.
+        """
         # The least of many noisy values lies below their mean by chance alone.
         chance = (1 + np.sqrt(2 * np.log(self.dimension))) / np.sqrt(self.chains // 2)
         position = int(np.argmin(np.nan_to_num(forgotten)))
@@ -203,7 +210,7 @@ def _power_of_two(wanted: float, least: int, most: int) -> int:
 
 
 def _finite_rows(draws: np.ndarray) -> np.ndarray | None:
-    """The draws, with others standing in for those that are not finite; None if most are not."""
+    """Replace non-finite draws by repeating finite ones. Returns None if most are not finite."""
     is_finite = np.isfinite(draws).all(axis=1)
     if is_finite.all():
         return draws

@@ -1,4 +1,4 @@
-"""Comparing an approximation's means and sds with those of better draws, on bare arrays.
+"""Comparing an approximation's means and sds with those of more accurate reference draws.
 
 An error of a mean is counted in posterior sds, and an error of an sd as the log of a ratio. Arrays
 of shape (2, entries) hold the first kind in row 0 and the second in row 1.
@@ -11,16 +11,18 @@ import numpy as np
 
 from ppl.runtime.precision import float_type
 
-# Errors below GOOD should never be reported, and errors above WRONG always. TOLERANCE divides them.
+# Errors below GOOD should never be reported, and errors above WRONG always. TOLERANCE is the
+# threshold between the two.
 GOOD = np.array([[0.1], [np.log(1.1)]])
 TOLERANCE = np.array([[0.3], [np.log(1.45)]])
 WRONG = np.array([[0.5], [np.log(2.0)]])
-RARE = 1e-4  # probabilities below this are all alike
+RARE = 1e-4  # probabilities below this are not distinguished
 
 _FALSE_ALARM_RATE = 0.002  # over all the entries together
-_SURELY_SEEN = 11  # a sample misses a tail that should hold this many draws with the chance e⁻¹¹
+# A sample misses a tail in which this many draws are expected with probability e⁻¹¹.
+_SURELY_SEEN = 11
 _LARGEST_ALLOWANCE = np.log(1000)
-_ROUNDINGS = 100  # an entry whose sd is only so many rounding errors of its mean is a constant
+_ROUNDINGS = 100  # an entry whose sd is within this many rounding errors is treated as constant
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Moments:
 
     @classmethod
     def of_probabilities(cls, probs: np.ndarray, floor: float = RARE) -> "Moments":
-        """Those of the indicators of events, where probabilities below `floor` are all alike."""
+        """The moments of events' indicators. Probabilities below `floor` are not distinguished."""
         return cls.exact(probs, np.sqrt(np.maximum(probs * (1 - probs), 0) + floor))
 
     @classmethod
@@ -88,9 +90,9 @@ class Moments:
 class Errors:
     """How far each entry of an approximation is from the posterior. All arrays are (2, entries)."""
 
-    signed: np.ndarray  # the approximation less the posterior
-    likely: np.ndarray  # the sizes, less what chance adds to the largest of a site's entries
-    least: np.ndarray  # sizes that the errors exceed, all at once, beyond reasonable doubt
+    signed: np.ndarray  # the approximation minus the posterior
+    likely: np.ndarray  # absolute errors, minus what chance adds to the largest in a site
+    least: np.ndarray  # simultaneous lower confidence bounds on the absolute errors
     standard_error: np.ndarray
 
     @property
@@ -99,24 +101,24 @@ class Errors:
 
     @property
     def far_off(self) -> np.ndarray:
-        """Which errors are surely not small, and are estimated to be beyond the tolerance."""
+        """Which errors are significantly above `GOOD`, with an estimate above `TOLERANCE`."""
         return (self.least > GOOD) & (self.size > TOLERANCE)
 
     @property
     def is_gross(self) -> bool:
-        """Whether some error is surely beyond the tolerance."""
+        """Whether some error is significantly above `TOLERANCE`."""
         return bool(np.any(self.least > TOLERANCE))
 
     @property
     def likely_wrong(self) -> np.ndarray:
-        """Which errors look large, though they may fall short of the proof that `far_off` needs."""
+        """Which errors look large, though perhaps without the significance `far_off` needs."""
         return (self.size > WRONG) & (self.least + self.standard_error > GOOD)
 
     @property
     def is_surely_close(self) -> bool:
         """Whether more draws could hardly change the verdict that nothing is far off."""
         is_bounded = self.size + 2 * self.standard_error < WRONG
-        # An error that is still growing with the chains' length shows first as a modest one.
+        # An error that is still growing with the chains' length looks modest at first.
         return bool(np.all(is_bounded & (self.likely - self.standard_error <= 1.5 * GOOD)))
 
 
@@ -140,12 +142,12 @@ def compare(
     allowance: np.ndarray | float = 0.0,
     site_sizes: Sequence[int] = (),
 ) -> Errors:
-    """The errors of `approximate`.
+    """The errors of the moments `approximate`, relative to `posterior`.
 
-    Give `groups` if `posterior` comes from so many groups of draws, and a `tail_allowance` if
+    Give `groups` if `posterior` comes from that many groups of draws, and a `tail_allowance` if
     those draws may have missed a tail that the approximation rightly has. With `site_sizes`, each
-    site gets an equal share of the false alarms, so that a large one does not blunt the check of a
-    hyperparameter.
+    site gets an equal share of the false-alarm rate, so that a large site does not weaken the check
+    of a hyperparameter.
     """
     from scipy import special
 
@@ -160,14 +162,15 @@ def compare(
             np.hypot(_zero_if_unknown(approximate.log_sd_error), posterior.log_sd_error),
         ]
     )
-    # Bonferroni's correction keeps the check quiet in thousands of dimensions.
+    # Bonferroni's correction prevents false alarms in thousands of dimensions.
     sizes = np.array(site_sizes or [len(unit)])
     levels = _FALSE_ALARM_RATE / (2 * len(sizes) * np.maximum(sizes, 1))
     reach = -special.ndtri(levels) if groups is None else -special.stdtrit(groups - 1, levels)
     least = np.abs(signed) - np.repeat(reach, sizes) * standard_error
     chance = np.repeat(np.sqrt(2 * np.log(np.maximum(sizes, 1))), sizes)
     likely = np.maximum(np.abs(signed) - chance * standard_error, 0)
-    shortfall = np.minimum(allowance, np.maximum(ratio, 0))  # of the posterior's log sd
+    # how far the reference log sd may be too low
+    shortfall = np.minimum(allowance, np.maximum(ratio, 0))
     least = np.stack([least[0] * np.exp(-shortfall), least[1] - shortfall])
     # A constant, such as the corner of a Cholesky factor, has nothing to compare.
     counts = (posterior.sd > resolution) & np.isfinite(standard_error).all(axis=0)

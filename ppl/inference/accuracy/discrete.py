@@ -1,4 +1,4 @@
-"""Checks of an approximation's discrete sites, along which no gradient leads."""
+"""Accuracy checks for an approximation's discrete sites, which have no gradients."""
 
 from collections.abc import Mapping
 
@@ -13,14 +13,16 @@ from ppl.tracing.problem import Problem
 Arrays = Mapping[str, np.ndarray]
 
 _GROUPS = 32  # into which weighted draws are split, for standard errors
-_EDGE_SHARE = 0.001  # of the draws; with more at a guide's bound, the posterior may go on beyond it
+# If a larger share of the draws is at a guide's bound, the posterior may extend beyond it.
+_EDGE_SHARE = 0.001
 _LEAST_EFFECTIVE_DRAWS = 200
 
 
 def check_probabilities(problem: Problem, own: Arrays, better: Arrays, floor: float) -> Accuracy:
-    """Compare the probabilities of finite sites' states, which run along a last axis.
+    """Compare the probabilities of finite sites' states, which run along the last axis.
 
-    Probabilities below `floor` are all alike.
+    `own` are the approximation's, and `better` the reference. Probabilities below `floor` are not
+    distinguished.
     """
     approximate, posterior = (
         Moments.of_probabilities(np.concatenate([probs[name].ravel() for name in own]), floor)
@@ -30,7 +32,7 @@ def check_probabilities(problem: Problem, own: Arrays, better: Arrays, floor: fl
 
 
 def check_by_weights(problem: Problem, draws: Arrays, log_weights: np.ndarray) -> Accuracy:
-    """Compare draws with themselves under importance weights, if those can be relied on."""
+    """Compare the draws' moments with their importance-weighted ones, if those are reliable."""
     weights = np.exp(log_weights - log_weights.max())
     effective = weights.sum() ** 2 / np.sum(weights**2)
     if not (
@@ -50,7 +52,7 @@ def check_by_weights(problem: Problem, draws: Arrays, log_weights: np.ndarray) -
 
 
 def unseen_states(problem: Problem, guide: Problem, draws: Arrays) -> Accuracy | None:
-    """Weights cannot speak for states that a guide never draws, though the model has them."""
+    """Fail the check if the guide may never draw some states, as weights cannot detect that."""
     for name, values in draws.items():
         (low, high), (lowest, highest) = guide.sites[name].bounds, problem.sites[name].bounds
         at_edge = ((values == low) & (low > lowest)) | ((values == high) & (high < highest))

@@ -1,4 +1,4 @@
-"""What the check compares: the entries of the sites, on the scale that the user sees."""
+"""The quantities that the check compares: the entries of the sites, on the constrained scale."""
 
 from collections.abc import Mapping
 
@@ -60,7 +60,7 @@ class Quantities:
         return jnp.concatenate([_unless_masked(run[name]).ravel() for name in self._names])
 
     def flatten(self, by_site: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Values that are given for some of the sites, with NaN for the others."""
+        """Flatten values that are given for some of the sites, with NaN for the other sites."""
         sites = self._target.problem.sites
         parts = [
             np.broadcast_to(by_site.get(name, np.nan), sites[name].shape) for name in self._names

@@ -1,4 +1,4 @@
-"""The outcome of checking an approximation, and its wording."""
+"""The result of checking an approximation, and the message that describes it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ class Accuracy:
 
     problem: str | None
     mean_error: float = np.nan  # the largest, in posterior sds
-    sd_ratio: float = np.nan  # of the approximation to the posterior, the furthest from 1
+    sd_ratio: float = np.nan  # the approximation's sd over the posterior's, where furthest from 1
     evaluations: int = 0
-    modes: int = 0  # how many were found whose mass is not negligible; 0 without a search
+    modes: int = 0  # the number of non-negligible modes found; 0 if there was no search
 
     @classmethod
     def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
@@ -62,7 +62,7 @@ def describe(
     ]
     if others := len(worst) - len(phrases):
         phrases.append(f"{others} more {'site is' if others == 1 else 'sites are'} off too")
-    # Short chains may not get all the way to the posterior.
+    # The errors may be understated, as short chains may not have reached the posterior.
     listed = "; ".join(phrases)
     return f"the approximation is far from the posterior: {listed}. The errors may be larger still."
 

@@ -1,8 +1,8 @@
-"""Cheap stand-ins for a density whose every gradient would take a pass over very many rows.
+"""Cheap surrogates for a density whose every gradient would take a pass over very many rows.
 
-A sample of the rows, weighted to stand for all, has the right shape but the wrong centre. One exact
-pass measures the difference near the approximation, as a control variate (Bardenet, Doucet and
-Holmes, 2017).
+A reweighted subsample of the rows gives a density of the right shape but with the wrong centre. One
+exact pass measures the difference near the approximation, as a control variate (Bardenet, Doucet
+and Holmes, 2017).
 """
 
 from dataclasses import replace
@@ -16,7 +16,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.windows import Windows
 
 _MOST_FOR_CURVATURE = 64  # coordinates; each adds a point to the exact pass
-_DRAWS = 64  # that locate the approximation
+_DRAWS = 64  # draws that give the approximation's centre and scale
 
 
 def with_surrogate(candidate: Candidate, cheap: Gradients, exact: Gradients) -> Candidate:
@@ -37,14 +37,14 @@ def with_surrogate(candidate: Candidate, cheap: Gradients, exact: Gradients) -> 
         value = np.sum((gaps[0] + bend / 2) * offsets, axis=1)
         return cheap.evaluate(points) + np.column_stack([value, gaps[0] + bend])
 
-    # The correction holds only near the centre, so other modes cannot be weighed by it.
+    # The correction is valid only near the centre, so it cannot be used to weigh other modes.
     return replace(candidate, gradients=Gradients(evaluate, cheap.work), seeks_modes=False)
 
 
 def for_windows(candidate: Candidate, windows: Windows) -> Candidate | Accuracy:
-    """The candidate, which describes the first part of the data, under the density of all of it.
+    """Prepare a candidate built on the first chunk of the data for a check against all chunks.
 
-    Rows with continuous latents of their own can be checked only if they share no latent.
+    If rows have continuous latents of their own, a check is possible only if no latent is shared.
     """
     sites = [candidate.target.problem.sites[name] for name in candidate.target.space.shapes]
     is_local = [windows.plate in site.axes for site in sites]

@@ -12,7 +12,8 @@ from ppl.inference.curvature import Metric, measure
 Evaluate = Callable[[np.ndarray], np.ndarray]
 
 _DRAWS_PER_COORDINATE = 10  # with fewer, a sample covariance is too noisy to whiten by
-_FINEST = 1e-13  # of a scale, beside the coordinate's size; a finer step would be rounded away
+# the smallest scale relative to a coordinate's size; less would be lost to rounding
+_FINEST = 1e-13
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,8 @@ class Whitening:
     def corrected(self, evaluate: Evaluate, centre: np.ndarray) -> "Whitening":
         """This whitening, adjusted to the curvature of the log density at `centre`.
 
-        The adjustment finds the soft directions that a mean field ignores, along which chains
-        would otherwise creep too slowly to show the error.
+        The adjustment finds the directions of low curvature that a mean-field guide ignores. Along
+        those, chains would otherwise move too slowly to reveal the error.
         """
 
         def gradient(white: np.ndarray) -> np.ndarray:

@@ -158,8 +158,7 @@ def _scales(posterior: Draws, problem: Problem) -> dict[str, np.ndarray]:
 
 
 def _funnel_scale(posterior: Draws, problem: Problem, troubled: np.ndarray) -> str | None:
-    """The latent that is most unusually small at the draws flagged `troubled`, if one clearly is.
-    """
+    """The latent that is most unusually small at the `troubled` draws, if one clearly is."""
     shifts = {}
     candidates = _scales(posterior, problem) | {
         name: posterior.values[name][..., None]

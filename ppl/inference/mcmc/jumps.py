@@ -1,9 +1,9 @@
-"""Sampling a posterior with several known modes, so that the draws weigh them rightly.
+"""Sampling a posterior with several known modes, so that the draws weight them correctly.
 
-Each transition has two parts, and both leave the posterior invariant whatever the search estimated.
-The kernel moves under the metric of the chain's region, and a move out of the region is refused.
-Then the chain may jump, by iterated importance resampling (Tjelmeland, 2004) among its own point
-and fresh draws from a mixture that is fitted to the modes.
+Each transition has two parts, and both leave the posterior invariant even if the search's estimates
+are wrong. First the kernel moves under the metric of the chain's region, and a move out of the
+region is rejected. Then the chain may jump, by iterated importance resampling (Tjelmeland, 2004)
+among its own point and new draws from a mixture that is fitted to the modes.
 """
 
 from collections.abc import Sequence
@@ -19,16 +19,17 @@ from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.masses import LEAST_OVERLAP
 from ppl.inference.whitening import Metric
 
-WORTH_JUMPS = 1e-3  # a share of the mass
-_GOOD_OVERLAP = 0.6  # with which jumps beat a kernel that can pass between the modes by itself
-_OFFERS = 8  # for each jump
-_CAUTION = np.log(0.6)  # for a step that no warm-up has tuned
+WORTH_JUMPS = 1e-3  # modes with a smaller share of the mass do not call for jumps
+# With this overlap, jumps beat a kernel that can move between the modes by itself.
+_GOOD_OVERLAP = 0.6
+_OFFERS = 8  # proposals for each jump
+_CAUTION = np.log(0.6)  # shortens a step size that warm-up has not tuned
 
 
 def can_jump(modes: Modes) -> bool:
-    """Whether several modes matter, and jumps would carry the chains between them best.
+    """Whether several modes matter, and jumps are the best way to move between them.
 
-    Relabelled copies rule jumps out: modes can differ in how many copies they have.
+    Label-switched copies rule jumps out, because modes can differ in how many copies they have.
     """
     wanted = modes.holding(WORTH_JUMPS)
     numbers = [number for number, mode in enumerate(modes.rivals) if mode.peak in wanted]
@@ -39,7 +40,7 @@ def can_jump(modes: Modes) -> bool:
 
 
 class Jumps:
-    """`tunings` has a metric and a log step for each of the rival modes."""
+    """Transitions with jumps. `tunings` has a metric and a log step size for each mode."""
 
     def __init__(self, modes: Modes, tunings: Sequence[tuple[Metric, float]]) -> None:
         assert modes.regions is not None

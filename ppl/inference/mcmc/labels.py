@@ -1,4 +1,4 @@
-"""The labels of a mixture's components across chains: matching them, and judging what is left."""
+"""Label switching in mixtures: aligning labels across chains, and diagnosing what remains."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,17 +14,18 @@ from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.blocks import trace_block
 from ppl.tracing.problem import Problem
 
-_APART = 1.05  # an R-hat
+_APART = 1.05  # chains disagree if R-hat is above this
 _MOST_SORTED = 1000  # elements of a site
 _WEIGHED_DRAWS, _COMPARED_DRAWS = 20, 1000
-_LEAST_LOG_MASS = np.log(1e-3)  # of a labelling that matters, against the one that was sampled
-_HOPELESS = -100.0  # a log weight, after which no further draws are weighed
+# A labelling matters if its mass, relative to the sampled one, is above this.
+_LEAST_LOG_MASS = np.log(1e-3)
+_HOPELESS = -100.0  # if the first log weight is below this, no further draws are tried
 _WIDEST_SWAPPED = 2**22  # entries of an array in the log joint, which a swap evaluates twice
-_MOST_PAIRED = 12  # components, of which every pair is tried swapped
+_MOST_PAIRED = 12  # with up to this many components, every pair is tried in a swap
 
 
 def aligned(relabeller: Relabeller, chains: Draws) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
-    """Relabel whole chains, (chain, draw, ...), to match the first. Also says which ones were."""
+    """Relabel whole chains to match the first. Returns the draws and the chains that changed."""
     problem, result, changed = relabeller.problem, dict(chains), []
     count, length = chains[next(iter(problem.latents))].shape[:2]
     for chain in range(1, count) if length > 1 else ():
@@ -72,7 +73,7 @@ def switched_site(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, str] 
 
 
 def missed_labelling(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, str] | None:
-    """A site in which some labelling differs that holds mass of its own, yet has no draws.
+    """Find a labelling that has real mass but no draws, and return a site in which it differs.
 
     Its mass is estimated by importance sampling, from the draws with two components swapped.
     """
@@ -98,8 +99,8 @@ def is_swappable(problem: Problem, mixture: Mixture) -> bool:
 
 
 def _log_mass(relabeller: Relabeller, mixture: Mixture, draws: Draws, order: np.ndarray) -> float:
-    """Of the reordered mode against the sampled one."""
-    # Where the likelihood treats the components alike, the far cheaper priors decide.
+    """The log mass of the mode with components in `order`, relative to the sampled mode."""
+    # If the likelihood is symmetric in the components, only the far cheaper priors are needed.
     sites = relabeller.problem.of_kind("sample", "factor") if mixture.is_alike_in_data else None
     changes = relabeller.log_weights(mixture.components, draws, order, sites)
     if not (first := next(changes)) > _HOPELESS:

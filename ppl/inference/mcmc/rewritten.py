@@ -1,4 +1,7 @@
-"""Sampling a rewritten density: its starts, the tuning of its coordinates, and the way back."""
+"""Sampling a reparameterised or partly marginalised density.
+
+This covers its initial points, the tuning of its coordinates, and converting draws back.
+"""
 
 import functools
 from typing import Any
@@ -19,11 +22,12 @@ from ppl.structure.rewrites import Rewritten, rewrite, skew
 from ppl.structure.rewrites.recentring import Standardised
 from ppl.tracing.problem import Problem, Values
 
-_ROUNDS, _STEPS = 5, 20  # of climbing, each followed by a fresh look at the likelihood
+# Each round maximises for some steps and measures the likelihood's curvature again.
+_ROUNDS, _STEPS = 5, 20
 _TOLERANCE = 0.01
 _PROBES = 16
 _OFFSETS = np.array([-9, -4, -2.5, -1.5, -1, -0.6, -0.3, 0, 0.2, 0.4, 0.7, 1, 1.5, 2, 3, 5])
-_SETTLED = np.log(1.2)  # the change in any effect's width under which the rounds stop
+_SETTLED = np.log(1.2)  # the rounds stop once no random effect's width changes by more than this
 _MOST_PASSES = 10
 
 
@@ -45,7 +49,7 @@ def rewritten(target: Target) -> "Target | RewrittenTarget":
 
 
 class RewrittenTarget:
-    """A `Target` in other coordinates. Its draws are those of the `plain` one."""
+    """A `Target` in other coordinates. `draws` converts back to the original, `plain` target."""
 
     def __init__(self, plain: Target, form: Rewritten) -> None:
         self.plain, self.form, self.problem = plain, form, plain.problem
@@ -64,7 +68,7 @@ class RewrittenTarget:
 
 
 class RewrittenStarts:
-    """The plain target's starts, in the new coordinates. `program` takes the tuning last."""
+    """The original target's starts in the new coordinates. `program`'s last input is the tuning."""
 
     def __init__(self, target: RewrittenTarget, init: Values | None, program: Program) -> None:
         self.target, self.form, self.program = target, target.form, program
@@ -83,7 +87,7 @@ class RewrittenStarts:
         return self._convert_rows(self.plain.disperse(count, rng, tied))
 
     def _convert_rows(self, points: np.ndarray) -> np.ndarray:
-        """Recentred sites start around 0."""
+        """Convert points to the new coordinates. Recentred sites start around 0."""
         form, columns = self.form, []
         for name in form.space.shapes:
             part = form.original.slices[name]
@@ -109,7 +113,7 @@ class RewrittenStarts:
         return stage(self.form.restore, *examples, self.target.tuning)
 
     def _moved_to(self, x: np.ndarray, values: Values) -> np.ndarray:
-        """`x` with some recentred sites at given values. Each pass settles a level of nesting."""
+        """`x` with some recentred sites at given values. Each pass fixes one level of nesting."""
         x = x.copy()
         for _ in range(_MOST_PASSES if values else 0):
             now, before = self._entries(x), x.copy()
@@ -127,9 +131,10 @@ class RewrittenStarts:
         sampler.use(self.program.with_last(self.target.tuning))
 
     def tune(self, sampler: Sampler, rng: np.random.Generator) -> None:
-        """Fit the coordinates to the posterior near a mode.
+        """Tune the reparameterisation to the posterior near a mode.
 
-        Unlike the centred density this one has a mode, near that of the hyperparameters' marginal.
+        Unlike the centred density, this one has a mode. It lies near the mode of the
+        hyperparameters' marginal posterior.
         """
         if not self.target.tuning:
             return
@@ -145,7 +150,10 @@ class RewrittenStarts:
     def _recentre(
         self, top: Ascent, sampler: Sampler, rng: np.random.Generator
     ) -> tuple[Ascent, bool]:
-        """Measure each effect's likelihood, and climb on in the coordinates that this gives."""
+        """Update each random effect's centring from its likelihood's curvature, and maximise again.
+
+        Returns the new state of the optimiser, and whether the widths have stopped changing.
+        """
         old, before, slices = self.target.tuning, self._entries(top.x), self.form.space.slices
         measured = {}
         for name, entries in before.items():
@@ -170,7 +178,7 @@ class RewrittenStarts:
 
 
 def _fit_skew(evaluate: Evaluate, top: Ascent, coordinate: int) -> np.ndarray:
-    """Fit a bend to the density along one log scale, unless that falls quickly to the left."""
+    """Fit a transform that removes the skew of one log scale, unless its left tail is short."""
     points = np.tile(top.x, (len(_OFFSETS), 1))
     points[:, coordinate] += _OFFSETS
     values = np.maximum(evaluate(points)[0], -1e30)
@@ -182,9 +190,10 @@ def _fit_skew(evaluate: Evaluate, top: Ascent, coordinate: int) -> np.ndarray:
 def _curvature(
     objective: Objective, top: Ascent, part: slice, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Minus the Hessian within each of a site's events, of `size` coordinates.
+    """Minus the Hessian within each of a site's events, which have `size` coordinates each.
 
-    Many events move in each probe, with random signs: exact if they do not interact.
+    Each finite difference moves many events at once with random signs. That is exact if the events
+    do not interact.
     """
     events = np.arange(part.start, part.stop).reshape(-1, size)
     curvature, length = np.zeros((len(events), size, size)), np.finfo(top.gradient.dtype).eps ** 0.4

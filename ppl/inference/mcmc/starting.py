@@ -144,8 +144,7 @@ def _draw_near(peak: Peak, chain: Chain) -> Start:
 
 
 def first_log_step(sampler: Sampler) -> float:
-    """The log step size for a standard normal (for a random walk, Gelman, Roberts & Gilks, 1996).
-    """
+    """The log step for a standard normal (for a random walk, Gelman, Roberts & Gilks, 1996)."""
     if sampler.kernel.uses_gradients:
         return -0.25 * np.log(sampler.dimension)
     return np.log(2.38 / np.sqrt(sampler.dimension))

@@ -43,8 +43,7 @@ _WINDOW_ENTRIES = 2**20  # per chain; bounds the memory of added windows
 
 @dataclass
 class Warmup:
-    """The warm-up schedule and its progress. `vars(warmup)` holds only arrays, numbers and lists.
-    """
+    """The warm-up plan and its progress. `vars(warmup)` holds only arrays, numbers and lists."""
 
     windows: list[Any]  # the remaining windows, each as [stage, length]
     goal: float  # the target mean acceptance probability, or 0 to keep the step size fixed
@@ -155,8 +154,7 @@ class Warmup:
         return int(np.clip(round(window.autocorrelation_time() / 3), 1, _MOST_REPEATS))
 
     def _restart(self, window: Window, resting: np.ndarray) -> None:
-        """Move each chain that is stuck in a mode of negligible mass to another chain's position.
-        """
+        """Move each chain that is stuck in a negligible mode to another chain's position."""
         stragglers, weighty = weigh_stragglers(window, resting, self.cleared)
         self.cleared, chains = self.cleared + weighty, window.chains
         others = [number for number in range(len(chains)) if number not in stragglers]

@@ -16,28 +16,28 @@ from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.search import Modes, far_below, find_modes
 from ppl.inference.target import Target
 
-_MOST_WORK = 1e10  # as `work_of` counts it; some ten seconds
+_MOST_WORK = 1e10  # as `work_of` counts it; about ten seconds
 
 
 def search_budget(work: float, spent: int = 0) -> float:
-    """The gradients of this `work` that a search may take, after a fit that `spent` so many."""
+    """How many gradients of cost `work` a search may use, after a fit that used `spent`."""
     return max(_MOST_WORK / max(work, 1), spent / 3)
 
 
 def is_affordable(work: float, dimension: int, spent: int = 0) -> bool:
-    """Whether the budget allows the smallest search, whose climbs lengthen with the dimension."""
+    """Whether the budget allows the smallest search, whose cost grows with the dimension."""
     return search_budget(work, spent) > min(300 + 30 * dimension, 3000)
 
 
-_NEAR_STARTS = 3  # in the small box, where fewer models overflow than over the prior's range
+_NEAR_STARTS = 3  # starts from the usual box, where models overflow less than in the prior's tails
 
 
 def density_modes(density: Density, seed: int, center: np.ndarray | None = None) -> Modes:
-    """The modes over the latents' coordinates, with the params held as they are at `center`.
+    """Find the modes in the latents' coordinates, with the params fixed as they are in `center`.
 
-    `center` is a point of the density, by default a random start, and the first climb begins there.
-    The search takes some 500 to 5,000 gradients, and ten times that where there are rival modes.
-    It is quickest if the density has a capacity of 16 or more.
+    `center` is a point of the density, by default a random one, and is the first start. The search
+    takes some 500 to 5,000 gradients, and ten times that if there are several modes. It is quickest
+    if the density has a capacity of 16 or more.
     """
     rng, size = np.random.default_rng([seed, 2, 0]), density.latent_size
     center = density.start(rng) if center is None else center

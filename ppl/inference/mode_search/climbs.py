@@ -1,4 +1,4 @@
-"""Many BFGS climbs side by side, so that one call of the density serves them all.
+"""Many BFGS maximizations ("climbs") in parallel, so that one density call serves them all.
 
 Each call makes one trial of every climb's line search (Nocedal & Wright, 2006, chapters 6 and 7).
 """
@@ -9,10 +9,11 @@ import numpy as np
 
 from ppl.inference.quasi_newton import DENSE_LIMIT
 
-# Gives the log density at each row, -inf unless all is finite there, and the gradients.
+# Returns the log density and the gradient at each row. The log density is -inf if either is not
+# finite.
 Evaluate = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
-TOLERANCE = 1e-4  # a climb stalls when its next step promises to gain less than this
+TOLERANCE = 1e-4  # a climb has stalled when the predicted gain of its next step is below this
 _MEMORY = 8
 _LONGEST_STEP = 16.0  # as a multiple of the quasi-Newton step
 
@@ -48,7 +49,7 @@ class _DenseCurvature:
 
 
 class _LimitedCurvature:
-    """The same from the latest few steps and a diagonal, so that nothing is D × D."""
+    """The L-BFGS estimate, from a diagonal and the last few steps. It forms no D × D matrix."""
 
     def __init__(self, variances: np.ndarray) -> None:
         self.variances = variances
@@ -87,11 +88,13 @@ class _LimitedCurvature:
 
 
 class Climbs:
-    """Arrays with a row for each climb that is still under way. `numbers` tells which those are.
+    """The state of the unfinished climbs, with a row for each. `numbers` are their indices.
 
-    Far below the best start, a climb follows the logarithm of its shortfall. That has the same
-    modes, and crosses in a few steps the hundreds of orders of magnitude of an exploding model.
-    The entries of `x` that are `held` stay as they are until `release`.
+    Far below the best start, the objective is replaced by minus the logarithm of its shortfall.
+    That has the same modes, and lets a climb cross hundreds of orders of magnitude in a few steps,
+    as an explosive model requires.
+
+    The entries of `x` that are `held` stay fixed until `release`.
     """
 
     def __init__(
@@ -109,7 +112,7 @@ class Climbs:
         self.values, self.gradients = self._softened(values, self._free_part(gradients))
         kind = _DenseCurvature if x.shape[1] <= DENSE_LIMIT else _LimitedCurvature
         self.curvature = kind(self._guess_variances())
-        self.sizes = np.ones(len(x))  # of the next trials, as multiples of the quasi-Newton step
+        self.sizes = np.ones(len(x))  # the next trial steps, as multiples of the quasi-Newton step
 
     def _free_part(self, gradients: np.ndarray) -> np.ndarray:
         return gradients if self.held is None else np.where(self.held, 0, gradients)
@@ -122,15 +125,15 @@ class Climbs:
         return softened, gradients / (1 + shortfall)[:, None]
 
     def _guess_variances(self) -> np.ndarray:
-        """Inverse curvatures for a first step, in each coordinate's own units."""
+        """Guess a diagonal inverse Hessian for the first step, in each coordinate's own units."""
         slopes = np.abs(self.gradients) + 1e-100
         longest = np.minimum(2 * (1 + np.abs(self.values))[:, None] / slopes, 2 + np.abs(self.x))
         return np.minimum(longest / slopes, 1 + self.x**2)
 
     def step(self, evaluate: Evaluate) -> np.ndarray:
-        """Make one trial of each climb. Returns which have stalled."""
+        """Try one step of each climb's line search. Returns which climbs have stalled."""
         directions = self.curvature.times(self.gradients)
-        # A trial stays near, so that a poor curvature cannot leap into another basin.
+        # Limit the step, so that a poor Hessian estimate cannot send it into another basin.
         reach = (np.abs(directions) / (2 + np.abs(self.x))).max(1)
         sizes = np.fmin(self.sizes, 1 / reach)
         moves = directions * sizes[:, None]
@@ -145,7 +148,8 @@ class Climbs:
         self.curvature.learn(moves, changes, np.where(bends > 1e-8 * promised, 1 / bends, 0))
         self.x, self.gradients = self.x + moves, np.where(taken, gradients, self.gradients)
         self.values = np.where(is_taken, values, self.values)
-        # Go further where the slope has hardly fallen, and after a loss to the top of a parabola.
+        # Lengthen the step if the slope has hardly fallen. After a rejected step, backtrack by
+        # quadratic interpolation.
         is_straight = is_taken & (bends < 0.1 * promised)
         retreat = sizes * np.fmax(0.1, 0.5 * promised / (promised - gains))
         self.sizes = np.where(is_straight, 4 * sizes, np.where(is_taken, 1, retreat))
@@ -153,7 +157,7 @@ class Climbs:
         return is_level & ~(is_straight & (sizes < _LONGEST_STEP) & (gains > 0))
 
     def restart(self, row: int, x: np.ndarray, evaluate: Evaluate, covariance: np.ndarray) -> None:
-        """Go on from `x` with a measured covariance, which is a vector if it is diagonal."""
+        """Continue from `x` with a measured covariance, which is a vector if it is diagonal."""
         values, gradients = self._softened(*evaluate(x[None]))
         self.x[row], self.values[row], self.gradients[row] = x, values[0], gradients[0]
         self.curvature.reset(row, covariance)
@@ -162,7 +166,8 @@ class Climbs:
     def release(self, evaluate: Evaluate) -> None:
         """Let the held entries move too.
 
-        The others keep the curvature that they have learned, or they would leap out of the basin.
+        The other entries keep their estimated curvature, since they would otherwise leave the
+        basin.
         """
         rows, held, self.held = np.flatnonzero(self.is_holding), self.held, None
         if held is None or not len(rows):

@@ -1,4 +1,4 @@
-"""Whether a fit gives the modes their due, and the words for one that does not."""
+"""Checking that a fit weights the modes correctly, and the messages for one that does not."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,7 +8,8 @@ from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.search import Modes
 from ppl.runtime.precision import float_type
 
-_MOST_SHIFT, _MOST_WIDENING = 0.3, 1.3  # of a mean, in standard deviations; of one of those
+# The tolerated shift of a mean, in standard deviations, and the tolerated ratio of sds.
+_MOST_SHIFT, _MOST_WIDENING = 0.3, 1.3
 _MOST_NAMED = 3
 
 
@@ -18,7 +19,7 @@ def is_distorted(
     due: np.ndarray,
     values: Callable[[np.ndarray], np.ndarray] = lambda points: points,
 ) -> bool:
-    """Whether some mean or sd is far off if the rivals get the shares `given`, and not `due`."""
+    """Whether weighting the modes by `given` instead of `due` distorts some mean or sd."""
     draws = [values(mode.draws) for mode in modes.rivals]
     means, variances = np.array([x.mean(0) for x in draws]), np.array([x.var(0) for x in draws])
     sd, due_sd = (np.sqrt(x @ (variances + (means - x @ means) ** 2)) for x in (given, due))

@@ -1,4 +1,4 @@
-"""Telling a new mode from a known one whose exchangeable components have swapped their labels."""
+"""Distinguishing a new mode from a label-switched copy of a known one."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +12,14 @@ from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
 from ppl.tracing.problem import Values
 
-_DRAWS = 8  # around a peak, for the width of each latent
+_DRAWS = 8  # draws around a peak, to estimate the sd of each latent
 
 
 class LabelCopies:
-    """An `IsCopy` for a target. It traces nothing until two peaks are equally high.
+    """Tests whether a point is a label-switched copy of a peak (an `IsCopy`).
 
-    If the search runs in other coordinates, `to_target` maps them to the target's.
+    The model is not traced until two peaks are equally high. If the search runs in other
+    coordinates, `to_target` maps them to the target's.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A multivariate Student's t that is fitted to the draws of one mode, and mixtures of such."""
+"""A multivariate Student's t fitted to the draws of one mode, and mixtures of these."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _EM_STEPS = 5
 
 @dataclass(frozen=True)
 class Ellipse:
-    """Its scale matrix is `spread` squared times the covariance of `metric`."""
+    """A multivariate Student's t whose scale matrix is `spread`² times `metric`'s covariance."""
 
     center: np.ndarray
     metric: Metric
@@ -23,7 +23,7 @@ class Ellipse:
 
     @classmethod
     def fitted(cls, center: np.ndarray, metric: Metric, draws: np.ndarray) -> "Ellipse":
-        """With the spread and the degrees of freedom under which the draws are likeliest."""
+        """Fit the spread and the degrees of freedom to `draws` by maximum likelihood."""
         squares, dimension = (metric.whiten(draws - center) ** 2).sum(1) + 1e-12, len(center)
         options = []
         for degrees in _DEGREES:
@@ -52,7 +52,7 @@ class Ellipse:
 
 @dataclass(frozen=True)
 class Ellipses:
-    """A mixture."""
+    """A mixture of multivariate Student's t distributions."""
 
     parts: Sequence[Ellipse]
     weights: np.ndarray

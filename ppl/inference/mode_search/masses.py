@@ -1,6 +1,7 @@
-"""The mass around each peak, by bridge sampling (Meng & Wong, 1996).
+"""Estimating the mass around each peak by bridge sampling (Meng & Wong, 1996).
 
-Laplace's estimate can be off by tens of nats on a mode with heavy tails, so it decides nothing.
+The Laplace estimate can be off by tens of nats on a mode with heavy tails, so no mode is discarded
+on that estimate alone.
 """
 
 import itertools
@@ -16,17 +17,23 @@ from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.regions import Regions
 from ppl.inference.mode_search.walkers import Walkers
 
-NEGLIGIBLE = 10.0  # nats between an upper bound of a mode's mass and a lower bound of another's
+# A mode is negligible if an upper bound on its log mass is this far below a lower bound on
+# another's.
+NEGLIGIBLE = 10.0
 _WINDOWS, _TRANSITIONS, _LEAPFROGS = (10, 15, 30), 30, 6
-LEAST_OVERLAP = 0.1  # with less, too few jumps to a mode's ellipse would be accepted
-_OFTEN = 0.04  # a share of the transitions
+# With less overlap, too few proposals from a mode's Student's t would be accepted.
+LEAST_OVERLAP = 0.1
+_OFTEN = 0.04  # a mode is easy to leave if this share of the transitions would leave it
 _BRIDGE_STEPS = 24
-_FEWEST_SHARED = 5  # draws where the ellipse and the density overlap
+_FEWEST_SHARED = 5  # the fewest draws that must lie where the Student's t and the density overlap
 _LEAST_ERROR = 0.02
 
 
 class _Glance(NamedTuple):
-    """A short run that rules out the modes that are lighter by a margin. Shorter runs need more."""
+    """Settings of a short run that rules out modes whose log mass is lower by a margin.
+
+    A shorter run needs a larger margin.
+    """
 
     walkers: int
     transitions: int
@@ -39,24 +46,24 @@ _GLANCES, _GLANCE_LEAPFROGS = (_Glance(2, 5, 15.0, 1.0), _Glance(4, 16, NEGLIGIB
 
 @dataclass(frozen=True, eq=False)
 class Mode:
-    """A peak, with what sampling its region showed."""
+    """A peak, with the estimates from sampling its region."""
 
     peak: Peak
     log_mass: float
-    error: float  # of the log mass: about a standard error
-    ellipse: Ellipse  # fitted to the draws
-    overlap: float  # of the ellipse and the density, from 0 to 1
+    error: float  # roughly the standard error of `log_mass`
+    ellipse: Ellipse  # a Student's t fitted to the draws
+    overlap: float  # between that Student's t and the density, from 0 to 1
     draws: np.ndarray
-    log_step: float  # that suits HMC under the ellipse's metric
-    outlets: list[Peak]  # the peaks to whose regions HMC passes from this one, if it often leaves
+    log_step: float  # a log step size for HMC under the metric of `ellipse`
+    outlets: list[Peak]  # the peaks whose regions HMC moves to, if it often leaves this one
 
 
 def weigh(
     evaluate: Evaluate, peaks: Sequence[Peak], rng: np.random.Generator, budget: float = np.inf
 ) -> tuple[list[Peak], list[Mode]]:
-    """The peaks that are not negligible, heaviest first, and if there are several, their modes.
+    """Return the non-negligible peaks by decreasing mass, and their modes if there are several.
 
-    A small `budget` of gradients means fewer walkers, and so larger errors.
+    A small `budget` of gradient evaluations means fewer chains, and so larger errors.
     """
     if len(peaks) < 2:
         return list(peaks), []
@@ -74,7 +81,7 @@ def weigh(
 
 
 def measure_alone(evaluate: Evaluate, peak: Peak, rng: np.random.Generator) -> Mode:
-    """The mode of a peak that has no rival."""
+    """Sample and measure the mode of a peak that has no rival."""
     return _measure(evaluate, [peak], Regions.around([peak]), [0], rng)[0]
 
 
@@ -94,7 +101,7 @@ def _measure(
     draws, values, _ = walkers.run(_TRANSITIONS, _LEAPFROGS, rng)
     modes = []
     for row, home in enumerate(homes):
-        # Fitting to earlier draws than those that are weighed keeps the estimate unbiased.
+        # Fitting the proposal to separate, earlier draws keeps the estimate unbiased.
         ellipse = Ellipse.fitted(earlier[row].mean(0), walkers.metrics[row], earlier[row])
         inner = values[row] - ellipse.log_density(draws[row])
         outer = _log_ratios(evaluate, ellipse, regions, home, len(inner), rng)
@@ -117,9 +124,9 @@ def _too_light(
     glance: _Glance,
     rng: np.random.Generator,
 ) -> list[int]:
-    """Those of the `homes` whose mass is below another's by the margin of a glance.
+    """Those of the peaks numbered `homes` whose log mass is below the best's by the margin.
 
-    The log mass is the mean log density plus the entropy. That is at most the entropy of a normal
+    The log mass is the mean log density plus the entropy. The entropy is at most that of a normal
     with the same spread, and the spread is taken to be that of the farthest draw.
     """
     dimension, guesses = len(peaks[0].x), {home: peaks[home].laplace_log_mass for home in homes}
@@ -150,7 +157,7 @@ def _log_ratios(
     count: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Of the density within one region to the ellipse's, at draws from the ellipse."""
+    """Log ratios of the density, restricted to one region, to `ellipse`, at draws from it."""
     points = ellipse.sample(count, rng)
     ratios = evaluate(points)[0] - ellipse.log_density(points)
     return np.where(regions.of(points) == home, ratios, -np.inf)
@@ -161,11 +168,13 @@ def _log_mean(logs: np.ndarray) -> float:
 
 
 def bridge(inner: np.ndarray, outer: np.ndarray) -> tuple[float, float, float]:
-    """The log mass, its error and the overlap, from the log ratios of the density to the ellipse.
+    """Return the bridge estimate of the log mass, its standard error, and the overlap.
 
-    `inner`, (transition, walker), is at draws of the density, and `outer` at draws of the ellipse.
+    Both arguments are log ratios of the density to the proposal. `inner` is at draws from the
+    density, with shape (transition, chain), and `outer` is at draws from the proposal.
     """
-    # Importance sampling from either side gives a bound that is seldom far on the wrong side.
+    # Importance sampling in each direction gives an approximate upper and lower bound, between
+    # which the bridge equation is solved by bisection.
     high = -_log_mean(-inner)
     low = max(_log_mean(outer), high - 1e3)
     bottom, top = min(low, high) - 1, max(low, high) + 1
@@ -173,7 +182,7 @@ def bridge(inner: np.ndarray, outer: np.ndarray) -> tuple[float, float, float]:
         middle = (bottom + top) / 2
         from_inner, from_outer = 1 / (1 + np.exp(inner - middle)), 1 / (1 + np.exp(middle - outer))
         bottom, top = (middle, top) if from_outer.mean() > from_inner.mean() else (bottom, middle)
-    # Only the walkers are independent of each other, not their draws.
+    # The chains are independent of each other, but the draws within one are not.
     error = np.sqrt(sum(x.var() / x.mean() ** 2 / len(x) for x in (from_inner.mean(0), from_outer)))
     overlap = min(2 * from_inner.mean(), 1.0)
     if not overlap * inner.size > _FEWEST_SHARED:

@@ -1,4 +1,4 @@
-"""Whether a climb has stalled on a peak, how wide that is, and whether it is a new one."""
+"""Deciding whether a maximization has stopped at a peak, how wide that is, and if it is new."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from ppl.inference.whitening import Metric
 
 LEVEL = 0.02  # log densities that differ by less than this count as equal
 _MOST_ROUNDS = 10
-_REACH = 0.5  # of the differences that measure curvature, in standard deviations
+_REACH = 0.5  # the finite-difference step for the curvature, in standard deviations
 _ALONG_LINE = np.array([0.0, 0.01, 0.04, 0.13, 0.31, 0.5, 0.77, 0.93])[:, None]
 _ACROSS_RIDGE = (0.5, 0.23, 0.81)
 _RIDGE_STEPS = 60
@@ -17,7 +17,7 @@ _RIDGE_STEPS = 60
 
 @dataclass(frozen=True, eq=False)
 class Peak:
-    """A local maximum. Its `metric` whitens the normal that fits the density around it."""
+    """A local maximum. Its `metric` whitens the normal approximation there."""
 
     x: np.ndarray
     value: float
@@ -26,15 +26,15 @@ class Peak:
 
     @property
     def laplace_log_mass(self) -> float:
-        """Up to a constant. It can be far off, so it only steers the effort of the search."""
+        """The Laplace log mass, up to a constant. It is rough, and only guides the search."""
         return self.value + self.metric.log_volume
 
     def distance(self, x: np.ndarray) -> float:
-        """In standard deviations."""
+        """The distance of `x` from the peak, in standard deviations."""
         return float(np.linalg.norm(self.metric.whiten(x - self.x)))
 
     def attracts(self, climbs: Climbs) -> np.ndarray:
-        """Which climbs are so close, and see so nearly this peak's normal, that they may stop."""
+        """Flag the climbs that may stop: near this peak, with gradients that match its normal."""
         z = self.metric.whiten(climbs.x - self.x)
         mismatch = z + self.metric.whiten_gradients(climbs.gradients)
         squares = row_products(z, z)
@@ -44,10 +44,10 @@ class Peak:
 
 @dataclass(frozen=True)
 class Survey:
-    """The density around a point. `root` is a vector if the covariance is diagonal."""
+    """The curvature around a point. `root` is a square root of the covariance, or the sds."""
 
     root: np.ndarray
-    is_measured: bool  # whether the curvature settled
+    is_measured: bool  # whether the estimate of the curvature converged
     higher: np.ndarray | None  # a point nearby with a higher density, if one turned up
 
     @property
@@ -90,7 +90,7 @@ def survey(
         curvatures = np.clip(np.abs(curvatures), 1e-6, 1e8)
         if curvatures.min() > 0.2 and curvatures.max() < 5:
             return Survey(root / np.sqrt(curvatures), True, None)
-        # Full corrections would swing back and forth on a peak that is no parabola.
+        # A full correction would oscillate on a peak that is not quadratic.
         root = root / curvatures ** (0.5 if attempt < 2 else 0.25)
     return Survey(root, False, None)
 
@@ -114,13 +114,13 @@ def is_on_slope(evaluate: Evaluate, x: np.ndarray, peak: Peak) -> bool:
 
 
 def share_ridge(evaluate: Evaluate, one: Peak, other: Peak) -> bool:
-    """Whether a path that may curve joins two peaks without falling below the lower of them.
+    """Whether a path, possibly curved, joins two peaks without falling below the lower one.
 
     Such a path crosses every plane between the two, so the density is maximized over a few planes.
     """
     floor, line = min(one.value, other.value) - 5 * LEVEL, other.x - one.x
     normal = line / one.metric.scales**2 if len(line) > 1 else line
-    # A push off the line, since by symmetry the gradient on it may vanish.
+    # Start slightly off the line, since by symmetry the gradient on it may vanish.
     push = 0.1 * one.metric.scales * np.cos(np.arange(len(line)) + 1.0)
     return all(
         _reaches(evaluate, one.x + fraction * line, push, normal / np.linalg.norm(normal), floor)
@@ -131,7 +131,7 @@ def share_ridge(evaluate: Evaluate, one: Peak, other: Peak) -> bool:
 def _reaches(
     evaluate: Evaluate, origin: np.ndarray, start: np.ndarray, normal: np.ndarray, height: float
 ) -> bool:
-    """Whether a climb within the plane through `origin` gets up to a height."""
+    """Whether maximizing within the plane through `origin` reaches the log density `height`."""
 
     def flattened(rows: np.ndarray) -> np.ndarray:
         return (rows - np.outer(rows @ normal, normal)).astype(rows.dtype)

@@ -11,10 +11,10 @@ from ppl.inference.mode_search.peaks import Peak
 
 @dataclass(frozen=True)
 class Regions:
-    """A flat wall stands between each two peaks, where their normals have equal densities.
+    """Each two peaks are separated by a hyperplane, placed where their normals have equal density.
 
-    Flat walls ignore the directions in which two peaks do not differ, so heavy tails there do not
-    put a point in the wrong region. Region i lies where `normals[i, j] @ x > offsets[i, j]`.
+    A hyperplane ignores the directions in which two peaks do not differ, so heavy tails there do
+    not put a point in the wrong region. Region i lies where `normals[i, j] @ x > offsets[i, j]`.
     """
 
     normals: np.ndarray
@@ -30,7 +30,7 @@ class Regions:
         return cls(normals, offsets)
 
     def of(self, points: np.ndarray) -> np.ndarray:
-        """The region of each row: that of the peak on whose side of the most walls it lies."""
+        """The region of each row: that of the peak which wins the most pairwise comparisons."""
         count = len(self.offsets)
         sides = points @ self.normals.reshape(count * count, -1).T > self.offsets.ravel()
         return sides.reshape(len(points), count, count).sum(2).argmax(1)
@@ -43,7 +43,7 @@ def _wall(one: Peak, other: Peak) -> tuple[np.ndarray, float]:
     # The fraction t of the way at which one.value - a t² / 2 = other.value - b (1 - t)² / 2.
     c = one.value - other.value + b / 2
     fraction = 2 * c / (b + np.sqrt(max(b * b - 2 * (b - a) * c, 0)))
-    # The wall stays a standard deviation from either peak, if there is room for that.
+    # The hyperplane stays a standard deviation from either peak, if there is room for that.
     even = np.sqrt(b) / (np.sqrt(a) + np.sqrt(b))
     fraction = np.clip(fraction, min(a**-0.5, even), max(1 - b**-0.5, even))
     normal = -fraction * one.metric.restore_gradients(white[0])

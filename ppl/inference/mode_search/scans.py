@@ -1,6 +1,6 @@
-"""Looking outward from a peak, for modes beyond the range of the prior.
+"""Searching along rays from a peak, for modes beyond the range of the prior.
 
-Where heavy tails let the prior and the data disagree, each of them can have a mode of its own.
+With heavy tails, a conflict between the prior and the data can give each a mode of its own.
 """
 
 import numpy as np
@@ -10,14 +10,15 @@ from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.peaks import LEVEL, Peak
 
 _NEAREST, _FARTHEST = 3.0, 1000.0  # standard deviations
-_FEWEST_SITES, _MOST_SITES = 4, 8  # bounded sites only make up the lesser number
+# Sites with bounded support are scanned only to make up the smaller number.
+_FEWEST_SITES, _MOST_SITES = 4, 8
 _POINTS, _FEWEST_ON_RAY, _MOST_ON_RAY = 256, 24, 48
-_MOST_ENTRIES = 64  # that are tried alone
+_MOST_ENTRIES = 64  # the most entries that are tried one at a time
 _MOST_STARTS = 16
 
 
 def scan_outward(evaluate: Evaluate, peak: Peak, layout: Layout) -> np.ndarray:
-    """Starts that lie beyond a valley, as seen from a peak. There are usually none.
+    """Return starts that are separated from a peak by a valley. There are usually none.
 
     All entries of a site move at once, so one batch of points serves a site of any size.
     """
@@ -49,7 +50,7 @@ def _turns_outward(slopes: np.ndarray) -> np.ndarray:
 def _single_moves(
     evaluate: Evaluate, peak: Peak, offsets: np.ndarray, turns: np.ndarray
 ) -> np.ndarray:
-    """The offsets of those entries that are pulled outward even if no other entry moves."""
+    """The offsets of the entries whose gradient points outward even if they move alone."""
     rays, steps, entries = (index[:_MOST_ENTRIES] for index in np.nonzero(turns))
     moves = np.zeros((len(entries), len(peak.x)))
     if not len(moves):

@@ -1,4 +1,4 @@
-"""Climbing from many dispersed starts, until the modes that matter have been found repeatedly."""
+"""Maximizing from many dispersed starts, until the important modes have been found repeatedly."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,39 +13,41 @@ from ppl.inference.mode_search.peaks import LEVEL, Peak, is_on_slope, share_ridg
 from ppl.inference.mode_search.regions import Regions
 from ppl.inference.mode_search.scans import scan_outward
 
-# Gives so many points over the range of the prior, as `Starts.disperse` does.
+# Returns a number of points spread over the range of the prior, as `Starts.disperse` does.
 Disperse = Callable[[int, np.random.Generator, bool], np.ndarray]
 # Whether a point is a peak with the labels of exchangeable components swapped.
 IsCopy = Callable[[np.ndarray, Peak], bool]
 
 LARGEST_DIMENSION = 10_000  # the search holds some 400 vectors at a time
 _STARTS, _SCREENED_STARTS, _POOL = 16, 4, 40
-_START_ENTRIES = 96  # in few dimensions climbs are short, so more of them are affordable
+_START_ENTRIES = 96  # In few dimensions each maximization is short, so more starts are affordable.
 _MOST_ROUNDS = 12
-_MOST_PEAKS = 48  # no round begins once there are so many
-_MOST_STALLS = 4  # of one climb, on points that prove to be no peak
+_MOST_PEAKS = 48  # no further round begins once this many peaks are known
+_MOST_STALLS = 4  # how often one maximization may stall at points that prove not to be peaks
 _CHECK_EVERY, _PACE_STEPS = 3, 24  # steps
 _FEWEST_HITS = 3
 _HELD_QUANTILES, _HELD_STEPS = (0.05, 0.3), 9
 _MOST_SCANS = 8
-_RUGGED = 3  # so many peaks suggest that there are more, with basins too small for a few starts
+# This many peaks suggest that there are more, with basins too small for a few starts to find.
+_RUGGED = 3
 _LARGE_POOL, _LARGE_POOL_ENTRIES, _LARGE_POOL_STARTS, _MOST_LARGE_POOLS = 8192, 2**16, 24, 3
-_AMPLE_BUDGET, _TIGHT_BUDGET = 50_000, 3000  # gradients
-_MOST_UNSEEN = 0.1  # a share of the mass
+_AMPLE_BUDGET, _TIGHT_BUDGET = 50_000, 3000  # in gradient evaluations
+_MOST_UNSEEN = 0.1  # the share of the mass that may lie in modes not yet found
 
 
 @dataclass(frozen=True)
 class Modes:
     """What a search found."""
 
-    best: Peak | None  # of the heaviest mode; None if no climb reached a peak, as in a funnel
-    rivals: list[Mode]  # all that are not negligible, heaviest first; empty unless several are
-    reached: list[Peak | None]  # by the climb from each of the given starts
-    heights: np.ndarray  # the log density at which each of those climbs ended
-    has_copies: bool = False  # some climbs ended on relabelled copies of a peak
-    is_complete: bool = True  # false if new modes that matter were still turning up at the end
-    regions: Regions | None = None  # of the rivals
-    highest: Peak | None = None  # of all the peaks, whatever their mass
+    # the peak of the mode with most mass; None if no peak was found, as in a funnel
+    best: Peak | None
+    rivals: list[Mode]  # the non-negligible modes by decreasing mass; empty if there is only one
+    reached: list[Peak | None]  # the peak reached from each of the given starts
+    heights: np.ndarray  # the final log density from each of those starts
+    has_copies: bool = False  # whether some starts led to label-switched copies of a peak
+    is_complete: bool = True  # false if important new modes were still being found at the end
+    regions: Regions | None = None  # assigns each point to one of the rivals
+    highest: Peak | None = None  # the peak of highest density, whatever its mass
 
     @classmethod
     def unknown(cls, starts: int) -> "Modes":
@@ -54,12 +56,12 @@ class Modes:
 
     @property
     def peaks(self) -> list[Peak]:
-        """Of the modes that are not negligible, heaviest first."""
+        """The peaks of the modes that are not negligible, by decreasing mass."""
         return [mode.peak for mode in self.rivals] or ([self.best] if self.best else [])
 
     @property
     def groups(self) -> np.ndarray:
-        """A number for each rival, shared by those between which HMC passes with ease."""
+        """A group number for each rival. HMC moves easily between the modes of one group."""
         peaks, groups = self.peaks, np.arange(len(self.rivals))
         for number, mode in enumerate(self.rivals):
             for outlet in filter(peaks.__contains__, mode.outlets):
@@ -67,17 +69,17 @@ class Modes:
         return groups
 
     def holding(self, share: float) -> list[Peak]:
-        """Those of the `peaks` whose modes may hold more than a share of the mass, and the best."""
+        """The best peak, and the others whose modes may hold more than `share` of the mass."""
         upper = [self.shares_favoring(row) @ row for row in np.eye(len(self.rivals))]
         return self.peaks[:1] + [self.peaks[k] for k in range(1, len(upper)) if upper[k] > share]
 
     @property
     def shares(self) -> np.ndarray:
-        """Of the rivals in their total mass."""
+        """Each rival's share of their total mass."""
         return _shares(np.array([mode.log_mass for mode in self.rivals]))
 
     def shares_favoring(self, favors: np.ndarray) -> np.ndarray:
-        """The shares if each rival's log mass is raised by so many times its error."""
+        """The shares if each rival's log mass is raised by `favors` standard errors."""
         masses, errors = np.array([(mode.log_mass, mode.error) for mode in self.rivals]).T
         return _shares(masses + favors * errors)
 
@@ -87,7 +89,7 @@ def _shares(log_masses: np.ndarray) -> np.ndarray:
 
 
 def far_below(value: float, dimension: int) -> float:
-    """A log density so far below a peak's that no plausible width would make up for it."""
+    """A log density so far below `value` that even a very wide mode there has no real mass."""
     return value - 10 * (NEGLIGIBLE + dimension)
 
 
@@ -100,11 +102,11 @@ def find_modes(
     layout: Layout | None = None,
     budget: float = np.inf,
 ) -> Modes:
-    """Maximize from the given `starts` and from dispersed ones, and weigh the distinct modes.
+    """Maximize from the given `starts` and from dispersed ones, and estimate each mode's mass.
 
     The density must be finite at the `starts`, of which there is at least one. A mode that is
-    already known is best given as one of them. A small `budget` of gradients reduces the search,
-    but is no strict limit: climbs are finished, and rival modes are weighed.
+    already known is best given as one of them. A small `budget` of gradient evaluations reduces the
+    search, but is not a strict limit: maximizations are finished, and rival modes are measured.
     """
     if starts.shape[1] > LARGEST_DIMENSION:
         return Modes.unknown(len(starts))
@@ -135,7 +137,7 @@ def _count_of_starts(dimension: int, budget: float) -> int:
 
 
 class _Pool(NamedTuple):
-    """Points from which no climb has begun, highest first."""
+    """Points that have not been used as starts, by decreasing density."""
 
     x: np.ndarray
     values: np.ndarray
@@ -145,7 +147,7 @@ class _Pool(NamedTuple):
 def _choose_starts(
     evaluate: Evaluate, disperse: Disperse, rng: np.random.Generator, count: int
 ) -> tuple[np.ndarray, _Pool]:
-    """Mostly points as they come, and the few highest of a larger pool. Also gives its rest."""
+    """Choose mostly random starts, and the few best of a larger pool. Also return the rest."""
     plain = count - _SCREENED_STARTS
     kinds = (plain, False), (_POOL, False), (_POOL, True)
     points = np.concatenate([disperse(size, rng, tied) for size, tied in kinds])
@@ -159,10 +161,10 @@ def _choose_starts(
 def _with_held_starts(
     starts: np.ndarray, pool: _Pool, layout: Layout
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Add starts whose bounded coordinates are low, and mark those to be held at first.
+    """Add starts whose bounded coordinates are low, and a mask that fixes these at first.
 
-    A free scale grows until it explains as noise any data that lie far from the prior. While it is
-    held small, the locations must move to the data instead.
+    A scale that is free to move grows until it explains as noise any data that lie far from the
+    prior. While it is held small, the locations must move to the data instead.
     """
     if not (layout.real and layout.bounded and len(pool.x)):
         return starts, None
@@ -177,7 +179,7 @@ class _Search:
     density: Evaluate
     rng: np.random.Generator
     is_copy: IsCopy | None
-    budget: float  # the gradients that are left
+    budget: float  # the gradient evaluations that remain
     hits: dict[Peak, int] = field(default_factory=dict)  # how many climbs reached each peak
     has_copies: bool = False
 
@@ -188,7 +190,7 @@ class _Search:
     def climb(
         self, starts: np.ndarray, held: np.ndarray | None = None
     ) -> tuple[list[Peak | None], np.ndarray]:
-        """Returns the peak that each climb reached, if any, and the height at which it ended."""
+        """Maximize from each start. Returns the peaks reached (or None) and the final values."""
         reached: list[Peak | None] = [None] * len(starts)
         if not len(starts):
             return reached, np.zeros(0)
@@ -224,7 +226,7 @@ class _Search:
     def _note_ends(
         self, climbs: Climbs, stalled: np.ndarray, stalls: np.ndarray, reached: list[Peak | None]
     ) -> np.ndarray:
-        """Enter the peaks that climbs have reached in `reached`. Returns which climbs are over."""
+        """Record in `reached` the peaks that were reached, and return which climbs have ended."""
         ended = np.zeros(len(stalled), bool)
         for peak in self._peaks_just_above(climbs):
             for row in np.flatnonzero(peak.attracts(climbs) & ~ended).tolist():
@@ -242,13 +244,13 @@ class _Search:
         return [peak for peak, near in zip(self.hits, is_near, strict=True) if near]
 
     def _hopeless(self, climbs: Climbs, before: np.ndarray, steps_left: int) -> np.ndarray:
-        """The climbs that crawl so far below a known peak that they cannot come near its height."""
+        """Flag the climbs that rise too slowly ever to come near the best known peak."""
         highest = max((peak.value for peak in self.hits), default=-np.inf)
         outlook = climbs.values + 3 * (climbs.values - before) * steps_left / _PACE_STEPS
         return outlook < far_below(highest, climbs.x.shape[1])
 
     def _examine(self, climbs: Climbs, row: int) -> Peak | None:
-        """The peak on which a climb has stalled. If there is none, set the climb going again."""
+        """Return the peak at which a climb has stalled. If it is none, restart the climb."""
         x = climbs.x[row].copy()
         for peak in sorted(self.hits, key=lambda peak: peak.distance(x))[:1]:
             if is_on_slope(self.evaluate, x, peak):
@@ -264,7 +266,7 @@ class _Search:
         return None
 
     def _enter(self, new: Peak) -> Peak:
-        """A known peak that is the same mode as a new one, or else the new one, now known."""
+        """Return a known peak that is the same mode as `new`, or else record and return `new`."""
         alike = [peak for peak in self.hits if abs(peak.value - new.value) < 1]
         alike.sort(key=lambda peak: peak.distance(new.x))
         for peak in alike:
@@ -277,7 +279,7 @@ class _Search:
         return new
 
     def unexplained(self, pool: _Pool) -> np.ndarray:
-        """The few highest points from which the density falls toward every known peak.
+        """The few best points of the pool at which the gradient leads away from every known peak.
 
         They may lie in a small basin. The mirror image of the highest peak is tried as well, since
         many models are nearly symmetric under a change of sign.
@@ -293,7 +295,7 @@ class _Search:
         return x[is_wanted][:_SCREENED_STARTS]
 
     def screen_if_rugged(self, disperse: Disperse, dimension: int) -> None:
-        """Climb from the best of a far larger pool, and again while that finds a higher peak."""
+        """If there are many peaks, try the best of far more starts, for as long as that helps."""
         for _ in range(_MOST_LARGE_POOLS):
             size = int(min(_LARGE_POOL, _LARGE_POOL_ENTRIES // dimension, self.budget / 3))
             if len(self.hits) < _RUGGED or size < 2 * _POOL:
@@ -307,7 +309,7 @@ class _Search:
                 return
 
     def scan(self, layout: Layout) -> bool:
-        """Look outward from the heaviest peak, and from the heavy ones that this turns up.
+        """Search along rays from the peak with most mass, and from any major peaks so found.
 
         Returns whether all of those were scanned.
         """
@@ -319,7 +321,9 @@ class _Search:
             self.climb(scan_outward(self.evaluate, waiting.pop(), layout))
             for peak in self.hits:
                 if peak not in known:
-                    self.hits[peak] = _FEWEST_HITS  # it was not found by luck
+                    # It was found by a scan, not by chance, so it does not suggest further unseen
+                    # modes.
+                    self.hits[peak] = _FEWEST_HITS
                     waiting.append(peak)
             floor = max(peak.laplace_log_mass for peak in self.hits) - NEGLIGIBLE
             waiting = [peak for peak in waiting if peak.laplace_log_mass > floor]
@@ -327,7 +331,7 @@ class _Search:
         return not waiting
 
     def needs_more_starts(self) -> bool:
-        """Whether there are several peaks, and few climbs have reached one of the heavier."""
+        """Whether there are several peaks, and those that were rarely reached hold much mass."""
         if not 1 < len(self.hits) < _MOST_PEAKS or self.budget < _TIGHT_BUDGET:
             return False
         shares = _shares(np.array([peak.laplace_log_mass for peak in self.hits]))
@@ -337,7 +341,8 @@ class _Search:
         peaks, found = weigh(self.evaluate, list(self.hits), self.rng, self.budget)
         if not found:
             return Modes(peaks[0] if peaks else None, [], reached, heights, self.has_copies)
-        # Modes that were never reached hold about as much mass as those reached once (Good, 1953).
+        # The modes never reached hold about as much mass as those reached exactly once (Good,
+        # 1953).
         is_single = np.array([self.hits[mode.peak] == 1 for mode in found])
         shares = _shares(np.array([mode.log_mass for mode in found]))
         is_complete = bool(shares @ is_single < _MOST_UNSEEN or shares[0] > 1 - _MOST_UNSEEN)

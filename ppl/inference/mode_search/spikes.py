@@ -1,4 +1,7 @@
-"""A narrow spike on top of a wide slab. Every climb ends on the spike, whichever has the mass."""
+"""Detecting a narrow spike of density on top of a wide slab.
+
+Every maximization ends on the spike, even if the slab holds the mass.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,21 +11,22 @@ import numpy as np
 from ppl.inference.mode_search.climbs import Evaluate
 from ppl.inference.mode_search.peaks import Peak
 
-_DOUBLINGS = np.arange(-9, 11)  # both ways, since a peak's width may be the spike's or the slab's
+# Shells are tried both inward and outward, since a peak's width may be the spike's or the slab's.
+_DOUBLINGS = np.arange(-9, 11)
 _MOST_SITES = 4
-_DEEP = 6.0  # nats; a chain seldom crosses a valley in the mass that is this deep
+_DEEP = 6.0  # a chain seldom crosses a valley in the log mass that is this deep
 _OUTWEIGHS = 4.0  # nats
 
 
 class Slab(NamedTuple):
     site: str
-    is_dominant: bool  # whether the spike's mass is small beside it
+    is_dominant: bool  # whether the slab has far more mass than the spike
 
 
 def find_slab(
     evaluate: Evaluate, peak: Peak, slices: Mapping[str, slice], rng: np.random.Generator
 ) -> Slab | None:
-    """A site in which the mass of ever wider shells around a peak falls, and then rises again.
+    """Find a site in which the mass of ever wider shells around a peak falls and rises again.
 
     The shells are probed in two opposite directions, and the lower density counts, so that another
     mode on one side is not taken for a slab. In a scalar site no such valley is deep.
@@ -42,7 +46,7 @@ def find_slab(
         if is_valley.any():
             valley = is_valley.argmax()
             excess = outer[valley] - inner[valley]
-            margin = _OUTWEIGHS + size / 8  # in many dimensions the shells can miss a summit
+            margin = _OUTWEIGHS + size / 8  # in many dimensions the shells can miss a maximum
             if excess > -margin:
                 return Slab(name, bool(excess > margin))
     return None

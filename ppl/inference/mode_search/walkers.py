@@ -1,4 +1,4 @@
-"""Short runs of HMC on the host, each confined to the region of one peak."""
+"""Short runs of HMC in NumPy, each confined to the region of one peak."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ _ACCEPTANCE = 0.75
 
 
 class Walkers:
-    """`count` chains in each of some `homes` among the regions. Arrays are (home, chain, ...)."""
+    """`count` chains in each of the regions numbered `homes`. Arrays are (home, chain, ...)."""
 
     def __init__(
         self,
@@ -31,7 +31,8 @@ class Walkers:
         self.tops = self.x
         self.values = np.array([[peak.value] * count for peak in own])
         self.gradients = np.array([[peak.gradient] * count for peak in own], float)
-        # How often HMC would have taken a chain from each home to each region, but for the walls.
+        # How often a chain would have moved from each home to each region, had it not been
+        # confined.
         self.crossings = np.zeros((len(own), len(peaks)), int)
         self.log_steps = np.full(len(own), -0.25 * np.log(self.x.shape[2]))
 
@@ -60,7 +61,7 @@ class Walkers:
         return np.array([method(*pair) for pair in zip(self.metrics, rows, strict=True)])
 
     def _transition(self, leapfrogs: int, rng: np.random.Generator) -> np.ndarray:
-        """Returns each home's mean probability of acceptance, leaving the walls aside."""
+        """Make one HMC transition. Returns each home's mean acceptance, ignoring confinement."""
         shape, x = self.x.shape, self.x
         steps = np.exp(self.log_steps)[:, None, None] * rng.uniform(0.2, 1.2, (*shape[:2], 1))
         first = rng.standard_normal(shape)
@@ -97,7 +98,7 @@ class Walkers:
     def _move(
         self, x: np.ndarray, values: np.ndarray, gradients: np.ndarray, is_accepted: np.ndarray
     ) -> np.ndarray:
-        """Take the accepted proposals that stay at home. Returns the regions of all of them."""
+        """Take the accepted proposals that stay in their region. Returns each one's region."""
         regions = self.regions.of(x.reshape(-1, x.shape[2])).reshape(x.shape[:2])
         is_taken = is_accepted & (regions == self.homes[:, None])
         self.x = np.where(is_taken[..., None], x, self.x)

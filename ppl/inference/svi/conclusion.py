@@ -75,8 +75,7 @@ class Conclusion:
         return self._checked(result, self._accuracy(result), self._shortfall, diagnostics)
 
     def fit_at(self, point: np.ndarray, first_elbo: float) -> Fit:
-        """Check and report a point from the user's own loop, whose initial ELBO was `first_elbo`.
-        """
+        """Check and report a point from the user's own loop, which began at `first_elbo`."""
         run, self._final_state = self.run, None
         self._evaluate(point)
         self._shortfall = _undefined_elbo(self._elbo)

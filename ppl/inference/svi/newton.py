@@ -87,8 +87,7 @@ class Newton(ABC):
         return False
 
     def _widened(self, sds: np.ndarray) -> np.ndarray:
-        """Widen `sds` toward the posterior's, which a guide that ignores correlations understates.
-        """
+        """Widen `sds` toward the posterior's, as a guide without correlations is too narrow."""
         return np.clip(self.metric.sd / 2, sds, 10 * sds)
 
     def _ascent(self, gradient: np.ndarray, rate: float, units: np.ndarray) -> np.ndarray:

@@ -66,8 +66,7 @@ def has_levelled_off(history: np.ndarray) -> bool:
 
 @dataclass
 class Schedule:
-    """The window averages of a run's iterates, and the learning rate and stopping rule they give.
-    """
+    """The window averages of a run's iterates, which decide the learning rate and the stop."""
 
     window: int  # steps in each window; it doubles as the windows are merged
     shortest: int  # the length of the first window at the current rate
