@@ -1,4 +1,4 @@
-"""Which axes of a traced program's arrays run over the same things.
+"""Finding which axes of a traced program's arrays index the same things.
 
 Two axes are linked when an operation pairs their elements, as `mean + scale` does. An axis is
 linked to a finite latent when that latent indexes it, as in `mean[z]`.
@@ -45,7 +45,7 @@ class LinkedAxes:
         return node
 
     def root(self, node: Node) -> Node:
-        """The member that stands for the class of `node`."""
+        """The representative of the class of `node`, as in union-find."""
         while (parent := self._parents.get(node, node)) != node:
             self._parents[node] = self._parents.get(parent, parent)  # shorten the path
             node = parent

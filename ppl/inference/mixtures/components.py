@@ -14,18 +14,18 @@ Draws = Mapping[str, np.ndarray]  # by site, with the draws along a first axis
 
 @dataclass(frozen=True)
 class Components:
-    """Where a model keeps the `count` components of one mixture."""
+    """The sites and axes in which a model holds the `count` components of one mixture."""
 
     count: int
     axes: Mapping[str, tuple[int, ...]]  # the axes of each site that run over the components
     rows: tuple[tuple[str | None, ...], ...]  # a site for each component, as in ("low", "high")
     labels: Mapping[str, int]  # the finite sites that pick a component, with their lowest states
-    shares: tuple[str, ...] = ()  # the sites that are the weight of one of two components
+    shares: tuple[str, ...] = ()  # the sites that are the mixing weight of one of two components
     by_triangle: bool = False  # one triangle of each square site stands for a symmetric matrix
 
     @property
     def parameters(self) -> list[str]:
-        """The sites that hold something of each component."""
+        """The sites that hold parameters of the components."""
         in_rows = [name for row in self.rows for name in row if name]
         return list(dict.fromkeys([*self.axes, *in_rows, *self.shares]))
 
@@ -55,7 +55,7 @@ class Components:
         return result
 
     def coordinates(self, draws: Draws) -> dict[str, np.ndarray]:
-        """What each site, or row of sites, says of each component: (draw, component, element)."""
+        """Each site's, or row of sites', values by component, as (draw, component, element)."""
         found = {}
         for name in filter(draws.__contains__, self.axes):
             array, (first, *others) = draws[name], [axis + 1 for axis in self.axes[name]]

@@ -1,8 +1,9 @@
-"""Finds a model's mixtures in its traced log density.
+"""Finding a model's mixtures in its traced log density.
 
-A mixture is a choice among components: by a finite latent, or by a log of a sum of exponentials
-that is added to the log density, as `dist.Mixture` and a hand-written `logsumexp` make. What
-belongs to a component is what that choice selects, be it along an axis or among separate sites.
+A mixture is a choice among components. The choice is made either by a finite latent, or by a
+log-sum-exp term in the log density, as `dist.Mixture` and a hand-written `logsumexp` produce. A
+component's parameters are whatever that choice selects, whether along an axis or among separate
+sites.
 """
 
 from collections import Counter, defaultdict
@@ -124,7 +125,7 @@ class _Program:
         return op.inputs[:1] if op.name == "sub" else ()
 
     def _made_by(self, slot: int, *names: str) -> Operation | None:
-        """The last of a series of operations, each of which makes the operand of the one before."""
+        """Match the operations `names` backward from `slot`, and return the last one or None."""
         op = None
         for name in names:
             op = self.axes.producers.get(slot)
@@ -210,7 +211,7 @@ class _Program:
         return Components(count, {k: x for k, x in axes.items() if x}, tuple(rows), labels, shares)
 
     def _rows(self, branches: Branches) -> list[tuple[str | None, ...]]:
-        """Pair the branches' own sites: those of one kind in the order in which they are read."""
+        """Match up the sites of different branches by shape, support and the order of their use."""
         rows: dict[object, list[str | None]] = defaultdict(lambda: [None] * len(branches))
         for component, slots in enumerate(self._own(branches)):
             seen: Counter[object] = Counter()

@@ -1,8 +1,8 @@
-"""Gives draws of a mixture the labels of other draws.
+"""Relabelling draws of a mixture to match other draws, which undoes label switching.
 
-Relabelling moves a mode onto another. Their ratio of masses is the mean, over the mode's draws, of
-the ratio of densities after and before. So draws are relabelled only if that importance weight is
-1 at each of them, but for rounding.
+Relabelling maps one mode onto another. The ratio of their masses is the mean, over the first mode's
+draws, of the ratio of densities after and before. So draws are relabelled only if that importance
+weight is 1 at each of them, up to rounding.
 """
 
 import functools
@@ -22,7 +22,7 @@ from ppl.structure.sampled import Sampled
 from ppl.tracing.problem import Problem
 
 _PROBES = (1.0, -2.0)  # positions, as `Problem.probe_values` takes them
-_PROBED_TERMS = 500  # of each site
+_PROBED_TERMS = 500  # the most terms of each site that a probe evaluates
 _WEIGHED_DRAWS = 100
 _RECHECKED_DRAWS = 5
 _MOST_SHARES = 4
@@ -32,11 +32,11 @@ Point = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Mixture:
-    """Components of which those with equal numbers in `kinds` may be exchangeable."""
+    """A mixture's components. Those with equal numbers in `kinds` may be exchangeable."""
 
     components: Components
     kinds: np.ndarray
-    is_alike_in_data: bool = True  # no probe has shown that an observation tells any apart
+    is_alike_in_data: bool = True  # no probe has shown that the likelihood distinguishes them
 
     @property
     def is_symmetric(self) -> bool:
@@ -75,7 +75,7 @@ class Relabeller:
 
     @functools.cached_property
     def mixtures(self) -> list[Mixture]:
-        """The mixtures in the model's structure, less those whose symmetry a probe refutes."""
+        """The mixtures in the model's structure, except those that a probe shows asymmetric."""
         found = [mixture for mixture in map(self._tested, find_mixtures(self.problem)) if mixture]
         # The rows of another process may tell apart components that these rows do not.
         kinds = hosts.gathered_text(str([mixture.kinds.tolist() for mixture in found]))
@@ -90,15 +90,16 @@ class Relabeller:
         return {name: x[0, ...] for name, x in self.align_draws(own, wanted).items()}
 
     def align_draws(self, draws: Draws, reference: Draws, thorough: bool = True) -> Draws:
-        """One mode's draws, all relabelled alike to match `reference`, or else `draws` itself.
+        """Relabel one mode's draws by a single permutation, to match `reference`.
 
-        Unless `thorough`, only some terms of a large site are weighed, which will do to compare.
+        Returns `draws` itself if nothing changes. Unless `thorough`, the symmetry is tested on only
+        some terms of a large site, which is enough for comparing modes.
         """
         for mixture in self.mixtures:
             components = mixture.components
             distances = _distances(components, spread(draws), spread(reference))
             order = best_order(-distances, mixture.kinds)
-            # Chains that each visit every labelling are alike as they are.
+            # Chains that each visit every labelling already agree.
             if np.trace(distances) - np.trace(distances[:, order]) < 1:
                 continue
             terms = self.all_terms if thorough else self.some_terms
@@ -160,7 +161,7 @@ class Relabeller:
 
     @functools.cached_property
     def some_terms(self) -> Terms:
-        """Those of the continuous latents, and a bounded number of the others."""
+        """The terms of the continuous latents, and a bounded number of the other terms."""
         return Terms(self.problem, self._probes[0], _PROBED_TERMS)
 
     def _is_refuted(
@@ -171,7 +172,7 @@ class Relabeller:
         return not components.allows(order) or any(changes)
 
     def _tested(self, found: Components) -> Mixture | None:
-        """The mixture with the fewest shares that make it symmetric, at least in its likelihood."""
+        """Test a mixture's symmetry, at least in its likelihood, with as few `shares` as needed."""
         shares, count = found.shares[:_MOST_SHARES], found.count
         subsets = (x for n in range(len(shares) + 1) for x in itertools.combinations(shares, n))
         options = [replace(found, shares=subset) for subset in subsets]
@@ -182,7 +183,8 @@ class Relabeller:
             if not any(self._is_refuted(components, order) for order in generators):
                 return Mixture(components, np.zeros(count, int))
         observed = self.problem.of_kind("observe")
-        # A share is needed only by the labels' prior, or by a factor: take all that do no harm.
+        # A mixing weight (share) matters only to the labels' prior or to a factor, so include all
+        # that keep the likelihood symmetric.
         for components in sorted(options, key=lambda x: -len(x.shares)):
             if not any(self._is_refuted(components, order, observed) for order in generators):
                 return Mixture(components, self._kinds(components))
@@ -210,7 +212,7 @@ def spread(draws: Draws, count: int = _WEIGHED_DRAWS) -> Draws:
 
 
 def best_order(scores: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    """The column of its own kind for each row, all different, with the highest total score."""
+    """Solve the assignment problem: match rows to columns of their kind, for the best total."""
     scores = np.where(kinds[:, None] == kinds, scores, -np.inf)
     if len(set(best := scores.argmax(1))) == len(scores):
         return best
@@ -238,7 +240,7 @@ def is_rounding(change: float, size: float, dtype: DTypeLike) -> bool:
 
 
 def _distances(components: Components, own: Draws, reference: Draws) -> np.ndarray:
-    """Squared, in sds, between the mean of each component of `reference` and each of `own`."""
+    """The squared distance, in sds, from each component's mean in `reference` to each in `own`."""
     shared = own.keys() & reference.keys()
     parts = [components.coordinates({k: x[k] for k in shared}) for x in (reference, own)]
     if not parts[0]:

@@ -1,7 +1,8 @@
-"""Guarding against a mode that the particles lost, or never came near, while the heat was low.
+"""Recovering modes that the particles lost, or never reached, early in the tempering.
 
-At a heat of 1 the posterior's modes are sought by maximizing. Jumps to a mixture that is fitted to
-them restore the modes' weights, and bridge sampling with that mixture gives the evidence.
+Once the particles reach the posterior, its modes are searched for by maximizing. Independence
+proposals from a mixture that is fitted to the modes then restore their weights, and bridge sampling
+with that mixture gives the evidence.
 """
 
 from dataclasses import dataclass
@@ -19,16 +20,17 @@ from ppl.inference.starts import Starts
 from ppl.inference.target import Target
 from ppl.runtime.precision import float_type
 
-_SCOUTS = 24  # particles from which the search climbs
-_ROWS = 32  # in each call, so that the search compiles once
+_SCOUTS = 24  # particles that serve as starts for the mode search
+_ROWS = 32  # points in each call, fixed so that the search compiles once
 _MOST_SWEEPS = 100
-_MOST_STUCK, _MOST_LOST = 0.02, 0.1  # shares of the particles, and of the mass
-_GROUPS = 10  # of particles, for the error of the evidence
+# The tolerated share of particles that cannot jump, and of mass that is missed.
+_MOST_STUCK, _MOST_LOST = 0.02, 0.1
+_GROUPS = 10  # the particles are split into groups for the standard error of the evidence
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Either new particles with their log evidence and its error, or a flaw, or neither."""
+    """New particles with their log evidence and its error, or a warning (`flaw`), or neither."""
 
     particles: Particles | None = None
     evidence: tuple[float, float] | None = None
@@ -36,7 +38,7 @@ class Outcome:
 
 
 class ModeGuard:
-    """`prior_draws` are the particles at a heat of 0."""
+    """Checks the final particles for lost modes. `prior_draws` are the initial particles."""
 
     def __init__(self, target: Target, mover: Mover, prior_draws: np.ndarray) -> None:
         self.target, self.mover, self.starts = target, mover, Starts(target)
@@ -45,7 +47,7 @@ class ModeGuard:
     def review(
         self, particles: Particles, log_evidence: float, rng: np.random.Generator
     ) -> Outcome:
-        """Compare particles at a heat of 1, and their evidence, with the modes that are found."""
+        """Compare the final particles and their evidence with the modes that a search finds."""
         scouts = rng.permutation(particles.x)[:_SCOUTS]
         is_copy = LabelCopies(self.target)
         layout = Layout.of(self.target.problem, self.target.space.slices)
@@ -70,7 +72,7 @@ class ModeGuard:
     def _reweigh(
         self, particles: Particles, log_evidence: float, modes: list[Mode], rng: np.random.Generator
     ) -> Outcome | None:
-        """Jump until the particles have forgotten their modes. None if too many cannot."""
+        """Jump until the particles have mixed between the modes. None if too many cannot jump."""
         masses, errors = np.array([(mode.log_mass, mode.error) for mode in modes]).T
         shares = np.exp(masses - np.logaddexp.reduce(masses))
         is_poor = np.array([mode.overlap < LEAST_OVERLAP for mode in modes])
@@ -110,10 +112,11 @@ class ModeGuard:
 
 
 def _lost_share(modes: Modes, weighed: list[Mode], x: np.ndarray, log_evidence: float) -> float:
-    """How much of the mass lies in modes to which the particles give too little of it."""
+    """The share of the posterior mass that is missing from modes with too few particles."""
     masses, errors = np.array([(mode.log_mass, mode.error) for mode in weighed]).T
     if modes.has_copies or modes.regions is None:
-        # Regions cannot place the particles, but the climbs from some of them can.
+        # The regions cannot assign particles to modes here, so use the modes that were reached by
+        # maximizing from some of the particles.
         homes = [peak for peak in modes.reached if peak]
         is_lost = np.array([mode.peak not in homes for mode in weighed])
         shares = np.exp(masses - np.logaddexp.reduce(masses))
@@ -121,6 +124,6 @@ def _lost_share(modes: Modes, weighed: list[Mode], x: np.ndarray, log_evidence: 
         return lost if (1 - lost) ** len(homes) < 0.02 else 0.0
     given = np.bincount(modes.regions.of(x), minlength=len(weighed)) / len(x)
     due = np.exp(np.minimum(masses - log_evidence, 100))
-    # A mode that has particles gets the benefit of the doubt.
+    # For a mode that has particles, use a lower bound on its mass.
     missing = np.maximum(due * np.exp(-2 * errors * (given > 0)) - given, 0).sum()
     return float(missing / (1 + missing))

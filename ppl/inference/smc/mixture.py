@@ -6,11 +6,11 @@ import numpy as np
 
 from ppl.inference.coordinate.clusters import cluster
 
-LARGEST_DIMENSION = 60  # above it, proposals that ignore the present point are hardly ever taken
+LARGEST_DIMENSION = 60  # in more dimensions, independence proposals are hardly ever accepted
 _COMPONENTS = (1, 2, 4, 8)
 _EM_STEPS = 4
 _MOST_ROWS = 1000
-_WORTH_MORE = 0.1  # nats for each held-out point
+_WORTH_MORE = 0.1  # more components must gain this many nats per held-out point
 
 
 def _log_sum(terms: np.ndarray) -> np.ndarray:
@@ -19,14 +19,14 @@ def _log_sum(terms: np.ndarray) -> np.ndarray:
 
 
 class Normals(NamedTuple):
-    """Arrays with a row for each component."""
+    """A mixture of normals, as arrays with a row for each component."""
 
     weights: np.ndarray
     means: np.ndarray
     roots: np.ndarray  # Cholesky factors of the covariances
 
     def log_terms(self, points: np.ndarray) -> np.ndarray:
-        """Of each component at each point, but for a constant."""
+        """The weighted log density of each component at each point, up to a constant."""
         white = (points - self.means[:, None]) @ np.linalg.inv(self.roots).mT
         volumes = np.log(np.diagonal(self.roots, axis1=1, axis2=2)).sum(1)
         return (np.log(self.weights) - volumes)[:, None] - (white * white).sum(-1) / 2
@@ -66,7 +66,7 @@ def _fitted(points: np.ndarray, count: int, rng: np.random.Generator) -> Normals
 
 
 def fit_normals(points: np.ndarray, rng: np.random.Generator) -> Normals:
-    """With the fewest components that do nearly best on held-out points."""
+    """Fit a mixture with the fewest components that do nearly best on held-out points."""
     points = points[:_MOST_ROWS]
     seen, held_out = np.split(points, [3 * len(points) // 4])
     options = [_fitted(seen, count, rng) for count in _COMPONENTS]

@@ -22,7 +22,7 @@ from ppl.runtime.program import Program
 
 
 class Particles(NamedTuple):
-    """Arrays with a row for each particle, at some heat."""
+    """Arrays with a row for each particle, at some inverse temperature (`heat`)."""
 
     x: np.ndarray
     value: np.ndarray
@@ -41,7 +41,7 @@ def _evaluate(evaluate: Callable[..., Any], heat: Any, x: Any) -> Any:
 
 
 def _glide(evaluate: Callable[..., Any], settings: Any, particle: Any) -> Any:
-    """One transition of HMC. Returns where it ends, and its probability of acceptance."""
+    """One transition of HMC. Returns the new position and the acceptance probability."""
     (heat, metric, count), (x, value, gradient, step, normals) = settings, particle
     whitening = Whitening(x, metric)
 
@@ -61,7 +61,7 @@ def _for_all(function: Callable[..., Any], mesh: Any, at_once: int) -> Callable[
         count = len(jax.tree.leaves(rows)[0])
         if count <= at_once:
             return jax.vmap(each)(rows)
-        # Equal batches, since a remainder would be compiled apart.
+        # The batches have equal size, since a remainder would need its own compilation.
         batches = -(-count // at_once)
         index = np.arange(batches * -(-count // batches)).reshape(batches, -1).clip(max=count - 1)
         results = jax.lax.map(jax.vmap(each), jax.tree.map(lambda array: array[index], rows))
@@ -71,7 +71,7 @@ def _for_all(function: Callable[..., Any], mesh: Any, at_once: int) -> Callable[
 
 
 class Mover:
-    """`program` is that of `Path.evaluate`."""
+    """Evaluates and moves all particles at once. `program` is the traced `Path.evaluate`."""
 
     def __init__(self, program: Program) -> None:
         self._at_once = hosts.agreed(rows_at_once(program, devices.is_vectorised()))
@@ -102,7 +102,10 @@ class Mover:
         count: int,
         rng: Any,
     ) -> tuple[Particles, float]:
-        """HMC, with `count` steps of each particle's own size. Also returns the mean acceptance."""
+        """One HMC move of `count` steps, at each particle's own step size in `steps`.
+
+        Returns the particles and the mean acceptance probability.
+        """
         size, dimension = particles.x.shape
         normals = rng.standard_normal((size, dimension + SEED_COLUMNS), float_type())
         settings = (
@@ -118,7 +121,7 @@ class Mover:
     def jump(
         self, particles: Particles, heat: float, proposals: Sequence[Normals | Ellipses], rng: Any
     ) -> Particles:
-        """Metropolis-Hastings to independent draws. Each equal part has its own proposal."""
+        """An independence Metropolis-Hastings move. Each equal group has its own proposal."""
         parts = list(zip(proposals, np.array_split(particles.x, len(proposals)), strict=True))
         draws = [normals.sample(len(x), rng) for normals, x in parts]
         offered = self.at(np.concatenate(draws), heat)

@@ -1,4 +1,7 @@
-"""The densities that lead from the prior, at heat 0, to the posterior, at heat 1."""
+"""The tempered densities from the prior to the posterior.
+
+Throughout this package, `heat` is the inverse temperature: 0 at the prior and 1 at the posterior.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -23,11 +26,11 @@ from ppl.structure.elimination import Elimination
 from ppl.structure.program import trace_program
 from ppl.tracing.survey import SiteInfo
 
-_CLIPPED = 0.999  # of the way to a limit, which allows for rounding
+_CLIPPED = 0.999  # a value this far toward a float's limit counts as clipped, allowing for rounding
 
 
 def near_limits(site: SiteInfo, values: Any, reach: float) -> Any:
-    """Which values lie over `reach` of the way, on a log scale, to the last that a float holds."""
+    """Flag values that lie over the share `reach` of the way, in logs, to a float's limits."""
     limits = np.finfo(float_type())
     is_near = ((values > 0) & (values <= limits.tiny**reach)) | (values >= limits.tiny**-reach)
     if site.bounds == (0, 1) and not site.event_dim:
@@ -53,10 +56,10 @@ class _Prior(Handler):
 
 
 class Path:
-    """prior^(1 - heat) × joint^heat, on a target's coordinates.
+    """The density prior^(1 - heat) × joint^heat, in a target's unconstrained coordinates.
 
-    Finite latents are summed out of a prior that reads them. At any one state it could miss the
-    modes of the others.
+    If a continuous latent's prior depends on finite latents, those are summed out of it. Fixing
+    them at one state could miss the modes that belong to the other states.
     """
 
     def __init__(self, target: Target) -> None:
@@ -80,7 +83,8 @@ class Path:
     def first_particles(self, count: int, seed: int) -> np.ndarray:
         """Draws of the prior, with NaN for those that were clipped to the range of a float.
 
-        The moves cannot leave that range, so they would carry the mass from beyond it inside.
+        The moves cannot leave that range, so keeping such draws would bring in mass from outside
+        it.
         """
         root, fixed = key_words(seed), {} if self.hidden else self.space.completed(None)
 
@@ -109,7 +113,7 @@ class Path:
         return self.prior.differentiable(density, x)
 
     def evaluate(self, x: Any, heat: Any) -> tuple[Any, Any, Any]:
-        """The log density, its gradient, and its slope in the heat, which is the log likelihood."""
+        """The log density, its gradient, and its derivative in `heat`: the log likelihood."""
 
         def tempered(x: Any) -> tuple[Any, Any]:
             prior, joint = self._log_prior(x), self.target.log_density(x)

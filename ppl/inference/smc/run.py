@@ -1,8 +1,8 @@
-"""Reweigh, resample and move, until the heat is 1 (Del Moral, Doucet & Jasra, 2006).
+"""Tempered SMC: reweight, resample and move, up to the posterior (Del Moral, Doucet & Jasra, 2006).
 
-Each rise of the heat keeps a fixed share of the effective sample size (Jasra et al., 2011). The
-moves are tuned on the particles themselves, and repeat until those have forgotten where they were
-(Buchholz, Chopin & Jacob, 2021).
+Each increase of the inverse temperature (`heat`) keeps a fixed share of the effective sample size
+(Jasra et al., 2011). The moves are tuned on the particles themselves, and repeat until the
+particles are decorrelated from their previous positions (Buchholz, Chopin & Jacob, 2021).
 """
 
 from typing import Any
@@ -16,14 +16,16 @@ from ppl.inference.smc.mixture import LARGEST_DIMENSION, fit_normals
 from ppl.inference.smc.moves import Mover, Particles
 from ppl.inference.whitening import Metric
 
-_KEPT_SHARE = 0.95  # small rises cost more stages, and give a far steadier evidence
+_KEPT_SHARE = 0.95  # small increases need more stages, but give a far less noisy evidence
 _MOST_STAGES = 2000
 _ACCEPTANCE = 0.7
 _MOST_LEAPFROGS, _MOST_MOVES = 48, 30
-_FURTHER_SETS = 3  # of draws from the posterior, which cost little beside the way there
-_JUMPS = 2  # in each move
-_MEMORY, _LAST_MEMORY = 0.5, 0.1  # correlations with the last stage, under which the moves stop
-_PROGRESS = 0.02  # a move that lessens the correlation by less is the last
+_FURTHER_SETS = 3  # extra sets of posterior draws, which cost little next to the tempering
+_JUMPS = 2  # independence proposals in each move
+# The moves stop once the correlation with the previous stage is below this. The second value is for
+# the final stage.
+_MEMORY, _LAST_MEMORY = 0.5, 0.1
+_PROGRESS = 0.02  # the moves also stop once they reduce the correlation by less than this
 
 
 def _effective_share(log_weights: np.ndarray) -> float:
@@ -32,8 +34,8 @@ def _effective_share(log_weights: np.ndarray) -> float:
 
 
 def next_rise(likelihoods: np.ndarray, most: float) -> float:
-    """The rise of the heat, by bisection of its logarithm, that keeps the wanted share."""
-    likelihoods = likelihoods[likelihoods > -np.inf]  # any rise loses the others
+    """The increase in inverse temperature, at most `most`, that keeps `_KEPT_SHARE` of the ESS."""
+    likelihoods = likelihoods[likelihoods > -np.inf]  # any increase gives the others zero weight
     if _effective_share(most * likelihoods) >= _KEPT_SHARE:
         return most
     low, high = -700.0, np.log(most)
@@ -57,9 +59,11 @@ def _ranks(columns: np.ndarray) -> np.ndarray:
 
 
 def _features(particles: Particles) -> np.ndarray:
-    """What must be forgotten. Gradients, unlike positions, do not tell one mode from another.
+    """The ranks of the quantities whose correlation between stages measures mixing.
 
-    The log density is slow to change in a funnel, where the gradients are quick.
+    Gradients are used because, unlike positions, they do not distinguish one mode from another. The
+    log density is included because it changes slowly in a funnel, where the gradients change
+    quickly.
     """
     return _ranks(np.column_stack([particles.likelihood, particles.value, particles.gradient]))
 
@@ -71,14 +75,16 @@ class Tempering:
 
     def __init__(self, mover: Mover, guard: ModeGuard, x: np.ndarray, seed: int) -> None:
         self.mover, self.guard, self.seed = mover, guard, seed
-        self.bridge_error: float | None = None  # of the log evidence, if the guard gave that
-        self.lost_modes = ""  # the guard's complaint
+        # the log evidence's standard error, if from the guard
+        self.bridge_error: float | None = None
+        self.lost_modes = ""  # the guard's warning
         self.particles, self.draws = mover.at(x, 0.0), x[np.isfinite(x).all(1)]
         self.families = np.arange(len(x))  # the draw of the prior that each particle descends from
         self.metric = Metric.diagonal(np.ones(x.shape[1]))
         self.log_step = -0.25 * np.log(x.shape[1]) - 0.5
-        # For each stage: its heat, the log evidence so far, the variance that it adds to that, and
-        # how much of the last stage the moves left.
+        # For each stage: the inverse temperature, the log evidence so far, the variance that the
+        # stage adds to it, and the correlation with the previous stage that remained after the
+        # moves.
         self.stages = np.zeros((0, 4))
 
     @property
@@ -135,7 +141,7 @@ class Tempering:
         size, dimension = self.particles.x.shape
         self.metric = fisher_metric(self.particles.x, self.particles.gradient, self.metric)
         before, memories = _features(self.particles), [np.inf, np.inf]
-        # Each half jumps by a fit to the other, since a fit to itself would bias the evidence.
+        # Each half proposes from a fit to the other, as a fit to itself would bias the evidence.
         halves = np.array_split(self.particles.x, 2)[::-1] if dimension <= LARGEST_DIMENSION else []
         proposals = [fit_normals(half, rng) for half in halves]
         chance = np.sqrt(2 * np.log(dimension + 1) / size)
@@ -152,7 +158,7 @@ class Tempering:
     def _glide(self, heat: float, rng: np.random.Generator) -> float:
         step, size = np.exp(self.log_step), len(self.particles.x)
         count = int(np.clip(np.ceil(2.5 / step), 1, _MOST_LEAPFROGS))
-        # Sizes that differ vary the lengths, and suit narrow modes as well as wide ones.
+        # Random step sizes vary the trajectory lengths, and suit both narrow and wide modes.
         steps = step * np.where(rng.random(size) < 0.1, 0.1, 1) * rng.uniform(0.2, 1.2, size)
         moved, acceptance = self.mover.glide(self.particles, heat, self.metric, steps, count, rng)
         self.log_step = min(self.log_step + 2 * (acceptance - _ACCEPTANCE), 0.3)
@@ -160,8 +166,9 @@ class Tempering:
         return acceptance
 
     def effective_sizes(self) -> np.ndarray:
-        """Of the final draws in each coordinate, from how much whole families of them differ.
+        """The effective sample size of the final draws in each coordinate.
 
+        It comes from the variance between families, which are the descendants of one prior draw.
         Families are nearly independent, however poorly the moves mix (Chan & Lai, 2013).
         """
         ranks, size = _ranks(self.draws), len(self.families)

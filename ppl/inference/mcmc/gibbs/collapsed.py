@@ -31,7 +31,9 @@ from ppl.structure.tables import TableFormula
 from ppl.tracing.problem import Values
 
 FAMILIES = ("Dirichlet", "Normal-Wishart", "Normal-InverseWishart")
-_SMALL_TABLES = 2**18  # entries, up to which the log density has the finite latents summed out
+# With tables of up to this many entries, the reported log density has the finite latents summed
+# out.
+_SMALL_TABLES = 2**18
 
 
 class _Source(NamedTuple):
@@ -43,7 +45,7 @@ class _Source(NamedTuple):
 
 
 class CollapsedSweep(Update):
-    """Its `first_pass` opens each sweep, and `move` only reports the log density at the end."""
+    """A collapsed Gibbs update. `first_pass` draws, and `move` only reports the log density."""
 
     def __init__(
         self, joint: Joint, plan: Plan, nodes: Sequence[Node], names: Sequence[str]
@@ -58,7 +60,7 @@ class CollapsedSweep(Update):
                 f"{self.collapsed[0]!r} cannot be collapsed, as the finite sites "
                 f"{listed(names)} differ in their numbers of states. Leave it out of collapse=."
             )
-        self._neutral: dict[str, np.ndarray] = {}  # values that favour no state
+        self._neutral: dict[str, np.ndarray] = {}  # values of collapsed sites that favour no state
         derive = {True: self._dirichlet, False: self._normal_wishart}
         self._sources = [derive[node.family == "Dirichlet"](node) for node in nodes]
         self._sources += self._other_factors()
@@ -98,7 +100,7 @@ class CollapsedSweep(Update):
         return Move({}, log_density=constant + level, is_valid=(states != predictive.BROKEN).all())
 
     def start(self, values: Values, rng: np.random.Generator, is_blind: bool) -> Values:
-        """Draw given the values as they are, as far as that is cheap."""
+        """Draw initial states given the current values, exactly if that is cheap."""
         if is_blind and self._exact is None:
             return self.graph.values(rng.integers(self.count, size=self.size))
         graph = self.graph.form.graph(values)
@@ -132,7 +134,7 @@ class CollapsedSweep(Update):
         for formula in self._factors_of(node):
             with self._refusing(node, formula):
                 terms += collapsing.count_terms(formula, name, example)
-        # The axes that a state picks go last, so that a variable's entries lie side by side.
+        # The axes indexed by a state go last, so that a variable's entries are contiguous.
         order = np.argsort(
             sum((x.slopes.any(1) for x in terms), np.zeros(len(shape))), kind="stable"
         )
@@ -147,7 +149,8 @@ class CollapsedSweep(Update):
             return self.plan.update(node, self.plan.at(values))["concentration"].transpose(order)
 
         prior = None
-        if self.joint.neighbours([name]) <= set(self.names):  # then no contraction need be repeated
+        # The prior concentrations are then constant, so they are computed only once.
+        if self.joint.neighbours([name]) <= set(self.names):
             states = np.concatenate(
                 [example[k].ravel() - x.lowest for k, x in self.graph.form.sites.items()]
             )
@@ -203,7 +206,7 @@ class CollapsedSweep(Update):
         return _Source([predictive.Points()], [None], arrays)
 
     def _other_factors(self) -> list[_Source]:
-        """What is left of the factors once the collapsed sites favour no state."""
+        """The factors that remain when the collapsed sites are set to their neutral values."""
         evaluate = Evaluator({**self.joint.example, **self._neutral})
         formulas, shapes = [], []
         for formula in (x for x in self.graph.form.formulas if x.states):
@@ -225,7 +228,7 @@ class CollapsedSweep(Update):
 
 
 def _flat(terms: CountTerms, shape: Sequence[int], axes: np.ndarray) -> Addresses:
-    """Where the terms count, in a flat table over some `axes` of their site."""
+    """The entries that the terms add to, in a flattened table over some `axes` of their site."""
     strides = np.zeros(len(shape), int)
     for position, axis in enumerate(axes):
         strides[axis] = math.prod(shape[later] for later in axes[position + 1 :])

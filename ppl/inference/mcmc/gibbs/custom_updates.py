@@ -22,7 +22,7 @@ from ppl.tracing.unknowns import blank_latents
 
 
 def _standard_key(key: Array) -> Array:
-    """Some of JAX's samplers take no other kind."""
+    """Derive a threefry key, since some of JAX's samplers accept no other kind."""
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), np.uint32), impl="threefry2x32")
 
 

@@ -75,7 +75,7 @@ def _fit(kernel: Settings, problem: Problem, options: Options) -> Fit:
 
 
 def _options(rule: Rule) -> dict[str, object]:
-    """A block's settings, apart from the user's code, which is known by its traced programs."""
+    """A block's settings, without the user's code, which its traced programs identify."""
     if not (isinstance(rule, Kernel) and rule._is_built_in):
         return {}
     return {name: value for name, value in vars(rule).items() if not callable(value)}
@@ -86,7 +86,7 @@ def _by_users_kernels(sweeper: Sweeper) -> list[Tuned]:
 
 
 def _setup(sweeper: Sweeper, problem: Problem) -> Setup:
-    """What to judge, and the advice that suits these updates."""
+    """The sites whose convergence is checked, and the advice that suits these updates."""
     updates = sweeper.updates
     # Finite sites that are all drawn at once depend on the past only through the other latents.
     exact = [x.names for x in updates if x.is_exact_block]
@@ -114,7 +114,7 @@ def _setup(sweeper: Sweeper, problem: Problem) -> Setup:
 
 
 def _gather(run: GibbsRun, problem: Problem, seed: int) -> tuple[Fit, str]:
-    """The fit so far, and what is wrong with it."""
+    """The fit so far, and its warning or ""."""
     sweeper, posterior = run.sweeper, run.record.posterior(run.kept)
     relabelled = tuple(run.warmup.relabelled)
     relabeller = sweeper.joint.relabeller

@@ -28,9 +28,10 @@ from ppl.structure.solve.chains import Chains
 from ppl.structure.tables import Factorisation
 from ppl.tracing.problem import Values
 
-# An exact draw is worth this many times the numbers that a sweep reads, or any small amount.
+# An exact draw is used if its tables are at most this many times the size of those of a sweep, or
+# are small anyway.
 _EXACT_FACTOR, _SMALL_TREE = 16, 2**17
-_MOST_STEPS = 48  # of elimination, each of which is compiled
+_MOST_STEPS = 48  # the most elimination steps, since each is compiled separately
 
 
 class FiniteGraph:
@@ -53,7 +54,7 @@ class FiniteGraph:
         self.outline = FactorGraph(self.form.cardinalities, tuple(batches), sites=self.form.sites)
 
     def tables(self, values: Values, is_blind: Any = False) -> tuple[list[Array], Any]:
-        """The log tables and the log constant. Blind tables only tell what is possible."""
+        """The log tables and the log constant. If `is_blind`, every finite entry is set to 0."""
         graph = self.form.graph({k: x for k, x in values.items() if k not in self.names})
         tables = [jnp.where(is_blind & jnp.isfinite(x), 0.0, x) for x in graph.tables]
         return tables, graph.log_constant
@@ -74,7 +75,7 @@ class FiniteGraph:
 
 
 class ExactDraw(Update):
-    """One joint draw, by elimination. It is a `StructureError` where that would cost too much."""
+    """One joint draw by variable elimination. Raises `StructureError` if that costs too much."""
 
     is_exact_block = sums_out_finite = True
 
@@ -142,7 +143,7 @@ class ChromaticSweep(Update):
             logits = jnp.where(options < counts[:, None], logits, 1e6 * IMPOSSIBLE)
             return states.at[members].set(draw_states(key, logits.T)), None
 
-        # The spare last state takes the padding.
+        # An extra last state receives the writes of the padding.
         start = jnp.append(self.graph.states(values), np.int32(0))
         slots = unpack(addresses_of(self.graph.outline.batches, tables))[1]
         slots = Slots(*(array[self.links] for array in slots))

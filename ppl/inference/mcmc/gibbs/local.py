@@ -20,16 +20,17 @@ from ppl.structure.terms import Expand, Term, split
 from ppl.structure.verification import lay_out
 from ppl.tracing.problem import Values
 
-_MOST_READS = 32  # of the site's elements by one term, if elements are to move side by side
+_MOST_READS = 32  # elements are updated in parallel only if no term reads more than this many
 _PROPOSALS = 4  # for each element in a sweep
 _ACCEPTANCE_GOAL = 0.4
 _LOG_SCALES = (-2.0, 16.0)
 
 
 class LocalTerms:
-    """The terms that read a site, so that a change of the log joint can be laid to an element.
+    """The terms that depend on a site, split so that a change can be attributed to one element.
 
-    Elements of one colour share no term. Where a term reads many, each has a colour of its own.
+    Elements of one colour share no term. If some term reads many elements, each element has its own
+    colour.
     """
 
     def __init__(self, joint: Joint, name: str) -> None:
@@ -49,7 +50,7 @@ class LocalTerms:
         self.count = int(self.colours.max()) + 1
 
     def evaluate(self, values: Values, flat: Array) -> list[Array]:
-        """The terms where the site is `flat`."""
+        """The terms when the site has the flattened value `flat`."""
         point = {**values, self.name: flat.reshape(values[self.name].shape)}
         if self.is_wide:
             terms = self.joint.checked_terms(point)

@@ -1,9 +1,9 @@
 """Bounds on the posterior mass of the mode that a chain is in, from its draws.
 
-The log mass is the mean log density plus the entropy. That is at most the entropy of a normal with
-the draws' covariance, plus those of the discrete elements one by one: an upper bound. Importance
-sampling from that same distribution gives a lower one, since by Markov's inequality its estimate is
-seldom much too high. The level of the log density alone bounds nothing.
+The log mass is the mean log density plus the entropy. The entropy is at most that of a normal with
+the draws' covariance, plus the marginal entropies of the discrete elements, which gives an upper
+bound. Importance sampling from that same distribution gives a lower bound, since by Markov's
+inequality its estimate is seldom much too high. The log density alone bounds nothing.
 """
 
 import math
@@ -19,11 +19,11 @@ from ppl.tracing.problem import Values
 from ppl.tracing.unconstrained import Space
 
 _PROPOSALS = 32
-_DRAWS_PER_CORRELATED = 5  # for each dimension, with which a full covariance is estimated
+_DRAWS_PER_CORRELATED = 5  # a full covariance is estimated given this many draws per dimension
 
 
 class Visit(NamedTuple):
-    """Successive draws of the latents that the log density is a function of, and its values."""
+    """A short run: its draws of the latents that are not summed out, and their log densities."""
 
     draws: Draws
     log_densities: np.ndarray
@@ -31,7 +31,7 @@ class Visit(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """Of a log mass."""
+    """Bounds on a log mass."""
 
     lower: float
     upper: float
@@ -49,7 +49,7 @@ def visit(sweeper: Sweeper, state: State, sweeps: int, rng: np.random.Generator)
 
 
 class Scales:
-    """Weighs the modes of one model."""
+    """Computes bounds on the masses of one model's modes."""
 
     def __init__(self, sweeper: Sweeper) -> None:
         problem, example = sweeper.joint.problem, sweeper.joint.example
@@ -73,7 +73,7 @@ class Scales:
         return {name: values[name] for name in self._discrete}
 
     def bounds(self, visit: Visit, rng: np.random.Generator) -> Bounds:
-        """They are infinite where the draws allow none, as when they touch a support's edge."""
+        """Bound the log mass. The bounds are infinite if, say, draws touch a support's edge."""
         points, jacobians = self._unconstrained(visit)
         levels = visit.log_densities + jacobians
         if not (np.isfinite(points).all() and np.isfinite(levels).all() and points.std(0).all()):

@@ -1,6 +1,7 @@
-"""Compares the modes that chains are in, and those that scouts have found.
+"""Comparing the modes that the chains are in with those that scouts have found.
 
-A scout is an extra chain from a dispersed start, which runs only until the chains have settled.
+A scout is an extra chain from a dispersed start, which runs only in the first stage of warm-up. A
+visit is a short run that estimates the mass of one mode.
 """
 
 from collections.abc import Sequence
@@ -18,12 +19,14 @@ from ppl.inference.mixtures.components import Draws
 from ppl.inference.mixtures.relabelling import spread
 
 _SCOUTS = 12
-_SMALL_MODEL = 20_000  # elements of all sites, up to which scouts cost less than compiling does
-_SCOUT_SWEEPS, _SCOUTS_SHARE = 150, 0.25  # what one takes, and all may take of a run's sweeps
-_LARGEST_STATE = 200_000  # elements of which a visit keeps every draw
+# Up to this many elements in all sites, running the scouts costs less than compiling.
+_SMALL_MODEL = 20_000
+# The sweeps that one scout takes, and the share of a run's sweeps that all scouts may take.
+_SCOUT_SWEEPS, _SCOUTS_SHARE = 150, 0.25
+_LARGEST_STATE = 200_000  # the largest state, in elements, for which a visit can keep every draw
 _GLANCE, _VISIT, _KEPT_DRAWS = 20, 150, 10
 _MOST_RIVALS, _MOST_TRIES = 4, 3
-_PARTS = 10  # of a visit, whose log densities are compared
+_PARTS = 10  # a visit is cut into this many parts, whose log densities are compared
 
 # Margins between an upper bound of one mode's log mass and a lower bound of another's. A short
 # visit can understate a mode's width, so a chain is moved only past a further margin for that.
@@ -37,7 +40,7 @@ class Comparison(NamedTuple):
 
 
 def scout_count(sweeper: Sweeper, sweeps: int) -> int:
-    """How many scouts are cheap beside a run of so many sweeps in all."""
+    """The number of scouts that is cheap relative to a run of `sweeps` sweeps in total."""
     is_one_draw = len(sweeper.updates) == 1 and isinstance(sweeper.updates[0], ConjugateDraw)
     if is_one_draw or not 0 < _state_size(sweeper) <= _LARGEST_STATE:
         return 0
@@ -56,10 +59,10 @@ def compare_modes(
     chains: int,
     rng: np.random.Generator,
 ) -> Comparison:
-    """Weigh the modes of `states`, which are `chains` chains and then the scouts.
+    """Estimate the masses of the modes of `states`: `chains` chains, followed by the scouts.
 
-    `levels` are their mean log densities. These only decide whether weighing is worth its cost.
-    A state from which a visit is made moves on to that visit's end.
+    `levels` are their mean log densities, which only decide whether the estimate is worth its cost.
+    A state from which a visit starts is replaced by the end of that visit.
     """
     best, problem = int(levels.argmax()), sweeper.joint.problem
     dimension = sum(site.size for site in problem.latents.values() if not site.discrete)
@@ -77,7 +80,7 @@ def compare_modes(
     bounds: dict[int, Bounds] = {number: scales.bounds(x, rng) for number, x in visits.items()}
     heaviest = max(bounds, key=lambda number: bounds[number].lower)
     deficits = {number: bounds[heaviest].lower - x.upper for number, x in bounds.items()}
-    # A chain is moved only on a visit of its own, not on that of another that it resembles.
+    # A chain is moved only on the evidence of its own visit, not that of a similar chain.
     for chain in range(chains):
         if chain not in visits and deficits[homes[chain]] > margin:
             visits[chain] = _settled_visit(sweeper, states[chain], rng)
@@ -89,7 +92,7 @@ def compare_modes(
 
 
 def _settled_visit(sweeper: Sweeper, state: State, rng: np.random.Generator) -> Visit:
-    """A visit that stays in one mode, if a few tries give one. Any other has useless bounds."""
+    """Retry a few times for a visit that stays in one mode, as only that gives useful bounds."""
     for _ in range(_MOST_TRIES):
         seen = visit(sweeper, state, _VISIT, rng)
         parts, state = seen.log_densities.reshape(_PARTS, -1), seen.end
@@ -101,12 +104,12 @@ def _settled_visit(sweeper: Sweeper, state: State, rng: np.random.Generator) -> 
 def _home(
     sweeper: Sweeper, number: int, state: State, visits: dict[int, Visit], rng: np.random.Generator
 ) -> int:
-    """The visit whose mode a state is in. If there is none, its own is added to `visits`."""
+    """The number of the visit whose mode a state is in. For a new mode, a visit is added."""
     if number in visits:
         return number
     glance = visit(sweeper, state, _GLANCE, rng)
     for home, known in visits.items():
-        # The log density tells apart a mode that lies within the range of a far wider one.
+        # The log density distinguishes a mode that lies within the range of a far wider one.
         is_level = abs(glance.log_densities.mean() - known.log_densities.mean()) < 3 * (
             glance.log_densities.std() + known.log_densities.std()
         )

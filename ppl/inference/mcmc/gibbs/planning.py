@@ -23,15 +23,15 @@ from ppl.tracing.checks import unknown_name
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
-_MOST_STATES, _SMALL_TABLE = 256, 2**20  # a site past both is not enumerated
-_FEW_SITES = 4  # that are worth examining one by one; each takes a trace of the model
+_MOST_STATES, _SMALL_TABLE = 256, 2**20  # a site beyond both limits is not enumerated
+_FEW_SITES = 4  # up to this many sites are planned one by one, at one trace of the model each
 
 
 def plan_sweep(problem: Problem, kernel: Settings) -> tuple[Joint, list[Update]]:
-    """The model to sample, and its updates.
+    """Return the model to sample, and the updates of a sweep.
 
-    A `dist.Mixture` gets its hidden assignments back where that makes a conditional conjugate.
-    A user's own updates know nothing of those, so with `blocks` it is left as it is.
+    A `dist.Mixture` is given explicit assignment variables if that makes a conditional conjugate. A
+    user's own updates do not know of those, so with `blocks` the model is left as it is.
     """
     opened = problem if kernel.rules else with_assignments(problem)
     if len(opened.latents) > len(problem.latents):
@@ -117,7 +117,7 @@ def _continuous(joint: Joint, plan: Plan, names: list[str], first: list[Node]) -
 
 def _collapsed_nodes(joint: Joint, plan: Plan | None, names: Sequence[str]) -> list[Node]:
     nodes = []
-    # A site with no conditional at all is the cause of its partner's trouble, so it is named first.
+    # A site with no conjugate conditional also causes its partner to fail, so it is reported first.
     for name in sorted(names, key=lambda name: bool(plan and name in plan.node_of)):
         node, line = plan and plan.node_of.get(name), at(joint.problem.sites[name].line)
         if not node or node.family not in FAMILIES:

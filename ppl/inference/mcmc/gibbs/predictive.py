@@ -1,7 +1,8 @@
-"""A collapsed sweep on bare arrays: each variable in turn is drawn given all the others.
+"""A collapsed Gibbs sweep on plain arrays: each variable in turn is drawn given the others.
 
-What was integrated out leaves a running summary, from which the variable's share is taken out
-before its draw and put back after it (Liu, 1994; Neal, 2000; Griffiths & Steyvers, 2004).
+The integrated-out parameters are represented by running sufficient statistics (a "summary"). A
+variable's contribution is removed from them before its draw, and added back after it (Liu, 1994;
+Neal, 2000; Griffiths & Steyvers, 2004).
 """
 
 import abc
@@ -22,28 +23,29 @@ from ppl.runtime.internals import as_one_kernel
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
 
-_MOST_FACTORS = 4  # multiplied as they are; more are added as logs, which cannot overflow
-_LEAST_COUNT = 1e-30  # taking counts out again can round a tiny prior away
+# Up to this many factors are multiplied directly. More are added as logs, to avoid overflow.
+_MOST_FACTORS = 4
+_LEAST_COUNT = 1e-30  # subtracting counts can round a tiny prior concentration to zero
 BROKEN = -1  # the state of a variable whose probabilities were lost to rounding
 
 
 class Odds(NamedTuple):
-    """A part's share of the unnormalised probabilities of a variable's states."""
+    """One part's factor in the unnormalised probabilities of a variable's states."""
 
     factor: Any = None
     log_factor: Any = None
 
 
 class Part(abc.ABC):
-    """A source of odds. It is hashable, and its methods take one variable's `row` of arrays."""
+    """One factor of a variable's conditional. It is hashable, and takes that variable's `row`."""
 
     def add(self, summary: Any, row: Any, states: Array, state: Array, sign: Any) -> Any:
-        """The summary with `sign` times the share of a variable in `state` added."""
+        """Add to the summary `sign` times the contribution of a variable in `state`."""
         return summary
 
     @abc.abstractmethod
     def odds(self, summary: Any, row: Any, states: Array, count: int) -> Odds:
-        """The odds of the variable's `count` states, given a summary without it."""
+        """This part's factor for each of the `count` states, given a summary without it."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class _Table(Part):
         )
 
     def read(self, table: Array, slots: Slots, states: Array, count: int) -> tuple[Array, Array]:
-        """The places and the entries, of shape (slot, state)."""
+        """Return the indices into the table and the entries there, of shape (slot, state)."""
         first = slots.first_entries(states)
         places = first[:, None] + slots.stride[:, None] * lax.iota(np.int32, count)
         if len(first) == 1 and self.stride == 1:
@@ -90,7 +92,7 @@ class _Table(Part):
 
 @dataclass(frozen=True)
 class Factors(_Table):
-    """The factors that read nothing collapsed. The summary is their log tables."""
+    """The factors that depend on no collapsed site. The summary is their log tables."""
 
     @classmethod
     def with_rows(cls, slots: Slots) -> tuple["Factors", Slots]:
@@ -108,7 +110,7 @@ class Counts(_Table):
     """The concentrations of Dirichlet posteriors, or with `power` -1 their totals."""
 
     power: int
-    are_units: bool  # no weight is other than 0 or 1
+    are_units: bool  # whether every weight is 0 or 1
 
     @classmethod
     def with_rows(cls, slots: Slots, power: int) -> tuple["Counts", Slots]:
@@ -132,7 +134,7 @@ class Counts(_Table):
         places, counts = self.read(summary, slots, states, count)
         counts, weights = jnp.maximum(counts, _LEAST_COUNT), slots.weight[:, None]
         if width > 1 and (slots.others is not None or self.stride is None):
-            # Slots can meet in one entry, where each sees what those before it have added.
+            # Several slots can address one entry. Each must then count what the earlier ones added.
             order = lax.iota(np.int32, width)
             meets = (order[:, None] > order)[..., None] & (places[:, None] == places)
             counts += (meets * weights).sum(1)
@@ -157,7 +159,7 @@ class NormalWisharts(NamedTuple):
 
 @dataclass(frozen=True)
 class Points(Part):
-    """Each variable assigns one point to a Gaussian component, if its weight is 1 and not 0."""
+    """Each variable assigns one point to a Gaussian component. A point of weight 0 is ignored."""
 
     def add(
         self, summary: NormalWisharts, row: Any, states: Array, state: Array, sign: Any
@@ -179,7 +181,7 @@ class Points(Part):
         return NormalWisharts(*(_put(x, state, y) for x, y in zip(summary, new, strict=True)))
 
     def odds(self, summary: NormalWisharts, row: Any, states: Array, count: int) -> Odds:
-        """Student's t, up to a constant (Murphy, 2007)."""
+        """The posterior predictive density, a Student's t, up to a constant (Murphy, 2007)."""
         (point, weight), half = row, (summary.degrees + 1) / 2
         offset, share = point - summary.mean, summary.count / (summary.count + 1)
         distance = (summary.scale * offset[:, :, None] * offset[:, None]).sum((1, 2))
@@ -219,11 +221,11 @@ def _sweep(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pass:
-    """One pass over variables of `count` states. Its loop is compiled as one kernel."""
+    """One pass over variables with `count` states each. On a CPU it compiles to a fused loop."""
 
-    inputs: Program  # latents -> the states, and each part's moving rows and summary
+    inputs: Program  # maps latents to the states, and each part's varying rows and summary
     outputs: Program  # states -> latents
-    rows: list[Any]  # of each part, where the data fix them
+    rows: list[Any]  # each part's rows, if the data fix them
     parts: tuple[Part, ...] = field(metadata={"static": True})
     count: int = field(metadata={"static": True})
 
@@ -232,12 +234,12 @@ class Pass:
         moving, summaries = zip(*arrays, strict=True)
         rows = [x if own is None else own for x, own in zip(self.rows, moving, strict=True)]
         loop = functools.partial(_sweep, self.parts, self.count)
-        # One kernel can hold no constant array, so none may be folded into it.
+        # A fused loop cannot hold constant arrays, so the barrier prevents constant folding.
         given = lax.optimization_barrier(
             (rows, summaries, states, jax.random.uniform(key, states.shape))
         )
         drawn = (as_one_kernel(loop) if on_cpu() else loop)(*given)
-        # A broken state stays so, to be noticed at the next sweep that is recorded.
+        # A `BROKEN` state is kept, so that it is noticed at the next recorded sweep.
         drawn = self.outputs(jnp.where(states == BROKEN, states, drawn))
         return {**values, **{name: x.astype(values[name].dtype) for name, x in drawn.items()}}
 

@@ -12,15 +12,16 @@ from ppl.results.thinned import ThinnedDraws, witness_positions
 from ppl.runtime.limits import require_memory
 from ppl.tracing.survey import SiteInfo
 
-_NEVER_THINNED = 100  # elements
-_WHOLE_SHARE = 0.8  # of the budget, for the sites that keep every draw, if some cannot
+_NEVER_THINNED = 100  # sites with at most this many elements keep every draw
+_WHOLE_SHARE = 0.8  # the budget's share for the sites that keep every draw, if some cannot
 _MOST_TALLIED_STATES = 256
 
 
 class Record:
-    """Each chain writes to its own rows, so threads need no lock.
+    """The draws of a run. Sites that exceed `memory` are thinned, and summarised on the way.
 
-    `examples` holds an array like one draw of each site, and `stats` one of each statistic.
+    `examples` holds an array like one draw of each site, and `stats` one of each statistic. Each
+    chain writes to its own rows, so threads need no lock.
     """
 
     def __init__(
@@ -120,7 +121,7 @@ class Record:
 
 
 def _too_large(sites: Mapping[str, SiteInfo], sizes: Mapping[str, int], memory: float) -> list[str]:
-    """The largest sites, without which the draws of the others fit."""
+    """The largest sites, which must be thinned so that all draws of the others fit in `memory`."""
     if sum(sizes.values()) <= memory:
         return []
     names = sorted(sizes, key=sizes.__getitem__)

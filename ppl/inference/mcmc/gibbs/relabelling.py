@@ -1,7 +1,7 @@
-"""Brings the chains of a mixture to one labelling during warm-up, so that no draw is altered.
+"""Aligning the labels of a mixture's chains during warm-up, so that no kept draw is altered.
 
-Only exchangeable components are matched. Where the priors tell components apart, as they do a
-rater's classes, a chain is instead started off in the labelling that they favour.
+Only exchangeable components are matched. If the priors distinguish the components, as they do a
+rater's classes, a chain is instead started in the labelling that they favour.
 """
 
 import itertools
@@ -12,14 +12,14 @@ from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.inference.mixtures.components import Components, swap
 from ppl.inference.mixtures.relabelling import Mixture, Point, best_order, is_rounding, permuted
 
-_MOST_SEARCHED = 12  # labels, of which every pair is tried swapped
+_MOST_SEARCHED = 12  # with up to this many labels, every pair is tried in a swap
 _CLEAR_GAIN = 1.0  # in log density
 
 
 def favoured(sweeper: Sweeper, values: Point) -> Point:
     """Swap pairs of labels for as long as that raises the density.
 
-    It only chooses a start: the verdict weighs the labellings that the draws miss.
+    This only chooses a start. The convergence check later looks for labellings that the draws miss.
     """
     for mixture in sweeper.joint.relabeller.mixtures:
         if not mixture.is_symmetric and mixture.components.count <= _MOST_SEARCHED:
@@ -42,7 +42,7 @@ def _climbed(sweeper: Sweeper, components: Components, values: Point) -> Point:
 
 
 def matched(sweeper: Sweeper, values: Point, model: Point) -> Point:
-    """The values with the labels of `model`, as far as that leaves their density unchanged."""
+    """Relabel `values` to match the state `model`, if that leaves their density unchanged."""
     relabeller = sweeper.joint.relabeller
     for mixture in relabeller.mixtures:
         if mixture.components.labels:

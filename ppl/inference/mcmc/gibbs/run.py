@@ -1,4 +1,4 @@
-"""One Gibbs run, as the driver sees it: start, warm-up, sampling."""
+"""One Gibbs run, which the driver advances through initialisation, warm-up and sampling."""
 
 import os
 import time
@@ -21,13 +21,14 @@ from ppl.runtime.source import at
 from ppl.tracing.survey import SiteInfo
 
 _WORTH_THREADS_SECONDS = 1.5e-3
-_FIRST_SWEEPS = 2  # before their cost is known
+_FIRST_SWEEPS = 2  # the most sweeps in the first call, before their cost is known
 
 
 class GibbsRun:
-    """Each chain's randomness is its own stream, so chunking and threads change no draw.
+    """The chains of one Gibbs run. Only the draws of `sites` are kept.
 
-    Only the draws of `sites` are kept.
+    Each chain has its own random stream, so the draws do not depend on how the run is divided into
+    chunks or threads.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The table entries that each finite variable has a say in, laid out for a loop over variables."""
+"""Indexing the table entries that depend on each finite variable, for a loop over variables."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _MOST_SLOTS = 2**26
 
 
 class Addresses(NamedTuple):
-    """Row i means the entry `offsets[i] + strides @ state[variables[i]]` of a flat table."""
+    """Row i addresses the entry `offsets[i] + strides @ state[variables[i]]` of a flat table."""
 
     variables: np.ndarray
     offsets: np.ndarray
@@ -28,9 +28,9 @@ class Addresses(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """A slot means the entry `offset + stride * own state + strides @ state[others]`.
+    """A slot addresses the entry `offset + stride * own state + strides @ state[others]`.
 
-    The arrays start with the same axes, and a slot of weight 0 is padding.
+    The arrays have the same leading axes, and a slot of weight 0 is padding.
     """
 
     offset: Any
@@ -73,7 +73,7 @@ def unpack(batches: Sequence[Addresses]) -> tuple[np.ndarray, Slots]:
 
 
 def by_variable(batches: Sequence[Addresses], size: int) -> Slots:
-    """Slots of shape (variable, slot). Those that always mean the same entry are merged."""
+    """Slots of shape (variable, slot). Those that always address the same entry are merged."""
     owners, slots = unpack(batches)
     if np.bincount(owners).max() > 1:
         columns = np.column_stack([owners, *slots[:-1]])

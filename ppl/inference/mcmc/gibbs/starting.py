@@ -17,14 +17,14 @@ from ppl.tracing.observations import observations
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import Space, checked_init
 
-_SEARCH_SWEEPS = 60  # for discrete values that are possible, from one start
+_SEARCH_SWEEPS = 60  # the most sweeps to find discrete values of positive probability
 _SEARCH_RATE = 1.0
 _LED_SWEEPS = 3
 _MOST_CLUSTERS = 1000
 
 
 class Starter:
-    """Continuous latents start in a box, as for NUTS, and discrete ones wherever is possible.
+    """Draws initial states: continuous latents in a box as for NUTS, discrete ones anywhere valid.
 
     A mixture or a block model starts from a clustering of its rows, since from random labels a
     chain tends to merge two components for good. Each chain makes a clustering of its own.
@@ -68,16 +68,16 @@ class Starter:
         return self._following_labels(self.sweeper.state_at(values), rng)
 
     def scouts(self, known: State, rngs: Sequence[np.random.Generator]) -> list[State]:
-        """Starts of several kinds, spread over the prior whatever `init` says.
+        """Starts for the extra chains that search for modes, spread over the prior.
 
-        One that has no finite density is replaced by the `known` state.
+        They ignore `init`. One that has no finite density is replaced by the `known` state.
         """
         points = self._starts.disperse(len(rngs), rngs[0]) if rngs else ()
         found = [self._scout(n, x, rngs[n]) for n, x in enumerate(points)]
         return [state if np.isfinite(level) else known for state, level in found]
 
     def _scout(self, number: int, x: np.ndarray, rng: np.random.Generator) -> tuple[State, float]:
-        """In turn, the labels are clusters, follow the parameters at `x`, or are random."""
+        """Start a scout. By `number`, its labels are clusters, drawn given `x`, or random."""
         sweeper, kind = self.sweeper, number % 3
         state = sweeper.state_at(self._values.on_host(x) | self.discrete)
         state, level = self._make_possible(state, rng, ())
@@ -106,7 +106,7 @@ class Starter:
             return None
         observed = observations(joint.problem)
         if sum(x.size for x in readers) == site.size and not readers[0].is_real:
-            return None  # one count or category says too little of its row
+            return None  # a single count or category is too little to cluster a row by
         columns = [observed[x.name].reshape(site.size, -1) for x in readers]
         return site, columns[0] if len(columns) == 1 else np.hstack(columns)
 
@@ -135,7 +135,8 @@ class Starter:
         sweeper = self.sweeper
         if all(name in given for name in self.discrete):
             return sweeper.once(state, rng, Controls(False, False))
-        # Random parameters would leave most of a mixture's components empty for good.
+        # Labels drawn given random parameters would leave most of a mixture's components empty for
+        # good, so unless `init` is given they are drawn uniformly.
         search = Controls(moves_continuous=False, is_blind=not given, rate=_SEARCH_RATE)
         is_immediate = all(x.is_exact_block for x in sweeper.updates if x.names[0] in self.discrete)
         for _ in range(1 if is_immediate else _SEARCH_SWEEPS):

@@ -17,11 +17,11 @@ from ppl.tracing.problem import Values
 def swap_labels(
     joint: Joint, components: Components, last: Update, key: Array, values: Values
 ) -> tuple[Values, Array]:
-    """Propose another labelling, just before the `last` update. Also says if it is accepted."""
+    """Propose another labelling before the `last` update. Returns it, and whether to accept it."""
     count = components.count
     draws = jax.random.uniform(key, (count + 2,))
     shuffled = jnp.argsort(draws[:count])
-    # A swap of two suits components that are unlike, and a shuffle those that are nearly alike.
+    # A swap of two suits dissimilar components, and a full shuffle suits nearly identical ones.
     pair = jnp.arange(count).at[shuffled[:2]].set(shuffled[1::-1])
     moved = permuted(components, values, jnp.where(draws[count] < 0.5, pair, shuffled))
     before, after = joint.checked_terms(values), joint.checked_terms(moved)

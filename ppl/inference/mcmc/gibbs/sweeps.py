@@ -1,4 +1,4 @@
-"""The one executable behind a Gibbs run's start, warm-up and sampling."""
+"""The single compiled function that serves a Gibbs run's initialisation, warm-up and sampling."""
 
 import functools
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class State(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """What is noted of a sweep, or of several along a first axis."""
+    """What is recorded of one sweep, or of several along a leading axis."""
 
     sites: dict[str, Any]
     stats: dict[str, Any]
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 
 
 def without_position(tuning: Any) -> Any:
-    """A copy of an update's tuning, for a state whose values are changed from outside."""
+    """Copy an update's tuning with its position reset, for values that were changed outside it."""
     return tuning and {k: x * np.nan if k == "x" else x for k, x in tuning.items()}
 
 
@@ -146,13 +146,14 @@ class Sweeper:
         entries = sum(x.size for x in jax.tree.leaves(self.row_types))
         self.capacity = int(np.clip(_BUFFER_ENTRIES // entries, 1, _LONGEST_CALL))
         collapsed = set(updates[-1].collapsed)
-        # Collapsed sites that nothing else reads need only be drawn for the record.
+        # If no other update reads the collapsed sites, they are drawn only in recorded sweeps.
         self.is_lazy = bool(collapsed) and all(collapsed >= set(x.names) for x in updates[:-1])
-        # XLA spreads such a sweep over the cores, so chains side by side would only take memory.
+        # XLA already spreads a sweep this large over the cores, so parallel chains would only use
+        # more memory.
         self.is_wide = not collapsed and any(x.size > _WIDE for x in program.code.types)
         last = updates[-1]
         summed_out = last.names if last.sums_out_finite else ()
-        # The latents of which the log density that a sweep reports is a function.
+        # The latents on which the reported log density depends.
         self.not_summed_out = [name for name in joint.problem.latents if name not in summed_out]
         self.run(example, np.random.default_rng(0), [])  # compile it now
 

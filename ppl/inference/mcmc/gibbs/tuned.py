@@ -24,9 +24,10 @@ from ppl.tracing.unconstrained import Space
 
 
 class Tuned(Update):
-    """One transition of a kernel, whose step size and metric are learnt during warm-up.
+    """One transition of a kernel, whose step size and metric are adapted during warm-up.
 
-    It keeps its unconstrained position `x`. Set that to NaN after changing the values from outside.
+    Its tuning holds its unconstrained position `x`. Code that changes the latents' values from
+    outside must set that to NaN, so that it is recomputed.
     """
 
     def __init__(self, joint: Joint, names: Sequence[str], kernel: Kernel, reason: str) -> None:
@@ -69,8 +70,8 @@ class Tuned(Update):
         moved = self.space.constrain(x, others)
         if not self.kernel.uses_gradients:
             return Move({name: moved[name] for name in self.names}, tuning, lesson=x[None])
-        # Both ends lie under one conditional, so their differences show its shape, however far
-        # the other latents carry it from sweep to sweep.
+        # The start and the end are under the same conditional. So their differences in position and
+        # gradient show its shape, however far the other latents move it between sweeps.
         return Move(
             {name: moved[name] for name in self.names},
             tuning,
@@ -80,7 +81,7 @@ class Tuned(Update):
         )
 
     def learn(self, lessons: np.ndarray, metric: Metric) -> Metric:
-        """A better metric, from the lessons of some sweeps under `metric`."""
+        """Estimate a new metric from `lessons`, the samples that `move` gave under `metric`."""
         if not self.kernel.uses_gradients:
             moves = int(np.diff(lessons[:, 0], axis=0).any(1).sum())
             return (
@@ -110,7 +111,7 @@ class Tuned(Update):
         return jax.device_put(stage(jax.value_and_grad(log_density), x, others)).unpacked()
 
     def _position(self, values: Values, kept: Array) -> Array:
-        """The kept coordinates, but those of the values where these may have come apart."""
+        """The stored coordinates, recomputed from `values` where NaN or where a support moves."""
         problem = self.joint.problem
         run = problem.trace(values, handler=lambda f: _NotesCoordinates(f, self.names, values))
         x = jnp.concatenate([run[name].notes["coordinates"].ravel() for name in self.names])

@@ -1,4 +1,4 @@
-"""What an update of some latents takes and gives, and the model as updates see it."""
+"""The interface of a Gibbs update, and the view of the model that updates use."""
 
 import abc
 import functools
@@ -15,17 +15,18 @@ from ppl.inference.mixtures import Relabeller
 from ppl.structure.program import Program, trace_program
 from ppl.tracing.problem import Problem, Values
 
-IMPOSSIBLE = -1e30  # stands for a log density of -inf, where a chain must find its way out of one
+# A finite stand-in for a log density of -inf, so that a chain can move out of an impossible state.
+IMPOSSIBLE = -1e30
 
 
 class Controls(NamedTuple):
-    """The scalars of one sweep."""
+    """The scalar settings of one sweep."""
 
     moves_discrete: Any = True
     moves_continuous: Any = True
-    is_blind: Any = False  # finite sites are drawn evenly from their possible states, as a start
+    is_blind: Any = False  # draw finite sites uniformly from their possible states, to initialise
     is_recorded: Any = True
-    rate: Any = 0.0  # at which step sizes adapt
+    rate: Any = 0.0  # the learning rate of step-size adaptation
     depth_limit: Any = 30
 
 
@@ -37,7 +38,7 @@ class Move(NamedTuple):
     log_density: Any = None  # of the model after the move, where that comes cheaply
     evaluations: Any = 0  # of a gradient
     diverged: Any = False
-    lesson: Any = None  # what warm-up learns a metric from
+    lesson: Any = None  # the sample from which warm-up estimates a metric
     is_valid: Any = True  # the values lie in their supports
 
 
@@ -45,10 +46,10 @@ class Update(abc.ABC):
     """A transition of the latents `names` that leaves the posterior invariant."""
 
     names: tuple[str, ...]
-    method: str  # in words
-    reason: str = ""  # why it is no exact draw
+    method: str  # a description for the user
+    reason: str = ""  # why the update is not an exact draw
     is_exact_block: bool = False  # its finite sites are drawn jointly from their conditional
-    sums_out_finite: bool = False  # from the log density that it reports
+    sums_out_finite: bool = False  # its finite sites are summed out of the reported log density
     collapsed: Sequence[str] = ()  # the latents that it integrates out
 
     def first_tuning(self) -> dict[str, np.ndarray] | None:
@@ -83,11 +84,11 @@ class Joint:
         self.in_support = not any(site.support_moves for site in problem.latents.values())
 
     def log_terms(self, values: Values) -> dict[str, Any]:
-        """Each site's terms, at values that lie in the supports that do not move."""
+        """Each site's log terms. Values are assumed to lie in their supports if those are fixed."""
         return self.problem.log_terms(values, in_support=self.in_support)
 
     def checked_terms(self, values: Values) -> dict[str, Any]:
-        """Each site's terms, at any values."""
+        """Each site's log terms, with a check that the values lie in their supports."""
         return self.problem.log_terms(values, in_support=False)
 
     @functools.cached_property
@@ -110,7 +111,7 @@ class Joint:
 
 
 def floored(log_density: Array) -> Array:
-    """With `IMPOSSIBLE` for -inf and NaN, so that fewer impossible terms are preferred to more."""
+    """Replace -inf and NaN by `IMPOSSIBLE`, so that states with fewer impossible terms win."""
     return jnp.where(log_density > IMPOSSIBLE, log_density, IMPOSSIBLE)
 
 

@@ -1,4 +1,7 @@
-"""Warm-up for Gibbs: windows of sweeps, after each of which the chains are tuned and compared."""
+"""Warm-up for Gibbs: windows of sweeps, after each of which the chains are tuned and compared.
+
+The stages are those of `mcmc.warmup`. Scouts are extra chains that search for other modes.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,31 +22,32 @@ _MOST_EXTRA_SETTLING = 30
 _RANDOM_WALK_FACTOR = 5
 _SHALLOW = 6
 _GAINS = {"settle": 2.0, "learn": 1.5, "tune": 1.0}
-_LESSON_ENTRIES = 2**20  # for each chain and update
-_RECORD_EVERY = 10  # sweeps, where recording has a cost
+_LESSON_ENTRIES = 2**20  # the most numbers kept to estimate a metric, for each chain and update
+_RECORD_EVERY = 10  # if recording a sweep has a cost, only one in this many is recorded
 
 
 @dataclass
 class Warmup:
     """The plan and its progress. `vars(warmup)` holds only arrays, numbers and lists of them."""
 
-    windows: list[Any]  # those still to come, each a stage and a length
+    windows: list[Any]  # the remaining windows, each as [stage, length]
     extensions: int  # how many windows may still be added
     metrics: list[Any]  # for each chain and update, the fields of a `Metric` or None
     done: int = 0  # sweeps in the current window
     levels: list[Any] = field(default_factory=list)  # their log densities, (chain, sweep)
-    lessons: list[Any] = field(default_factory=list)  # and the updates' lessons, likewise
+    # each update's samples from them, to estimate a metric
+    lessons: list[Any] = field(default_factory=list)
     highest: Any = None  # each chain's best mean log density in a window so far
     restarted: list[int] = field(default_factory=list)
     relabelled: list[int] = field(default_factory=list)
-    scouts: int = 0  # how many of the states, at the end of their list, are those of scouts
-    rivals: list[Any] = field(default_factory=list)  # a few draws of each mode that matters
+    scouts: int = 0  # the number of scouts, which come last in the list of states
+    rivals: list[Any] = field(default_factory=list)  # a few draws of each mode with real mass
 
     @classmethod
     def plan(cls, length: int | None, sweeper: Sweeper, chains: int, sweeps: int) -> "Warmup":
-        """The default plan, which grows while the chains climb, or one of `length` sweeps.
+        """Plan `length` sweeps, or by default a warm-up that grows while the log density rises.
 
-        Each of the `chains` makes `sweeps` more sweeps after it.
+        `sweeps` is the number that each of the `chains` makes after warm-up.
         """
         windows = _windows(length, sweeper)
         in_all = chains * (sweeps + sum(count for _, count in windows))
@@ -71,7 +75,7 @@ class Warmup:
     def absorb(
         self, parts: list[Rows], count: int, states: list[State], sweeper: Sweeper, seed: int
     ) -> None:
-        """Take in `count` sweeps of each chain, and change `states` if they end a window."""
+        """Record `count` sweeps of each chain, and adapt `states` if they complete a window."""
         stage, length = self.windows[0]
         self.done += count
         self.levels.append(np.stack([rows.stats["lp"] for rows in parts]))
@@ -82,7 +86,7 @@ class Warmup:
         levels, lessons = np.concatenate(self.levels, axis=1, dtype=float), self.lessons
         self.windows, self.levels, self.lessons, self.done = self.windows[1:], [], [], 0
         if self.scouts and not (is_kept := np.isfinite(levels).all(1)).all():
-            # A scout can break down so far from the posterior, which is no fault of the model.
+            # A scout can fail numerically far from the posterior, which is no fault of the model.
             self._keep(np.flatnonzero(is_kept), states)
             levels, lessons = levels[is_kept], [x if x is None else x[is_kept] for x in lessons]
         if stage != "tune":
@@ -110,7 +114,7 @@ class Warmup:
             for chain, state in enumerate(states if isinstance(update, Tuned) else ()):
                 old = Metric(**self.metrics[chain][number])
                 new = update.learn(lessons[number][chain].astype(float), old)  # type: ignore[attr-defined]
-                # A step that a poor metric forced down has no bearing on a better one.
+                # A poor metric may have forced a tiny step size, which the new one does not need.
                 tuning, change = state.tunings[number], np.abs(np.log(new.scales / old.scales))
                 floor = min(np.log(0.1), tuning["log_step"] + change.max())
                 tuning["log_step"] = np.asarray(
@@ -127,7 +131,7 @@ class Warmup:
         may_swap: bool,
         rng: np.random.Generator,
     ) -> None:
-        """Give the chains one labelling, move those in negligible modes, and end the scouts."""
+        """Align the chains' labels, move the chains in negligible modes, and drop the scouts."""
         chains = len(states) - self.scouts
         best = int(levels[:chains].argmax())  # not a scout, as `init` may have chosen the labels
         self._relabel(states, best, sweeper, may_swap)
@@ -137,7 +141,7 @@ class Warmup:
         self.restarted = sorted({*self.restarted, *negligible})
         self.rivals = self.rivals or list(map(dict, rivals))
         self._keep(np.arange(chains), states)
-        if rivals:  # the modes were weighed, and some chains may have come upon a better one
+        if rivals:  # While the modes were compared, some chains may have reached a better one.
             self._relabel(states, best, sweeper, may_swap=False)
 
     def _relabel(self, states: list[State], best: int, sweeper: Sweeper, may_swap: bool) -> None:
