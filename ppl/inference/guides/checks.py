@@ -13,7 +13,7 @@ from ppl.inference.guides.base import REQUIRED_METHODS, Guide, Params, Start
 from ppl.runtime.program import stage
 from ppl.tracing.translation import translated_errors
 
-_MOST_COMPARED = 500  # coordinates, for which the Jacobian of a draw is cheap
+_MOST_COMPARED = 500  # the most coordinates for which the Jacobian of a draw is cheap
 _TOLERANCE = 0.01  # nats
 
 
@@ -22,7 +22,7 @@ def _is_built_in(guide: Guide) -> bool:
 
 
 def identity_of(guide: Guide) -> object:
-    """What tells one guide from another in a checkpoint. A user's is known by its code."""
+    """The data that identify a guide in a checkpoint. A user's guide is identified by its code."""
     if _is_built_in(guide):
         return repr(guide)
     classes = [cls for cls in type(guide).__mro__ if not cls.__module__.startswith(__package__)]

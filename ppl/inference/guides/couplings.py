@@ -45,7 +45,7 @@ class _Affine(AbstractBijection):
 
 
 def _tails(x: Array, log_powers: Array) -> tuple[Array, Array]:
-    """Make the two tails grow as powers of x (Jones and Pewsey, 2009), and the log slope."""
+    """Transform each tail to grow as a power of x (Jones and Pewsey, 2009), with the log slope."""
     power = jnp.exp(jnp.tanh(jnp.where(x < 0, log_powers[0], log_powers[1])))
     angle = jnp.arcsinh(power * x) / power
     return jnp.sinh(angle), jnp.log(jnp.cosh(angle)) - jnp.log1p((power * x) ** 2) / 2
@@ -57,10 +57,11 @@ def _untails(y: Array, log_powers: Array) -> Array:
 
 
 def _orders(size: int) -> np.ndarray:
-    """For each layer, the coordinates that it reads and then those that it moves.
+    """For each layer, the coordinates that it conditions on and then those that it transforms.
 
-    Splitting by each binary digit of their positions, both ways, lets each reach every other.
-    Of an odd number a layer reads the larger half, so the middle one rests in both of a pair.
+    Splitting by each binary digit of the positions, in both orders, lets every coordinate influence
+    every other. With an odd number of coordinates a layer conditions on the larger half, so the
+    middle one is unchanged by both layers of a pair.
     """
     positions, digits = np.arange(size), (size - 1).bit_length()
     orders = []
@@ -90,7 +91,7 @@ class Layers:
             self._template, self._rest = equinox.partition(layer, equinox.is_inexact_array)
 
     def identity(self, rng: np.random.Generator) -> Weights:
-        """Random weights, but for zeros at the networks' outputs, so that nothing is moved."""
+        """Random initial weights, but zero in the last layers, so the flow is the identity."""
         shapes = [x.shape for x in jax.tree.leaves(self._template)] if self.size > 1 else []
         sds = [shape[-1] ** -0.5 if len(shape) == 2 else 0.3 for shape in shapes[:-2]] + [0, 0]
         count = len(self._orders[0])

@@ -29,10 +29,10 @@ from ppl.runtime.program import Program, stage
 
 @jax.tree_util.register_static
 class CheckedKernel(Kernel):
-    """A user's kernel, for a density of one dimension.
+    """A user's kernel, wrapped with checks, for a density with `dimension` coordinates.
 
     Two are equal if their traced steps are. So a second fit compiles nothing, a changed attribute
-    or global is never stale, and a checkpoint is resumed only by the same kernel.
+    or global variable is always noticed, and a checkpoint is resumed only by the same kernel.
     """
 
     def __init__(self, kernel: Kernel, dimension: int) -> None:
@@ -91,7 +91,7 @@ class CheckedKernel(Kernel):
     ) -> tuple[Point, Array, Info]:
         state, layout = point, self._layout
         if self._memory_size:
-            # The first entry of the memory says whether the state has been made yet.
+            # The first entry of the memory says whether the state has been initialised.
             key = jax.random.fold_in(noise.key, np.uint32(2**32 - 1))
             state = lax.cond(
                 memory[0] > 0,
@@ -120,7 +120,7 @@ class CheckedKernel(Kernel):
         return Noise(vector, seed), point, tuning
 
     def _state_types(self) -> State:
-        """The state's types after two steps, which may widen those that `init` gave it."""
+        """The state's types after two steps, which may promote the dtypes that `init` gave."""
 
         def two_steps(noise: Noise, point: Point, tuning: Tuning) -> State:
             state = self.init(noise.key, point, _stand_in_density)
@@ -183,7 +183,7 @@ def _is_key(array: Array | jax.ShapeDtypeStruct) -> bool:
 
 
 def _encode(array: Array) -> Array:
-    """An array of any other type than the run's float is stored as one number for each byte."""
+    """Flatten an array into floats. Any dtype but the run's float takes one number per byte."""
     flat = jnp.ravel(jax.random.key_data(array) if _is_key(array) else array)
     return flat if flat.dtype == float_type() else _as_float(flat.view(np.uint8))
 

@@ -1,7 +1,7 @@
-"""A user's proposal, and its correction to the Metropolis ratio.
+"""A user's proposal, and its Hastings correction to the Metropolis ratio.
 
-A point mass in a proposal is a deterministic map. The move is then valid only where the reverse
-proposal leads back, and the ratio gains the map's Jacobian (Green, 1995).
+A point mass in a proposal is a deterministic map. The move is then valid only if the reverse
+proposal can undo it, and the ratio is multiplied by the map's Jacobian (Green, 1995).
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -28,11 +28,11 @@ from ppl.tracing.problem import Problem, Values
 from ppl.tracing.translation import translated_errors
 from ppl.tracing.unconstrained import Space
 
-_PROBES, _KEYS = (0.3, 1.0, -1.0, 2.5, -2.5), 16  # at which a way back is sought
+_PROBES, _KEYS = (0.3, 1.0, -1.0, 2.5, -2.5), 16  # the test points and keys for reversibility
 
 
 class UserMove:
-    """`proposal` gives a distribution for each of the latents `names`, from the values of all."""
+    """Wraps `proposal`, which maps all latents' values to a distribution for each of `names`."""
 
     def __init__(
         self, problem: Problem, proposal: Callable[..., Any], names: Sequence[str]
@@ -41,7 +41,7 @@ class UserMove:
         self._require_reversible()
 
     def propose(self, key: Array, old: Values) -> tuple[dict[str, Array], Array]:
-        """New values, and the log of the factor by which the ratio of densities is corrected."""
+        """Return proposed values, and the log Hastings correction."""
         forward = self._ask(old)
         new = self._draw(forward, key, old)
         backward, returns = self._way_back(forward, old, new)
@@ -66,7 +66,8 @@ class UserMove:
     ) -> tuple[dict[str, Distribution], dict[str, Array]]:
         """The reverse proposal, and for each site with point masses whether it can undo the move.
 
-        A step to a point mass must be undone by another: a mass and a density have no ratio.
+        A move to a point mass must be undone by a move to a point mass, since the ratio of a
+        probability mass to a density is undefined.
         """
         backward, returns = self._ask({**old, **new}), {}
         for name in self._with_atoms(forward):
@@ -78,11 +79,12 @@ class UserMove:
     def _log_jacobian(
         self, forward: Mapping[str, Distribution], key: Array, old: Values, new: Values
     ) -> Array | float:
-        """Of the map between the elements that have moved to point masses."""
+        """The log Jacobian determinant of the map on the elements that moved to point masses."""
         names = [k for k in self._with_atoms(forward) if not _stays(forward[k], old[k])]
         if not names:
             return 0.0
-        # A simplex or a matrix has fewer degrees of freedom than entries, so it needs coordinates.
+        # A simplex or a constrained matrix has fewer degrees of freedom than entries, so its
+        # Jacobian is taken in unconstrained coordinates.
         sites = [self.problem.sites[name] for name in names]
         curved = Space(self.problem, [x.name for x in sites if x.unconstrained_shape != x.shape])
 
@@ -108,7 +110,8 @@ class UserMove:
         atoms = {name: _at_atoms(forward[name], new[name]) for name in names}
         volume = 0.0
         if curved.shapes:
-            # The rows that moved at random keep their old values here, and so add no volume.
+            # Rows that moved at random keep their old values here, so they add nothing to the
+            # Jacobian.
             ends = {**old, **new} | {k: jnp.where(atoms[k], new[k], old[k]) for k in curved.shapes}
             before, after = (curved.log_jacobian(run_at(coordinates(x), x)) for x in (old, ends))
             volume = after - before
@@ -122,7 +125,7 @@ class UserMove:
         return jnp.linalg.slogdet(matrix)[1] + volume
 
     def _require_reversible(self) -> None:
-        """Refuse a deterministic move that leads back from none of many points."""
+        """Refuse a deterministic move that is not reversible at any of many test points."""
         points = [self.problem.probe_values(position) for position in _PROBES[:1]]
         found: list[str] = []
         jax.eval_shape(lambda values: found.extend(self._with_atoms(self._ask(values))), points[0])
@@ -183,7 +186,7 @@ class UserMove:
 
 
 def _stays(proposal: Distribution, value: Array) -> bool:
-    """Whether a proposal is `Delta(value)`, of that very array."""
+    """Whether a proposal is `Delta(value)` for that same array object, so that nothing moves."""
     while isinstance(proposal, Independent):
         proposal = proposal.base
     return isinstance(proposal, Delta) and proposal.v is value
@@ -198,7 +201,7 @@ def _at_atoms(proposal: Distribution, value: Array) -> Array:
 
 
 def _snapped(proposal: Distribution, value: Array, step: Array) -> Distribution:
-    """The proposal with each point mass put at `value`, where only rounding keeps it from there."""
+    """Move each point mass of the proposal to `value`, if they differ only by rounding."""
     if isinstance(proposal, Delta):
         eps = jnp.finfo(value.dtype).eps
         is_near = abs(proposal.v - value) <= 64 * eps * abs(value) + eps**0.5 * step

@@ -1,4 +1,4 @@
-"""The density on the latents' own values, and its starts. A user's proposal works on these."""
+"""The density on the latents' constrained values, and its starts, for a user's proposal."""
 
 import functools
 from typing import Any
@@ -55,7 +55,7 @@ class ValueTarget:
 
 
 class ValueStarts:
-    """As `Starts`, for a `ValueTarget`."""
+    """Initial points for a `ValueTarget`, with the interface of `Starts`."""
 
     def __init__(self, target: ValueTarget, init: Values | None) -> None:
         self.problem = problem = target.problem
@@ -69,7 +69,8 @@ class ValueStarts:
 
         self.states = {name: x for name, x in self.states.items() if name not in continuous}
         self.point = stage(point, np.zeros(self.space.dimension), self.states)
-        # Modes are sought among the values themselves, so those must fill a continuous space.
+        # The mode search works on the constrained values, so it needs them all to be continuous and
+        # of full dimension.
         is_continuous = self.space.dimension == target.dimension and not self.states
         self.slices, self.init = self.space.slices if is_continuous else None, given
 
@@ -109,7 +110,7 @@ class ValueStarts:
         )
 
     def _states(self, rng: np.random.Generator, attempt: int) -> dict[str, np.ndarray]:
-        """Discrete values near feasible ones; later attempts reach ever further."""
+        """Random discrete values near feasible ones. Later attempts range more widely."""
         states = {}
         for name, value in self.states.items():
             reach = 2 + int(1.15**attempt) if attempt % 2 or attempt < 10 else 0

@@ -31,7 +31,7 @@ _ORDER = "The call is svi.fit(model, guide, data)."
 
 
 def check_roles(model: Any, guide: Any) -> None:
-    """Refuse a model or a guide that is something else."""
+    """Refuse a model or guide argument of the wrong kind, as when the two are swapped."""
     is_guide_class = isinstance(model, type) and issubclass(model, guides.Guide)
     if isinstance(model, guides.Guide) or is_guide_class or role(model) == "guide":
         raise ModelError(f"A guide was given in the model's place. The model comes first. {_ORDER}")
@@ -51,7 +51,7 @@ def check_roles(model: Any, guide: Any) -> None:
 
 
 def check_objective(objective: object, guide: Any) -> None:
-    """Refuse an objective that is something else, or that does not suit the guide."""
+    """Refuse an objective of the wrong type, or one that does not suit the guide."""
     if objective is not None and not isinstance(objective, ELBO | IWAE):
         raise ModelError(
             f"objective must be svi.ELBO(particles) or svi.IWAE(particles), not {objective!r:.60}."
@@ -158,12 +158,12 @@ def check_gradient_flows(site: Site) -> None:
 
 
 def support_is_proven(name: str, sites: Mapping[str, Site], guided: Mapping[str, Site]) -> bool:
-    """Whether the guide's draws must lie in the model's support. It raises if they cannot.
+    """Whether the guide's draws must lie in the model's support. Raises on a mismatch.
 
     False means that it depends on values, so each draw has to be checked.
     """
     if isinstance(prior := sites[name].distribution, Restricted):
-        # The observations set its limits, and the guide need not know them.
+        # The observations restrict this support, and the guide need not know their limits.
         support_is_proven(name, {name: sites[name].replace(distribution=prior.base)}, guided)
         return False
     wanted = constraints.elementwise(prior.support)
@@ -174,7 +174,7 @@ def support_is_proven(name: str, sites: Mapping[str, Site], guided: Mapping[str,
         return wanted == constraints.real
     if isinstance(wanted, constraints.Interval):
         limits = wanted.bounds, given.bounds
-        # A simplex has no volume inside a box, but the ordered vectors have.
+        # A simplex has zero volume inside a box, so it does not fit, but ordered vectors do.
         fits = isinstance(given, constraints.Interval | constraints.OrderedVector)
         for sign, ours, theirs in zip((1, -1), *limits, strict=True):
             if is_traced(ours) or is_traced(theirs):

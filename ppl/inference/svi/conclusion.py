@@ -20,8 +20,8 @@ from ppl.runtime.source import warn
 from ppl.tracing.limits import with_walls_named
 from ppl.tracing.problem import Problem
 
-# The key, in a checkpoint's state and in `diagnostics`, that marks a run which replaced an
-# optimiser that had been tried first.
+# The key, in a checkpoint's state and in `diagnostics`, that marks a second run with the default
+# method, after the user's optimiser stopped short of the optimum.
 REPLACED = "optimizer_replaced"
 
 

@@ -1,9 +1,9 @@
 """The ELBO of a guide that has discrete sites, through whose draws no gradient flows.
 
-A finite site is summed out under the guide if each term depends on one of its entries at most:
-then setting all entries to each state in turn covers every case. Any other site gets the
-score-function gradient. Each entry is credited only with the terms that depend on it (Ranganath,
-Gerrish and Blei, 2014), less their mean over the other particles (Kool et al., 2019).
+A finite site is summed out under the guide if each term depends on at most one of its entries,
+since setting all entries to each state in turn then covers every case. Any other site gets the
+score-function gradient. Each entry's signal includes only the terms that depend on it (Ranganath,
+Gerrish and Blei, 2014), minus their mean over the other particles (Kool et al., 2019).
 """
 
 import itertools
@@ -29,12 +29,15 @@ from ppl.tracing.problem import Problem, Values
 
 Dependencies = Mapping[tuple[str, str], Mapping[str, Pairs]]  # of each term, on discrete sites
 
-_MOST_STATES = 64  # of all summed sites together: each costs a run of the model
+_MOST_STATES = 64  # the most joint states of the summed sites, as each costs a run of the model
 _PARTICLES, _NETWORK_PARTICLES = 16, 4
 
 
 class DiscreteBound(WrittenBound):
-    """If some sites are `scored`, one estimate takes several `particles`, for their baselines."""
+    """The ELBO with discrete sites. Those in `scored` get the score-function gradient.
+
+    If there are any, one estimate takes several `particles`, which provide each other's baselines.
+    """
 
     _takes_divergences = False
 
@@ -89,7 +92,7 @@ class DiscreteBound(WrittenBound):
         return site.finite and name in self._even and is_aligned
 
     def _scores(self, guided: Trace) -> dict[str, Any]:
-        """The log probability of each discrete draw, whatever masks or scales its term."""
+        """The log probability of each discrete draw, ignoring any mask or scale on its term."""
         return {n: guided[n].distribution.log_prob(guided[n].value) for n in self.discrete}
 
     def noise_shape(self, rows: Rows) -> NoiseShape:

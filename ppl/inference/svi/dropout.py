@@ -12,7 +12,7 @@ from ppl.tracing.problem import Problem
 
 
 class WithDropout:
-    """A bound whose noise has one more key, from which each estimate draws masks of its own."""
+    """An objective whose noise has one more key, from which each estimate draws dropout masks."""
 
     def __init__(self, inner: Bound) -> None:
         self.inner, self.particles = inner, getattr(inner, "particles", 1)
@@ -36,7 +36,7 @@ class WithDropout:
 
 
 def check_dropout(problem: Problem, guide: Problem | None) -> None:
-    """A sum over a discrete latent is planned once, so it could not draw new masks."""
+    """Refuse dropout with a summed-out latent: the sum is planned once, so its masks are fixed."""
     for name, site in problem.latents.items():
         is_summed = site.discrete and not (guide and name in guide.latents)
         if is_summed and has_dropout(problem):

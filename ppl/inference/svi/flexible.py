@@ -10,21 +10,22 @@ from ppl.inference.svi.descent import GuideDescent
 from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.schedule import Measure, Schedule
 
-_WINDOW, _FEWEST_WINDOWS = 250, 12  # steps; and windows in a run of a given length
+# The steps in a window, and the fewest windows in a run whose length is given.
+_WINDOW, _FEWEST_WINDOWS = 250, 12
 _LEAST_GAIN = 2e-3  # nats, from one window to the next
 _LAST_RATE = 2.0**-4  # as a share of the first
 
 
 @dataclass
 class Plateaus(Schedule):
-    """Halves the rate whenever the ELBO stops rising, and settles after a few halvings.
+    """A schedule that halves the rate whenever the ELBO stops rising, and stops after a few times.
 
-    The scatter of a network's weights says little, as many of them give the same guide.
+    The scatter of a network's weights is a poor criterion, as many weights give the same guide.
     """
 
     size: int = 1  # the number of latent coordinates
-    elbos: float = 0.0  # their sum over the open window
-    last: float = -np.inf  # their mean over the window before
+    elbos: float = 0.0  # the sum of the ELBOs in the current window
+    last: float = -np.inf  # the mean ELBO in the previous window
 
     def close_window(self, point: np.ndarray, measure: Measure) -> bool:
         mean = self.elbos / self.filled
@@ -60,7 +61,7 @@ class FlexibleDescent(GuideDescent):
         super().__init__(guide, starter, optimizer, particles, weighted=weighted)
 
     def schedule(self, steps: int | None) -> Schedule:
-        one_pass = self.minibatches.steps_per_pass  # over whole passes, their noise cancels
+        one_pass = self.minibatches.steps_per_pass  # over whole epochs, minibatch noise cancels
         window = one_pass * -(-_WINDOW // one_pass)
         if steps is not None:
             window = min(window, -(-steps // _FEWEST_WINDOWS))

@@ -77,7 +77,7 @@ class GuideBound:
         return NoiseShape(self._noise_size)
 
     def elbo(self, free: Params, noise: Noise, rows: Rows, looseness: Any = None) -> jax.Array:
-        """With a `looseness` of 1, the gradient is that of the estimate itself."""
+        """The estimate. `looseness` is the share of the score term kept; see `held_still`."""
         x = jnp.asarray(self.guide.sample(self.guide_params(free), noise[0]))
         log_q = self.guide.log_prob(self.guide_params(held_still(free, looseness)), x)
         return self.density.log_density(x, self._model_params(free), rows) - log_q
@@ -149,5 +149,5 @@ class GuideBound:
 
 
 def _traced(free: Params) -> Params:
-    """As JAX arrays, which is what a guide's methods get during the fit."""
+    """Convert to JAX arrays, which is what a guide's methods get during the fit."""
     return jax.tree.map(jnp.asarray, free)

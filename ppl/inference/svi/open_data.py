@@ -67,7 +67,7 @@ class OpenProblem(Problem):
 def reads_for_any_data(
     function: Callable[[Values, Any], Mapping[Any, Any]], values: Values, given: Any
 ) -> Reads:
-    """As `Reads`, whatever the arrays that are being supplied hold."""
+    """Find which entries of `values` each term reads, for any values of the supplied arrays."""
 
     def terms(values: Values, inputs: tuple[Any, Arrays]) -> Mapping[Any, Any]:
         with supplying(inputs[1]):
@@ -77,7 +77,7 @@ def reads_for_any_data(
 
 
 class _OpenElimination(Elimination):
-    """Takes the supplied arrays as it takes params, so its cached formulas hold none of them."""
+    """Treats the supplied arrays like params, so its cached formulas hold none of their values."""
 
     def _given(self, values: Values | None, *arguments: Any, **options: Any) -> Given:
         values = {**(values or {}), _AMONG_VALUES: dict(_SUPPLIED.get() or {})}

@@ -1,4 +1,4 @@
-"""Giving every optax optimiser one way to be called, and a state that a file can hold."""
+"""A uniform way to call any optax optimiser, and to save its state to a file."""
 
 import contextlib
 import functools
@@ -54,7 +54,7 @@ class Optimizer:
 
 
 def _with_first_accepted(step: Callable[..., Any], offers: list[dict[str, Any]]) -> Any:
-    """An optimiser does not say which further arguments it needs, and some refuse any others."""
+    """Try each set of extra arguments, as optimisers do not declare which ones they accept."""
     errors = []
     for extras in offers:
         try:
@@ -81,7 +81,7 @@ def _explained() -> Iterator[None]:
 
 
 def _looks_ahead(rule: Any, params: Any) -> bool:
-    """Whether the optimiser wants a slow copy of the params beside them (Zhang et al., 2019)."""
+    """Whether this is Lookahead, which needs a slow copy of the params (Zhang et al., 2019)."""
     import optax
 
     def is_lookahead(node: Any) -> bool:
@@ -134,7 +134,7 @@ def restored_memory(arrays: Sequence[Any], like: Any) -> Any:
 
 
 def update_rule(optimizer: Any) -> Any:
-    """What tells one optimiser from another in a checkpoint.
+    """The data that identify an optimiser in a checkpoint.
 
     The traced update holds the schedules. The functions hold any masks and labels of params.
     """
@@ -148,5 +148,5 @@ def update_rule(optimizer: Any) -> Any:
 
     try:
         return [stage(update, x, x, jax.eval_shape(rule.init, x)), *functions]
-    except Error:  # It wants the params by name.
+    except Error:  # This optimiser needs the params as a dict of names.
         return functions

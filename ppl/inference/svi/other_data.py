@@ -56,7 +56,7 @@ class Example:
         }
 
     def typed(self, name: str, value: Any) -> jax.Array:
-        """As a JAX array of the widest type in force, of a kind that holds the example's too."""
+        """Convert `value` to a default JAX dtype that can also hold the example array."""
         kinds = {np.dtype(jnp.result_type(x)).kind for x in (value, self.leaves[name])}
         dtype = float if "f" in kinds else bool if kinds == {"b"} else int
         return jnp.asarray(value if is_traced(value) else np.array(value), dtype)

@@ -1,4 +1,4 @@
-"""Parting a log importance weight into one for each row, where the rows are independent."""
+"""Splitting a log importance weight into one for each row, if the rows are independent."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -20,15 +20,15 @@ from ppl.runtime.source import at
 from ppl.structure.models import placeholders
 from ppl.tracing.problem import Problem, Values
 
-# The arrays that add up to log p - log q. A key is "model", "guide" or "support", and a site.
+# The arrays that add up to log p - log q, keyed by ("model", "guide" or "support", site name).
 Terms = dict[tuple[str, str], Any]
 
 _JUDGED_ROWS = 200
-_FEWEST_DRAWS, _MOST_DRAWS, _WORK = 100, 1000, 2**27  # the last in terms, over all the draws
+_FEWEST_DRAWS, _MOST_DRAWS, _WORK = 100, 1000, 2**27  # `_WORK` counts terms over all the draws
 
 
 class RowTerms:
-    """The terms that lie in a plate. It raises unless each reads the latents of its own row alone.
+    """Splits terms by the rows of a plate. Raises if a term reads another row's latents.
 
     `sampler` runs the guide, if there is one, on minibatches shaped like `rows`.
     """
@@ -84,7 +84,7 @@ def judge_rows(
     terms: Callable[[Noise], Terms],
     seed: int,
 ) -> Verdict:
-    """Pareto k-hat row by row: over all rows at once, small errors add up to a bad verdict."""
+    """Pareto k-hat for each row, since over all rows at once small errors add up to a large k."""
     dtype, size = float_type(), problem.plates[plate].size
     share = len(rows[plate]) / size if rows else 1
     work = share * sum(site.size for site in problem.sites.values())

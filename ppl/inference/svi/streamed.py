@@ -1,4 +1,7 @@
-"""A stepper for data too large to hold: it passes the state from window to window."""
+"""A stepper for data too large for memory, which carries its state from chunk to chunk.
+
+A chunk of the data is called a window here.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,15 +18,16 @@ from ppl.inference.svi.schedule import Scatter, Schedule
 from ppl.tracing.problem import Problem
 from ppl.tracing.windows import Windows
 
-_NEWTON_STEPS = 16  # on one window; an optimiser takes a pass over it
+_NEWTON_STEPS = 16  # Newton steps per window; an optax optimiser takes one epoch instead
 _DRAWS = 4  # for the ELBO on each window
 
 
 class Streamed:
-    """`make(problem, weigh)` builds a stepper, after applying `weigh` to model and guide.
+    """Runs a stepper on one window of the data after another.
 
-    Newton steps are anchored by exact passes over all the windows, so their optimum is that of all
-    the rows.
+    `make(problem, weigh)` builds a stepper for one window, with `weigh` applied to the model and
+    the guide. Newton steps use a control variate from exact passes over all the windows, so they
+    converge to the optimum for all the rows.
     """
 
     def __init__(self, windows: Windows, make: Callable[[Problem, Any], Any]) -> None:
@@ -91,7 +95,7 @@ class Streamed:
         return self._inner.take(step, min(count, self._stay - done), schedule)
 
     def _has_left_anchor(self, step: int) -> bool:
-        """A pass is costly, so each waits for twice as many steps as the last."""
+        """Whether to recompute the anchor. That is costly, so the steps must first double."""
         last, point = self._anchored
         return step >= 2 * max(last, self._stay) and self.measure([point, self.point]).spread > 0.5
 

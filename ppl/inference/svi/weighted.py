@@ -1,8 +1,8 @@
 """The importance-weighted bound (Burda, Grosse and Salakhutdinov, 2016).
 
-The gradient is doubly reparameterised where that is valid (Tucker, Lawson, Gu and Maddison, 2019):
-holding the guide's params still in log q, as the ELBO does, would be biased here. Discrete sites
-get the score-function gradient with the leave-one-out baseline of Mnih and Rezende (2016).
+The gradient is doubly reparameterised where that is valid (Tucker, Lawson, Gu and Maddison, 2019).
+Simply dropping the score term of log q, as the ELBO does, would be biased here. Discrete sites get
+the score-function gradient with the leave-one-out baseline of Mnih and Rezende (2016).
 """
 
 from collections.abc import Callable
@@ -25,18 +25,22 @@ _MEND = "Remove its batch_size, or use svi.ELBO."
 
 
 def _log_mean(log_weights: Any) -> Any:
-    """Over the leading axis. As in the ELBO, a draw that the model rules out is an error."""
+    """The log mean weight over the leading axis, or -inf if any draw's weight is not finite."""
     mean = jax.nn.logsumexp(log_weights, axis=0) - np.log(len(log_weights))
     return mean + stop_gradient(jnp.where(jnp.isfinite(log_weights).all(axis=0), 0, -jnp.inf))
 
 
 def _gradient_of(x: Any) -> Any:
-    """Zero, with the gradient of x."""
+    """A term whose value is zero, and whose gradient is that of x."""
     return x - stop_gradient(x)
 
 
 def _doubly_reparameterised(by_path: Any, by_model: Any) -> Any:
-    """The bound, from log weights that vary with the draws alone, and with the model alone."""
+    """The bound, with the doubly reparameterised gradient.
+
+    Both arguments are the log weights. Gradients flow through `by_path` only by way of the draws,
+    and through `by_model` only by way of the model's params.
+    """
     shares = jax.nn.softmax(stop_gradient(by_path), axis=0)
     slope = shares**2 * _gradient_of(by_path)
     if by_model is not None:
@@ -45,7 +49,11 @@ def _doubly_reparameterised(by_path: Any, by_model: Any) -> Any:
 
 
 def _credits(log_weights: Any) -> Any:
-    """What each particle adds to the bound, over the geometric mean of the others in its place."""
+    """Each particle's learning signal for the score-function gradient.
+
+    It is the bound, minus the bound with this particle's weight replaced by the geometric mean of
+    the other weights.
+    """
     count = len(log_weights)
     if count == 1:
         return log_weights
@@ -70,7 +78,7 @@ def _first_fault(fault: Callable[[Noise], str | None], draws: Noise) -> str | No
 
 
 class WeightedAutomatic:
-    """The bound for an automatic guide, whose `elbo` is a log weight with log q held still."""
+    """The bound for an automatic guide, whose `elbo` is a log weight without the score term."""
 
     def __init__(self, inner: Bound, particles: int) -> None:
         self.inner, self.particles = inner, particles
@@ -102,10 +110,10 @@ class WeightedAutomatic:
 
 
 class WeightedBound(WrittenBound):
-    """The bound for a written guide: for each row by itself if the rows are independent.
+    """The bound for a written guide, taken separately for each row if the rows are independent.
 
     With minibatches, latents outside the rows' plate are `shared`: they are drawn once, and have
-    the terms that they have in the ELBO (Geffner and Domke, 2022).
+    the same terms as in the ELBO (Geffner and Domke, 2022).
     """
 
     _takes_divergences = False

@@ -1,4 +1,4 @@
-"""Running a guide that the user wrote, on noise from the host."""
+"""Running a guide that the user wrote, on random numbers that NumPy generates."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -34,9 +34,10 @@ _MOST_REFERENCE_ENTRIES, _FEWEST_REFERENCE_DRAWS = 2**25, 10
 
 
 def _from_normals(d: Any) -> Reparameterisation | None:
-    """The shape of the standard normals that make a draw, and how, for families that have a way.
+    """Write a draw as a function of standard normals, or return None if the family has no rule.
 
-    That spares compiling JAX's generator, and lets draws come in antithetic pairs.
+    Returns the shape of the normals and the function. This avoids compiling JAX's random generator,
+    and lets draws come in antithetic pairs.
     """
     if isinstance(d, dist.Independent):
         return _from_normals(d.base)
@@ -54,7 +55,7 @@ def _from_normals(d: Any) -> Reparameterisation | None:
 
 
 class _Draw(Handler):
-    """Gives each latent its share of the noise. With no noise, it only works out the shares."""
+    """Gives each latent its part of the noise. Without noise, it only records the parts' sizes."""
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ def _stand_in(distribution: Any) -> Any:
 
 
 class Sampler:
-    """Runs a guide on all rows or on minibatches shaped like `rows`, with some latents `kept`."""
+    """Runs a guide on all rows or on minibatches shaped like `rows`, with `kept` latents fixed."""
 
     def __init__(
         self, guide: Problem, params: Values, rows: Rows | None = None, kept: Values | None = None
@@ -136,7 +137,7 @@ class Sampler:
         return map_rows(stage(draw, *jax.tree.map(lambda x: x[0], (noise, kept))), noise, kept)
 
     def independent_noise(self, n: int, seed: Any, up_to: Collection[str] = ()) -> Noise:
-        """Noise for n draws: of all sites, or as far as the last of those in `up_to`."""
+        """Noise for n draws of all sites, or only up to the last of the sites in `up_to`."""
         shape = self.noise_shape
         if up_to:
             last = max(map(list(self._shares).index, up_to))
@@ -147,7 +148,10 @@ class Sampler:
 
 
 class Guided(Approximation):
-    """The distribution that a guide with these params stands for. It is stored as its parent."""
+    """The posterior that a written guide with these params defines.
+
+    It is saved as a plain `Approximation`.
+    """
 
     def __init__(self, problem: Problem, sampler: Sampler, params: Values, seed: int) -> None:
         watch(sampler.guide)
@@ -194,20 +198,21 @@ class Guided(Approximation):
         drawn = dict(kept)
         if len(given) < len(self.guide.latents):
             on_new = self.on_rows(new, given)
-            noise = on_new.independent_noise(n, [seed, 1])  # not that of the kept draws
+            # a different stream from the kept draws'
+            noise = on_new.independent_noise(n, [seed, 1])
             drawn |= on_new.latents(self.params, noise, given)
         return drawn | recovery.draw_missing(new, drawn, self._model_params, seed, n)
 
 
 def _has_params_by_row(problem: Problem, sampler: Sampler, params: Values) -> bool:
-    """Whether a param has an entry for each row. A network's layers may just happen to."""
+    """Whether a param has an entry for each row, as opposed to a layer of that size by chance."""
     rows, guide = row_plates(problem), sampler.guide
     local = {n: problem.sites[n] for n in guide.latents if rows.intersection(problem.sites[n].axes)}
     sizes = {problem.plates[axis].size for s in local.values() for axis in rows & {*s.axes}}
     own = {name: params[name] for name in guide.param_names}
     if any(is_learnt(x) and sizes.intersection(x.shape[:1]) for x in own.values()):
         return True
-    # Inside a pytree the size is too weak a sign, so look at how the array is read.
+    # Inside a pytree a matching size is weak evidence, so look at how the array is read.
     leaves, structure = jax.tree.flatten(own)
     suspects = {str(i): x for i, x in enumerate(leaves) if is_learnt(x) and sizes & {*x.shape}}
     if not suspects:
@@ -272,7 +277,7 @@ def _closed_forms(problem: Problem, sampler: Sampler, params: Values) -> dict[st
 
 
 def _probs(distribution: dist.Distribution, site: SiteInfo) -> dict[str, Any]:
-    """The chances of the states that a finite site has in the model."""
+    """The guide's probabilities for the states that a finite site has in the model."""
     entries, (low, high) = core(distribution), site.bounds
     if not site.finite or entries.event_shape or (high - low) * site.size > _MOST_PROBS:
         return {}

@@ -20,16 +20,18 @@ from ppl.results.posteriors import REFERENCE_DRAWS
 from ppl.structure.recovery import average_probs
 from ppl.tracing.problem import Problem
 
-_AVERAGED_DRAWS = 200  # of the continuous sites, for the exact probabilities of the finite ones
+# draws of the continuous sites, over which the finite sites' exact probabilities are averaged
+_AVERAGED_DRAWS = 200
 _WEIGHTED_DRAWS, _MOST_WEIGHTED_ENTRIES, _BLOCK = 2**14, 2**24, 256
 
 
 def prepare_check(
     posterior: Guided, sampler: Sampler, log_weight: Callable[[Noise], jax.Array], seed: int
 ) -> Candidate | Accuracy | None:
-    """The guide's continuous sites as a candidate, unless its discrete ones decide the verdict.
+    """Return the guide's continuous sites as a candidate, or a verdict from its discrete sites.
 
-    A site that the guide makes a point estimate is held there. With no other, there is no check.
+    A site for which the guide is a point estimate is fixed at that point. If all sites are, there
+    is nothing to check and the result is None.
     """
     problem, guided, means = posterior.problem, posterior.guide.latents, posterior.exact_moments[0]
     points = {name: means[name] for name in means if guided[name].is_point_mass}
