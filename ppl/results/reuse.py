@@ -22,7 +22,7 @@ def latents_to_draw(series: Series) -> list[str]:
     rows = row_plates(fitted)
     shared = [x for x, site in fitted.latents.items() if rows.isdisjoint(site.axes)]
     of_rows = {name for name in fitted.gaps if not _has_only_labels(fitted, fitted.sites[name])}
-    gaps = {fitted.gaps[name].latent for name in of_rows and of_rows - series.unchanged_tables}
+    gaps = {fitted.gaps[name].latent for name in of_rows if name not in series.unchanged_tables}
     return [name for name in shared if name not in gaps]
 
 

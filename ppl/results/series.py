@@ -22,8 +22,6 @@ from ppl.tracing.reading import Reading
 from ppl.tracing.rows import taken
 from ppl.tracing.survey import SiteInfo, survey
 
-_ROUNDING = 1e-6  # values that have passed through float32 are still the same
-
 
 @dataclass(frozen=True)
 class Series:
@@ -54,7 +52,7 @@ class Series:
             before = self._aligned(name, match)
             counted, is_fixed = ~np.isnan(before), self.new.sites[name].fixed
             fitted, given = before[counted], self.given[name][counted]
-            if self.has_values and not np.allclose(given, fitted, rtol=_ROUNDING, atol=0):
+            if self.has_values and not _is_same(fitted, given):
                 self._warn_if_nearly_equal(name, fitted, given)
                 return {}
             matches[name] = match
@@ -234,6 +232,13 @@ class Series:
         unknown = {name: np.ones(site.shape, bool) for name, site in rows.items()}
         read = Reading(self.new, unknown | last).ancestors(last)
         return {name for name in rows if read[name][0].any()}
+
+
+def _is_same(fitted: np.ndarray, given: np.ndarray) -> bool:
+    """Values may have passed through float32, if that is slight beside their own spread."""
+    errors = np.abs(given - fitted)
+    is_rounding = (errors <= 1e-6 * np.abs(fitted)).all()
+    return bool(is_rounding and (not errors.any() or errors.max() <= 1e-3 * fitted.std()))
 
 
 def _unlabelled(problem: Problem, site: SiteInfo) -> list[int]:
