@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -14,6 +15,9 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 if jax.__version_info__ < (0, 11):
     _FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", _FLAGS)
+
+# A job that a shell starts in the background ignores Ctrl-C, and ppl then ignores it too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _MODULES = itertools.count(1)
 

@@ -50,6 +50,6 @@ def _operation_work(operation: Operation, types: Sequence[Any]) -> float:
         return max(products / _PRODUCTS_PER_UNIT, *map(math.prod, inputs))
     if operation.name in _CUBIC:
         return written * inputs[0][-1] / _PRODUCTS_PER_UNIT + math.prod(inputs[0])
-    if operation.name == "while" or "callback" in operation.name:
+    if operation.name in ("while", "host_call") or "callback" in operation.name:
         return written * _UNKNOWN_LOOP_WORK
     return written

@@ -49,6 +49,7 @@ def level_by_own_plate(y):
         ppl.observe("y", dist.Normal(first + jnp.r_[0, jnp.cumsum(shocks)], 1), y)
 
 
+@pytest.mark.slow
 def test_shocks_in_a_plate_of_their_own_belong_to_the_series():
     fit, y = exact.fit(level_by_own_plate, {"y": Y}), np.r_[Y, NAN]
     drawn = fit.predict({"y": y}, draws=DRAWS, seed=0)["y"]
@@ -104,6 +105,7 @@ def test_a_forecast_on_new_data_equals_the_kalman_filter(model, y):
     assert_moments(drawn[:, np.isnan(y)], *kalman(model, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", SERIES)
 def test_appended_test_values_are_forecast_and_do_not_leak(model):
     drawn = exact.fit(model, {"y": Y}).predict({"y": np.r_[Y, 99, 99]}, draws=DRAWS, seed=0)["y"]
@@ -111,6 +113,7 @@ def test_appended_test_values_are_forecast_and_do_not_leak(model):
     assert_moments(drawn[:, -2:], mean[1:], sd[1:])
 
 
+@pytest.mark.slow
 def test_labelled_series_continue_by_label_and_a_new_one_is_inferred():
     def panel(store, y):
         walk = dist.MarkovChain(dist.Normal(10, 0.5), lambda x: dist.Normal(x, 0.5), y.shape[1])
@@ -126,6 +129,7 @@ def test_labelled_series_continue_by_label_and_a_new_one_is_inferred():
             assert_moments(drawn[:, row, np.isnan(y[row])], *kalman(level_by_chain, y[row]))
 
 
+@pytest.mark.slow
 def test_a_chain_indexed_by_time_goes_on_for_later_rows():
     def long_format(t, y=None):
         walk = dist.MarkovChain(dist.Normal(10, 0.5), lambda x: dist.Normal(x, 0.5), t.max() + 1)
@@ -138,6 +142,7 @@ def test_a_chain_indexed_by_time_goes_on_for_later_rows():
     assert_moments(drawn, *kalman(level_by_chain, np.r_[Y, NAN, NAN]))
 
 
+@pytest.mark.slow
 def test_later_labels_continue_a_running_sum():
     def by_day(day, y=None):
         with ppl.plate("day", day.levels):
@@ -166,6 +171,7 @@ def driven(x, y=None):
     ppl.scan(step, jnp.asarray(10.0), (x, y))
 
 
+@pytest.mark.slow
 def test_other_future_inputs_give_another_forecast():
     y = np.r_[Y, NAN, NAN]
     fit = exact.fit(driven, {"x": np.zeros(8), "y": y})
@@ -174,6 +180,7 @@ def test_other_future_inputs_give_another_forecast():
     assert_moments(drawn[:, -2:], mean[1:] + np.array([5, 10]), sd[1:])
 
 
+@pytest.mark.slow
 def test_longer_covariates_continue_the_series():
     fit = exact.fit(driven, {"x": np.zeros(6), "y": Y})
     mean, sd = kalman(level_by_scan, np.r_[Y, NAN])
@@ -302,6 +309,7 @@ def test_only_fixed_limits_of_censoring_clip_predictions(limit, clips):
     assert (completed[:, :2] == [0.5, 1.0]).all()
 
 
+@pytest.mark.slow
 def test_a_group_keeps_the_covariate_that_the_fit_imputed():
     def model(group, u, x, y=None):
         with ppl.plate("group", group.levels):

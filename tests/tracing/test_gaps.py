@@ -17,6 +17,7 @@ from ppl.tracing.preparation import prepare, prepare_part
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
 NAN = np.nan
 DRAWS = 4000
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
 
 
 def random_graph(rng, nodes):
@@ -65,7 +66,7 @@ def assert_frequencies(filled, weights, states):
         assert (np.abs((filled[f"x{i}"] == 1).mean(0) - right) <= 4.5 * error + 1e-9).all()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_finite_programs(seed):
     model, draw, by_row, states = random_network(seed)
     values = draw()
@@ -88,7 +89,7 @@ def conditioned(mean, covariance, values):
     return mean + gain @ (values - mean)[seen], np.sqrt(np.maximum(variance, 0))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_linear_gaussian_programs(seed):
     rng, nodes, rows = np.random.default_rng(seed), 4, 3
     parents, slopes = random_graph(rng, nodes), np.zeros((nodes, nodes))
@@ -412,6 +413,7 @@ def test_the_likelihood_has_terms_only_for_what_was_seen():
         np.testing.assert_allclose(np.exp(terms["rain"][0, 0]), [0.3, 1])
 
 
+@pytest.mark.slow
 def test_every_group_of_the_export_has_the_same_rows():
     data = {"x": [1, NAN, 2, 3], "y": [2, 3, NAN, 6]}
     exported = laplace.fit(simple_regression, data, seed=0).to_arviz(predictive=True)

@@ -100,12 +100,13 @@ class Tempering:
         return self.heat == 1
 
     def status(self) -> str:
-        return f"heat {self.heat:.2g}"
+        return f"inverse temperature {self.heat:.2g}"
 
     def advance(self, most: int) -> None:
         if self.step == _MOST_STAGES:
             raise InferenceError(
-                f"smc.fit has reached only a heat of {self.heat:.2g} in {_MOST_STAGES:,} stages. "
+                f"smc.fit has reached only an inverse temperature of {self.heat:.2g} in "
+                f"{_MOST_STAGES:,} stages. "
                 "Give the latents priors nearer to the posterior, or use mcmc.fit."
             )
         rng, likelihoods = np.random.default_rng([self.step, self.seed]), self.particles.likelihood
