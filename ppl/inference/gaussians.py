@@ -107,7 +107,7 @@ def image_posterior(
         probs = target.probs(points(balanced(_AVERAGED_DRAWS)), params)
     posterior = Approximation(sampler, lambda: draws(reference_noise(), seed), probs=probs, **known)
     if log_weight and target.dimension:
-        posterior.log_ratios = LogRatios(log_weight, reference_noise)
+        posterior.log_ratios = LogRatios.if_local(log_weight, reference_noise)
     return posterior
 
 

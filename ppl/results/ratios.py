@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.runtime import hosts
 from ppl.runtime.batching import map_rows
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
@@ -24,6 +25,13 @@ class LogRatios:
     def __init__(self, log_weight: Callable[[Any], Any], sources: Callable[[], Any]) -> None:
         self._log_weight, self._sources, self._dtype = log_weight, sources, float_type()
         self._values: np.ndarray | None = None
+
+    @classmethod
+    def if_local(
+        cls, log_weight: Callable[[Any], Any], sources: Callable[[], Any]
+    ) -> "LogRatios | None":
+        """None if other processes hold some of the rows, as they would all have to take part."""
+        return cls(log_weight, sources) if hosts.count() == 1 else None
 
     @classmethod
     def from_state(cls, values: np.ndarray | None) -> "LogRatios | None":

@@ -75,7 +75,7 @@ class Factorised(Approximation):
             return Factorised._latent_draws(self, self._count, np.random.default_rng(seed))
 
         if self._qs and self._unit_of.keys() <= problem.sites.keys():
-            self.log_ratios = LogRatios(log_weight, draws)
+            self.log_ratios = LogRatios.if_local(log_weight, draws)
 
     @functools.cached_property
     def names(self) -> Sequence[str]:

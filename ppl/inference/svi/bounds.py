@@ -285,7 +285,7 @@ class WrittenBound:
             return sampler.independent_noise(next(iter(posterior.chains.values())).shape[1], seed)
 
         if self.bounds_evidence and self.guide.latents:
-            posterior.log_ratios = LogRatios(log_weight, reference_noise)
+            posterior.log_ratios = LogRatios.if_local(log_weight, reference_noise)
         return Result(
             posterior, params, lambda: prepare_check(posterior, sampler, log_weight, seed)
         )
