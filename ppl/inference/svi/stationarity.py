@@ -17,6 +17,7 @@ _NEWTON_LENGTHS = (1.0, 0.2, 0.01)  # as shares of a full step
 _SIGN_LENGTHS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)  # in the parameters' own units
 _FEW = 4  # This many parameters are also tried with the others held fixed.
 _STANDARD_ERRORS = 4
+_MOST_SCATTER = 1000
 _TOLERANCE = 0.1  # in posterior sds, on average over the parameters
 _SHARE_OF_CLIMB = 0.02
 
@@ -43,7 +44,11 @@ def can_gain(
     if history is not None:
         climb = history[-max(len(history) // 4, 1) :].mean() - history[0]
         allowed = np.maximum(allowed, _SHARE_OF_CLIMB * climb)
-    return bool(np.any(gains.mean(axis=1) - _STANDARD_ERRORS * errors > allowed))
+    # A long step can leave a flow impossible to invert in floating point. Its estimates are then
+    # rounding errors of any size, which scatter far more than those of a better guide could.
+    spreads = values.std(axis=1)
+    is_meaningful = ~(spreads[1:] > _MOST_SCATTER * (1 + spreads[0]))
+    return bool(np.any(is_meaningful & (gains.mean(axis=1) - _STANDARD_ERRORS * errors > allowed)))
 
 
 def _trial_steps(
