@@ -29,6 +29,8 @@ def finite_states(problem: Problem, names: Collection[str]) -> dict[str, range]:
                 if site.discrete
                 else "Fix it with ppl.condition, or use mcmc.fit, which sums out the finite sites."
             )
+            if site.discrete and site.is_gap:
+                mend = "Use ppl.fit or the kernel mcmc.Gibbs(), which sample missing counts."
             raise StructureError(
                 f"Site {name!r} ({site.family}) {kind}, so it cannot be summed out. {mend}"
                 + at(site.line)

@@ -434,3 +434,17 @@ def test_a_fit_with_imputed_values_is_stored_whole(tmp_path):
     loaded = ppl.load(tmp_path / "fit", simple_regression)
     assert list(loaded.summary().index) == ["level", "x_missing[1]"]
     np.testing.assert_allclose(loaded.predict(seed=0)["x"], fit.predict(seed=0)["x"])
+
+
+@pytest.mark.slow
+def test_missing_counts_are_sampled_as_the_error_advises():
+    def model(count, y):
+        level = ppl.sample("level", dist.Normal(0, 1))
+        ppl.observe("y", dist.Normal(level + ppl.observe("count", dist.Poisson(2), count), 1), y)
+
+    data, counts = {"count": [1, NAN, 3], "y": [1.0, 5.0, 3.0]}, np.arange(40)
+    with pytest.raises(ppl.StructureError, match=r"mcmc\.Gibbs"):
+        mcmc.fit(model, data, seed=0)
+    table = mcmc.fit(model, data, kernel=mcmc.Gibbs(), seed=0).summary("count_missing")
+    weights = stats.poisson.pmf(counts, 2) * stats.norm.pdf(5 - counts, 0, (4 / 3) ** 0.5)
+    assert abs(table["mean"][0] - np.average(counts, weights=weights)) < 4.5 * table["mcse"][0]
