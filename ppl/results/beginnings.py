@@ -19,18 +19,19 @@ from ppl.results.matching import Match
 from ppl.results.posteriors import Arrays
 from ppl.runtime.program import stage
 from ppl.tracing.gaps import with_fillers
-from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
 from ppl.tracing.stand_ins import OnInputs
 
 
-def has_same_beginning(fitted: Problem, new: Problem, matches: Mapping[str, Match]) -> bool:
-    """Compare the terms of the matched sites, at the fitted data and arbitrary latents.
+def has_same_beginning(
+    fitted: Problem, observed: Arrays, new: Problem, matches: Mapping[str, Match]
+) -> bool:
+    """Compare the terms of the matched sites, at the fit's `observed` values and arbitrary latents.
 
     Only the sites with an unlabelled axis count. The others keep their posterior in any case.
     """
     sites = {name: site for name, site in fitted.sites.items() if not site.is_gap}
-    values = {**fitted.probe_values(), **observations(fitted)}
+    values = {**fitted.probe_values(), **observed}
     old = {name: np.asarray(values[name], float) for name in matches}
     now = {k: np.where(m.seen, m.take(old[k][None])[0], np.nan) for k, m in matches.items()}
     before = _terms(replace(new, data=fitted.data, sites=sites), old)

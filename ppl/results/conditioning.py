@@ -19,10 +19,8 @@ from ppl.structure.recovery import draw_missing
 from ppl.tracing.gaps import Gap, Imputing, conditional_name
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
-from ppl.tracing.reading import Reading
+from ppl.tracing.reading import Flags, Reading
 from ppl.tracing.simulation import Unobserved
-
-Flags = Mapping[str, np.ndarray]
 
 
 def with_sites_as_latents(problem: Problem, names: Collection[str]) -> Problem:

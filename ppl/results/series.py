@@ -58,7 +58,8 @@ class Series:
             matches[name] = match
             is_informative |= bool(counted.any()) and not is_fixed
         latents = {name: match for name in self._sites if (match := self.match(name))}
-        if is_informative and has_same_beginning(self.fitted, self.new, matches | latents):
+        sites = matches | latents
+        if is_informative and has_same_beginning(self.fitted, self._before, self.new, sites):
             return matches
         return {}
 

@@ -35,17 +35,16 @@ def prepare(
     needs_density: bool = True,
     needs_rows: bool = True,
     imputes: bool = True,
-    fitted: Data | None = None,
     like: Callable[..., Any] | None = None,
 ) -> Problem:
     """Bind the data, find the sites, and run the checks. Call it in the precision of the run.
 
-    Unless `fitting`, observed values may be None or empty. New labels continue the codes of the
-    `fitted` data. For a guide, pass the model's bound data and the model as `like`. A fit that
-    `needs_density` refuses a simulator, and one that `needs_rows` refuses data that are all
-    missing. Missing observations that the model reads become latents, if it `imputes`.
+    Unless `fitting`, observed values may be None or empty. For a guide, pass the model's bound data
+    and the model as `like`. A fit that `needs_density` refuses a simulator, and one that
+    `needs_rows` refuses data that are all missing. Missing observations that the model reads
+    become latents, if it `imputes`.
     """
-    bound = bind(like or model, data, fitted)
+    bound = bind(like or model, data)
     if like is None:
         checks.check_arguments(bound)
     model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
