@@ -25,7 +25,7 @@ from ppl.inference import bp
 from ppl.inference.bp.discrete import DiscreteBP
 from ppl.inference.bp.propagation import Options
 from ppl.runtime.precision import precision
-from ppl.structure.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph
 
 COUPLING = 0.3
 SWEEPS = 30

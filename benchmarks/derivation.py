@@ -19,7 +19,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import exact
 from ppl.runtime.precision import precision
-from ppl.structure.models import factor_graph, gaussian_graph
+from ppl.structure.graphs.models import factor_graph, gaussian_graph
 from ppl.tracing.preparation import prepare
 
 MOVES = np.array([[0.8, 0.1, 0.1], [0.2, 0.7, 0.1], [0.1, 0.3, 0.6]])

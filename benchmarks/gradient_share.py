@@ -8,10 +8,10 @@ import numpy as np
 
 from benchmarks.languages import ppl_language
 from benchmarks.nuts_tools import CHAINS, load
+from ppl.inference.core.target import Target
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
-from ppl.inference.target import Target
 from ppl.runtime.compilation import jit
-from ppl.runtime.one_kernel import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_one_kernel
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing.preparation import prepare

@@ -16,7 +16,7 @@ import numpy as np
 import ppl
 from benchmarks import posteriors, suite
 from ppl import distributions as dist
-from ppl.inference.target import Target
+from ppl.inference.core.target import Target
 from ppl.runtime.compilation import jit
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage

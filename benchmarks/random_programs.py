@@ -21,8 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import StructureError
-from ppl.structure.graph import FactorGraph
-from ppl.structure.tables import Factorisation
+from ppl.structure.graphs.graph import FactorGraph
+from ppl.structure.graphs.tables import Factorisation
 
 # Each step makes an (n, 3) array from the earlier ones `a` and `b`, the finite arrays `z` (n values
 # from 0 to 2) and `s` (n values from 1 to 2), the finite scalar `u`, the real `t` and constants.

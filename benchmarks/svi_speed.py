@@ -56,8 +56,8 @@ def our_run(model, data, seed, steps):
     """The draws, the seconds and the gradients. As for NumPyro, tracing is not counted."""
     with (
         timed("ppl.inference.svi.conclusion.drive") as running,
-        timed("ppl.inference.density.stage") as tracing,
-        timed("ppl.inference.starts.stage") as tracing_priors,
+        timed("ppl.inference.core.density.stage") as tracing,
+        timed("ppl.inference.core.starts.stage") as tracing_priors,
     ):
         fit = svi.fit(model, guides.FullRank(), data, seed=seed, steps=steps)
     seconds = sum(running) - sum(tracing + tracing_priors)

@@ -29,16 +29,16 @@ from ppl.errors import (
 from ppl.formats.bif import read_bif
 from ppl.formats.diagram import draw
 from ppl.formats.uai import read_uai
-from ppl.inference.automatic import fit
-from ppl.inference.explain import explain
+from ppl.inference.selection.automatic import fit
+from ppl.inference.selection.explain import explain
 from ppl.inference.unconstrained import unconstrained
 from ppl.results.comparison import compare
 from ppl.results.fit import Fit
 from ppl.results.loading import load
-from ppl.tracing.groups import Groups
+from ppl.tracing.data.groups import Groups
+from ppl.tracing.data.stream import Stream
 from ppl.tracing.joint import log_joint
 from ppl.tracing.simulation import simulate
-from ppl.tracing.stream import Stream
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,7 @@
-"""Exceptions and warnings. A message names the site, the offending value and the mend."""
+"""Exceptions and warnings. A message names the site, the offending value and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -68,3 +68,9 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """As `printable`, for a text of several lines."""
     return "\n".join(map(printable, text.split("\n")))
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Join the first few names for a message, and say how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -17,8 +17,8 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.nesting import parts_of
 from ppl.distributions.pytree import derived
 from ppl.errors import ModelError, StructureError
-from ppl.runtime import blocks
 from ppl.runtime.host_calls import host_call
+from ppl.runtime.jaxpr import blocks
 
 NO_DENSITY = "Fit such a model with ppl.inference.sbi.fit, which only simulates."
 _KEY = np.zeros(2, np.uint32)

@@ -17,7 +17,7 @@ from ppl.effects.site import Plate, Site
 from ppl.effects.stack import Forward, Handler, handling
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line, trace_state
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 
 
 def scan(

@@ -11,7 +11,7 @@ from ppl.effects.params import in_precision
 from ppl.effects.primitives import sample_weight
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 
 
 def sample_weights(

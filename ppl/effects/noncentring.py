@@ -12,7 +12,7 @@ from ppl.effects.handlers import ByName
 from ppl.effects.site import Site
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError
-from ppl.runtime.blocks import dependents, trace_block
+from ppl.runtime.jaxpr.blocks import dependents, trace_block
 
 
 class Noncentre(ByName):

@@ -13,7 +13,7 @@ from ppl.effects.site import Plate, Site
 from ppl.effects.stack import Handler, active_handlers, handling, send
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line, is_traced
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 
 
 class _Inside(Handler):

@@ -13,7 +13,7 @@ from ppl.effects.site import Site
 from ppl.effects.stack import send
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 
 
 def sample(name: str, distribution: Distribution) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ppl.effects.site import Plate, Site
 from ppl.effects.stack import Forward, Handler
 from ppl.errors import ModelError, suggest
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 
 
 class Trace(Mapping[str, Site]):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ppl.distributions.arrays import append_axes, as_float, broadcast, is_concrete, namespace
 from ppl.errors import ModelError
-from ppl.runtime.source import Line, at
+from ppl.runtime.user_code.source import Line, at
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataWarning, Error, ModelError
-from ppl.results.extras import require
-from ppl.results.table import printable
+from ppl.results.reports.extras import require
+from ppl.results.reports.table import printable
 from ppl.runtime.precision import precision
-from ppl.structure.dependencies import parents
+from ppl.structure.dependence.dependencies import parents
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo

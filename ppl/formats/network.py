@@ -16,8 +16,8 @@ from ppl.distributions import Categorical
 from ppl.effects import factor, sample
 from ppl.errors import DataWarning
 from ppl.formats.source import Source
-from ppl.runtime.source import warn
-from ppl.structure.graph import FactorBatch, FactorGraph, SiteLayout
+from ppl.runtime.user_code.source import warn
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph, SiteLayout
 
 ROUNDING = 1e-4  # a row this close to summing to 1 is renormalised silently
 TOLERANCE = 0.02  # and this close, as 0.33 0.33 0.33 is, with a warning

@@ -11,7 +11,7 @@ import numpy as np
 from ppl.errors import DataWarning
 from ppl.formats.network import TOLERANCE
 from ppl.formats.source import Source
-from ppl.runtime.source import warn
+from ppl.runtime.user_code.source import warn
 
 DIALECTS = ("standard", "pyagrum", "pgmpy")
 

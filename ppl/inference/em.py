@@ -4,17 +4,18 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ppl.inference.coordinate.applicability import require_estimates, usual_estimates
+from ppl.inference.coordinate.applicability import check_em, require_estimates, usual_estimates
 from ppl.inference.coordinate.engine import ascend
-from ppl.inference.density import Density
+from ppl.inference.core.density import Density
+from ppl.inference.core.engine import Engine
+from ppl.inference.core.sharding import prepared
+from ppl.inference.core.target import Target
 from ppl.inference.optimize import chosen_estimates, fit_point, require_objective
-from ppl.inference.spreading import prepared
-from ppl.inference.target import Target
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.precision import float_type
-from ppl.tracing.limits import for_point_estimates
 from ppl.tracing.problem import Problem
+from ppl.tracing.supports.limits import for_point_estimates
 
 __all__ = ["fit"]
 
@@ -121,3 +122,6 @@ def _maximum(
     density = Density(target, init, jacobian=False, priors=objective == "map")
     store = Checkpoint(None, problem, method="em", settings={}, seed=seed)
     return fit_point(density, store, method="em", progress=progress, dtype=float_type())
+
+
+ENGINE = Engine(fit, check_em)

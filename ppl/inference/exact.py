@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import DataError, InferenceError, ModelError, suggest
-from ppl.inference.graphs import derive
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.engine import Engine, Verdict, graph_obstacle
+from ppl.inference.core.graphs import derive
 from ppl.results.fit import Fit, make_fit
-from ppl.results.marginals import FiniteMarginals, GaussianMarginals
 from ppl.results.origin import Origin, element_name
-from ppl.results.posteriors import Posterior
+from ppl.results.posteriors.kinds import Posterior
+from ppl.results.posteriors.marginals import FiniteMarginals, GaussianMarginals
 from ppl.runtime.precision import precision
 from ppl.runtime.randomness import resolve_seed
-from ppl.structure.graph import FactorGraph, GaussianGraph
-from ppl.structure.quadratic import QuadraticForm
+from ppl.structure.graphs.graph import FactorGraph, GaussianGraph
+from ppl.structure.graphs.quadratic import QuadraticForm
 from ppl.structure.solve import MEMORY_LIMIT, DiscretePlan, plan_discrete, plan_gaussian, prune
 from ppl.structure.solve.gaussian import GaussianPlan, Solution
 
@@ -282,3 +284,14 @@ def _element(origin: Origin, graph: FactorGraph | GaussianGraph, variable: int) 
         if 0 <= (position := variable - site.start) < site.size:
             return element_name(origin.sites[name], origin.plates, position)
     return graph.describe(variable)
+
+
+def _check(analysis: ModelAnalysis) -> Verdict:
+    if obstacle := graph_obstacle(analysis):
+        return Verdict(False, obstacle)
+    found = analysis.discrete if analysis.has_discrete else analysis.gaussian[0]
+    method = "Variable elimination" if analysis.has_discrete else "Gaussian message passing"
+    return Verdict(not found.obstacle, found.obstacle or f"{method}, with the evidence.")
+
+
+ENGINE = Engine(fit, _check, learns_params=False)

@@ -12,13 +12,15 @@ import numpy as np
 from ppl.errors import ModelError, StructureError
 from ppl.inference.accuracy.assessment import assess, has_network, warning
 from ppl.inference.accuracy.candidates import Candidate
-from ppl.inference.covariances import Dense
-from ppl.inference.density import Density
-from ppl.inference.gaussians import normal_posterior, point_posterior
-from ppl.inference.modes import fit_mode
-from ppl.inference.optimum import Peak
-from ppl.inference.spreading import prepared
-from ppl.inference.target import Target, without_gaps
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.density import Density
+from ppl.inference.core.engine import Engine, Verdict, check_gradients
+from ppl.inference.core.gaussians import normal_posterior, point_posterior
+from ppl.inference.core.maximization import fit_mode
+from ppl.inference.core.optimum import Peak
+from ppl.inference.core.sharding import prepared
+from ppl.inference.core.target import Target, without_gaps
+from ppl.inference.guides.covariances import Dense
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.precision import float_type
@@ -151,3 +153,10 @@ def _covariance(density: Density, peak: Peak) -> Dense | None:
     upper: Any = np.linalg.qr(np.roll(peak.axes, count, axis=1), mode="r")
     factor = upper.T[count:, count:]
     return Dense(factor * np.where(np.diag(factor) < 0, -1, 1))
+
+
+def _check(analysis: ModelAnalysis) -> Verdict:
+    return check_gradients(analysis, "A Gaussian at the mode", params_suffice=False)
+
+
+ENGINE = Engine(fit, _check)

@@ -4,19 +4,21 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from ppl.errors import ModelError, StructureError
-from ppl.inference.density import Density
-from ppl.inference.gaussians import point_posterior
-from ppl.inference.modes import fit_mode
-from ppl.inference.optimum import Peak
-from ppl.inference.spreading import prepared
-from ppl.inference.target import Target, without_gaps
+from ppl.errors import ModelError, StructureError, listed
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.density import Density
+from ppl.inference.core.engine import Engine, Verdict, check_gradients
+from ppl.inference.core.gaussians import point_posterior
+from ppl.inference.core.maximization import fit_mode
+from ppl.inference.core.optimum import Peak
+from ppl.inference.core.sharding import prepared
+from ppl.inference.core.target import Target, without_gaps
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
-from ppl.runtime.source import at
-from ppl.tracing.checks import unknown_name
-from ppl.tracing.limits import for_point_estimates
+from ppl.runtime.user_code.source import at
+from ppl.tracing.checks.sites import unknown_name
 from ppl.tracing.problem import Problem
+from ppl.tracing.supports.limits import for_point_estimates
 
 __all__ = ["fit"]
 
@@ -139,3 +141,17 @@ def fit_point(
         most_steps=most_steps,
         estimate=True,
     )
+
+
+def _check(analysis: ModelAnalysis) -> Verdict:
+    verdict = check_gradients(analysis, "A point estimate")
+    if not verdict.applies or analysis.has_discrete:
+        return verdict
+    found = analysis.gaussian[0]
+    if not found.names or found.obstacle:
+        return verdict
+    names = listed(found.names)
+    return Verdict(True, f"{verdict.reason} With estimate=, it can integrate out {names}.")
+
+
+ENGINE = Engine(fit, _check)

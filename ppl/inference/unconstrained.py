@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ppl.errors import StructureError
-from ppl.inference.target import Target
-from ppl.runtime.blocks import dependents, trace_block
-from ppl.runtime.source import at
+from ppl.inference.core.target import Target
+from ppl.runtime.jaxpr.blocks import dependents, trace_block
+from ppl.runtime.user_code.source import at
 from ppl.tracing.preparation import prepare
 
 

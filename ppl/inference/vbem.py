@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ppl.inference.coordinate.applicability import check_mean_field, describe_updates
 from ppl.inference.coordinate.engine import ascend
-from ppl.inference.spreading import prepared
+from ppl.inference.core.engine import Engine
+from ppl.inference.core.sharding import prepared
 from ppl.results.fit import Fit
 
 __all__ = ["fit"]
@@ -81,3 +83,6 @@ def fit(
             progress=progress,
             checkpoint=checkpoint,
         )
+
+
+ENGINE = Engine(fit, check_mean_field, describe_updates)

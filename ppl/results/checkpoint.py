@@ -8,14 +8,15 @@ import jax
 import numpy as np
 
 from ppl.errors import DataError, DataWarning, OtherRunError
-from ppl.results import identity, loading, storage
+from ppl.results import loading
 from ppl.results.fit import Fit
+from ppl.results.storage import contents, identity
 from ppl.runtime import archive, files, hosts
-from ppl.runtime.digests import digest
+from ppl.runtime.jaxpr.digests import digest
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
 from ppl.runtime.randomness import resolve_seed
-from ppl.runtime.source import warn
+from ppl.runtime.user_code.source import warn
 from ppl.tracing.problem import Problem
 from ppl.tracing.unknowns import site_digests
 
@@ -86,7 +87,7 @@ class Checkpoint:
             )
         if hosts.is_first():
             files.remove_leftovers(path)
-            self._model = storage.describe_model(self._readers, {})
+            self._model = contents.describe_model(self._readers, {})
 
     def save(self, fit: Fit, state: Any) -> None:
         """Write the results so far, and the state: nested dicts and lists of arrays and numbers.
@@ -96,7 +97,7 @@ class Checkpoint:
         if self.path is not None and hosts.is_first():
             run = {"version": _STATE_VERSION, "call": self._call, "seed": self.seed}
             run["code"] = self._code
-            content = {**storage.results(fit), "model": self._model, "run": run, "state": state}
+            content = {**contents.results(fit), "model": self._model, "run": run, "state": state}
             try:
                 archive.write(self.path, content)
             except archive.WriteError as error:

@@ -6,10 +6,10 @@ import numpy as np
 
 from ppl.errors import ConvergenceWarning, DataError, ModelError
 from ppl.results.fit import Fit
-from ppl.results.loo import Loo, all_observations, loo
-from ppl.results.table import Table
-from ppl.runtime.source import warn
-from ppl.tracing.checks import unknown_name
+from ppl.results.reports.table import Table
+from ppl.results.scoring.loo import Loo, all_observations, loo
+from ppl.runtime.user_code.source import warn
+from ppl.tracing.checks.sites import unknown_name
 
 
 def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:

@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.results import export, likelihood, pickling, plots, prediction, sampling, storage, summary
 from ppl.results.deferred import Resolving
 from ppl.results.origin import Origin
-from ppl.results.posteriors import Posterior, read_only
+from ppl.results.posteriors.kinds import Posterior, read_only
+from ppl.results.prediction import predictive, sampling
 from ppl.results.record import FitRecord
-from ppl.results.table import Table
+from ppl.results.reports import export, plots, summary
+from ppl.results.reports.table import Table
+from ppl.results.scoring import likelihood
+from ppl.results.storage import contents, pickling
 from ppl.runtime.precision import resolve_dtype
 from ppl.tracing.problem import Problem
 
@@ -101,7 +104,7 @@ class Fit(FitRecord):
             ModelError: If the fit was loaded without its model, or the model cannot be applied to
                 the new rows as it was to the fitted ones.
         """
-        return prediction.predict(self, data, draws, seed, model, keep_observed)
+        return predictive.predict(self, data, draws, seed, model, keep_observed)
 
     def reconstruct(
         self, data: Any = None, *, draws: int = 1, seed: int | None = None
@@ -123,7 +126,7 @@ class Fit(FitRecord):
             DataError: If the data lack an observed site, or hold a group that was not fitted.
             StructureError: If the latents of the rows cannot be inferred, as in `sample`.
         """
-        return prediction.reconstruct(self, data, draws, seed)
+        return predictive.reconstruct(self, data, draws, seed)
 
     def log_likelihood(self, data: Any = None, *, seed: int | None = None) -> dict[str, np.ndarray]:
         """Return the pointwise log likelihood: each observation's log density at each draw.
@@ -209,7 +212,7 @@ class Fit(FitRecord):
         Raises:
             DataError: If the file cannot be written.
         """
-        storage.save(self, path)
+        contents.save(self, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced(self)

@@ -11,21 +11,21 @@ import jax
 from ppl.effects.handlers import Do
 from ppl.effects.site import Plate
 from ppl.errors import DataError, DataWarning, ModelError
-from ppl.results import identity, marginals, simulated, thinned  # noqa: F401  # they register their kinds
 from ppl.results.fit import Fit, make_fit
 from ppl.results.origin import Origin
-from ppl.results.posteriors import Posterior
-from ppl.results.storage import FIT_FIELDS, fitted_problem, learnt_by_path, stored_model
+from ppl.results.posteriors.kinds import Posterior
+from ppl.results.storage import identity
+from ppl.results.storage.contents import FIT_FIELDS, fitted_problem, learnt_by_path, stored_model
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.runtime.source import warn
-from ppl.tracing.binding import Data, bind
-from ppl.tracing.freezing import stands_for
-from ppl.tracing.imputation import read_but_not_imputed
+from ppl.runtime.user_code.source import warn
+from ppl.tracing.data.binding import Data, bind
+from ppl.tracing.frozen.freezing import stands_for
+from ppl.tracing.frozen.watching import watch
+from ppl.tracing.missing.imputation import read_but_not_imputed
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
-from ppl.tracing.watching import watch
 
 
 def load(

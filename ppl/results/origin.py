@@ -9,10 +9,10 @@ import numpy as np
 
 from ppl.effects.site import Plate
 from ppl.errors import ModelError
-from ppl.tracing.labels import label_text
+from ppl.tracing.data.labels import label_text
+from ppl.tracing.frozen.watching import watch
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
-from ppl.tracing.watching import watch
 
 
 class Origin:

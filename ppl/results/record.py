@@ -9,7 +9,7 @@ import numpy as np
 from ppl.distributions import Distribution
 from ppl.errors import InferenceError, ModelError, suggest
 from ppl.results.origin import Origin
-from ppl.results.posteriors import Arrays, Draws, Posterior, read_only
+from ppl.results.posteriors.kinds import Arrays, Draws, Posterior, read_only
 from ppl.tracing.survey import SiteInfo
 
 _MOST_STATES = 10**6

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.runtime.blocks import dependents
 from ppl.runtime.compilation import jit
 from ppl.runtime.host_calls import HOST_CALL
+from ppl.runtime.jaxpr.blocks import dependents
 from ppl.runtime.program import Program, stage
 
 _CHUNK_ENTRIES = 2**22  # the most entries in any intermediate array of a chunk

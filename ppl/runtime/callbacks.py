@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.runtime import internals
-from ppl.runtime.blocks import Operation
+from ppl.runtime.jaxpr.blocks import Operation
 from ppl.runtime.precision import float_type
 
 _DEBUGGING = frozenset(["debug_callback", "debug_print"])

@@ -6,9 +6,9 @@ import jax
 
 from ppl.errors import StructureError
 from ppl.runtime import devices, hosts
-from ppl.runtime.blocks import Operation
+from ppl.runtime.jaxpr.blocks import Operation
+from ppl.runtime.jaxpr.stand_ins import StandIn
 from ppl.runtime.program import Program
-from ppl.runtime.stand_ins import StandIn
 
 
 def place(program: Program) -> Program:

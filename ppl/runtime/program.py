@@ -15,11 +15,11 @@ import jax
 import numpy as np
 
 from ppl.runtime import internals
-from ppl.runtime.blocks import Block, Loop, Operation, Traced, prune, trace_block
 from ppl.runtime.callbacks import has_side_effect, with_exact_callbacks
 from ppl.runtime.devices import Padded
-from ppl.runtime.evaluation import Values, run_in_jax, run_on_host
-from ppl.runtime.numpy_rules import RULES
+from ppl.runtime.jaxpr.blocks import Block, Loop, Operation, Traced, prune, trace_block
+from ppl.runtime.jaxpr.evaluation import Values, run_in_jax, run_on_host
+from ppl.runtime.jaxpr.numpy_rules import RULES
 
 # The compiler simplifies arithmetic with these, so they stay in the code. Any other number may be
 # a statistic of the data, such as a mean computed in NumPy, and becomes a constant.

@@ -9,7 +9,7 @@ import jax
 from ppl.errors import ModelError
 from ppl.runtime import internals
 from ppl.runtime.calls import is_within_call, one_call
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 
 _SETTINGS: tuple[tuple[Any, Any], ...] = (
     # NaN marks a missing value or a rejected step, and -inf an impossible state. Engines name the

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ppl.runtime.digests import digest
+from ppl.runtime.jaxpr.digests import digest
 
 _LAST_SEEN: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()
 

@@ -13,12 +13,12 @@ import numpy as np
 from ppl.errors import StructureError
 from ppl.runtime.internals import is_traced
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
-from ppl.structure import models
-from ppl.structure.graph import FactorGraph, GaussianGraph, Numbers
-from ppl.structure.quadratic import QuadraticForm
+from ppl.runtime.user_code.source import at
+from ppl.structure.graphs import models
+from ppl.structure.graphs.graph import FactorGraph, GaussianGraph, Numbers
+from ppl.structure.graphs.quadratic import QuadraticForm
+from ppl.structure.graphs.tables import Factorisation
 from ppl.structure.solve import DiscretePlan, plan_discrete, plan_gaussian
-from ppl.structure.tables import Factorisation
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import is_learnt
 from ppl.tracing.unconstrained import Space

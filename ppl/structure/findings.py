@@ -7,8 +7,8 @@ import numpy as np
 
 from ppl.errors import StructureError
 from ppl.structure.elimination import Elimination, Given
-from ppl.structure.graph import FactorGraph, GaussianGraph
-from ppl.structure.quadratic import NotGaussian
+from ppl.structure.graphs.graph import FactorGraph, GaussianGraph
+from ppl.structure.graphs.quadratic import NotGaussian
 from ppl.structure.solve import plan_discrete, plan_gaussian
 from ppl.tracing.problem import Problem
 
@@ -81,7 +81,7 @@ def _examine(problem: Problem, names: Sequence[str]) -> Finding:
 def describe(graph: FactorGraph | GaussianGraph) -> str:
     """Say in words how a graph's variables are linked, from its ids alone.
 
-    >>> from ppl.structure.graph import FactorBatch
+    >>> from ppl.structure.graphs.graph import FactorBatch
     >>> links = FactorBatch(np.array([[0, 1], [1, 2]]), np.zeros((1, 2, 2)))
     >>> describe(FactorGraph(np.array([2, 2, 2]), (links,)))
     '3 variables in a chain'

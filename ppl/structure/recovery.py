@@ -18,12 +18,12 @@ from ppl.runtime.batching import map_rows
 from ppl.runtime.compilation import jit
 from ppl.runtime.limits import require_memory
 from ppl.runtime.program import Program, stage
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.structure.elimination import Elimination, Given
-from ppl.structure.evaluation import Evaluator
-from ppl.structure.graph import Numbers
+from ppl.structure.graphs.graph import Numbers
+from ppl.structure.graphs.tables import Factorisation, TableFormula
+from ppl.structure.ir.evaluation import Evaluator
 from ppl.structure.solve import plan_discrete
-from ppl.structure.tables import Factorisation, TableFormula
 from ppl.tracing.problem import Problem, Values
 
 

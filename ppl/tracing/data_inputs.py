@@ -12,11 +12,11 @@ import numpy as np
 
 from ppl.effects import Handler, Site, Trace, trace
 from ppl.effects.stack import Forward, isolated
-from ppl.runtime import blocks
-from ppl.runtime.blocks import Block, Loop, Operation
-from ppl.runtime.evaluation import run_on_host
-from ppl.runtime.source import Line
-from ppl.tracing.binding import Data
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.blocks import Block, Loop, Operation
+from ppl.runtime.jaxpr.evaluation import run_on_host
+from ppl.runtime.user_code.source import Line
+from ppl.tracing.data.binding import Data
 from ppl.tracing.unknowns import UnknownParams
 
 Model = Callable[..., Any]

@@ -8,7 +8,7 @@ import jax
 from ppl.effects.recording import total
 from ppl.errors import ModelError
 from ppl.runtime.settings import usual_promotion
-from ppl.tracing.checks import unknown_name
+from ppl.tracing.checks.sites import unknown_name
 from ppl.tracing.preparation import prepare
 
 

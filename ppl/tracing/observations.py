@@ -8,9 +8,9 @@ import numpy as np
 from ppl.distributions.arrays import as_float
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.runtime.blocks import dependents
+from ppl.runtime.jaxpr.blocks import dependents
 from ppl.runtime.program import stage
-from ppl.tracing.gaps import with_fillers
+from ppl.tracing.missing.gaps import with_fillers
 from ppl.tracing.problem import Problem
 
 

@@ -11,19 +11,19 @@ import numpy as np
 
 from ppl.errors import DataWarning, StructureError
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
-from ppl.tracing import checks
-from ppl.tracing.binding import Data, bind
-from ppl.tracing.freezing import freeze, freeze_with_data
-from ppl.tracing.gaps import Gaps, Imputing
-from ppl.tracing.groups import unread_groups, warn_of_lookalikes
-from ppl.tracing.imputation import find_gaps
-from ppl.tracing.limits import with_found_limits
-from ppl.tracing.miscounts import check_factors
-from ppl.tracing.misread import refuse_misread_gaps
-from ppl.tracing.ordered_limits import with_ordered_limits
+from ppl.runtime.user_code.source import at
+from ppl.tracing.checks import sites as site_checks
+from ppl.tracing.checks.miscounts import check_factors
+from ppl.tracing.data.binding import Data, bind
+from ppl.tracing.data.groups import unread_groups, warn_of_lookalikes
+from ppl.tracing.frozen.freezing import freeze, freeze_with_data
+from ppl.tracing.missing.gaps import Gaps, Imputing
+from ppl.tracing.missing.imputation import find_gaps
+from ppl.tracing.missing.misread import refuse_misread_gaps
+from ppl.tracing.missing.shield import poisoned, shielded
 from ppl.tracing.problem import Problem
-from ppl.tracing.shield import poisoned, shielded
+from ppl.tracing.supports.limits import with_found_limits
+from ppl.tracing.supports.ordered_limits import with_ordered_limits
 from ppl.tracing.survey import Survey, site_infos, survey
 
 
@@ -46,28 +46,28 @@ def prepare(
     """
     bound = bind(like or model, data)
     if like is None:
-        checks.check_arguments(bound)
+        site_checks.check_arguments(bound)
     model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
     with unread_groups() as unread:
         found = as_given = survey(model, bound, like)
     if like is None:
-        checks.check_order_of_groups(found, bound, unread)
+        site_checks.check_order_of_groups(found, bound, unread)
         for name, plate in found.plates.items():
             warn_of_lookalikes(name, plate.labels or ())
     if fitting and needs_density:
-        checks.check_densities_exist(found)
+        site_checks.check_densities_exist(found)
     problem = _surveyed(model, bound, like or model, found)
     if found.is_concrete:
         if gaps := imputes and find_gaps(problem, found):
             found = survey(Imputing(model, gaps), bound, like)
             problem = _surveyed(model, bound, problem.like, found, gaps)
-        checks.check_model(found, bound)
+        site_checks.check_model(found, bound)
         if imputes and like is None and not problem.simulators:
             refuse_misread_gaps(problem)
     if not fitting:
         return problem
-    checks.check_observations_exist(as_given, bound, needs_rows)
-    checks.warn_of_missing_values(as_given, problem.gaps)
+    site_checks.check_observations_exist(as_given, bound, needs_rows)
+    site_checks.warn_of_missing_values(as_given, problem.gaps)
     if not found.is_concrete or problem.simulators:
         return problem
     return _with_shield(_with_limits(problem, found) if needs_density else problem, found)

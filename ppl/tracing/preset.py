@@ -14,8 +14,8 @@ from ppl.distributions.bijectors import biject_to
 from ppl.distributions.nesting import parts_of
 from ppl.effects import Handler, Site, Trace, trace
 from ppl.effects.stack import Forward, isolated
-from ppl.tracing.binding import Data
-from ppl.tracing.labels import value_of
+from ppl.tracing.data.binding import Data
+from ppl.tracing.data.labels import value_of
 from ppl.tracing.survey import is_learnt
 
 Model = Callable[..., Any]

@@ -14,11 +14,11 @@ from ppl.effects import Handler, Site, Trace, seed, shapes, trace
 from ppl.effects.site import Plate
 from ppl.effects.stack import Forward, isolated
 from ppl.runtime.program import stage
-from ppl.tracing.binding import Data
-from ppl.tracing.gaps import Gaps, as_drawn
-from ppl.tracing.shield import shielded
+from ppl.tracing.checks.translation import translated_errors
+from ppl.tracing.data.binding import Data
+from ppl.tracing.missing.gaps import Gaps, as_drawn
+from ppl.tracing.missing.shield import shielded
 from ppl.tracing.survey import SiteInfo, is_learnt
-from ppl.tracing.translation import translated_errors
 
 Values = Mapping[str, Any]
 

@@ -9,12 +9,12 @@ import jax
 
 from ppl.errors import DataError
 from ppl.runtime import hosts
-from ppl.tracing import rows
-from ppl.tracing.binding import Data, bind
-from ppl.tracing.groups import Groups
-from ppl.tracing.limits import tightest, with_limits
+from ppl.tracing.checks import rows
+from ppl.tracing.data.binding import Data, bind
+from ppl.tracing.data.groups import Groups
 from ppl.tracing.preparation import prepare_part
 from ppl.tracing.problem import Problem
+from ppl.tracing.supports.limits import tightest, with_limits
 
 
 def prepare_share(model: Callable[..., Any], data: Any) -> Problem:

@@ -17,8 +17,8 @@ from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words, resolve_seed
-from ppl.runtime.source import at
-from ppl.tracing.censoring import Uncensored, outcome_limits
+from ppl.runtime.user_code.source import at
+from ppl.tracing.missing.censoring import Uncensored, outcome_limits
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 

@@ -30,14 +30,14 @@ from ppl.effects import Handler, Site, Trace, trace
 from ppl.effects.site import Plate
 from ppl.effects.stack import Forward, isolated
 from ppl.errors import ModelError
-from ppl.runtime import blocks
-from ppl.runtime.evaluation import run_on_host
 from ppl.runtime.internals import is_traced
-from ppl.runtime.source import Line
-from ppl.tracing.binding import Data
-from ppl.tracing.gaps import as_drawn, with_fillers
-from ppl.tracing.indices import IndexWatch
-from ppl.tracing.translation import translated_errors
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.evaluation import run_on_host
+from ppl.runtime.user_code.source import Line
+from ppl.tracing.checks.indices import IndexWatch
+from ppl.tracing.checks.translation import translated_errors
+from ppl.tracing.data.binding import Data
+from ppl.tracing.missing.gaps import as_drawn, with_fillers
 
 # Where the probe is put. Finite latents take their highest, their lowest and a middle state.
 PROBES = (1.0, -1.0, 0.0, 2.5, -2.5)

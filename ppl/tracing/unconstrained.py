@@ -13,8 +13,8 @@ from ppl.effects.recording import total
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
-from ppl.tracing.checks import offender, unknown_name
+from ppl.runtime.user_code.source import at
+from ppl.tracing.checks.sites import offender, unknown_name
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, parameter_notes
 

@@ -10,7 +10,7 @@ import numpy as np
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.runtime.digests import program_digests
+from ppl.runtime.jaxpr.digests import program_digests
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.stand_ins import OnDraws

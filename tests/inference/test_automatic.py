@@ -8,7 +8,7 @@ import pytest
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import automatic, suitability
+from ppl.inference.selection import automatic, suitability
 from ppl.inference.svi import run
 from tests.inference.mcmc.gibbs.checks import LIMIT, worst_error
 

@@ -12,7 +12,7 @@ from ppl.inference.mode_search import approximations
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.scans import scan_outward
-from ppl.inference.whitening import Metric
+from ppl.numerics.metrics import Metric
 
 
 def moments(log_density, values):

@@ -9,10 +9,10 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference.density import Density
+from ppl.inference.core.density import Density
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
 from ppl.inference.mode_search import density_modes, find_modes, missed_modes
-from ppl.inference.starts import Starts
-from ppl.inference.target import Target
 from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import optimize
 
-from ppl.inference.quasi_newton import Ascent
+from ppl.numerics.bfgs import Ascent
 
 
 def climb(objective, x, steps=2000):

@@ -8,9 +8,9 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import smc
-from ppl.inference.smc import run
+from ppl.inference.core.target import Target
+from ppl.inference.smc import tempering
 from ppl.inference.smc.path import Path
-from ppl.inference.target import Target
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing.preparation import prepare
@@ -116,7 +116,7 @@ def test_a_prior_may_read_a_finite_latent_and_the_data_may_rule_out_draws():
 @pytest.mark.long
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     options = {"particles": 2000, "seed": 0, "checkpoint": tmp_path / "run"}
-    advance = run.Tempering.advance
+    advance = tempering.Tempering.advance
 
     def interrupted(self, most):
         advance(self, most)
@@ -124,7 +124,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch, pytest.warns(ppl.ConvergenceWarning, match="interrupted"):
-        patch.setattr(run.Tempering, "advance", interrupted)
+        patch.setattr(tempering.Tempering, "advance", interrupted)
         assert smc.fit(regression, (X, Y), **options).log_evidence is None
     resumed, whole = smc.fit(regression, (X, Y), **options), smc.fit(regression, (X, Y), seed=0)
     assert resumed.log_evidence == whole.log_evidence
@@ -173,14 +173,16 @@ def test_a_posterior_beyond_the_range_of_a_float_is_reported():
 
 def test_a_rise_keeps_the_wanted_share_of_the_sample_size():
     likelihoods = 1e6 * np.random.default_rng(0).normal(size=100_000)
-    assert run.next_rise(likelihoods, 1.0) == pytest.approx(1e-6 * np.sqrt(-np.log(0.95)), rel=0.02)
-    assert run.next_rise(np.array([0.0, -np.inf, 0.0]), 0.25) == 0.25
+    assert tempering.next_rise(likelihoods, 1.0) == pytest.approx(
+        1e-6 * np.sqrt(-np.log(0.95)), rel=0.02
+    )
+    assert tempering.next_rise(np.array([0.0, -np.inf, 0.0]), 0.25) == 0.25
 
 
 def test_resampling_is_within_one_of_each_expected_count():
     rng = np.random.default_rng(0)
     weights = rng.exponential(size=200) * (rng.random(200) < 0.7)
-    counts = np.bincount(run.resampled(weights, rng), minlength=200)
+    counts = np.bincount(tempering.resampled(weights, rng), minlength=200)
     assert (np.abs(counts - weights / weights.mean()) < 1).all()
 
 

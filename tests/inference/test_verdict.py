@@ -8,8 +8,9 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference import guides, laplace, svi, vbem, verdict, vmp
+from ppl.inference import guides, laplace, svi, vbem, vmp
 from ppl.inference.coordinate import weights
+from ppl.inference.core import pareto_k as verdict
 from ppl.results import pareto
 from tests.inference.accuracy.marks import far_off, may_be_far_off
 from tests.structure.conjugacy import models

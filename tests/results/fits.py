@@ -5,7 +5,7 @@ import numpy as np
 import ppl
 from ppl import distributions as dist
 from ppl.results.fit import make_fit
-from ppl.results.posteriors import Draws
+from ppl.results.posteriors.kinds import Draws
 from ppl.runtime.precision import precision
 from ppl.tracing.preparation import prepare
 

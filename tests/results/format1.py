@@ -10,8 +10,8 @@ import numpy as np
 import ppl
 from ppl import distributions as dist
 from ppl.inference import exact, mcmc
-from ppl.results.posteriors import Approximation, Draws, Point
-from ppl.results.thinned import ThinnedDraws
+from ppl.results.posteriors.kinds import Approximation, Draws, Point
+from ppl.results.posteriors.thinned import ThinnedDraws
 from tests.results.fits import LEVELS, ROWS, fit_of, radon
 
 FOLDER = Path(__file__).parent / "files" / "format1"

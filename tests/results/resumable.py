@@ -8,7 +8,7 @@ import numpy as np
 import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, mcmc, svi
-from ppl.runtime import driver
+from ppl.runtime import stepping as driver
 
 Y = np.random.default_rng(0).normal(1, 2, 40)
 OFTEN = {"_CHUNK_SECONDS": 0.002, "_CHECKPOINT_SECONDS": 0, "_CHECKPOINT_SHARE": np.inf}

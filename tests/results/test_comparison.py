@@ -7,7 +7,7 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl import effects
-from ppl.results.posteriors import Draws, Point
+from ppl.results.posteriors.kinds import Draws, Point
 from tests.results.fits import ROWS, fit_at, fit_of, noisy_radon_fit, radon
 
 Y = np.random.default_rng(0).normal(1, 1, 30)

@@ -7,7 +7,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.results import diagnostics
-from ppl.results.posteriors import Approximation, Draws, Point
+from ppl.results.posteriors.kinds import Approximation, Draws, Point
 from tests.results.fits import LEVELS, ROWS, fit_at, fit_of, noisy_radon_fit, radon
 
 ODD_LABELS = {**ROWS, "county": ["<b>&", "$\\frac{$", "a\x1b[2J\n", "<b>&"]}

@@ -10,10 +10,10 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, laplace, svi, vbem
-from ppl.results import loo
-from ppl.results.likelihood import log_likelihood
-from ppl.results.posteriors import Draws
-from ppl.tracing import parts
+from ppl.results.posteriors.kinds import Draws
+from ppl.results.scoring import loo
+from ppl.results.scoring.likelihood import log_likelihood
+from ppl.tracing.data import parts
 from tests.results.fits import fit_at, fit_of
 
 RNG = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import ppl
 from ppl import distributions as dist
 from ppl import effects
 from ppl.inference import svi
-from ppl.results.posteriors import Draws
+from ppl.results.posteriors.kinds import Draws
 from tests.results.fits import LEVELS, ROWS, N, assert_normal, fit_at, fit_of, radon, radon_fit
 
 NEW = {"county": ["C", "AA"], "floor": [1.0, 0.0]}  # "AA" sorts among the fitted labels

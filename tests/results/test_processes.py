@@ -14,7 +14,7 @@ from ppl import distributions as dist
 from ppl.distributions import kernels
 from ppl.inference import guides, laplace, optimize, svi
 from ppl.inference.svi import subsample
-from ppl.results.posteriors import Point
+from ppl.results.posteriors.kinds import Point
 from tests.results.fits import fit_of
 
 RNG = np.random.default_rng(0)

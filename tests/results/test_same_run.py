@@ -13,9 +13,9 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc, optimize, svi, vbem
 from ppl.results.checkpoint import Checkpoint
-from ppl.runtime.digests import digest
+from ppl.runtime.jaxpr.digests import digest
 from ppl.runtime.precision import precision
-from ppl.tracing import parts
+from ppl.tracing.data import parts
 from ppl.tracing.preparation import prepare
 from ppl.tracing.unknowns import site_digests
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ppl.runtime.driver import drive
+from ppl.runtime.stepping import run_in_chunks
 
 
 class Counter:
@@ -28,23 +28,23 @@ class Counter:
 
 def test_a_run_finishes_and_is_saved_at_the_end():
     run, saved = Counter(), []
-    drive(run, label="Count", save=lambda: saved.append(run.step))
+    run_in_chunks(run, label="Count", save=lambda: saved.append(run.step))
     assert run.finished and saved[-1] == 1000
 
 
 def test_the_first_ctrl_c_keeps_the_work_and_the_second_propagates():
     before, run, saved = signal.getsignal(signal.SIGINT), Counter(interrupts=1), []
-    drive(run, label="Count", save=lambda: saved.append(run.step))
+    run_in_chunks(run, label="Count", save=lambda: saved.append(run.step))
     assert 0 < saved[-1] == run.step < 1000
     with pytest.raises(KeyboardInterrupt):
-        drive(Counter(interrupts=2), label="Count")
+        run_in_chunks(Counter(interrupts=2), label="Count")
     assert signal.getsignal(signal.SIGINT) is before
 
 
 @pytest.mark.parametrize(("progress", "shown"), [(True, True), (None, False), (False, False)])
 def test_the_bar_shows_only_when_asked_for_or_watched(capsys, monkeypatch, progress, shown):
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
-    drive(Counter(), label="Count", progress=progress)
+    run_in_chunks(Counter(), label="Count", progress=progress)
     assert ("1000/1000" in capsys.readouterr().err) == shown
 
 

@@ -13,9 +13,9 @@ from jax.extend.core import primitives
 import ppl
 from ppl import distributions as dist
 from ppl.inference import laplace
-from ppl.runtime.blocks import trace_block
-from ppl.runtime.numpy_rules import RULES, apply_rule
-from ppl.runtime.one_kernel import for_one_kernel
+from ppl.runtime.jaxpr.blocks import trace_block
+from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.numpy_rules import RULES, apply_rule
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 

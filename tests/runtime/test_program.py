@@ -8,7 +8,7 @@ from jax import lax
 
 from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.compilation import jit
-from ppl.runtime.one_kernel import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_one_kernel
 from ppl.runtime.program import stage
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ppl.runtime.blocks import trace_block
-from ppl.runtime.reach import Reach
+from ppl.runtime.jaxpr.blocks import trace_block
+from ppl.runtime.jaxpr.reach import Reach
 
 MASK = np.array([True, False, True, True])
 STEPS = {

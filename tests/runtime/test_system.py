@@ -12,7 +12,7 @@ from ppl import distributions as dist
 from ppl import effects
 from ppl.inference import bp, laplace
 from ppl.runtime import limits
-from ppl.runtime.driver import drive
+from ppl.runtime.stepping import run_in_chunks
 
 DATA = {"y": np.array([[1.0, 2.0], [np.nan, 1.0], [2.0, 0.0]])}
 
@@ -104,7 +104,7 @@ def test_an_ignored_ctrl_c_stays_ignored():
 
     run, before = Run(), signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        drive(run, label="Count", progress=False)
+        run_in_chunks(run, label="Count", progress=False)
     finally:
         signal.signal(signal.SIGINT, before)
     assert run.finished

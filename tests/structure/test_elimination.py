@@ -10,7 +10,7 @@ from scipy import special, stats
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference.target import Target
+from ppl.inference.core.target import Target
 from ppl.runtime.compilation import jit
 from ppl.runtime.program import stage
 from ppl.structure import recovery

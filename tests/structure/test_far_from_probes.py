@@ -10,13 +10,13 @@ import ppl
 from ppl import distributions as dist
 from ppl.errors import StructureError
 from ppl.inference import exact
-from ppl.inference.target import Target
+from ppl.inference.core.target import Target
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.structure.conjugacy.derivation import derive
-from ppl.structure.program import trace_program
+from ppl.structure.graphs.verification import verify
+from ppl.structure.ir.program import trace_program
 from ppl.structure.rewrites.plan import rewrite
-from ppl.structure.verification import verify
 from ppl.tracing.preparation import prepare
 
 

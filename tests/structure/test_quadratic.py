@@ -10,8 +10,8 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.runtime.program import stage
-from ppl.structure.models import gaussian_graph
-from ppl.structure.quadratic import QuadraticForm
+from ppl.structure.graphs.models import gaussian_graph
+from ppl.structure.graphs.quadratic import QuadraticForm
 from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from ppl.structure.tables import Factorisation
+from ppl.structure.graphs.tables import Factorisation
 
 RNG = np.random.default_rng(0)
 N = 20_000

@@ -13,10 +13,10 @@ from benchmarks import random_programs
 from benchmarks.random_programs import graph_value
 from ppl import distributions as dist
 from ppl.runtime.program import stage
-from ppl.structure import tables
-from ppl.structure.models import factor_graph
+from ppl.structure.graphs import tables
+from ppl.structure.graphs.models import factor_graph
+from ppl.structure.graphs.tables import Factorisation
 from ppl.structure.solve import plan_discrete
-from ppl.structure.tables import Factorisation
 from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")

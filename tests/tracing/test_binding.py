@@ -8,7 +8,7 @@ import pytest
 
 import ppl
 from ppl import distributions as dist
-from ppl.tracing.binding import bind
+from ppl.tracing.data.binding import bind
 
 
 def model(x, y=None, K=2):

@@ -10,8 +10,8 @@ from scipy import sparse
 
 import ppl
 from ppl import distributions as dist
-from ppl.tracing.binding import bind
-from ppl.tracing.parts import StreamParts
+from ppl.tracing.data.binding import bind
+from ppl.tracing.data.parts import StreamParts
 
 X = pd.Series([1.0, 2, 3, 4])
 DAYS = pd.to_datetime(["2020-01-01", "2020-01-03"])

@@ -11,7 +11,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em, exact, guides, laplace, mcmc, optimize, smc, svi, vbem
-from ppl.tracing.binding import bind
+from ppl.tracing.data.binding import bind
 from ppl.tracing.preparation import prepare, prepare_part
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")

@@ -13,10 +13,10 @@ from ppl import distributions as dist
 from ppl.inference import guides, laplace, mcmc, optimize, smc, svi
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.tracing import parts
+from ppl.tracing.chunks import prepare_in_windows
+from ppl.tracing.data import parts
 from ppl.tracing.preparation import prepare
 from ppl.tracing.unconstrained import Space
-from ppl.tracing.windows import prepare_in_windows
 
 Y = np.array([2.0, 3.0, 8.0, 5.0])
 INF = np.inf

@@ -11,8 +11,8 @@ import ppl
 from ppl import distributions as dist
 from ppl import effects
 from ppl.inference import guides, svi
+from ppl.tracing.checks.rows import check_minibatches
 from ppl.tracing.preparation import prepare
-from ppl.tracing.rows import check_minibatches
 
 CODES = np.array([0, 1, 2, 1])
 LEAVING_OUT = {

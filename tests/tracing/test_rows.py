@@ -8,7 +8,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.runtime.precision import precision
-from ppl.tracing import rows
+from ppl.tracing.checks import rows
 from ppl.tracing.preparation import prepare
 
 RNG = np.random.default_rng(0)

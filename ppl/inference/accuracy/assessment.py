@@ -9,16 +9,16 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients, coordinate_d
 from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy
+from ppl.inference.core.parameters import Parameters
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
 from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
 from ppl.inference.mode_search.approximations import search_budget
-from ppl.inference.mode_search.climbs import Evaluate
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
-from ppl.inference.parameters import Parameters
-from ppl.inference.quasi_newton import Ascent
-from ppl.inference.starts import Starts
-from ppl.inference.target import Target
-from ppl.results.posteriors import Posterior
+from ppl.inference.mode_search.maximizations import Evaluate
+from ppl.numerics.bfgs import Ascent
+from ppl.results.posteriors.kinds import Posterior
 from ppl.tracing.problem import Problem
 
 _STREAM = 97  # a random stream that no run uses

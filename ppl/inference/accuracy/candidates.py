@@ -9,14 +9,14 @@ import numpy as np
 
 from ppl.effects import condition
 from ppl.inference.accuracy.whitening import Evaluate, Whitening
-from ppl.inference.covariances import Covariance
-from ppl.inference.density import Density, Evaluator, with_gradient
-from ppl.inference.gaussians import paired_normals
-from ppl.inference.target import Target
+from ppl.inference.core.density import Density, Evaluator, with_gradient
+from ppl.inference.core.gaussians import paired_normals
+from ppl.inference.core.target import Target
+from ppl.inference.guides.covariances import Covariance
 from ppl.results.deferred import Resolving
-from ppl.results.posteriors import Approximation, Posterior
+from ppl.results.posteriors.kinds import Approximation, Posterior
 from ppl.runtime.batching import map_rows_on_host
-from ppl.runtime.work import shared_work
+from ppl.runtime.jaxpr.work import shared_work
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem, Values
 

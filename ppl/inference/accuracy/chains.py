@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl.inference.accuracy.whitening import Evaluate, Whitening
-from ppl.inference.gaussians import paired_normals
+from ppl.inference.core.gaussians import paired_normals
 
 _TARGET_ACCEPTANCE = 0.75
 # on a standard normal, a trajectory this long gives an independent draw

@@ -19,7 +19,7 @@ from ppl.inference.accuracy.comparison import GOOD, Errors, Moments, compare, ta
 from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy, describe
 from ppl.inference.accuracy.whitening import Whitening
-from ppl.inference.gaussians import paired_normals
+from ppl.inference.core.gaussians import paired_normals
 from ppl.inference.mixtures import Relabeller
 from ppl.runtime.precision import float_type
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.distributions.arrays import append_axes
 from ppl.effects import Site
-from ppl.inference.target import Target
+from ppl.inference.core.target import Target
 from ppl.results.origin import element_name
 from ppl.runtime.program import Program, stage
 from ppl.tracing.problem import Values

@@ -11,9 +11,9 @@ import numpy as np
 
 from ppl.inference.accuracy.candidates import Candidate, Gradients, conditioned
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.target import Target
+from ppl.inference.core.target import Target
+from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem
-from ppl.tracing.windows import Windows
 
 _MOST_FOR_CURVATURE = 64  # coordinates; each adds a point to the exact pass
 _DRAWS = 64  # draws that give the approximation's centre and scale

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.inference.covariances import Covariance, Dense, LowRank
-from ppl.inference.curvature import Metric, measure
+from ppl.inference.guides.covariances import Covariance, Dense, LowRank
+from ppl.numerics.hessians import Metric, measure
 
 # Gives a row for each point: the log density, and then its gradient.
 Evaluate = Callable[[np.ndarray], np.ndarray]

@@ -18,7 +18,7 @@ from ppl.inference.bp.gaussian import GaussianBP
 from ppl.inference.bp.gibbs import Gibbs
 from ppl.inference.bp.lanczos import normal_draws
 from ppl.inference.bp.sweeps import State
-from ppl.structure.graph import FactorGraph, SiteLayout
+from ppl.structure.graphs.graph import FactorGraph, SiteLayout
 from ppl.structure.solve import DiscretePlan, plan_discrete, plan_gaussian
 from ppl.structure.solve.discrete import pad_states
 

@@ -12,7 +12,7 @@ from ppl.inference.bp.layout import Group, Layout
 from ppl.inference.bp.messages import Discrete, divide
 from ppl.inference.bp.propagation import Options, Propagation
 from ppl.inference.bp.sweeps import State
-from ppl.structure.graph import FactorGraph
+from ppl.structure.graphs.graph import FactorGraph
 
 LEAN = 5.0  # how far, in nats, the first messages favour an initial state
 TIE = 1e-4  # max-marginals closer than this, in nats, may be equal

@@ -6,7 +6,7 @@ import numpy as np
 
 from ppl.errors import ModelError
 from ppl.inference.bp.layout import Group, Layout
-from ppl.structure.graph import FactorGraph
+from ppl.structure.graphs.graph import FactorGraph
 
 Factors = tuple[np.ndarray, np.ndarray]  # variables (n, arity) and log tables (n or 1, K, ...)
 

@@ -10,7 +10,7 @@ from ppl.inference.bp.layout import Group, Layout
 from ppl.inference.bp.messages import Gaussian
 from ppl.inference.bp.propagation import Options, Propagation
 from ppl.inference.bp.sweeps import State
-from ppl.structure.graph import GaussianGraph
+from ppl.structure.graphs.graph import GaussianGraph
 
 
 class GaussianBP:

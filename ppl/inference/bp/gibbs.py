@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.structure.graph import FactorGraph
+from ppl.structure.graphs.graph import FactorGraph
 
 _PENALTY = -1e4  # replaces log(0), so that a chain can leave an impossible state
 

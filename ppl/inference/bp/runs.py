@@ -11,10 +11,10 @@ from ppl.inference.bp import checking
 from ppl.inference.bp.discrete import DiscreteBP
 from ppl.inference.bp.gaussian import GaussianBP
 from ppl.inference.bp.propagation import Options
-from ppl.results.marginals import FiniteMarginals, GaussianMarginals
 from ppl.results.origin import Origin
-from ppl.structure.graph import FactorGraph, SiteLayout
-from ppl.structure.quadratic import QuadraticForm
+from ppl.results.posteriors.marginals import FiniteMarginals, GaussianMarginals
+from ppl.structure.graphs.graph import FactorGraph, SiteLayout
+from ppl.structure.graphs.quadratic import QuadraticForm
 
 Arrays = Mapping[str, np.ndarray]
 

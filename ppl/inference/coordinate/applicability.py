@@ -2,8 +2,10 @@
 
 from collections.abc import Collection
 
-from ppl.errors import ModelError, StructureError
+from ppl.errors import ModelError, StructureError, listed
 from ppl.inference.coordinate.derived import Derived, row_latents
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.engine import Verdict
 from ppl.tracing.problem import Problem
 
 
@@ -23,33 +25,40 @@ def require_estimates(problem: Problem, estimated: Collection[str]) -> None:
         )
 
 
-def vbem_obstacle(problem: Problem) -> str | None:
-    """Return why `vbem.fit` and `vmp.fit` reject a model, or None if they accept it."""
+def _mean_field(problem: Problem) -> Derived | str:
+    """The updates of `vbem.fit` and `vmp.fit`, or the reason that they reject the model."""
     try:
-        Derived(problem)
+        return Derived(problem)
     except (ModelError, StructureError) as error:
         return str(error)
-    return None
 
 
-def em_obstacle(problem: Problem) -> str | None:
-    """Return why `em.fit` rejects a model, or None if it accepts it."""
+def check_mean_field(analysis: ModelAnalysis) -> Verdict:
+    """Say whether `vbem.fit` and `vmp.fit` accept a model."""
+    if isinstance(derived := analysis.once(_mean_field), str):
+        return Verdict(False, derived)
+    return Verdict(True, "A factorised posterior, by derived updates.")
+
+
+def check_em(analysis: ModelAnalysis) -> Verdict:
+    """Say whether `em.fit` accepts a model."""
+    problem = analysis.problem
     try:
-        require_estimates(problem, usual_estimates(problem))
-        Derived(problem, usual_estimates(problem))
+        estimated = usual_estimates(problem)
+        require_estimates(problem, estimated)
+        Derived(problem, estimated)
     except (ModelError, StructureError) as error:
-        return str(error)
-    return None
+        return Verdict(False, str(error))
+    return Verdict(True, f"A point estimate of {listed([*estimated, *problem.param_names])}.")
 
 
-def describe_updates(problem: Problem) -> tuple[str, ...]:
-    """A line for each update of `vbem.fit`. It raises the error that `vbem_obstacle` reports."""
-    return Derived(problem).describe()
+def describe_updates(analysis: ModelAnalysis) -> tuple[str, ...]:
+    """A line for each update of `vbem.fit`."""
+    derived = analysis.once(_mean_field)
+    return () if isinstance(derived, str) else derived.describe()
 
 
-def is_closed_form(problem: Problem) -> bool:
+def is_closed_form(analysis: ModelAnalysis) -> bool:
     """Whether `vbem.fit` takes a model, and all its latents have closed-form updates."""
-    try:
-        return all(unit.is_point for unit in Derived(problem).smooth)
-    except (ModelError, StructureError):
-        return False
+    derived = analysis.once(_mean_field)
+    return not isinstance(derived, str) and all(unit.is_point for unit in derived.smooth)

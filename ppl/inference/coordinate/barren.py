@@ -13,12 +13,12 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.distributions.arrays import broadcast
 from ppl.distributions.nesting import unwrapped
-from ppl.structure import expressions as ex
-from ppl.structure import scopes
 from ppl.structure.conjugacy.derivation import flat, nested
-from ppl.structure.evaluation import Evaluator, Labelled, joint_indices
-from ppl.structure.lowering import Lowering
-from ppl.structure.program import Array, trace_program
+from ppl.structure.dependence import scopes
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.evaluation import Evaluator, Labelled, joint_indices
+from ppl.structure.ir.lowering import Lowering
+from ppl.structure.ir.program import Array, trace_program
 from ppl.tracing.problem import Problem, Values
 
 

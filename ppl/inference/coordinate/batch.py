@@ -19,7 +19,7 @@ from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.structure.conjugacy import Node
-from ppl.structure.primitives import library
+from ppl.structure.ir.primitives import library
 
 _MOST_IN_A_CALL = 512
 _OVERHEAD = 20_000  # of a sweep, in array entries

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.monomials import product as multiplied
 from ppl.structure.conjugacy.plan import Product
-from ppl.structure.lowering import opened
-from ppl.structure.terms import Expand, split
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.lowering import opened
+from ppl.structure.ir.terms import Expand, split
 
 
 def uncoupled_axes(

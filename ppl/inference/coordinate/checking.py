@@ -20,8 +20,8 @@ from ppl.inference.coordinate.gibbs_check import (
 from ppl.inference.coordinate.posterior import as_fitted
 from ppl.inference.coordinate.run import Attempt, Run
 from ppl.inference.coordinate.sweeps import Position
+from ppl.inference.core.target import Target
 from ppl.inference.mixtures import Relabeller
-from ppl.inference.target import Target
 from ppl.runtime import hosts
 
 _CHEAP = 2**19  # The HMC check is cheap if a trajectory touches fewer entries than this.

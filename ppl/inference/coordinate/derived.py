@@ -11,15 +11,15 @@ from ppl.distributions import bijectors, constraints
 from ppl.errors import ModelError, StructureError
 from ppl.inference.coordinate.barren import find_barren
 from ppl.inference.coordinate.blocks import uncoupled_axes
-from ppl.inference.coordinate.mixtures import with_assignments
 from ppl.inference.coordinate.pruning import pruned
 from ppl.inference.coordinate.quadrature import Rule, rule_for
 from ppl.inference.coordinate.smooth import LARGEST_NORMAL, Smooth
-from ppl.inference.parameters import Parameters
+from ppl.inference.core.parameters import Parameters
+from ppl.inference.mixtures.expansion import with_assignments
 from ppl.runtime.internals import is_traced
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy import Node, derive
 from ppl.structure.conjugacy.derivation import flat
 from ppl.structure.conjugacy.families import Arrays

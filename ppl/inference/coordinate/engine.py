@@ -23,12 +23,12 @@ from ppl.inference.coordinate.sweeps import Sweep
 from ppl.inference.coordinate.weights import lower_bound, verdict
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
-from ppl.runtime.driver import drive
 from ppl.runtime.limits import require_count
 from ppl.runtime.precision import float_type
-from ppl.runtime.source import warn
+from ppl.runtime.stepping import run_in_chunks
+from ppl.runtime.user_code.source import warn
+from ppl.tracing.checks.rows import check_minibatches
 from ppl.tracing.problem import Problem
-from ppl.tracing.rows import check_minibatches
 
 _ROUNDS = {"vbem": 5, "em": 5, "vmp": 1}  # the most updates of row latents in a step
 
@@ -104,7 +104,7 @@ def ascend(
         if run.best or (run.current and run.current.history):
             store.save(report(), run.state())
 
-    drive(run, label=name, progress=progress, save=save if store.path else None)
+    run_in_chunks(run, label=name, progress=progress, save=save if store.path else None)
     attempt, accuracy = run.reported(), None
     flaw = _flaw(run, attempt, steps)
     if name != "em" and flaw is None and not has_network(problem):

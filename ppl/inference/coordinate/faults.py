@@ -9,7 +9,7 @@ from ppl.inference.coordinate.derived import owner
 from ppl.inference.coordinate.smooth import Smooth
 from ppl.inference.coordinate.sweeps import Position, Sweep
 from ppl.runtime.precision import float_type
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Dirichlet, Gamma, State, Wishart
 

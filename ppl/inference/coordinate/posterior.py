@@ -13,10 +13,10 @@ from ppl.effects.recording import total
 from ppl.inference.coordinate.derived import Derived, Unit
 from ppl.inference.coordinate.pruning import Informed, pruned, redrawn
 from ppl.inference.coordinate.sweeps import Position
-from ppl.inference.gaussians import reference_count
-from ppl.results.posteriors import Approximation, Arrays, Point, Posterior
-from ppl.results.ratios import LogRatios
-from ppl.results.sampling import with_deterministics
+from ppl.inference.core.gaussians import reference_count
+from ppl.results.posteriors.kinds import Approximation, Arrays, Point, Posterior
+from ppl.results.prediction.sampling import with_deterministics
+from ppl.results.scoring.ratios import LogRatios
 from ppl.runtime.batching import map_rows
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl.errors import ModelError
-from ppl.inference.coordinate.bags import bags_of
-from ppl.inference.coordinate.clusters import cluster, cluster_counts
 from ppl.inference.coordinate.derived import owner
 from ppl.inference.coordinate.sweeps import Sweep
+from ppl.inference.mixtures.bags import bags_of
+from ppl.numerics.kmeans import cluster, cluster_counts
 from ppl.runtime.program import stage
 from ppl.structure.conjugacy.families import Arrays, Dirichlet
 from ppl.structure.conjugacy.finite import Finite

@@ -9,8 +9,8 @@ from ppl.inference.coordinate.derived import Derived
 from ppl.inference.coordinate.stochastic import Memory, Stochastic, blended
 from ppl.inference.coordinate.sweeps import Position
 from ppl.runtime.precision import float_type
+from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem
-from ppl.tracing.windows import Windows
 
 _FULL_STEPS = 2
 

@@ -9,7 +9,7 @@ import numpy as np
 from ppl.effects.recording import total
 from ppl.inference.coordinate.derived import Derived
 from ppl.inference.coordinate.sweeps import Position
-from ppl.inference.verdict import judge, weigher
+from ppl.inference.core.pareto_k import judge, weigher
 from ppl.structure.conjugacy.derivation import nested
 
 _TERMS_A_PARAMETER = 8  # the cost of drawing for one parameter of q, in model terms

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from ppl.inference.covariances import Covariance, Diagonal
-from ppl.inference.curvature import Metric
+from ppl.inference.guides.covariances import Covariance, Diagonal
+from ppl.numerics.hessians import Metric
 
 if TYPE_CHECKING:
     import optax

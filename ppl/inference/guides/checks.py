@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import ModelError
-from ppl.inference.curvature import Metric
 from ppl.inference.guides import families
 from ppl.inference.guides.base import REQUIRED_METHODS, Guide, Params, Start
+from ppl.numerics.hessians import Metric
 from ppl.runtime.program import stage
-from ppl.tracing.translation import translated_errors
+from ppl.tracing.checks.translation import translated_errors
 
 _MOST_COMPARED = 500  # the most coordinates for which the Jacobian of a draw is cheap
 _TOLERANCE = 0.01  # nats

@@ -15,7 +15,7 @@ import numpy as np
 from flowjax.bijections import AbstractBijection, Coupling
 from jax import Array
 
-from ppl.results.splines import ShiftedSpline
+from ppl.results.posteriors.splines import ShiftedSpline
 
 Weights = dict[str, Any]
 

@@ -13,10 +13,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ppl.errors import StructureError
-from ppl.inference import covariances
-from ppl.inference.covariances import Covariance
-from ppl.inference.curvature import Metric
+from ppl.inference.guides import covariances
 from ppl.inference.guides.base import Defaults, Guide, Params, Start
+from ppl.inference.guides.covariances import Covariance
+from ppl.numerics.hessians import Metric
 from ppl.runtime.limits import require_count
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ppl.inference.mcmc.compiled import CYCLE, STATS, Controls, Sampler
-from ppl.inference.whitening import Metric
+from ppl.numerics.metrics import Metric
 from ppl.runtime.precision import precision
 
 

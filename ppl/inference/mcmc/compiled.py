@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl.inference.mcmc.base import Kernel, built_in
-from ppl.inference.mcmc.transition import (
+from ppl.inference.mcmc.kernels.base import Kernel, built_in
+from ppl.inference.mcmc.kernels.transition import (
     SEED_COLUMNS,
     Density,
     Info,
@@ -26,10 +26,10 @@ from ppl.inference.mcmc.transition import (
     choose,
     finite_or_impossible,
 )
-from ppl.inference.whitening import Metric, Whitening
+from ppl.numerics.metrics import Metric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
-from ppl.runtime.one_kernel import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_one_kernel
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program

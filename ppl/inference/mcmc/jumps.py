@@ -17,7 +17,7 @@ from ppl.inference.mcmc.starting import first_log_step
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.masses import LEAST_OVERLAP
-from ppl.inference.whitening import Metric
+from ppl.numerics.metrics import Metric
 
 WORTH_JUMPS = 1e-3  # modes with a smaller share of the mass do not call for jumps
 # With this overlap, jumps beat a kernel that can move between the modes by itself.

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
 from ppl.inference.mcmc.compiled import Sampler
-from ppl.inference.mode_search.climbs import Evaluate
 from ppl.inference.mode_search.copies import LabelCopies
-from ppl.inference.quasi_newton import Ascent, Objective
-from ppl.inference.starts import Starts
-from ppl.inference.target import Target
+from ppl.inference.mode_search.maximizations import Evaluate
+from ppl.numerics.bfgs import Ascent, Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import InferenceError
+from ppl.inference.mcmc.adaptation.warmup import Warmup, plan_burn_in, plan_warmup
 from ppl.inference.mcmc.chains import Chain, Rows, advance_all
 from ppl.inference.mcmc.compiled import STATS, Controls, Sampler
+from ppl.inference.mcmc.convergence.visits import MOST_MISSED, warning_about_modes
 from ppl.inference.mcmc.jumps import WORTH_JUMPS, Jumps, can_jump
 from ppl.inference.mcmc.rewritten import RewrittenStarts
 from ppl.inference.mcmc.starting import move_to_modes, start_chains, superchains
-from ppl.inference.mcmc.visits import MOST_MISSED, warning_about_modes
-from ppl.inference.mcmc.warmup import Warmup, plan_burn_in, plan_warmup
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.spikes import Slab, find_slab
 

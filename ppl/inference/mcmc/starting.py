@@ -5,6 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
 from ppl.inference.mcmc.chains import Chain
 from ppl.inference.mcmc.compiled import Sampler
 from ppl.inference.mode_search import Modes, find_modes
@@ -12,10 +14,8 @@ from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE
 from ppl.inference.mode_search.peaks import Peak
-from ppl.inference.quasi_newton import DENSE_LIMIT, Objective
-from ppl.inference.starts import Starts
-from ppl.inference.target import Target
-from ppl.inference.whitening import Metric
+from ppl.numerics.bfgs import DENSE_LIMIT, Objective
+from ppl.numerics.metrics import Metric
 from ppl.tracing.problem import Problem, Values
 
 _SUPERCHAINS = 8

@@ -9,11 +9,11 @@ from jax import Array
 
 from ppl.effects.recording import total
 from ppl.errors import InferenceError
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.peaks import Peak
-from ppl.inference.quasi_newton import Objective
-from ppl.inference.starts import Starts
-from ppl.inference.target import Target
+from ppl.numerics.bfgs import Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Problem, Values

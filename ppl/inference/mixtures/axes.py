@@ -7,7 +7,7 @@ linked to a finite latent when that latent indexes it, as in `mean[z]`.
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from ppl.runtime.blocks import Block, Loop, Operation, Traced, dependents
+from ppl.runtime.jaxpr.blocks import Block, Loop, Operation, Traced, dependents
 
 Axis = tuple[int, int]  # a slot of the program, and an axis of its array
 # A name stands for the states of a finite latent, and a number for the terms of a written-out sum.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.structure.graph import Numbers
-from ppl.structure.primitives import library
+from ppl.structure.graphs.graph import Numbers
+from ppl.structure.ir.primitives import library
 from ppl.tracing.survey import SiteInfo
 
 Draws = Mapping[str, np.ndarray]  # by site, with the draws along a first axis

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ppl.inference.mixtures.axes import LinkedAxes, Node
 from ppl.inference.mixtures.components import Components, state_count
-from ppl.runtime.blocks import Operation, prune, trace_block
-from ppl.structure.models import placeholders
+from ppl.runtime.jaxpr.blocks import Operation, prune, trace_block
+from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem
 
 _MOST_COMPONENTS = 1000

@@ -17,8 +17,8 @@ from ppl.inference.mixtures.components import Components, Draws, state_count, sw
 from ppl.inference.mixtures.finding import find_mixtures
 from ppl.runtime import hosts
 from ppl.runtime.precision import float_type
-from ppl.structure.graph import Numbers
-from ppl.structure.sampled import Sampled
+from ppl.structure.dependence.sampled import Sampled
+from ppl.structure.graphs.graph import Numbers
 from ppl.tracing.problem import Problem
 
 _PROBES = (1.0, -2.0)  # positions, as `Problem.probe_values` takes them

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ppl.inference.density import Density
+from ppl.inference.core.density import Density
+from ppl.inference.core.target import Target
 from ppl.inference.mode_search.comparing import (
     differing_sites,
     is_distorted,
@@ -14,7 +15,6 @@ from ppl.inference.mode_search.comparing import (
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.search import Modes, far_below, find_modes
-from ppl.inference.target import Target
 
 _MOST_WORK = 1e10  # as `work_of` counts it; about ten seconds
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl.inference.core.target import Target
 from ppl.inference.mode_search.peaks import Peak
-from ppl.inference.target import Target
 from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
 from ppl.tracing.problem import Values

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.inference.whitening import Metric
+from ppl.numerics.metrics import Metric
 
 _DEGREES = (2.0, 4.0, 8.0, 16.0, 40.0, 150.0, 1000.0)
 _EM_STEPS = 5

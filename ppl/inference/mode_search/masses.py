@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.climbs import Evaluate
 from ppl.inference.mode_search.ellipse import Ellipse
+from ppl.inference.mode_search.maximizations import Evaluate
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.regions import Regions
 from ppl.inference.mode_search.walkers import Walkers

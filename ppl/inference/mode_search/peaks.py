@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.inference.mode_search.climbs import Climbs, Evaluate, row_products
-from ppl.inference.whitening import Metric
+from ppl.inference.mode_search.maximizations import Climbs, Evaluate, row_products
+from ppl.numerics.metrics import Metric
 
 LEVEL = 0.02  # log densities that differ by less than this count as equal
 _MOST_ROUNDS = 10

@@ -5,8 +5,8 @@ With heavy tails, a conflict between the prior and the data can give each a mode
 
 import numpy as np
 
-from ppl.inference.mode_search.climbs import Evaluate, row_products
 from ppl.inference.mode_search.layout import Layout
+from ppl.inference.mode_search.maximizations import Evaluate, row_products
 from ppl.inference.mode_search.peaks import LEVEL, Peak
 
 _NEAREST, _FARTHEST = 3.0, 1000.0  # standard deviations

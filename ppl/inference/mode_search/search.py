@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.climbs import Climbs, Evaluate, row_products
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE, Mode, weigh
+from ppl.inference.mode_search.maximizations import Climbs, Evaluate, row_products
 from ppl.inference.mode_search.peaks import LEVEL, Peak, is_on_slope, share_ridge, survey
 from ppl.inference.mode_search.regions import Regions
 from ppl.inference.mode_search.scans import scan_outward

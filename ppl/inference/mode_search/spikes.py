@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.climbs import Evaluate
+from ppl.inference.mode_search.maximizations import Evaluate
 from ppl.inference.mode_search.peaks import Peak
 
 # Shells are tried both inward and outward, since a peak's width may be the spike's or the slab's.

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ppl.inference.metric_estimation import fisher_metric
-from ppl.inference.mode_search.climbs import Evaluate
+from ppl.inference.mode_search.maximizations import Evaluate
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.regions import Regions
-from ppl.inference.whitening import Metric
+from ppl.numerics.metric_estimation import fisher_metric
+from ppl.numerics.metrics import Metric
 
 _ACCEPTANCE = 0.75
 

@@ -14,9 +14,9 @@ from scipy.special import logsumexp
 
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, joined
-from ppl.results.posteriors import REFERENCE_DRAWS
-from ppl.results.scaling import UNLIKE, Scaling, examples_of, is_unlike
-from ppl.results.simulated import Simulated
+from ppl.results.posteriors.kinds import REFERENCE_DRAWS
+from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of, is_unlike
+from ppl.results.posteriors.simulated import Simulated
 from ppl.tracing.problem import Problem
 
 _BLOCKS_A_GENERATION = 5

@@ -11,10 +11,10 @@ from ppl.inference.accuracy.comparison import Moments, compare
 from ppl.inference.accuracy.report import describe
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, joined
-from ppl.results.estimator import Estimator, Weights, identity_weights, to_noise
-from ppl.results.posteriors import REFERENCE_DRAWS
-from ppl.results.scaling import UNLIKE, Scaling, examples_of
-from ppl.results.simulated import Simulated
+from ppl.results.posteriors.estimator import Estimator, Weights, identity_weights, to_noise
+from ppl.results.posteriors.kinds import REFERENCE_DRAWS
+from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of
+from ppl.results.posteriors.simulated import Simulated
 from ppl.runtime.compilation import jit
 from ppl.tracing.problem import Problem
 

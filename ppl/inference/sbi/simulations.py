@@ -10,9 +10,9 @@ from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import InferenceError, StructureError
-from ppl.results.amortisation import flat_observation
-from ppl.results.forward import draw_afresh
 from ppl.results.origin import element_name
+from ppl.results.prediction.amortisation import flat_observation
+from ppl.results.prediction.forward import draw_afresh
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
 from ppl.tracing.coordinates import Coordinates

@@ -1,5 +1,5 @@
 """Tempered sequential Monte Carlo."""
 
-from ppl.inference.smc.engine import fit
+from ppl.inference.smc.api import fit
 
 __all__ = ["fit"]

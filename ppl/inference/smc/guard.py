@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
 from ppl.inference.mode_search import Modes, find_modes
 from ppl.inference.mode_search.comparing import differing_sites, percent
 from ppl.inference.mode_search.copies import LabelCopies
@@ -16,8 +18,6 @@ from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import LEAST_OVERLAP, Mode, bridge, measure_alone
 from ppl.inference.smc.moves import Mover, Particles
-from ppl.inference.starts import Starts
-from ppl.inference.target import Target
 from ppl.runtime.precision import float_type
 
 _SCOUTS = 24  # particles that serve as starts for the mode search

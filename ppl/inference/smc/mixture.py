@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.coordinate.clusters import cluster
+from ppl.numerics.kmeans import cluster
 
 LARGEST_DIMENSION = 60  # in more dimensions, independence proposals are hardly ever accepted
 _COMPONENTS = (1, 2, 4, 8)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.inference.mcmc.hmc import hmc_transition
-from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point
+from ppl.inference.mcmc.kernels.hmc import hmc_transition
+from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, Noise, Point
 from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.smc.mixture import Normals
-from ppl.inference.whitening import Metric, Whitening
+from ppl.numerics.metrics import Metric, Whitening
 from ppl.runtime import devices, hosts
 from ppl.runtime.batching import rows_at_once
 from ppl.runtime.compilation import jit

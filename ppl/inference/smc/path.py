@@ -17,13 +17,13 @@ from ppl.effects import Handler, Site
 from ppl.effects.recording import total
 from ppl.effects.stack import Forward
 from ppl.errors import StructureError
-from ppl.inference.target import Target
+from ppl.inference.core.target import Target
 from ppl.runtime.batching import map_rows
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words
 from ppl.structure.elimination import Elimination
-from ppl.structure.program import trace_program
+from ppl.structure.ir.program import trace_program
 from ppl.tracing.survey import SiteInfo
 
 _CLIPPED = 0.999  # a value this far toward a float's limit counts as clipped, allowing for rounding

@@ -1,7 +1,7 @@
 """Stochastic variational inference."""
 
 from ppl.inference.svi.amortised import load, log_predictive
-from ppl.inference.svi.engine import fit
+from ppl.inference.svi.api import fit
 from ppl.inference.svi.functional import Functions, State, build
 from ppl.inference.svi.objectives import ELBO, IWAE
 

@@ -13,20 +13,20 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import InferenceError, ModelError, StructureError
 from ppl.inference.svi import checks
+from ppl.inference.svi.custom_guide import Guided, Sampler
 from ppl.inference.svi.noise import Noise, NoiseShape
 from ppl.inference.svi.rows import RowTerms
-from ppl.inference.svi.written import Guided, Sampler
 from ppl.results import loading
 from ppl.results.fit import Fit
-from ppl.results.matching import row_plates
-from ppl.results.posteriors import Approximation
-from ppl.results.sampling import kept_draws, observed_problem
+from ppl.results.posteriors.kinds import Approximation
+from ppl.results.prediction.matching import row_plates
+from ppl.results.prediction.sampling import kept_draws, observed_problem
 from ppl.runtime.batching import map_rows
 from ppl.runtime.limits import require_count
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import resolve_seed
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.tracing.problem import Problem, Values
 
 _BLOCK_ENTRIES = 2**22  # of the noise or the weights that are held at once

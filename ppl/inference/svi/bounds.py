@@ -16,24 +16,24 @@ from ppl.effects.stack import Forward
 from ppl.errors import ModelError
 from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.covariances import Covariance
-from ppl.inference.density import Density, checked_init
-from ppl.inference.gaussians import normal_posterior
-from ppl.inference.parameters import Layout, Parameters
+from ppl.inference.core.density import Density, checked_init
+from ppl.inference.core.gaussians import normal_posterior
+from ppl.inference.core.parameters import Layout, Parameters
+from ppl.inference.core.pareto_k import Verdict, judge
+from ppl.inference.guides.covariances import Covariance
 from ppl.inference.svi import checks
+from ppl.inference.svi.custom_guide import Guided, Sampler
+from ppl.inference.svi.custom_guide_check import prepare_check
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
 from ppl.inference.svi.open_data import eliminated
 from ppl.inference.svi.rows import Terms, judge_rows
-from ppl.inference.svi.written import Guided, Sampler
-from ppl.inference.svi.written_check import prepare_check
-from ppl.inference.verdict import Verdict, judge
-from ppl.results.matching import row_plates
-from ppl.results.posteriors import Posterior
-from ppl.results.ratios import LogRatios
-from ppl.runtime import blocks
+from ppl.results.posteriors.kinds import Posterior
+from ppl.results.prediction.matching import row_plates
+from ppl.results.scoring.ratios import LogRatios
+from ppl.runtime.jaxpr import blocks
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
-from ppl.structure.models import placeholders
+from ppl.runtime.user_code.source import at
+from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import Space

@@ -22,10 +22,10 @@ from ppl.inference.guides.checks import require_complete
 from ppl.inference.svi.completion import WithGaps
 from ppl.inference.svi.objectives import ELBO, IWAE
 from ppl.runtime.internals import is_traced
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
+from ppl.tracing.chunks import Windows
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
-from ppl.tracing.windows import Windows
 
 _ORDER = "The call is svi.fit(model, guide, data)."
 

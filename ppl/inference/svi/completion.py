@@ -9,7 +9,7 @@ from ppl import distributions as dist
 from ppl.distributions import constraints
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, param, sample
-from ppl.tracing.gaps import Gap, Gaps
+from ppl.tracing.missing.gaps import Gap, Gaps
 
 
 class WithGaps(Handler):

@@ -14,11 +14,11 @@ from ppl.inference.svi.run import Breakdown, Run
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime import hosts
-from ppl.runtime.driver import drive
 from ppl.runtime.precision import float_type
-from ppl.runtime.source import warn
-from ppl.tracing.limits import with_walls_named
+from ppl.runtime.stepping import run_in_chunks
+from ppl.runtime.user_code.source import warn
 from ppl.tracing.problem import Problem
+from ppl.tracing.supports.limits import with_walls_named
 
 # The key, in a checkpoint's state and in `diagnostics`, that marks a second run with the default
 # method, after the user's optimiser stopped short of the optimum.
@@ -48,7 +48,7 @@ class Conclusion:
             store.save(self._report(run.stepper.result(run.latest())), self._state())
 
         try:
-            drive(run, label="svi", progress=progress, save=save if store.path else None)
+            run_in_chunks(run, label="svi", progress=progress, save=save if store.path else None)
         except Breakdown as breakdown:
             last = self._report(run.stepper.result(run.stepper.point))
             raise InferenceError(str(breakdown), last) from None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.inference.density import Evaluator
+from ppl.inference.core.density import Evaluator
 from ppl.inference.guides import Guide
 from ppl.inference.svi.bounds import Bound, Result
 from ppl.inference.svi.dropout import WithDropout

@@ -23,8 +23,8 @@ from ppl.inference.svi.bounds import WrittenBound
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
 from ppl.inference.svi.open_data import reads_for_any_data
 from ppl.inference.svi.rows import Terms
-from ppl.structure.alignment import Pairs, with_ancestors
-from ppl.structure.models import placeholders
+from ppl.structure.dependence.alignment import Pairs, with_ancestors
+from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem, Values
 
 Dependencies = Mapping[tuple[str, str], Mapping[str, Pairs]]  # of each term, on discrete sites

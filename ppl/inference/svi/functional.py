@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import DataError, InferenceError, ModelError
-from ppl.inference.curvature import Metric
 from ppl.inference.guides import Guide, Start
 from ppl.inference.guides.base import Params
 from ppl.inference.guides.checks import initial_params
@@ -29,6 +28,7 @@ from ppl.inference.svi.optimizers import check_optimizer
 from ppl.inference.svi.other_data import Example
 from ppl.inference.svi.run import Run
 from ppl.inference.svi.steppers import Options, density_for, written_bound
+from ppl.numerics.hessians import Metric
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.compilation import jit
@@ -36,11 +36,11 @@ from ppl.runtime.internals import is_transforming
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.randomness import is_key
 from ppl.runtime.settings import usual_promotion
-from ppl.tracing.arrays import DataArray
-from ppl.tracing.binding import convert
+from ppl.tracing.checks.rows import check_minibatches
+from ppl.tracing.data.arrays import DataArray
+from ppl.tracing.data.binding import convert
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
-from ppl.tracing.rows import check_minibatches
 
 if TYPE_CHECKING:
     import optax

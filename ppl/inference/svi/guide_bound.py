@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.inference.accuracy.candidates import Candidate, Gradients, misplaced_mass_of
-from ppl.inference.density import Density
-from ppl.inference.gaussians import image_posterior, paired_normals, point_posterior
+from ppl.inference.core.density import Density
+from ppl.inference.core.gaussians import image_posterior, paired_normals, point_posterior
+from ppl.inference.core.parameters import Layout
+from ppl.inference.core.pareto_k import judge, normals
 from ppl.inference.guides.base import Guide, Params, Start
 from ppl.inference.guides.checks import initial_params
-from ppl.inference.parameters import Layout
 from ppl.inference.svi.bounds import Result, held_still, normal_result
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
-from ppl.inference.verdict import judge, normals
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
 from ppl.tracing.survey import is_learnt

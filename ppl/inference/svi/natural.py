@@ -7,14 +7,12 @@ import numpy as np
 
 from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.surrogates import with_surrogate
-from ppl.inference.covariances import Covariance, Dense, Diagonal, Known
-from ppl.inference.curvature import Metric, measure
-from ppl.inference.density import Density, value_and_gradient
-from ppl.inference.gaussians import balanced_normals, paired_normals
+from ppl.inference.core.density import Density, value_and_gradient
+from ppl.inference.core.gaussians import balanced_normals, paired_normals
+from ppl.inference.core.maximization import Climb
+from ppl.inference.core.parameters import Layout
 from ppl.inference.guides import Guide, Start
-from ppl.inference.modes import Climb
-from ppl.inference.parameters import Layout
-from ppl.inference.quasi_newton import Ascent
+from ppl.inference.guides.covariances import Covariance, Dense, Diagonal, Known
 from ppl.inference.svi.bounds import Result, normal_result
 from ppl.inference.svi.guide_bound import GuideBound
 from ppl.inference.svi.newton import (
@@ -31,6 +29,8 @@ from ppl.inference.svi.newton import (
 from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
 from ppl.inference.svi.schedule import Scatter, scatter_of
 from ppl.inference.svi.subsample import subsample_of
+from ppl.numerics.bfgs import Ascent
+from ppl.numerics.hessians import Metric, measure
 
 NARROW = 0.1  # the initial sd of a guide, before any curvature is known
 _JUDGING_DRAWS = 256

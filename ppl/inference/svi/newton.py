@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.inference.curvature import Metric, measure
-from ppl.inference.density import Evaluator, value_and_gradient, with_gradient
-from ppl.inference.gaussians import balanced_normals
-from ppl.inference.quasi_newton import Ascent, Objective
+from ppl.inference.core.density import Evaluator, value_and_gradient, with_gradient
+from ppl.inference.core.gaussians import balanced_normals
 from ppl.inference.svi.bounds import CurvedBound, Result
 from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule, scatter_of
+from ppl.numerics.bfgs import Ascent, Objective
+from ppl.numerics.hessians import Metric, measure
 
 PARTICLES = 8  # the default number of draws per step
 FIXED_DRAWS = 16  # the draws used for initialisation and for estimating the curvature

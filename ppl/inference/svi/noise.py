@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.inference.gaussians import paired_normals
+from ppl.inference.core.gaussians import paired_normals
 from ppl.runtime import hosts
-from ppl.tracing.dropout import has_dropout
+from ppl.tracing.checks.dropout import has_dropout
 from ppl.tracing.problem import Problem
 
 Rows = dict[str, np.ndarray]

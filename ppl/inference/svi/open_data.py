@@ -15,12 +15,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ppl.effects import Trace
-from ppl.inference.target import Target
-from ppl.structure.alignment import Reads
+from ppl.inference.core.target import Target
+from ppl.structure.dependence.alignment import Reads
 from ppl.structure.elimination import Elimination, Given
-from ppl.structure.quadratic import QuadraticForm
-from ppl.structure.tables import Factorisation
-from ppl.tracing.binding import Data
+from ppl.structure.graphs.quadratic import QuadraticForm
+from ppl.structure.graphs.tables import Factorisation
+from ppl.tracing.data.binding import Data
 from ppl.tracing.problem import Problem, Values
 
 Arrays = Mapping[str, ArrayLike]  # some leaves of a model's arguments, by their names

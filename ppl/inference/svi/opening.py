@@ -21,14 +21,14 @@ from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
 from ppl.inference.svi.noise import Rows
 from ppl.inference.svi.open_data import Arrays, OpenProblem, supplying
-from ppl.runtime import blocks
-from ppl.runtime.evaluation import run_in_jax
 from ppl.runtime.internals import is_traced
-from ppl.runtime.source import at
-from ppl.structure.models import placeholders
-from ppl.tracing.indices import IndexWatch, has_chosen_mode
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.evaluation import run_in_jax
+from ppl.runtime.user_code.source import at
+from ppl.structure.graphs.models import placeholders
+from ppl.tracing.checks.indices import IndexWatch, has_chosen_mode
+from ppl.tracing.missing.reading import Reading
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.reading import Reading
 from ppl.tracing.survey import parameter_notes
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 

@@ -10,7 +10,7 @@ import numpy as np
 from ppl.errors import DataError
 from ppl.inference.svi.open_data import Arrays, named_leaves
 from ppl.runtime.internals import is_traced
-from ppl.tracing.binding import bind
+from ppl.tracing.data.binding import bind
 
 _MIXERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, so multiplying loses nothing
 

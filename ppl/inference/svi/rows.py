@@ -9,15 +9,15 @@ import numpy as np
 
 from ppl.effects.recording import total
 from ppl.errors import StructureError
+from ppl.inference.core.pareto_k import Verdict, weigher
+from ppl.inference.svi.custom_guide import Sampler
 from ppl.inference.svi.noise import Noise, Rows
 from ppl.inference.svi.open_data import reads_for_any_data
-from ppl.inference.svi.written import Sampler
-from ppl.inference.verdict import Verdict, weigher
 from ppl.results import pareto
 from ppl.results.deferred import Deferred
 from ppl.runtime.precision import float_type, precision
-from ppl.runtime.source import at
-from ppl.structure.models import placeholders
+from ppl.runtime.user_code.source import at
+from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem, Values
 
 # The arrays that add up to log p - log q, keyed by ("model", "guide" or "support", site name).

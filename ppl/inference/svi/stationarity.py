@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ppl.inference.curvature import measure
+from ppl.numerics.hessians import measure
 
 _GRADIENT_DRAWS, _CURVATURE_DRAWS = 32, 8
 _MOST_FOR_CURVATURE = 2000  # parameters

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl.errors import ModelError, StructureError
-from ppl.inference.covariances import Diagonal
-from ppl.inference.curvature import Metric
-from ppl.inference.density import Density
+from ppl.inference.core.density import Density
+from ppl.inference.core.target import Target, without_gaps
 from ppl.inference.guides import Guide, MeanField, Start
 from ppl.inference.guides.checks import check_methods
+from ppl.inference.guides.covariances import Diagonal
 from ppl.inference.svi import checks
 from ppl.inference.svi.bounds import WrittenBound
 from ppl.inference.svi.descent import Descent, GuideDescent
@@ -26,9 +26,9 @@ from ppl.inference.svi.open_data import for_any_data
 from ppl.inference.svi.run import Stepper
 from ppl.inference.svi.streamed import Streamed
 from ppl.inference.svi.weighted import WeightedBound
-from ppl.inference.target import Target, without_gaps
+from ppl.numerics.hessians import Metric
+from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.windows import Windows
 
 if TYPE_CHECKING:
     import optax

@@ -15,8 +15,8 @@ from ppl.inference.accuracy.surrogates import for_windows
 from ppl.inference.svi.bounds import Result
 from ppl.inference.svi.newton import Newton
 from ppl.inference.svi.schedule import Scatter, Schedule
+from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem
-from ppl.tracing.windows import Windows
 
 _NEWTON_STEPS = 16  # Newton steps per window; an optax optimiser takes one epoch instead
 _DRAWS = 4  # for the ELBO on each window

@@ -6,7 +6,7 @@ steps use all the rows.
 
 import numpy as np
 
-from ppl.inference.density import Density
+from ppl.inference.core.density import Density
 from ppl.inference.svi.newton import FIXED_DRAWS
 from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
 from ppl.runtime.program import stage

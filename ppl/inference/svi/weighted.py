@@ -18,7 +18,7 @@ from ppl.errors import StructureError
 from ppl.inference.svi.bounds import Bound, Result, WrittenBound
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
 from ppl.inference.svi.rows import RowTerms, Terms
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.tracing.problem import Problem, Values
 
 _MEND = "Remove its batch_size, or use svi.ELBO."

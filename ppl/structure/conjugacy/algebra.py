@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy import monomials as mo
 from ppl.structure.conjugacy.monomials import Atom, Guard, Monomial, Polynomial
 from ppl.structure.conjugacy.tidying import TRANSPARENT, Tidier, name_of, rewrite
-from ppl.structure.expressions import Expression, Index
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.expressions import Expression, Index
 
 _LONGEST_RUNNING = 2000  # A cumulative sum or product of length n needs an n × n table.
 _MOST_MONOMIALS = 2000

@@ -10,8 +10,8 @@ from ppl.structure.conjugacy.contraction import Contractor, log_zero
 from ppl.structure.conjugacy.normals import Real
 from ppl.structure.conjugacy.plan import Plan
 from ppl.structure.conjugacy.terms import Expansion
-from ppl.structure.program import ArrayValues, Program
-from ppl.structure.verification import largest_array
+from ppl.structure.graphs.verification import largest_array
+from ppl.structure.ir.program import ArrayValues, Program
 
 _MOST_ENTRIES = 2**20  # If the model needs a larger array, only some rows are checked.
 _ROWS = 64

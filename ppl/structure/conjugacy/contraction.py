@@ -9,14 +9,14 @@ import numpy as np
 from jax import lax
 
 from ppl.runtime.precision import float_type
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.monomials import Position
-from ppl.structure.evaluation import Evaluator, Labelled, _read, combine, joint_indices
-from ppl.structure.expressions import Expression, Index
-from ppl.structure.graph import Numbers
-from ppl.structure.primitives import library
-from ppl.structure.program import Array, Values
-from ppl.structure.recursion import Steps, each
+from ppl.structure.graphs.graph import Numbers
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.evaluation import Evaluator, Labelled, _read, combine, joint_indices
+from ppl.structure.ir.expressions import Expression, Index
+from ppl.structure.ir.primitives import library
+from ppl.structure.ir.program import Array, Values
+from ppl.structure.ir.recursion import Steps, each
 
 _AT_ONCE = 2**20  # numbers in an array, above which rows are taken in chunks
 _CHUNK = 2**15  # numbers in an array of one chunk, so that it stays in the cache

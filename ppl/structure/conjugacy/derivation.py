@@ -11,15 +11,15 @@ from ppl.distributions.arrays import is_concrete
 from ppl.effects.layers import weight_flags
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.algebra import Algebra
 from ppl.structure.conjugacy.checking import mismatch
 from ppl.structure.conjugacy.families import key_of
 from ppl.structure.conjugacy.grouping import Grouping
 from ppl.structure.conjugacy.plan import Plan
 from ppl.structure.conjugacy.terms import expand
-from ppl.structure.models import lines_of, run_on_all_states
-from ppl.structure.program import trace_program
+from ppl.structure.graphs.models import lines_of, run_on_all_states
+from ppl.structure.ir.program import trace_program
 from ppl.tracing.problem import Problem, Values
 
 _MOST_STATES = 2**16

@@ -24,8 +24,8 @@ from ppl.runtime.precision import float_type
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.monomials import Position
 from ppl.structure.conjugacy.terms import Statistic
-from ppl.structure.graph import Numbers
-from ppl.structure.primitives import library
+from ppl.structure.graphs.graph import Numbers
+from ppl.structure.ir.primitives import library
 
 Arrays = dict[str, Any]
 State = Mapping[str, Any]

@@ -11,8 +11,8 @@ from ppl.runtime.precision import float_type
 from ppl.structure.conjugacy.families import Arrays, Node, Slot, State, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
 from ppl.structure.conjugacy.tuples import Tuples, lay_out
-from ppl.structure.graph import FactorBatch, FactorGraph, Numbers
-from ppl.structure.primitives import library
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph, Numbers
+from ppl.structure.ir.primitives import library
 from ppl.structure.solve import plan_discrete
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ppl.errors import StructureError
-from ppl.runtime.source import Line, at
+from ppl.runtime.user_code.source import Line, at
 from ppl.structure.conjugacy.families import Beta, Dirichlet, Gamma, Node, Wishart
 from ppl.structure.conjugacy.finite import Categorical, StructuredCategorical
 from ppl.structure.conjugacy.normals import Normal, StructuredNormal

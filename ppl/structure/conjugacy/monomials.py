@@ -8,8 +8,8 @@ import numpy as np
 from jax import lax
 
 from ppl.runtime.precision import float_type
-from ppl.structure import expressions as ex
-from ppl.structure.expressions import Expression, Index
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.expressions import Expression, Index
 
 Position = tuple[Expression, ...]
 

@@ -16,12 +16,12 @@ from ppl import distributions as dist
 from ppl.distributions import linalg
 from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.runtime.precision import float_type
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.families import Arrays, Node, Slot, State, invert, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
 from ppl.structure.conjugacy.tuples import Tuples, lay_out
-from ppl.structure.expressions import Index
-from ppl.structure.graph import GaussianGraph, Numbers
+from ppl.structure.graphs.graph import GaussianGraph, Numbers
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.expressions import Index
 from ppl.structure.solve import plan_gaussian
 
 

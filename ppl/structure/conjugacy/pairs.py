@@ -8,13 +8,13 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.runtime.precision import float_type
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.families import Arrays, Gamma, Node, Slot, State, Wishart, invert
 from ppl.structure.conjugacy.normals import Normal
 from ppl.structure.conjugacy.terms import Statistic, Term
-from ppl.structure.evaluation import Evaluator, joint_indices
-from ppl.structure.expressions import Index
-from ppl.structure.graph import Numbers
+from ppl.structure.graphs.graph import Numbers
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.evaluation import Evaluator, joint_indices
+from ppl.structure.ir.expressions import Index
 
 
 class Pair(Node):

@@ -12,16 +12,16 @@ import jax
 import numpy as np
 
 from ppl.runtime.precision import float_type
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.contraction import Contractor, Target, fold_data
 from ppl.structure.conjugacy.families import Arrays, Node, State, Wishart
 from ppl.structure.conjugacy.pairs import Pair
 from ppl.structure.conjugacy.savings import merged, opened
 from ppl.structure.conjugacy.terms import Term
 from ppl.structure.conjugacy.tidying import CENTRES
-from ppl.structure.expressions import Expression, Index
-from ppl.structure.graph import Numbers
-from ppl.structure.program import Array
+from ppl.structure.graphs.graph import Numbers
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.expressions import Expression, Index
+from ppl.structure.ir.program import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ppl.runtime.precision import float_type
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.terms import Term
 from ppl.structure.conjugacy.tidying import CENTRES, name_of
-from ppl.structure.expressions import Expression, Index
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.expressions import Expression, Index
 
 _MOST_INDICES = 4  # the most indices for which every permutation is tried
 _LARGE = 2**16  # entries of a residual

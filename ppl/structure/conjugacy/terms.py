@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from ppl.runtime.source import Line, at
-from ppl.structure import expressions as ex
+from ppl.runtime.user_code.source import Line, at
 from ppl.structure.conjugacy.algebra import Algebra, NotConjugate
 from ppl.structure.conjugacy.monomials import Atom, Monomial, Position
 from ppl.structure.conjugacy.tidying import rewrite
-from ppl.structure.expressions import Expression, Index
-from ppl.structure.lowering import Lowering
-from ppl.structure.program import Array, Program, blame
-from ppl.structure.recursion import Steps
-from ppl.structure.terms import Expand, split
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.expressions import Expression, Index
+from ppl.structure.ir.lowering import Lowering
+from ppl.structure.ir.program import Array, Program, blame
+from ppl.structure.ir.recursion import Steps
+from ppl.structure.ir.terms import Expand, split
 
 _MOST_STATES = 2**16  # of the finite variables of one term, together
 

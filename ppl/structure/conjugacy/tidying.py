@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from ppl.runtime.internals import is_traced_by_ppl
-from ppl.structure import expressions as ex
-from ppl.structure.evaluation import Evaluator, combine
-from ppl.structure.expressions import Expression
-from ppl.structure.program import Array
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.evaluation import Evaluator, combine
+from ppl.structure.ir.expressions import Expression
+from ppl.structure.ir.program import Array
 
 CENTRES = frozenset(["the centres"])  # a marker in `sites` for values that the engine supplies
 TRANSPARENT = ("convert_element_type", "copy", "stop_gradient")

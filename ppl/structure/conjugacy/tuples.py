@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import StructureError
-from ppl.structure import expressions as ex
 from ppl.structure.conjugacy.families import Slot, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
-from ppl.structure.evaluation import Evaluator
-from ppl.structure.graph import SiteLayout
+from ppl.structure.graphs.graph import SiteLayout
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.evaluation import Evaluator
 
 _MOST_ENTRIES = 2**26
 

@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.runtime.blocks import Operation
-from ppl.runtime.moves import Move
-from ppl.runtime.numpy_rules import has_rule
+from ppl.runtime.jaxpr.blocks import Operation
+from ppl.runtime.jaxpr.moves import Move
+from ppl.runtime.jaxpr.numpy_rules import has_rule
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
 _DEEPEST = 100  # the most operations between a large array and the small ones

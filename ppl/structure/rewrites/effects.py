@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import MultivariateNormal, Normal
-from ppl.runtime import blocks
-from ppl.structure.rewrites import tiny
+from ppl.numerics import small_linalg
+from ppl.runtime.jaxpr import blocks
 from ppl.structure.rewrites.regression import AllRows
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
@@ -140,8 +140,8 @@ class Conditional(NamedTuple):
 
     def draw(self, noise: Any) -> tuple[Any, Any]:
         """Transform standard normal `noise` into effects. Also return the log Jacobian."""
-        offsets = tiny.solve_upper(self.factor, list(noise))
-        return jnp.stack(self.mean) + jnp.stack(offsets), -tiny.log_diagonal(self.factor)
+        offsets = small_linalg.solve_upper(self.factor, list(noise))
+        return jnp.stack(self.mean) + jnp.stack(offsets), -small_linalg.log_diagonal(self.factor)
 
 
 def integrate(
@@ -163,16 +163,18 @@ def integrate(
     def inner(left: list[Any], right: list[Any]) -> Any:
         return sum(_sum_by(owners[n], left[n] * right[n], count) for n in owned)
 
-    factor = tiny.cholesky(
+    factor = small_linalg.cholesky(
         [[inner(slopes[i], slopes[j]) + (i == j) for j in range(i + 1)] for i in range(size)]
     )
-    mean = tiny.solve_upper(factor, tiny.solve_lower(factor, [-inner(b, at_zero) for b in slopes]))
+    mean = small_linalg.solve_upper(
+        factor, small_linalg.solve_lower(factor, [-inner(b, at_zero) for b in slopes])
+    )
     # Evaluate the squares at the mean. Subtracting from their value at 0 would lose precision.
     at_mean = list(at_zero)
     for n in owned:
         at_mean[n] += sum(b[n] * _spread(owners[n], m) for b, m in zip(slopes, mean, strict=True))
     squares = sum(jnp.sum(x * x) for x in at_mean + mean)
-    return Conditional(-squares / 2 - tiny.log_diagonal(factor), mean, factor), extras
+    return Conditional(-squares / 2 - small_linalg.log_diagonal(factor), mean, factor), extras
 
 
 def _is_last_axis(labels: np.ndarray, count: int) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from ppl.distributions import MultivariateNormal
 from ppl.distributions.special import LOG_SQRT_2PI
 from ppl.errors import ModelError, StructureError
-from ppl.runtime import blocks
+from ppl.runtime.jaxpr import blocks
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.structure.rewrites import duplicates, recentring, regression, skew

@@ -21,7 +21,7 @@ from ppl.distributions.arrays import as_float
 from ppl.distributions.subclasses import family_of
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.structure.rewrites import tiny
+from ppl.numerics import small_linalg
 
 _SCALAR_FAMILIES = (
     *(dist.Normal, dist.LogNormal, dist.StudentT),
@@ -168,17 +168,21 @@ def _standardise_vector(x: Any, prior: Any, evidence: Any) -> tuple[Standardised
     factor, shifted = [unit[: i + 1] for i, unit in enumerate(units)], jnp.unstack(x, axis=-1)
     if evidence is not None:
         *roots, pull = (jnp.unstack(row, axis=-1) for row in evidence)
-        seen = [[tiny.dot(root, column) for root in roots] for column in columns]
-        factor = tiny.cholesky(
-            [[tiny.dot(seen[i], seen[j]) + (i == j) for j in range(i + 1)] for i in entries]
+        seen = [[small_linalg.dot(root, column) for root in roots] for column in columns]
+        factor = small_linalg.cholesky(
+            [[small_linalg.dot(seen[i], seen[j]) + (i == j) for j in range(i + 1)] for i in entries]
         )
-        at_loc = [tiny.dot(root, loc) for root in roots]
-        slope = [tiny.dot(columns[i], pull) - tiny.dot(seen[i], at_loc) for i in entries]
-        shifted = tuple(map(jnp.add, shifted, tiny.solve_lower(factor, slope)))
-    z = tiny.solve_upper(factor, list(shifted))
-    value = [mean + tiny.dot(row, z) for mean, row in zip(loc, rows, strict=True)]
-    narrowing = jnp.stack([jnp.stack(tiny.solve_upper(factor, unit), -1) for unit in units], -1)
+        at_loc = [small_linalg.dot(root, loc) for root in roots]
+        slope = [
+            small_linalg.dot(columns[i], pull) - small_linalg.dot(seen[i], at_loc) for i in entries
+        ]
+        shifted = tuple(map(jnp.add, shifted, small_linalg.solve_lower(factor, slope)))
+    z = small_linalg.solve_upper(factor, list(shifted))
+    value = [mean + small_linalg.dot(row, z) for mean, row in zip(loc, rows, strict=True)]
+    narrowing = jnp.stack(
+        [jnp.stack(small_linalg.solve_upper(factor, unit), -1) for unit in units], -1
+    )
     log_width = sum(jnp.log(rows[i][i] / factor[i][i]) for i in entries)
     matrices = lower @ narrowing, narrowing
     found = Standardised(jnp.stack(value, -1), jnp.stack(z, -1), *matrices, log_width)
-    return found, -tiny.log_diagonal(factor)
+    return found, -small_linalg.log_diagonal(factor)

@@ -11,11 +11,11 @@ import numpy as np
 from ppl.distributions.arrays import as_float
 from ppl.distributions.subclasses import family_of
 from ppl.effects import Site
-from ppl.runtime import blocks
-from ppl.runtime.blocks import Operation
-from ppl.runtime.evaluation import run_in_jax, run_on_host
-from ppl.runtime.moves import Move, find_move
-from ppl.structure.models import placeholders
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.blocks import Operation
+from ppl.runtime.jaxpr.evaluation import run_in_jax, run_on_host
+from ppl.runtime.jaxpr.moves import Move, find_move
+from ppl.structure.graphs.models import placeholders
 from ppl.structure.rewrites import recentring
 from ppl.tracing.problem import Problem, Values
 

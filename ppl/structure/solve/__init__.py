@@ -1,4 +1,4 @@
-"""Exact solvers for the graphs of `ppl.structure.graph`.
+"""Exact solvers for the graphs of `ppl.structure.graphs.graph`.
 
 A plan is made once from a graph's ids. Its methods take the numbers, and run in NumPy when given
 NumPy arrays, with nothing to compile; given JAX arrays they can be traced and differentiated.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.runtime.compilation import jit
-from ppl.structure.graph import Numbers
+from ppl.structure.graphs.graph import Numbers
 
 Namespace = Any
 Rows = slice | np.ndarray

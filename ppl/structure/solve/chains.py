@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.structure.graph import Numbers
+from ppl.structure.graphs.graph import Numbers
 from ppl.structure.solve.arrays import Namespace, choose, constant, eliminate, log_sum, put, scan
 from ppl.structure.solve.cliques import Input, Uniform, assemble, impossible_rows
 from ppl.structure.solve.layers import ABSENT

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ppl.structure.graph import Numbers
+from ppl.structure.graphs.graph import Numbers
 from ppl.structure.solve.arrays import (
     Namespace,
     Rows,

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.structure.graph import FactorGraph, Numbers
+from ppl.structure.graphs.graph import FactorGraph, Numbers
 from ppl.structure.solve.arrays import Namespace, namespace
 from ppl.structure.solve.cliques import Cliques, Step, Uniform, impossible_rows
 from ppl.structure.solve.limits import MEMORY_LIMIT, cached_plan
@@ -29,7 +29,7 @@ def plan_discrete(graph: FactorGraph, *, memory: float = MEMORY_LIMIT) -> "Discr
 
     Recent plans are kept. A junction tree that needs over `memory` bytes is a `StructureError`.
 
-    >>> from ppl.structure.graph import FactorBatch
+    >>> from ppl.structure.graphs.graph import FactorBatch
     >>> agree = FactorBatch(np.array([[0, 1]]), np.log([[[3.0, 1.0], [1.0, 5.0]]]))
     >>> graph = FactorGraph(np.array([2, 2]), (agree,))
     >>> plan_discrete(graph).marginals(graph.tables)[0].round(3)

@@ -20,7 +20,7 @@ import numpy as np
 
 from ppl.errors import StructureError
 from ppl.runtime.precision import product_precision
-from ppl.structure.graph import GaussianGraph, Numbers
+from ppl.structure.graphs.graph import GaussianGraph, Numbers
 from ppl.structure.solve.arrays import Namespace, as_rows, namespace, put, scan, scatter_add
 from ppl.structure.solve.layers import ABSENT, Adjacency, Stack, find_layers, link, stack_parts
 from ppl.structure.solve.limits import BYTES_PER_ENTRY, MEMORY_LIMIT, cached_plan, gigabytes

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ppl.errors import StructureError
-from ppl.structure.graph import FactorGraph
+from ppl.structure.graphs.graph import FactorGraph
 from ppl.structure.solve.arrays import as_rows
 from ppl.structure.solve.chains import Chains
 from ppl.structure.solve.cliques import Cliques, Input, Step

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ppl.structure.graph import FactorBatch, FactorGraph, SiteLayout
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph, SiteLayout
 from ppl.structure.solve.layers import reachable
 
 _ALL = slice(None)

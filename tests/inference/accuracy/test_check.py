@@ -12,8 +12,8 @@ from ppl.inference.accuracy.chains import Chains
 from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.comparison import Moments, compare
 from ppl.inference.accuracy.whitening import Whitening
-from ppl.inference.gaussians import paired_normals
-from ppl.inference.target import Target
+from ppl.inference.core.gaussians import paired_normals
+from ppl.inference.core.target import Target
 from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 
 from ppl.inference.bp.discrete import DiscreteBP
 from ppl.inference.bp.propagation import Options
-from ppl.structure.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph
 
 VARIANTS = [
     {"update": update, "schedule": schedule}

@@ -13,7 +13,7 @@ from ppl.inference import bp, exact
 from ppl.inference.bp import checking
 from ppl.inference.bp.gibbs import Gibbs
 from ppl.inference.bp.lanczos import normal_draws
-from ppl.structure.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph
 from ppl.structure.solve import plan_discrete
 from tests.inference.bp.test_engine import ising
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from ppl.errors import DataError, InferenceError
 from ppl.inference.bp.discrete import DiscreteBP
 from ppl.inference.bp.propagation import Options
-from ppl.structure.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph
 from tests.inference.bp.graphs import (
     VARIANTS,
     brute_force,

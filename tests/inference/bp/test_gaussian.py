@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from ppl.errors import InferenceError
 from ppl.inference.bp.gaussian import GaussianBP
 from ppl.inference.bp.propagation import Options
-from ppl.structure.graph import GaussianGraph
+from ppl.structure.graphs.graph import GaussianGraph
 from tests.inference.bp.graphs import VARIANTS, settle, variant_name
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS, ids=variant_name)

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import conjugate, conjugate_peers
 from ppl.inference import vbem
-from ppl.inference.coordinate.bags import bags_of
+from ppl.inference.mixtures.bags import bags_of
 from ppl.structure.conjugacy import checking, contraction, derive, savings
 from ppl.tracing.preparation import prepare
 from tests.inference.coordinate.checks import assert_close, assert_rises

@@ -11,7 +11,7 @@ from ppl import distributions as dist
 from ppl.inference import mcmc
 from ppl.inference.mcmc.run import ChainsRun
 from ppl.results.diagnostics import convergence
-from ppl.runtime import driver
+from ppl.runtime import stepping as driver
 from tests.inference.mcmc.own_kernels import MALA, GuidedWalk
 
 COUNTS = np.array([3, 5, 2, 6, 4])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from ppl.inference.mcmc import HMC, NUTS, MetropolisHastings, Noise, Point, Tuning, hmc, nuts
-from ppl.inference.mcmc.transition import SEED_COLUMNS
+from ppl.inference.mcmc import HMC, NUTS, MetropolisHastings, Noise, Point, Tuning
+from ppl.inference.mcmc.kernels import hmc, nuts
+from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS
 from ppl.runtime.compilation import jit
 from tests.inference.mcmc.own_kernels import MALA, GuidedWalk, Independent
 

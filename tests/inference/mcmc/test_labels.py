@@ -5,8 +5,8 @@ import pytest
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference.mcmc.labels import aligned
 from ppl.inference.mixtures import Relabeller
+from ppl.inference.mixtures.label_switching import aligned
 from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -5,8 +5,8 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
-from ppl.inference.mcmc import lengths
-from ppl.inference.mcmc.warmup import Warmup
+from ppl.inference.mcmc.adaptation import chees
+from ppl.inference.mcmc.adaptation.warmup import Warmup
 from ppl.results.diagnostics import nested_rhat
 
 SHAPES = np.array([2.0, 5.0, 30.0])
@@ -41,7 +41,7 @@ def test_chees_finds_the_best_length_of_a_normal(monkeypatch):
         ppl.sample("x", dist.Normal(np.zeros(30), np.geomspace(0.01, 100, 30)))
 
     mcmc.fit(normal, kernel=mcmc.ChEES(target_accept=0.98), chains=64, draws=100, seed=0)
-    assert found[-1] == pytest.approx(lengths.BEST_FOR_A_NORMAL, rel=0.3)
+    assert found[-1] == pytest.approx(chees.BEST_FOR_A_NORMAL, rel=0.3)
 
 
 @pytest.mark.slow

@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from ppl.inference.mcmc.warmup import plan_warmup
-from ppl.inference.metric_estimation import fisher_divergence, fisher_metric
-from ppl.inference.whitening import Metric, Whitening
+from ppl.inference.mcmc.adaptation.warmup import plan_warmup
+from ppl.numerics.metric_estimation import fisher_divergence, fisher_metric
+from ppl.numerics.metrics import Metric, Whitening
 from ppl.runtime.compilation import jit
 
 

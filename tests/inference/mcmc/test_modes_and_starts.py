@@ -113,8 +113,8 @@ def test_a_resumed_run_repeats_the_jumps(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(run.ChainsRun, "advance", stop_while_sampling)
-        patch.setattr("ppl.runtime.driver._CHECKPOINT_SECONDS", 0)
-        patch.setattr("ppl.runtime.driver._CHECKPOINT_SHARE", np.inf)
+        patch.setattr("ppl.runtime.stepping._CHECKPOINT_SECONDS", 0)
+        patch.setattr("ppl.runtime.stepping._CHECKPOINT_SHARE", np.inf)
         mcmc.fit(two_modes, 0.5, checkpoint=tmp_path / "run.npz", **options)
     resumed = mcmc.fit(two_modes, 0.5, checkpoint=tmp_path / "run.npz", **options)
     np.testing.assert_array_equal(resumed.draws["x"], whole)

@@ -13,7 +13,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, mcmc, svi, vbem, vmp
-from ppl.tracing import parts
+from ppl.tracing.data import parts
 
 ROWS = 20_003  # so that the parts differ in length
 

@@ -13,14 +13,14 @@ from jax.scipy.stats import norm
 import ppl
 from benchmarks import gradients
 from ppl import distributions as dist
-from ppl.inference.covariances import Diagonal
-from ppl.inference.curvature import Metric
-from ppl.inference.density import Density
+from ppl.inference.core.density import Density
+from ppl.inference.core.target import Target
 from ppl.inference.guides import MeanField, Start
+from ppl.inference.guides.covariances import Diagonal
 from ppl.inference.svi.discrete import DiscreteBound
 from ppl.inference.svi.guide_bound import GuideBound
 from ppl.inference.svi.weighted import WeightedAutomatic, WeightedBound
-from ppl.inference.target import Target
+from ppl.numerics.hessians import Metric
 from ppl.runtime.compilation import jit
 from ppl.tracing.preparation import prepare
 from tests.inference.svi import models

@@ -12,7 +12,7 @@ from ppl import distributions as dist
 from ppl.inference import guides, svi
 from ppl.inference.svi.descent import Descent
 from ppl.inference.svi.run import Run
-from ppl.structure.alignment import Reads
+from ppl.structure.dependence.alignment import Reads
 from tests.inference.svi import models
 
 DATA = models.regression_data()

@@ -8,8 +8,8 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl.inference.core.target import Target
 from ppl.inference.mcmc.rewritten import find_rewrites
-from ppl.inference.target import Target
 from ppl.runtime.program import stage
 from ppl.structure.rewrites import regression
 from ppl.tracing.preparation import prepare

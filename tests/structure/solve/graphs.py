@@ -3,7 +3,7 @@
 import numpy as np
 import opt_einsum
 
-from ppl.structure.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph
 
 
 def build(cardinalities, *scopes, seed=0, zeros=0.0, shared=()):

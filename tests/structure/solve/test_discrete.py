@@ -7,7 +7,7 @@ from scipy.special import logsumexp
 
 from ppl.errors import StructureError
 from ppl.runtime.compilation import jit
-from ppl.structure.graph import FactorBatch, FactorGraph, SiteLayout
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph, SiteLayout
 from ppl.structure.solve import plan_discrete
 from tests.structure.solve.graphs import (
     build,

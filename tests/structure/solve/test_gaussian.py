@@ -5,7 +5,7 @@ from scipy import linalg
 
 from ppl.errors import StructureError
 from ppl.runtime.compilation import jit
-from ppl.structure.graph import GaussianGraph
+from ppl.structure.graphs.graph import GaussianGraph
 from ppl.structure.solve import plan_gaussian
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from ppl.structure.graph import FactorBatch, FactorGraph, SiteLayout
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph, SiteLayout
 from ppl.structure.solve import clamp, prune
 from tests.structure.solve.graphs import contract, enumerate_states, random_graph
 

@@ -13,21 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl.errors import StructureError
+from ppl.errors import StructureError, listed
 from ppl.inference.mcmc.gibbs import predictive
 from ppl.inference.mcmc.gibbs.finite import ExactDraw, FiniteGraph
 from ppl.inference.mcmc.gibbs.slots import Addresses, addresses_of, by_variable
-from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, listed
+from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
-from ppl.structure import collapsing
-from ppl.structure.collapsing import CountTerms, NotCollapsible
+from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.families import Node, invert
 from ppl.structure.conjugacy.plan import Plan
-from ppl.structure.evaluation import Evaluator
-from ppl.structure.graph import FactorBatch
-from ppl.structure.tables import TableFormula
+from ppl.structure.graphs import collapsing
+from ppl.structure.graphs.collapsing import CountTerms, NotCollapsible
+from ppl.structure.graphs.graph import FactorBatch
+from ppl.structure.graphs.tables import TableFormula
+from ppl.structure.ir.evaluation import Evaluator
 from ppl.tracing.problem import Values
 
 FAMILIES = ("Dirichlet", "Normal-Wishart", "Normal-InverseWishart")

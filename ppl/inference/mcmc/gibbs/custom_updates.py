@@ -13,11 +13,11 @@ from ppl.effects.stack import isolated
 from ppl.errors import ModelError
 from ppl.inference.mcmc.gibbs.settings import Conditional
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, floored
-from ppl.inference.mcmc.user_moves import UserMove
+from ppl.inference.mcmc.kernels.user_moves import UserMove
 from ppl.runtime.program import Program, stage
-from ppl.tracing.freezing import freeze
+from ppl.tracing.checks.translation import translated_errors
+from ppl.tracing.frozen.freezing import freeze
 from ppl.tracing.problem import Values
-from ppl.tracing.translation import translated_errors
 from ppl.tracing.unknowns import blank_latents
 
 

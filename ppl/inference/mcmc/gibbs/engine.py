@@ -7,8 +7,9 @@ import numpy as np
 
 from ppl.errors import ConvergenceWarning
 from ppl.inference.accuracy.assessment import modes_missed_by
-from ppl.inference.mcmc.base import Kernel, Options
-from ppl.inference.mcmc.causes import MODES_ADVICE, Setup, careful_kernel
+from ppl.inference.core.sharding import require_one_process
+from ppl.inference.mcmc.convergence.causes import MODES_ADVICE, Setup, careful_kernel
+from ppl.inference.mcmc.convergence.verdict import judge
 from ppl.inference.mcmc.gibbs.custom_updates import (
     WrittenConditional,
     WrittenProposal,
@@ -21,16 +22,15 @@ from ppl.inference.mcmc.gibbs.settings import Rule, Settings
 from ppl.inference.mcmc.gibbs.starting import Starter
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.inference.mcmc.gibbs.tuned import Tuned
-from ppl.inference.mcmc.labels import aligned
-from ppl.inference.mcmc.verdict import judge
+from ppl.inference.mcmc.kernels.base import Kernel, Options
 from ppl.inference.mixtures import Relabeller
-from ppl.inference.spreading import require_one_process
+from ppl.inference.mixtures.label_switching import aligned
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
-from ppl.results.posteriors import Draws
+from ppl.results.posteriors.kinds import Draws
 from ppl.runtime.devices import placement
-from ppl.runtime.driver import drive
-from ppl.runtime.source import warn
+from ppl.runtime.stepping import run_in_chunks
+from ppl.runtime.user_code.source import warn
 from ppl.tracing.problem import Problem
 
 _METHOD = "Gibbs"
@@ -67,7 +67,7 @@ def _fit(kernel: Settings, problem: Problem, options: Options) -> Fit:
     def save() -> None:
         store.save(_gather(run, problem, store.seed)[0], run.snapshot())
 
-    drive(run, label=_METHOD, progress=options.progress, save=save if store.path else None)
+    run_in_chunks(run, label=_METHOD, progress=options.progress, save=save if store.path else None)
     result, warning = _gather(run, problem, store.seed)
     if warning:
         warn(warning, ConvergenceWarning)

@@ -21,11 +21,11 @@ from ppl.inference.mcmc.gibbs.updates import (
     draw_states,
     floored,
 )
-from ppl.structure import models
-from ppl.structure.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs import models
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph
+from ppl.structure.graphs.tables import Factorisation
 from ppl.structure.solve import plan_discrete
 from ppl.structure.solve.chains import Chains
-from ppl.structure.tables import Factorisation
 from ppl.tracing.problem import Values
 
 # An exact draw is used if its tables are at most this many times the size of those of a sweep, or

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY, dataclass
 
 from ppl.errors import ModelError
-from ppl.inference.mcmc.base import Kernel, Options
 from ppl.inference.mcmc.gibbs.settings import Rule
+from ppl.inference.mcmc.kernels.base import Kernel, Options
 from ppl.results.fit import Fit
 from ppl.tracing.problem import Problem
 

@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from ppl.inference.mcmc.gibbs.colouring import colour
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, draw_states, floored
-from ppl.structure import expressions as ex
-from ppl.structure import scopes
-from ppl.structure.evaluation import Evaluator
-from ppl.structure.lowering import Lowering
-from ppl.structure.program import trace_program
-from ppl.structure.terms import Expand, Term, split
-from ppl.structure.verification import lay_out
+from ppl.structure.dependence import scopes
+from ppl.structure.graphs.verification import lay_out
+from ppl.structure.ir import expressions as ex
+from ppl.structure.ir.evaluation import Evaluator
+from ppl.structure.ir.lowering import Lowering
+from ppl.structure.ir.program import trace_program
+from ppl.structure.ir.terms import Expand, Term, split
 from ppl.tracing.problem import Values
 
 _MOST_READS = 32  # elements are updated in parallel only if no term reads more than this many

@@ -12,11 +12,11 @@ import numpy as np
 from ppl.inference.mcmc.gibbs.conjugate import ConjugateDraw
 from ppl.inference.mcmc.gibbs.masses import Bounds, Scales, Visit, visit
 from ppl.inference.mcmc.gibbs.sweeps import State, Sweeper
-from ppl.inference.mcmc.labels import pooled
-from ppl.inference.mcmc.separation import separating_site
 from ppl.inference.mixtures import Relabeller
 from ppl.inference.mixtures.components import Draws
+from ppl.inference.mixtures.label_switching import pooled
 from ppl.inference.mixtures.relabelling import spread
+from ppl.inference.mixtures.separation import separating_site
 
 _SCOUTS = 12
 # Up to this many elements in all sites, running the scouts costs less than compiling.

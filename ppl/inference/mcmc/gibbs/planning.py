@@ -3,9 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from ppl.errors import ModelError, StructureError
-from ppl.inference.coordinate.mixtures import with_assignments
-from ppl.inference.mcmc.base import Kernel
+from ppl.errors import ModelError, StructureError, listed
 from ppl.inference.mcmc.gibbs.collapsed import FAMILIES, CollapsedSweep
 from ppl.inference.mcmc.gibbs.conjugate import ConjugateDraw, IndependentStates
 from ppl.inference.mcmc.gibbs.custom_updates import WrittenConditional, WrittenProposal
@@ -13,13 +11,15 @@ from ppl.inference.mcmc.gibbs.finite import ChromaticSweep, ExactDraw, FiniteGra
 from ppl.inference.mcmc.gibbs.local import CountWalk, SingleSite
 from ppl.inference.mcmc.gibbs.settings import Rule, Settings
 from ppl.inference.mcmc.gibbs.tuned import Tuned
-from ppl.inference.mcmc.gibbs.updates import Joint, Update, listed
-from ppl.inference.mcmc.kernels import NUTS
-from ppl.runtime.source import at
+from ppl.inference.mcmc.gibbs.updates import Joint, Update
+from ppl.inference.mcmc.kernels.base import Kernel
+from ppl.inference.mcmc.kernels.built_in import NUTS
+from ppl.inference.mixtures.expansion import with_assignments
+from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.derivation import derive
 from ppl.structure.conjugacy.families import Node
 from ppl.structure.conjugacy.plan import Plan
-from ppl.tracing.checks import unknown_name
+from ppl.tracing.checks.sites import unknown_name
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.results.posteriors import Draws
-from ppl.results.thinned import ThinnedDraws, witness_positions
+from ppl.results.posteriors.kinds import Draws
+from ppl.results.posteriors.thinned import ThinnedDraws, witness_positions
 from ppl.runtime.limits import require_memory
 from ppl.tracing.survey import SiteInfo
 

@@ -17,7 +17,7 @@ from ppl.inference.mcmc.gibbs.updates import Controls
 from ppl.inference.mcmc.gibbs.warmup import Warmup
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.runtime.source import at
+from ppl.runtime.user_code.source import at
 from ppl.tracing.survey import SiteInfo
 
 _WORTH_THREADS_SECONDS = 1.5e-3

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from jax import Array
 
-from ppl.inference.mcmc.base import Kernel
+from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.tracing.problem import Values
 
 Conditional = Callable[[Array, Values, Values], Values]  # of a key, the latents and the data

@@ -9,7 +9,7 @@ from jax import Array
 
 from ppl.errors import StructureError
 from ppl.inference.mcmc.gibbs.colouring import padded_groups
-from ppl.structure.graph import FactorBatch
+from ppl.structure.graphs.graph import FactorBatch
 from ppl.structure.solve.layers import label_rows
 
 _MOST_SLOTS = 2**26

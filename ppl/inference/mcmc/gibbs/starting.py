@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ppl.errors import ModelError
-from ppl.inference.coordinate.clusters import cluster
+from ppl.inference.core.starts import Starts
 from ppl.inference.mcmc.gibbs.sweeps import State, Sweeper
 from ppl.inference.mcmc.gibbs.updates import Controls
 from ppl.inference.mixtures.components import state_count
-from ppl.inference.starts import Starts
+from ppl.numerics.kmeans import cluster
 from ppl.runtime.program import stage
 from ppl.tracing.observations import observations
 from ppl.tracing.survey import SiteInfo

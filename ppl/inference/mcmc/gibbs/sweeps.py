@@ -12,8 +12,8 @@ from jax import Array, lax
 from ppl.effects.recording import total
 from ppl.inference.mcmc.gibbs.swaps import swap_labels
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Update
-from ppl.inference.mcmc.labels import is_swappable
 from ppl.inference.mixtures.components import Components
+from ppl.inference.mixtures.label_switching import is_swappable
 from ppl.runtime.compilation import jit
 from ppl.runtime.light_keys import light_key
 from ppl.runtime.precision import float_type

@@ -12,12 +12,12 @@ from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError
-from ppl.inference import metric_estimation
-from ppl.inference.mcmc.base import Kernel
-from ppl.inference.mcmc.checked import CheckedKernel
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update
-from ppl.inference.mcmc.transition import SEED_COLUMNS, Noise, Point, Tuning
-from ppl.inference.whitening import Metric, Whitening
+from ppl.inference.mcmc.kernels.base import Kernel
+from ppl.inference.mcmc.kernels.checked import CheckedKernel
+from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, Noise, Point, Tuning
+from ppl.numerics import metric_estimation
+from ppl.numerics.metrics import Metric, Whitening
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Values
 from ppl.tracing.unconstrained import Space

@@ -12,7 +12,7 @@ from jax import Array
 
 from ppl.effects.recording import total
 from ppl.inference.mixtures import Relabeller
-from ppl.structure.program import Program, trace_program
+from ppl.structure.ir.program import Program, trace_program
 from ppl.tracing.problem import Problem, Values
 
 # A finite stand-in for a log density of -inf, so that a chain can move out of an impossible state.
@@ -121,8 +121,3 @@ def draw_states(key: Array, logits: Array) -> Array:
     cumulative = jnp.cumsum(weights, 0)
     uniform = jax.random.uniform(key, logits.shape[1:], logits.dtype)
     return (cumulative < (1 - uniform) * cumulative[-1]).sum(0, dtype=np.int32)
-
-
-def listed(names: Sequence[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more

@@ -13,7 +13,7 @@ from ppl.inference.mcmc.gibbs.relabelling import favoured, matched
 from ppl.inference.mcmc.gibbs.sweeps import Rows, State, Sweeper, without_position
 from ppl.inference.mcmc.gibbs.tuned import Tuned
 from ppl.inference.mcmc.gibbs.updates import Controls
-from ppl.inference.whitening import Metric
+from ppl.numerics.metrics import Metric
 from ppl.tracing.problem import Values
 
 _WINDOWS = [*[("settle", 25)] * 4, ("learn", 50), ("learn", 100), ("tune", 50)]

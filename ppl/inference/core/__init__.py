@@ -1,0 +1,1 @@
+"""What the engines share: the driver, the target density, starting points and maximisation."""

@@ -1,0 +1,209 @@
+"""A log density and its gradient, compiled once and then called from NumPy on any points."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.errors import ModelError
+from ppl.inference.core.parameters import Parameters
+from ppl.inference.core.starts import Starts
+from ppl.inference.core.target import Target
+from ppl.results.origin import element_name
+from ppl.runtime.compilation import jit, on_this_thread
+from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.stand_ins import row_of, with_row
+from ppl.runtime.jaxpr.work import shared_work, work_of
+from ppl.runtime.placing import place
+from ppl.runtime.precision import float_type
+from ppl.runtime.program import Program, stage
+from ppl.tracing.checks.sites import unknown_name
+from ppl.tracing.problem import Values
+
+# One compiled call takes at most this many points, and this many numbers in total.
+_CAPACITY, _CAPACITY_ENTRIES = 16, 2**17
+
+
+def _first_rows(program: Program, shared: Any, rows: Any, count: Any) -> jax.Array:
+    function, arrays = program.unpacked(), jax.tree.leaves(rows)
+
+    def at(position: Any) -> jax.Array:
+        return function(shared, [row_of(array, position) for array in arrays])
+
+    (output,) = (program.code.types[slot] for slot in program.code.block.outputs)
+    empty = jnp.zeros((len(arrays[0]), *output.shape), output.dtype)
+    return jax.lax.fori_loop(0, count, lambda i, results: with_row(results, i, at(i)), empty)
+
+
+_IN_ONE_KERNEL, _IN_MANY_KERNELS = jit(_first_rows, one_kernel=True), jit(_first_rows, joint=True)
+
+
+class Evaluator:
+    """`function(shared, row)`, which returns an array, compiled to run on any number of rows."""
+
+    def __init__(self, function: Callable[..., Any], shared: Any, row: Any, capacity: int) -> None:
+        program = stage(function, shared, row)
+        fused = for_one_kernel(program)
+        self._run = _IN_MANY_KERNELS if fused is None else _IN_ONE_KERNEL
+        with on_this_thread():
+            self._program = place(fused or program)
+        self._capacity = capacity
+        self.evaluations, self.work = 0, work_of(program)  # `work` is the cost of one row
+
+    def __call__(self, shared: Any, rows: Any) -> np.ndarray:
+        arrays, layout = jax.tree.flatten(rows)
+        count, parts = len(arrays[0]), []
+        for first in range(0, count, self._capacity):
+            used = min(count - first, self._capacity)
+            padded = jax.tree.unflatten(
+                layout, [self._padded(x[first : first + used]) for x in arrays]
+            )
+            with on_this_thread():
+                results = self._run(self._program, shared, padded, np.int32(used))
+            parts.append(np.asarray(results)[:used])
+        self.evaluations += count
+        return np.concatenate(parts)
+
+    def _padded(self, rows: np.ndarray) -> np.ndarray:
+        dtype = float_type() if rows.dtype.kind == "f" else rows.dtype
+        padded = np.zeros((self._capacity, *rows.shape[1:]), dtype)
+        with np.errstate(over="ignore"):
+            padded[: len(rows)] = rows
+        return padded
+
+
+def with_gradient(function: Callable[..., Any], point: Any) -> jax.Array:
+    """A function's value at `point` and its gradient there, concatenated into one vector."""
+    value, gradient = jax.value_and_grad(lambda x: jnp.asarray(function(x), float))(point)
+    return jnp.concatenate([value[None], gradient])
+
+
+def value_and_gradient(result: np.ndarray) -> tuple[float, np.ndarray]:
+    """Split a result of `with_gradient`. The value is -inf if any entry is not finite."""
+    return float(result[0]) if np.isfinite(result).all() else -np.inf, result[1:]
+
+
+def checked_init(init: Any, known: Any, what: str = "continuous latent or param") -> dict[str, Any]:
+    if init is not None and not isinstance(init, Mapping):
+        raise ModelError(f"init takes a mapping from site names to values, not {init!r:.60}.")
+    for name in init or ():
+        if name not in known:
+            raise unknown_name(name, "init", known, what)
+    return dict(init or {})
+
+
+class Density:
+    """A target's log density as a function of one flat vector.
+
+    The vector holds the unconstrained coordinates of the latents, followed by the unconstrained
+    ("free") params. `options` are passed to `Target.log_density`.
+    """
+
+    def __init__(
+        self, target: Target, init: Values | None, *, capacity: int = _CAPACITY, **options: Any
+    ) -> None:
+        problem = target.problem
+        self.init = checked_init(init, [*target.space.shapes, *problem.param_names])
+        self.target, self.parameters = target, Parameters(problem, init=self.init)
+        self.latent_size = target.dimension
+        self.size = self.latent_size + self.parameters.layout.size
+        self._options = options
+        self._capacity = int(np.clip(_CAPACITY_ENTRIES // max(self.size, 1), 1, capacity))
+        self._evaluators: dict[bool, Evaluator] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_evaluators": {}}  # they hold arrays on a device, and can be remade
+
+    @property
+    def evaluations(self) -> int:
+        return sum(evaluator.evaluations for evaluator in self._evaluators.values())
+
+    def log_density(self, x: Any, free: Values, batches: Values | None = None) -> Any:
+        params = self.parameters.constrain(free)
+        return self.target.log_density(x, params, batches=batches or None, **self._options)
+
+    def split(self, point: Any) -> tuple[Any, dict[str, Any]]:
+        """Split a point into the latents' coordinates and the unconstrained params."""
+        if self.size == self.latent_size:
+            return point, self.parameters.start
+        size = self.latent_size
+        return point[:size], self.parameters.layout.unflatten(point[size:])
+
+    def at(self, points: np.ndarray, batches: Values | None = None) -> np.ndarray:
+        """Return one row for each point, which holds the log density followed by its gradient."""
+        batches = dict(batches or {})
+        return self._evaluator(batches)(batches, points)
+
+    @property
+    def work(self) -> float:
+        """The cost of one gradient on the full data, as `work_of` counts it."""
+        return shared_work(self._evaluator({}).work)
+
+    def _evaluator(self, batches: Values) -> Evaluator:
+        if bool(batches) not in self._evaluators:
+
+            def evaluate(batches: Values, point: Any) -> jax.Array:
+                return with_gradient(lambda x: self.log_density(*self.split(x), batches), point)
+
+            self._evaluators[bool(batches)] = Evaluator(
+                evaluate, batches, np.zeros(self.size), self._capacity
+            )
+        return self._evaluators[bool(batches)]
+
+    def objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        return value_and_gradient(self.at(point[None])[0])
+
+    @functools.cached_property
+    def starts(self) -> Starts:
+        parameters = self.parameters
+        latents = {k: value for k, value in self.init.items() if k not in parameters.names}
+        return Starts(self.target, latents, parameters.values(parameters.start))
+
+    def start(self, rng: np.random.Generator, *, checked: bool = True) -> np.ndarray:
+        """A random start with the values of `init`. If `checked`, all results there are finite."""
+        free = self.parameters.layout.flatten(self.parameters.start)
+
+        def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+            return self.objective(np.concatenate([x, free])) if checked else (0.0, x)
+
+        return np.concatenate([self.starts.draw(objective, rng)[0], free])
+
+    def params_at(self, point: np.ndarray) -> dict[str, Any]:
+        return self.parameters.values(self.split(point)[1])
+
+    def fault_at(self, point: np.ndarray) -> str:
+        return self.target.fault_at(point[: self.latent_size], self.params_at(point))
+
+    def at_edges(self, point: np.ndarray, distance: float) -> np.ndarray:
+        """Which coordinates are beyond `distance`, on a side where their support is bounded."""
+        return (np.abs(point) > distance) & (self._finite_bounds >= np.where(point < 0, 1, 2))
+
+    @functools.cached_property
+    def _finite_bounds(self) -> np.ndarray:
+        """For each coordinate, how many of its site's two bounds are finite."""
+        counts, parameters = np.zeros(self.size, int), self.parameters
+        latents, params = self.split(counts)
+        for name, part in self.target.space.slices.items():
+            latents[part] = np.isfinite(self.target.problem.sites[name].bounds).sum()
+        for name in parameters.names:
+            for leaf in jax.tree.leaves(params[name]):
+                leaf[...] = np.isfinite(parameters.bounds(name)).sum()
+        return counts
+
+    def owner(self, position: int) -> str:
+        """The site or param that a coordinate belongs to."""
+        if position >= self.latent_size:
+            return self.parameters.owner(position - self.latent_size)
+        return next(name for name, part in self.target.space.slices.items() if position < part.stop)
+
+    def label(self, position: int) -> str:
+        """Like `owner`, but names the element too if the coordinate corresponds to just one."""
+        name, problem, space = self.owner(position), self.target.problem, self.target.space
+        if name not in space.shapes or space.shapes[name] != problem.sites[name].shape:
+            return name
+        return element_name(
+            problem.sites[name], problem.plates, position - space.slices[name].start
+        )

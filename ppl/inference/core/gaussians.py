@@ -1,0 +1,190 @@
+"""Posteriors made from a normal, or from a point, in a target's unconstrained coordinates."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl import distributions as dist
+from ppl.distributions import constraints
+from ppl.inference.core.pareto_k import judge, normals
+from ppl.inference.core.target import Target
+from ppl.inference.guides.covariances import Covariance
+from ppl.results.posteriors.kinds import REFERENCE_DRAWS, Approximation, Point, Posterior
+from ppl.results.scoring.ratios import LogRatios
+from ppl.runtime.precision import float_type, precision
+from ppl.runtime.program import stage
+from ppl.tracing.problem import Values
+
+_REFERENCE_ENTRIES = 20_000_000
+_AVERAGED_DRAWS = 200  # for the probabilities of the sites that were summed out
+_NODES = 96  # of Gauss-Hermite quadrature
+_POSITIVE = constraints.positive, constraints.nonnegative
+
+
+def paired_normals(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    """Standard normal rows in antithetic pairs, whose errors cancel where a function is linear."""
+    *leading, count, size = shape
+    noise = np.repeat(rng.standard_normal((*leading, (count + 1) // 2, size)), 2, axis=-2)
+    noise[..., 1::2, :] *= -1
+    return noise[..., :count, :]
+
+
+def balanced_normals(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    """Antithetic normals with sample variance exactly 1, and uncorrelated if `count` allows."""
+    noise = paired_normals(rng, count, size)
+    if 0 < size <= count // 2:
+        left, _, right = np.linalg.svd(noise, full_matrices=False)
+        return left @ right * np.sqrt(count)
+    return noise / np.sqrt(np.mean(noise**2, axis=0))
+
+
+def reference_count(size: int) -> int:
+    """The number of draws of `size` numbers that represent a posterior. It is even."""
+    return 2 * int(np.clip(_REFERENCE_ENTRIES // (2 * size + 1), 50, REFERENCE_DRAWS // 2))
+
+
+def point_posterior(target: Target, x: np.ndarray, params: Values, seed: int) -> Posterior:
+    """A point estimate, with the exact conditional posterior of the eliminated sites."""
+    values = {name: draws[0] for name, draws in target.draws(x[None], params, seed).items()}
+    if target.hidden is None:
+        return Point(values)
+    dtype, hidden = float_type(), target.hidden
+    kept = {name: values[name] for name in target.space.shapes}
+
+    def sampler(n: int, seed: int) -> dict[str, np.ndarray]:
+        with precision(dtype):
+            draws = target.draws(np.broadcast_to(x, (n, len(x))), params, seed)
+        return {name: value for name, value in draws.items() if name not in kept}
+
+    moments = jax.tree.map(np.asarray, hidden.moments({**params, **kept}))
+    rest = Approximation(
+        sampler,
+        lambda: sampler(reference_count(sum(map(np.size, values.values()))), seed),
+        means={name: site.mean for name, site in moments.items()},
+        sds={name: np.sqrt(site.variance) for name, site in moments.items()},
+        probs={name: site.probs for name, site in moments.items() if site.probs is not None},
+    )
+    return Point(kept, rest)
+
+
+def image_posterior(
+    target: Target,
+    points: Callable[[np.ndarray], np.ndarray],
+    noise_size: int,
+    params: Values,
+    seed: int,
+    log_weight: Callable[[Any], Any] | None = None,
+    **known: Any,
+) -> Approximation:
+    """The posterior of the latents when their coordinates are a function of normal noise.
+
+    `points` maps rows of standard normal noise to unconstrained coordinates. `log_weight` maps one
+    row of noise to log p - log q. `known` holds the means, sds and marginals that have a closed
+    form.
+    """
+    dtype = float_type()
+
+    def draws(noise: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+        with precision(dtype):
+            return target.draws(points(noise), params, seed)
+
+    def sampler(n: int, seed: int) -> dict[str, np.ndarray]:
+        return draws(np.random.default_rng(seed).standard_normal((n, noise_size)), seed)
+
+    def balanced(count: int) -> np.ndarray:
+        """Moment-matched noise, which makes the Monte Carlo moments far more accurate."""
+        rng = np.random.default_rng(seed)
+        return rng.permutation(balanced_normals(rng, count, noise_size))
+
+    def reference_noise() -> np.ndarray:
+        return balanced(reference_count(noise_size + hidden_size))
+
+    hidden_size, probs = 0, None
+    if target.hidden is not None:
+        hidden_size = sum(target.problem.sites[name].size for name in target.hidden.names)
+        probs = target.probs(points(balanced(_AVERAGED_DRAWS)), params)
+    posterior = Approximation(sampler, lambda: draws(reference_noise(), seed), probs=probs, **known)
+    if log_weight and target.dimension:
+        posterior.log_ratios = LogRatios.if_local(log_weight, reference_noise)
+    return posterior
+
+
+def normal_posterior(
+    target: Target, loc: np.ndarray, covariance: Covariance, params: Values, seed: int
+) -> Approximation:
+    """The posterior of the latents when their unconstrained coordinates are normal."""
+
+    def points(noise: np.ndarray) -> np.ndarray:
+        return loc + covariance.offsets(noise)
+
+    def log_weight(noise: Any) -> Any:
+        offsets = covariance.offsets(noise[None])
+        return target.log_density(loc + offsets[0], params) - covariance.log_density(offsets)[0]
+
+    with np.errstate(all="ignore"):
+        known = _closed_forms(target, loc, covariance, params)
+    size = covariance.noise_size
+    posterior = image_posterior(target, points, size, params, seed, log_weight, **known)
+    if target.dimension:
+        posterior.verdict = judge(target.problem, log_weight, normals(size), seed)
+    return posterior
+
+
+def _closed_forms(
+    target: Target, loc: np.ndarray, covariance: Covariance, params: Values
+) -> dict[str, Any]:
+    """The means, sds and marginals of the sites whose bijectors act elementwise."""
+    means, sds, marginals, spread = {}, {}, {}, covariance.sd
+    bijectors = _entrywise_bijectors(target, params)
+    for name, bijector in bijectors.items():
+        part, shape = target.space.slices[name], target.space.shapes[name]
+        centre, sd = loc[part].reshape(shape), spread[part].reshape(shape)
+        is_vector = len(shape) == 1 and shape[0] > 0
+        normal = covariance.marginal(centre, part) if is_vector else dist.Normal(centre, sd)
+        if isinstance(bijector, dist.bijectors.Identity):
+            means[name], sds[name], marginals[name] = centre, sd, normal
+        elif isinstance(bijector, dist.bijectors.Exp):
+            means[name] = np.exp(centre + sd**2 / 2)
+            sds[name] = means[name] * np.sqrt(np.expm1(sd**2))
+            is_joint = not isinstance(normal, dist.Normal)
+            marginals[name] = (
+                dist.Transformed(normal, bijector) if is_joint else dist.LogNormal(centre, sd)
+            )
+        else:
+            means[name], sds[name] = _quadrature(bijector, centre, sd)
+            marginals[name] = dist.Transformed(normal, bijector)
+    return {"means": means, "sds": sds, "marginals": marginals}
+
+
+def _quadrature(bijector: Any, centre: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+    points, weights = centre + np.multiply.outer(nodes, sd), weights / weights.sum()
+    values = stage(bijector.forward, points).on_host(points)
+    mean = np.tensordot(weights, values, 1)
+    return mean, np.sqrt(np.tensordot(weights, (values - mean) ** 2, 1))
+
+
+def _entrywise_bijectors(target: Target, params: Values) -> dict[str, Any]:
+    """The bijector of each latent whose support is a fixed interval."""
+    bijectors: dict[str, Any] = {}
+    others = []
+    for name in target.space.shapes:
+        site = target.problem.sites[name]
+        if site.is_real:
+            bijectors[name] = dist.bijectors.Identity()
+        elif site.support.removesuffix(" throughout") in map(str, _POSITIVE):
+            bijectors[name] = dist.bijectors.Exp()
+        elif not site.support_moves and None not in site.axes:
+            others.append(name)
+
+    def intervals(x: Any) -> dict[str, Any]:
+        run = target.space.trace(x, target.space.completed(params))
+        supports = {n: constraints.elementwise(run[n].distribution.support) for n in others}
+        return {n: s.bounds for n, s in supports.items() if type(s) is constraints.Interval}
+
+    origin = np.zeros(target.dimension)
+    for name, bounds in (stage(intervals, origin).on_host(origin) if others else {}).items():
+        bijectors[name] = dist.bijectors.biject_to(constraints.interval(*bounds))
+    return bijectors

@@ -1,0 +1,177 @@
+"""The differentiable log posterior density on which the gradient-based engines work."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.effects.recording import total
+from ppl.errors import StructureError
+from ppl.runtime import hosts
+from ppl.runtime.batching import map_rows_on_host
+from ppl.runtime.precision import float_type
+from ppl.runtime.user_code.source import at
+from ppl.structure import recovery
+from ppl.structure.elimination import Elimination
+from ppl.structure.graphs.models import placeholders
+from ppl.tracing.problem import Problem, Values
+from ppl.tracing.unconstrained import Space
+
+
+class _KeptSpace(Space):
+    """The coordinates of the latents that are not eliminated."""
+
+    def completed(self, given: Values | None) -> dict[str, Any]:
+        """Add to `given` a placeholder for each eliminated site, so that the model can run."""
+        others = [name for name in self.problem.latents if name not in self.shapes]
+        return {**placeholders(self.problem, others), **(given or {})}
+
+    def with_values(self, x: np.ndarray, init: Values, given: Values | None = None) -> np.ndarray:
+        return super().with_values(x, init, self.completed(given))
+
+
+class Target:
+    """A posterior over the unconstrained coordinates of a model's continuous latents.
+
+    Latents with finitely many values are summed out. If `names` keeps only some continuous latents,
+    the others are integrated out, and must be linear-Gaussian. `hidden` is the `Elimination` that
+    sums or integrates, or None if every latent is kept.
+    """
+
+    def __init__(self, problem: Problem, names: Collection[str] | None = None) -> None:
+        latents = problem.latents
+        kept = [k for k, site in latents.items() if not site.discrete] if names is None else names
+        others = [name for name in latents if name not in kept]
+        self.problem = problem
+        self.hidden = Elimination(problem, others) if others else None
+        self.space = _KeptSpace(problem, kept)
+        self.dimension = self.space.dimension
+        if hosts.count() > 1:
+            _require_shareable(problem, kept)
+
+    def log_density(
+        self,
+        x: Any,
+        params: Values | None = None,
+        *,
+        jacobian: bool = True,
+        batches: Any = None,
+        priors: bool = True,
+    ) -> Any:
+        """The log density at `x`. If not `priors`, the kept latents' priors are left out."""
+
+        def share(inputs: tuple[Any, Values | None]) -> Any:
+            own = self._on_own_rows(*inputs, jacobian, batches, priors)
+            if hosts.count() == 1:
+                return own
+            return own - (1 - 1 / hosts.count()) * self._common(*inputs, jacobian, priors)
+
+        return hosts.summed(share, (x, params))
+
+    def _common(self, x: Any, params: Values | None, jacobian: bool, priors: bool) -> Any:
+        """The terms of the log density that are repeated in every process of a distributed fit."""
+        run = self.space.trace(x, self.space.completed(params))
+        without = {*self.problem.own_rows, *(() if priors else self.space.shapes)}
+        value = total({k: terms for k, terms in run.log_terms().items() if k not in without})
+        return value + self.space.log_jacobian(run) if jacobian else value
+
+    def _on_own_rows(
+        self, x: Any, params: Values | None, jacobian: bool, batches: Any, priors: bool
+    ) -> Any:
+        without = () if priors else tuple(self.space.shapes)
+        if self.hidden is not None:
+            free = self.space.split(x)
+            return self.hidden.log_joint(
+                params or {},
+                unconstrained=free,
+                batches=batches,
+                jacobian=jacobian,
+                without=without,
+            )
+        if priors:
+            return self.space.log_density(x, params, jacobian=jacobian, batches=batches)
+
+        def likelihood(inputs: tuple[Any, Values | None]) -> Any:
+            run = self.space.trace(*inputs, batches=batches)
+            value = total({k: terms for k, terms in run.log_terms().items() if k not in without})
+            return value + self.space.log_jacobian(run) if jacobian else value
+
+        return self.problem.differentiable(likelihood, (x, params))
+
+    def draws(self, points: np.ndarray, params: Values | None, seed: int) -> dict[str, np.ndarray]:
+        """Every latent and deterministic site at each row of `points`, in the model's order.
+
+        Eliminated sites are drawn from their exact conditional.
+        """
+        drawn: dict[str, np.ndarray] = {}
+        if self.hidden is not None:
+            free = self._by_site(points)
+            drawn = recovery.draw_eliminated(
+                self.hidden, len(points), seed, params, unconstrained=free
+            )
+
+        def others(x: Any, hidden: Values) -> dict[str, Any]:
+            values = self.space.constrain(x, {**(params or {}), **hidden})
+            return {name: value for name, value in values.items() if name not in hidden}
+
+        values = map_rows_on_host(others, points, drawn) | drawn
+        return {name: values[name] for name in self.problem.sites if name in values}
+
+    def probs(self, points: np.ndarray, params: Values | None) -> dict[str, np.ndarray]:
+        """The probabilities of the sites that were summed out, averaged over rows of `points`."""
+        if self.hidden is None or not self.hidden.is_finite:
+            return {}
+        free = self._by_site(points.astype(float_type()))
+        return recovery.average_probs(self.hidden, params, unconstrained=free)
+
+    def _by_site(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            name: points[:, part].reshape(len(points), *self.space.shapes[name])
+            for name, part in self.space.slices.items()
+        }
+
+    def fault_at(self, x: np.ndarray, params: Values | None = None) -> str:
+        """Say which site makes the log density or its gradient non-finite at `x`."""
+        if self.hidden is None:
+            return self.space.fault_at(x, params)
+        return self.hidden.fault(params or {}, self.space.split(x))
+
+
+def without_gaps(problem: Problem) -> Target:
+    """The target for a point estimate, with missing values integrated out.
+
+    If they were maximised over instead, they would fit too well and bias every scale downward.
+    """
+    continuous = {name: site for name, site in problem.latents.items() if not site.discrete}
+    gaps = [name for name, site in continuous.items() if site.is_gap]
+    try:
+        target = Target(problem, [name for name in continuous if name not in gaps])
+        if gaps:  # only tracing shows whether they are Gaussian
+            jax.eval_shape(target.log_density, np.zeros(target.dimension))
+    except StructureError:
+        if not gaps:
+            raise
+        raise StructureError(
+            f"The missing values in {gaps[0]!r} cannot be integrated out exactly, and a point "
+            "estimate of them would bias the others. Use mcmc.fit or svi.fit with a normal guide, "
+            f"which impute them.{at(problem.sites[gaps[0]].line)}"
+        ) from None
+    return target
+
+
+def _require_shareable(problem: Problem, kept: Collection[str]) -> None:
+    """Check that the model can be fitted across several processes.
+
+    The kept latents must be global, and the eliminated ones must belong to one process's own rows.
+    """
+    for name, site in problem.latents.items():
+        if name in kept and name in problem.own_rows:
+            fault = "is continuous and has an entry for each row. Use vbem.fit or em.fit, or"
+        elif name not in kept and name not in problem.own_rows:
+            fault = (
+                "must be summed out over the rows of all processes. Fix it with ppl.condition, or"
+            )
+        else:
+            continue
+        raise StructureError(f"Site {name!r} {fault} fit it in one process.{at(site.line)}")

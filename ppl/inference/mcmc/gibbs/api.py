@@ -1,0 +1,41 @@
+"""Gibbs sampling as an engine for `ppl.fit` and `ppl.explain`."""
+
+from ppl.errors import StructureError, listed
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.engine import Engine, Verdict
+from ppl.inference.mcmc.api import fit
+from ppl.inference.mcmc.gibbs.conjugate import ConjugateDraw
+from ppl.inference.mcmc.gibbs.kernel import Gibbs
+from ppl.inference.mcmc.gibbs.planning import plan_sweep
+from ppl.inference.mcmc.gibbs.updates import Update
+from ppl.tracing.problem import Problem
+
+
+def _default_updates(problem: Problem) -> list[Update]:
+    return plan_sweep(problem, Gibbs())[1]
+
+
+def conjugate_sites(analysis: ModelAnalysis) -> set[str]:
+    """The latents that Gibbs sampling draws from a conjugate conditional."""
+    updates = analysis.once(_default_updates)
+    return {name for x in updates if isinstance(x, ConjugateDraw) for name in x.names}
+
+
+def _check(analysis: ModelAnalysis) -> Verdict:
+    try:
+        updates = analysis.once(_default_updates)
+    except StructureError as error:
+        return Verdict(False, str(error))
+    inexact = [name for update in updates if update.reason for name in update.names]
+    return Verdict(True, f"Exact draws{f', but for {listed(inexact)}' if inexact else ''}.")
+
+
+def _describe(analysis: ModelAnalysis) -> tuple[str, ...]:
+    """A line for each update, with the reason for any that is not an exact draw."""
+    return tuple(
+        f"{listed(x.names)}: {x.method}" + (f". {x.reason}" if x.reason else "")
+        for x in analysis.once(_default_updates)
+    )
+
+
+ENGINE = Engine(fit, _check, _describe, learns_params=False)

@@ -1,0 +1,1 @@
+"""The transitions that move one flat vector, and the interface that they share."""

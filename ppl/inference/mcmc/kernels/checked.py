@@ -1,0 +1,244 @@
+"""Running a kernel that a user wrote: checking what it returns, and storing its state."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from ppl.errors import Error, ModelError
+from ppl.inference.mcmc.kernels.base import Kernel
+from ppl.inference.mcmc.kernels.transition import (
+    Density,
+    Info,
+    Noise,
+    Point,
+    State,
+    Tuning,
+    finite_or_impossible,
+)
+from ppl.runtime.jaxpr.digests import digest
+from ppl.runtime.precision import float_type
+from ppl.runtime.program import Program, stage
+
+
+@jax.tree_util.register_static
+class CheckedKernel(Kernel):
+    """A user's kernel, wrapped with checks, for a density with `dimension` coordinates.
+
+    Two are equal if their traced steps are. So a second fit compiles nothing, a changed attribute
+    or global variable is always noticed, and a checkpoint is resumed only by the same kernel.
+    """
+
+    def __init__(self, kernel: Kernel, dimension: int) -> None:
+        self.kernel, self.dimension = kernel, dimension
+        self.uses_gradients = bool(kernel.uses_gradients)
+        self.target_accept = _checked_goal(kernel, dimension)
+        self._first_trajectory_length = kernel._first_trajectory_length
+        self._layout = StateLayout(self._state_types())
+        is_point = isinstance(self._layout.types, Point)
+        self._memory_size = 0 if is_point else 1 + self._layout.size
+        self.program = self._trace()
+        self._digest = digest((self.uses_gradients, self.program))
+
+    @property
+    def _name(self) -> str:
+        return self.kernel._name
+
+    def _settings(self) -> Mapping[str, object]:
+        return {"code": self._digest, "target_accept": self.target_accept}
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CheckedKernel) and self._digest == other._digest
+
+    def _trace(self) -> Program:
+        """Trace `_advance` on a stand-in density. It takes the other arguments in their order."""
+
+        def advance(noise: Noise, point: Point, memory: Array, tuning: Tuning) -> object:
+            return self._advance(noise, point, memory, _stand_in_density, tuning)
+
+        noise, point, tuning = self._examples()
+        return stage(advance, noise, point, np.zeros(self._memory_size), tuning)
+
+    def step(
+        self, noise: Noise, state: State, density: Density, tuning: Tuning
+    ) -> tuple[State, Info]:
+        with explained(f"The step of the kernel {self._name}"):
+            result = self.kernel.step(noise, state, self._guarded(density), tuning)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Info)):
+            raise ModelError(
+                f"The step of the kernel {self._name} must return the next state and an "
+                f"mcmc.Info, as mcmc.accept_or_reject does, but it returns {_outline(result)}."
+            )
+        moved, info = result
+        if _shapes(moved) != _shapes(state):
+            raise ModelError(
+                f"The step of the kernel {self._name} is given the state {_outline(state)}, but "
+                f"returns {_outline(moved)}. They must have the same fields and shapes."
+            )
+        return moved, self._completed(info, _point_of(moved))
+
+    def _advance(
+        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+    ) -> tuple[Point, Array, Info]:
+        state, layout = point, self._layout
+        if self._memory_size:
+            # The first entry of the memory says whether the state has been initialised.
+            key = jax.random.fold_in(noise.key, np.uint32(2**32 - 1))
+            state = lax.cond(
+                memory[0] > 0,
+                lambda: layout.unpack(memory[1:]),
+                lambda: layout.converted(self.init(key, point, density)),
+            )
+        state, info = self.step(noise, state, density, tuning)
+        if self._memory_size:
+            memory = jnp.concatenate([jnp.ones(1), layout.pack(state)])
+        return jax.tree.map(_as_float, _point_of(state)), memory, info
+
+    def init(self, key: Array, point: Point, density: Density) -> State:
+        with explained(f"The init of the kernel {self._name}"):
+            state = self.kernel.init(key, point, self._guarded(density))
+        if _shapes(_point_of(state)) != _shapes(point):
+            raise ModelError(
+                f"The init of the kernel {self._name} must return its point, or a named tuple that "
+                f"holds it in a field named point, but it returns {_outline(state)}."
+            )
+        return state
+
+    def _examples(self) -> tuple[Noise, Point, Tuning]:
+        arrays = np.zeros(self.dimension), np.zeros(()), np.int32(0), np.zeros(2, np.uint32)
+        vector, number, count, seed = cast(tuple[Array, ...], arrays)
+        point, tuning = Point(vector, number, vector), Tuning(number, count, number, count)
+        return Noise(vector, seed), point, tuning
+
+    def _state_types(self) -> State:
+        """The state's types after two steps, which may promote the dtypes that `init` gave."""
+
+        def two_steps(noise: Noise, point: Point, tuning: Tuning) -> State:
+            state = self.init(noise.key, point, _stand_in_density)
+            for _ in range(2):
+                state, _ = self.step(noise, state, _stand_in_density, tuning)
+            return state
+
+        with explained(f"The kernel {self._name}"):
+            return jax.eval_shape(two_steps, *self._examples())
+
+    def _guarded(self, density: Density) -> Density:
+        def evaluate(position: Array) -> Point:
+            if np.shape(position) != (self.dimension,):
+                raise ModelError(
+                    f"The kernel {self._name} gives density {_outline(position)}, but it takes "
+                    f"one position of shape ({self.dimension},). Use jax.vmap for several."
+                )
+            return finite_or_impossible(density(_as_float(position)))
+
+        return evaluate
+
+    def _completed(self, info: Info, point: Point) -> Info:
+        if info.energy is None:
+            info = info._replace(energy=-point.log_density)
+        if any(value is None or np.shape(value) for value in info):
+            raise ModelError(
+                f"Each field of an mcmc.Info must be one number, but the kernel {self._name} "
+                f"returns {_outline(info)}."
+            )
+        # One NaN would otherwise spoil the step size for the rest of the run.
+        acceptance = jnp.clip(jnp.nan_to_num(_as_float(info.acceptance)), 0, 1)
+        return info._replace(acceptance=acceptance)
+
+
+class StateLayout:
+    """Packs a pytree of arrays into one vector of the run's floats, and back, without loss."""
+
+    def __init__(self, types: State) -> None:
+        self.types = types
+        self._leaves, self._structure = jax.tree.flatten(types)
+        self._sizes = [jax.eval_shape(_encode, leaf).size for leaf in self._leaves]
+        self.size = sum(self._sizes)
+
+    def converted(self, state: State) -> State:
+        """The state, with each array in the type that it is stored in."""
+        return jax.tree.map(
+            lambda x, kind: x if _is_key(kind) else jnp.asarray(x, kind.dtype), state, self.types
+        )
+
+    def pack(self, state: State) -> Array:
+        return jnp.concatenate([_encode(leaf) for leaf in jax.tree.leaves(self.converted(state))])
+
+    def unpack(self, vector: Array) -> State:
+        parts = jnp.split(vector, np.cumsum(self._sizes)[:-1])
+        return jax.tree.unflatten(self._structure, map(_decode, parts, self._leaves))
+
+
+def _is_key(array: Array | jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _encode(array: Array) -> Array:
+    """Flatten an array into floats. Any dtype but the run's float takes one number per byte."""
+    flat = jnp.ravel(jax.random.key_data(array) if _is_key(array) else array)
+    return flat if flat.dtype == float_type() else _as_float(flat.view(np.uint8))
+
+
+def _decode(vector: Array, kind: jax.ShapeDtypeStruct) -> Array:
+    if _is_key(kind):
+        words = _decode(vector, jax.eval_shape(jax.random.key_data, kind))
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(jnp.zeros((), kind.dtype)))
+    flat = vector if kind.dtype == float_type() else vector.astype(np.uint8).view(kind.dtype)
+    return flat.reshape(kind.shape)
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turn a failure in a user's code into a `ModelError` that keeps its traceback as the cause."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        reason, hint = str(error).partition("\n")[0], ""
+        if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+            hint = " JAX traces it, so use jax.numpy, and jnp.where in place of an if on an array."
+        raise ModelError(f"{what} raised {type(error).__name__}: {reason:.300}{hint}") from error
+
+
+def _checked_goal(kernel: Kernel, dimension: int) -> float | None:
+    goal = kernel.acceptance_goal(dimension)
+    if goal is not None and not (isinstance(goal, numbers.Real) and 0 < float(goal) < 1):
+        raise ModelError(
+            f"The target_accept of the kernel {kernel._name} must be between 0 and 1, or None to "
+            f"leave the step size untuned, but is {goal!r:.60}."
+        )
+    return None if goal is None else float(goal)
+
+
+def _stand_in_density(position: Array) -> Point:
+    """Takes the model's place while a kernel is traced by itself. It is never evaluated."""
+    return Point(position, jnp.sin(position).sum(), jnp.cos(position))
+
+
+def _point_of(state: State) -> Point:
+    return state.point if hasattr(state, "point") else state
+
+
+def _as_float(value: ArrayLike) -> Array:
+    return jnp.asarray(value, float_type())
+
+
+def _shapes(tree: object) -> tuple[object, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [np.shape(leaf) for leaf in leaves]
+
+
+def _outline(tree: object) -> str:
+    """Describe a value for a message, with the shape of each array in place of its tracer."""
+    shown = jax.tree.map(lambda x: f"<array {x.shape}>" if hasattr(x, "shape") else x, tree)
+    return f"{shown!r:.200}".replace("'", "")

@@ -1,0 +1,1 @@
+"""Choosing an engine for a model: `ppl.fit` and `ppl.explain`."""

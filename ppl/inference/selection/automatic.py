@@ -1,0 +1,267 @@
+"""`ppl.fit`: a posterior by whichever engine suits the model."""
+
+import contextlib
+import inspect
+import itertools
+import os
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+from ppl.errors import (
+    Error,
+    InferenceError,
+    ModelError,
+    OtherRunError,
+    StructureError,
+    printable_lines,
+)
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.selection.choices import EXACT_FINITE, Choice
+from ppl.inference.selection.engines import engine
+from ppl.results.fit import Fit
+from ppl.runtime import archive
+from ppl.runtime.devices import mesh_of
+from ppl.runtime.precision import precision
+from ppl.runtime.stepping import watching_for_interrupts
+from ppl.runtime.user_code.source import Warned, held_warnings, warn
+from ppl.structure.graphs.networks import network_graph
+from ppl.structure.solve import plan_discrete
+from ppl.tracing.chunks import prepare_in_windows
+
+_CLOSE = 0.15  # an approximation's error in a mean, counted in sds, and its relative error in an sd
+
+
+def fit(
+    model: Callable[..., Any],
+    data: Any = None,
+    *,
+    seed: int | None = None,
+    progress: bool | None = None,
+    dtype: Any = None,
+    init: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Sequence[Any] | None = None,
+) -> Fit:
+    """Fit a model with an engine that is chosen from its structure and size.
+
+    Inference is exact where that is affordable. Otherwise the posterior is sampled or, for a large
+    model, approximated. If the result has not converged, a more exact engine is tried where there
+    is one. `ppl.explain` names the first choice without running it.
+
+    Args:
+        model: The model function.
+        data: The model's arguments. A mapping or a data frame fills them by name, and a tuple by
+            position. Anything else is the model's one argument.
+        seed: An integer that makes the run repeatable. By default a fresh one is drawn.
+        progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
+        dtype: The precision, "float64" or "float32". The default is "float64", except on a TPU.
+        init: Starting values for some or all latents and params, by name. Exact inference has no
+            use for this option or the next two.
+        checkpoint: A file in which the run keeps its work. The same call resumes from it.
+        devices: The JAX devices across which the engine shards its work.
+
+    Returns:
+        A `Fit`, whose summary and `diagnostics["choice"]` say which engines ran and why. If it
+        should not be trusted, a `ConvergenceWarning` says why, and `fit.converged` is false.
+
+    Raises:
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model.
+        StructureError: If no engine applies to the model.
+        InferenceError: If the engines that were tried all failed.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist
+    >>> def model(y):
+    ...     ppl.observe("y", dist.Normal(ppl.sample("mean", dist.Normal(0, 1)), 1), y)
+    >>> print(ppl.fit(model, {"y": [1.0, 2.0, 3.0]}).diagnostics["choice"])
+    ppl.fit chose exact.fit, because all the latents are linear-Gaussian, and the exact answer is
+    affordable.
+    """
+    options = {"seed": seed, "progress": progress, "dtype": dtype}
+    options |= {"init": init, "checkpoint": checkpoint, "devices": devices}
+    attempts: list[_Attempt] = []
+    files = _Checkpoints(checkpoint)
+    choices = _choices(model, data, dtype)
+    if len({device.process_index for device in _listed(devices)}) > 1:
+        choices = itertools.islice(choices, 1)  # after a failure, processes may not be in step
+    for choice in choices:
+        if attempts and not attempts[-1].may_be_followed_by(choice):
+            continue
+        if attempts:
+            files.set_aside(attempts[-1])
+        if progress:
+            print(printable_lines(_sentence(choice, attempts)), file=sys.stderr)
+        attempts.append(_attempt(choice, model, data, options, attempts))
+        if attempts[-1].is_final:
+            break
+    chosen = _best(attempts)
+    files.restore(chosen)
+    return _conclude(chosen, attempts)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One engine's run, with the warnings that it would have given."""
+
+    sentence: str
+    outcome: Fit | Error
+    warnings: Sequence[Warned]
+    is_interrupted: bool
+
+    @property
+    def fit(self) -> Fit | None:
+        return self.outcome if isinstance(self.outcome, Fit) else None
+
+    @property
+    def is_final(self) -> bool:
+        """Nobody asked for an approximation, so one must be closer than `converged` demands."""
+        if self.is_interrupted or self.fit is None:
+            return self.is_interrupted
+        found = self.fit.diagnostics
+        shift, ratio = found.get("mean_error", 0.0), found.get("sd_ratio", 1.0)
+        is_rough = shift > _CLOSE or max(ratio, 1 / ratio) > 1 + _CLOSE
+        return self.fit.converged and not is_rough
+
+    def may_be_followed_by(self, choice: Choice) -> bool:
+        """An engine for separate modes is tried only where such modes were seen."""
+        if not choice.is_for_modes or isinstance(self.outcome, OtherRunError):
+            return True
+        return self.fit is not None and self.fit.diagnostics.get("modes", 1) > 1
+
+    @property
+    def shortfall(self) -> str:
+        if isinstance(self.outcome, OtherRunError):
+            return "The checkpoint is from a later engine"
+        if self.fit is None:
+            return "That failed"
+        return "That was only roughly right" if self.fit.converged else "That did not converge"
+
+
+def _sentence(choice: Choice, earlier: Sequence[_Attempt]) -> str:
+    if not earlier:
+        return f"ppl.fit chose {choice}"
+    return f"{earlier[-1].shortfall}, so it went on to {choice}"
+
+
+def _attempt(
+    choice: Choice,
+    model: Callable[..., Any],
+    data: Any,
+    options: Mapping[str, Any],
+    earlier: Sequence[_Attempt],
+) -> _Attempt:
+    run = engine(choice.engine).fit
+    known = inspect.signature(run).parameters
+    if choice.engine == "sbi" and options["init"] is not None:
+        raise ModelError(f"ppl.fit chose {choice} It draws from the prior, so leave out init.")
+    outcome: Fit | Error
+    with held_warnings() as held, watching_for_interrupts() as interrupted:
+        try:
+            given = {key: value for key, value in options.items() if key in known}
+            outcome = run(model, data=data, **given, **choice.options)
+        except Error as error:
+            if not (earlier or isinstance(error, InferenceError | OtherRunError)):
+                raise  # a mistake in the call, which no other engine would accept
+            outcome = error
+    return _Attempt(_sentence(choice, earlier), outcome, held, interrupted.is_set())
+
+
+def _listed(devices: Sequence[Any] | None) -> Sequence[Any]:
+    mesh = mesh_of(devices)
+    return [] if mesh is None else list(mesh.devices.flat)
+
+
+class _Checkpoints:
+    """Each engine needs the checkpoint's path to itself, and the chosen fit's file must remain."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._path = None if path is None else archive.as_path(path)
+        self._is_own = self._path is not None and not self._path.exists()
+        self._kept: tuple[_Attempt, bytes] | None = None
+
+    def set_aside(self, attempt: _Attempt) -> None:
+        """Make way for the next engine, but never remove a file that holds some other run."""
+        self._is_own |= attempt.fit is not None
+        if self._path is None or not self._is_own or not self._path.exists():
+            return
+        if self._kept is None or _best([self._kept[0], attempt]) is attempt:
+            self._kept = attempt, self._path.read_bytes()
+        self._path.unlink()
+
+    def restore(self, chosen: _Attempt) -> None:
+        if self._path is not None and self._kept is not None and self._kept[0] is chosen:
+            self._path.write_bytes(self._kept[1])
+
+
+def _best(attempts: Sequence[_Attempt]) -> _Attempt:
+    """The interrupted run, or else the last converged fit, the last fit, or the first error."""
+    if attempts[-1].is_interrupted:
+        return attempts[-1]
+    fitted = [attempt for attempt in attempts if attempt.fit is not None]
+    converged = [attempt for attempt in fitted if attempt.fit and attempt.fit.converged]
+    return (converged or fitted or attempts[:1])[-1]
+
+
+def _conclude(chosen: _Attempt, attempts: Sequence[_Attempt]) -> Fit:
+    for message, category in chosen.warnings:
+        warn(message, category)
+    if isinstance(chosen.outcome, Error):
+        raise chosen.outcome
+    story = [attempt.sentence for attempt in attempts]
+    if chosen is not attempts[-1]:
+        story.append(f"{attempts[-1].shortfall}, so this is the fit by {chosen.outcome.method}.")
+    # A copy would compute all the deferred diagnostics.
+    own: Any = chosen.outcome.diagnostics
+    diagnostics = ChainMap({"choice": " ".join(story)}, own)
+    return replace(chosen.outcome, diagnostics=MappingProxyType(diagnostics))
+
+
+def _choices(model: Callable[..., Any], data: Any, dtype: Any) -> Iterator[Choice]:
+    """The engines to try in turn. The later ones are worked out only if they are needed."""
+    if data is None and _is_narrow_network(model):
+        yield EXACT_FINITE
+        return
+    from ppl.inference.selection import suitability  # it imports several engines
+
+    with _quietly(dtype):
+        analysis = ModelAnalysis(prepare_in_windows(model, data, needs_density=False))
+        choices = suitability.choices(analysis)
+        choice = next(choices, None)
+        if choice is None:
+            raise _refusal(analysis)
+    while choice is not None:
+        yield choice
+        with _quietly(dtype):
+            choice = next(choices, None)
+
+
+@contextlib.contextmanager
+def _quietly(dtype: Any) -> Iterator[None]:
+    """The engine that runs gives the warnings about the data, so choosing it does not."""
+    with precision(dtype), held_warnings():
+        yield
+
+
+def _refusal(analysis: ModelAnalysis) -> Error:
+    if analysis.nothing_to_fit:
+        return ModelError(f"{analysis.nothing_to_fit} Declare one with ppl.sample.")
+    if analysis.problem.simulators:
+        return StructureError(engine("sbi").verdict(analysis).reason)
+    return StructureError(
+        f"No engine can fit this model as it is. {analysis.discrete.obstacle}\n"
+        "Give each param a prior with ppl.sample, so that Gibbs sampling applies. "
+        "ppl.explain(model, data) gives every engine's reason."
+    )
+
+
+def _is_narrow_network(model: Any) -> bool:
+    """Whether it carries a graph that can be eliminated. Tracing would cost more than the query."""
+    try:
+        return bool((found := network_graph(model)) and plan_discrete(found[0]))
+    except StructureError:
+        return False

@@ -1,0 +1,29 @@
+"""The record of which engine was chosen for a model, and why."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Choice(NamedTuple):
+    """An engine's name, the reason, and the arguments of its `fit` that are not the defaults."""
+
+    engine: str
+    reason: str
+    options: Mapping[str, object] = {}
+    is_for_modes: bool = False  # worth trying only after separate modes have been seen
+
+    @property
+    def module(self) -> str:
+        return "mcmc" if self.engine == "gibbs" else self.engine
+
+    def __str__(self) -> str:
+        homes = {"kernel": "mcmc", "guide": "guides"}
+        options = ", ".join(
+            f"{key}={homes[key]}.{type(x).__name__}()" if key in homes else f"{key}={x}"
+            for key, x in self.options.items()
+        )
+        return f"{self.module}.fit{f'({options})' if options else ''}, because {self.reason}."
+
+
+EXACT_FINITE = Choice("exact", "all the latents are finite, and the exact answer is affordable")
+EXACT_GAUSSIAN = Choice("exact", EXACT_FINITE.reason.replace("finite", "linear-Gaussian"))

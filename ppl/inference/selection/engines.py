@@ -1,0 +1,27 @@
+"""The list of engines. Each is imported only when it is asked for."""
+
+import importlib
+
+from ppl.inference.core.engine import Engine
+
+# For each engine, in the order of `ppl.explain`'s report, the module that defines its `ENGINE`.
+_MODULES = {
+    "exact": "exact",
+    "bp": "bp.api",
+    "mcmc": "mcmc.api",
+    "gibbs": "mcmc.gibbs.api",
+    "smc": "smc.api",
+    "vbem": "vbem",
+    "vmp": "vmp",
+    "em": "em",
+    "svi": "svi.api",
+    "laplace": "laplace",
+    "optimize": "optimize",
+    "sbi": "sbi.api",
+}
+ENGINE_NAMES = tuple(_MODULES)
+
+
+def engine(name: str) -> Engine:
+    """Import and return the engine of this name."""
+    return importlib.import_module(f"ppl.inference.{_MODULES[name]}").ENGINE

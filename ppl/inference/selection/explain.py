@@ -1,0 +1,195 @@
+"""A report on a model: its sites, its structure, and the engines that suit it."""
+
+import textwrap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ppl.errors import ModelError, printable, suggest
+from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.engine import Verdict
+from ppl.inference.selection.engines import ENGINE_NAMES, engine
+from ppl.runtime.precision import precision
+from ppl.structure.dependence.dependencies import SiteGraph, site_graph
+from ppl.structure.findings import Finding
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
+from ppl.tracing.survey import SiteInfo
+
+__all__ = ["Report", "Verdict", "explain"]
+
+_MOST_ROWS = 40
+_MOST_NAMES = 6
+_WIDTH = 100
+
+Sites = str | Collection[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What `explain` found. Print it, or read its parts.
+
+    `structure` holds sentences on the latents' graphs. `engines` maps the name of each engine to
+    a `Verdict`, and `updates` maps "gibbs" and "vbem" to the updates derived for them.
+    `rewrites` says how NUTS changes the density before it samples. `recommended` names the engine
+    that `ppl.fit` picks, or is None, and `choice` says why.
+    """
+
+    structure: tuple[str, ...]
+    engines: Mapping[str, Verdict]
+    updates: Mapping[str, tuple[str, ...]]
+    rewrites: tuple[str, ...]
+    recommended: str | None
+    choice: str
+    _sites: Mapping[str, SiteInfo] = field(repr=False)
+    _graph: SiteGraph = field(repr=False)
+
+    @property
+    def parents(self) -> Mapping[str, tuple[str, ...]]:
+        """For each site, the sites that its distribution or value is computed from."""
+        return self._graph.parents
+
+    def independent(self, a: Sites, b: Sites, given: Sites = (), *, observed: bool = True) -> bool:
+        """Whether the graph shows `a` and `b` to be independent given `given` (d-separation).
+
+        Each is a site's name or several. The model's other observed sites count as given too,
+        unless `observed` is false. False means that the graph does not rule a dependence out.
+        """
+        first, second, known = (self._named(sites) for sites in (a, b, given))
+        if twice := first & second or (first | second) & known:
+            raise ModelError(f"Site {min(twice)!r} is named in two parts of the query. Keep one.")
+        data = {name for name, site in self._sites.items() if site.has_data and observed}
+        data -= first | second
+        # A site with gaps tells of its parents, but what reads it may still vary through them.
+        whole = {name for name in data - self._graph.masked if self._sites[name].complete}
+        return self._graph.separated(first, second, known | whole, data)
+
+    def _named(self, sites: Sites) -> set[str]:
+        names = {sites} if isinstance(sites, str) else set(sites)
+        variables = [name for name in self.parents if self._sites[name].kind != "factor"]
+        for name in names.difference(variables):
+            raise ModelError(f"There is no variable {name!r}. {suggest(name, variables)}")
+        return names
+
+    def __repr__(self) -> str:
+        lines = ["Sites", *_table(self._site_rows()), "", "Structure"]
+        lines += [_wrapped(sentence, "  ") for sentence in self.structure]
+        lines += _section("Rewrites for NUTS (rewrite=False turns them off)", self.rewrites)
+        for name, updates in self.updates.items():
+            lines += _section(f"Updates of {_title(name)}", updates)
+        lines += ["", "Engines"]
+        for name, (applies, reason) in self.engines.items():
+            if any(reason in sentence for sentence in self.structure):
+                reason = "See above."
+            lines.append(_wrapped(reason, f"  {_title(name):<14}{'yes' if applies else 'no':<5}"))
+        return "\n".join([*lines, "", _wrapped(self.choice, "")])
+
+    def _site_rows(self) -> Iterator[Sequence[str]]:
+        yield "name", "kind", "distribution", "shape", "reads"
+        for name in list(self.parents)[:_MOST_ROWS]:
+            site = self._sites[name]
+            kind = {"sample": "latent", "observe": "observed"}.get(site.kind, site.kind)
+            plates = site.axes + (None,) * len(site.shape)
+            axes = (f"{p}: {n}" if p else str(n) for p, n in zip(plates, site.shape, strict=False))
+            yield name, kind, site.family, f"({', '.join(axes)})", _listed(self.parents[name])
+        if len(self.parents) > _MOST_ROWS:
+            yield f"and {len(self.parents) - _MOST_ROWS} more", "", "", "", ""
+
+
+def explain(model: Callable[..., Any], data: Any = None) -> Report:
+    """Report a model's sites, its structure and the engines that apply, without fitting it.
+
+    Args:
+        model: The model function.
+        data: The model's arguments, as for `ppl.fit`.
+
+    Returns:
+        A report to print. Its `recommended` names the engine that `ppl.fit` would try first,
+        `engines` says why each engine applies or does not, and `updates` lists the derived updates
+        of Gibbs sampling and variational EM. `parents` is the model's graph, and
+        `independent(a, b, given)` tests d-separation in it.
+
+    Raises:
+        ModelError: If the model holds a mistake.
+        DataError: If the data do not suit the model.
+
+    >>> import ppl
+    >>> from ppl import distributions as dist
+    >>> def lawn():
+    ...     rain = ppl.sample("rain", dist.Bernoulli(0.2))
+    ...     sprinkler = ppl.sample("sprinkler", dist.Bernoulli(0.4))
+    ...     ppl.sample("wet", dist.Bernoulli(0.9 * (rain | sprinkler)))
+    >>> report = ppl.explain(lawn)
+    >>> report.recommended
+    'exact'
+    >>> report.independent("rain", "sprinkler"), report.independent("rain", "sprinkler", "wet")
+    (True, False)
+    """
+    from ppl.inference.selection.suitability import choices  # it imports several engines
+
+    with precision(None):
+        problem = prepare(model, data, fitting=False)
+        graph, found = site_graph(problem), ModelAnalysis(problem)
+        engines = {name: engine(name).verdict(found) for name in ENGINE_NAMES}
+        structure = ["It is not examined, since no engine could use it."]
+        if problem.simulators:
+            structure = [f"Simulated, with no density: {_listed(problem.simulators)}."]
+        elif not found.nothing_to_fit:
+            structure = list(_structure(problem, found.discrete, found.gaussian_part))
+        updates = {
+            name: engine(name).describe(found)
+            for name in ("gibbs", "vbem", "mcmc")
+            if engines[name].applies
+        }
+        rewrites, choice = updates.pop("mcmc", ()), next(choices(found), None)
+    sentence = f"ppl.fit picks {choice}" if choice else "ppl.fit has no engine to pick."
+    recommended = choice.engine if choice else None
+    return Report(
+        tuple(structure), engines, updates, rewrites, recommended, sentence, problem.sites, graph
+    )
+
+
+def _structure(problem: Problem, discrete: Finding, gaussian: Finding) -> Iterator[str]:
+    for kind, found in (("Discrete", discrete), ("Linear-Gaussian", gaussian)):
+        if found.names:
+            condition = " given the rest" if len(found.names) < len(problem.latents) else ""
+            layout = f": {found.layout}." if found.layout else "."
+            yield f"{kind}{condition} ({_listed(found.names)}){layout} {found.obstacle}".rstrip()
+    if others := [k for k in problem.latents if k not in {*discrete.names, *gaussian.names}]:
+        yield f"Other continuous latents: {_listed(others)}."
+    if problem.param_names:
+        yield f"Params: {_listed(problem.param_names)}."
+
+
+def _section(title: str, items: Sequence[str]) -> list[str]:
+    lines = [_wrapped(item, "  ", hanging=2) for item in items[:_MOST_ROWS]]
+    lines += [f"  and {len(items) - _MOST_ROWS} more"] * (len(items) > _MOST_ROWS)
+    return ["", title, *lines] if items else []
+
+
+def _title(engine: str) -> str:
+    return "mcmc.Gibbs" if engine == "gibbs" else f"{engine}.fit"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(printable, names[:_MOST_NAMES])) + more
+
+
+def _table(rows: Iterator[Sequence[str]]) -> list[str]:
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
+def _wrapped(text: str, label: str, hanging: int = 0) -> str:
+    """Wrap text under a label. A source line, which follows a line break, keeps its own line."""
+    margin = " " * (len(label) + hanging)
+    lines = []
+    for part in map(printable, text.split("\n")):
+        if part.startswith("  at "):
+            lines.append(margin + part.strip())
+        else:
+            indents = {"initial_indent": margin if lines else label, "subsequent_indent": margin}
+            lines += textwrap.wrap(part.strip(), _WIDTH, **indents)  # type: ignore[arg-type]
+    return "\n".join(lines)

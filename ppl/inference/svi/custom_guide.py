@@ -1,0 +1,292 @@
+"""Running a guide that the user wrote, on random numbers that NumPy generates."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl import distributions as dist
+from ppl.effects import Handler, Site, Trace
+from ppl.effects.stack import Forward
+from ppl.errors import ModelError, StructureError
+from ppl.inference.core.gaussians import reference_count
+from ppl.inference.svi.checks import core, prepare_guide
+from ppl.inference.svi.noise import Noise, NoiseShape, Rows
+from ppl.results.posteriors.kinds import Approximation, Arrays
+from ppl.results.prediction.matching import row_plates
+from ppl.runtime.batching import map_rows, map_rows_on_host
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.precision import float_type, precision
+from ppl.runtime.program import stage
+from ppl.structure import recovery
+from ppl.structure.dependence.alignment import Reads
+from ppl.tracing.frozen.watching import watch
+from ppl.tracing.problem import Problem, Values
+from ppl.tracing.survey import SiteInfo, is_learnt
+
+Reparameterisation = tuple[tuple[int, ...], Callable[[Any], Any]]
+
+_MOST_PROBS = 2**24
+_MOST_REFERENCE_ENTRIES, _FEWEST_REFERENCE_DRAWS = 2**25, 10
+
+
+def _from_normals(d: Any) -> Reparameterisation | None:
+    """Write a draw as a function of standard normals, or return None if the family has no rule.
+
+    Returns the shape of the normals and the function. This avoids compiling JAX's random generator,
+    and lets draws come in antithetic pairs.
+    """
+    if isinstance(d, dist.Independent):
+        return _from_normals(d.base)
+    if type(d) is dist.Normal:
+        return d.shape(), lambda noise: d.loc + d.scale * noise
+    if type(d) is dist.LogNormal:
+        return d.shape(), lambda noise: jnp.exp(d.loc + d.scale * noise)
+    if type(d) is dist.MultivariateNormal:
+        return d.shape(), lambda noise: d.loc + (d.scale_tril @ noise[..., None])[..., 0]
+    if type(d) is dist.Delta:
+        return (0,), lambda _: jnp.broadcast_to(jnp.asarray(d.v, float), d.shape())
+    if type(d) is dist.Transformed and (base := _from_normals(d.base.expand(d.batch_shape))):
+        return base[0], lambda noise: d.bijector(base[1](noise))
+    return None
+
+
+class _Draw(Handler):
+    """Gives each latent its part of the noise. Without noise, it only records the parts' sizes."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        shares: dict[str, Any],
+        noise: Noise | None,
+        kept: Values,
+    ) -> None:
+        super().__init__(function)
+        self.shares, self.noise, self.kept = shares, noise, kept
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind != "sample" or request.name in self.kept:
+            return forward(request)
+        way = None if request.loops else _from_normals(request.distribution)
+        if self.noise is None:
+            self.shares[request.name] = None if way is None else int(np.prod(way[0]))
+            return forward(request.replace(value=_stand_in(request.distribution)))
+        normals, keys = self.noise
+        earlier = list(self.shares.values())[: list(self.shares).index(request.name)]
+        if way is not None:
+            first = sum(share or 0 for share in earlier)
+            own = normals[first : first + self.shares[request.name]]
+            # The noise may end early, if only the first sites are wanted.
+            own = own.reshape(way[0]) if own.size else jnp.zeros(way[0])
+            return forward(request.replace(value=way[1](own)))
+        key = keys[earlier.count(None)]
+        for loop in request.loops:
+            key = jax.random.fold_in(key, loop.position)
+        return forward(request.replace(key=key))
+
+
+def _stand_in(distribution: Any) -> Any:
+    return jnp.zeros(distribution.shape(), int if distribution.support.is_discrete else float)
+
+
+class Sampler:
+    """Runs a guide on all rows or on minibatches shaped like `rows`, with `kept` latents fixed."""
+
+    def __init__(
+        self, guide: Problem, params: Values, rows: Rows | None = None, kept: Values | None = None
+    ) -> None:
+        self.guide = guide
+        self._shares: dict[str, int | None] = {}  # how many normals, or None for a key
+
+        def rehearse(rows: Rows | None, kept: Values) -> None:
+            self.run(params, None, rows, kept)
+
+        jax.eval_shape(rehearse, rows, kept or {})
+        shares = list(self._shares.values())
+        self.noise_shape = NoiseShape(sum(share or 0 for share in shares), shares.count(None))
+        self.keyed = [name for name, share in self._shares.items() if share is None]
+
+    def run(
+        self, params: Values, noise: Noise | None, rows: Rows | None, kept: Values | None = None
+    ) -> Trace:
+        own = {
+            name: params[name]
+            for name in (*self.guide.param_names, *self.guide.constants)
+            if name in params
+        }
+        return self.guide.trace(
+            {**own, **(kept or {})},
+            batches=rows,
+            handler=lambda function: _Draw(function, self._shares, noise, kept or {}),
+        )
+
+    def latents(
+        self, params: Values, noise: Noise, kept: Values, names: Collection[str] | None = None
+    ) -> dict[str, np.ndarray]:
+        """The draws that rows of noise give on all the data, of the sites `names` or of all."""
+
+        def draw(noise: Noise, kept: Values) -> dict[str, Any]:
+            run = self.run(params, noise, None, kept)
+            return {name: run[name].value for name in names or self._shares}
+
+        if not self.keyed:
+            return map_rows_on_host(draw, noise, kept)
+        return map_rows(stage(draw, *jax.tree.map(lambda x: x[0], (noise, kept))), noise, kept)
+
+    def independent_noise(self, n: int, seed: Any, up_to: Collection[str] = ()) -> Noise:
+        """Noise for n draws of all sites, or only up to the last of the sites in `up_to`."""
+        shape = self.noise_shape
+        if up_to:
+            last = max(map(list(self._shares).index, up_to))
+            shares = list(self._shares.values())[: last + 1]
+            shape = NoiseShape(sum(share or 0 for share in shares), shape.keys)
+        normals, keys = shape.draw(np.random.default_rng(seed), n, 1)
+        return normals[:, 0], keys[:, 0]
+
+
+class Guided(Approximation):
+    """The posterior that a written guide with these params defines.
+
+    It is saved as a plain `Approximation`.
+    """
+
+    def __init__(self, problem: Problem, sampler: Sampler, params: Values, seed: int) -> None:
+        watch(sampler.guide)
+        self.problem, self.guide = problem, sampler.guide
+        self.amortised = not _has_params_by_row(problem, sampler, params)
+        self.params = {**self.guide.constants, **params}
+        self._runs, self._dtype = sampler, float_type()
+        self._model_params = {name: params[name] for name in problem.param_names}
+        size = sum(site.size for site in problem.of_kind("sample", "deterministic").values())
+        count = reference_count(sum(site.size for site in problem.latents.values()))
+        count = min(count, max(_MOST_REFERENCE_ENTRIES // max(size, 1), _FEWEST_REFERENCE_DRAWS))
+        super().__init__(
+            self._draw,
+            lambda: self._draw(count, seed),
+            row_sampler=self._draw_rows,
+            **_closed_forms(problem, sampler, params),
+        )
+
+    def _draw(self, n: int, seed: int) -> Arrays:
+        with precision(self._dtype):
+            latents = self._runs.latents(self.params, self._runs.independent_noise(n, seed), {})
+            return _completed(self.problem, latents, self._model_params, n, seed)
+
+    def sample_of(self, names: Collection[str], n: int, seed: int) -> Arrays:
+        if not set(names) <= set(self.guide.latents):
+            return self.sample(n, seed)
+        noise = self._runs.independent_noise(n, seed, up_to=names)
+        return self._runs.latents(self.params, noise, {}, names)
+
+    def on_rows(self, new: Problem, kept: Arrays) -> Sampler:
+        """The guide on new data, given draws of the latents that keep their posterior."""
+        if not self.amortised:
+            raise StructureError(
+                "The guide has params of its own for each fitted row, so it says nothing about "
+                "new rows. Write a guide that computes each row's distribution from its data."
+            )
+        example = {name: value[0] for name, value in kept.items() if name in self.guide.latents}
+        # The missing values of new rows have no params, and are drawn exactly afterwards.
+        guide = prepare_guide(self.guide.written, replace(new, gaps={}))
+        return Sampler(guide, self.params, kept=example)
+
+    def _draw_rows(self, new: Problem, kept: Arrays, n: int, seed: int) -> Arrays:
+        given = {name: value for name, value in kept.items() if name in self.guide.latents}
+        drawn = dict(kept)
+        if len(given) < len(self.guide.latents):
+            on_new = self.on_rows(new, given)
+            # a different stream from the kept draws'
+            noise = on_new.independent_noise(n, [seed, 1])
+            drawn |= on_new.latents(self.params, noise, given)
+        return drawn | recovery.draw_missing(new, drawn, self._model_params, seed, n)
+
+
+def _has_params_by_row(problem: Problem, sampler: Sampler, params: Values) -> bool:
+    """Whether a param has an entry for each row, as opposed to a layer of that size by chance."""
+    rows, guide = row_plates(problem), sampler.guide
+    local = {n: problem.sites[n] for n in guide.latents if rows.intersection(problem.sites[n].axes)}
+    sizes = {problem.plates[axis].size for s in local.values() for axis in rows & {*s.axes}}
+    own = {name: params[name] for name in guide.param_names}
+    if any(is_learnt(x) and sizes.intersection(x.shape[:1]) for x in own.values()):
+        return True
+    # Inside a pytree a matching size is weak evidence, so look at how the array is read.
+    leaves, structure = jax.tree.flatten(own)
+    suspects = {str(i): x for i, x in enumerate(leaves) if is_learnt(x) and sizes & {*x.shape}}
+    if not suspects:
+        return False
+
+    def terms(arrays: Values, noise: Noise) -> dict[str, Any]:
+        given = jax.tree.unflatten(structure, [arrays.get(str(i), x) for i, x in enumerate(leaves)])
+        run = sampler.run({**params, **given}, noise, None)
+        return {name: run[name].distribution.log_prob(run[name].value) for name in local}
+
+    reads = Reads(terms, suspects, sampler.noise_shape.zeros())
+    return any(
+        axis < len(site.axes) and site.axes[axis] in rows
+        for name, site in local.items()
+        for array in reads.sites[name]
+        for _, axis in reads.pairs(name, array)
+    )
+
+
+def _completed(problem: Problem, latents: Values, params: Values, n: int, seed: int) -> Arrays:
+    """Add the latents that were summed out, and the deterministic sites."""
+    values = dict(latents)
+    if len(latents) < len(problem.latents):
+        values |= recovery.draw_missing(problem, latents, params, seed, n)
+
+    def recorded(latents: Values, _: Any) -> dict[str, Any]:
+        run = problem.trace({**params, **latents})
+        return {name: run[name].value for name in problem.of_kind("deterministic")}
+
+    if problem.of_kind("deterministic"):
+        values |= map_rows_on_host(recorded, values, np.zeros(n))
+    return {name: values[name] for name in problem.sites if name in values}
+
+
+def _closed_forms(problem: Problem, sampler: Sampler, params: Values) -> dict[str, dict[str, Any]]:
+    """The marginals, means and sds of the sites whose distributions depend on no other site."""
+
+    def describe(noise: Noise) -> dict[str, dict[str, Any]]:
+        run = sampler.run(params, noise, None)
+        found = {}
+        for name, site in sampler.guide.latents.items():
+            if None not in site.axes:
+                distribution = run[name].distribution
+                found[name] = {"marginals": distribution, **_moments(distribution)}
+                found[name] |= _probs(distribution, problem.sites[name])
+        return found
+
+    noise = sampler.noise_shape.zeros()
+    traced, structure = blocks.trace_block(describe, noise)
+    random = blocks.dependents(traced.block, traced.block.inputs)
+    moves = structure.unflatten([slot in random for slot in traced.block.outputs])
+    fixed = [name for name, flags in moves.items() if not any(jax.tree.leaves(flags))]
+
+    def describe_fixed(noise: Noise) -> dict[str, dict[str, Any]]:
+        return {name: forms for name, forms in describe(noise).items() if name in fixed}
+
+    found = stage(describe_fixed, noise).on_host(noise)
+    return {
+        kind: {name: forms[kind] for name, forms in found.items() if kind in forms}
+        for kind in ("marginals", "means", "sds", "probs")
+    }
+
+
+def _probs(distribution: dist.Distribution, site: SiteInfo) -> dict[str, Any]:
+    """The guide's probabilities for the states that a finite site has in the model."""
+    entries, (low, high) = core(distribution), site.bounds
+    if not site.finite or entries.event_shape or (high - low) * site.size > _MOST_PROBS:
+        return {}
+    log_probs = jax.vmap(lambda state: entries.log_prob(jnp.full(site.shape, state)), out_axes=-1)
+    return {"probs": jnp.exp(log_probs(jnp.arange(int(low), int(high) + 1)))}
+
+
+def _moments(distribution: dist.Distribution) -> dict[str, Any]:
+    try:
+        return {"means": distribution.mean, "sds": jnp.sqrt(distribution.variance)}
+    except ModelError:  # the family has none in closed form
+        return {}

@@ -1,0 +1,1 @@
+"""Numerical methods on bare arrays. This package knows nothing about models."""

@@ -1,0 +1,26 @@
+"""Writing a method once for NumPy and for JAX.
+
+Such code calls its array library `xp`. With NumPy it compiles nothing, which suits work that runs
+only a few times on a CPU. With `jax.numpy` it can be traced, and so can stay on an accelerator.
+"""
+
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.runtime.types import AnyArray, PyTree
+
+
+def namespace(*arrays: PyTree) -> ModuleType:
+    """Return `jax.numpy` if any of the arrays is JAX's, and `numpy` otherwise."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
+
+
+def put(array: AnyArray, index: object, values: AnyArray | float) -> AnyArray:
+    """Set `array[index] = values` and return the array. A NumPy array is changed in place."""
+    if isinstance(array, np.ndarray):
+        array[index] = values  # type: ignore[call-overload]
+        return array
+    return array.at[index].set(jnp.asarray(values, array.dtype))

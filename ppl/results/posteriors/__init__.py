@@ -1,0 +1,1 @@
+"""The kinds of posterior that a `Fit` can hold."""

@@ -1,0 +1,1 @@
+"""Drawing from a fit: its latents, and predictions for the fitted rows or for new ones."""

@@ -1,0 +1,198 @@
+"""A fitted model on new data."""
+
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.distributions.arrays import namespace
+from ppl.effects import Handler, Site
+from ppl.effects.stack import Forward
+from ppl.errors import DataError, DataWarning, Error
+from ppl.results.prediction.matching import match_site, row_plates
+from ppl.results.prediction.row_statistics import refuse_recomputed_statistics
+from ppl.results.prediction.unseen_levels import refuse_codes_as_numbers
+from ppl.results.record import FitRecord
+from ppl.runtime.program import stage
+from ppl.tracing.data.arrays import as_data_array
+from ppl.tracing.data.binding import Data, bind
+from ppl.tracing.data.groups import Groups, continuing, watching_groups
+from ppl.tracing.observations import observations
+from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Problem
+from ppl.tracing.survey import is_learnt
+
+Model = Callable[..., Any]
+
+
+def new_arguments(fitted: Problem, data: Any) -> Data:
+    """Bind new data. Settings that they leave out stay as fitted, and outcomes become None."""
+    if data is None:
+        return fitted.data
+    parameters = inspect.signature(fitted.like).parameters
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    named = {name: p for name, p in parameters.items() if p.kind not in variadic}
+
+    def all_optional() -> None: ...
+
+    all_optional.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [p.replace(default=None) if name in named else p for name, p in parameters.items()]
+    )
+    given = bind(all_optional, data, fitted.data)
+    arguments = _completed(fitted, given.arguments, fitted.data.arguments)
+    if any(p.default is p.empty and name not in arguments for name, p in named.items()):
+        return bind(fitted.like, data, fitted.data)  # which says what is missing
+    return replace(given, arguments=arguments)
+
+
+def _completed(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+    completed = dict(new)
+    for name, value in old.items():
+        if name in new:
+            if isinstance(value, dict) and isinstance(new[name], dict):
+                completed[name] = _completed(fitted, new[name], value)
+        elif _is_outcome(fitted, value):
+            completed[name] = None
+        elif not any(isinstance(x, np.ndarray | Groups) for x in jax.tree.leaves(value)):
+            completed[name] = value
+    # A model may stack the columns of a mapping in the order in which they come.
+    return {name: completed[name] for name in {**old, **completed} if name in completed}
+
+
+def with_blank_outcomes(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) -> Any:
+    """The arguments with NaN for each outcome that is None, if other columns give its length."""
+    lengths: dict[int, set[int]] = {}
+    for name, value in new.items():
+        if all(isinstance(x, np.ndarray | Groups) and x.shape for x in (value, old.get(name))):
+            lengths.setdefault(len(old[name]), set()).add(len(value))
+    blank = dict(new)
+    for name, value in new.items():
+        before: Any = old.get(name)
+        if isinstance(value, dict) and isinstance(before, dict):
+            blank[name] = with_blank_outcomes(fitted, value, before)
+        elif value is None and _is_outcome(fitted, before) and np.ndim(before):
+            counts = lengths.get(len(before), set())
+            if len(counts) == 1:
+                blank[name] = as_data_array(np.full((*counts, *before.shape[1:]), np.nan))
+    return blank
+
+
+def _is_outcome(fitted: Problem, value: Any) -> bool:
+    if not isinstance(value, np.ndarray | float) or np.asarray(value).dtype.kind not in "biuf":
+        return False
+    if all(site.shape != np.shape(value) for site in fitted.of_kind("observe").values()):
+        return False
+    return any(
+        np.shape(value) == observed.shape and ((observed == value) | np.isnan(observed)).all()
+        for observed in observations(fitted).values()
+    )
+
+
+def new_problem(
+    fit: FitRecord,
+    model: Model,
+    data: Data,
+    checked_as: Callable[[Model], Model] = lambda model: model,
+) -> Problem:
+    """Check `model` on other data, with all that the fit has learnt apart from its latents."""
+    fitted = fit._origin.problem
+    if data is fitted.data:
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the fit gave them
+            return prepare(checked_as(AsFitted(model, fit)), data, fitting=False)
+    made = _groups_made_by(fitted)
+    as_fitted = AsFitted(model, fit, made)
+    try:
+        problem = prepare(checked_as(as_fitted), data, fitting=False)
+    except Error as error:
+        # A statistic may be the cause, as the sd of a single row is, even in a prior.
+        blamed = [name for name in fitted.latents if repr(name) in str(error)]
+        try:
+            refuse_recomputed_statistics(as_fitted, fitted, data, blamed)
+        except DataError as cause:
+            raise DataError(f"{error}\nThis may be why. {cause}") from None
+        raise
+    pairs = list(zip(made, as_fitted.recoded, strict=False))
+    refuse_recomputed_statistics(as_fitted, fitted, data)
+    refuse_codes_as_numbers(functools.partial(AsFitted, model, fit), fitted, problem, pairs)
+    return problem
+
+
+def _groups_made_by(problem: Problem) -> list[Groups]:
+    made: list[Groups] = []
+
+    def note(groups: Groups) -> Groups:
+        made.append(groups)
+        return groups
+
+    def run(values: Any) -> None:
+        with watching_groups(note):
+            problem.trace(values)
+
+    stage(run, problem.probe_values())
+    return made
+
+
+class AsFitted(Handler):
+    """Gives params and constants their fitted values, and the model's own `Groups` their codes."""
+
+    def __init__(self, model: Model, fit: FitRecord, groups: list[Groups] | None = None) -> None:
+        super().__init__(model)
+        self.params, self.fitted, self.groups = fit.params, fit._origin.problem, groups or []
+        self.recoded: list[Groups] = []  # the groups that the model made in its latest run
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        earlier, self.recoded = iter(self.groups), []
+
+        def recode(groups: Groups) -> Groups:
+            fitted = next(earlier, None)
+            self.recoded.append(groups if fitted is None else continuing(fitted, groups))
+            return self.recoded[-1]
+
+        with watching_groups(recode):
+            return super().__call__(*arguments, **keywords)
+
+    def around(self, model: Model) -> "AsFitted":
+        """The same handler on another model."""
+        other = copy.copy(self)
+        other.function = model
+        return other
+
+    def handle(self, request: Site, forward: Forward) -> Site:
+        if request.kind == "param" and request.name in self.params:
+            request = request.replace(value=self._param(request))
+        elif request.kind == "constant" and request.name in self.fitted.constants:
+            request = request.replace(value=self._constant(request))
+        return forward(request)
+
+    def _param(self, request: Site) -> Any:
+        learnt = self.params[request.name]
+        old, new = (
+            [leaf.shape for leaf in jax.tree.leaves(tree) if is_learnt(leaf)]
+            for tree in (learnt, request.init)
+        )
+        if old != new:
+            raise request.error(
+                f"it was learnt with the shapes {old}, but these data call for {new}. A param has "
+                "no prior to draw new entries from: make it a ppl.sample in a labelled plate.",
+                DataError,
+            )
+        return learnt
+
+    def _constant(self, request: Site) -> Any:
+        """The stored value; but new rows and unseen labels have none, and keep their own."""
+        stored, site = self.fitted.constants[request.name], self.fitted.sites[request.name]
+        if request.loops or not site.axes:
+            return request.part_of(as_data_array(stored) if stored.ndim else stored)
+        if row_plates(self.fitted).intersection(site.axes):
+            return request.value
+        plates = {str(plate.name): plate for plate in request.plates}
+        now = replace(site, shape=np.shape(request.value), axes=tuple(plates))
+        match = match_site(site, self.fitted.plates, now, plates)
+        xp, own = namespace(request.value)
+        return xp.where(match.seen, match.take(stored[None])[0], own)

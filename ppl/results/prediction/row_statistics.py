@@ -1,0 +1,327 @@
+"""Refusing new data on which a model would recompute a statistic of its rows, such as a mean.
+
+The model is traced on the fitted rows, on the new ones, and on both together. What it computes
+from the data for either set must be the same beside the other set as alone. Only the data at hand
+are tried, so a statistic that has kept its value passes, however it is written.
+"""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ppl.errors import DataError
+from ppl.results.prediction.matching import row_plates
+from ppl.runtime.internals import is_traced
+from ppl.runtime.precision import float_type
+from ppl.runtime.program import stage
+from ppl.runtime.user_code.assignments import Assignment, assignments
+from ppl.runtime.user_code.source import Line, at
+from ppl.tracing.data.binding import Data
+from ppl.tracing.data.pooled import PooledRows, row_counts
+from ppl.tracing.data_inputs import DataInputs, Model, Place, run_blank
+from ppl.tracing.preset import ByIdentity
+from ppl.tracing.problem import Problem
+
+Inputs = Mapping[Place, np.ndarray]
+# Whether two values agree on the rows that two runs share.
+Agreement = Callable[[np.ndarray, np.ndarray], bool]
+
+_MOST_TABLES = 3  # A list of separate series would have one for each.
+_MARGIN = 32  # rows that a lag or a moving window may reach
+_MOST_LINES = 3
+
+
+class _CannotRun(Exception):
+    """The model does not accept a selection of rows."""
+
+
+def refuse_recomputed_statistics(
+    model: Model, fitted: Problem, data: Data, priors: Collection[str] = ()
+) -> None:
+    """Raise if `model`, which has the fitted constants, would treat new rows on other terms.
+
+    A latent that keeps its posterior has no use for its prior, which counts only if in `priors`.
+    """
+    if fitted.windows or fitted.own_rows:
+        return  # Rows that are held in parts were checked for this before the fit.
+    for sizes in row_counts(fitted.data, data)[:_MOST_TABLES]:
+        rows = PooledRows(fitted.data, data, sizes)
+        if rows.are_the_same:
+            continue
+        with contextlib.suppress(_CannotRun), warnings.catch_warnings(action="ignore"):
+            comparison = _Comparison(model, fitted, rows, priors)
+            with contextlib.suppress(_CannotRun):
+                comparison.on_all_rows()
+                continue
+            comparison.at_fixed_size()
+
+
+class _Comparison:
+    """Runs of a model on selections of the fitted and the new rows."""
+
+    def __init__(
+        self, model: Model, fitted: Problem, rows: PooledRows, priors: Collection[str]
+    ) -> None:
+        self.model, self.fitted, self.rows, self.priors = model, fitted, rows, priors
+        self.new = self._trace(rows.take(rows.new))
+        self.names: list[str] = []  # of the sites that are compared
+
+    def on_all_rows(self) -> None:
+        old, new = self.rows.fitted, self.rows.new
+        joint = self._trace(self.rows.take(np.r_[old, new]))
+        self._choose_sites(
+            {k for k, shape in self.new.shapes.items() if joint.shapes.get(k) != shape}
+        )
+        if not self.names:
+            return
+        fitted = self._trace(self.rows.take(old))
+        with _running():
+            old_first, new_alone, old_alone = (x.of(self.names) for x in (joint, self.new, fitted))
+        with contextlib.suppress(_CannotRun):
+            self._check_averages(fitted, joint)
+        if not (_changed(old_alone, old_first, _starts) or _changed(new_alone, old_first, _ends)):
+            return
+        new_first = self._inputs(np.r_[new, old])
+        repeating = functools.cache(lambda: self._repeating(np.r_[old, new], old_first))
+        for own, others, alone, first, last in (
+            (new, old, new_alone, new_first, old_first),
+            (old, new, old_alone, old_first, new_first),
+        ):
+            by_later, by_earlier = _changed(alone, first, _starts), _changed(alone, last, _ends)
+            one_way = by_later ^ by_earlier
+            suspects = (by_later & by_earlier) | (one_way and one_way & repeating())
+            self._check(own, others, {place: x for place, x in alone.items() if place in suspects})
+
+    def _choose_sites(self, of_rows: set[str]) -> None:
+        """Choose the sites that new data compute afresh.
+
+        With no observed rows, the statistics are the observation, and are meant to be the new ones.
+        """
+        shapes, self.names = self.new.shapes, []
+        if of_rows.isdisjoint(self.fitted.of_kind("observe")):
+            return
+        for name, site in self.fitted.of_kind("sample", "observe", "deterministic").items():
+            is_afresh = name in of_rows or site.shape != shapes.get(name)
+            if name in shapes and (
+                is_afresh or name in self.priors or site.kind == "deterministic"
+            ):
+                self.names.append(name)
+
+    def _check_averages(self, fitted: DataInputs, joint: DataInputs) -> None:
+        """Refuse a mean over rows that involves latents, as in `effect - effect.mean()`."""
+        names = [name for name in self.fitted.of_kind("observe") if name in self.names]
+        pairs = zip(fitted.averages(names), joint.averages(names), strict=False)
+        over_rows = [i for i, (few, many) in enumerate(pairs) if few.terms != many.terms]
+        if not over_rows:
+            return
+        with _running():
+            sides = (self.rows.take(rows) for rows in (self.rows.fitted, self.rows.new))
+            runs = [DataInputs(self._by_identity(), data, self.fitted.like) for data in sides]
+            divisions = [[run.averages(names)[i].division for i in over_rows] for run in runs]
+            old, new = (
+                [run.result(x) for x in xs] for run, xs in zip(runs, divisions, strict=True)
+            )
+        for division, before, now in zip(divisions[0], old, new, strict=True):
+            if before.shape == now.shape and not _close(before, now):
+                raise _refusal([division.line])
+
+    def _by_identity(self) -> ByIdentity:
+        rows, latents = row_plates(self.fitted), self.fitted.latents
+        return ByIdentity(self.model, [name for name, x in latents.items() if rows & set(x.axes)])
+
+    def _repeating(self, rows: np.ndarray, once: Inputs) -> set[Place]:
+        """The values of rows that repeat when the rows do.
+
+        A lag or a running sum looks one way only, and is meant to: it goes on through a repeated
+        series. Codes in order of appearance and `t - t[0]` look one way too, but they repeat.
+        """
+        twice = self._inputs(np.r_[rows, rows])
+        of_rows = _changed(once, twice, lambda x, y: x.shape == y.shape)
+        return of_rows - _changed(once, twice, _starts) - _changed(once, twice, _ends)
+
+    def _check(self, own: np.ndarray, others: np.ndarray, suspects: Inputs) -> None:
+        """Refuse a suspect that depends on what distant rows hold, and not just on their number."""
+        if not suspects:
+            return
+        middle = own.take(np.arange(-_MARGIN, len(own) + _MARGIN), mode="wrap")
+        length = len(others) * math.ceil(len(middle) / len(others))
+        among_own, among_others = (
+            self.rows.take(np.r_[np.resize(side, length), middle, np.resize(side, length)])
+            for side in (own, others)
+        )
+        total = 2 * length + len(middle)
+
+        def agree(alone: np.ndarray | None, x: np.ndarray, y: np.ndarray) -> bool:
+            if x.ndim != y.ndim:
+                return True
+            like = x.shape if alone is None or alone.ndim != x.ndim else alone.shape
+            kept = [len(own) if size == total else size for size in like]
+            grown = np.greater(x.shape, kept)
+            return _close(_centre(x, kept, grown), _centre(y, kept, grown))
+
+        control, mixed = self._inputs_on(among_own), self._inputs_on(among_others)
+        changed = [
+            place
+            for place, alone in suspects.items()
+            if place in control and place in mixed
+            if not agree(alone, control[place], mixed[place])
+        ]
+        self._refuse(changed, among_own, among_others, total, functools.partial(agree, None))
+
+    def at_fixed_size(self) -> None:
+        """For a model that needs just so many rows: swap half of the new rows for fitted ones."""
+        new, count = self.rows.new, len(self.rows.new)
+        if count < 2 or self.rows.hold_the_same_numbers:
+            return
+        of_rows = {name for name, shape in self.new.shapes.items() if count in shape}
+        self._choose_sites(of_rows and of_rows | self.fitted.of_kind("observe").keys())
+        old = np.resize(self.rows.fitted, count)
+        for half in np.array_split(np.arange(count), 2) if self.names else ():
+            own, rest, others = new[half], np.delete(new, half), np.delete(old, half)
+            # The rows at the two ends are left out, since np.roll joins them.
+            edge = int(len(own) > 2)
+            changed = []
+            for start in (0, len(rest)):
+                pair = [
+                    self.rows.take(np.r_[side[:start], own, side[start:]], keep_labels=True)
+                    for side in (rest, others)
+                ]
+                agree = functools.partial(
+                    _agree_within, slice(start + edge, start + len(own) - edge), count
+                )
+                changed.append(_changed(self._inputs_on(pair[0]), self._inputs_on(pair[1]), agree))
+            self._refuse(sorted(changed[0] & changed[1]), pair[0], pair[1], count, agree)
+
+    def _trace(self, data: Data) -> DataInputs:
+        with _running():
+            return DataInputs(self.model, data, self.fitted.like)
+
+    def _inputs(self, rows: np.ndarray) -> Inputs:
+        return self._inputs_on(self.rows.take(rows))
+
+    def _inputs_on(self, data: Data) -> Inputs:
+        with _running():
+            return self._trace(data).of(self.names)
+
+    def _refuse(
+        self, places: list[Place], control: Data, mixed: Data, count: int, agree: Agreement
+    ) -> None:
+        """Raise for values that differ between two runs on `count` rows, if that matters."""
+        if not places:
+            return
+        run = self._trace(control)
+        # A model that draws numbers of its own differs on the same rows too.
+        unsteady = _changed(run.of(self.names), self._inputs_on(control), _close)
+        places = [place for place in places if place not in unsteady]
+        if not places or self._is_renumbering(control, mixed, count, agree):
+            return
+        use = run.line(places[0])
+        raise _refusal([*self._sources(use, control, mixed, agree)[:_MOST_LINES], use])
+
+    def _is_renumbering(self, control: Data, mixed: Data, count: int, agree: Agreement) -> bool:
+        """Whether latents are only numbered otherwise, and each row still gets its own.
+
+        The codes of np.unique are right if its values label a plate, or are a process's inputs.
+        """
+        before, after = (
+            [(x.size, x.labels) for site in self._trace(data).sites.values() for x in site.plates]
+            for data in (control, mixed)
+        )
+        latents = self.fitted.latents
+        if before == after and not any(site.has_process for site in latents.values()):
+            return False
+
+        def of_rows(data: Data) -> dict[Any, Any]:
+            run = self._by_identity().run(data, self.fitted.like)
+            sites = {name: (run[name].distribution, run[name].value) for name in self.names}
+            leaves = jax.tree.flatten_with_path(sites)[0]
+            return {str(path): x for path, x in leaves if count in np.shape(x)}
+
+        with contextlib.suppress(_CannotRun), _running():
+            found = [stage(functools.partial(of_rows, x)).on_host() for x in (control, mixed)]
+            return not _changed(found[0], found[1], agree)
+        return False
+
+    def _sources(self, use: Line, control: Data, mixed: Data, agree: Agreement) -> list[Line]:
+        """The lines that set a variable to a value that differs between two runs."""
+        if use is None:
+            return []
+        with contextlib.suppress(_CannotRun), _running():
+            before, after = (self._variables(data, use[0]) for data in (control, mixed))
+            return [key[0] for key, x in before.items() if not agree(x, after.get(key, x))]
+        return []
+
+    def _variables(self, data: Data, file: str) -> dict[Assignment, np.ndarray]:
+        """The numbers that the model computes from its data, and assigns in this file."""
+        found: dict[Assignment, Any] = {}
+
+        def run(scalar: Any) -> None:
+            model = functools.partial(run_blank, self.model, data, self.fitted.like, scalar)
+            with jax.ensure_compile_time_eval():  # so that jnp.mean(x) has a value
+                found.update(assignments(model, file))
+
+        jax.eval_shape(run, 0.0)
+        return {
+            key: np.asarray(x)
+            for key, x in found.items()
+            if isinstance(x, np.ndarray | np.number | jax.Array | float | int) and not is_traced(x)
+        }
+
+
+def _refusal(lines: list[Line]) -> DataError:
+    return DataError(
+        "The model computes a statistic across the rows of its data, such as a mean, a maximum, "
+        "ranks or codes, and the new rows would give it another value than the fit used. Keep the "
+        "fitted value with ppl.constant, outside the rows' plate and before any latent enters, as "
+        "in slope * (x - ppl.constant('centre', x.mean())). Make codes with ppl.Groups(ids).codes. "
+        "If the new rows' own value is meant, compute it outside the model and pass it in."
+        + "".join(map(at, dict.fromkeys(lines)))
+    )
+
+
+@contextlib.contextmanager
+def _running() -> Iterator[None]:
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except Exception as error:  # The user's code may fail in any way on rows it never expected.
+        raise _CannotRun from error
+
+
+def _changed(before: Inputs, after: Inputs, agree: Agreement) -> set[Place]:
+    return {place for place, x in before.items() if place in after and not agree(x, after[place])}
+
+
+def _close(x: np.ndarray, y: np.ndarray) -> bool:
+    if x.shape != y.shape or x.dtype.kind != "f" or y.dtype.kind != "f":
+        return np.array_equal(x, y)
+    rounding = np.finfo(float_type()).eps ** 0.5 * np.abs(x).max(initial=0, where=np.isfinite(x))
+    return np.allclose(x, y, 0, rounding, equal_nan=True)
+
+
+def _starts(part: np.ndarray, whole: np.ndarray) -> bool:
+    return part.ndim == whole.ndim and _close(part, whole[tuple(map(slice, part.shape))])
+
+
+def _ends(part: np.ndarray, whole: np.ndarray) -> bool:
+    return _starts(np.flip(part), np.flip(whole)) if part.ndim else _starts(part, whole)
+
+
+def _centre(array: np.ndarray, shape: list[int], grown: np.ndarray) -> np.ndarray:
+    """A block of this shape: from the middle of the `grown` axes, and the start of the others."""
+    starts = np.where(grown, np.subtract(array.shape, shape).clip(0) // 2, 0).astype(int)
+    return array[tuple(map(slice, starts, starts + np.array(shape, int)))]
+
+
+def _agree_within(rows: slice, count: int, x: np.ndarray, y: np.ndarray) -> bool:
+    """Compare some of `count` rows. Arrays of another length may be any subset, and pass."""
+    if x.shape != y.shape or (x.size > 1 and count not in x.shape):
+        return True
+    index = tuple(rows if size == count else slice(None) for size in x.shape)
+    return _close(x[index], y[index])

@@ -1,0 +1,1 @@
+"""Showing a fit: tables, plots, and export to ArviZ."""

@@ -1,0 +1,103 @@
+"""A first look at a fit."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from ppl.errors import InferenceError, printable
+from ppl.results.origin import element_name
+from ppl.results.posteriors.kinds import Draws, Point
+from ppl.results.record import FitRecord
+from ppl.results.reports.extras import require
+from ppl.results.reports.summary import chosen_names
+
+_MOST_SITES = 12  # unless they are named
+_MOST_ELEMENTS = 24
+_AS_TEXT = {"parse_math": False, "usetex": False}  # a label may hold dollar signs
+
+
+def plot(fit: FitRecord, names: Collection[str] | None) -> Any:
+    pyplot = require("matplotlib.pyplot", "plot")
+    sites = [name for name in chosen_names(fit, names) if not fit._is_param(name)]
+    sites = [name for name in sites if fit._origin.sites[name].size]
+    shown = sites[:_MOST_SITES] if names is None else sites
+    has_chains = isinstance(fit._posterior, Draws)
+    has_history = int(len(fit.history) > 0 and not has_chains)
+    if fit._posterior.is_empty or not (shown or has_history):
+        raise InferenceError("This fit has nothing to plot: no draws of a site, and no objective.")
+    heights = [2.2] * has_history + [max(1.6, 0.7 + 0.16 * _count(fit, name)) for name in shown]
+    figure = pyplot.figure(figsize=(10 if has_chains else 6.5, sum(heights)), layout="constrained")
+    grid = figure.add_gridspec(len(heights), 1 + has_chains, height_ratios=heights)
+    if has_history:
+        _objective(figure.add_subplot(grid[0, :]), fit.history)
+    for row, name in enumerate(shown, has_history):
+        _marginal(figure.add_subplot(grid[row, 0]), fit, name)
+        if isinstance(fit._posterior, Draws):
+            _trace(figure.add_subplot(grid[row, 1]), fit, fit._posterior, name)
+    if len(shown) < len(sites):
+        figure.suptitle(f"The first {len(shown)} of {len(sites)} sites: name others in plot(names)")
+    return figure
+
+
+def _count(fit: FitRecord, name: str) -> int:
+    return min(fit._origin.sites[name].size, _MOST_ELEMENTS)
+
+
+def _title(axes: Any, text: str) -> None:
+    axes.set_title(printable(text), loc="left", fontsize="medium", **_AS_TEXT)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _objective(axes: Any, history: np.ndarray) -> None:
+    axes.plot(history, linewidth=0.8)
+    axes.set_xlabel("step")
+    _title(axes, "objective (higher is better)")
+    finite = history[np.isfinite(history)]
+    if len(finite) > 100 and (span := finite.max() - np.quantile(finite, 0.1)) > 0:
+        axes.set_ylim(max(finite.min(), finite.max() - 2 * span), finite.max() + 0.1 * span)
+
+
+def _marginal(axes: Any, fit: FitRecord, name: str) -> None:
+    site, posterior = fit._origin.sites[name], fit._posterior
+    if site.finite and not site.shape and len(fit._states(name)) <= _MOST_ELEMENTS:
+        labels = site.states or fit._states(name)
+        axes.bar(range(len(labels)), fit.probs(name))
+        axes.set_xticks(range(len(labels)), [printable(str(x)) for x in labels], **_AS_TEXT)
+    elif isinstance(posterior, Draws) and not site.shape:
+        draws = posterior.values[name].astype(float)
+        edges = np.histogram_bin_edges(draws[np.isfinite(draws)], 40)
+        for chain in draws:
+            axes.hist(chain[np.isfinite(chain)], edges, histtype="step")
+        axes.set_yticks([])
+        axes.locator_params("x", nbins=5)  # more labels can overlap
+    else:
+        return _intervals(axes, fit, name)
+    _title(axes, name)
+
+
+def _intervals(axes: Any, fit: FitRecord, name: str) -> None:
+    site, count = fit._origin.sites[name], _count(fit, name)
+    rows, title = np.arange(count), f"{name}: estimate"
+    if not (isinstance(fit._posterior, Point) and name in fit._posterior.values):
+        limits = fit._posterior.quantiles(name, [0.05, 0.95, 0.25, 0.75]).reshape(4, -1)[:, :count]
+        axes.hlines(rows, *limits[:2], linewidth=1)
+        axes.hlines(rows, *limits[2:], linewidth=3)
+        title = f"{name}: mean, 50% and 90% intervals"
+    axes.plot(fit.mean(name).ravel()[:count], rows, "o", color="black", markersize=3)
+    labels = [printable(element_name(site, fit._origin.plates, row)) for row in range(count)]
+    axes.set_yticks(rows, labels, fontsize="small", **_AS_TEXT)
+    axes.set_ylim(count - 0.5, -0.5)
+    _title(axes, title + f" (first {count} of {site.size:,})" * (count < site.size))
+
+
+def _trace(axes: Any, fit: FitRecord, posterior: Draws, name: str) -> None:
+    """The chains of the element that has mixed worst, with divergences marked beneath."""
+    site, draws = fit._origin.sites[name], posterior.values[name]
+    worst = int(np.nan_to_num(posterior.convergence([name])[name].rhat).argmax())
+    axes.plot(draws.reshape(*draws.shape[:2], -1)[..., worst].T, linewidth=0.4, alpha=0.7)
+    if "diverging" in posterior.stats:
+        steps = np.flatnonzero(posterior.stats["diverging"].any(0))
+        axes.vlines(steps, 0, 0.06, color="black", transform=axes.get_xaxis_transform())
+    label = element_name(site, fit._origin.plates, worst)
+    _title(axes, f"{label}: chains" + " (highest R-hat)" * (site.size > 1))

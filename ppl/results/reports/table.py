@@ -1,0 +1,111 @@
+"""A labelled table of numbers, for terminals, notebooks and pandas."""
+
+import html
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl.errors import printable, suggest
+from ppl.results.posteriors.kinds import frozen
+from ppl.results.reports.extras import require
+
+_MOST_ROWS = 200  # that are shown
+_HEAD, _TAIL = 5, 2  # the rows shown of each long block, in a table that has too many
+
+
+class Table:
+    """Rows by name, and columns of numbers. `table["mean"]` is a column.
+
+    A long table is shown in part; `to_pandas` has all of it. `blocks` gives the lengths of runs of
+    rows that belong together, and `decimals` fixes how many are shown in some columns.
+    """
+
+    def __init__(
+        self,
+        index: Sequence[str],
+        columns: Mapping[str, Any],
+        *,
+        title: str,
+        notes: Sequence[str] = (),
+        blocks: Sequence[int] | None = None,
+        decimals: Mapping[str, int] | None = None,
+    ) -> None:
+        self.index, self.columns = tuple(index), frozen(columns)
+        self._title, self._notes = title, tuple(notes)
+        self._blocks, self._decimals = blocks or [len(self.index)], decimals or {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "columns": dict(self.columns)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, columns=frozen(state["columns"]))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, column: str) -> np.ndarray:
+        if column not in self.columns:
+            raise KeyError(f"There is no column {column!r}. {suggest(column, self.columns)}")
+        return self.columns[column]
+
+    def to_pandas(self) -> Any:
+        """The whole table as a data frame, indexed by the names of the rows."""
+        return require("pandas", "to_pandas").DataFrame(dict(self.columns), list(self.index))
+
+    def __repr__(self) -> str:
+        rows = [["", *self.columns], *self._cells()] if self.index else []
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            for row in rows
+        ]
+        return "\n".join([printable(self._title), *lines, *map(printable, self._notes)])
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: Sequence[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        head = f"<thead><tr>{tagged('th', ['', *self.columns])}</tr></thead>"
+        body = "".join(
+            f"<tr>{tagged('th', x[:1])}{tagged('td', x[1:])}</tr>" for x in self._cells()
+        )
+        table = f"<table>{head}<tbody>{body}</tbody></table>"
+        # The classes keep a notebook from reading the dollar signs in labels as mathematics.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"{tagged('p', [self._title])}{table}{tagged('p', self._notes)}</div>"
+        )
+
+    def _cells(self) -> Iterator[list[str]]:
+        previous = -1
+        for row in [*self._shown_rows(), len(self)]:
+            if row > previous + 1:
+                yield [f"... {row - previous - 1:,} more", *[""] * len(self.columns)]
+            if row < len(self):
+                yield [printable(self.index[row]), *(self._text(c, row) for c in self.columns)]
+            previous = row
+
+    def _shown_rows(self) -> Sequence[int]:
+        if len(self) <= _MOST_ROWS:
+            return range(len(self))
+        ends = itertools.accumulate(self._blocks, initial=0)
+        blocks = (range(*pair) for pair in itertools.pairwise(ends))
+        rows = (row for block in blocks for row in sorted({*block[:_HEAD], *block[-_TAIL:]}))
+        return list(itertools.islice(rows, _MOST_ROWS))
+
+    def _text(self, column: str, row: int) -> str:
+        value = float(self.columns[column][row])
+        if not math.isfinite(value):
+            return "" if math.isnan(value) else str(value)
+        if column in self._decimals:
+            return f"{value:.{self._decimals[column]}f}"
+        # Enough digits to resolve the row's sd, so that 1e9 + 0.3 does not show as 1e9.
+        spread = float(self.columns["sd"][row]) if "sd" in self.columns else math.nan
+        scale = spread if 1e-12 * abs(value) < spread < math.inf else abs(value) / 100 or 1
+        places = 2 - math.floor(math.log10(scale))
+        if -6 <= places <= 8 and abs(value) < 1e15:
+            return f"{value:z.{max(places, 0)}f}"
+        return f"{value:.{max(2, places + math.floor(math.log10(abs(value) or 1e-300)))}e}"

@@ -1,0 +1,1 @@
+"""Reading and running traced programs (jaxprs), in JAX or on the host."""

@@ -1,0 +1,1 @@
+"""The user's Python functions: copying them, pickling them, and pointing at their lines."""

@@ -1,0 +1,1 @@
+"""Which sites, and which of their elements, each term of a model reads."""

@@ -1,0 +1,1 @@
+"""Deriving factor graphs and Gaussian graphs from a traced model."""

@@ -1,0 +1,1 @@
+"""The checks that find mistakes in a model before it is fitted."""

@@ -1,0 +1,176 @@
+"""Finding indices that leave their axis. JAX would wrap or clamp them without a word."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from ppl.errors import DataError, ModelError
+from ppl.runtime import internals
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.blocks import Operation
+from ppl.runtime.user_code.source import at
+
+Axes = tuple[int, ...]
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+# The operations that only move an index on its way to the array.
+_PASSING = {
+    "convert_element_type",
+    "broadcast_in_dim",
+    "reshape",
+    "concatenate",
+    "squeeze",
+    "stack",
+}
+_GET_ADVICE = "write index % size or x.at[index].get(mode='clip')"
+_DROP_ADVICE = "give such rows the index -1, which leaves them out"
+
+
+@dataclass(frozen=True)
+class _Use:
+    slot: int  # of the index as the user computed it
+    size: int  # of the axis
+    operation: Operation
+    from_latents: bool = False
+    wraps: bool = True  # whether a negative index counts from the end; if not, it is legal
+    column: int | None = None  # of the slot's last axis, if that runs over the indexed axes
+    advice: str = _GET_ADVICE  # for one that is meant to be outside
+
+
+class IndexWatch:
+    """Finds the indices in a traced model. `block` also returns their values, after its own."""
+
+    def __init__(self, traced: blocks.Traced) -> None:
+        block = traced.block
+        self._traced = traced
+        self._makers = {slot: op for op in block.operations() for slot in op.outputs}
+        moving = blocks.dependents(block, block.inputs)
+        self.uses = [
+            replace(use, from_latents=use.slot in moving)
+            for operation in block.operations()
+            for use in self._uses_by(operation)
+        ]
+        block, holders = blocks.expose(traced, block, {use.slot for use in self.uses})
+        watched = tuple(holders[use.slot] for use in self.uses)
+        self.block = blocks.prune(replace(block, outputs=block.outputs + watched))
+
+    def _uses_by(self, operation: Operation) -> Iterator[_Use]:
+        if operation.name == "eq":
+            yield from self._uses_by_one_hot(operation)
+        elif operation.name == "clamp" and _is_part_of(operation, "switch"):
+            last = self._traced.constants.get(operation.inputs[2])
+            if isinstance(last, np.ndarray) and last.ndim == 0:
+                advice = f"write jnp.minimum(index, {last})"
+                yield _Use(
+                    operation.inputs[1], int(last) + 1, operation, wraps=False, advice=advice
+                )
+        for slot, axes in _index_operands(operation):
+            wrapped = [_Use(*pair, operation) for pair in self._raw_indices(slot)]
+            yield from wrapped
+            if len(wrapped) < len(axes):
+                yield from self._unwrapped_uses(operation, slot, axes)
+
+    def _unwrapped_uses(self, operation: Operation, slot: int, axes: Axes) -> Iterator[_Use]:
+        """JAX does not wrap an unsigned index, nor those of `segment_sum` and its kin."""
+        shape = self._traced.types[operation.inputs[0]].shape
+        is_signed = self._traced.types[slot].dtype.kind == "i"
+        is_segments = is_signed and _is_part_of(operation, "_segment_update")
+        advice = _DROP_ADVICE if is_segments else _GET_ADVICE
+        for position, axis in enumerate(axes):
+            column = None if operation.name.startswith("dynamic") else position
+            if shape[axis]:
+                yield _Use(slot, shape[axis], operation, False, False, column, advice)
+
+    def _uses_by_one_hot(self, operation: Operation) -> Iterator[_Use]:
+        """It compares with 0, 1, 2... The same comparison written out may leave out a level."""
+        index, counter = operation.inputs
+        while (maker := self._makers.get(counter)) and maker.name in _PASSING:
+            counter = maker.inputs[0]
+        if maker and maker.name == "iota" and _is_part_of(operation, "one_hot"):
+            size = maker.params["shape"][maker.params["dimension"]]
+            while (maker := self._makers.get(index)) and maker.name == "broadcast_in_dim":
+                index = maker.inputs[0]
+            yield _Use(index, size, operation, wraps=False, advice=_DROP_ADVICE)
+
+    def _raw_indices(self, slot: int) -> Iterator[tuple[int, int]]:
+        """Walk back to JAX's `where(index < 0, index + size, index)`, and yield index and size."""
+        maker = self._makers.get(slot)
+        if maker is None:
+            return
+        if maker.name in _PASSING:
+            for operand in maker.inputs:
+                yield from self._raw_indices(operand)
+        elif maker.name == "select_n" and len(maker.inputs) == 3:
+            test, index, wrapped = maker.inputs
+            tester, adder = self._makers.get(test), self._makers.get(wrapped)
+            if adder and adder.name == "add" and (tester is None or tester.name == "lt"):
+                size = self._traced.constants.get(adder.inputs[1])
+                if isinstance(size, np.ndarray) and size.ndim == 0:
+                    yield index, int(size)
+
+    def check(self, values: Sequence[np.ndarray]) -> None:
+        for use, index in zip(self.uses, values, strict=True):
+            index = index if use.column is None else index[..., use.column]
+            outside = index >= use.size
+            if use.wraps:
+                # A lone number may be a literal x[-1], and x[z - 1] may be meant to wrap.
+                outside |= index < (-use.size if use.from_latents or index.ndim == 0 else 0)
+            if outside.any() and not has_chosen_mode(use.operation):
+                raise _error(use, index, outside)
+
+
+def has_chosen_mode(operation: Operation) -> bool:
+    """Whether the user told JAX what to do with indices out of range.
+
+    The traced operation is the same for x.at[i].add(y) as with mode="drop", so the call decides.
+    """
+    mode = operation.params.get("mode")
+    if mode is not None and mode.name == "PROMISE_IN_BOUNDS":
+        return False
+    return any("mode" in internals.keywords_of_call(source) for source in operation.sources)
+
+
+def _is_part_of(operation: Operation, function: str) -> bool:
+    """Whether JAX's own function of this name made the operation."""
+    tracebacks = (source.traceback for source in operation.sources if source.traceback)
+    return any(
+        frame.function_name == function and frame.file_name.startswith(_JAX_FOLDER)
+        for traceback in tracebacks
+        for frame in traceback.frames
+    )
+
+
+def _index_operands(operation: Operation) -> list[tuple[int, Axes]]:
+    """Each operand that holds indices, with the axes of the array that they run along."""
+    name = operation.name
+    if name == "gather" or name.startswith("scatter"):
+        numbers = operation.params["dimension_numbers"]
+        # Clipping was asked for, unless this is what `vmap` makes of a plain x[i].
+        drops_axes = getattr(numbers, "collapsed_slice_dims", True)
+        if operation.params["mode"].name == "CLIP" and drops_axes:
+            return []
+        axes = numbers.start_index_map if name == "gather" else numbers.scatter_dims_to_operand_dims
+        return [(operation.inputs[1], axes)]
+    first = {"dynamic_slice": 1, "dynamic_update_slice": 2}.get(name, len(operation.inputs))
+    return [(slot, (axis,)) for axis, slot in enumerate(operation.inputs[first:])]
+
+
+def _error(use: _Use, index: np.ndarray, outside: np.ndarray) -> Exception:
+    position = tuple(np.argwhere(outside)[0])
+    value, row = index[position], f" in row {position[0]}" if position else ""
+    if use.from_latents:
+        kind: type[Exception] = ModelError
+        row, mend = "", "It depends on a latent: give the array an entry for each of its states."
+    elif value < 0:
+        kind, mend = DataError, "If it marks a missing group, drop or recode such rows."
+    elif index.ndim and index.min() >= 1 and index.max() == use.size:
+        kind, mend = DataError, "The codes look 1-based: subtract 1, or use ppl.Groups."
+    else:
+        kind, mend = DataError, "Make the axis long enough, or recode the IDs with ppl.Groups."
+    return kind(
+        f"An index is {value}{row}, but its axis has size {use.size}, so it must be from 0 to "
+        f"{use.size - 1}. {mend} If it is meant, {use.advice}.{at(use.operation.line)}"
+    )

@@ -1,0 +1,1 @@
+"""Reading the user's data, and binding them to a model's parameters."""

@@ -1,0 +1,1 @@
+"""Keeping a fitted model as it was, whatever the user's program does afterwards."""

@@ -1,0 +1,1 @@
+"""The limits that observations and factors put on the values of latents."""
