@@ -22,7 +22,7 @@ def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarr
     Hessian H is nonsingular, and otherwise leaves the part of d in its null space. The direction is
     in rescaled coordinates. `eps` is the floating-point precision of the gradient.
     """
-    scale = measure(gradient, mode).scale
+    scale = measure(gradient, mode).scales
 
     def times(direction: np.ndarray, step: float = eps**0.25) -> np.ndarray:
         length = np.linalg.norm(direction)

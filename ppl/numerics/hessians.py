@@ -4,9 +4,10 @@ D is the dimension, and k is the number of eigenvectors that are kept.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
+
+from ppl.numerics.metrics import LowRankMetric
 
 Gradient = Callable[[np.ndarray], np.ndarray]
 
@@ -19,57 +20,11 @@ _MOST_RESCALING = 1e3  # in one round
 _FLATTEST = 1e-10
 
 
-@dataclass(frozen=True)
-class Metric:
-    """A positive definite approximation H to minus the Hessian.
+def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) -> LowRankMetric:
+    """Return the metric whose precision approximates minus the Hessian at `x`.
 
-    After each coordinate is divided by its `scale`, H has the eigenvalues `curvatures` along the
-    orthonormal rows of `directions`, and 1 in all orthogonal directions. The methods take a vector
-    or rows of vectors.
+    `scale` is a first guess at each coordinate's scale.
     """
-
-    scale: np.ndarray
-    directions: np.ndarray
-    curvatures: np.ndarray
-
-    @classmethod
-    def diagonal(cls, scale: np.ndarray) -> "Metric":
-        return cls(scale, np.zeros((0, len(scale))), np.zeros(0))
-
-    def times(self, x: np.ndarray) -> np.ndarray:
-        return self._power(x / self.scale, 1) / self.scale
-
-    def solve(self, gradient: np.ndarray) -> np.ndarray:
-        return self._power(gradient * self.scale, -1) * self.scale
-
-    def whiten(self, x: np.ndarray) -> np.ndarray:
-        """An offset, in standard deviations of a normal whose precision is H."""
-        return self._power(x / self.scale, 0.5)
-
-    def colour(self, white: np.ndarray) -> np.ndarray:
-        """The inverse of `whiten`. It can be traced."""
-        return self._power(white, -0.5) * self.scale
-
-    def whiten_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        """The gradient with respect to whitened coordinates: the transpose of `colour`."""
-        return self._power(gradient * self.scale, -0.5)
-
-    @property
-    def own_curvatures(self) -> np.ndarray:
-        """The diagonal of H."""
-        return (1 + (self.curvatures - 1) @ self.directions**2) / self.scale**2
-
-    @property
-    def sd(self) -> np.ndarray:
-        """The standard deviations of a normal whose precision is H."""
-        return self.scale * np.sqrt(1 + (1 / self.curvatures - 1) @ self.directions**2)
-
-    def _power(self, x: np.ndarray, exponent: float) -> np.ndarray:
-        return x + (x @ self.directions.T * (self.curvatures**exponent - 1)) @ self.directions
-
-
-def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) -> Metric:
-    """Approximate minus the Hessian at `x`. `scale` is a first guess at each coordinate's scale."""
     rng, here = np.random.default_rng(0), gradient(x)
 
     def product(scale: np.ndarray, direction: np.ndarray) -> np.ndarray:
@@ -81,7 +36,9 @@ def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) 
 
     with np.errstate(all="ignore"):
         scale = _equilibrate(product, np.ones(len(x)) if scale is None else scale, x, rng)
-        return Metric(scale, *_lanczos(lambda v: product(scale, v), len(x), rng))
+        return LowRankMetric.from_curvatures(
+            scale, *_lanczos(lambda v: product(scale, v), len(x), rng)
+        )
 
 
 def _equilibrate(

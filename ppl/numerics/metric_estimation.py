@@ -7,7 +7,7 @@ after only D + 1 draws, where the covariance of the draws alone needs many times
 
 import numpy as np
 
-from ppl.numerics.metrics import Metric, most_directions
+from ppl.numerics.metrics import LowRankMetric, most_directions
 
 _RIDGE = 1e-5
 # A direction is kept if its scale differs from the diagonal metric's by more than a cutoff factor,
@@ -18,7 +18,9 @@ _NEAR_ENOUGH = 0.01
 _MOST_ROWS = 128  # draws used to find directions, if the dimension is too high for full rank
 
 
-def fisher_metric(draws: np.ndarray, gradients: np.ndarray, fallback: Metric) -> Metric:
+def fisher_metric(
+    draws: np.ndarray, gradients: np.ndarray, fallback: LowRankMetric
+) -> LowRankMetric:
     """Estimate a dense, low-rank or diagonal metric by minimising the Fisher divergence.
 
     Candidates of several ranks are fitted to half of the draws, and the simplest one that scores
@@ -33,17 +35,17 @@ def fisher_metric(draws: np.ndarray, gradients: np.ndarray, fallback: Metric) ->
         cutoffs = _CUTOFFS[:-1]  # here a weak direction costs more time than it saves
     half = len(x) // 2
     if half < 3 or len(scales) == 1 or not np.abs([x, g]).max() < 1e30:
-        return Metric.diagonal(scales)
+        return LowRankMetric.diagonal(scales)
     directions, stretches = _directions(x[:half], g[:half])
     spread, steepness = (x[half:] @ directions.T).var(0), (g[half:] @ directions.T).var(0)
     variances = np.where(np.abs(np.log(stretches)) > cutoffs[:, None], stretches**2, 1.0)
     scores = (spread / variances + steepness * variances).sum(1)
     cutoff = cutoffs[np.argmax(scores < scores.min() + _NEAR_ENOUGH * len(scales))]
     if cutoff == np.inf:
-        return Metric.diagonal(scales)
+        return LowRankMetric.diagonal(scales)
     directions, stretches = _directions(x, g)
     kept = np.abs(np.log(stretches)) > cutoff
-    return Metric(scales, directions[kept], stretches[kept])
+    return LowRankMetric(scales, directions[kept], stretches[kept])
 
 
 def _scales(draws: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> np.ndarray:
@@ -81,7 +83,7 @@ def _directions(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return directions if basis is None else directions @ basis, stretches[strongest]
 
 
-def covariance_metric(draws: np.ndarray, moves: int, fallback: Metric) -> Metric:
+def covariance_metric(draws: np.ndarray, moves: int, fallback: LowRankMetric) -> LowRankMetric:
     """Estimate a metric from the covariance of a random walk's draws (Haario et al., 2001).
 
     The estimate is shrunk toward the previous metric, `fallback`. The more proposals were accepted
@@ -91,16 +93,18 @@ def covariance_metric(draws: np.ndarray, moves: int, fallback: Metric) -> Metric
     trust = moves / (moves + 2 * dimension + 5)
     offsets = draws - draws.mean(0)
     if most_directions(dimension) < dimension:
-        return Metric.diagonal(np.sqrt(trust * offsets.var(0) + (1 - trust) * fallback.scales**2))
+        return LowRankMetric.diagonal(
+            np.sqrt(trust * offsets.var(0) + (1 - trust) * fallback.scales**2)
+        )
     white = fallback.whiten(offsets)
     covariance = white.T @ white / len(white)
     typical = np.exp(np.log(np.diag(covariance) + 1e-12).mean())
     variances, axes = np.linalg.eigh(trust * covariance + (1 - trust) * typical * np.eye(dimension))
     root = axes * np.sqrt(np.maximum(variances, 1e-12))
-    return Metric.from_root(fallback.whiten_gradients(np.eye(dimension)) @ root)
+    return LowRankMetric.from_root(fallback.whiten_gradients(np.eye(dimension)) @ root)
 
 
-def fisher_divergence(metric: Metric, draws: np.ndarray, gradients: np.ndarray) -> float:
+def fisher_divergence(metric: LowRankMetric, draws: np.ndarray, gradients: np.ndarray) -> float:
     """E|z + ∇log p(z)|² for the whitened draws, at the best overall scale. 0 for a perfect fit."""
     z = metric.whiten(draws - draws.mean(0))
     g = metric.whiten_gradients(gradients - gradients.mean(0))

@@ -4,7 +4,7 @@ The coordinates z are called whitened. L Lᵀ is the inverse mass matrix.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +21,78 @@ def most_directions(dimension: int) -> int:
     return min(dimension, max(2 * _BLOCK, _DIRECTION_ENTRIES // dimension))
 
 
+class Metric(Protocol):
+    """An invertible matrix L, such that L Lᵀ approximates the posterior covariance.
+
+    Each method takes one vector, or several as rows.
+    """
+
+    @property
+    def log_det(self) -> float:
+        """The log determinant of L."""
+
+    def whiten(self, offsets: np.ndarray) -> np.ndarray:
+        """Return z = L⁻¹ (x - origin), given x - origin."""
+
+    def unwhiten(self, z: np.ndarray) -> np.ndarray:
+        """Return x - origin = L z."""
+
+    def whiten_gradients(self, gradients: np.ndarray) -> np.ndarray:
+        """Convert gradients with respect to x into gradients with respect to z: Lᵀ g."""
+
+    def unwhiten_gradients(self, whitened: np.ndarray) -> np.ndarray:
+        """The inverse of `whiten_gradients`."""
+
+
 @dataclass(frozen=True)
-class Metric:
-    """L = diag(scales) (I + Vᵀ diag(stretches - 1) V), for orthonormal rows V of `directions`."""
+class LowRankMetric:
+    """L = diag(scales) (I + Vᵀ diag(stretches - 1) V), for orthonormal rows V of `directions`.
+
+    After each coordinate is divided by its scale, the standard deviations are `stretches` along
+    the directions, and 1 in all directions orthogonal to them. With no direction the metric is
+    diagonal, and with as many as there are coordinates it is dense.
+    """
 
     scales: np.ndarray
     directions: np.ndarray
     stretches: np.ndarray
 
     @classmethod
-    def diagonal(cls, scales: np.ndarray) -> "Metric":
+    def diagonal(cls, scales: np.ndarray) -> "LowRankMetric":
         return cls(scales, np.zeros((0, len(scales))), np.zeros(0))
 
     @classmethod
-    def from_root(cls, root: np.ndarray) -> "Metric":
+    def from_root(cls, root: np.ndarray) -> "LowRankMetric":
         """The metric whose covariance is `root @ root.T`."""
         scales = np.sqrt((root**2).sum(1))
         axes, stretches, _ = np.linalg.svd(root / scales[:, None])
         return cls(scales, axes.T, np.maximum(stretches, 1e-10))
 
+    @classmethod
+    def from_curvatures(
+        cls, scales: np.ndarray, directions: np.ndarray, curvatures: np.ndarray
+    ) -> "LowRankMetric":
+        """The metric whose scaled precision has the eigenvalues `curvatures` along `directions`."""
+        return cls(scales, directions, curvatures**-0.5)
+
     @property
-    def log_volume(self) -> float:
+    def log_det(self) -> float:
         return np.log(self.scales).sum() + np.log(self.stretches).sum()
+
+    @property
+    def curvatures(self) -> np.ndarray:
+        """The eigenvalues of the scaled precision along the directions."""
+        return self.stretches**-2.0
+
+    @property
+    def precision_diagonal(self) -> np.ndarray:
+        """The diagonal of (L Lᵀ)⁻¹."""
+        return (1 + (self.curvatures - 1) @ self.directions**2) / self.scales**2
+
+    @property
+    def sd(self) -> np.ndarray:
+        """The square roots of the diagonal of L Lᵀ."""
+        return self.scales * np.sqrt(1 + (self.stretches**2 - 1) @ self.directions**2)
 
     def _stretch(self, rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
         if not len(factors):
@@ -52,15 +102,22 @@ class Metric:
     def whiten(self, offsets: np.ndarray) -> np.ndarray:
         return self._stretch(offsets / self.scales, 1 / self.stretches)
 
-    def color(self, z: np.ndarray) -> np.ndarray:
-        """The inverse of `whiten`."""
+    def unwhiten(self, z: np.ndarray) -> np.ndarray:
         return self._stretch(z, self.stretches) * self.scales
 
     def whiten_gradients(self, gradients: np.ndarray) -> np.ndarray:
         return self._stretch(gradients * self.scales, self.stretches)
 
-    def restore_gradients(self, whitened: np.ndarray) -> np.ndarray:
+    def unwhiten_gradients(self, whitened: np.ndarray) -> np.ndarray:
         return self._stretch(whitened, 1 / self.stretches) / self.scales
+
+    def precision_times(self, offsets: np.ndarray) -> np.ndarray:
+        """Multiply by (L Lᵀ)⁻¹."""
+        return self._stretch(offsets / self.scales, self.curvatures) / self.scales
+
+    def covariance_times(self, gradients: np.ndarray) -> np.ndarray:
+        """Multiply by L Lᵀ, which turns a gradient into a Newton step."""
+        return self._stretch(gradients * self.scales, self.stretches**2) * self.scales
 
     def packed(self) -> np.ndarray:
         """Pack the metric into one array for `Whitening`. Its shape depends on dimension alone."""
@@ -75,7 +132,7 @@ class Metric:
 
 
 class Whitening:
-    """A packed `Metric` inside compiled code."""
+    """A packed `LowRankMetric` inside compiled code."""
 
     def __init__(self, origin: Array, packed: Array) -> None:
         self.origin, self.packed = origin, packed

@@ -21,7 +21,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.unknowns import site_digests
 
 # Raise this when an engine's state changes its meaning. Older files then still open as results.
-_STATE_VERSION = 2
+_STATE_VERSION = 3
 
 
 class Checkpoint:

@@ -12,7 +12,7 @@ from ppl.inference.mode_search import approximations
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.scans import scan_outward
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 
 def moments(log_density, values):
@@ -99,6 +99,6 @@ def test_the_scan_of_a_correlated_normal_takes_one_batch_and_starts_no_climb():
         batches.append(x)
         return -((x @ precision) * x).sum(1) / 2, -x @ precision
 
-    peak = Peak(np.zeros(2), 0.0, np.zeros(2), Metric.diagonal(np.ones(2)))
+    peak = Peak(np.zeros(2), 0.0, np.zeros(2), LowRankMetric.diagonal(np.ones(2)))
     assert len(scan_outward(evaluate, peak, Layout([slice(0, 2)], []))) == 0
     assert len(batches) == 1

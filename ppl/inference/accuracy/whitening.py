@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl.inference.guides.covariances import Covariance, Dense, LowRank
-from ppl.numerics.hessians import Metric, measure
+from ppl.numerics.hessians import measure
+from ppl.numerics.metrics import LowRankMetric
 
 # Gives a row for each point: the log density, and then its gradient.
 Evaluate = Callable[[np.ndarray], np.ndarray]
@@ -28,18 +29,18 @@ class Whitening:
         if isinstance(covariance, Dense):
             return cls.of_factor(covariance.factor)
         if not isinstance(covariance, LowRank):
-            return cls.of_metric(Metric.diagonal(covariance.sd))
+            return cls.of_metric(LowRankMetric.diagonal(covariance.sd))
         own = np.exp(covariance.log_own)
         _, widths, directions = np.linalg.svd(covariance.loadings / own, full_matrices=False)
-        return cls.of_metric(Metric(own, directions, 1 / (1 + widths**2)))
+        return cls.of_metric(LowRankMetric(own, directions, np.sqrt(1 + widths**2)))
 
     @classmethod
     def of_factor(cls, factor: np.ndarray) -> "Whitening":
         return cls(lambda white: white @ factor.T, lambda gradient: gradient @ factor)
 
     @classmethod
-    def of_metric(cls, metric: Metric) -> "Whitening":
-        return cls(metric.colour, metric.whiten_gradient)
+    def of_metric(cls, metric: LowRankMetric) -> "Whitening":
+        return cls(metric.unwhiten, metric.whiten_gradients)
 
     @classmethod
     def of_draws(cls, draws: np.ndarray) -> "Whitening":
@@ -48,7 +49,7 @@ class Whitening:
         centre = draws.mean(axis=0)
         scale = np.maximum(draws.std(axis=0), _FINEST * np.abs(centre) + 1e-100)
         if count < _DRAWS_PER_COORDINATE * dimension:
-            return cls.of_metric(Metric.diagonal(scale))
+            return cls.of_metric(LowRankMetric.diagonal(scale))
         standard = (draws - centre) / scale
         correlation = standard.T @ standard / count
         np.fill_diagonal(correlation, 1 + 1e-8)
@@ -66,6 +67,6 @@ class Whitening:
 
         metric = measure(gradient, np.zeros(len(centre)))
         return Whitening(
-            lambda white: self.offsets(metric.colour(white)),
-            lambda gradient: metric.whiten_gradient(self.gradients(gradient)),
+            lambda white: self.offsets(metric.unwhiten(white)),
+            lambda gradient: metric.whiten_gradients(self.gradients(gradient)),
         )

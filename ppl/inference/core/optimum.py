@@ -92,7 +92,7 @@ def _whitening_axes(density: Density, ascent: Ascent) -> np.ndarray:
     if ascent.root is not None:
         axes = ascent.root.T
     else:
-        axes = measure(lambda y: density.objective(y)[1], x).colour(np.eye(len(x)))
+        axes = measure(lambda y: density.objective(y)[1], x).unwhiten(np.eye(len(x)))
     for _ in range(_MOST_ROUNDS):
         # Far from the origin, a step must be long enough to survive rounding.
         grain = eps * np.max(np.abs(x) / np.linalg.norm(axes, axis=0))

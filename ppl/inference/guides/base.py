@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ppl.inference.guides.covariances import Covariance, Diagonal
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 if TYPE_CHECKING:
     import optax
@@ -33,7 +33,7 @@ class Start:
 
     loc: np.ndarray
     covariance: Covariance
-    metric: Metric | None
+    metric: LowRankMetric | None
     seed: int
 
     @property
@@ -60,7 +60,7 @@ class Defaults:
 
     optimizer: "optax.GradientTransformation | None" = None
     particles: int = 8
-    covariance: Callable[[Metric, int], Covariance] = Diagonal.matching
+    covariance: Callable[[LowRankMetric, int], Covariance] = Diagonal.matching
 
 
 class Guide:

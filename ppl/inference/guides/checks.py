@@ -9,7 +9,7 @@ import numpy as np
 from ppl.errors import ModelError
 from ppl.inference.guides import families
 from ppl.inference.guides.base import REQUIRED_METHODS, Guide, Params, Start
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.program import stage
 from ppl.tracing.checks.translation import translated_errors
 
@@ -63,7 +63,7 @@ def check_methods(guide: Guide, dimension: int) -> None:
     if _is_built_in(guide):
         return
     rng, name = np.random.default_rng(0), type(guide).__name__
-    metric = Metric.diagonal(rng.uniform(0.4, 0.7, dimension))
+    metric = LowRankMetric.diagonal(rng.uniform(0.4, 0.7, dimension))
     covariance = guide.defaults(dimension).covariance(metric, dimension)
     params = initial_params(guide, Start(rng.normal(size=dimension), covariance, metric, 0))
     noise = rng.normal(size=guide.noise_size(dimension))

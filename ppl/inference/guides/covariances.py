@@ -12,7 +12,7 @@ from jax import lax
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import namespace
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 _LOG_2PI = np.log(2 * np.pi)
 
@@ -58,14 +58,14 @@ class Known:
     Its expectation is known, so only the remainder adds noise (Miller et al., 2017).
     """
 
-    metric: Metric  # over the latents, and then any params
+    metric: LowRankMetric  # over the latents, and then any params
     visits: Any = 1.0  # each coordinate's weight in this minibatch; 1 on average
 
     def times(self, offsets: np.ndarray) -> np.ndarray:
         size = offsets.shape[-1]
-        padded = np.zeros((len(offsets), len(self.metric.scale)))
+        padded = np.zeros((len(offsets), len(self.metric.scales)))
         padded[:, :size] = offsets
-        return self.metric.times(padded)[:, :size]
+        return self.metric.precision_times(padded)[:, :size]
 
     def squares(self, offsets: np.ndarray) -> np.ndarray:
         return np.sum(offsets * self.times(offsets), axis=1)
@@ -88,9 +88,9 @@ class Diagonal:
     log_sd: Any
 
     @classmethod
-    def matching(cls, metric: Metric, size: int) -> Self:
+    def matching(cls, metric: LowRankMetric, size: int) -> Self:
         """The mean-field fit to the first `size` coordinates of a normal with this precision."""
-        return cls(-0.5 * np.log(metric.own_curvatures[:size]))
+        return cls(-0.5 * np.log(metric.precision_diagonal[:size]))
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -115,7 +115,7 @@ class Diagonal:
         return -0.5 * ((offsets / self.sd) ** 2 + _LOG_2PI).sum(-1) - self.log_sd.sum()
 
     def entropies(self, noise: np.ndarray, known: Known) -> np.ndarray:
-        expected = self.sd**2 @ known.metric.own_curvatures[: self.noise_size]
+        expected = self.sd**2 @ known.metric.precision_diagonal[: self.noise_size]
         return _entropy(self) + (known.squares(self.offsets(noise)) - expected) / 2
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
@@ -124,7 +124,7 @@ class Diagonal:
     def step(self, noise: np.ndarray, gradients: np.ndarray, known: Known, rate: float) -> Self:
         offsets = self.offsets(noise)
         slope = np.mean(known.remainder(gradients, offsets) * offsets, axis=0)
-        slope += 1 - self.sd**2 * known.metric.own_curvatures[: self.noise_size]
+        slope += 1 - self.sd**2 * known.metric.precision_diagonal[: self.noise_size]
         return type(self)(self.log_sd + _bounded(0.5 * rate * slope))
 
     def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
@@ -136,12 +136,12 @@ class Dense:
     factor: Any  # lower triangular
 
     @classmethod
-    def matching(cls, metric: Metric, size: int) -> Self:
+    def matching(cls, metric: LowRankMetric, size: int) -> Self:
         # The factor comes from a QR decomposition, which does not square the condition number.
-        root = metric.whiten(np.eye(size, len(metric.scale)) * metric.scale)
+        root = metric.whiten(np.eye(size, len(metric.scales)) * metric.scales)
         upper = np.linalg.qr(root[::-1].T, mode="r")
         factor = np.tril(np.linalg.inv(upper)[::-1, ::-1])
-        return cls(metric.scale[:size, None] * factor * np.sign(np.diag(factor)))
+        return cls(metric.scales[:size, None] * factor * np.sign(np.diag(factor)))
 
     @property
     def arrays(self) -> tuple[Any, ...]:
@@ -200,13 +200,13 @@ class LowRank:
     loadings: Any  # a row for each shared direction
 
     @classmethod
-    def matching(cls, metric: Metric, size: int, rank: int) -> Self:
+    def matching(cls, metric: LowRankMetric, size: int, rank: int) -> Self:
         """Start from the best diagonal, and widen it along the directions of least curvature."""
         diagonal = Diagonal.matching(metric, size)
         softest = np.argsort(metric.curvatures)[:rank]
         widths = np.sqrt(np.maximum(1 / metric.curvatures[softest] - 1, 0.01))
         loadings = 0.01 * np.random.default_rng(0).normal(size=(min(rank, size), size))
-        found = (widths[:, None] * metric.directions[softest] * metric.scale)[: len(loadings)]
+        found = (widths[:, None] * metric.directions[softest] * metric.scales)[: len(loadings)]
         loadings *= diagonal.sd
         loadings[: len(found)] += found[:, :size]
         return cls(diagonal.log_sd, loadings)
@@ -238,7 +238,7 @@ class LowRank:
         return -0.5 * (distance + log_determinant + len(log_own) * _LOG_2PI)
 
     def entropies(self, noise: np.ndarray, known: Known) -> np.ndarray:
-        expected = np.exp(2 * self.log_own) @ known.metric.own_curvatures[: len(self.log_own)]
+        expected = np.exp(2 * self.log_own) @ known.metric.precision_diagonal[: len(self.log_own)]
         expected += known.squares(self.loadings).sum()
         return _entropy(self) + (known.squares(self.offsets(noise)) - expected) / 2
 
@@ -253,7 +253,7 @@ class LowRank:
         unexplained = np.maximum(1 - np.sum(solved * scaled, axis=0), 1e-3)  # by the loadings
         own_slope = np.mean(remainder * noise[:, :size], axis=0) * own
         own_slope += 1 - np.sum(solved * scaled, axis=0)
-        own_slope -= own**2 * known.metric.own_curvatures[:size]
+        own_slope -= own**2 * known.metric.precision_diagonal[:size]
         slope = noise[:, size:].T @ remainder / len(noise) - known.times(loadings) + solved / own
         change = 0.5 * rate * (slope * own**2 + (slope @ loadings.T) @ loadings)
         change /= max(1.0, 2 * np.abs(change / self.sd).max(initial=0))

@@ -16,7 +16,7 @@ from ppl.errors import StructureError
 from ppl.inference.guides import covariances
 from ppl.inference.guides.base import Defaults, Guide, Params, Start
 from ppl.inference.guides.covariances import Covariance
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.limits import require_count
 
 if TYPE_CHECKING:
@@ -42,8 +42,10 @@ def _location(params: Params) -> np.ndarray:
     if metric is None:
         return params["loc"]
     size = start.dimension
-    latents_only = Metric(metric.scale[:size], metric.directions[:, :size], metric.curvatures)
-    return start.loc + latents_only.colour(params["loc"])
+    latents_only = LowRankMetric(
+        metric.scales[:size], metric.directions[:, :size], metric.stretches
+    )
+    return start.loc + latents_only.unwhiten(params["loc"])
 
 
 def _covariance(params: Params) -> Covariance:

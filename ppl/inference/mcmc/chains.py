@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ppl.inference.mcmc.compiled import CYCLE, STATS, Controls, Sampler
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.precision import precision
 
 
@@ -49,13 +49,13 @@ class Chain:
         x: np.ndarray,
         value: float,
         gradient: np.ndarray,
-        metric: Metric,
+        metric: LowRankMetric,
         origin: np.ndarray | None = None,
     ) -> None:
         """Put the chain at `x`, in coordinates that `metric` whitens around `origin` or `x`."""
         kernel = self.sampler.kernel
         if not kernel._is_whitened:
-            origin, metric = np.zeros(len(x)), Metric.diagonal(np.ones(len(x)))
+            origin, metric = np.zeros(len(x)), LowRankMetric.diagonal(np.ones(len(x)))
         self.position, self.origin = x, x if origin is None else origin
         self.z = np.zeros(len(x)) if origin is None else metric.whiten(x - origin)
         self.log_density, self.gradient = value, metric.whiten_gradients(gradient)
@@ -65,13 +65,13 @@ class Chain:
     @property
     def point(self) -> tuple[np.ndarray, float, np.ndarray]:
         """The position, its log density and its gradient, as `place` takes them."""
-        return self.position, self.log_density, self.metric.restore_gradients(self.gradient)
+        return self.position, self.log_density, self.metric.unwhiten_gradients(self.gradient)
 
-    def _use(self, metric: Metric) -> None:
+    def _use(self, metric: LowRankMetric) -> None:
         if metric is not getattr(self, "metric", None):
             self.metric, self._packed = metric, metric.packed().astype(self.sampler.dtype)
 
-    def set_metric(self, metric: Metric, like: "Chain | None" = None) -> None:
+    def set_metric(self, metric: LowRankMetric, like: "Chain | None" = None) -> None:
         """Change the metric. If `like` is given, also move to that chain's position."""
         self.place(*(like or self).point, metric)
 
@@ -108,7 +108,7 @@ class Chain:
         self.memory = state.get("memory", np.zeros(0))
         self.log_density, self.log_step = state["scalars"]
         self.rng.bit_generator.state = state["rng"]
-        self._use(Metric(**state["metric"]))
+        self._use(LowRankMetric(**state["metric"]))
 
 
 @functools.cache

@@ -26,7 +26,7 @@ from ppl.inference.mcmc.kernels.transition import (
     choose,
     finite_or_impossible,
 )
-from ppl.numerics.metrics import Metric, Whitening
+from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
 from ppl.runtime.jaxpr.fusion import for_one_kernel
@@ -169,7 +169,9 @@ class Sampler:
         self.use(program)
         if not kernel._is_built_in:
             self._evaluator = Sampler(_Evaluation(kernel.uses_gradients), program, dimension, 0)
-        self._identity = _place(Metric.diagonal(np.ones(dimension)).packed().astype(self.dtype))
+        self._identity = _place(
+            LowRankMetric.diagonal(np.ones(dimension)).packed().astype(self.dtype)
+        )
         self._query = np.zeros(3 * dimension + len(Controls._fields), self.dtype)
         state = np.zeros(len(self._query) + kernel._memory_size, self.dtype)
         idle = state, self._identity, self.empty_noise()

@@ -17,7 +17,7 @@ from ppl.inference.mcmc.starting import first_log_step
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.masses import LEAST_OVERLAP
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 WORTH_JUMPS = 1e-3  # modes with a smaller share of the mass do not call for jumps
 # With this overlap, jumps beat a kernel that can move between the modes by itself.
@@ -42,7 +42,7 @@ def can_jump(modes: Modes) -> bool:
 class Jumps:
     """Transitions with jumps. `tunings` has a metric and a log step size for each mode."""
 
-    def __init__(self, modes: Modes, tunings: Sequence[tuple[Metric, float]]) -> None:
+    def __init__(self, modes: Modes, tunings: Sequence[tuple[LowRankMetric, float]]) -> None:
         assert modes.regions is not None
         self.regions, self.tunings = modes.regions, tunings
         self._centers = [mode.ellipse.center for mode in modes.rivals]
@@ -66,7 +66,9 @@ class Jumps:
 
     @classmethod
     def restored(cls, modes: Modes, state: Sequence[dict[str, Any]]) -> "Jumps":
-        return cls(modes, [(Metric(**saved["metric"]), saved["log_step"]) for saved in state])
+        return cls(
+            modes, [(LowRankMetric(**saved["metric"]), saved["log_step"]) for saved in state]
+        )
 
     def advance(self, chains: Sequence[Chain], controls: Controls) -> Rows:
         """As `advance_all`, with a chance to jump after every transition."""

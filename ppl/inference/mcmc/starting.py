@@ -15,7 +15,7 @@ from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE
 from ppl.inference.mode_search.peaks import Peak
 from ppl.numerics.bfgs import DENSE_LIMIT, Objective
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.tracing.problem import Problem, Values
 
 _SUPERCHAINS = 8
@@ -89,7 +89,7 @@ def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Ge
 def _place_at_start(chain: Chain, start: Start) -> None:
     x, value, gradient = start
     steep = np.clip(np.abs(gradient), 1e-2, 1e20) if chain.sampler.kernel.uses_gradients else 1.0
-    chain.place(x, value, gradient, Metric.diagonal(np.ones(len(x)) / np.sqrt(steep)))
+    chain.place(x, value, gradient, LowRankMetric.diagonal(np.ones(len(x)) / np.sqrt(steep)))
     chain.log_step = np.log(0.25)
 
 
@@ -136,7 +136,7 @@ def _draw_near(peak: Peak, chain: Chain) -> Start:
     A kernel whose step suits the bulk of the posterior can reject every move from the mode itself,
     or from a steep tail. Nothing shortens an untuned step, so it must start in the bulk.
     """
-    x = peak.x + peak.metric.color(chain.rng.standard_normal(len(peak.x)))
+    x = peak.x + peak.metric.unwhiten(chain.rng.standard_normal(len(peak.x)))
     value, gradient = chain.sampler.evaluate(x)
     if value > peak.value - len(x) - _TYPICAL_FALL:
         return x, value, gradient

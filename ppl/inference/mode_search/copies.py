@@ -40,7 +40,7 @@ class LabelCopies:
         aligned = self._relabeller.align(own, wanted)
         if all(np.array_equal(aligned[name], own[name]) for name in own):
             return False
-        offsets = peak.metric.color(np.random.default_rng(0).standard_normal((_DRAWS, len(x))))
+        offsets = peak.metric.unwhiten(np.random.default_rng(0).standard_normal((_DRAWS, len(x))))
         around = [self._values(peak.x + offset) for offset in offsets]
         return all(
             (abs(aligned[name] - value) <= np.std([near[name] for near in around], 0) + 1e-12).all()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 _DEGREES = (2.0, 4.0, 8.0, 16.0, 40.0, 150.0, 1000.0)
 _EM_STEPS = 5
@@ -17,12 +17,12 @@ class Ellipse:
     """A multivariate Student's t whose scale matrix is `spread`² times `metric`'s covariance."""
 
     center: np.ndarray
-    metric: Metric
+    metric: LowRankMetric
     spread: float
     degrees: float
 
     @classmethod
-    def fitted(cls, center: np.ndarray, metric: Metric, draws: np.ndarray) -> "Ellipse":
+    def fitted(cls, center: np.ndarray, metric: LowRankMetric, draws: np.ndarray) -> "Ellipse":
         """Fit the spread and the degrees of freedom to `draws` by maximum likelihood."""
         squares, dimension = (metric.whiten(draws - center) ** 2).sum(1) + 1e-12, len(center)
         options = []
@@ -40,14 +40,14 @@ class Ellipse:
     def _at_squares(self, squares: np.ndarray) -> np.ndarray:
         dimension, width = len(self.center), self.degrees * self.spread**2
         power = (self.degrees + dimension) / 2
-        constant = math.lgamma(power) - math.lgamma(self.degrees / 2) - self.metric.log_volume
+        constant = math.lgamma(power) - math.lgamma(self.degrees / 2) - self.metric.log_det
         constant -= dimension / 2 * math.log(math.pi * width)
         return constant - power * np.log1p(squares / width)
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         radii = self.spread * np.sqrt(self.degrees / rng.chisquare(self.degrees, (count, 1)))
         normals = rng.standard_normal((count, len(self.center)))
-        return self.center + self.metric.color(radii * normals)
+        return self.center + self.metric.unwhiten(radii * normals)
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ def _too_light(
 
     def most_mass(peak: Peak, draws: np.ndarray, values: np.ndarray) -> float:
         variance = max((peak.metric.whiten(draws - peak.x) ** 2).mean(1).max(), 1.0)
-        entropy = peak.metric.log_volume + dimension / 2 * np.log(2 * np.pi * np.e * variance)
+        entropy = peak.metric.log_det + dimension / 2 * np.log(2 * np.pi * np.e * variance)
         return values.mean() + entropy
 
     runs = zip(light, draws, values, strict=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl.inference.mode_search.maximizations import Climbs, Evaluate, row_products
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 LEVEL = 0.02  # log densities that differ by less than this count as equal
 _MOST_ROUNDS = 10
@@ -22,12 +22,12 @@ class Peak:
     x: np.ndarray
     value: float
     gradient: np.ndarray
-    metric: Metric
+    metric: LowRankMetric
 
     @property
     def laplace_log_mass(self) -> float:
         """The Laplace log mass, up to a constant. It is rough, and only guides the search."""
-        return self.value + self.metric.log_volume
+        return self.value + self.metric.log_det
 
     def distance(self, x: np.ndarray) -> float:
         """The distance of `x` from the peak, in standard deviations."""
@@ -55,8 +55,12 @@ class Survey:
         return self.root @ self.root.T if self.root.ndim == 2 else self.root**2
 
     @property
-    def metric(self) -> Metric:
-        return Metric.from_root(self.root) if self.root.ndim == 2 else Metric.diagonal(self.root)
+    def metric(self) -> LowRankMetric:
+        return (
+            LowRankMetric.from_root(self.root)
+            if self.root.ndim == 2
+            else LowRankMetric.diagonal(self.root)
+        )
 
 
 def survey(

@@ -46,6 +46,6 @@ def _wall(one: Peak, other: Peak) -> tuple[np.ndarray, float]:
     # The hyperplane stays a standard deviation from either peak, if there is room for that.
     even = np.sqrt(b) / (np.sqrt(a) + np.sqrt(b))
     fraction = np.clip(fraction, min(a**-0.5, even), max(1 - b**-0.5, even))
-    normal = -fraction * one.metric.restore_gradients(white[0])
-    normal -= (1 - fraction) * other.metric.restore_gradients(white[1])
+    normal = -fraction * one.metric.unwhiten_gradients(white[0])
+    normal -= (1 - fraction) * other.metric.unwhiten_gradients(white[1])
     return normal, float(normal @ (one.x + fraction * line))

@@ -8,7 +8,7 @@ from ppl.inference.mode_search.maximizations import Evaluate
 from ppl.inference.mode_search.peaks import Peak
 from ppl.inference.mode_search.regions import Regions
 from ppl.numerics.metric_estimation import fisher_metric
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 _ACCEPTANCE = 0.75
 
@@ -56,7 +56,7 @@ class Walkers:
         self.log_steps = self.log_steps.clip(np.log(0.05), 0)
 
     def _by_home(
-        self, method: Callable[[Metric, np.ndarray], np.ndarray], rows: np.ndarray
+        self, method: Callable[[LowRankMetric, np.ndarray], np.ndarray], rows: np.ndarray
     ) -> np.ndarray:
         return np.array([method(*pair) for pair in zip(self.metrics, rows, strict=True)])
 
@@ -65,14 +65,14 @@ class Walkers:
         shape, x = self.x.shape, self.x
         steps = np.exp(self.log_steps)[:, None, None] * rng.uniform(0.2, 1.2, (*shape[:2], 1))
         first = rng.standard_normal(shape)
-        momenta, forces = first, self._by_home(Metric.whiten_gradients, self.gradients)
+        momenta, forces = first, self._by_home(LowRankMetric.whiten_gradients, self.gradients)
         is_finite = np.ones(shape[:2], bool)
         for _ in range(leapfrogs):
             momenta = momenta + steps / 2 * forces
-            x = x + steps * self._by_home(Metric.color, momenta)
+            x = x + steps * self._by_home(LowRankMetric.unwhiten, momenta)
             values, gradients = self._at(x)
             is_finite &= values > -np.inf
-            forces = self._by_home(Metric.whiten_gradients, gradients)
+            forces = self._by_home(LowRankMetric.whiten_gradients, gradients)
             momenta = momenta + steps / 2 * forces
         gains = values - self.values + (first**2 - momenta**2).sum(2) / 2
         chances = np.where(is_finite & ~np.isnan(gains), np.exp(np.minimum(gains, 0)), 0)

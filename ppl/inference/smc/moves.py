@@ -12,7 +12,7 @@ from ppl.inference.mcmc.kernels.hmc import hmc_transition
 from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, Noise, Point
 from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.smc.mixture import Normals
-from ppl.numerics.metrics import Metric, Whitening
+from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime import devices, hosts
 from ppl.runtime.batching import rows_at_once
 from ppl.runtime.compilation import jit
@@ -97,7 +97,7 @@ class Mover:
         self,
         particles: Particles,
         heat: float,
-        metric: Metric,
+        metric: LowRankMetric,
         steps: np.ndarray,
         count: int,
         rng: Any,

@@ -14,7 +14,7 @@ from ppl.inference.smc.guard import ModeGuard
 from ppl.inference.smc.mixture import LARGEST_DIMENSION, fit_normals
 from ppl.inference.smc.moves import Mover, Particles
 from ppl.numerics.metric_estimation import fisher_metric
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 _KEPT_SHARE = 0.95  # small increases need more stages, but give a far less noisy evidence
 _MOST_STAGES = 2000
@@ -80,7 +80,7 @@ class Tempering:
         self.lost_modes = ""  # the guard's warning
         self.particles, self.draws = mover.at(x, 0.0), x[np.isfinite(x).all(1)]
         self.families = np.arange(len(x))  # the draw of the prior that each particle descends from
-        self.metric = Metric.diagonal(np.ones(x.shape[1]))
+        self.metric = LowRankMetric.diagonal(np.ones(x.shape[1]))
         self.log_step = -0.25 * np.log(x.shape[1]) - 0.5
         # For each stage: the inverse temperature, the log evidence so far, the variance that the
         # stage adds to it, and the correlation with the previous stage that remained after the
@@ -192,7 +192,10 @@ class Tempering:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.particles, self.metric = Particles(**state["particles"]), Metric(**state["metric"])
+        self.particles, self.metric = (
+            Particles(**state["particles"]),
+            LowRankMetric(**state["metric"]),
+        )
         self.log_step, self.stages = state["log_step"], state["stages"]
         self.mover.evaluations, self.draws = state["evaluations"], state["draws"]
         self.families = state.get("families", self.families)

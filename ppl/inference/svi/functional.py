@@ -28,7 +28,7 @@ from ppl.inference.svi.optimizers import check_optimizer
 from ppl.inference.svi.other_data import Example
 from ppl.inference.svi.run import Run
 from ppl.inference.svi.steppers import Options, density_for, written_bound
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.compilation import jit
@@ -307,7 +307,9 @@ class Functions:
         if self._start is None:
             # The start does not look at the example's posterior, as other data have other ones.
             size = density.latent_size
-            narrow = guide.defaults(size).covariance(Metric.diagonal(np.full(size, NARROW)), size)
+            narrow = guide.defaults(size).covariance(
+                LowRankMetric.diagonal(np.full(size, NARROW)), size
+            )
             self._start = Start(density.starts.centre, narrow, None, options.seed)
             self._jitter = _JITTER * density.starts.radius
         bound = GuideBound(density, guide, self._start, density.parameters.start)

@@ -30,7 +30,8 @@ from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
 from ppl.inference.svi.schedule import Scatter, scatter_of
 from ppl.inference.svi.subsample import subsample_of
 from ppl.numerics.bfgs import Ascent
-from ppl.numerics.hessians import Metric, measure
+from ppl.numerics.hessians import measure
+from ppl.numerics.metrics import LowRankMetric
 
 NARROW = 0.1  # the initial sd of a guide, before any curvature is known
 _JUDGING_DRAWS = 256
@@ -46,7 +47,7 @@ class NormalStepper(Newton):
     def __init__(
         self,
         density: Density,
-        matching: Callable[[Metric, int], Covariance],
+        matching: Callable[[LowRankMetric, int], Covariance],
         minibatches: Minibatches,
         particles: int,
         seed: int,
@@ -54,7 +55,7 @@ class NormalStepper(Newton):
         super().__init__(minibatches, particles, seed)
         self.density, self.size, self._matching = density, density.latent_size, matching
         scale = np.where(np.arange(density.size) < self.size, NARROW, 1.0)
-        self.metric = Metric.diagonal(scale)
+        self.metric = LowRankMetric.diagonal(scale)
         covariance = matching(self.metric, self.size)
         self._family = type(covariance)
         self._layout = Layout((scale, *covariance.arrays))
@@ -93,9 +94,9 @@ class NormalStepper(Newton):
         """The ELBO of a guide that starts as this normal, or as this normal moved to `centre`."""
         own, covariance = self.unpacked(self.point)
         loc, params = self.density.split(own if centre is None else centre)
-        is_measured = len(self.metric.curvatures)
-        metric = self.metric if is_measured else Metric.diagonal(np.ones(self.density.size))
-        units = self.density.split(metric.scale)[1] if whitens_params else None
+        is_measured = len(self.metric.stretches)
+        metric = self.metric if is_measured else LowRankMetric.diagonal(np.ones(self.density.size))
+        units = self.density.split(metric.scales)[1] if whitens_params else None
         start = Start(loc, covariance, metric, self.seed)
         return GuideBound(self.density, guide, start, params, units)
 
@@ -131,8 +132,8 @@ class NormalStepper(Newton):
         centre, covariance = self.unpacked(self.point)
         offsets = covariance.offsets(self._fixed_noise(covariance.noise_size))
         points = self._around(centre, offsets)
-        remainder = self._rough.at(points)[:, 1:] + self.metric.times(points - centre)
-        squares = remainder * self.metric.solve(remainder)
+        remainder = self._rough.at(points)[:, 1:] + self.metric.precision_times(points - centre)
+        squares = remainder * self.metric.covariance_times(remainder)
         return bool(squares.mean() < 0.25 and squares.mean(axis=0).max() < 2)
 
     def _fit_mean_field(self, centre: np.ndarray, climbed: Ascent) -> Iterator[None]:
@@ -150,7 +151,7 @@ class NormalStepper(Newton):
             value, gradient = value_and_gradient(np.concatenate([results.mean(axis=0), slope]))
             return value + log_sd.sum(), gradient.astype(results.dtype)
 
-        log_sd = np.log(np.minimum(self.metric.scale[: self.size], NARROW))
+        log_sd = np.log(np.minimum(self.metric.scales[: self.size], NARROW))
         # Even a failed maximisation has found the coordinates whose values are large.
         x = np.concatenate([np.where(np.abs(climbed.x) > _FAR, climbed.x, centre), log_sd])
         end = yield from climb_far(objective, x)
@@ -158,7 +159,7 @@ class NormalStepper(Newton):
         self._measure(centre, Diagonal(log_sd))
         covariance = self._matching(self.metric, self.size)
         self.point = self._packed(centre, covariance)
-        narrow = Metric.diagonal(np.append(np.exp(log_sd), self.metric.scale[self.size :]))
+        narrow = LowRankMetric.diagonal(np.append(np.exp(log_sd), self.metric.scales[self.size :]))
         wary = self._packed(centre, self._matching(narrow, self.size))
         wide, safe = (
             self.estimates(point, generator(self.seed, Purpose.START), FIXED_DRAWS).mean()
@@ -175,7 +176,7 @@ class NormalStepper(Newton):
             return self._at_draws(self._around(x, offsets))[:, 1:].mean(axis=0, dtype=float)
 
         self.metric = measure(
-            gradient, centre, np.append(covariance.sd, self.metric.scale[self.size :])
+            gradient, centre, np.append(covariance.sd, self.metric.scales[self.size :])
         )
 
     def refresh(self, centre: np.ndarray) -> None:
@@ -206,7 +207,7 @@ class NormalStepper(Newton):
         gradients = results[:, 1:].astype(float)
         gradient, units = (
             gradients.mean(axis=0),
-            np.append(covariance.sd, self.metric.scale[self.size :]),
+            np.append(covariance.sd, self.metric.scales[self.size :]),
         )
         if isinstance(covariance, Dense) and len(centre) == self.size:
             white = rate * (gradient @ covariance.factor + noise.mean(axis=0))
@@ -235,7 +236,7 @@ class NormalStepper(Newton):
     def measure(self, points: list[np.ndarray]) -> Scatter:
         centres, covariances = zip(*map(self.unpacked, points), strict=True)
         sds = np.array([covariance.sd for covariance in covariances])
-        units = np.append(sds.mean(axis=0), self.metric.scale[self.size :])
+        units = np.append(sds.mean(axis=0), self.metric.scales[self.size :])
         units = units if self._family is Dense else self._widened(units)
         return scatter_of(np.hstack([(np.array(centres) - centres[0]) / units, np.log(sds)]))
 

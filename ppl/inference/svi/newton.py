@@ -17,7 +17,8 @@ from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
 from ppl.inference.svi.run import Breakdown
 from ppl.inference.svi.schedule import Scatter, Schedule, scatter_of
 from ppl.numerics.bfgs import Ascent, Objective
-from ppl.numerics.hessians import Metric, measure
+from ppl.numerics.hessians import measure
+from ppl.numerics.metrics import LowRankMetric
 
 PARTICLES = 8  # the default number of draws per step
 FIXED_DRAWS = 16  # the draws used for initialisation and for estimating the curvature
@@ -40,7 +41,7 @@ class Newton(ABC):
     has_network = is_deep = False
     cost = 1
     point: np.ndarray
-    metric: Metric
+    metric: LowRankMetric
     rate: float
 
     def __init__(self, minibatches: Minibatches, particles: int, seed: int) -> None:
@@ -92,7 +93,7 @@ class Newton(ABC):
 
     def _ascent(self, gradient: np.ndarray, rate: float, units: np.ndarray) -> np.ndarray:
         """A Newton step times `rate`, shortened so that no coordinate moves more than its unit."""
-        change = rate * self.metric.solve(gradient)
+        change = rate * self.metric.covariance_times(gradient)
         return change / max(1.0, np.abs(change / units).max(initial=0))
 
     def state(self) -> dict[str, Any]:
@@ -100,7 +101,7 @@ class Newton(ABC):
 
     def restore(self, state: dict[str, Any]) -> None:
         self.point, self.anchor = state["point"], state["anchor"]
-        self.metric = Metric(**state["metric"])
+        self.metric = LowRankMetric(**state["metric"])
 
 
 def _climb(objective: Objective, x: np.ndarray) -> Generator[None, None, np.ndarray | None]:
@@ -121,17 +122,19 @@ def climb_far(objective: Objective, x: np.ndarray) -> Generator[None, None, np.n
         origin: Any = end
         metric = measure(lambda y: objective(y)[1], origin)
         gradient = objective(origin)[1]
-        if gradient @ metric.solve(gradient) < 1:
+        if gradient @ metric.covariance_times(gradient) < 1:
             break
 
-        def whitened(white: np.ndarray, origin: Any = origin, metric: Metric = metric) -> Any:
-            value, gradient = objective(origin + metric.colour(white))
-            return value, metric.whiten_gradient(gradient)
+        def whitened(
+            white: np.ndarray, origin: Any = origin, metric: LowRankMetric = metric
+        ) -> Any:
+            value, gradient = objective(origin + metric.unwhiten(white))
+            return value, metric.whiten_gradients(gradient)
 
         step = yield from _climb(whitened, np.zeros(len(x)))
         if step is None:
             break
-        end = origin + metric.colour(step)
+        end = origin + metric.unwhiten(step)
     return end
 
 
@@ -147,7 +150,7 @@ class BoundNewton(Newton):
     def _begin(self, bound: CurvedBound) -> None:
         self.bound, self.bounds_evidence = bound, bound.bounds_evidence
         self.point = bound.layout.flatten(bound.start)
-        self.metric = Metric.diagonal(np.ones(len(self.point)))
+        self.metric = LowRankMetric.diagonal(np.ones(len(self.point)))
         self._evaluators: dict[bool, Evaluator] = {}
         shares = {name: self.minibatches.share(site.axes) for name, site in bound.latents.items()}
         self.rate = RATE * min([1.0, self.particles / PARTICLES, *shares.values()])
@@ -195,7 +198,7 @@ class BoundNewton(Newton):
             self.refresh(end)
 
     def refresh(self, centre: np.ndarray) -> None:
-        self.metric = measure(lambda x: self._on_fixed_draws(x)[1], centre, self.metric.scale)
+        self.metric = measure(lambda x: self._on_fixed_draws(x)[1], centre, self.metric.scales)
 
     def anchor_here(self) -> tuple[np.ndarray, np.ndarray] | None:
         if not self._anchors:
@@ -220,10 +223,10 @@ class BoundNewton(Newton):
             return self.bound.blame_param(wrong[0]) if len(wrong) else OVERFLOW
 
         mean = results.mean(axis=0, dtype=float)
-        return mean[0], point + self._ascent(mean[1:], rate, self.metric.scale), explain
+        return mean[0], point + self._ascent(mean[1:], rate, self.metric.scales), explain
 
     def measure(self, points: list[np.ndarray]) -> Scatter:
-        return scatter_of((np.array(points) - points[0]) / self._widened(self.metric.scale))
+        return scatter_of((np.array(points) - points[0]) / self._widened(self.metric.scales))
 
     def estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
         return self._at(point, self.bound.noise_shape({}).draw(rng, count), {}, 0.0)[:, 0]

@@ -68,5 +68,5 @@ def _trial_steps(
     steps += [-point / 10 * (positions == i) for i in np.argsort(-np.abs(point))[:_FEW]]
     if len(point) <= _MOST_FOR_CURVATURE:
         metric = measure(lambda x: gradients(x, _CURVATURE_DRAWS).mean(axis=0, dtype=float), point)
-        steps += [length * metric.solve(gradient) for length in _NEWTON_LENGTHS]
+        steps += [length * metric.covariance_times(gradient) for length in _NEWTON_LENGTHS]
     return steps

@@ -26,7 +26,7 @@ from ppl.inference.svi.open_data import for_any_data
 from ppl.inference.svi.run import Stepper
 from ppl.inference.svi.streamed import Streamed
 from ppl.inference.svi.weighted import WeightedBound
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem, Values
 
@@ -153,6 +153,6 @@ def _for_point_mass(
     checked = not (minibatches or minibatches.are_of_a_window)
     point = density.start(generator(options.seed, Purpose.START), checked=checked)
     loc, params = density.split(point)
-    unit = Diagonal(np.zeros(len(loc))), Metric.diagonal(np.ones(density.size))
+    unit = Diagonal(np.zeros(len(loc))), LowRankMetric.diagonal(np.ones(density.size))
     bound = GuideBound(density, guide, Start(loc, *unit, options.seed), params)
     return Descent(bound, options.optimizer, minibatches, 1, options.seed)

@@ -4,7 +4,7 @@ import pytest
 
 from ppl.inference.mcmc.adaptation.warmup import plan_warmup
 from ppl.numerics.metric_estimation import fisher_divergence, fisher_metric
-from ppl.numerics.metrics import Metric, Whitening
+from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime.compilation import jit
 
 
@@ -19,13 +19,13 @@ def random_root(dimension):
 
 
 def identity(dimension):
-    return Metric.diagonal(np.ones(dimension))
+    return LowRankMetric.diagonal(np.ones(dimension))
 
 
 @pytest.mark.parametrize("dimension", [3, 45])
 def test_the_compiled_whitening_applies_the_metric(dimension, x64):
     root = random_root(dimension)
-    metric = Metric.from_root(root)
+    metric = LowRankMetric.from_root(root)
 
     def matrices(packed):
         whitening = Whitening(jax.numpy.zeros(dimension), packed)
@@ -54,7 +54,7 @@ def test_in_many_dimensions_a_strong_direction_is_found_at_low_rank():
 @pytest.mark.parametrize("draws", [np.ones((20, 3)), np.outer(np.arange(20.0), [1, 1, 0]) * 1e90])
 def test_degenerate_draws_give_a_usable_metric(draws):
     metric = fisher_metric(draws, -draws, identity(3))
-    assert np.isfinite(metric.packed()).all() and np.isfinite(metric.log_volume)
+    assert np.isfinite(metric.packed()).all() and np.isfinite(metric.log_det)
 
 
 @pytest.mark.parametrize("length", [0, 1, 59, 60, 61, 200, 1000, 5001])

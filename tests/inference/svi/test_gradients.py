@@ -20,7 +20,7 @@ from ppl.inference.guides.covariances import Diagonal
 from ppl.inference.svi.discrete import DiscreteBound
 from ppl.inference.svi.guide_bound import GuideBound
 from ppl.inference.svi.weighted import WeightedAutomatic, WeightedBound
-from ppl.numerics.hessians import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.compilation import jit
 from ppl.tracing.preparation import prepare
 from tests.inference.svi import models
@@ -216,7 +216,7 @@ def test_iwae_with_an_automatic_guide(x64):
         log_q = norm.logpdf(NODES) - log_scale
         return bound_of_two(norm.logpdf(z, centre) + norm.logpdf(2.0, z) - log_q)
 
-    density, unit = Density(Target(prepare(model, {})), None), Metric.diagonal(np.ones(2))
+    density, unit = Density(Target(prepare(model, {})), None), LowRankMetric.diagonal(np.ones(2))
     start = Start(np.array([0.5]), Diagonal(np.zeros(1)), unit, seed=0)
     inner = GuideBound(density, MeanField(), start, density.parameters.start)
     estimates = gradients.gradient_draws(WeightedAutomatic(inner, 2), DRAWS)

@@ -21,7 +21,7 @@ def weigh_stragglers(
     earlier window `cleared` are not tested again.
     """
     sampler, centers = window.chains[0].sampler, window.draws.mean(1)
-    volumes = np.array([chain.metric.log_volume for chain in window.chains])
+    volumes = np.array([chain.metric.log_det for chain in window.chains])
     masses = window.rows.stat("lp").mean(1) + volumes
     best = int(masses.argmax())
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.inference.mcmc.chains import Chain, Rows
 from ppl.numerics import metric_estimation
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 
 
 class Window:
@@ -17,7 +17,7 @@ class Window:
         self.chains, self.rows, self.draws = chains, rows, rows.positions
         self.uses_gradients = chains[0].sampler.kernel.uses_gradients
         pairs = zip(chains, rows.whitened_gradients, strict=True)
-        self.gradients = np.stack([chain.metric.restore_gradients(g) for chain, g in pairs])
+        self.gradients = np.stack([chain.metric.unwhiten_gradients(g) for chain, g in pairs])
         self.dimension = self.draws.shape[-1]
         # How much the mean log densities of short runs on one posterior can differ by chance.
         self.slack = 3 + 2 * np.sqrt(self.dimension)
@@ -63,7 +63,9 @@ class Window:
                 chain.log_step = np.clip(chain.log_step, floor, np.log(3))
                 chain.set_metric(metric)
 
-    def _estimate(self, draws: np.ndarray, gradients: np.ndarray, old: Metric) -> Metric:
+    def _estimate(
+        self, draws: np.ndarray, gradients: np.ndarray, old: LowRankMetric
+    ) -> LowRankMetric:
         moves = int((draws[:, 1:] != draws[:, :-1]).any(-1).sum())
         if moves < 3 or not float(np.abs(draws).max()) < 1e100:
             return old

@@ -17,7 +17,7 @@ from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.inference.mcmc.kernels.checked import CheckedKernel
 from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, Noise, Point, Tuning
 from ppl.numerics import metric_estimation
-from ppl.numerics.metrics import Metric, Whitening
+from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Values
 from ppl.tracing.unconstrained import Space
@@ -43,8 +43,8 @@ class Tuned(Update):
                 "its own, which a sweep cannot keep. Use a kernel whose state is just its Point."
             )
 
-    def first_metric(self) -> Metric:
-        return Metric.diagonal(np.ones(self.space.dimension))
+    def first_metric(self) -> LowRankMetric:
+        return LowRankMetric.diagonal(np.ones(self.space.dimension))
 
     def first_tuning(self) -> dict[str, np.ndarray]:
         x = np.full(self.space.dimension, np.nan)
@@ -80,7 +80,7 @@ class Tuned(Update):
             lesson=jnp.stack([x - whitening.origin, end.gradient - start.gradient]),
         )
 
-    def learn(self, lessons: np.ndarray, metric: Metric) -> Metric:
+    def learn(self, lessons: np.ndarray, metric: LowRankMetric) -> LowRankMetric:
         """Estimate a new metric from `lessons`, the samples that `move` gave under `metric`."""
         if not self.kernel.uses_gradients:
             moves = int(np.diff(lessons[:, 0], axis=0).any(1).sum())
@@ -92,7 +92,7 @@ class Tuned(Update):
         lessons = lessons[lessons[:, 0].any(1) & (np.abs(lessons) < 1e100).all((1, 2))]
         if len(lessons) < 3:
             return metric
-        gradients = metric.restore_gradients(lessons[:, 1])
+        gradients = metric.unwhiten_gradients(lessons[:, 1])
         return metric_estimation.fisher_metric(lessons[:, 0], gradients, metric)
 
     def _density(self, x: Array, others: Values) -> Callable[..., tuple[Array, Any]]:

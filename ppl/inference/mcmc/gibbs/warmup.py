@@ -13,7 +13,7 @@ from ppl.inference.mcmc.gibbs.relabelling import favoured, matched
 from ppl.inference.mcmc.gibbs.sweeps import Rows, State, Sweeper, without_position
 from ppl.inference.mcmc.gibbs.tuned import Tuned
 from ppl.inference.mcmc.gibbs.updates import Controls
-from ppl.numerics.metrics import Metric
+from ppl.numerics.metrics import LowRankMetric
 from ppl.tracing.problem import Values
 
 _WINDOWS = [*[("settle", 25)] * 4, ("learn", 50), ("learn", 100), ("tune", 50)]
@@ -32,7 +32,7 @@ class Warmup:
 
     windows: list[Any]  # the remaining windows, each as [stage, length]
     extensions: int  # how many windows may still be added
-    metrics: list[Any]  # for each chain and update, the fields of a `Metric` or None
+    metrics: list[Any]  # for each chain and update, the fields of a `LowRankMetric` or None
     done: int = 0  # sweeps in the current window
     levels: list[Any] = field(default_factory=list)  # their log densities, (chain, sweep)
     # each update's samples from them, to estimate a metric
@@ -112,7 +112,7 @@ class Warmup:
     def _learn_metrics(self, lessons: list[Any], states: list[State], sweeper: Sweeper) -> None:
         for number, update in enumerate(sweeper.updates):
             for chain, state in enumerate(states if isinstance(update, Tuned) else ()):
-                old = Metric(**self.metrics[chain][number])
+                old = LowRankMetric(**self.metrics[chain][number])
                 new = update.learn(lessons[number][chain].astype(float), old)  # type: ignore[attr-defined]
                 # A poor metric may have forced a tiny step size, which the new one does not need.
                 tuning, change = state.tunings[number], np.abs(np.log(new.scales / old.scales))
