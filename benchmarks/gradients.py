@@ -19,10 +19,11 @@ from jax.scipy.stats import norm
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference.svi import checks, weighted
-from ppl.inference.svi.bounds import WrittenBound
-from ppl.inference.svi.discrete import DiscreteBound
+from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Minibatches
+from ppl.inference.svi.objectives import weighted
+from ppl.inference.svi.objectives.discrete import DiscreteBound
+from ppl.inference.svi.objectives.written import WrittenBound
 from ppl.runtime.compilation import jit
 from ppl.tracing.preparation import prepare
 

@@ -13,7 +13,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.distributions import kernels
 from ppl.inference import guides, laplace, optimize, svi
-from ppl.inference.svi import subsample
+from ppl.inference.svi.steppers import subsample
 from ppl.results.posteriors.kinds import Point
 from tests.results.fits import fit_of
 

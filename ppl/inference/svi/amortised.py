@@ -13,9 +13,9 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import InferenceError, ModelError, StructureError
 from ppl.inference.svi import checks
-from ppl.inference.svi.custom_guide import Guided, Sampler
 from ppl.inference.svi.noise import Noise, NoiseShape
-from ppl.inference.svi.rows import RowTerms
+from ppl.inference.svi.objectives.rows import RowTerms
+from ppl.inference.svi.written.sampling import Guided, Sampler
 from ppl.results import loading
 from ppl.results.fit import Fit
 from ppl.results.posteriors.kinds import Approximation

@@ -15,11 +15,16 @@ from ppl.inference.guides.base import Guide, is_automatic
 from ppl.inference.guides.checks import identity_of
 from ppl.inference.svi import checks
 from ppl.inference.svi.conclusion import REPLACED, Conclusion, total_size
-from ppl.inference.svi.dropout import check_dropout
-from ppl.inference.svi.objectives import ELBO, IWAE
-from ppl.inference.svi.optimizers import check_optimizer, update_rule
+from ppl.inference.svi.objectives.dropout import check_dropout
+from ppl.inference.svi.objectives.options import ELBO, IWAE
 from ppl.inference.svi.run import Run
-from ppl.inference.svi.steppers import Options, choose_stepper, density_for, stepper_for_windows
+from ppl.inference.svi.steppers.optimizers import check_optimizer, update_rule
+from ppl.inference.svi.steppers.selection import (
+    Options,
+    choose_stepper,
+    density_for,
+    stepper_for_windows,
+)
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.limits import require_count

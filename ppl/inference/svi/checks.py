@@ -19,8 +19,8 @@ from ppl.errors import ModelError, StructureError, suggest
 from ppl.inference import guides
 from ppl.inference.guides.base import is_automatic
 from ppl.inference.guides.checks import require_complete
-from ppl.inference.svi.completion import WithGaps
-from ppl.inference.svi.objectives import ELBO, IWAE
+from ppl.inference.svi.objectives.options import ELBO, IWAE
+from ppl.inference.svi.written.missing import WithGaps
 from ppl.runtime.internals import is_traced
 from ppl.runtime.user_code.source import at
 from ppl.tracing.chunks import Windows

@@ -9,7 +9,7 @@ import numpy as np
 from ppl.errors import ConvergenceWarning, InferenceError
 from ppl.inference.accuracy import assessment
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.svi.bounds import Result
+from ppl.inference.svi.objectives.written import Result
 from ppl.inference.svi.run import Breakdown, Run
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit

@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ppl.inference.svi.bounds import Result
 from ppl.inference.svi.noise import Purpose, generator
-from ppl.inference.svi.schedule import Scatter, Schedule, has_levelled_off
+from ppl.inference.svi.objectives.written import Result
+from ppl.inference.svi.steppers.schedule import Scatter, Schedule, has_levelled_off
 
 _EVIDENCE_ERROR = 0.005  # the target standard error of the final ELBO, in nats
 _EVIDENCE_BLOCK = 64

@@ -17,9 +17,9 @@ from ppl.inference.core.density import Density
 from ppl.inference.core.target import Target
 from ppl.inference.guides import MeanField, Start
 from ppl.inference.guides.covariances import Diagonal
-from ppl.inference.svi.discrete import DiscreteBound
-from ppl.inference.svi.guide_bound import GuideBound
-from ppl.inference.svi.weighted import WeightedAutomatic, WeightedBound
+from ppl.inference.svi.objectives.automatic import GuideBound
+from ppl.inference.svi.objectives.discrete import DiscreteBound
+from ppl.inference.svi.objectives.weighted import WeightedAutomatic, WeightedBound
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.compilation import jit
 from ppl.tracing.preparation import prepare

@@ -10,8 +10,8 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, svi
-from ppl.inference.svi.descent import Descent
 from ppl.inference.svi.run import Run
+from ppl.inference.svi.steppers.descent import Descent
 from ppl.structure.dependence.alignment import Reads
 from tests.inference.svi import models
 

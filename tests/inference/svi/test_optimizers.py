@@ -9,7 +9,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import svi
-from ppl.inference.svi.optimizers import Optimizer, restored_memory, stored_memory
+from ppl.inference.svi.steppers.optimizers import Optimizer, restored_memory, stored_memory
 
 
 def model():

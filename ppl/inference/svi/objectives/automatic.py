@@ -15,8 +15,8 @@ from ppl.inference.core.parameters import Layout
 from ppl.inference.core.pareto_k import judge, normals
 from ppl.inference.guides.base import Guide, Params, Start
 from ppl.inference.guides.checks import initial_params
-from ppl.inference.svi.bounds import Result, held_still, normal_result
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
+from ppl.inference.svi.objectives.written import Result, held_still, normal_result
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
 from ppl.tracing.survey import is_learnt

@@ -5,8 +5,8 @@ from typing import Any
 
 from ppl.effects.layers import training
 from ppl.errors import StructureError
-from ppl.inference.svi.bounds import Bound, Result
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
+from ppl.inference.svi.objectives.written import Bound, Result
 from ppl.tracing.checks.dropout import DROPOUT_OFF, has_dropout
 from ppl.tracing.problem import Problem
 

@@ -19,10 +19,10 @@ from ppl.distributions import constraints
 from ppl.distributions.arrays import is_concrete
 from ppl.effects import Trace
 from ppl.effects.recording import total
-from ppl.inference.svi.bounds import WrittenBound
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
+from ppl.inference.svi.objectives.rows import Terms
+from ppl.inference.svi.objectives.written import WrittenBound
 from ppl.inference.svi.open_data import reads_for_any_data
-from ppl.inference.svi.rows import Terms
 from ppl.structure.dependence.alignment import Pairs, with_ancestors
 from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem, Values

@@ -13,9 +13,10 @@ from ppl.inference.core.maximization import Climb
 from ppl.inference.core.parameters import Layout
 from ppl.inference.guides import Guide, Start
 from ppl.inference.guides.covariances import Covariance, Dense, Diagonal, Known
-from ppl.inference.svi.bounds import Result, normal_result
-from ppl.inference.svi.guide_bound import GuideBound
-from ppl.inference.svi.newton import (
+from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
+from ppl.inference.svi.objectives.automatic import GuideBound
+from ppl.inference.svi.objectives.written import Result, normal_result
+from ppl.inference.svi.steppers.newton import (
     FIXED_DRAWS,
     OVERFLOW,
     PARTICLES,
@@ -26,9 +27,8 @@ from ppl.inference.svi.newton import (
     Newton,
     climb_far,
 )
-from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
-from ppl.inference.svi.schedule import Scatter, scatter_of
-from ppl.inference.svi.subsample import subsample_of
+from ppl.inference.svi.steppers.schedule import Scatter, scatter_of
+from ppl.inference.svi.steppers.subsample import subsample_of
 from ppl.numerics.bfgs import Ascent
 from ppl.numerics.hessians import measure
 from ppl.numerics.metrics import LowRankMetric

@@ -10,15 +10,15 @@ import numpy as np
 
 from ppl.inference.core.density import Evaluator
 from ppl.inference.guides import Guide
-from ppl.inference.svi.bounds import Bound, Result
-from ppl.inference.svi.dropout import WithDropout
-from ppl.inference.svi.natural import NormalStepper
 from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
-from ppl.inference.svi.optimizers import Optimizer, restored_memory, stored_memory
+from ppl.inference.svi.objectives.dropout import WithDropout
+from ppl.inference.svi.objectives.weighted import WeightedAutomatic, require_all_rows
+from ppl.inference.svi.objectives.written import Bound, Result
 from ppl.inference.svi.run import Breakdown
-from ppl.inference.svi.schedule import Scatter, Schedule
-from ppl.inference.svi.stationarity import can_gain
-from ppl.inference.svi.weighted import WeightedAutomatic, require_all_rows
+from ppl.inference.svi.steppers.natural import NormalStepper
+from ppl.inference.svi.steppers.optimizers import Optimizer, restored_memory, stored_memory
+from ppl.inference.svi.steppers.schedule import Scatter, Schedule
+from ppl.inference.svi.steppers.stationarity import can_gain
 from ppl.runtime.compilation import jit
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type

@@ -22,11 +22,11 @@ from ppl.inference.core.parameters import Layout, Parameters
 from ppl.inference.core.pareto_k import Verdict, judge
 from ppl.inference.guides.covariances import Covariance
 from ppl.inference.svi import checks
-from ppl.inference.svi.custom_guide import Guided, Sampler
-from ppl.inference.svi.custom_guide_check import prepare_check
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
+from ppl.inference.svi.objectives.rows import Terms, judge_rows
 from ppl.inference.svi.open_data import eliminated
-from ppl.inference.svi.rows import Terms, judge_rows
+from ppl.inference.svi.written.accuracy import prepare_check
+from ppl.inference.svi.written.sampling import Guided, Sampler
 from ppl.results.posteriors.kinds import Posterior
 from ppl.results.prediction.matching import row_plates
 from ppl.results.scoring.ratios import LogRatios

@@ -14,8 +14,8 @@ from ppl.inference.accuracy.discrete import check_by_weights, check_probabilitie
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.core.density import Evaluator
 from ppl.inference.core.target import Target
-from ppl.inference.svi.custom_guide import Guided, Sampler
 from ppl.inference.svi.noise import Noise
+from ppl.inference.svi.written.sampling import Guided, Sampler
 from ppl.results.posteriors.kinds import REFERENCE_DRAWS
 from ppl.structure.recovery import average_probs
 from ppl.tracing.problem import Problem

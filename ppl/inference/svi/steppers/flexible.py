@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ppl.inference.guides import Guide
-from ppl.inference.svi.descent import GuideDescent
-from ppl.inference.svi.natural import NormalStepper
-from ppl.inference.svi.schedule import Measure, Schedule
+from ppl.inference.svi.steppers.descent import GuideDescent
+from ppl.inference.svi.steppers.natural import NormalStepper
+from ppl.inference.svi.steppers.schedule import Measure, Schedule
 
 # The steps in a window, and the fewest windows in a run whose length is given.
 _WINDOW, _FEWEST_WINDOWS = 250, 12

@@ -15,9 +15,9 @@ from jax.lax import stop_gradient
 
 from ppl.effects.recording import total
 from ppl.errors import StructureError
-from ppl.inference.svi.bounds import Bound, Result, WrittenBound
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
-from ppl.inference.svi.rows import RowTerms, Terms
+from ppl.inference.svi.objectives.rows import RowTerms, Terms
+from ppl.inference.svi.objectives.written import Bound, Result, WrittenBound
 from ppl.runtime.user_code.source import at
 from ppl.tracing.problem import Problem, Values
 

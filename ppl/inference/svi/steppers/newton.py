@@ -12,10 +12,10 @@ import numpy as np
 
 from ppl.inference.core.density import Evaluator, value_and_gradient, with_gradient
 from ppl.inference.core.gaussians import balanced_normals
-from ppl.inference.svi.bounds import CurvedBound, Result
 from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
+from ppl.inference.svi.objectives.written import CurvedBound, Result
 from ppl.inference.svi.run import Breakdown
-from ppl.inference.svi.schedule import Scatter, Schedule, scatter_of
+from ppl.inference.svi.steppers.schedule import Scatter, Schedule, scatter_of
 from ppl.numerics.bfgs import Ascent, Objective
 from ppl.numerics.hessians import measure
 from ppl.numerics.metrics import LowRankMetric

@@ -7,8 +7,8 @@ steps use all the rows.
 import numpy as np
 
 from ppl.inference.core.density import Density
-from ppl.inference.svi.newton import FIXED_DRAWS
 from ppl.inference.svi.noise import Minibatches, Purpose, Rows, generator
+from ppl.inference.svi.steppers.newton import FIXED_DRAWS
 from ppl.runtime.program import stage
 
 _PARTS = FIXED_DRAWS // 2  # one for each antithetic pair

@@ -13,19 +13,19 @@ from ppl.inference.guides import Guide, MeanField, Start
 from ppl.inference.guides.checks import check_methods
 from ppl.inference.guides.covariances import Diagonal
 from ppl.inference.svi import checks
-from ppl.inference.svi.bounds import WrittenBound
-from ppl.inference.svi.descent import Descent, GuideDescent
-from ppl.inference.svi.discrete import DiscreteBound
-from ppl.inference.svi.flexible import FlexibleDescent
-from ppl.inference.svi.guide_bound import GuideBound
-from ppl.inference.svi.natural import GuideNewton, NormalStepper
-from ppl.inference.svi.newton import FIXED_DRAWS, PARTICLES, BoundNewton
 from ppl.inference.svi.noise import Minibatches, Purpose, generator
-from ppl.inference.svi.objectives import ELBO, IWAE
+from ppl.inference.svi.objectives.automatic import GuideBound
+from ppl.inference.svi.objectives.discrete import DiscreteBound
+from ppl.inference.svi.objectives.options import ELBO, IWAE
+from ppl.inference.svi.objectives.weighted import WeightedBound
+from ppl.inference.svi.objectives.written import WrittenBound
 from ppl.inference.svi.open_data import for_any_data
 from ppl.inference.svi.run import Stepper
-from ppl.inference.svi.streamed import Streamed
-from ppl.inference.svi.weighted import WeightedBound
+from ppl.inference.svi.steppers.descent import Descent, GuideDescent
+from ppl.inference.svi.steppers.flexible import FlexibleDescent
+from ppl.inference.svi.steppers.natural import GuideNewton, NormalStepper
+from ppl.inference.svi.steppers.newton import FIXED_DRAWS, PARTICLES, BoundNewton
+from ppl.inference.svi.steppers.streamed import Streamed
 from ppl.numerics.metrics import LowRankMetric
 from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem, Values

@@ -12,9 +12,9 @@ from ppl.errors import StructureError
 from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.accuracy.surrogates import for_windows
-from ppl.inference.svi.bounds import Result
-from ppl.inference.svi.newton import Newton
-from ppl.inference.svi.schedule import Scatter, Schedule
+from ppl.inference.svi.objectives.written import Result
+from ppl.inference.svi.steppers.newton import Newton
+from ppl.inference.svi.steppers.schedule import Scatter, Schedule
 from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem
 

@@ -16,18 +16,18 @@ from ppl.inference.guides.base import Params
 from ppl.inference.guides.checks import initial_params
 from ppl.inference.svi import checks
 from ppl.inference.svi.conclusion import Conclusion
-from ppl.inference.svi.descent import Descent
-from ppl.inference.svi.dropout import check_dropout
-from ppl.inference.svi.guide_bound import GuideBound, learnt_part
-from ppl.inference.svi.natural import NARROW
+from ppl.inference.svi.functional.example import Example
+from ppl.inference.svi.functional.opening import Opening, opening
 from ppl.inference.svi.noise import Minibatches
-from ppl.inference.svi.objectives import ELBO, IWAE
+from ppl.inference.svi.objectives.automatic import GuideBound, learnt_part
+from ppl.inference.svi.objectives.dropout import check_dropout
+from ppl.inference.svi.objectives.options import ELBO, IWAE
 from ppl.inference.svi.open_data import Arrays, supplying, with_arrays
-from ppl.inference.svi.opening import Opening, opening
-from ppl.inference.svi.optimizers import check_optimizer
-from ppl.inference.svi.other_data import Example
 from ppl.inference.svi.run import Run
-from ppl.inference.svi.steppers import Options, density_for, written_bound
+from ppl.inference.svi.steppers.descent import Descent
+from ppl.inference.svi.steppers.natural import NARROW
+from ppl.inference.svi.steppers.optimizers import check_optimizer
+from ppl.inference.svi.steppers.selection import Options, density_for, written_bound
 from ppl.numerics.metrics import LowRankMetric
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit

@@ -10,9 +10,9 @@ import numpy as np
 from ppl.effects.recording import total
 from ppl.errors import StructureError
 from ppl.inference.core.pareto_k import Verdict, weigher
-from ppl.inference.svi.custom_guide import Sampler
 from ppl.inference.svi.noise import Noise, Rows
 from ppl.inference.svi.open_data import reads_for_any_data
+from ppl.inference.svi.written.sampling import Sampler
 from ppl.results import pareto
 from ppl.results.deferred import Deferred
 from ppl.runtime.precision import float_type, precision

@@ -1,0 +1,1 @@
+"""`svi.build`: the steps of SVI as pure functions, for a loop that the user writes."""

@@ -1,0 +1,1 @@
+"""Guides that the user writes as functions, with `ppl.sample` and `ppl.param`."""
