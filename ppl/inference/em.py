@@ -7,11 +7,11 @@ from typing import Any
 from ppl.inference.coordinate.applicability import check_em, require_estimates, usual_estimates
 from ppl.inference.coordinate.engine import ascend
 from ppl.inference.core.density import Density
+from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine
 from ppl.inference.core.sharding import prepared
 from ppl.inference.core.target import Target
 from ppl.inference.optimize import chosen_estimates, fit_point, require_objective
-from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
 from ppl.runtime.precision import float_type
 from ppl.tracing.problem import Problem
@@ -120,8 +120,8 @@ def _maximum(
 ) -> Fit:
     target = Target(for_point_estimates(problem))
     density = Density(target, init, jacobian=False, priors=objective == "map")
-    store = Checkpoint(None, problem, method="em", settings={}, seed=seed)
-    return fit_point(density, store, method="em", progress=progress, dtype=float_type())
+    options = RunOptions(seed, progress)
+    return fit_point(density, options, method="em", settings={}, dtype=float_type())
 
 
 ENGINE = Engine(fit, check_em)

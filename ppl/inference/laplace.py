@@ -14,6 +14,7 @@ from ppl.inference.accuracy.assessment import assess, has_network, warning
 from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.density import Density
+from ppl.inference.core.driver import Outcome, RunOptions
 from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.gaussians import normal_posterior, point_posterior
 from ppl.inference.core.maximization import fit_mode
@@ -21,7 +22,6 @@ from ppl.inference.core.optimum import Peak
 from ppl.inference.core.sharding import prepared
 from ppl.inference.core.target import Target, without_gaps
 from ppl.inference.guides.covariances import Dense
-from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.precision import float_type
 from ppl.tracing.problem import Problem
@@ -82,11 +82,14 @@ def fit(
     with prepared(model, data, dtype, devices) as problem:
         density = Density(_target(problem), init)
         _require_workable_size(density)
-        settings = {"init": density.init}
-        store = Checkpoint(checkpoint, problem, method="laplace", settings=settings, seed=seed)
-
-        report = functools.partial(_report, density, store.seed)
-        return fit_mode(density, store, report, label="laplace", progress=progress, estimate=False)
+        return fit_mode(
+            density,
+            functools.partial(_report, density),
+            RunOptions(seed, progress, checkpoint),
+            method="laplace",
+            settings={"init": density.init},
+            estimate=False,
+        )
 
 
 def _target(problem: Problem) -> Target:
@@ -99,7 +102,7 @@ def _target(problem: Problem) -> Target:
 
 def _report(
     density: Density, seed: int, peak: Peak, history: list[float], diagnostics: Mapping[str, Any]
-) -> tuple[Fit, str | None]:
+) -> Outcome:
     """The normal at a peak, and a warning if it is far from the posterior."""
     target, params = density.target, density.params_at(peak.point)
     mode, covariance = peak.point[: density.latent_size], _covariance(density, peak)
@@ -128,7 +131,7 @@ def _report(
         log_evidence=evidence,
         evidence_kind=None if evidence is None else "estimate",
     )
-    return result, complaint
+    return Outcome(result, complaint)
 
 
 def _require_workable_size(density: Density) -> None:

@@ -4,16 +4,18 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from jax.typing import DTypeLike
+
 from ppl.errors import ModelError, StructureError, listed
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.density import Density
+from ppl.inference.core.driver import Outcome, RunOptions
 from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.gaussians import point_posterior
 from ppl.inference.core.maximization import fit_mode
 from ppl.inference.core.optimum import Peak
 from ppl.inference.core.sharding import prepared
 from ppl.inference.core.target import Target, without_gaps
-from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks.sites import unknown_name
@@ -79,8 +81,8 @@ def fit(
         target = without_gaps(problem) if names is None else Target(problem, names)
         density = Density(target, init, jacobian=False, priors=objective == "map")
         settings = {"objective": objective, "estimate": names, "init": density.init}
-        store = Checkpoint(checkpoint, problem, method="optimize", settings=settings, seed=seed)
-        return fit_point(density, store, method="optimize", progress=progress, dtype=dtype)
+        options = RunOptions(seed, progress, checkpoint)
+        return fit_point(density, options, method="optimize", settings=settings, dtype=dtype)
 
 
 def require_objective(objective: Any) -> None:
@@ -107,37 +109,42 @@ def chosen_estimates(problem: Problem, estimate: Any) -> list[str] | None:
 
 def fit_point(
     density: Density,
-    store: Checkpoint,
+    options: RunOptions,
     *,
     method: str,
-    progress: bool | None,
-    dtype: Any,
+    settings: Mapping[str, object],
+    dtype: DTypeLike | None,
     most_steps: int | None = None,
 ) -> Fit:
-    """Climb a density, and report where that ends as a point estimate."""
+    """Maximize a density, and report its maximum as a point estimate.
+
+    `options`, `method` and `settings` are passed to `drive`.
+    """
     target = density.target
 
-    def report(peak: Peak, history: Any, diagnostics: Mapping[str, Any]) -> tuple[Fit, None]:
+    def report(
+        seed: int, peak: Peak, history: list[float], diagnostics: Mapping[str, object]
+    ) -> Outcome:
         params = density.params_at(peak.point)
         estimate = make_fit(
             target.problem,
-            point_posterior(target, peak.point[: density.latent_size], params, store.seed),
+            point_posterior(target, peak.point[: density.latent_size], params, seed),
             method=method,
-            seed=store.seed,
+            seed=seed,
             dtype=dtype,
             converged=peak.flaw is None,
             diagnostics=diagnostics,
             history=history,
             params=params,
         )
-        return estimate, None
+        return Outcome(estimate)
 
     return fit_mode(
         density,
-        store,
         report,
-        label=method,
-        progress=progress,
+        options,
+        method=method,
+        settings=settings,
         most_steps=most_steps,
         estimate=True,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from ppl.errors import DataError, DataWarning, OtherRunError
 from ppl.results import loading
 from ppl.results.fit import Fit
+from ppl.results.origin import Origin
 from ppl.results.storage import contents, identity
 from ppl.runtime import archive, files, hosts
 from ppl.runtime.jaxpr.digests import digest
@@ -35,7 +36,7 @@ class Checkpoint:
     def __init__(
         self,
         path: str | os.PathLike[str] | None,
-        problem: Problem,
+        problem: Problem | Origin,
         *,
         method: str,
         settings: Mapping[str, Any],
@@ -46,6 +47,8 @@ class Checkpoint:
         self.path = None if path is None else archive.as_path(path).absolute()
         if self.path is None and hosts.count() == 1:
             return
+        if isinstance(problem, Origin):  # its problem may be costly to make
+            problem = problem.problem
         self._has_failed = False
         guides = [x for x in jax.tree.leaves(settings) if isinstance(x, Problem)]
         self._readers = [problem, *guides]

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from ppl.errors import ConvergenceWarning, DataWarning
 from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
+from ppl.results.origin import Origin
 from ppl.runtime.stepping import Steppable, run_in_chunks
 from ppl.runtime.types import FilePath, PyTree
 from ppl.runtime.user_code.source import warn
@@ -56,7 +57,7 @@ class Run(Steppable, Protocol):
 
 def drive(
     start: Callable[[int], Run],
-    problem: Problem,
+    problem: Problem | Origin,
     options: RunOptions,
     *,
     method: str,
@@ -68,7 +69,8 @@ def drive(
 
     Args:
         start: Makes a fresh run from a seed.
-        problem: The model and its data, by which a checkpoint is recognised.
+        problem: The model and its data, by which a checkpoint is recognised. An `Origin` is asked
+            for its problem only if there is a checkpoint, or there are several processes.
         options: The user's seed, progress setting and checkpoint path.
         method: The algorithm's name, for the progress bar and the checkpoint.
         settings: Every option that changes the result. A checkpoint that was made with other

@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ppl.errors import ConvergenceWarning, ModelError
+from ppl.errors import ModelError
 from ppl.inference.accuracy.assessment import has_network
 from ppl.inference.core.density import Density
+from ppl.inference.core.driver import Outcome, RunOptions, drive
 from ppl.inference.core.optimum import Peak, examine, funnel
 from ppl.inference.mode_search import density_modes, is_affordable
 from ppl.numerics.bfgs import DENSE_LIMIT, Ascent
-from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
-from ppl.runtime.stepping import run_in_chunks
-from ppl.runtime.user_code.source import warn
+from ppl.runtime.types import PyTree
 from ppl.tracing.supports.limits import with_walls_named
 
 _MOST_STARTS = 4
@@ -25,15 +24,15 @@ _SAME_HEIGHT = 1e-2
 # After this many steps, a run is abandoned if a coordinate is this far out in a funnel.
 _LOST, _PATIENT_STEPS = 16.0, 200
 
+# Makes an engine's result from the seed, the mode, the history and the diagnostics.
+Report = Callable[[int, Peak, list[float], Mapping[str, object]], Outcome]
+
 
 class Climb:
     """BFGS from random starts until two runs agree, and then from the best mode of a wider search.
 
-    It is a `Run` for the driver. With `by_mass`, the best mode is the one with the most mass
-    rather than the highest.
+    With `by_mass`, the best mode is the one with the most mass rather than the highest.
     """
-
-    total = None
 
     def __init__(
         self, density: Density, seed: int, *, tolerance: float, most_steps: int, by_mass: bool
@@ -159,60 +158,94 @@ class Climb:
         return max(range(count), key=lambda i: merit(self.ascents[i]))
 
 
+class _ModeRun:
+    """A maximisation as a `Run` for the driver, which ends by checking the optimum."""
+
+    total = None
+
+    def __init__(self, climb: Climb, report: Report, method: str) -> None:
+        self._climb, self._report, self._method = climb, report, method
+        self._earlier_evaluations = 0
+
+    @property
+    def step(self) -> int:
+        return self._climb.step
+
+    @property
+    def finished(self) -> bool:
+        return self._climb.finished
+
+    @property
+    def _evaluations(self) -> int:
+        return self._earlier_evaluations + self._climb.density.evaluations
+
+    def advance(self, most: int) -> None:
+        self._climb.advance(most)
+
+    def status(self) -> str:
+        return self._climb.status()
+
+    def state(self) -> PyTree:
+        return self._climb.state() | {"evaluations": self._evaluations}
+
+    def restore(self, state: PyTree) -> None:
+        self._climb.restore(state)
+        self._earlier_evaluations = state["evaluations"] - self._climb.density.evaluations
+
+    def fit_so_far(self) -> Fit:
+        return self._outcome_at(self._unchecked_peak()).fit
+
+    def conclude(self) -> Outcome:
+        peak = self._checked_peak() if self.finished else self._unchecked_peak()
+        fit, warning, _ = self._outcome_at(peak)
+        if peak.flaw:
+            warning = f"{self._method}.fit has not found a proper optimum: {peak.flaw}"
+        problem = self._climb.density.target.problem
+        return Outcome(fit, with_walls_named(warning, problem) if warning else None)
+
+    def _unchecked_peak(self) -> Peak:
+        return Peak(self._climb.best.x, self._climb.best.value, None, "it was interrupted.")
+
+    def _checked_peak(self) -> Peak:
+        climb = self._climb
+        dense = climb.by_mass or climb.density.size <= DENSE_LIMIT
+        peak = examine(climb.density, climb.best, dense=dense, edges_count=not climb.by_mass)
+        return replace(peak, is_only_mode=climb.has_one_mode)
+
+    def _outcome_at(self, peak: Peak) -> Outcome:
+        diagnostics = {
+            "gradient_evaluations": self._evaluations,
+            "log_density": peak.value,
+            "optimizer_converged": peak.flaw is None,
+            "starts": len(self._climb.ascents),
+        }
+        return self._report(self._climb.seed, peak, self._climb.history, diagnostics)
+
+
 def fit_mode(
     density: Density,
-    store: Checkpoint,
-    report: Callable[[Peak, list[float], Mapping[str, Any]], tuple[Fit, str | None]],
+    report: Report,
+    options: RunOptions,
     *,
-    label: str,
-    progress: bool | None,
+    method: str,
+    settings: Mapping[str, object],
     estimate: bool,
     most_steps: int | None = None,
 ) -> Fit:
     """Maximize the density and return the fit, with a warning if the optimum is not proper.
 
-    `report` takes the peak, the history and the diagnostics, and returns the fit and a warning of
-    its own or None. `estimate` says that the peak is wanted as a point estimate, rather than as the
-    centre of a normal approximation.
+    `estimate` says that the mode is wanted as a point estimate, rather than as the centre of a
+    normal approximation. `options`, `method` and `settings` are passed to `drive`.
     """
     if not density.size:
         raise ModelError(
-            f"There is nothing for {label}.fit to estimate: no continuous latent and no param. "
+            f"There is nothing for {method}.fit to estimate: no continuous latent and no param. "
             "For a model whose latents are all discrete, use exact.fit."
         )
     limit = most_steps or _MOST_STEPS
-    climb = Climb(density, store.seed, tolerance=_TOLERANCE, most_steps=limit, by_mass=not estimate)
-    earlier = 0
-    if store.state is not None:
-        climb.restore(store.state)
-        earlier = store.state["evaluations"] - density.evaluations
 
-    def fit_at(peak: Peak) -> tuple[Fit, str | None]:
-        count = earlier + density.evaluations
-        diagnostics = {"gradient_evaluations": count, "log_density": peak.value}
-        diagnostics |= {"optimizer_converged": peak.flaw is None}
-        return report(peak, climb.history, diagnostics | {"starts": len(climb.ascents)})
+    def start(seed: int) -> _ModeRun:
+        climb = Climb(density, seed, tolerance=_TOLERANCE, most_steps=limit, by_mass=not estimate)
+        return _ModeRun(climb, report, method)
 
-    def so_far() -> Peak:
-        return Peak(climb.best.x, climb.best.value, None, "it was interrupted.")
-
-    def state() -> dict[str, Any]:
-        return climb.state() | {"evaluations": earlier + density.evaluations}
-
-    def save() -> None:
-        store.save(fit_at(so_far())[0], state())
-
-    run_in_chunks(climb, label=label, progress=progress, save=save if store.path else None)
-    final_state = state()
-    dense = not estimate or density.size <= DENSE_LIMIT
-    peak = so_far()
-    if climb.finished:
-        peak = examine(density, climb.best, dense=dense, edges_count=estimate)
-        peak = replace(peak, is_only_mode=climb.has_one_mode)
-    fit, complaint = fit_at(peak)
-    store.save(fit, final_state)
-    if peak.flaw:
-        complaint = f"{label}.fit has not found a proper optimum: {peak.flaw}"
-    if complaint:
-        warn(with_walls_named(complaint, density.target.problem), ConvergenceWarning)
-    return fit
+    return drive(start, density.target.problem, options, method=method, settings=settings)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from ppl.inference import optimize
 from ppl.inference.core.density import checked_init
+from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine, check_gradients
 from ppl.inference.core.sharding import prepared, require_one_process
 from ppl.inference.guides.base import Guide, is_automatic
@@ -103,7 +104,6 @@ def fit(
         if checkpoint is not None:
             identity = bound if isinstance(bound, Problem) else identity_of(bound)
             settings |= {"guide": identity, "optimizer": update_rule(optimizer)}
-        store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
         if (
             isinstance(bound, Guide)
             and bound.is_point_mass
@@ -113,8 +113,14 @@ def fit(
             density, _ = density_for(for_point_estimates(problem), bound, init)
             if not density.parameters.is_network(()) and not has_dropout(problem):
                 return optimize.fit_point(
-                    density, store, method="svi", progress=progress, dtype=dtype, most_steps=steps
+                    density,
+                    RunOptions(seed, progress, checkpoint),
+                    method="svi",
+                    settings=settings,
+                    dtype=dtype,
+                    most_steps=steps,
                 )
+        store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
 
         def conclusion(optimizer: Any, state: Any, **marks: bool) -> Conclusion:
             choices = Options(optimizer, objective, init, store.seed)
