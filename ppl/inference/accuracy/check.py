@@ -17,7 +17,7 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.chains import Chains
 from ppl.inference.accuracy.comparison import GOOD, Errors, Moments, compare, tail_allowance
 from ppl.inference.accuracy.quantities import Quantities
-from ppl.inference.accuracy.report import Accuracy, describe
+from ppl.inference.accuracy.report import Accuracy, verdict_on
 from ppl.inference.accuracy.whitening import Whitening
 from ppl.inference.core.gaussians import paired_normals
 from ppl.inference.mixtures import Relabeller
@@ -178,10 +178,10 @@ class _Check:
         return next(name for name, span in slices.items() if position < span.stop)
 
     def _verdict(self, errors: Errors) -> Accuracy:
-        faulty = errors.far_off | errors.likely_wrong
-        spans = self.quantities.sites_among(faulty.any(axis=0))
-        problem = describe(errors, faulty, spans, self.quantities.label) if spans else None
-        return Accuracy.of(errors, problem, self.evaluations)
+        faulty, quantities = errors.far_off | errors.likely_wrong, self.quantities
+        return verdict_on(
+            errors, quantities.spans, quantities.label, self.evaluations, faulty=faulty
+        )
 
 
 class _PairTally:

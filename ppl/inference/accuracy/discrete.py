@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ppl.inference.accuracy.comparison import Errors, Moments, compare
-from ppl.inference.accuracy.report import Accuracy, describe
+from ppl.inference.accuracy.report import Accuracy, verdict_on
 from ppl.results import pareto
 from ppl.results.origin import element_name
 from ppl.tracing.problem import Problem
@@ -75,7 +75,4 @@ def _verdict(problem: Problem, errors: Errors, widths: Mapping[str, int]) -> Acc
         lowest = problem.sites[name].bounds[0]
         return element if widths[name] == 1 else f"{element} == {lowest + state:g}"
 
-    faulty = [span for span in spans.values() if errors.far_off[:, span].any()]
-    return Accuracy.of(
-        errors, describe(errors, errors.far_off, faulty, label) if faulty else None, 0
-    )
+    return verdict_on(errors, spans.values(), label)

@@ -70,10 +70,10 @@ class Quantities:
     def site_at(self, position: int) -> str:
         return self._names[int(np.searchsorted(self._ends, position, side="right"))]
 
-    def sites_among(self, chosen: np.ndarray) -> list[slice]:
-        """The span of each site in which the mask `chosen` picks an entry."""
-        spans = map(slice, [0, *self._ends[:-1]], self._ends)
-        return [span for span in spans if chosen[span].any()]
+    @property
+    def spans(self) -> list[slice]:
+        """The entries of each site."""
+        return list(map(slice, [0, *self._ends[:-1]], self._ends))
 
     def label(self, position: int) -> str:
         """The name of one entry, as in "level[north]"."""

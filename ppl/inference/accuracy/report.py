@@ -1,8 +1,7 @@
 """The result of checking an approximation, and the message that describes it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -35,7 +34,7 @@ class Accuracy:
         return cls(f"the marginals of {names} could not be checked. {reason}")
 
     @property
-    def diagnostics(self) -> dict[str, Any]:
+    def diagnostics(self) -> dict[str, bool | int | float]:
         return {
             "check_passed": self.problem is None,
             **({"modes": self.modes} if self.modes else {}),
@@ -43,6 +42,30 @@ class Accuracy:
             "sd_ratio": self.sd_ratio,
             "check_evaluations": self.evaluations,
         }
+
+
+def verdict_on(
+    errors: Errors,
+    spans: Iterable[slice],
+    label: Callable[[int], str],
+    evaluations: int = 0,
+    *,
+    faulty: np.ndarray | None = None,
+) -> Accuracy:
+    """Pass or fail an approximation by its errors, and name the worst entries if it fails.
+
+    Args:
+        errors: The errors of all the entries.
+        spans: The entries of each site.
+        label: Names an entry, given its position.
+        evaluations: The cost of the check, for the diagnostics.
+        faulty: Marks the errors that fail the check, with shape (2, entries). By default they are
+            `errors.far_off`.
+    """
+    faulty = errors.far_off if faulty is None else faulty
+    at_fault = [span for span in spans if faulty[:, span].any()]
+    problem = describe(errors, faulty, at_fault, label) if at_fault else None
+    return Accuracy.of(errors, problem, evaluations)
 
 
 def describe(
