@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl.errors import DataWarning, ModelError
+from ppl.runtime.internals import is_traced
 
 Shape = tuple[int, ...]
 
@@ -36,7 +37,7 @@ def _rule(array: np.ndarray) -> Any:
 
 
 def _holds_tracer(values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return any(map(is_traced, jax.tree.leaves(values)))
 
 
 def is_concrete(*values: Any) -> bool:

@@ -14,6 +14,7 @@ from ppl.distributions.pytree import derived
 from ppl.distributions.tails import beta_tails, gamma_tails
 from ppl.distributions.univariate import Tails, Univariate, from_log_sf, from_smaller_tail
 from ppl.errors import ModelError
+from ppl.runtime.internals import is_traced
 
 MOST_STATES = 1_000_000  # the longest sum that stands in for a closed form
 
@@ -292,7 +293,7 @@ class BetaBinomial(Univariate):
 
     def _all_states(self, rank: int) -> tuple[Array, Array]:
         """Every count and its log probability, along a new first axis."""
-        if isinstance(self.total_count, jax.core.Tracer) or self.total_count.max() > MOST_STATES:
+        if is_traced(self.total_count) or self.total_count.max() > MOST_STATES:
             raise ModelError(
                 "BetaBinomial's cdf and entropy sum over every count, so they need a total_count "
                 f"that is not traced and is at most {MOST_STATES:,}."

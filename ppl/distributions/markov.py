@@ -29,6 +29,7 @@ from ppl.distributions.degenerate import Delta
 from ppl.distributions.special import nan_unless
 from ppl.distributions.supports import hull, kind_of
 from ppl.errors import ModelError
+from ppl.runtime.internals import eval_jaxpr
 
 
 class MarkovChain(Distribution):
@@ -344,5 +345,5 @@ class _Replay:
         self.jaxpr, self.structure = jaxpr, structure
 
     def __call__(self, captured: list[Array], *arguments: Any) -> Distribution:
-        leaves = jax.core.eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(arguments))
+        leaves = eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.structure, [as_array(leaf) for leaf in leaves])

@@ -55,7 +55,7 @@ def jit(
         if not is_cpu:
             return jax.jit(whole, **options)
         flags = internals.LARGE_PRODUCT_OPTIONS if large_products else internals.CPU_OPTIONS
-        flags = internals.ONE_KERNEL_OPTIONS if one_kernel or holds_kernel else flags
+        flags = internals.FUSED_LOOP_OPTIONS if one_kernel or holds_kernel else flags
         marked = internals.as_one_kernel(whole) if one_kernel else whole
         return jax.jit(marked, compiler_options=flags, **options)
 

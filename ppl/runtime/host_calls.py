@@ -10,12 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
 
+from ppl.runtime import internals
 from ppl.runtime.precision import float_type
-
-HOST_CALL = Primitive("host_call")
 
 
 def host_call(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> jax.Array:
@@ -58,11 +55,10 @@ def _compiled(*arguments: Any, **params: Any) -> jax.Array:
     return raw.view(dtype).reshape(shape)
 
 
-HOST_CALL.def_impl(lambda *arguments, **params: jnp.asarray(_run(*arguments, **params)))
-HOST_CALL.def_abstract_eval(
-    lambda *_, function, shape, dtype, rows: jax.core.ShapedArray(rows + shape, dtype)
-)
-batching.primitive_batchers[HOST_CALL] = _batched
-mlir.register_lowering(
-    HOST_CALL, mlir.lower_fun(_compiled, multiple_results=False), cacheable=False
+HOST_CALL = internals.define_primitive(
+    "host_call",
+    lambda *arguments, **params: jnp.asarray(_run(*arguments, **params)),
+    lambda *_, function, shape, dtype, rows: internals.Aval(rows + shape, dtype),
+    batch=_batched,
+    lower=_compiled,
 )

@@ -17,16 +17,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import batching
 
 from ppl.errors import InferenceError
 from ppl.runtime import devices, internals
 
-TOTAL = Primitive("total_over_hosts")
-TOTAL.def_abstract_eval(lambda x: x)
-TOTAL.def_impl(lambda x: jnp.asarray(gathered(x).sum(0)))
-batching.defvectorized(TOTAL)
+TOTAL = internals.define_primitive(
+    "total_over_hosts", lambda x: jnp.asarray(gathered(x).sum(0)), lambda x: x
+)
 _EXCHANGES: ContextVar[list[Any]] = ContextVar("exchanges")  # of the function being traced
 
 
@@ -97,7 +94,7 @@ def _meets() -> bool:
 
     If not, each exchange goes through a host callback, which runs a program common to all.
     """
-    return internals.UNLIKE_PROGRAMS_MEET or devices.platform() != "cpu"
+    return internals.DIFFERENT_PROGRAMS_COMMUNICATE or devices.platform() != "cpu"
 
 
 def _by_host(array: jax.Array) -> jax.Array:

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl.runtime import internals
+
 _GOLDEN = np.uint32(0x9E3779B9)
 _CHILD = np.uint32(0x632BE5AB)  # makes derived keys differ from the key's random bits
 
@@ -59,9 +61,7 @@ def _fold_in(key: Array, number: Any) -> Array:
 
 @functools.cache
 def _implementation() -> Any:
-    from jax.extend.random import define_prng_impl
-
-    return define_prng_impl(
+    return internals.define_key_type(
         key_shape=(2,),
         seed=lambda seed: _fold_in(np.zeros(2, np.uint32), seed),
         split=lambda key, shape: _split(key, tuple(shape)),

@@ -7,12 +7,12 @@ import pickle
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from ppl.errors import ModelError
 from ppl.results.posteriors.kinds import Posterior
 from ppl.results.record import FitRecord
 from ppl.results.storage.contents import readers
+from ppl.runtime.internals import Equation
 from ppl.runtime.precision import precision
 from ppl.runtime.user_code.pickler import Pickler
 from ppl.tracing.chunks import Windows
@@ -70,7 +70,7 @@ class _FitPickler(Pickler):
         if isinstance(value, Groups):  # without the index of its frame, which may identify people
             rebuild = functools.partial(Groups.from_codes, name=value.name)
             return rebuild, (np.asarray(value._codes), value.levels)
-        if isinstance(value, JaxprEqn):
+        if isinstance(value, Equation):
             raise _HoldsProgram("a program that JAX has traced")
         if isinstance(value, Windows):  # a stream or a huge file stays behind
             return type(None), ()

@@ -172,9 +172,7 @@ def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
     """Yield the jaxprs in an operation's parameters, as blocks whose inputs are new slots."""
     for jaxpr in internals.jaxprs_among(params):
         inputs = tuple(traced.new_slot(variable.aval) for variable in jaxpr.invars)
-        blanks = [
-            np.zeros(variable.aval.shape, variable.aval.dtype) for variable in jaxpr.constvars
-        ]
+        blanks = [np.zeros(x.shape, x.dtype) for x in map(internals.aval_of, jaxpr.constvars)]
         steps: list[Operation | Loop] = []
         outputs = inline(traced, SimpleNamespace(jaxpr=jaxpr, consts=blanks), inputs, steps, ())
         yield prune(Block(inputs, tuple(steps), outputs))

@@ -100,7 +100,7 @@ def _parts(value: Any) -> list[Any]:
             return [value.__func__, value.__self__]
         case functools.partial():
             return [value.func, value.args, value.keywords]
-        case jax.core.ShapedArray():
+        case internals.Aval():
             return [value.shape, str(value.dtype)]
         case Program():
             return jax.tree.leaves(program_digests(value))

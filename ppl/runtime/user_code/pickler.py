@@ -14,9 +14,8 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
-from jax.extend.core import Primitive
 
-from ppl.runtime.internals import is_traced
+from ppl.runtime.internals import Primitive, is_traced
 from ppl.runtime.user_code import introspection
 
 _CACHED = type(functools.cache(abs))

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 
 from ppl.runtime import internals
 from ppl.runtime.jaxpr.blocks import POINTWISE
@@ -90,16 +89,11 @@ def run(closed: Any, operands: Sequence[Numbers]) -> list[Numbers]:
     return interpret(closed, operands, apply, on_host)
 
 
-def traced_at(equation: Any) -> Any:
-    """A context in which new equations point at the line that `equation` came from."""
-    return source_info_util.user_context(equation.source_info.traceback)
-
-
 def retrace(closed: Any, operands: Sequence[Numbers]) -> list[Numbers]:
     """Run a jaxpr wholly in JAX, with its equations pointing at the lines that they came from."""
 
     def step(equation: Any, arrays: Sequence[Numbers]) -> list[Numbers]:
-        with traced_at(equation):
+        with internals.traced_at(equation):
             return internals.bind(equation.primitive, arrays, equation.params)
 
     return interpret(closed, operands, step, on_host)

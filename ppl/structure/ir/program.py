@@ -173,7 +173,7 @@ def _opened(call: Call, sites: frozenset[str], tracked: frozenset[str]) -> Any:
     if call.name == "cond":
         return jax.make_jaxpr(lambda *operands: _all_branches(call, *operands))(*shapes)
     if call.name == "scan" and call.params["length"] > 0:
-        with primitives.traced_at(call.equation):
+        with internals.traced_at(call.equation):
             return jax.make_jaxpr(lambda *given: scans.in_parallel(call.equation, given))(*shapes)
     return None
 

@@ -10,6 +10,7 @@ from ppl.distributions.arrays import append_axes, last_axes
 from ppl.distributions.simulator import NO_DENSITY
 from ppl.effects import Site
 from ppl.errors import DataError, DataWarning, ModelError, StructureError, suggest
+from ppl.runtime.internals import is_traced
 from ppl.runtime.precision import cast_loses_data, float_type
 from ppl.runtime.user_code.source import warn
 from ppl.tracing.data.binding import Data
@@ -147,7 +148,7 @@ def offender(value: np.ndarray, wrong: np.ndarray) -> str:
 
 def _check_param(site: Site) -> None:
     for leaf in filter(is_learnt, jax.tree.leaves(site.init)):
-        if isinstance(leaf, jax.core.Tracer):
+        if is_traced(leaf):
             continue  # made with jax.numpy, so checked when an engine computes it
         value = np.asarray(leaf)
         wrong = ~np.asarray(site.constraint.check(value))
