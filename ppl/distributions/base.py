@@ -1,6 +1,6 @@
 """The base class of distributions, and `Independent`, which its methods build."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ from jax import Array
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import (
-    Shape,
+    ArrayInput,
+    ShapeInput,
+    all_last,
     append_axes,
     as_array,
     as_float,
@@ -22,12 +24,13 @@ from ppl.distributions.arrays import (
     sum_last,
 )
 from ppl.distributions.constraints import Constraint
-from ppl.distributions.pytree import Pytree, derived
+from ppl.distributions.pytree import Pytree, Static, derived
 from ppl.distributions.subclasses import guard_closed_forms
 from ppl.errors import ModelError
 from ppl.runtime.settings import usual_promotion
+from ppl.runtime.types import AnyArray, PyTree, Shape
 
-Parameters = Iterator[tuple[str, Any, Constraint]]
+Parameters = Iterator[tuple[str, AnyArray | float, Constraint]]
 
 
 class Distribution(Pytree):
@@ -72,11 +75,13 @@ class Distribution(Pytree):
     _ranks: tuple[tuple[str, int], ...] = ()  # of the attributes that hold the first batch axis
     _has_own_density: ClassVar[bool] = False  # whether a subclass overrides its parent's density
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         guard_closed_forms(cls, Distribution)
 
-    def __init__(self, batch_shape: Any = (), event_shape: Any = (), **parameters: Any) -> None:
+    def __init__(
+        self, batch_shape: ShapeInput = (), event_shape: ShapeInput = (), **parameters: ArrayInput
+    ) -> None:
         """Store the parameters as attributes, and broadcast their batch shapes together."""
         self.event_shape = as_shape(event_shape)
         shapes = {"the rest": as_shape(batch_shape)}
@@ -97,7 +102,7 @@ class Distribution(Pytree):
         )
 
     @classmethod
-    def _unflatten(cls, static: Any, children: Any) -> Self:
+    def _unflatten(cls, static: Static, children: Iterable[PyTree]) -> Self:
         """Inside a vmap over the first batch axis, leave that axis out of `batch_shape`."""
         rebuilt = super()._unflatten(static, children)
         ranks = [(name, _rank(vars(rebuilt)[name], rank), rank) for name, rank in rebuilt._ranks]
@@ -107,7 +112,7 @@ class Distribution(Pytree):
             rebuilt._ranks = tuple((name, now) for name, now, before in ranks if now < before)
         return rebuilt
 
-    def _read(self, name: str, value: Any) -> Any:
+    def _read(self, name: str, value: object) -> AnyArray:
         """Take in a parameter as an array with enough axes."""
         try:
             value = as_array(value)
@@ -132,7 +137,7 @@ class Distribution(Pytree):
                 f"{type(self).__name__}'s parameters have shapes that do not broadcast: {listed}."
             ) from None
 
-    def _one_of(self, **choices: Any) -> dict[str, Any]:
+    def _one_of(self, **choices: ArrayInput | None) -> dict[str, Any]:
         """Return the one given among parameters that are alternatives."""
         given = {name: value for name, value in choices.items() if value is not None}
         if len(given) != 1:
@@ -142,7 +147,7 @@ class Distribution(Pytree):
             )
         return given
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return name in self.arg_constraints or super()._is_child(name, value)
 
     @derived
@@ -165,7 +170,7 @@ class Distribution(Pytree):
         """The distribution that this one reshapes, transforms or limits, if there is one."""
         return None
 
-    def _is_atom(self, value: Any) -> Any:
+    def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         """Whether `log_prob` at a value is a mass rather than a density."""
         return self._reach.is_discrete
 
@@ -174,7 +179,7 @@ class Distribution(Pytree):
         """The number of event axes."""
         return len(self.event_shape)
 
-    def shape(self, sample_shape: Any = ()) -> Shape:
+    def shape(self, sample_shape: ShapeInput = ()) -> Shape:
         """The shape of what `sample` returns."""
         return as_shape(sample_shape) + self.batch_shape + self.event_shape
 
@@ -193,18 +198,18 @@ class Distribution(Pytree):
             raise self._undefined("sampler (`draw`)")
         return self.sample(key, shape[: len(shape) - len(self.batch_shape)])
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         """The formula of `log_prob`, for values known to be in the support."""
         if type(self).log_prob is Distribution.log_prob:
             raise self._undefined("density (`log_density`)")
         return self.log_prob(value)
 
-    def _formula(self, value: Any) -> Array:
+    def _formula(self, value: AnyArray) -> Array:
         """What `log_prob` applies inside the support."""
         return self.log_density(value)
 
     @usual_promotion()
-    def sample(self, key: Array, shape: Any = ()) -> Array:
+    def sample(self, key: Array, shape: ShapeInput = ()) -> Array:
         """Draw from the distribution.
 
         Args:
@@ -227,7 +232,7 @@ class Distribution(Pytree):
         return value
 
     @usual_promotion()
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayInput) -> Array:
         """Return the log density, or for a discrete distribution the log probability.
 
         Args:
@@ -247,11 +252,11 @@ class Distribution(Pytree):
         # The formula sees only harmless values, so that masked entries leave gradients finite.
         xp, value, filler, _ = namespace(value, domain.feasible_like(value), inside)
         safe = xp.where(append_axes(inside, domain.event_dim), value, filler)
-        inside = inside.all(last_axes(self.event_dim - domain.event_dim))
+        inside = all_last(inside, self.event_dim - domain.event_dim)
         outside = jnp.where(xp.isnan(value).any(last_axes(self.event_dim)), jnp.nan, -jnp.inf)
         return broadcast(jnp.where(inside, self._formula(safe), outside), self.batch_shape)
 
-    def _as_events(self, value: Any) -> Any:
+    def _as_events(self, value: ArrayInput) -> AnyArray:
         value = as_array(value)
         split = value.ndim - self.event_dim
         try:
@@ -270,7 +275,7 @@ class Distribution(Pytree):
         """Whether an event may be partly missing, rather than only as a whole."""
         return not self.event_shape
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         """The log density of the entries marked `present`; the others hold any finite filler."""
         xp, present = namespace(present)
         whole, some = (f(present, last_axes(self.event_dim)) for f in (xp.all, xp.any))
@@ -279,16 +284,16 @@ class Distribution(Pytree):
         absent = special.nan_unless(~some, 0.0) if self.event_shape else 0.0
         return broadcast(jnp.where(whole, density, absent), self.batch_shape)
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         """Fill the absent entries of `value` with a draw given the present ones."""
         fresh = self._draw_like(key, value)
         return jnp.where(present, jnp.asarray(value).astype(fresh.dtype), fresh)
 
-    def _draw_like(self, key: Array, value: Any) -> Array:
+    def _draw_like(self, key: Array, value: AnyArray) -> Array:
         leading = np.shape(value)[: np.ndim(value) - self.event_dim]
         return self.expand(np.broadcast_shapes(leading, self.batch_shape)).sample(key)
 
-    def expand(self, shape: Any) -> Self:
+    def expand(self, shape: ShapeInput) -> "Distribution":
         """Repeat the distribution over a larger batch of independent members.
 
         Args:
@@ -314,7 +319,7 @@ class Distribution(Pytree):
             expanded._ranks = ()
         return expanded
 
-    def _expanded(self, shape: Shape) -> Any:
+    def _expanded(self, shape: Shape) -> "Distribution":
         if type(self).sample is not Distribution.sample:
             return Expanded(self, shape)  # its own `sample` may not heed `batch_shape`
         return self._replace(batch_shape=shape)
@@ -347,28 +352,28 @@ class Distribution(Pytree):
         """The entropy of each event, in nats."""
         raise self._undefined("entropy")
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: ArrayInput) -> Array:
         """P(X <= value)."""
         if type(self).log_cdf is Distribution.log_cdf:
             raise self._undefined("cdf")
         return jnp.exp(self.log_cdf(value))
 
-    def log_cdf(self, value: Any) -> Array:
+    def log_cdf(self, value: ArrayInput) -> Array:
         """log P(X <= value)."""
         return special.safe_log(as_float(self.cdf(value)))
 
-    def log_sf(self, value: Any) -> Array:
+    def log_sf(self, value: ArrayInput) -> Array:
         """log P(X > value)."""
         return special.log1mexp(self.log_cdf(value))
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: ArrayInput) -> Array:
         """The quantile function: the least value whose `cdf` reaches `q`."""
         raise self._undefined("icdf")
 
-    def _per_entry(self, value: Any) -> Array:
+    def _per_entry(self, value: ArrayInput) -> Array:
         return broadcast(as_float(value), self.shape())
 
-    def _per_event(self, value: Any) -> Array:
+    def _per_event(self, value: ArrayInput) -> Array:
         return broadcast(as_float(value), self.batch_shape)
 
     def _undefined(self, what: str) -> ModelError:
@@ -386,7 +391,7 @@ class Distribution(Pytree):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _rank(value: Any, default: int = 0) -> int:
+def _rank(value: object, default: int = 0) -> int:
     if isinstance(value, Distribution):
         return len(value.batch_shape)
     return getattr(value, "ndim", default)
@@ -398,7 +403,7 @@ def prefixed(prefix: str, parameters: Parameters) -> Parameters:
         yield f"{prefix}.{name}", value, constraint
 
 
-def require_distribution(owner: Any, name: str, value: Any) -> None:
+def require_distribution(owner: object, name: str, value: object) -> None:
     """Refuse an argument that should be a distribution and is not."""
     if not isinstance(value, Distribution):
         raise ModelError(
@@ -483,13 +488,13 @@ class Independent(Wrapper):
     def draw(self, key: Array, shape: Shape) -> Array:
         return self.base.expand(shape + self._taken).sample(key)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self._total(self.base.log_density(value))
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         return self._total(self.base.partial_log_density(value, present))
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         return self.base.complete(key, value, present)
 
     def entropy(self) -> Array:
@@ -512,17 +517,17 @@ class Expanded(Wrapper):
         paired = jnp.moveaxis(draws, range(rank), range(0, 2 * rank, 2))
         return paired.reshape(shape + self.event_shape)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self.base.log_density(value)
 
     def entropy(self) -> Array:
         return self._per_event(self.base.entropy())
 
-    def log_cdf(self, value: Any) -> Array:
+    def log_cdf(self, value: ArrayInput) -> Array:
         return self._per_event(self.base.log_cdf(value))
 
-    def log_sf(self, value: Any) -> Array:
+    def log_sf(self, value: ArrayInput) -> Array:
         return self._per_event(self.base.log_sf(value))
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: ArrayInput) -> Array:
         return self._per_event(self.base.icdf(q))

@@ -1,7 +1,6 @@
 """Distributions on an interval, on the circle and on the simplex."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, samplers, special
-from ppl.distributions.arrays import Shape, as_float, broadcast, floats
+from ppl.distributions.arrays import ArrayInput, as_float, broadcast, floats
 from ppl.distributions.base import Distribution, Parameters
 from ppl.distributions.tails import beta_tails
 from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Uniform(Univariate):
@@ -29,10 +29,10 @@ class Uniform(Univariate):
 
     arg_constraints = {"low": constraints.real, "high": constraints.real}
     reparameterised = True
-    low: Any
-    high: Any
+    low: AnyArray
+    high: AnyArray
 
-    def __init__(self, low: Any = 0.0, high: Any = 1.0) -> None:
+    def __init__(self, low: ArrayInput = 0.0, high: ArrayInput = 1.0) -> None:
         super().__init__(low=low, high=high)
 
     @property
@@ -47,7 +47,7 @@ class Uniform(Univariate):
     def _width(self) -> Array:
         return special.if_positive(as_float(self.high) - as_float(self.low))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return broadcast(-jnp.log(self._width), np.shape(value))
 
     def _tails(self, value: Array) -> Tails:
@@ -92,10 +92,10 @@ class Beta(Univariate):
     }
     support = constraints.unit_interval
     reparameterised = True
-    concentration1: Any
-    concentration0: Any
+    concentration1: AnyArray
+    concentration0: AnyArray
 
-    def __init__(self, concentration1: Any, concentration0: Any) -> None:
+    def __init__(self, concentration1: ArrayInput, concentration0: ArrayInput) -> None:
         super().__init__(concentration1=concentration1, concentration0=concentration0)
 
     @property
@@ -110,7 +110,7 @@ class Beta(Univariate):
     def draw(self, key: Array, shape: Shape) -> Array:
         return special.clip_unit(self._as_dirichlet.draw(key, shape)[..., 0])
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, a, b = floats(value, self.concentration1, self.concentration0)
         if special.is_large(self.concentration1, self.concentration0, if_traced=False):
             return _log_large_beta(value, a, b)
@@ -163,9 +163,9 @@ class Dirichlet(Distribution):
     arg_constraints = {"concentration": constraints.positive_vector}
     support = constraints.simplex
     reparameterised = True
-    concentration: Any
+    concentration: AnyArray
 
-    def __init__(self, concentration: Any) -> None:
+    def __init__(self, concentration: ArrayInput) -> None:
         super().__init__(concentration=concentration)
         self.event_shape = self.concentration.shape[-1:]
 
@@ -173,7 +173,7 @@ class Dirichlet(Distribution):
         logs = samplers.log_gamma_draw(key, as_float(self.concentration), shape + self.event_shape)
         return special.clip_positive(jax.nn.softmax(logs))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, concentration = floats(value, self.concentration)
         total = concentration.sum(-1)
         if special.is_large(self.concentration, if_traced=False):
@@ -217,10 +217,10 @@ class VonMises(Univariate):
 
     arg_constraints = {"loc": constraints.real, "concentration": constraints.nonnegative}
     support = constraints.circular
-    loc: Any
-    concentration: Any
+    loc: AnyArray
+    concentration: AnyArray
 
-    def __init__(self, loc: Any, concentration: Any) -> None:
+    def __init__(self, loc: ArrayInput, concentration: ArrayInput) -> None:
         super().__init__(loc=loc, concentration=concentration)
 
     @property
@@ -232,7 +232,7 @@ class VonMises(Univariate):
         concentration = lax.stop_gradient(jnp.broadcast_to(self._concentration, shape))
         return _wrap(as_float(self.loc) + _draw_angles(key, concentration))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return _log_von_mises(as_float(value) - as_float(self.loc), self._concentration)
 
     def _tails(self, value: Array) -> Tails:
@@ -290,7 +290,7 @@ def _draw_angles(key: Array, concentration: Array) -> Array:
     reach = 1 / (jnp.hypot(0.5, kappa) + kappa) / 4 + 0.5  # κ (r - 1) in the paper's terms
     width = jnp.sqrt(reach / (reach + 2 * kappa))
 
-    def propose(state: Any) -> Any:
+    def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
         key, angle, done = state
         key, fresh = jax.random.split(key)
         u, v = special.open_uniform(fresh, (2, *kappa.shape))
@@ -299,5 +299,5 @@ def _draw_angles(key: Array, concentration: Array) -> Array:
         rejected = jnp.log(c / v) + 1 - c < 0  # false for NaN, so that the loop ends
         return key, jnp.where(done, angle, 2 * half), done | ~rejected
 
-    start = key, jnp.zeros_like(kappa), jnp.zeros(kappa.shape, bool)
+    start: tuple[Array, ...] = key, jnp.zeros_like(kappa), jnp.zeros(kappa.shape, bool)
     return lax.while_loop(lambda state: ~state[2].all(), propose, start)[1]

@@ -1,7 +1,6 @@
 """Distributions over a few states."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import Shape, as_float, as_index, broadcast, floats
+from ppl.distributions.arrays import ArrayInput, as_float, as_index, broadcast, floats
 from ppl.distributions.base import Distribution, Parameters
 from ppl.distributions.pytree import derived
 from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Trials(Univariate):
@@ -22,11 +22,11 @@ class Trials(Univariate):
     arg_constraints = {"probs": constraints.unit_interval, "logits": constraints.extended_real}
 
     @derived
-    def probs(self) -> Any:
+    def probs(self) -> AnyArray:
         return jax.nn.sigmoid(as_float(self.logits))
 
     @derived
-    def logits(self) -> Any:
+    def logits(self) -> AnyArray:
         log_success, log_failure = self._log_chances
         return log_success - log_failure
 
@@ -38,7 +38,7 @@ class Trials(Univariate):
     def _chances(self) -> tuple[Array, Array]:
         """The probabilities of success and of failure."""
         if self._has_logits:
-            return self.probs, jax.nn.sigmoid(-as_float(self.logits))
+            return as_float(self.probs), jax.nn.sigmoid(-as_float(self.logits))
         probs = as_float(self.probs)
         probs = special.nan_unless((probs >= 0) & (probs <= 1), probs)
         return probs, 1 - probs
@@ -51,7 +51,7 @@ class Trials(Univariate):
         probs, _ = self._chances
         return special.safe_log(probs), special.xlog1py(jnp.ones((), probs.dtype), -probs)
 
-    def _log_sequence(self, successes: Any, failures: Any) -> Array:
+    def _log_sequence(self, successes: Array, failures: Array) -> Array:
         """The log probability of one sequence of trials."""
         if self._has_logits:
             log_success, log_failure = self._log_chances
@@ -74,7 +74,7 @@ class Bernoulli(Trials):
 
     support = constraints.boolean
 
-    def __init__(self, probs: Any = None, logits: Any = None) -> None:
+    def __init__(self, probs: ArrayInput | None = None, logits: ArrayInput | None = None) -> None:
         super().__init__(**self._one_of(probs=probs, logits=logits))
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -82,7 +82,7 @@ class Bernoulli(Trials):
         u = special.open_uniform(key, shape)
         return as_counts(special.nan_unless(success >= 0, u >= failure))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value = as_float(value)
         if self._has_logits:
             return -special.softplus((1 - 2 * value) * as_float(self.logits))
@@ -115,11 +115,11 @@ class Weighted(Distribution):
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.logits}
 
     @derived
-    def probs(self) -> Any:
+    def probs(self) -> AnyArray:
         return jnp.exp(self.log_probs)
 
     @derived
-    def logits(self) -> Any:
+    def logits(self) -> AnyArray:
         return self.log_probs
 
     @property
@@ -131,14 +131,15 @@ class Weighted(Distribution):
 
     @property
     def _probs(self) -> Array:
-        return special.normalise(as_float(self.probs)) if "probs" in vars(self) else self.probs
+        probs = as_float(self.probs)
+        return special.normalise(probs) if "probs" in vars(self) else probs
 
     @property
     def _size(self) -> int:
         return (self.probs if "probs" in vars(self) else self.logits).shape[-1]
 
 
-def pick(table: Array, index: Any) -> Array:
+def pick(table: Array, index: ArrayInput) -> Array:
     """Take the entry `index` of the last axis of `table`, broadcasting the other axes."""
     index = as_index(index)
     rank = max(index.ndim, table.ndim - 1)
@@ -162,10 +163,14 @@ class Categorical(Weighted, Univariate):
     0.6931
     """
 
-    states: tuple[Any, ...] | None = None
+    states: tuple[Hashable, ...] | None = None
 
     def __init__(
-        self, probs: Any = None, logits: Any = None, *, states: Sequence[Any] | None = None
+        self,
+        probs: ArrayInput | None = None,
+        logits: ArrayInput | None = None,
+        *,
+        states: Sequence[Hashable] | None = None,
     ) -> None:
         super().__init__(**self._one_of(probs=probs, logits=logits))
         if not self._size:
@@ -177,7 +182,7 @@ class Categorical(Weighted, Univariate):
                     f"Categorical needs {self._size} different state names, not {self.states}."
                 )
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return name != "states" and super()._is_child(name, value)
 
     @property
@@ -193,7 +198,7 @@ class Categorical(Weighted, Univariate):
             state = (cumulative < u[..., None]).sum(-1)
         return jnp.where(jnp.isnan(u), -1, state).astype(int)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return pick(self.log_probs, value)
 
     def _tails(self, value: Array) -> Tails:
@@ -230,10 +235,10 @@ class OrderedLogistic(Categorical):
     """
 
     arg_constraints = {"predictor": constraints.real, "cutpoints": constraints.ordered_vector}
-    predictor: Any
-    cutpoints: Any
+    predictor: AnyArray
+    cutpoints: AnyArray
 
-    def __init__(self, predictor: Any, cutpoints: Any) -> None:
+    def __init__(self, predictor: ArrayInput, cutpoints: ArrayInput) -> None:
         Univariate.__init__(self, predictor=predictor, cutpoints=cutpoints)
 
     @property
@@ -261,7 +266,7 @@ class OrderedLogistic(Categorical):
     def log_probs(self) -> Array:
         return self._log_between(as_float(self.predictor)[..., None], *self._intervals())
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         picked = (pick(table, value) for table in self._intervals())
         return self._log_between(as_float(self.predictor), *picked)
 
@@ -283,10 +288,10 @@ class DiscreteUniform(Univariate):
     """
 
     arg_constraints = {"low": constraints.integer, "high": constraints.integer}
-    low: Any
-    high: Any
+    low: AnyArray
+    high: AnyArray
 
-    def __init__(self, low: Any = 0, high: Any = 1) -> None:
+    def __init__(self, low: ArrayInput = 0, high: ArrayInput = 1) -> None:
         super().__init__(low=low, high=high)
 
     @property
@@ -306,7 +311,7 @@ class DiscreteUniform(Univariate):
     def draw(self, key: Array, shape: Shape) -> Array:
         return jax.random.randint(key, shape, as_index(self.low), as_index(self.high) + 1)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return broadcast(-jnp.log(self._count), np.shape(value))
 
     def _tails(self, value: Array) -> Tails:

@@ -1,7 +1,6 @@
 """The density of each entry of an event given its other entries, for leaving one out."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,13 +17,19 @@ from ppl.distributions.multivariate import (
 from ppl.distributions.nesting import parts_of
 from ppl.distributions.processes import GaussianProcess
 from ppl.distributions.student import StudentT
-from ppl.distributions.subclasses import family_of
+from ppl.distributions.subclasses import has_family
 from ppl.distributions.transformed import Transformed
+from ppl.runtime.types import AnyArray
 
+_Elliptical = (
+    GaussianProcess | MultivariateNormal | LowRankMultivariateNormal | MultivariateStudentT
+)
 _MOST_DROPPED = 256  # entries of an event that has no formula, as each costs a whole density
 
 
-def row_log_densities(distribution: Distribution, value: Any, present: Any) -> Array | None:
+def row_log_densities(
+    distribution: Distribution, value: AnyArray, present: AnyArray | None
+) -> Array | None:
     """The term of each row, if the rows lie inside the event; None if the events are the rows.
 
     They lie inside a Gaussian process, and inside any site that is a single event.
@@ -32,47 +37,54 @@ def row_log_densities(distribution: Distribution, value: Any, present: Any) -> A
     is_single = math.prod(distribution.batch_shape) == 1
     if not distribution.event_shape or not (is_single or _is_process(distribution)):
         return None
-    if family_of(distribution) is Independent:
-        return _of_independent(distribution.base, value, present)  # type: ignore[attr-defined]
+    if has_family(distribution, Independent):
+        return _of_independent(distribution.base, value, present)
     return _given_the_others(distribution, value, present)
 
 
-def _is_process(distribution: Any) -> bool:
+def _is_process(distribution: Distribution) -> bool:
     while isinstance(distribution, Independent | Transformed):
         distribution = distribution.base
     return isinstance(distribution, GaussianProcess)
 
 
-def _of_independent(base: Distribution, value: Any, present: Any) -> Array:
+def _of_independent(base: Distribution, value: AnyArray, present: AnyArray | None) -> Array:
     terms = row_log_densities(base, value, present)
     if terms is not None:
         return terms
     return base.log_density(value) if present is None else base.partial_log_density(value, present)
 
 
-def _given_the_others(distribution: Any, value: Any, present: Any) -> Array | None:
-    family = family_of(distribution)
-    if family is Independent:
-        distribution, family = distribution.base, family_of(distribution.base)
-    if family in (GaussianProcess, MultivariateNormal, LowRankMultivariateNormal):
+def _given_the_others(
+    distribution: Distribution, value: AnyArray, present: AnyArray | None
+) -> Array | None:
+    if has_family(distribution, Independent):
+        distribution = distribution.base
+    if (
+        has_family(distribution, GaussianProcess)
+        or has_family(distribution, MultivariateNormal)
+        or has_family(distribution, LowRankMultivariateNormal)
+    ):
         weights, precisions, _ = _precision_form(distribution, value, present)
         return (jnp.log(precisions) - weights**2 / precisions) / 2 - special.LOG_SQRT_2PI
-    if family is MultivariateStudentT:
+    if has_family(distribution, MultivariateStudentT):
         return _of_student(distribution, value, present)
-    if family is MarkovChain:  # each step given the one before it, as in a `scan`
+    if has_family(distribution, MarkovChain):  # each step given the one before it, as in a `scan`
         return distribution.step_log_densities(value)
     if not distribution.allows_partial or parts_of(distribution, MarkovChain):
         return None
     if not distribution.event_shape:
         return distribution.log_density(value)
-    if family is Transformed:
+    if has_family(distribution, Transformed):
         x = distribution._inverse(value)
         terms = _given_the_others(distribution.base, x, present)
         return None if terms is None else terms - distribution.bijector.log_det_jacobian(x)
     return _by_dropping(distribution, value, present)
 
 
-def _precision_form(distribution: Any, value: Any, present: Any) -> tuple[Array, Array, Array]:
+def _precision_form(
+    distribution: _Elliptical, value: AnyArray, present: AnyArray | None
+) -> tuple[Array, Array, Array]:
     """Σ⁻¹ times the offset from the centre, the diagonal of Σ⁻¹, and the squared distance.
 
     These give all the conditionals at once (Bürkner, Gabry & Vehtari, 2021).
@@ -87,7 +99,10 @@ def _precision_form(distribution: Any, value: Any, present: Any) -> tuple[Array,
     return weights, precisions, (weights * offset).sum(-1, keepdims=True)
 
 
-def _cholesky_factor(distribution: Any, present: Any) -> Array:
+def _cholesky_factor(
+    distribution: GaussianProcess | MultivariateNormal | MultivariateStudentT,
+    present: AnyArray | None,
+) -> Array:
     if isinstance(distribution, GaussianProcess):
         return distribution._factor(present)
     factor = distribution._factor
@@ -97,7 +112,7 @@ def _cholesky_factor(distribution: Any, present: Any) -> Array:
 
 
 def _low_rank_form(
-    distribution: LowRankMultivariateNormal, offset: Array, present: Any
+    distribution: LowRankMultivariateNormal, offset: Array, present: AnyArray | None
 ) -> tuple[Array, Array]:
     """By Woodbury's identity, so that no matrix over the rows is built."""
     factor, diagonal = floats(distribution.cov_factor, distribution.cov_diag)
@@ -108,7 +123,9 @@ def _low_rank_form(
     return weights, 1 / diagonal - (white**2).sum(-1)
 
 
-def _of_student(distribution: MultivariateStudentT, value: Any, present: Any) -> Array:
+def _of_student(
+    distribution: MultivariateStudentT, value: AnyArray, present: AnyArray | None
+) -> Array:
     weights, precisions, distance = _precision_form(distribution, value, present)
     count = distribution.event_shape[0] if present is None else present.sum(-1, keepdims=True)
     df = as_float(distribution.df)[..., None]
@@ -117,7 +134,9 @@ def _of_student(distribution: MultivariateStudentT, value: Any, present: Any) ->
     return StudentT(df + count - 1, 0.0, scale).log_density(weights / precisions)
 
 
-def _by_dropping(distribution: Distribution, value: Any, present: Any) -> Array | None:
+def _by_dropping(
+    distribution: Distribution, value: AnyArray, present: AnyArray | None
+) -> Array | None:
     """The density of all the entries, over that of all but one."""
     shape = distribution.shape()
     if math.prod(shape) > _MOST_DROPPED or math.prod(distribution.batch_shape) > 1:
@@ -125,7 +144,7 @@ def _by_dropping(distribution: Distribution, value: Any, present: Any) -> Array 
     present = jnp.broadcast_to(True if present is None else present, shape)
     positions = jnp.arange(math.prod(shape))
 
-    def without(position: Any) -> Array:
+    def without(position: Array | int) -> Array:
         others = present & (positions.reshape(shape) != position)
         return distribution.partial_log_density(value, others).sum()
 

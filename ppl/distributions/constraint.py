@@ -1,14 +1,19 @@
 """What every constraint can do."""
 
 import math
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from ppl.distributions.arrays import is_concrete
+from ppl.distributions.arrays import ArrayInput, is_concrete
 from ppl.distributions.pytree import Pytree
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray
+
+# One end of a range: a number, or an array with a bound for each entry. It may be traced.
+Bound: TypeAlias = AnyArray | float
 
 
 class Constraint(Pytree):
@@ -17,11 +22,11 @@ class Constraint(Pytree):
     event_dim: int = 0
     is_discrete: bool = False
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         """Say which events of `value` are in the set. Concrete values need only NumPy."""
         raise ModelError(f"The constraint {type(self).__name__} defines no `check`.")
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         """Return a point inside the set, with the shape of `value`."""
         raise ModelError(f"The constraint {type(self).__name__} defines no `feasible_like`.")
 
@@ -30,7 +35,7 @@ class Constraint(Pytree):
         """The lowest and highest that each entry can be; infinite where there is no limit."""
         return -math.inf, math.inf
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: ArrayInput) -> AnyArray:
         return self.check(value)
 
     def __str__(self) -> str:
@@ -50,5 +55,5 @@ class Constraint(Pytree):
         return hash(type(self))
 
 
-def filled(xp: Any, point: Any, like: Any) -> Any:
+def filled(xp: ModuleType, point: ArrayInput, like: ArrayInput) -> AnyArray:
     return xp.broadcast_to(point, np.broadcast_shapes(np.shape(point), np.shape(like)))

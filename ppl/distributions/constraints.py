@@ -8,14 +8,23 @@ an integer from 0 to 5
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
-from ppl.distributions.arrays import as_array, describe, is_concrete, last_axes, namespace
-from ppl.distributions.constraint import Constraint, filled
+from ppl.distributions.arrays import (
+    ArrayInput,
+    all_last,
+    append_axes,
+    as_array,
+    describe,
+    is_concrete,
+    last_axes,
+    namespace,
+)
+from ppl.distributions.constraint import Bound, Constraint, filled
 from ppl.distributions.matrix_constraints import CorrCholesky, LowerCholesky, PositiveDefinite
 from ppl.distributions.special import SLACK
+from ppl.runtime.types import AnyArray
 
 __all__ = [
     "Constraint",
@@ -50,40 +59,53 @@ __all__ = [
 ]
 
 
-def _bound(value: Any, endless: float) -> Any:
-    """Return None for no limit, and a Python number for a known scalar."""
-    if value is None:
-        return None
+def _as_number_if_scalar(value: ArrayInput) -> Bound:
+    """Return a concrete scalar as a Python number, and anything else as an array.
+
+    A whole number becomes an `int`, which is static in a pytree and so stays known under `jit`.
+    """
     value = as_array(value)
     if not is_concrete(value):
         return value
     value = np.asarray(value)
-    if value.size and np.all(value == endless):
-        return None
     if value.ndim:
         return value
     number = float(value)
     return int(value) if number.is_integer() and abs(number) < 2**53 else number
 
 
+def _as_bound(value: ArrayInput | None, infinity: float) -> Bound | None:
+    """Return a bound as it is stored: None if it is absent or equals `infinity` throughout."""
+    if value is None:
+        return None
+    bound = _as_number_if_scalar(value)
+    is_absent = is_concrete(bound) and np.size(bound) and np.all(bound == infinity)
+    return None if is_absent else bound
+
+
 class Interval(Constraint):
     """Finite numbers between two bounds. A bound of None is no limit."""
 
     def __init__(
-        self, low: Any = None, high: Any = None, *, open_low: bool = False, open_high: bool = False
+        self,
+        low: ArrayInput | None = None,
+        high: ArrayInput | None = None,
+        *,
+        open_low: bool = False,
+        open_high: bool = False,
     ) -> None:
-        self.low, self.high = _bound(low, -math.inf), _bound(high, math.inf)
+        self.low, self.high = _as_bound(low, -math.inf), _as_bound(high, math.inf)
         self.open_low = open_low and self.low is not None
         self.open_high = open_high and self.high is not None
 
     @property
-    def bounds(self) -> tuple[Any, Any]:
+    def bounds(self) -> tuple[Bound, Bound]:
         return (
             -math.inf if self.low is None else self.low,
             math.inf if self.high is None else self.high,
         )
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value, low, high = namespace(value, *self.bounds)
         if xp is np and np.float32 in (value.dtype, low.dtype, high.dtype):
             # A value that was rounded to float32 is compared with bounds rounded alike.
@@ -96,7 +118,7 @@ class Interval(Constraint):
             inside = inside & (value < high if self.open_high else value <= high)
         return inside
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         xp, low, high = namespace(*self.bounds)
         has_low, has_high = xp.isfinite(low), xp.isfinite(high)
         low, high = xp.where(has_low, low, 0.0), xp.where(has_high, high, 0.0)
@@ -137,12 +159,12 @@ class IntegerInterval(Interval):
 
     is_discrete = True
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         whole = xp.floor(value) == value if xp.issubdtype(value.dtype, np.inexact) else True
         return super().check(value) & whole
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         xp, low, high = namespace(*self.bounds)
         return filled(xp, xp.minimum(xp.maximum(low, 0), high).astype(int), value)
 
@@ -159,7 +181,7 @@ class IntegerInterval(Interval):
 class ExtendedReal(Interval):
     """Numbers from a lower bound upwards, infinity included: logits and limits."""
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         _, value, low = namespace(value, self.bounds[0])
         return value > low if self.open_low else value >= low
 
@@ -170,7 +192,7 @@ class ExtendedReal(Interval):
 class LogNonnegative(Interval):
     """Logarithms of non-negative numbers."""
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         return namespace(value)[1] < math.inf
 
     def __str__(self) -> str:
@@ -185,14 +207,14 @@ class Independent(Constraint):
         self.event_dim, self.is_discrete = base.event_dim + axes, base.is_discrete
 
     @property
-    def bounds(self) -> tuple[Any, Any]:
+    def bounds(self) -> tuple[Bound, Bound]:
         return self.base.bounds
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         inside = self.base.check(value)
-        return inside.all(last_axes(min(self.axes, inside.ndim)))
+        return all_last(inside, min(self.axes, inside.ndim))
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return self.base.feasible_like(value)
 
     def __str__(self) -> str:
@@ -205,11 +227,11 @@ class Simplex(Constraint):
     event_dim = 1
     bounds = (0, 1)
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         _, value = namespace(value)
         return (value >= 0).all(-1) & (abs(value.sum(-1) - 1) <= SLACK)
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return filled(np, 1 / np.shape(value)[-1], value)
 
     def __str__(self) -> str:
@@ -221,11 +243,11 @@ class Logits(Constraint):
 
     event_dim = 1
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         return xp.isfinite(value.max(-1))
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return np.zeros(np.shape(value))
 
     def __str__(self) -> str:
@@ -238,18 +260,18 @@ class Multinomial(Constraint):
     event_dim = 1
     is_discrete = True
 
-    def __init__(self, total: Any) -> None:
-        self.total = _bound(total, math.nan)
+    def __init__(self, total: ArrayInput) -> None:
+        self.total = _as_number_if_scalar(total)
 
     @property
-    def bounds(self) -> tuple[Any, Any]:
-        return 0, self.total[..., None] if np.ndim(self.total) else self.total
+    def bounds(self) -> tuple[Bound, Bound]:
+        return 0, append_axes(as_array(self.total), 1) if np.ndim(self.total) else self.total
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         _, value, total = namespace(value, self.total)
         return nonnegative_integer.check(value).all(-1) & (value.sum(-1) == total)
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         xp, total = namespace(self.total)
         first = np.arange(np.shape(value)[-1]) == 0
         return filled(xp, total.astype(int)[..., None] * first, value)
@@ -263,12 +285,12 @@ class OrderedVector(Constraint):
 
     event_dim = 1
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         inside = xp.isfinite(value) & (value > self.bounds[0])
         return inside.all(-1) & (value[..., 1:] > value[..., :-1]).all(-1)
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return filled(np, np.arange(1.0, np.shape(value)[-1] + 1), value)
 
     def __str__(self) -> str:
@@ -290,7 +312,7 @@ class ZeroSum(Constraint):
     def __init__(self, event_dim: int = 1) -> None:
         self.event_dim = event_dim
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         axes = last_axes(self.event_dim)
         slack = SLACK * abs(value).max(axes, keepdims=True)
@@ -299,49 +321,49 @@ class ZeroSum(Constraint):
             inside = inside & (abs(value.mean(axis, keepdims=True)) <= slack)
         return inside.all(axes)
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return np.zeros(np.shape(value))
 
     def __str__(self) -> str:
         return "numbers that sum to 0"
 
 
-def interval(lower_bound: Any, upper_bound: Any) -> Constraint:
+def interval(lower_bound: ArrayInput, upper_bound: ArrayInput) -> Constraint:
     """Numbers between two bounds, both included."""
     return Interval(lower_bound, upper_bound)
 
 
-def open_interval(lower_bound: Any, upper_bound: Any) -> Constraint:
+def open_interval(lower_bound: ArrayInput, upper_bound: ArrayInput) -> Constraint:
     """Numbers strictly between two bounds."""
     return Interval(lower_bound, upper_bound, open_low=True, open_high=True)
 
 
-def greater_than(lower_bound: Any) -> Constraint:
+def greater_than(lower_bound: ArrayInput) -> Constraint:
     """Numbers strictly above a bound."""
     return Interval(lower_bound, open_low=True)
 
 
-def greater_than_eq(lower_bound: Any) -> Constraint:
+def greater_than_eq(lower_bound: ArrayInput) -> Constraint:
     """Numbers at or above a bound."""
     return Interval(lower_bound)
 
 
-def less_than(upper_bound: Any) -> Constraint:
+def less_than(upper_bound: ArrayInput) -> Constraint:
     """Numbers strictly below a bound."""
     return Interval(high=upper_bound, open_high=True)
 
 
-def less_than_eq(upper_bound: Any) -> Constraint:
+def less_than_eq(upper_bound: ArrayInput) -> Constraint:
     """Numbers at or below a bound."""
     return Interval(high=upper_bound)
 
 
-def integer_interval(lower_bound: Any, upper_bound: Any) -> Constraint:
+def integer_interval(lower_bound: ArrayInput, upper_bound: ArrayInput) -> Constraint:
     """Whole numbers between two bounds, both included."""
     return IntegerInterval(lower_bound, upper_bound)
 
 
-def integer_greater_than(lower_bound: Any) -> Constraint:
+def integer_greater_than(lower_bound: ArrayInput) -> Constraint:
     """Whole numbers from a bound upwards, the bound included."""
     return IntegerInterval(lower_bound)
 

@@ -1,13 +1,11 @@
 """Distributions of a single count."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl.distributions import constraints, samplers, special
-from ppl.distributions.arrays import Shape, as_float, floats
+from ppl.distributions.arrays import ArrayInput, as_float, floats
 from ppl.distributions.bounded import Beta
 from ppl.distributions.categorical import Trials, as_counts
 from ppl.distributions.pytree import derived
@@ -15,6 +13,7 @@ from ppl.distributions.tails import beta_tails, gamma_tails
 from ppl.distributions.univariate import Tails, Univariate, from_log_sf, from_smaller_tail
 from ppl.errors import ModelError
 from ppl.runtime.internals import is_traced
+from ppl.runtime.types import AnyArray, Shape
 
 MOST_STATES = 1_000_000  # the longest sum that stands in for a closed form
 
@@ -52,21 +51,23 @@ class Poisson(Count):
     arg_constraints = {"rate": constraints.nonnegative, "log_rate": constraints.log_nonnegative}
     support = constraints.nonnegative_integer
 
-    def __init__(self, rate: Any = None, *, log_rate: Any = None) -> None:
+    def __init__(
+        self, rate: ArrayInput | None = None, *, log_rate: ArrayInput | None = None
+    ) -> None:
         super().__init__(**self._one_of(rate=rate, log_rate=log_rate))
 
     @derived
-    def rate(self) -> Any:
+    def rate(self) -> AnyArray:
         return jnp.exp(as_float(self.log_rate))
 
     @derived
-    def log_rate(self) -> Any:
+    def log_rate(self) -> AnyArray:
         return special.safe_log(as_float(self.rate))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return as_counts(samplers.draw_poisson(key, jnp.broadcast_to(as_float(self.rate), shape)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         large, count = special.is_large(value), as_float(value)
         if "rate" in vars(self):
             rate = as_float(self.rate)
@@ -108,9 +109,14 @@ class Binomial(Trials, Count):
     """
 
     arg_constraints = {"total_count": constraints.nonnegative_integer} | Trials.arg_constraints
-    total_count: Any
+    total_count: AnyArray
 
-    def __init__(self, total_count: Any = 1, probs: Any = None, logits: Any = None) -> None:
+    def __init__(
+        self,
+        total_count: ArrayInput = 1,
+        probs: ArrayInput | None = None,
+        logits: ArrayInput | None = None,
+    ) -> None:
         super().__init__(total_count=total_count, **self._one_of(probs=probs, logits=logits))
 
     @property
@@ -121,7 +127,7 @@ class Binomial(Trials, Count):
         total = jnp.broadcast_to(as_float(self.total_count), shape)
         return as_counts(samplers.draw_binomial(key, total, *self._chances))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         total, successes = checked_total(self.total_count), as_float(value)
         failures = total - successes
         if not special.is_large(self.total_count):
@@ -144,7 +150,7 @@ class Binomial(Trials, Count):
         return self.mean * self._chances[1]
 
 
-def checked_total(total_count: Any) -> Array:
+def checked_total(total_count: ArrayInput) -> Array:
     """A number of trials as a float, or NaN if it is not a count."""
     total = as_float(total_count)
     return special.nan_unless((total >= 0) & (jnp.floor(total) == total), total)
@@ -174,14 +180,14 @@ class Geometric(Trials):
     arg_constraints = Trials.arg_constraints | {"probs": constraints.Interval(0, 1, open_low=True)}
     support = constraints.nonnegative_integer
 
-    def __init__(self, probs: Any = None, logits: Any = None) -> None:
+    def __init__(self, probs: ArrayInput | None = None, logits: ArrayInput | None = None) -> None:
         super().__init__(**self._one_of(probs=probs, logits=logits))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         wait = jnp.log(special.open_uniform(key, shape)) / self._log_chances[1]
         return as_counts(jnp.floor(jnp.abs(wait)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self._log_sequence(*floats(1, value))
 
     def _tails(self, value: Array) -> Tails:
@@ -215,9 +221,9 @@ class NegativeBinomial2(Count):
 
     arg_constraints = {"mean": constraints.nonnegative, "concentration": constraints.positive}
     support = constraints.nonnegative_integer
-    concentration: Any
+    concentration: AnyArray
 
-    def __init__(self, mean: Any, concentration: Any) -> None:
+    def __init__(self, mean: ArrayInput, concentration: ArrayInput) -> None:
         super().__init__(mean=mean, concentration=concentration)
 
     @property
@@ -230,7 +236,7 @@ class NegativeBinomial2(Count):
         rate = jnp.exp(samplers.log_gamma_draw(rate_key, concentration, shape)) / concentration
         return as_counts(samplers.draw_poisson(count_key, rate * mean))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return special.log_negative_binomial(as_float(value), *self._parameters)
 
     def _tails(self, value: Array) -> Tails:
@@ -264,11 +270,13 @@ class BetaBinomial(Univariate):
     """
 
     arg_constraints = Beta.arg_constraints | {"total_count": constraints.nonnegative_integer}
-    concentration1: Any
-    concentration0: Any
-    total_count: Any
+    concentration1: AnyArray
+    concentration0: AnyArray
+    total_count: AnyArray
 
-    def __init__(self, concentration1: Any, concentration0: Any, total_count: Any = 1) -> None:
+    def __init__(
+        self, concentration1: ArrayInput, concentration0: ArrayInput, total_count: ArrayInput = 1
+    ) -> None:
         super().__init__(
             concentration1=concentration1, concentration0=concentration0, total_count=total_count
         )
@@ -286,7 +294,7 @@ class BetaBinomial(Univariate):
         chances = jnp.unstack(self._chance._as_dirichlet.draw(chance_key, shape), axis=-1)
         return as_counts(samplers.draw_binomial(count_key, as_float(self.total_count), *chances))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, total = as_float(value), checked_total(self.total_count)
         counts = jnp.stack(jnp.broadcast_arrays(value, total - value), -1)
         return special.log_dirichlet_multinomial(counts, self._chance._as_dirichlet.concentration)

@@ -1,16 +1,24 @@
 """The two extremes: a density that is flat everywhere, and all mass at one point."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints
-from ppl.distributions.arrays import Shape, as_float, as_shape, floats, is_concrete, last_axes
+from ppl.distributions.arrays import (
+    ArrayInput,
+    ShapeInput,
+    as_float,
+    as_shape,
+    floats,
+    is_concrete,
+    last_axes,
+)
 from ppl.distributions.base import Distribution, Parameters
+from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Flat(Distribution):
@@ -27,7 +35,7 @@ class Flat(Distribution):
 
     support: Constraint = constraints.real
 
-    def __init__(self, support: Constraint = constraints.real, shape: Any = ()) -> None:
+    def __init__(self, support: Constraint = constraints.real, shape: ShapeInput = ()) -> None:
         if not isinstance(support, Constraint):
             raise ModelError(f"Flat's support must be one of `dist.constraints`, not {support!r}.")
         shape = as_shape(shape)
@@ -54,11 +62,11 @@ class Flat(Distribution):
             "Give the site a proper prior, or fix its value with `ppl.condition`."
         )
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return jnp.zeros(np.shape(value)[: np.ndim(value) - self.event_dim])
 
 
-def limit_parameters(low: Any, high: Any, may_be_equal: bool) -> Parameters:
+def limit_parameters(low: Bound | None, high: Bound | None, may_be_equal: bool) -> Parameters:
     """Yield two limits, of which either may be None or infinite, with the order they must keep."""
     if low is not None:
         yield "low", low, constraints.extended_real
@@ -81,10 +89,12 @@ class Delta(Distribution):
 
     arg_constraints = {"v": constraints.real, "log_weight": constraints.extended_real}
     reparameterised = True
-    v: Any
-    log_weight: Any
+    v: AnyArray
+    log_weight: AnyArray
 
-    def __init__(self, v: Any = 0.0, log_density: Any = 0.0, event_dim: int = 0) -> None:
+    def __init__(
+        self, v: ArrayInput = 0.0, log_density: ArrayInput = 0.0, event_dim: int = 0
+    ) -> None:
         self.v = self._read("v", v)
         split = self.v.ndim - event_dim
         if not 0 <= split <= self.v.ndim:
@@ -101,7 +111,7 @@ class Delta(Distribution):
         kind = constraints.IntegerInterval if whole else constraints.WithAtoms
         return constraints.independent(kind(self.v, self.v), self.event_dim)
 
-    def _is_atom(self, value: Any) -> Any:
+    def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         return True
 
     @property
@@ -112,16 +122,16 @@ class Delta(Distribution):
         point = self.v if self._is_integer else as_float(self.v)
         return jnp.broadcast_to(point, shape + self.event_shape)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, point, log_weight = floats(value, self.v, self.log_weight)
         return jnp.where(jnp.all(value == point, last_axes(self.event_dim)), log_weight, -jnp.inf)
 
-    def log_cdf(self, value: Any) -> Array:
+    def log_cdf(self, value: ArrayInput) -> Array:
         if self.event_shape:
             raise self._undefined("cdf for vectors")
         return self._per_event(jnp.where(as_float(value) >= as_float(self.v), 0.0, -jnp.inf))
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: ArrayInput) -> Array:
         q = as_float(q)
         return self._per_entry(jnp.where((q >= 0) & (q <= 1), as_float(self.v), jnp.nan))
 

@@ -1,14 +1,13 @@
 """Continuous distributions whose CDFs and quantiles are elementary functions."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import floats
+from ppl.distributions.arrays import ArrayInput, floats
 from ppl.distributions.univariate import (
     LocationScale,
     Tails,
@@ -16,6 +15,7 @@ from ppl.distributions.univariate import (
     from_log_sf,
     from_smaller_tail,
 )
+from ppl.runtime.types import AnyArray
 
 
 def _hazard_tails(log_hazard: Array) -> Tails:
@@ -124,17 +124,17 @@ class Weibull(Univariate):
     support = constraints.positive
     _domain = constraints.nonnegative
     reparameterised = True
-    scale: Any
-    concentration: Any
+    scale: AnyArray
+    concentration: AnyArray
 
-    def __init__(self, scale: Any, concentration: Any) -> None:
+    def __init__(self, scale: ArrayInput, concentration: ArrayInput) -> None:
         super().__init__(scale=scale, concentration=concentration)
 
     @property
     def _checked(self) -> tuple[Array, ...]:
         return tuple(map(special.if_positive, floats(self.scale, self.concentration)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, scale, shape = floats(value, self.scale, self.concentration)
         log_scale, zero = jnp.log(scale), value == 0
         log_hazard = shape * (jnp.log(jnp.where(zero, 1, value)) - log_scale)
@@ -178,10 +178,10 @@ class Pareto(Univariate):
 
     arg_constraints = {"scale": constraints.positive, "alpha": constraints.positive}
     reparameterised = True
-    scale: Any
-    alpha: Any
+    scale: AnyArray
+    alpha: AnyArray
 
-    def __init__(self, scale: Any, alpha: Any) -> None:
+    def __init__(self, scale: ArrayInput, alpha: ArrayInput) -> None:
         super().__init__(scale=scale, alpha=alpha)
 
     @property
@@ -192,7 +192,7 @@ class Pareto(Univariate):
     def _checked(self) -> tuple[Array, ...]:
         return tuple(map(special.if_positive, floats(self.scale, self.alpha)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, scale, alpha = floats(value, self.scale, self.alpha)
         log_value = jnp.log(value)
         return jnp.log(alpha) + alpha * (jnp.log(scale) - log_value) - log_value

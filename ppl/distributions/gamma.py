@@ -1,15 +1,14 @@
 """The gamma family: waiting times, precisions and variances."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl.distributions import constraints, samplers, special
-from ppl.distributions.arrays import Shape, as_float, floats
+from ppl.distributions.arrays import ArrayInput, as_float, floats
 from ppl.distributions.pytree import derived
 from ppl.distributions.tails import gamma_tails
 from ppl.distributions.univariate import Tails, Univariate, from_log_sf
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Exponential(Univariate):
@@ -26,16 +25,16 @@ class Exponential(Univariate):
     arg_constraints = {"rate": constraints.positive}
     support = constraints.nonnegative
     reparameterised = True
-    rate: Any
+    rate: AnyArray
 
-    def __init__(self, rate: Any = 1.0) -> None:
+    def __init__(self, rate: ArrayInput = 1.0) -> None:
         super().__init__(rate=rate)
 
     @property
     def _rate(self) -> Array:
         return special.if_positive(as_float(self.rate))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, rate = floats(value, self.rate)
         return jnp.log(rate) - rate * value
 
@@ -61,13 +60,15 @@ class _ShapeAndRate(Univariate):
     arg_constraints = {"concentration": constraints.positive, "rate": constraints.positive}
     support = constraints.positive
     reparameterised = True
+    concentration: AnyArray
+    rate: AnyArray | float
 
-    def __init__(self, concentration: Any, rate: Any = 1.0) -> None:
+    def __init__(self, concentration: ArrayInput, rate: ArrayInput = 1.0) -> None:
         super().__init__(concentration=concentration, rate=rate)
 
     @property
     def _checked(self) -> tuple[Array, Array]:
-        concentration, rate = floats(self.concentration, self.rate)  # type: ignore[attr-defined]
+        concentration, rate = floats(self.concentration, self.rate)
         return special.if_positive(concentration), special.if_positive(rate)
 
     def _log_draw(self, key: Array, shape: Shape) -> Array:
@@ -88,13 +89,11 @@ class Gamma(_ShapeAndRate):
     """
 
     _domain = constraints.nonnegative
-    concentration: Any
-    rate: Any
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return special.clip_positive(jnp.exp(self._log_draw(key, shape)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return special.log_gamma_density(*floats(value, self.concentration, self.rate))
 
     def _tails(self, value: Array) -> Tails:
@@ -128,13 +127,13 @@ class Chi2(Gamma):
 
     arg_constraints = {"df": constraints.positive}
     rate = 0.5
-    df: Any
+    df: AnyArray
 
-    def __init__(self, df: Any) -> None:
+    def __init__(self, df: ArrayInput) -> None:
         Univariate.__init__(self, df=df)
 
     @derived
-    def concentration(self) -> Any:
+    def concentration(self) -> AnyArray:  # type: ignore[override]
         return self.df / 2
 
 
@@ -150,14 +149,11 @@ class InverseGamma(_ShapeAndRate):
     1.0
     """
 
-    concentration: Any
-    rate: Any
-
     def draw(self, key: Array, shape: Shape) -> Array:
         tiny = jnp.finfo(as_float(self.rate).dtype).tiny
         return jnp.clip(jnp.exp(-self._log_draw(key, shape)), tiny, 1 / tiny)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, concentration, rate = floats(value, self.concentration, self.rate)
         if special.is_large(self.concentration, if_traced=False):
             return special.log_gamma_density(1 / value, concentration, rate) - 2 * jnp.log(value)

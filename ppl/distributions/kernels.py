@@ -9,7 +9,6 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +16,18 @@ import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints, linalg
-from ppl.distributions.arrays import as_array, as_float, describe
+from ppl.distributions.arrays import ArrayInput, as_array, as_float, describe
 from ppl.distributions.base import Parameters
 from ppl.distributions.pytree import Pytree
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray
 
 __all__ = ["Kernel", "Linear", "Matern", "Periodic", "RationalQuadratic", "SquaredExponential"]
 
 _FEW_COLUMNS = 16  # beyond these, distances come from one matrix product
 
 
-def as_inputs(x: Any) -> Any:
+def as_inputs(x: ArrayInput) -> AnyArray:
     """Inputs as a matrix with a row for each."""
     x = as_array(x)
     if x.ndim not in (1, 2):
@@ -52,7 +52,7 @@ class Kernel(Pytree):
 
     __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         is_users = not cls.__module__.startswith(f"{__package__}.")
         if is_users and "matrix" in vars(cls) and "variances" not in vars(cls):
@@ -70,7 +70,7 @@ class Kernel(Pytree):
         """The diagonal of `matrix(x, x)`."""
         raise ModelError(f"The kernel {type(self).__name__} defines no `variances`.")
 
-    def __call__(self, x: Any, other: Any = None) -> Array:
+    def __call__(self, x: ArrayInput, other: ArrayInput | None = None) -> Array:
         """The covariance matrix of the inputs `x`, or that between them and `other`."""
         x = as_float(as_inputs(x))
         other = x if other is None else as_float(as_inputs(other))
@@ -91,10 +91,10 @@ class Kernel(Pytree):
             if isinstance(value, Kernel):
                 yield from value.parameters()
 
-    def __add__(self, other: Any) -> "Kernel":
+    def __add__(self, other: "Kernel | ArrayInput") -> "Kernel":
         return _Sum(self, _as_kernel(other))
 
-    def __mul__(self, other: Any) -> "Kernel":
+    def __mul__(self, other: "Kernel | ArrayInput") -> "Kernel":
         return _Product(self, _as_kernel(other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -107,9 +107,9 @@ class Kernel(Pytree):
 class _Basic(Kernel):
     """A kernel with positive parameters, of which some may differ from column to column."""
 
-    amplitude: Any
+    amplitude: AnyArray
 
-    def __init__(self, **parameters: Any) -> None:
+    def __init__(self, **parameters: ArrayInput) -> None:
         self._names = tuple(parameters)
         for name, given in parameters.items():
             value = vars(self)[name] = as_array(given)
@@ -121,7 +121,7 @@ class _Basic(Kernel):
                     f"{value.shape}. For a kernel of its own in each group, use ppl.vmap."
                 )
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return name in self._names
 
     def parameters(self) -> Parameters:
@@ -182,7 +182,7 @@ class SquaredExponential(_Radial):
     0.607
     """
 
-    def __init__(self, length_scale: Any = 1.0, *, amplitude: Any = 1.0) -> None:
+    def __init__(self, length_scale: ArrayInput = 1.0, *, amplitude: ArrayInput = 1.0) -> None:
         super().__init__(length_scale=length_scale, amplitude=amplitude)
 
     def correlation(self, squared_distance: Array) -> Array:
@@ -203,7 +203,9 @@ class Matern(_Radial):
     0.368
     """
 
-    def __init__(self, length_scale: Any = 1.0, *, amplitude: Any = 1.0, nu: float = 1.5) -> None:
+    def __init__(
+        self, length_scale: ArrayInput = 1.0, *, amplitude: ArrayInput = 1.0, nu: float = 1.5
+    ) -> None:
         if not isinstance(nu, float | np.floating) or nu not in (0.5, 1.5, 2.5):
             raise ModelError(
                 f"Matern's nu must be 0.5, 1.5 or 2.5, but is {describe(nu)}. "
@@ -215,8 +217,8 @@ class Matern(_Radial):
     def correlation(self, squared_distance: Array) -> Array:
         is_zero = squared_distance == 0  # where the root has no derivative
         r = jnp.where(is_zero, 0, jnp.sqrt(2 * self.nu * jnp.where(is_zero, 1, squared_distance)))
-        polynomial: Any = {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu]
-        return polynomial * jnp.exp(-r)
+        polynomials: dict[float, Array | int] = {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}
+        return polynomials[self.nu] * jnp.exp(-r)
 
 
 class RationalQuadratic(_Radial):
@@ -235,9 +237,15 @@ class RationalQuadratic(_Radial):
     0.667
     """
 
-    alpha: Any
+    alpha: AnyArray
 
-    def __init__(self, length_scale: Any = 1.0, *, amplitude: Any = 1.0, alpha: Any = 1.0) -> None:
+    def __init__(
+        self,
+        length_scale: ArrayInput = 1.0,
+        *,
+        amplitude: ArrayInput = 1.0,
+        alpha: ArrayInput = 1.0,
+    ) -> None:
         super().__init__(length_scale=length_scale, amplitude=amplitude, alpha=alpha)
 
     def correlation(self, squared_distance: Array) -> Array:
@@ -263,7 +271,9 @@ class Periodic(_Basic):
     1.0
     """
 
-    def __init__(self, length_scale: Any = 1.0, *, period: Any, amplitude: Any = 1.0) -> None:
+    def __init__(
+        self, length_scale: ArrayInput = 1.0, *, period: ArrayInput, amplitude: ArrayInput = 1.0
+    ) -> None:
         super().__init__(length_scale=length_scale, period=period, amplitude=amplitude)
 
     def matrix(self, x: Array, other: Array) -> Array:
@@ -286,7 +296,7 @@ class Linear(_Basic):
     [[4.0, 12.0], [12.0, 36.0]]
     """
 
-    def __init__(self, *, amplitude: Any = 1.0) -> None:
+    def __init__(self, *, amplitude: ArrayInput = 1.0) -> None:
         super().__init__(amplitude=amplitude)
 
     def matrix(self, x: Array, other: Array) -> Array:
@@ -297,7 +307,7 @@ class Linear(_Basic):
 
 
 class _Constant(_Basic):
-    variance: Any
+    variance: AnyArray
 
     def parameters(self) -> Parameters:
         yield "constant term or factor", self.variance, constraints.nonnegative
@@ -309,7 +319,7 @@ class _Constant(_Basic):
         return jnp.full(len(x), as_float(self.variance))
 
 
-def _as_kernel(value: Any) -> Kernel:
+def _as_kernel(value: Kernel | ArrayInput) -> Kernel:
     return value if isinstance(value, Kernel) else _Constant(variance=value)
 
 
@@ -331,7 +341,7 @@ class _Product(_Sum):
 
 
 class _OnColumns(Kernel):
-    def __init__(self, kernel: Kernel, columns: Any) -> None:
+    def __init__(self, kernel: Kernel, columns: int | Sequence[int]) -> None:
         numbers = np.atleast_1d(columns)
         if numbers.dtype.kind not in "iu" or numbers.ndim > 1:
             raise ModelError(f"A kernel's `on` takes column numbers, but got {columns!r:.60}.")

@@ -1,7 +1,6 @@
 """Kullback-Leibler divergences in closed form."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,6 +19,10 @@ from ppl.distributions.multivariate import LowRankMultivariateNormal, Multivaria
 from ppl.distributions.normal import HalfNormal, LogNormal, Normal
 from ppl.distributions.subclasses import family_of
 from ppl.errors import ModelError
+
+# Takes two distributions of the families that it is listed for.
+_Rule = Callable[..., Array]
+_NormalVector = Independent | MultivariateNormal | LowRankMultivariateNormal
 
 
 def kl_divergence(p: Distribution, q: Distribution) -> Array:
@@ -51,7 +54,7 @@ def has_closed_form(p: Distribution | None, q: Distribution | None) -> bool:
     return _find_rule(p, q) is not None
 
 
-def _find_rule(p: Any, q: Any) -> Callable[[Any, Any], Array] | None:
+def _find_rule(p: Distribution | None, q: Distribution | None) -> _Rule | None:
     if not (isinstance(p, Distribution) and isinstance(q, Distribution)):
         return None
     if p.event_shape != q.event_shape:
@@ -72,12 +75,12 @@ def _independent(p: Independent, q: Independent) -> Array:
     return sum_last(kl_divergence(p.base, q.base), p.reinterpreted_batch_ndims)
 
 
-def _normal(p: Any, q: Any) -> Array:
+def _normal(p: Normal | LogNormal, q: Normal | LogNormal) -> Array:
     p_loc, q_loc, q_scale = floats(p.loc, q.loc, q.scale)
     return _scales(p, q) + 0.5 * ((p_loc - q_loc) / q_scale) ** 2
 
 
-def _scales(p: Any, q: Any) -> Array:
+def _scales(p: Normal | LogNormal | HalfNormal, q: Normal | LogNormal | HalfNormal) -> Array:
     log_ratio = jnp.log(as_float(p.scale)) - jnp.log(as_float(q.scale))
     return 0.5 * jnp.expm1(2 * log_ratio) - log_ratio
 
@@ -89,7 +92,7 @@ def _laplace(p: Laplace, q: Laplace) -> Array:
     return mean_distance / q_scale + jnp.log(q_scale) - jnp.log(p_scale) - 1
 
 
-def _gamma(p: Any, q: Any) -> Array:
+def _gamma(p: Gamma | Exponential | InverseGamma, q: Gamma | Exponential | InverseGamma) -> Array:
     a, b, c, d = floats(*(x for g in (p, q) for x in (getattr(g, "concentration", 1), g.rate)))
     shapes = (a - c) * lax.digamma(a) - special.log_gamma(a) + special.log_gamma(c)
     return shapes + c * (jnp.log(b) - jnp.log(d)) + a * (d / b - 1)
@@ -133,14 +136,14 @@ def _is_normal_vector(d: Distribution) -> bool:
     return family_of(d) in (MultivariateNormal, LowRankMultivariateNormal)
 
 
-def _root(d: Any) -> Array:
+def _root(d: _NormalVector) -> Array:
     """A square root of a normal vector's covariance."""
     if isinstance(d, Independent):
         return jnp.sqrt(d.variance)[..., None] * jnp.eye(d.event_shape[0])
     return d._factor if isinstance(d, MultivariateNormal) else d.scale_tril
 
 
-def _normal_vectors(p: Any, q: Any) -> Array:
+def _normal_vectors(p: _NormalVector, q: _NormalVector) -> Array:
     if isinstance(q, Independent):
         trace = (p.variance / q.variance).sum(-1)
     else:
@@ -148,7 +151,7 @@ def _normal_vectors(p: Any, q: Any) -> Array:
     return 0.5 * trace - q.log_density(p.mean) - p.entropy()
 
 
-def _wishart(p: Any, q: Any) -> Array:
+def _wishart(p: Wishart | InverseWishart, q: Wishart | InverseWishart) -> Array:
     # Inverting both matrices changes nothing, and swaps the roles of the scales.
     under, over = (q, p) if isinstance(p, Wishart) else (p, q)
     ratio = linalg.solve_lower_matrix(under._factor, over._factor)
@@ -158,7 +161,7 @@ def _wishart(p: Any, q: Any) -> Array:
     return scales + shapes + p._log_normaliser() - q._log_normaliser()
 
 
-_RULES: list[tuple[set[type], Callable[[Any, Any], Array]]] = [
+_RULES: list[tuple[set[type], _Rule]] = [
     ({Normal}, _normal),
     ({LogNormal}, _normal),
     ({HalfNormal}, _scales),

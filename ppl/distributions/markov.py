@@ -1,17 +1,19 @@
 """A Markov chain as one random variable."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
 
 from ppl.distributions import constraints
 from ppl.distributions.arrays import (
-    Shape,
+    ArrayInput,
     append_axes,
     as_array,
     as_float,
@@ -26,10 +28,12 @@ from ppl.distributions.arrays import (
 from ppl.distributions.base import Distribution, Parameters, prefixed, require_distribution
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.degenerate import Delta
+from ppl.distributions.pytree import Static
 from ppl.distributions.special import nan_unless
 from ppl.distributions.supports import hull, kind_of
 from ppl.errors import ModelError
 from ppl.runtime.internals import eval_jaxpr
+from ppl.runtime.types import AnyArray, PyTree, Shape
 
 
 class MarkovChain(Distribution):
@@ -59,7 +63,7 @@ class MarkovChain(Distribution):
         initial: Distribution,
         step: Callable[..., Distribution],
         length: int,
-        inputs: Any = None,
+        inputs: PyTree = None,
     ) -> None:
         require_distribution(self, "initial", initial)
         if not callable(step):
@@ -75,7 +79,7 @@ class MarkovChain(Distribution):
         self._inspect_step()
         super().__init__(self._own_shape, (self.length, *initial.event_shape))
 
-    def _read_inputs(self, inputs: Any) -> Any:
+    def _read_inputs(self, inputs: PyTree) -> PyTree:
         inputs = jax.tree.map(as_array, inputs, is_leaf=lambda x: isinstance(x, list))
         for leaf in jax.tree.leaves(inputs):
             if leaf.shape[:1] != (self.length - 1,):
@@ -119,7 +123,7 @@ class MarkovChain(Distribution):
         """The jaxpr of a step, its abstract result, and a support that holds for every state."""
         found = []
 
-        def run(state: Array, entry: Any) -> Distribution:
+        def run(state: Array, entry: PyTree) -> Distribution:
             following = self._following(state, entry)
             found.append(_without_traced_bounds(following._reach))
             self._has_fixed_support = found[0] == following.support
@@ -128,14 +132,14 @@ class MarkovChain(Distribution):
         traced, following = jax.make_jaxpr(run, return_shape=True)(*self._abstract_arguments())
         return traced, following, found[0]
 
-    def _abstract_arguments(self) -> tuple[Any, Any]:
-        def abstract(shape: Shape, dtype: Any) -> Any:
+    def _abstract_arguments(self) -> tuple[jax.ShapeDtypeStruct, PyTree]:
+        def abstract(shape: Shape, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
         state = abstract(self._state_shape, int if self._discrete else float)
         return state, jax.tree.map(lambda x: abstract(x.shape[1:], x.dtype), self.inputs)
 
-    def _following(self, state: Array, entry: Any) -> Distribution:
+    def _following(self, state: Array, entry: PyTree) -> Distribution:
         try:
             following = self.step(state) if self.inputs is None else self.step(state, entry)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -146,13 +150,13 @@ class MarkovChain(Distribution):
         require_distribution(self, "step's result", following)
         return following
 
-    def _flatten(self) -> tuple[list[Any], Any]:
+    def _flatten(self) -> tuple[list[PyTree], Static]:
         # Tracers inside a Python closure could not leave a scan or a vmap; leaves can.
         if self._portable_step is None:
             return super()._flatten()
         return self._replace(step=self._portable_step, _portable_step=None)._flatten()
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return name == "inputs" or super()._is_child(name, value)
 
     @property
@@ -160,7 +164,7 @@ class MarkovChain(Distribution):
         return self._own_shape + self.initial.event_shape
 
     @property
-    def states(self) -> tuple[Any, ...] | None:
+    def states(self) -> tuple[Hashable, ...] | None:
         """The names of the states, if `initial` has them."""
         return getattr(self.initial, "states", None)
 
@@ -187,7 +191,7 @@ class MarkovChain(Distribution):
         """The step's parameters at every state, along a first axis."""
         described: list[tuple[str, Constraint]] = []
 
-        def values(state: Any, entry: Any) -> list[Any]:
+        def values(state: AnyArray, entry: PyTree) -> list[AnyArray | float]:
             listed = self._following(jnp.full(self._own_shape, state), entry).parameters()
             kept = [parameter for parameter in listed if is_concrete(parameter[2])]
             described[:] = [(name, constraint) for name, _, constraint in kept]
@@ -202,7 +206,7 @@ class MarkovChain(Distribution):
         """Those of the step's parameters that are the same whatever the state and the input."""
         fixed = []
 
-        def compare(*arguments: Any) -> None:
+        def compare(*arguments: tuple[Array, PyTree]) -> None:
             pairs = zip(*(self._following(*pair).parameters() for pair in arguments), strict=True)
             for (name, value, constraint), (_, other, _) in pairs:
                 if (value is other or is_concrete(value)) and is_concrete(constraint):
@@ -211,7 +215,7 @@ class MarkovChain(Distribution):
         jax.eval_shape(compare, self._abstract_arguments(), self._abstract_arguments())
         return iter(fixed)
 
-    def _as_states(self, value: Any) -> Array:
+    def _as_states(self, value: ArrayInput) -> Array:
         return as_index(value) if self._discrete else as_float(value)
 
     def _copy_axes(self, shape: Shape) -> list[int]:
@@ -222,7 +226,7 @@ class MarkovChain(Distribution):
         ]
 
     def _draw_one(self, key: Array) -> Array:
-        def advance(state: Array, drive: Any) -> tuple[Array, Array]:
+        def advance(state: Array, drive: tuple[Array, PyTree]) -> tuple[Array, Array]:
             following = self._following(state, drive[1]).expand(self._own_shape)
             return (self._as_states(following.sample(drive[0])),) * 2
 
@@ -249,14 +253,16 @@ class MarkovChain(Distribution):
             density = distribution.log_density if self._is_plain else distribution.log_prob
             return broadcast(density(state), self._own_shape)
 
-        def transition(state: Array, following: Array, entry: Any) -> Array:
+        def transition(state: Array, following: Array, entry: PyTree) -> Array:
             return score(self._following(state, entry), following)
 
         states = jnp.moveaxis(value, len(self._own_shape), 0)
         later = jax.vmap(transition)(states[:-1], states[1:], self.inputs)
         return score(self.initial, states[0]), later
 
-    def _for_each_copy(self, function: Callable[..., Array], value: Any, *others: Any) -> Array:
+    def _for_each_copy(
+        self, function: Callable[..., Array], value: AnyArray, *others: AnyArray
+    ) -> Array:
         """Map a function of one chain over `value`, and `others` that have its batch axes."""
         value = broadcast(self._as_states(value), self._own_shape + self.event_shape)
         shape = value.shape[: value.ndim - self.event_dim]
@@ -270,14 +276,14 @@ class MarkovChain(Distribution):
         trailing = results.shape[1 + len(self._own_shape) :]
         return jnp.moveaxis(results.reshape(moved[0].shape[: len(shape)] + trailing), front, axes)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         def total(value: Array) -> Array:
             first, later = self._terms_of_one(value)
             return first + later.sum(0)
 
         return self._for_each_copy(total, value)
 
-    def step_log_densities(self, value: Any) -> Array:
+    def step_log_densities(self, value: AnyArray) -> Array:
         """The log density of each state given the one before it, along a last axis."""
 
         def steps(value: Array) -> Array:
@@ -286,14 +292,14 @@ class MarkovChain(Distribution):
 
         return self._for_each_copy(steps, value)
 
-    def _kept_steps(self, value: Any, present: Any) -> tuple[Any, Any]:
+    def _kept_steps(self, value: AnyArray, present: AnyArray) -> tuple[AnyArray, AnyArray]:
         """Which states are there, along a last axis; and whether nothing is missing before them."""
         xp, present = namespace(present)
         present = xp.broadcast_to(present, np.broadcast_shapes(present.shape, np.shape(value)))
         kept, some = (f(present, last_axes(self.initial.event_dim)) for f in (xp.all, xp.any))
         return kept, (kept == some).all(-1) & (kept[..., 1:] <= kept[..., :-1]).all(-1)
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         """A chain that ends early has a density. One with an inner gap has none in closed form."""
         kept, ends_early = self._kept_steps(value, present)
         terms = jnp.where(kept, self.step_log_densities(value), 0.0).sum(-1)
@@ -301,18 +307,18 @@ class MarkovChain(Distribution):
             terms if is_concrete(ends_early) and ends_early.all() else nan_unless(ends_early, terms)
         )
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         value = broadcast(as_array(value), self.shape())
         return self.redraw(key, value, self._kept_steps(value, present)[0])
 
-    def redraw(self, key: Array, value: Any, kept: Any) -> Array:
+    def redraw(self, key: Array, value: AnyArray, kept: AnyArray) -> Array:
         """Draw in turn each state that is not `kept`, which has time as its last axis."""
 
         def choose(key: Array, distribution: Distribution, state: Array, is_kept: Array) -> Array:
             fresh = self._as_states(distribution.expand(self._own_shape).sample(key))
             return jnp.where(append_axes(is_kept, self.initial.event_dim), state, fresh)
 
-        def advance(state: Array, step: Any) -> tuple[Array, Array]:
+        def advance(state: Array, step: tuple[Array, PyTree, Array, Array]) -> tuple[Array, Array]:
             own_key, entry, known, is_kept = step
             return (choose(own_key, self._following(state, entry), known, is_kept),) * 2
 
@@ -341,9 +347,9 @@ def _without_traced_bounds(support: Constraint) -> Constraint:
 class _Replay:
     """Runs a traced step on the arrays that it captured."""
 
-    def __init__(self, jaxpr: Any, structure: Any) -> None:
+    def __init__(self, jaxpr: Any, structure: PyTreeDef) -> None:
         self.jaxpr, self.structure = jaxpr, structure
 
-    def __call__(self, captured: list[Array], *arguments: Any) -> Distribution:
+    def __call__(self, captured: list[Array], *arguments: PyTree) -> Distribution:
         leaves = eval_jaxpr(self.jaxpr, captured, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(self.structure, [as_array(leaf) for leaf in leaves])

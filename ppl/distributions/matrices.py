@@ -1,7 +1,6 @@
 """Distributions of covariance and correlation matrices."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,12 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, linalg, samplers, special
-from ppl.distributions.arrays import Shape, as_float, as_shape, float_dtype
+from ppl.distributions.arrays import ArrayInput, as_float, as_shape, float_dtype
 from ppl.distributions.base import Distribution, Parameters
 from ppl.distributions.multivariate import square_size
 from ppl.distributions.pytree import derived
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 def _bartlett(key: Array, dfs: Array, shape: Shape, floor: float) -> Array:
@@ -48,9 +48,9 @@ class LKJCholesky(Distribution):
     arg_constraints = {"concentration": constraints.positive}
     support = constraints.corr_cholesky
     reparameterised = True
-    concentration: Any
+    concentration: AnyArray
 
-    def __init__(self, dimension: int, concentration: Any = 1.0) -> None:
+    def __init__(self, dimension: int, concentration: ArrayInput = 1.0) -> None:
         super().__init__(event_shape=as_shape(dimension) * 2, concentration=concentration)
         if self.event_dim != 2 or dimension < 1:
             raise ModelError(f"LKJCholesky's dimension must be 1 or more, but is {dimension}.")
@@ -76,7 +76,7 @@ class LKJCholesky(Distribution):
         own, others = self._halves
         return (special.log_gamma_ratio(own, others) - others * special.LOG_PI).sum(-1)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         powers = 2 * self._halves[0] - 2
         log_diagonal = jnp.log(linalg.diagonal(as_float(value)))
         return (powers * log_diagonal)[..., 1:].sum(-1) + self._log_normaliser()
@@ -108,14 +108,14 @@ class _WishartFamily(Distribution):
     }
     support = constraints.positive_definite
     reparameterised = True
-    concentration: Any
+    concentration: AnyArray
 
     def __init__(
         self,
-        concentration: Any,
-        scale_matrix: Any = None,
-        rate_matrix: Any = None,
-        scale_tril: Any = None,
+        concentration: ArrayInput,
+        scale_matrix: ArrayInput | None = None,
+        rate_matrix: ArrayInput | None = None,
+        scale_tril: ArrayInput | None = None,
     ) -> None:
         given = self._one_of(
             scale_matrix=scale_matrix, rate_matrix=rate_matrix, scale_tril=scale_tril
@@ -129,17 +129,17 @@ class _WishartFamily(Distribution):
             yield name, value, constraints.greater_than(self._size - 1) if is_df else constraint
 
     @derived
-    def scale_tril(self) -> Any:
+    def scale_tril(self) -> AnyArray:
         if "rate_matrix" in vars(self):
             return linalg.factor_of_inverse(as_float(self.rate_matrix))
         return linalg.cholesky(as_float(self.scale_matrix))
 
     @derived
-    def scale_matrix(self) -> Any:
+    def scale_matrix(self) -> AnyArray:
         return linalg.outer_square(self._factor)
 
     @derived
-    def rate_matrix(self) -> Any:
+    def rate_matrix(self) -> AnyArray:
         return linalg.outer_square(linalg.inverse_lower(self._factor).mT)
 
     @property
@@ -212,7 +212,7 @@ class Wishart(_WishartFamily):
         standard = self._standard_root(key, shape)
         return linalg.outer_square(linalg.matmul(self._factor, standard))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, df, factor = as_float(value), self._df, self._factor
         log_det_scale = 2 * linalg.log_diagonal_sum(factor)
         if special.is_large(self.concentration, if_traced=False):
@@ -258,7 +258,7 @@ class InverseWishart(_WishartFamily):
         standard = self._standard_root(key, shape)
         return linalg.outer_square(linalg.solve_lower_matrix(standard, self._factor.mT).mT)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         df, factor, size = self._df, self._factor, self._size
         root = lax.linalg.cholesky(as_float(value))
         log_det, log_det_scale = (2 * linalg.log_diagonal_sum(f) for f in (root, factor))

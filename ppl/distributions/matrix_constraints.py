@@ -1,25 +1,24 @@
 """Sets of square matrices."""
 
-from typing import Any
-
 import numpy as np
 
-from ppl.distributions.arrays import namespace
+from ppl.distributions.arrays import ArrayInput, namespace
 from ppl.distributions.constraint import Constraint, filled
 from ppl.distributions.special import SLACK
+from ppl.runtime.types import AnyArray
 
 
 class _SquareMatrix(Constraint):
     event_dim = 2
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return filled(np, np.eye(np.shape(value)[-1]), value)
 
 
 class LowerCholesky(_SquareMatrix):
     """Cholesky factors of covariance matrices."""
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         triangular = (xp.isfinite(value) & (xp.tril(value) == value)).all((-2, -1))
         return triangular & (xp.diagonal(value, 0, -2, -1) > 0).all(-1)
@@ -33,7 +32,7 @@ class CorrCholesky(LowerCholesky):
 
     bounds = (-1, 1)
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         _, value = namespace(value)
         return super().check(value) & (abs((value**2).sum(-1) - 1) <= SLACK).all(-1)
 
@@ -44,7 +43,7 @@ class CorrCholesky(LowerCholesky):
 class PositiveDefinite(_SquareMatrix):
     """Covariance matrices."""
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         diagonal = xp.diagonal(value, 0, -2, -1)
         usable = xp.isfinite(value).all((-2, -1)) & (diagonal > 0).all(-1)

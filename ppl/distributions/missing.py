@@ -1,18 +1,17 @@
 """The prior of missing values that have become latents."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl.distributions.arrays import Shape, sum_last
+from ppl.distributions.arrays import ArrayInput, sum_last
 from ppl.distributions.base import Distribution
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.degenerate import Flat
 from ppl.distributions.normal import Normal
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Missing(Flat):
@@ -25,8 +24,8 @@ class Missing(Flat):
         self,
         support: Constraint,
         shape: Shape,
-        centre: Any = 0.0,
-        spread: Any = 2.0,
+        centre: ArrayInput = 0.0,
+        spread: ArrayInput = 2.0,
         *,
         states: tuple[str, ...] | None = None,
     ) -> None:
@@ -46,11 +45,11 @@ class MissingStates(Missing):
     Nothing reads those, so they are uniform and add nothing to the evidence.
     """
 
-    def __init__(self, support: Constraint, idle: Any) -> None:
+    def __init__(self, support: Constraint, idle: AnyArray) -> None:
         self.idle = idle
         super().__init__(support, np.shape(idle))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         low, high = self.support.bounds
         return jnp.where(self.idle, -np.log(high - low + 1), 0.0)
 
@@ -74,7 +73,7 @@ class _Rough(Distribution):
         bijector = biject_to(self.support)
         return bijector(self.free.expand(bijector.inverse_shape(shape)).sample(key))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         if self.support.is_discrete:
             low, high = self.support.bounds
             return sum_last(jnp.full(np.shape(value), -jnp.log(high - low + 1)), self.event_dim)

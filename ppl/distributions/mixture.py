@@ -1,7 +1,7 @@
 """Mixtures: draw a component, then draw from it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import (
-    Shape,
+    ArrayInput,
     append_axes,
     as_array,
     as_float,
@@ -35,7 +35,9 @@ from ppl.distributions.univariate import (
     log_tails,
 )
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
+_Result = TypeVar("_Result")
 _SIMPLE = (LocationScale, LogNormal, Gamma, Exponential, Poisson)  # every parameter is one number
 
 
@@ -54,10 +56,12 @@ class Mixture(Univariate):
     """
 
     arg_constraints = {"weights": constraints.simplex}
-    weights: Any
+    weights: AnyArray | Categorical
     components: Any
 
-    def __init__(self, weights: Any, components: Distribution | Sequence[Distribution]) -> None:
+    def __init__(
+        self, weights: ArrayInput | Categorical, components: Distribution | Sequence[Distribution]
+    ) -> None:
         self.weights = (
             weights if isinstance(weights, Categorical) else self._read("weights", weights)
         )
@@ -137,11 +141,11 @@ class Mixture(Univariate):
         domains = [part._domain for part in self._parts]
         return domains[0] if self._shares_support and len(set(domains)) == 1 else self.support
 
-    def _is_atom(self, value: Any) -> Any:
+    def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         atoms = self._each(lambda part, x: part._is_atom(x) & (part.log_prob(x) > -jnp.inf), value)
         return self._stacked(atoms).any(-1)
 
-    def _each(self, compute: Callable[..., Array], *values: Any) -> list[Array]:
+    def _each(self, compute: Callable[..., _Result], *values: ArrayInput) -> list[_Result]:
         """compute(component, *values) for each component, or for the whole batch of them."""
         if not self._is_list:
             where = (..., None, *[slice(None)] * self.event_dim)
@@ -156,8 +160,10 @@ class Mixture(Univariate):
 
     def _mix(self, log_terms: list[Array]) -> Array:
         # Left as they are, traced weights get the slope p(x | k) / p(x) rather than 1 less.
-        as_given = not isinstance(self.weights, Categorical) and not is_concrete(self.weights)
-        weights = special.if_simplex(as_float(self.weights)) if as_given else self.mixing._probs
+        if isinstance(self.weights, Categorical) or is_concrete(self.weights):
+            weights = self.mixing._probs
+        else:
+            weights = special.if_simplex(as_float(self.weights))
         if weights.shape[-1] == 2:
             first, second = (
                 log_terms if self._is_list else jnp.unstack(self._stacked(log_terms), axis=-1)
@@ -165,7 +171,7 @@ class Mixture(Univariate):
             return special.log_mix_pair(*jnp.unstack(weights, axis=-1), first, second)
         return special.log_mix(weights, self._stacked(log_terms))
 
-    def _log_densities(self, value: Any) -> list[Array]:
+    def _log_densities(self, value: AnyArray) -> list[Array]:
         if self._shares_support:
             return self._each(lambda part, x: part.log_density(x), value)
         return self._each(lambda part, x: part.log_prob(x), value)
@@ -177,15 +183,16 @@ class Mixture(Univariate):
             return self
 
         def member(k: int) -> Distribution:
-            own = {name: x[..., k % x.shape[-1]] for name, x, _ in batch.parameters() if x.ndim}
+            arrays = {name: as_array(x) for name, x, _ in batch.parameters()}
+            own = {name: x[..., k % x.shape[-1]] for name, x in arrays.items() if x.ndim}
             return batch._replace(batch_shape=batch.batch_shape[:-1], _ranks=(), **own)
 
         return self._replace(components=(member(0), member(1)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self._as_pair()._log_density(value)
 
-    def _log_density(self, value: Any) -> Array:
+    def _log_density(self, value: AnyArray) -> Array:
         terms = self._log_densities(value)
         if isinstance(constraints.elementwise(self.support), constraints.WithAtoms):
             # At a point of positive mass, a density counts for nothing.
@@ -198,8 +205,8 @@ class Mixture(Univariate):
             return jax.nn.logsumexp(self.mixing.log_probs + self._stacked(terms), -1)
         return self._mix(terms)
 
-    def _partial_terms(self, value: Any, present: Any) -> list[Array]:
-        def marginal(part: Distribution, value: Any, present: Any) -> Array:
+    def _partial_terms(self, value: AnyArray, present: AnyArray) -> list[Array]:
+        def marginal(part: Distribution, value: AnyArray, present: AnyArray) -> Array:
             if self._shares_support:
                 return part.partial_log_density(value, present)
             entries = constraints.elementwise(part.support)
@@ -210,7 +217,7 @@ class Mixture(Univariate):
 
         return self._each(marginal, value, present)
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         if not self.event_shape:
             return super().partial_log_density(value, present)
         return self._per_event(self._mix(self._partial_terms(value, present)))
@@ -225,7 +232,7 @@ class Mixture(Univariate):
         draws = [part.expand(wide).sample(k) for part, k in zip(self._parts, keys, strict=True)]
         return self._select(self.mixing.draw(index_key, shape), draws)
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         if not self.event_shape:
             return super().complete(key, value, present)
         index_key, fill_key = jax.random.split(key)
@@ -235,10 +242,10 @@ class Mixture(Univariate):
         filled = self._each(lambda part, x, kept: part.complete(fill_key, x, kept), value, present)
         return self._select(Categorical(logits=logits).sample(index_key), filled)
 
-    def _tails_anywhere(self, value: Any) -> Tails:
+    def _tails_anywhere(self, value: ArrayInput) -> Tails:
         if self.event_shape:
             raise self._undefined("cdf for vectors")
-        pairs = self._each(log_tails, value)  # type: ignore[arg-type]
+        pairs = self._each(log_tails, value)
         below, above = (self._per_event(self._mix([pair[k] for pair in pairs])) for k in (0, 1))
         return from_smaller_tail(jnp.where(below < above, below, above), below < above)
 
@@ -273,7 +280,12 @@ class ZeroInflated(Univariate):
 
     arg_constraints = {"gate": constraints.unit_interval, "gate_logits": constraints.extended_real}
 
-    def __init__(self, base_dist: Distribution, gate: Any = None, gate_logits: Any = None) -> None:
+    def __init__(
+        self,
+        base_dist: Distribution,
+        gate: ArrayInput | None = None,
+        gate_logits: ArrayInput | None = None,
+    ) -> None:
         require_distribution(self, "base", base_dist)
         if base_dist.event_shape:
             raise ModelError(f"ZeroInflated needs a base of single numbers, but got {base_dist}.")
@@ -281,7 +293,7 @@ class ZeroInflated(Univariate):
         super().__init__(base_dist.batch_shape, **self._one_of(gate=gate, gate_logits=gate_logits))
 
     @derived
-    def gate(self) -> Any:
+    def gate(self) -> AnyArray:
         return self._gate.probs
 
     @property
@@ -297,10 +309,10 @@ class ZeroInflated(Univariate):
         shut = self._gate.draw(gate_key, shape)
         return jnp.where(shut == 1, 0, self.base.expand(shape).sample(base_key))
 
-    def _is_atom(self, value: Any) -> Any:
+    def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         return (as_float(value) == 0) | self.base._is_atom(value)
 
-    def _mix(self, at_zero: Any, log_base: Array) -> Array:
+    def _mix(self, at_zero: AnyArray, log_base: Array) -> Array:
         """log(gate × at_zero + (1 - gate) × exp(log_base))."""
         log_zero = jnp.where(at_zero, 0.0, -jnp.inf)
         if "gate" in vars(self):
@@ -308,7 +320,7 @@ class ZeroInflated(Univariate):
         log_shut, log_open = self._gate._log_chances
         return special.logaddexp(log_shut + log_zero, log_open + log_base)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         xp, value = namespace(value)
         zero = value == 0
         if self.base.support.is_discrete:
@@ -319,7 +331,7 @@ class ZeroInflated(Univariate):
             density = jnp.where(is_shared, self.base.log_prob(value), density)
         return self._mix(zero, density)
 
-    def _tails_anywhere(self, value: Any) -> Tails:
+    def _tails_anywhere(self, value: ArrayInput) -> Tails:
         value = as_float(value)
         below, above = log_tails(self.base, value)
         below, above = self._mix(value >= 0, below), self._mix(value < 0, above)

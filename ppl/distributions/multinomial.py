@@ -1,17 +1,16 @@
 """Vectors of counts with a fixed total."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl.distributions import constraints, samplers, special
-from ppl.distributions.arrays import Shape, as_float, floats
+from ppl.distributions.arrays import ArrayInput, as_float, floats
 from ppl.distributions.base import Distribution
 from ppl.distributions.bounded import Dirichlet
 from ppl.distributions.categorical import Weighted, as_counts
 from ppl.distributions.counts import checked_total
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Multinomial(Weighted):
@@ -28,9 +27,14 @@ class Multinomial(Weighted):
     """
 
     arg_constraints = {"total_count": constraints.nonnegative_integer} | Weighted.arg_constraints
-    total_count: Any
+    total_count: AnyArray
 
-    def __init__(self, total_count: Any = 1, probs: Any = None, logits: Any = None) -> None:
+    def __init__(
+        self,
+        total_count: ArrayInput = 1,
+        probs: ArrayInput | None = None,
+        logits: ArrayInput | None = None,
+    ) -> None:
         super().__init__(total_count=total_count, **self._one_of(probs=probs, logits=logits))
         self.event_shape = (self._size,)
 
@@ -42,7 +46,7 @@ class Multinomial(Weighted):
         probs = jnp.broadcast_to(self._probs, shape + self.event_shape)
         return as_counts(samplers.draw_multinomial(key, as_float(self.total_count), probs))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         counts, log_probs = as_float(value), self.log_probs
         if special.is_large(self.total_count):
             return special.log_multinomial(counts, log_probs)
@@ -72,10 +76,10 @@ class DirichletMultinomial(Distribution):
     """
 
     arg_constraints = Dirichlet.arg_constraints | {"total_count": constraints.nonnegative_integer}
-    concentration: Any
-    total_count: Any
+    concentration: AnyArray
+    total_count: AnyArray
 
-    def __init__(self, concentration: Any, total_count: Any = 1) -> None:
+    def __init__(self, concentration: ArrayInput, total_count: ArrayInput = 1) -> None:
         super().__init__(concentration=concentration, total_count=total_count)
         self.event_shape = self.concentration.shape[-1:]
 
@@ -88,7 +92,7 @@ class DirichletMultinomial(Distribution):
         probs = Dirichlet(self.concentration).draw(probs_key, shape)
         return as_counts(samplers.draw_multinomial(count_key, as_float(self.total_count), probs))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return special.log_dirichlet_multinomial(*floats(value, self.concentration))
 
     @property

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from ppl.distributions import bijectors, constraints, linalg, special, student
 from ppl.distributions.arrays import (
-    Shape,
+    ArrayInput,
+    ShapeInput,
     append_axes,
     as_array,
     as_float,
@@ -23,6 +24,7 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.distributions.pytree import derived
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 def square_size(owner: Distribution, name: str) -> int:
@@ -39,9 +41,9 @@ class _Elliptical(Distribution):
     support = constraints.real_vector
     reparameterised = True
     allows_partial = True
-    loc: Any
+    loc: AnyArray
 
-    def _set_up(self, loc: Any, **parameters: Any) -> None:
+    def _set_up(self, loc: ArrayInput, **parameters: Any) -> None:
         loc = self._read("centre", loc)
         super().__init__(loc=loc if loc.ndim else loc[None], **parameters)
 
@@ -53,7 +55,7 @@ class _Elliptical(Distribution):
             )
         self.event_shape = (size,)
 
-    def _offset(self, value: Any) -> Array:
+    def _offset(self, value: ArrayInput) -> Array:
         return as_float(value) - as_float(self.loc)
 
     @property
@@ -61,7 +63,7 @@ class _Elliptical(Distribution):
         return self._per_entry(self.loc)
 
 
-def _marginal_form(factor: Array, offset: Array, present: Any) -> tuple[Array, Array, Array]:
+def _marginal_form(factor: Array, offset: Array, present: AnyArray) -> tuple[Array, Array, Array]:
     """For the present entries: the squared distance, log sqrt det Σ, and Σ⁻¹ times the offset."""
     covariance, which = linalg.outer_square(factor), None
     if factor.ndim == 2 and is_concrete(present) and np.ndim(present) > 1:
@@ -77,12 +79,12 @@ def _marginal_form(factor: Array, offset: Array, present: Any) -> tuple[Array, A
     return (white**2).sum(-1), linalg.log_diagonal_sum(factor), weights
 
 
-def _regress(factor: Array, offset: Array, present: Any) -> Array:
+def _regress(factor: Array, offset: Array, present: AnyArray) -> Array:
     """The conditional mean of a centred normal vector, given its present entries."""
     return linalg.matvec(linalg.outer_square(factor), _marginal_form(factor, offset, present)[2])
 
 
-def _count(present: Any) -> Array:
+def _count(present: AnyArray) -> Array:
     return as_float(as_array(present).sum(-1))
 
 
@@ -110,10 +112,10 @@ class MultivariateNormal(_Elliptical):
 
     def __init__(
         self,
-        loc: Any = 0.0,
-        covariance_matrix: Any = None,
-        precision_matrix: Any = None,
-        scale_tril: Any = None,
+        loc: ArrayInput = 0.0,
+        covariance_matrix: ArrayInput | None = None,
+        precision_matrix: ArrayInput | None = None,
+        scale_tril: ArrayInput | None = None,
     ) -> None:
         given = self._one_of(
             covariance_matrix=covariance_matrix,
@@ -125,17 +127,17 @@ class MultivariateNormal(_Elliptical):
         self._set_size(square_size(self, name), name)
 
     @derived
-    def scale_tril(self) -> Any:
+    def scale_tril(self) -> AnyArray:
         if "precision_matrix" in vars(self):
             return linalg.factor_of_inverse(as_float(self.precision_matrix))
         return linalg.cholesky(as_float(self.covariance_matrix))
 
     @derived
-    def covariance_matrix(self) -> Any:
+    def covariance_matrix(self) -> AnyArray:
         return linalg.outer_square(self._factor)
 
     @derived
-    def precision_matrix(self) -> Any:
+    def precision_matrix(self) -> AnyArray:
         return linalg.outer_square(linalg.inverse_lower(self._factor).mT)
 
     @property
@@ -147,7 +149,7 @@ class MultivariateNormal(_Elliptical):
         noise = jax.random.normal(key, shape + self.event_shape)
         return as_float(self.loc) + linalg.matvec(self._factor, noise)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         offset = self._offset(value)
         if "precision_matrix" in vars(self):
             precision = as_float(self.precision_matrix)
@@ -159,13 +161,13 @@ class MultivariateNormal(_Elliptical):
             log_volume = linalg.log_diagonal_sum(factor)
         return -0.5 * distance - (log_volume + self.event_shape[0] * special.LOG_SQRT_2PI)
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         distance, log_volume, _ = _marginal_form(self._factor, self._offset(value), present)
         return self._per_event(
             -0.5 * distance - log_volume - _count(present) * special.LOG_SQRT_2PI
         )
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         # Matheron's rule: move a free draw by the regression on its miss of the present entries.
         value, free = as_float(value), self._draw_like(key, value)
         return jnp.where(present, value, free + _regress(self._factor, value - free, present))
@@ -199,10 +201,10 @@ class LowRankMultivariateNormal(_Elliptical):
         "cov_factor": constraints.real_matrix,
         "cov_diag": constraints.positive_vector,
     }
-    cov_factor: Any
-    cov_diag: Any
+    cov_factor: AnyArray
+    cov_diag: AnyArray
 
-    def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayInput, cov_factor: ArrayInput, cov_diag: ArrayInput) -> None:
         self._set_up(loc, cov_factor=cov_factor, cov_diag=cov_diag)
         self._set_size(self.cov_factor.shape[-2], "cov_factor")
         if self.cov_diag.shape[-1:] != self.event_shape:
@@ -224,7 +226,9 @@ class LowRankMultivariateNormal(_Elliptical):
     def precision_matrix(self) -> Array:
         return linalg.outer_square(linalg.inverse_lower(self.scale_tril).mT)
 
-    def _woodbury(self, offset: Array, present: Any = True) -> tuple[Array, Array, Array]:
+    def _woodbury(
+        self, offset: Array, present: AnyArray | bool = True
+    ) -> tuple[Array, Array, Array]:
         """The squared distance, log sqrt det Σ, and the most likely values of the factors."""
         factor, diagonal = floats(self.cov_factor, self.cov_diag)
         weight = jnp.where(present, 1 / diagonal, 0)
@@ -244,17 +248,17 @@ class LowRankMultivariateNormal(_Elliptical):
         own, shared = jnp.split(jax.random.normal(key, (*shape, size + rank)), [size], -1)
         return loc + linalg.matvec(factor, shared) + jnp.sqrt(diagonal) * own
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         distance, log_volume, _ = self._woodbury(self._offset(value))
         return -0.5 * distance - (log_volume + self.event_shape[0] * special.LOG_SQRT_2PI)
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         distance, log_volume, _ = self._woodbury(self._offset(value), present)
         return self._per_event(
             -0.5 * distance - log_volume - _count(present) * special.LOG_SQRT_2PI
         )
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         value, free = as_float(value), self._draw_like(key, value)
         _, _, scores = self._woodbury(value - free, present)
         return jnp.where(present, value, free + linalg.matvec(as_float(self.cov_factor), scores))
@@ -288,10 +292,12 @@ class MultivariateStudentT(_Elliptical):
         "loc": constraints.real_vector,
         "scale_tril": constraints.lower_cholesky,
     }
-    df: Any
-    scale_tril: Any
+    df: AnyArray
+    scale_tril: AnyArray
 
-    def __init__(self, df: Any, loc: Any = 0.0, scale_tril: Any = None) -> None:
+    def __init__(
+        self, df: ArrayInput, loc: ArrayInput = 0.0, scale_tril: ArrayInput | None = None
+    ) -> None:
         self._set_up(loc, df=df, scale_tril=scale_tril)
         self._set_size(square_size(self, "scale_tril"), "scale_tril")
 
@@ -307,21 +313,21 @@ class MultivariateStudentT(_Elliptical):
         stretch = student.draw_student_stretch(stretch_key, as_float(self.df), shape)
         return as_float(self.loc) + stretch[..., None] * self._noise(noise_key, shape)
 
-    def _log_density(self, distance: Array, log_volume: Array, size: Any) -> Array:
+    def _log_density(self, distance: Array, log_volume: Array, size: Array | int) -> Array:
         df = as_float(self.df)
         normaliser = student.log_student_normaliser(df, size) - log_volume
         return -0.5 * (df + size) * jnp.log1p(distance / df) + normaliser
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         factor = self._factor
         distance = (linalg.solve_lower(factor, self._offset(value)) ** 2).sum(-1)
         return self._log_density(distance, linalg.log_diagonal_sum(factor), self.event_shape[0])
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         distance, log_volume, _ = _marginal_form(self._factor, self._offset(value), present)
         return self._per_event(self._log_density(distance, log_volume, _count(present)))
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         noise_key, stretch_key = jax.random.split(key)
         offset, df = broadcast(self._offset(value), self.shape()), as_float(self.df)
         distance, _, _ = _marginal_form(self._factor, offset, present)
@@ -363,9 +369,9 @@ class ZeroSumNormal(Distribution):
 
     arg_constraints = {"scale": constraints.positive}
     reparameterised = True
-    scale: Any
+    scale: AnyArray
 
-    def __init__(self, scale: Any, event_shape: Any) -> None:
+    def __init__(self, scale: ArrayInput, event_shape: ShapeInput) -> None:
         super().__init__(event_shape=event_shape, scale=scale)
         if not self.event_shape or 0 in self.event_shape:
             raise ModelError(f"ZeroSumNormal needs an axis to sum along, but got {event_shape}.")
@@ -387,7 +393,7 @@ class ZeroSumNormal(Distribution):
         noise = jax.random.normal(key, embed.inverse_shape(shape + self.event_shape))
         return self._entry_scale * embed(noise)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, scale = floats(value, self.scale)
         normaliser = self._freedom * (jnp.log(scale) + special.LOG_SQRT_2PI)
         return -0.5 * sum_last(value**2, self.event_dim) / scale**2 - normaliser

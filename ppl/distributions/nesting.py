@@ -1,15 +1,20 @@
 """Looking inside distributions that are made from others."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeVar
 
 from ppl.distributions.base import Distribution, Independent
 
+_Part = TypeVar("_Part")
 
-def parts_of(distribution: Any, kind: type) -> list[Any]:
+
+def parts_of(distribution: object, kind: type[_Part]) -> list[_Part]:
     """The distributions of a class among this one and those that it is made from."""
     if isinstance(distribution, kind):
         return [distribution]
-    inner: Any = vars(distribution).values() if isinstance(distribution, Distribution) else ()
+    inner: Iterable[object] = (
+        vars(distribution).values() if isinstance(distribution, Distribution) else ()
+    )
     inner = distribution if isinstance(distribution, list | tuple) else inner
     nested = (part for part in inner if isinstance(part, Distribution | list | tuple))
     return [found for part in nested for found in parts_of(part, kind)]

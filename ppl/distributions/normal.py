@@ -1,7 +1,6 @@
 """The normal distribution and its close relatives."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import Shape, as_float, floats
+from ppl.distributions.arrays import ArrayInput, as_float, floats
 from ppl.distributions.tails import log_normal_cdf, normal_quantile
 from ppl.distributions.univariate import LocationScale, Tails, Univariate, from_smaller_tail
+from ppl.runtime.types import AnyArray, Shape
 
 NORMAL_ENTROPY = 0.5 + special.LOG_SQRT_2PI
 
@@ -34,7 +34,7 @@ class Normal(LocationScale):
     def draw(self, key: Array, shape: Shape) -> Array:
         return self._place(jax.random.normal(key, shape))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         z = self._standardise(value)
         return -0.5 * (z * z) - (jnp.log(as_float(self.scale)) + special.LOG_SQRT_2PI)
 
@@ -59,9 +59,9 @@ class HalfNormal(Univariate):
     arg_constraints = {"scale": constraints.positive}
     support = constraints.nonnegative
     reparameterised = True
-    scale: Any
+    scale: AnyArray
 
-    def __init__(self, scale: Any = 1.0) -> None:
+    def __init__(self, scale: ArrayInput = 1.0) -> None:
         super().__init__(scale=scale)
 
     @property
@@ -71,7 +71,7 @@ class HalfNormal(Univariate):
     def draw(self, key: Array, shape: Shape) -> Array:
         return self._scale * jnp.abs(jax.random.normal(key, shape))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         value, scale = floats(value, self.scale)
         z = value * (1 / scale)
         return -0.5 * (z * z) - (jnp.log(scale) + (special.LOG_SQRT_2PI - special.LOG_2))
@@ -113,10 +113,10 @@ class LogNormal(Univariate):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     support = constraints.positive
     reparameterised = True
-    loc: Any
-    scale: Any
+    loc: AnyArray
+    scale: AnyArray
 
-    def __init__(self, loc: Any = 0.0, scale: Any = 1.0) -> None:
+    def __init__(self, loc: ArrayInput = 0.0, scale: ArrayInput = 1.0) -> None:
         super().__init__(loc=loc, scale=scale)
 
     @property
@@ -126,7 +126,7 @@ class LogNormal(Univariate):
     def draw(self, key: Array, shape: Shape) -> Array:
         return special.clip_positive(jnp.exp(self._logarithm.draw(key, shape)))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         log_value = jnp.log(as_float(value))
         return self._logarithm.log_density(log_value) - log_value
 
@@ -163,9 +163,11 @@ class SkewNormal(LocationScale):
     """
 
     arg_constraints = LocationScale.arg_constraints | {"skewness": constraints.real}
-    skewness: Any
+    skewness: AnyArray
 
-    def __init__(self, loc: Any = 0.0, scale: Any = 1.0, skewness: Any = 0.0) -> None:
+    def __init__(
+        self, loc: ArrayInput = 0.0, scale: ArrayInput = 1.0, skewness: ArrayInput = 0.0
+    ) -> None:
         Univariate.__init__(self, loc=loc, scale=scale, skewness=skewness)
 
     def draw(self, key: Array, shape: Shape) -> Array:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import Array, lax
 
 from ppl.distributions import constraints, linalg, special
 from ppl.distributions.arrays import (
-    Shape,
+    ArrayInput,
     as_array,
     as_float,
     describe,
@@ -26,6 +25,7 @@ from ppl.distributions.kernels import Kernel, as_inputs
 from ppl.distributions.multivariate import MultivariateNormal
 from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 _MOST_INPUTS = 10_000  # a matrix is then 0.8 GB, and a gradient needs several
 _JITTER = {"float64": 1e-8, "float32": 1e-4}
@@ -61,12 +61,18 @@ class GaussianProcess(Distribution):
     }
     reparameterised = True
     allows_partial = True
-    x: Any
-    loc: Any
-    noise: Any
+    x: AnyArray
+    loc: AnyArray
+    noise: AnyArray
 
     def __init__(
-        self, kernel: Kernel, x: Any, *, mean: Any = 0.0, noise: Any = 0.0, jitter: Any = None
+        self,
+        kernel: Kernel,
+        x: ArrayInput,
+        *,
+        mean: ArrayInput = 0.0,
+        noise: ArrayInput = 0.0,
+        jitter: float | None = None,
     ) -> None:
         if not isinstance(kernel, Kernel):
             raise ModelError(
@@ -80,7 +86,7 @@ class GaussianProcess(Distribution):
         per_row = {"loc": _per_row("mean", mean, x), "noise": _per_row("noise", noise, x)}
         super().__init__((), (len(x),), x=x, **per_row)
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return name != "jitter" and super()._is_child(name, value)
 
     def parameters(self) -> Parameters:
@@ -94,7 +100,12 @@ class GaussianProcess(Distribution):
         return Whitened(self)
 
     def conditional(
-        self, value: Any, x: Any, *, mean: Any = None, noise: Any = 0.0
+        self,
+        value: ArrayInput,
+        x: ArrayInput,
+        *,
+        mean: ArrayInput | None = None,
+        noise: ArrayInput = 0.0,
     ) -> "GaussianProcess":
         """The process at the inputs `x`, given its `value` at its own, where NaN means unknown.
 
@@ -106,7 +117,9 @@ class GaussianProcess(Distribution):
         present = None if is_complete else ~xp.isnan(value)
         return given(self._at(x, mean, noise), self, value, present)
 
-    def _at(self, x: Any, mean: Any, noise: Any = 0.0) -> "GaussianProcess":
+    def _at(
+        self, x: ArrayInput, mean: ArrayInput | None, noise: ArrayInput = 0.0
+    ) -> "GaussianProcess":
         """The prior of the same function at other inputs."""
         if mean is None and self.loc.shape[-1] > 1:
             raise ModelError(
@@ -116,7 +129,7 @@ class GaussianProcess(Distribution):
         mean = self.loc if mean is None else mean
         return GaussianProcess(self.kernel, x, mean=mean, noise=noise, jitter=self.jitter)
 
-    def _factor(self, present: Any = None) -> Array:
+    def _factor(self, present: AnyArray | None = None) -> Array:
         """The Cholesky factor of the covariance, in which absent rows are those of the identity."""
         if len(self.x) > _MOST_INPUTS:
             raise ModelError(
@@ -135,7 +148,7 @@ class GaussianProcess(Distribution):
             covariance = linalg.restrict(covariance, present)
         return lax.linalg.cholesky(covariance)
 
-    def _offset(self, value: Any, present: Any = None) -> Array:
+    def _offset(self, value: ArrayInput, present: AnyArray | None = None) -> Array:
         offset = as_float(value) - as_float(self.loc)
         return offset if present is None else jnp.where(present, offset, 0)
 
@@ -143,17 +156,17 @@ class GaussianProcess(Distribution):
         white = jax.random.normal(key, shape + self.event_shape)
         return as_float(self.loc) + linalg.matvec(self._factor(), white)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self.partial_log_density(value, None)
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray | None) -> Array:
         factor = self._factor(present)
         white = linalg.solve_lower(factor, self._offset(value, present))
         count = len(self.x) if present is None else present.sum(-1)
         volume = linalg.log_diagonal_sum(factor) + count * special.LOG_SQRT_2PI
         return -0.5 * (white**2).sum(-1) - volume
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         normal = MultivariateNormal(self.loc, scale_tril=self._factor()).expand(self.batch_shape)
         return normal.complete(key, value, present)
 
@@ -175,7 +188,7 @@ class GaussianProcess(Distribution):
         return self._per_event(volume + len(self.x) * NORMAL_ENTROPY)
 
 
-def _per_row(name: str, value: Any, x: Any) -> Any:
+def _per_row(name: str, value: ArrayInput, x: AnyArray) -> AnyArray:
     value = as_array(value)
     if value.shape[-1:] not in ((), (1,), (len(x),)) or (len(x) > 1 and value.shape == (len(x), 1)):
         raise ModelError(
@@ -186,7 +199,7 @@ def _per_row(name: str, value: Any, x: Any) -> Any:
 
 
 def given(
-    prior: GaussianProcess, known: GaussianProcess, value: Any, present: Any
+    prior: GaussianProcess, known: GaussianProcess, value: AnyArray, present: AnyArray | None
 ) -> GaussianProcess:
     """`prior`, given the `present` entries of the `value` of the same function at other inputs."""
     factor = known._factor(present)
@@ -201,10 +214,12 @@ def given(
 class _Conditioned(Kernel):
     """The covariance that is left once a process is known at the inputs `x`."""
 
-    def __init__(self, kernel: Kernel, x: Any, factor: Array, present: Any) -> None:
+    def __init__(
+        self, kernel: Kernel, x: AnyArray, factor: Array, present: AnyArray | None
+    ) -> None:
         self.kernel, self.x, self.factor, self.present = kernel, x, factor, present
 
-    def crossed(self, x: Any) -> Array:
+    def crossed(self, x: ArrayInput) -> Array:
         covariance = self.kernel(x, self.x)
         if self.present is None:
             return covariance
@@ -233,10 +248,10 @@ class Whitened(constraints.Constraint):
     def __init__(self, process: GaussianProcess) -> None:
         self.bijector = _Colouring(process)
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         return constraints.real_vector.check(value)
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         return constraints.real_vector.feasible_like(value)
 
     def __str__(self) -> str:
@@ -249,13 +264,13 @@ class _Colouring(Bijector):
     def __init__(self, process: GaussianProcess) -> None:
         self.process = process
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return as_float(self.process.loc) + linalg.matvec(self.process._factor(), as_float(x))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return linalg.solve_lower(self.process._factor(), self.process._offset(y))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return jnp.broadcast_to(linalg.log_diagonal_sum(self.process._factor()), np.shape(x)[:-1])
 
 
@@ -287,11 +302,11 @@ class SparseGaussianProcess(Distribution):
     def __init__(
         self,
         process: GaussianProcess,
-        value: Any,
-        x: Any,
+        value: ArrayInput,
+        x: ArrayInput,
         likelihood: Callable[[Array], Distribution],
         *,
-        mean: Any = None,
+        mean: ArrayInput | None = None,
         nodes: int = 12,
     ) -> None:
         if not isinstance(process, GaussianProcess) or not callable(likelihood):
@@ -339,7 +354,7 @@ class SparseGaussianProcess(Distribution):
         results = values(as_float(nodes))
         return results, np.expand_dims(weights / weights.sum(), last_axes(results.ndim - 1))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         if self._is_predictive:
             return _log_expectation(
                 lambda z: self._likelihood(self.f_mean + self.f_sd * z).log_prob(value), self._nodes
@@ -362,11 +377,11 @@ def _log_expectation(log_function: Callable[[Array], Array], count: int) -> Arra
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     log_weights = np.log(weights / weights.sum()) + nodes**2 / 2
 
-    def at(node: Array, log_weight: Array, centre: Any, spread: Any) -> Any:
+    def at(node: Array, log_weight: Array, centre: Array, spread: Array) -> list[Array]:
         z = centre + spread * node
         return jnp.broadcast_arrays(z, log_function(z) - z**2 / 2 + log_weight + jnp.log(spread))
 
-    over_nodes: Callable[..., Any] = jax.vmap(at, (0, 0, None, None))
+    over_nodes: Callable[..., list[Array]] = jax.vmap(at, (0, 0, None, None))
     at_nodes = functools.partial(over_nodes, *floats(nodes, log_weights))
     centre, spread = floats(0.0, 1.0)
     for _ in range(_ADAPTATIONS):
@@ -378,7 +393,7 @@ def _log_expectation(log_function: Callable[[Array], Array], count: int) -> Arra
     return jax.nn.logsumexp(at_nodes(centre, spread)[1], axis=0)
 
 
-def predictive(distribution: Any) -> Any:
+def predictive(distribution: Distribution) -> Distribution:
     """A sparse process whose `log_prob` is that of its draws, not a bound. Others stay as is."""
     is_sparse = isinstance(distribution, SparseGaussianProcess)
     return distribution._replace(_is_predictive=True) if is_sparse else distribution

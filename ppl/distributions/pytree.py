@@ -1,12 +1,17 @@
 """The base that makes distributions, constraints and bijectors pytrees."""
 
 import copy
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import jax
 import numpy as np
 
+from ppl.runtime.types import PyTree
+
 _CHILDREN = "_child_names"
+# The part of a flattened object that is not arrays: its children's names, and its other attributes.
+Static: TypeAlias = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 
 if TYPE_CHECKING:
     from builtins import property as derived
@@ -15,10 +20,10 @@ else:
     class derived:
         """A property that gives way to an instance's attribute of the same name."""
 
-        def __init__(self, compute: Any) -> None:
+        def __init__(self, compute: Callable[..., object]) -> None:
             self.compute, self.__doc__ = compute, compute.__doc__
 
-        def __get__(self, instance: Any, owner: Any = None) -> Any:
+        def __get__(self, instance: object, owner: type | None = None) -> object:
             return self if instance is None else self.compute(instance)
 
 
@@ -28,14 +33,14 @@ class Pytree:
     Rebuilding skips the constructor, since JAX also rebuilds with placeholders for leaves.
     """
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return _holds_arrays(value)
 
-    def _flatten(self) -> tuple[list[Any], Any]:
+    def _flatten(self) -> tuple[list[PyTree], Static]:
         fields = dict(vars(self))
         # A rebuilt object remembers its children, because placeholders do not look like arrays.
         known = fields.pop(_CHILDREN, ())
@@ -44,20 +49,20 @@ class Pytree:
         return children, (names, tuple(sorted(fields.items())))
 
     @classmethod
-    def _unflatten(cls, static: Any, children: Any) -> Self:
+    def _unflatten(cls, static: Static, children: Iterable[PyTree]) -> Self:
         names, fields = static
         rebuilt = object.__new__(cls)
         vars(rebuilt).update(fields, **dict(zip(names, children, strict=True)))
         vars(rebuilt)[_CHILDREN] = names
         return rebuilt
 
-    def _replace(self, **changes: Any) -> Self:
+    def _replace(self, **changes: object) -> Self:
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed
 
 
-def _holds_arrays(value: Any) -> bool:
+def _holds_arrays(value: object) -> bool:
     if isinstance(value, Pytree):
         return True
     arrays = (jax.Array, np.ndarray, np.floating, float)

@@ -1,22 +1,25 @@
 """A latent's prior on the part of its support that the observations allow."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import Shape, as_float, floats, namespace
+from ppl.distributions.arrays import ArrayInput, as_float, floats, namespace
 from ppl.distributions.base import Distribution, Independent, Parameters, Wrapper
 from ppl.distributions.bijectors import Bijector
 from ppl.distributions.bijectors.image import Image
 from ppl.distributions.bijectors.scalar import Bounded
+from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
-from ppl.distributions.subclasses import family_of
+from ppl.distributions.subclasses import has_family
 from ppl.distributions.supports import is_endless
 from ppl.distributions.tails import log_normal_cdf, normal_quantile
 from ppl.distributions.truncated import Truncated
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 _LINEAR_REACH = 100  # in spacings: beyond it, an endless side grows exponentially
 
@@ -28,9 +31,9 @@ class Limits(NamedTuple):
     bounds. It is positive if they are lower bounds, negative if upper, and 0 if unknown.
     """
 
-    low: Any
-    high: Any
-    spacing: Any
+    low: np.ndarray
+    high: np.ndarray
+    spacing: np.ndarray
 
 
 class _FromEdge(Bijector):
@@ -40,7 +43,7 @@ class _FromEdge(Bijector):
     scale it is so skewed that a normal approximation would double its sd.
     """
 
-    def __init__(self, low: Any, high: Any, spacing: Any) -> None:
+    def __init__(self, low: Bound, high: Bound, spacing: Bound) -> None:
         self.codomain, self.spacing = constraints.Interval(low, high), spacing
 
     def _layout(self) -> tuple[Array, ...]:
@@ -55,21 +58,21 @@ class _FromEdge(Bijector):
         reach = jnp.where(is_closed, -width, _LINEAR_REACH * scale)
         return known, edge, jnp.where(spacing < 0, -1, 1), scale, reach
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         known, edge, direction, scale, reach = self._layout()
         x = as_float(x)
         t = -log_normal_cdf(-jnp.where(known, x, 0))
         value = edge + direction * reach * jnp.expm1(scale * t / reach)
         return jnp.where(known, value, Bounded(self.codomain)(jnp.where(known, 0, x)))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         known, edge, direction, scale, reach = self._layout()
         distance = jnp.where(known, direction * (as_float(y) - edge), jnp.abs(reach) / 2)
         t = jnp.log1p(distance / reach) * reach / scale
         x = normal_quantile(special.log1mexp(-t), -t)
         return jnp.where(known, x, Bounded(self.codomain).inverse(y))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         known, _, _, scale, reach = self._layout()
         x = as_float(x)
         own = jnp.where(known, x, 0)
@@ -80,7 +83,7 @@ class _FromEdge(Bijector):
 
 
 class _Narrowed(constraints.Interval):
-    def __init__(self, low: Any, high: Any, spacing: Any) -> None:
+    def __init__(self, low: Bound, high: Bound, spacing: Bound) -> None:
         super().__init__(low, high)
         self.spacing = spacing
 
@@ -116,14 +119,14 @@ class Restricted(Wrapper):
     def draw(self, key: Array, shape: Shape) -> Array:
         return self.base.expand(shape).sample(key)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self.base.log_density(value)
 
 
 def truncated(prior: Distribution, limits: Limits) -> Distribution:
     """The prior renormalised within the limits, or the prior itself if it has no CDF."""
-    if family_of(prior) is Independent:
-        inner: Any = prior._wrapped
+    if has_family(prior, Independent):
+        inner = prior.base
         return truncated(inner, limits).independent(prior.event_dim - inner.event_dim)
     low, high = (None if is_endless(end) else end for end in limits[:2])
     try:

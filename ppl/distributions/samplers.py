@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ppl.distributions import special
+from ppl.runtime.types import Shape
 
 _SMALL_MEAN = 10  # below it a count is found by summing its probabilities from 0
 
 
-def log_gamma_draw(key: Array, concentration: Array, shape: tuple[int, ...]) -> Array:
+def log_gamma_draw(key: Array, concentration: Array, shape: Shape) -> Array:
     """Draw the logarithm of a gamma variable, which cannot underflow. Gradients flow through it."""
     return _log_gamma_draw(key, jnp.broadcast_to(special.if_positive(concentration), shape))
 
@@ -25,7 +25,7 @@ def _log_gamma_draw(key: Array, concentration: Array) -> Array:
     raised, shape = concentration + small, concentration.shape
     d = lax.stop_gradient(raised) - 1 / 3
 
-    def propose(state: Any) -> Any:
+    def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
         """Marsaglia and Tsang's (2000) rejection step, with the boost's uniform drawn alongside."""
         key, log_cube, boost, done = state
         key, fresh = jax.random.split(key)
@@ -39,7 +39,7 @@ def _log_gamma_draw(key: Array, concentration: Array) -> Array:
         log_cube = jnp.where(done, log_cube, 3 * jnp.log1p(t))
         return key, log_cube, jnp.where(done, boost, w), done | ~rejected
 
-    start = key, jnp.zeros_like(d), jnp.ones_like(d), jnp.zeros(shape, bool)
+    start: tuple[Array, ...] = key, jnp.zeros_like(d), jnp.ones_like(d), jnp.zeros(shape, bool)
     _, log_cube, boost, _ = lax.while_loop(lambda state: ~state[-1].all(), propose, start)
     log_draw = _follow_concentration(raised, jnp.log(d) + log_cube)
     return log_draw + jnp.where(small, jnp.log(boost) / concentration, 0)
@@ -52,7 +52,9 @@ def _follow_concentration(concentration: Array, log_draw: Array) -> Array:
 
 
 @_follow_concentration.defjvp
-def _follow_concentration_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _follow_concentration_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     a, log_draw = primals
     draw, large = jnp.exp(log_draw), a > 1000
     exact = lax.random_gamma_grad(jnp.where(large, 1, a), jnp.where(large, 1, draw)) / draw
@@ -65,24 +67,30 @@ def _follow_concentration_jvp(primals: Any, tangents: Any) -> tuple[Array, Array
 def _invert(key: Array, log_first: Array, ratio: Callable[[Array], Array]) -> Array:
     """Walk up from 0, given log P(0) and P(k + 1) / P(k), until the mass passes a uniform draw."""
 
-    def going(state: Any) -> Array:
+    def going(state: tuple[Array, ...]) -> Array:
         _, mass, left = state
         return (left > mass) & (mass > 1e-3 * jnp.finfo(mass.dtype).eps * (state[0] > _SMALL_MEAN))
 
-    def step(state: Any) -> Any:
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, mass, left = state
         following = count + 1, mass * ratio(count), left - mass
         on = going(state) & (following[1] > 0)
         return jnp.where(on, count + 1, count), jnp.where(on, following[1], 0), on * following[2]
 
-    start = jnp.zeros_like(log_first), jnp.exp(log_first), jax.random.uniform(key, log_first.shape)
+    start: tuple[Array, ...] = (
+        jnp.zeros_like(log_first),
+        jnp.exp(log_first),
+        jax.random.uniform(key, log_first.shape),
+    )
     return lax.while_loop(lambda state: going(state).any(), step, start)[0]
 
 
-def _reject(key: Array, a: Array, b: Array, centre: Array, log_ratio: Any) -> Array:
+def _reject(
+    key: Array, a: Array, b: Array, centre: Array, log_ratio: Callable[[Array], Array]
+) -> Array:
     """Hörmann's (1993) transformed rejection; `log_ratio` is the log mass over the hat's height."""
 
-    def propose(state: Any) -> Any:
+    def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
         key, count, done = state
         key, fresh = jax.random.split(key)
         u, v = special.open_uniform(fresh, (2, *a.shape))
@@ -91,7 +99,7 @@ def _reject(key: Array, a: Array, b: Array, centre: Array, log_ratio: Any) -> Ar
         accepted = jnp.log(v / (a / margin**2 + b)) <= log_ratio(proposal)
         return key, jnp.where(done, count, proposal), done | accepted
 
-    start = key, jnp.full_like(a, jnp.nan), ~jnp.isfinite(a + centre)
+    start: tuple[Array, ...] = key, jnp.full_like(a, jnp.nan), ~jnp.isfinite(a + centre)
     return lax.while_loop(lambda state: ~state[2].all(), propose, start)[1]
 
 
@@ -142,7 +150,7 @@ def draw_multinomial(key: Array, total: Array, probs: Array) -> Array:
     probs = jnp.moveaxis(probs, -1, 0)
     later = jnp.concatenate([lax.cumsum(probs[1:], reverse=True), jnp.zeros_like(probs[:1])])
 
-    def take(left: Array, inputs: Any) -> tuple[Array, Array]:
+    def take(left: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
         key, own, rest = inputs
         mass = jnp.where(own + rest == 0, 1, own + rest)
         count = draw_binomial(key, left, own / mass, rest / mass)

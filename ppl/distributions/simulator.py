@@ -4,21 +4,23 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from ppl.distributions import constraints
-from ppl.distributions.arrays import Shape, as_shape, describe, is_concrete
+from ppl.distributions.arrays import ShapeInput, as_shape, describe, is_concrete
 from ppl.distributions.base import Distribution
 from ppl.distributions.nesting import parts_of
 from ppl.distributions.pytree import derived
 from ppl.errors import ModelError, StructureError
 from ppl.runtime.host_calls import host_call
 from ppl.runtime.jaxpr import blocks
+from ppl.runtime.types import AnyArray, Shape
 
 NO_DENSITY = "Fit such a model with ppl.inference.sbi.fit, which only simulates."
 _KEY = np.zeros(2, np.uint32)
@@ -47,7 +49,9 @@ class Simulator(Distribution):
 
     allows_partial = True
 
-    def __init__(self, function: Callable[..., Any], *inputs: Any, shape: Any = None) -> None:
+    def __init__(
+        self, function: Callable[..., object], *inputs: object, shape: ShapeInput | None = None
+    ) -> None:
         if not callable(function):
             raise ModelError(
                 "Simulator takes a function first, and then its inputs, as in "
@@ -59,7 +63,7 @@ class Simulator(Distribution):
         self._call = _Call(function, structure, fixed)
         self._declared = None if shape is None else as_shape(shape)
 
-    def _is_child(self, name: str, value: Any) -> bool:
+    def _is_child(self, name: str, value: object) -> bool:
         return name == "_traced"
 
     @derived
@@ -82,7 +86,9 @@ class Simulator(Distribution):
         own = call.shape_in_jax(self._traced)
         if own is None:
             keys = jax.random.split(key, math.prod(shape) // max(math.prod(self.batch_shape), 1))
-            run: Any = functools.partial(host_call, functools.partial(call.on_host, whole), whole)
+            run: Callable[..., Array] = functools.partial(
+                host_call, functools.partial(call.on_host, whole), whole
+            )
         else:
             call.repeats(own, whole)
             keys = jax.random.split(key, math.prod(shape + self.event_shape) // math.prod(own))
@@ -90,7 +96,7 @@ class Simulator(Distribution):
         draws = jax.vmap(lambda key: run(key, *self._traced))(jax.random.key_data(keys))
         return draws.reshape(shape + self.event_shape)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         raise StructureError(f"A dist.Simulator has no density. {NO_DENSITY}")
 
     def __repr__(self) -> str:
@@ -104,12 +110,12 @@ def at_site(simulator: Simulator, plates: Shape, observed: Shape | None) -> Simu
     return simulator._replace(batch_shape=plates, event_shape=event)
 
 
-def is_simulated(distribution: Any) -> bool:
+def is_simulated(distribution: object) -> bool:
     """Whether a distribution is a simulator or is made from one, and so has no density."""
     return bool(parts_of(distribution, Simulator))
 
 
-def inputs_of(simulator: Simulator) -> list[Any]:
+def inputs_of(simulator: Simulator) -> list[ArrayLike]:
     """The numbers among a simulator's inputs."""
     numbers = (np.ndarray, np.number, jax.Array, int, float)
     fixed = [leaf for leaf in simulator._call.fixed.values() if isinstance(leaf, numbers)]
@@ -119,19 +125,21 @@ def inputs_of(simulator: Simulator) -> list[Any]:
 class _Call:
     """A user's function with its concrete inputs in place, which thus may give sizes."""
 
-    def __init__(self, function: Callable[..., Any], structure: Any, fixed: dict[int, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., object], structure: PyTreeDef, fixed: dict[int, object]
+    ) -> None:
         self.function, self.structure, self.fixed = function, structure, fixed
         self.name = getattr(function, "__name__", type(function).__name__)
 
-    def _raw(self, key: Any, traced: Sequence[Any]) -> Any:
+    def _raw(self, key: AnyArray, traced: Sequence[AnyArray]) -> object:
         rest, positions = iter(traced), range(self.structure.num_leaves)
         leaves = [self.fixed[i] if i in self.fixed else next(rest) for i in positions]
         return self.function(key, *self.structure.unflatten(leaves))
 
-    def __call__(self, key: Any, *traced: Any) -> Array:
+    def __call__(self, key: AnyArray, *traced: AnyArray) -> Array:
         return jnp.asarray(self._raw(key, traced), float)
 
-    def shape_in_jax(self, traced: Sequence[Any]) -> Shape | None:
+    def shape_in_jax(self, traced: Sequence[AnyArray]) -> Shape | None:
         """The shape of the result, or None if JAX cannot stand in for calling the function.
 
         Tracing would freeze any randomness that does not come from the key. So the function must
@@ -151,7 +159,7 @@ class _Call:
         ]
         return first.types[result].shape if numbers[0] == numbers[1] else None
 
-    def _in_numpy(self, key: Any, inputs: Sequence[Any]) -> np.ndarray:
+    def _in_numpy(self, key: AnyArray, inputs: Sequence[AnyArray]) -> np.ndarray:
         try:
             result = self._raw(key, inputs)
             if is_concrete(result):
@@ -163,7 +171,7 @@ class _Call:
             "inputs. Pass each one that it needs: dist.Simulator(function, first, second)."
         )
 
-    def _as_numbers(self, result: Any) -> np.ndarray:
+    def _as_numbers(self, result: object) -> np.ndarray:
         with contextlib.suppress(TypeError, ValueError):
             if result is not None:
                 return np.asarray(result, float)
@@ -172,7 +180,7 @@ class _Call:
             f"but returned {result!r:.80}. Join several with np.concatenate."
         )
 
-    def shape_on_trial(self, traced: Sequence[Any]) -> Shape:
+    def shape_on_trial(self, traced: Sequence[AnyArray]) -> Shape:
         """Call the function at made-up values of the latents."""
         failure: Exception | None = None
         for value in _TRIAL_VALUES:
@@ -195,7 +203,7 @@ class _Call:
             "result. If it is right, give that shape: dist.Simulator(..., shape=)."
         )
 
-    def on_host(self, whole: Shape, key: np.ndarray, *inputs: Any) -> np.ndarray:
+    def on_host(self, whole: Shape, key: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
         """A value of the shape `whole`, from as many calls as that takes."""
         results: list[np.ndarray] = []
         for own_key in _keys_from(key):

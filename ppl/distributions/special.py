@@ -6,15 +6,17 @@ Those that densities use are jitted, so each shows in a jaxpr under its own name
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from ppl.distributions.arrays import float_dtype, is_concrete
+from ppl.distributions.arrays import ArrayInput, float_dtype, is_concrete
+from ppl.runtime.types import Shape
 
 LOG_2 = math.log(2)
 LOG_PI = math.log(math.pi)
@@ -22,15 +24,15 @@ LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 SLACK = 2e-5  # how far rounding may take a sum of probabilities from 1
 
 
-def polynomial(x: Array, coefficients: Any) -> Array:
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     """Evaluate c[0] + c[1] x + c[2] x² + ... by Horner's rule."""
-    total = coefficients[-1]
+    total: Any = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
 
 
-def nan_unless(valid: Any, value: Any) -> Array:
+def nan_unless(valid: ArrayLike, value: ArrayLike) -> Array:
     """Turn `value` to NaN where a parameter is not valid."""
     return jnp.where(valid, value, jnp.nan)
 
@@ -52,7 +54,7 @@ def clip_unit(value: Array) -> Array:
     return jnp.clip(value, limits.tiny, 1 - limits.epsneg)
 
 
-def open_uniform(key: Array, shape: tuple[int, ...]) -> Array:
+def open_uniform(key: Array, shape: Shape) -> Array:
     """Draw uniform numbers that are never 0 or 1, for inverting a CDF."""
     return jnp.maximum(jax.random.uniform(key, shape), jnp.finfo(float_dtype()).eps / 4)
 
@@ -74,7 +76,7 @@ def softplus(x: Array) -> Array:
 
 
 @softplus.defjvp
-def _softplus_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _softplus_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     return softplus(x), dx * _share(x, jnp.exp(-jnp.abs(x)))
 
@@ -86,7 +88,7 @@ def _share(x: Array, small: Array) -> Array:
 
 
 @_share.defjvp
-def _share_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _share_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     x, small = primals
     return _share(x, small), tangents[0] * _share(x, small) * _share(-x, small)
 
@@ -102,7 +104,7 @@ def logaddexp(a: Array, b: Array) -> Array:
 
 
 @logaddexp.defjvp
-def _logaddexp_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _logaddexp_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     gap = _gap(*primals)
     small = jnp.exp(-jnp.abs(gap))  # both shares come from it, so the lesser keeps its digits
     share_a, share_b = (_share(side, small) for side in (gap, -gap))
@@ -186,7 +188,7 @@ def textbook_forms() -> Iterator[None]:
         _wants_textbook.reset(token)
 
 
-def is_large(*sizes: Any, if_traced: bool = True) -> bool:
+def is_large(*sizes: ArrayInput, if_traced: bool = True) -> bool:
     """Say whether a textbook density could lose its digits to cancellation at these sizes.
 
     Traced sizes are unknown. They count as large in float32, and in float64 as `if_traced` says.
@@ -328,7 +330,7 @@ def log_mix(weights: Array, log_terms: Array) -> Array:
 
 
 @log_mix.defjvp
-def _log_mix_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _log_mix_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     (weights, log_terms), (d_weights, d_terms) = primals, tangents
     total = log_mix(weights, log_terms)
     log_ratios = log_terms - jnp.where(total == -jnp.inf, jnp.inf, total)[..., None]

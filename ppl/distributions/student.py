@@ -1,7 +1,6 @@
 """Student's t and Cauchy distributions, whole and folded."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, samplers, special
-from ppl.distributions.arrays import Shape, as_float, is_concrete
+from ppl.distributions.arrays import ArrayInput, as_float, is_concrete
 from ppl.distributions.tails import beta_tails
 from ppl.distributions.univariate import LocationScale, Tails, Univariate, from_smaller_tail
+from ppl.runtime.types import AnyArray, Shape
 
 
-def log_student_normaliser(df: Array, dimension: int) -> Array:
+def log_student_normaliser(df: Array, dimension: Array | int) -> Array:
     """The log density of a standard t distribution at its centre."""
     return special.log_gamma_ratio(df / 2, dimension / 2) - dimension / 2 * jnp.log(math.pi * df)
 
@@ -63,9 +63,9 @@ class StudentT(LocationScale):
     """
 
     arg_constraints = {"df": constraints.positive} | LocationScale.arg_constraints
-    df: Any
+    df: AnyArray
 
-    def __init__(self, df: Any, loc: Any = 0.0, scale: Any = 1.0) -> None:
+    def __init__(self, df: ArrayInput, loc: ArrayInput = 0.0, scale: ArrayInput = 1.0) -> None:
         Univariate.__init__(self, df=df, loc=loc, scale=scale)
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -73,7 +73,7 @@ class StudentT(LocationScale):
         stretch = draw_student_stretch(stretch_key, as_float(self.df), shape)
         return self._place(jax.random.normal(noise_key, shape) * stretch)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         df = as_float(self.df)
         normaliser = log_student_normaliser(df, 1) - jnp.log(as_float(self.scale))
         z = self._standardise(value) * lax.rsqrt(df)
@@ -141,13 +141,16 @@ class _Folded(Univariate):
 
     support = constraints.nonnegative
     reparameterised = True
-    scale: Any
-    _whole: Any
+    scale: AnyArray
+
+    @property
+    def _whole(self) -> LocationScale:
+        raise NotImplementedError
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return jnp.abs(self._whole.draw(key, shape))
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self._whole.log_density(value) + special.LOG_2
 
     def entropy(self) -> Array:
@@ -167,9 +170,9 @@ class HalfStudentT(_Folded):
     """
 
     arg_constraints = {"df": constraints.positive, "scale": constraints.positive}
-    df: Any
+    df: AnyArray
 
-    def __init__(self, df: Any, scale: Any = 1.0) -> None:
+    def __init__(self, df: ArrayInput, scale: ArrayInput = 1.0) -> None:
         super().__init__(df=df, scale=scale)
 
     @property
@@ -203,7 +206,7 @@ class HalfCauchy(_Folded):
 
     arg_constraints = {"scale": constraints.positive}
 
-    def __init__(self, scale: Any = 1.0) -> None:
+    def __init__(self, scale: ArrayInput = 1.0) -> None:
         super().__init__(scale=scale)
 
     @property

@@ -7,10 +7,11 @@ loses the parent's sampler, moments and CDF, which would describe another distri
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn, ParamSpec, TypeGuard, TypeVar
 
 import jax
 
+from ppl.distributions.arrays import ArrayInput
 from ppl.distributions.pytree import derived
 from ppl.runtime import internals
 
@@ -21,9 +22,12 @@ _CLOSED_FORMS = (
 )
 # True while a subclass's own code runs. That code may build on its parent's closed forms.
 _IN_OWN_CODE = ContextVar("in_own_code", default=False)
+_Family = TypeVar("_Family")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-def family_of(distribution: Any) -> type:
+def family_of(distribution: object) -> type:
     """The distribution's class, passing over any subclass that overrides nothing."""
     classes = type(distribution).__mro__
     for position, candidate in enumerate(classes):
@@ -31,6 +35,11 @@ def family_of(distribution: Any) -> type:
         if any(name in vars(parent) for parent in classes[position + 1 :] for name in names):
             return candidate
     return classes[0]
+
+
+def has_family(distribution: object, family: type[_Family]) -> TypeGuard[_Family]:
+    """Return whether `family_of(distribution)` is `family`, in a way that narrows the type."""
+    return family_of(distribution) is family
 
 
 def guard_closed_forms(cls: Any, root: type) -> None:
@@ -60,17 +69,17 @@ def guard_closed_forms(cls: Any, root: type) -> None:
             setattr(cls, name, _guard(inherited, general, parent))
 
 
-def _no_cdf(distribution: Any, value: Any) -> Any:
+def _no_cdf(distribution: Any, value: ArrayInput) -> NoReturn:
     raise distribution._undefined("cdf")
 
 
-def _lookup(cls: type, name: str) -> Any:
+def _lookup(cls: type, name: str) -> object:
     return next(vars(c)[name] for c in cls.__mro__ if name in vars(c))
 
 
-def _as_own_code(method: Callable[..., Any]) -> Callable[..., Any]:
+def _as_own_code(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     @functools.wraps(method)
-    def marked(*arguments: Any, **keywords: Any) -> Any:
+    def marked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         token = _IN_OWN_CODE.set(True)
         try:
             return method(*arguments, **keywords)
@@ -80,10 +89,10 @@ def _as_own_code(method: Callable[..., Any]) -> Callable[..., Any]:
     return marked
 
 
-def _guard(inherited: Any, general: Any, parent: type) -> Any:
+def _guard(inherited: object, general: object, parent: type) -> object:
     """An attribute that is `inherited` while the density is the parent's, and else `general`."""
 
-    def choose(distribution: Any) -> Any:
+    def choose(distribution: object) -> object:
         holds = _IN_OWN_CODE.get() or _has_density_of(distribution, parent)
         chosen = inherited if holds else general
         return chosen.__get__(distribution) if hasattr(chosen, "__get__") else chosen
@@ -96,7 +105,7 @@ def _has_density_of(distribution: Any, parent: Any) -> bool:
     """Whether the overriding density traces to the very program of the parent's."""
     value = jax.ShapeDtypeStruct(distribution.shape(), jax.dtypes.canonicalize_dtype(float))
 
-    def program(density: Callable[..., Any]) -> Any:
+    def program(density: Callable[..., jax.Array]) -> object:
         return internals.hashable(jax.make_jaxpr(lambda *x: density(*x))(distribution, value))
 
     try:

@@ -2,19 +2,19 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ppl.distributions import constraints
 from ppl.distributions.arrays import is_concrete, namespace
+from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 
 
 def hull(supports: Sequence[Constraint], axis: int | None = None) -> Constraint:
     """The least box that holds all the supports, and all their members along a batch `axis`."""
 
-    def extreme(side: int, name: str) -> Any:
+    def extreme(side: int, name: str) -> Bound | None:
         ends = [support.bounds[side] for support in supports]
         if any(is_endless(end) for end in ends):
             return None
@@ -37,6 +37,6 @@ def kind_of(supports: Sequence[Constraint]) -> type[constraints.Interval]:
     return constraints.WithAtoms if has_atoms else constraints.Interval
 
 
-def is_endless(bound: Any) -> bool:
+def is_endless(bound: Bound) -> bool:
     """Say whether a bound is known to be no limit at all."""
     return is_concrete(bound) and bool(np.all(np.isinf(np.asarray(bound))))

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,8 @@ from jax import Array, lax
 from ppl.distributions import special
 from ppl.distributions.univariate import Tails, from_smaller_tail
 
+# Maps n and the parameters to the nth partial numerator and denominator of a continued fraction.
+_Terms = Callable[..., tuple[Array, Array]]
 _MOST_TERMS = 200_000  # the fractions need about the cube root of their largest parameter
 
 
@@ -33,7 +34,9 @@ def log_normal_cdf(x: Array) -> Array:
 
 
 @log_normal_cdf.defjvp
-def _log_normal_cdf_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _log_normal_cdf_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     value = log_normal_cdf(*primals)
     return value, tangents[0] * normal_hazard(primals[0], value)
 
@@ -60,7 +63,7 @@ def normal_quantile(log_below: Array, log_above: Array) -> Array:
     return jnp.where(lower, x, -x)
 
 
-def _lentz(terms: Callable[..., Any], parameters: tuple[Array, ...], nudge: bool) -> Array:
+def _lentz(terms: _Terms, parameters: tuple[Array, ...], nudge: bool) -> Array:
     """Evaluate b₀ + a₁ / (b₁ + a₂ / (b₂ + ...)) by the modified Lentz method; NaN if it fails."""
     if nudge:
         # At whole parameters a fraction ends early, before its derivative has converged.
@@ -74,7 +77,7 @@ def _lentz(terms: Callable[..., Any], parameters: tuple[Array, ...], nudge: bool
     def nonzero(x: Array) -> Array:
         return jnp.where(jnp.abs(x) < limits.tiny**0.25, limits.tiny**0.25, x)
 
-    def step(state: Any) -> Any:
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         n, value, c, d, active = state
         a, b = terms(n, *parameters)
         c, d = nonzero(b + a / c), 1 / nonzero(b + a * d)
@@ -84,7 +87,13 @@ def _lentz(terms: Callable[..., Any], parameters: tuple[Array, ...], nudge: bool
 
     zero = jnp.zeros((), limits.dtype)
     first = nonzero(terms(zero, *parameters)[1])
-    start = zero + 1, first, first, jnp.zeros_like(first), jnp.ones(first.shape, bool)
+    start: tuple[Array, ...] = (
+        zero + 1,
+        first,
+        first,
+        jnp.zeros_like(first),
+        jnp.ones(first.shape, bool),
+    )
     _, value, _, _, active = lax.while_loop(
         lambda state: state[-1].any() & (state[0] < _MOST_TERMS), step, start
     )
@@ -93,12 +102,14 @@ def _lentz(terms: Callable[..., Any], parameters: tuple[Array, ...], nudge: bool
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fraction(terms: Callable[..., Any], *parameters: Array) -> Array:
+def _fraction(terms: _Terms, *parameters: Array) -> Array:
     return _lentz(terms, parameters, nudge=False)
 
 
 @_fraction.defjvp
-def _fraction_jvp(terms: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _fraction_jvp(
+    terms: _Terms, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     # Reverse mode cannot pass through a while loop, so take each partial derivative forwards.
     def along(direction: Array) -> tuple[Array, Array]:
         seeds = tuple(jnp.full_like(p, d) for p, d in zip(primals, direction, strict=True))

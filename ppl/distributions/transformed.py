@@ -1,13 +1,12 @@
 """The distribution of a function of a random variable."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from ppl.distributions import bijectors, constraints
-from ppl.distributions.arrays import Shape, as_float, broadcast, namespace, sum_last
+from ppl.distributions.arrays import ArrayInput, as_float, broadcast, namespace, sum_last
 from ppl.distributions.base import Distribution, Parameters, require_distribution
 from ppl.distributions.bijectors import Bijector
 from ppl.distributions.bijectors.image import Image, log_stretch
@@ -16,6 +15,7 @@ from ppl.distributions.subclasses import family_of
 from ppl.distributions.supports import is_endless
 from ppl.distributions.univariate import Tails, Univariate, log_tails, quantile
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Transformed(Univariate):
@@ -59,7 +59,8 @@ class Transformed(Univariate):
         for part in self._steps:
             if isinstance(part, bijectors.Affine):
                 yield "bijector.loc", part.loc, constraints.real
-                yield "|bijector.scale|", abs(part.scale), constraints.positive
+                xp, scale = namespace(part.scale)
+                yield "|bijector.scale|", xp.abs(scale), constraints.positive
 
     @property
     def _wrapped(self) -> Distribution:
@@ -92,7 +93,7 @@ class Transformed(Univariate):
             broadcast(self.bijector.log_det_jacobian(x), self.base.event_shape[:spare]), spare
         )
 
-    def _inverse(self, value: Any) -> Array:
+    def _inverse(self, value: ArrayInput) -> Array:
         x = self.bijector.inverse(value)
         low, high = self.base.support.bounds
         # Rounding may carry a value at the edge of the support just past the base's.
@@ -102,22 +103,22 @@ class Transformed(Univariate):
             x = jnp.where(x > as_float(high), as_float(high), x)
         return x
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         x = self._inverse(value)
         return self.base.log_density(x) - self._log_stretch(x)
 
-    def _inverse_of_present(self, value: Any, present: Any) -> Array:
+    def _inverse_of_present(self, value: ArrayInput, present: AnyArray) -> Array:
         xp, value, filler, present = namespace(value, self.support.feasible_like(value), present)
         return self._inverse(xp.where(present, value, filler))
 
-    def partial_log_density(self, value: Any, present: Any) -> Array:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         if not self.allows_partial:
             return super().partial_log_density(value, present)
         x = self._inverse_of_present(value, present)
         stretch = sum_last(jnp.where(present, self.bijector.log_det_jacobian(x), 0), self.event_dim)
         return self._per_event(self.base.partial_log_density(x, present) - stretch)
 
-    def complete(self, key: Array, value: Any, present: Any) -> Array:
+    def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         if not self.allows_partial:
             return super().complete(key, value, present)
         x = broadcast(self._inverse_of_present(value, present), self.shape())

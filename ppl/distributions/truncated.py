@@ -7,14 +7,22 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import Shape, as_float, floats, is_concrete, namespace
+from ppl.distributions.arrays import (
+    ArrayInput,
+    as_float,
+    floats,
+    is_concrete,
+    namespace,
+)
 from ppl.distributions.base import Distribution, Parameters, prefixed, require_distribution
 from ppl.distributions.categorical import as_counts
+from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.degenerate import limit_parameters
 from ppl.distributions.supports import is_endless
 from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail, log_tails, quantile
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 def _log_between(start: Tails, end: Tails) -> Array:
@@ -29,15 +37,19 @@ class _Limited(Univariate):
 
     arg_constraints = {"low": constraints.extended_real, "high": constraints.extended_real}
     _interval: type[constraints.Interval] = constraints.Interval
-    low: Any = None
-    high: Any = None
+    low: AnyArray | None = None
+    high: AnyArray | None = None
 
-    def __init__(self, base: Distribution, low: Any = None, high: Any = None) -> None:
+    def __init__(
+        self, base: Distribution, low: ArrayInput | None = None, high: ArrayInput | None = None
+    ) -> None:
         require_distribution(self, "base", base)
         if base.event_shape:
             raise ModelError(f"{type(self).__name__} needs a base of single numbers, not {base}.")
         self.base = base
-        limits = {name: x for name, x in {"low": low, "high": high}.items() if x is not None}
+        limits: dict[str, Any] = {
+            name: x for name, x in {"low": low, "high": high}.items() if x is not None
+        }
         super().__init__(base.batch_shape, **limits)
 
     def parameters(self) -> Parameters:
@@ -69,7 +81,7 @@ class _Limited(Univariate):
     def _domain(self) -> Constraint:
         return self._within_limits(self.base._domain)
 
-    def _within_limits(self, whole: Any) -> Constraint:
+    def _within_limits(self, whole: Constraint) -> Constraint:
         low, open_low = _tighter(whole.bounds[0], self.low, 1, self._discrete)
         high, open_high = _tighter(whole.bounds[1], self.high, -1, self._discrete)
         if self._discrete:
@@ -79,7 +91,7 @@ class _Limited(Univariate):
         interval = constraints.WithAtoms if self._has_atoms else self._interval
         return interval(low, high, open_low=open_low, open_high=open_high)
 
-    def _before(self, limit: Any) -> Array:
+    def _before(self, limit: ArrayInput) -> Array:
         """The largest value that lies below a limit, where the limit has a mass of its own."""
         limit = as_float(limit)
         if self._discrete:
@@ -98,7 +110,7 @@ class _Limited(Univariate):
         )
         return start, (everything, none) if self.high is None else log_tails(self.base, self.high)
 
-    def _within_bounds(self, value: Any, tails: Tails) -> Tails:
+    def _within_bounds(self, value: ArrayInput, tails: Tails) -> Tails:
         """These tails inside the support, whose lower end may have a mass of its own."""
         value, low, high = floats(value, *self.support.bounds)
         below = jnp.where(value < low, -jnp.inf, jnp.where(value >= high, 0.0, tails[0]))
@@ -125,9 +137,9 @@ class _Limited(Univariate):
         t = np.arange(-3.5, 3.5 + step / 2, step).reshape(column)
         log_q, log_rest = (-np.logaddexp(0, sign * np.pi * np.sinh(t)) for sign in (-1, 1))
         weights = np.exp(log_q + log_rest) * np.pi * np.cosh(t) * step
-        return inner._quantile(*floats(log_q, log_rest)), as_float(weights)
+        return quantile(inner, *floats(log_q, log_rest)), as_float(weights)
 
-    def _moment(self, power: int, centre: Any, order: str) -> Array:
+    def _moment(self, power: int, centre: Array | float, order: str) -> Array:
         """E (X - centre) ** power within the limits, unless a tail too heavy for it is kept."""
         points, weights = self._nodes()
         moment = (weights * (points - centre) ** power).sum(0)
@@ -142,7 +154,9 @@ class _Limited(Univariate):
 _MOST_COUNTS = 20_000  # the widest discrete distribution whose moments are summed
 
 
-def _tighter(bound: Any, limit: Any, direction: int, discrete: bool) -> tuple[Any, bool]:
+def _tighter(
+    bound: Bound, limit: AnyArray | None, direction: int, discrete: bool
+) -> tuple[Bound, bool]:
     """The tighter of a support's bound and a limit, and whether that is always the bound."""
     if limit is None:
         return bound, True
@@ -177,7 +191,7 @@ class Truncated(_Limited):
         value = super().draw(key, shape)
         return as_counts(value) if self._discrete else value
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         mass = self._log_mass()
         return self.base.log_density(value) - special.nan_unless(mass > -jnp.inf, mass)
 
@@ -187,7 +201,7 @@ class Truncated(_Limited):
         smaller = jnp.where(below < above, below, above) - self._log_mass()
         return from_smaller_tail(smaller, below < above)
 
-    def _tails_anywhere(self, value: Any) -> Tails:
+    def _tails_anywhere(self, value: ArrayInput) -> Tails:
         if not self._has_atoms:
             return super()._tails_anywhere(value)
         value, low, high = floats(value, *self.support.bounds)
@@ -242,17 +256,17 @@ class Censored(_Limited):
         value = self.base.expand(shape).sample(key)
         return self._clip(value).astype(value.dtype)
 
-    def _at_limits(self, value: Any) -> tuple[Array, Array]:
+    def _at_limits(self, value: ArrayInput) -> tuple[Array, Array]:
         value, low, high, least, most = floats(
             value, *self.support.bounds, *self.base.support.bounds
         )
         # A limit at or beyond the edge of the base's support gathers no mass.
         return (value <= low) & (low > least), (value >= high) & (high < most)
 
-    def _is_atom(self, value: Any) -> Any:
+    def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         return jnp.logical_or(*self._at_limits(value)) | self.base._is_atom(value)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         (at_low, at_high), (low, high) = self._at_limits(value), floats(*self.support.bounds)
         density = self.base.log_density(value)
         if self.low is not None:
@@ -262,13 +276,13 @@ class Censored(_Limited):
             density = jnp.where(at_high, jnp.where(at_low, 0.0, beyond), density)
         return density
 
-    def _tails_anywhere(self, value: Any) -> Tails:
+    def _tails_anywhere(self, value: ArrayInput) -> Tails:
         return self._within_bounds(value, log_tails(self.base, as_float(value)))
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         return self._clip(quantile(self.base, log_below, log_above))
 
-    def _clipped_moment(self, power: int, centre: Any, order: str) -> Array:
+    def _clipped_moment(self, power: int, centre: Array | float, order: str) -> Array:
         start, end = self._limit_tails()
         low, high = floats(*self.support.bounds)
         inside = jnp.exp(self._log_mass()) * self._moment(power, centre, order)

@@ -1,6 +1,6 @@
 """What distributions of single numbers share: tails, quantiles, and a location and scale."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import Shape, as_float, broadcast, float_dtype, floats
+from ppl.distributions.arrays import ArrayInput, as_float, broadcast, float_dtype, floats
 from ppl.distributions.base import Distribution
+from ppl.runtime.types import AnyArray, Shape
 
 Tails = tuple[Array, Array]  # log P(X <= x) and log P(X > x); each is precise where it is small
 
@@ -29,7 +30,7 @@ class Univariate(Distribution):
         u = special.open_uniform(key, shape)
         return self._quantile(jnp.log(u), jnp.log1p(-u))
 
-    def _tails_anywhere(self, value: Any) -> Tails:
+    def _tails_anywhere(self, value: ArrayInput) -> Tails:
         support = self.support
         value, low, high = floats(value, *support.bounds)
         if support.is_discrete:
@@ -43,13 +44,13 @@ class Univariate(Distribution):
         below, above = (self._per_event(special.nan_unless(~unknown, t)) for t in (below, above))
         return below, above
 
-    def log_cdf(self, value: Any) -> Array:
+    def log_cdf(self, value: ArrayInput) -> Array:
         return self._tails_anywhere(value)[0]
 
-    def log_sf(self, value: Any) -> Array:
+    def log_sf(self, value: ArrayInput) -> Array:
         return self._tails_anywhere(value)[1]
 
-    def icdf(self, q: Any) -> Array:
+    def icdf(self, q: ArrayInput) -> Array:
         q, low, high = floats(q, *self.support.bounds)
         inside = (q > 0) & (q < 1)
         safe = self._per_event(jnp.where(inside, q, 0.5))
@@ -57,7 +58,7 @@ class Univariate(Distribution):
         return jnp.where(inside, self._quantile(jnp.log(safe), jnp.log1p(-safe)), edge)
 
 
-def log_tails(distribution: Distribution, value: Any) -> Tails:
+def log_tails(distribution: Distribution, value: ArrayInput) -> Tails:
     """Both log tail probabilities of any distribution that has a CDF."""
     if isinstance(distribution, Univariate) and not distribution._has_own_density:
         return distribution._tails_anywhere(value)
@@ -93,12 +94,17 @@ def search_quantile(distribution: Distribution, log_below: Array, log_above: Arr
 
 
 @jax.custom_jvp
-def _follow_root(root: Array, distribution: Any, target: Array, from_below: Array) -> Array:
+def _follow_root(
+    root: Array, distribution: Distribution, target: Array, from_below: Array
+) -> Array:
     return root
 
 
 @_follow_root.defjvp
-def _follow_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _follow_root_jvp(
+    primals: tuple[Array, Distribution, Array, Array],
+    tangents: tuple[Array, Distribution, Array, Array],
+) -> tuple[Array, Array]:
     root, distribution, target, from_below = primals
     _, moved = jax.jvp(lambda d: _rising_tail(d, root, from_below), [distribution], [tangents[1]])
     inverse_slope = jnp.exp(-jnp.abs(target) - distribution.log_prob(root))
@@ -106,7 +112,7 @@ def _follow_root_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return root, (tangents[2] - moved) * inverse_slope
 
 
-def _least_float(holds: Any, shape: Shape) -> Array:
+def _least_float(holds: Callable[[Array], Array], shape: Shape) -> Array:
     """Find the least float at which a monotone test holds, by bisecting on the floats' ranks."""
     dtype = float_dtype()
     integer = np.dtype(f"int{8 * dtype.itemsize}")
@@ -115,7 +121,7 @@ def _least_float(holds: Any, shape: Shape) -> Array:
     def to_float(rank: Array) -> Array:
         return jnp.sign(rank) * lax.bitcast_convert_type(jnp.abs(rank), dtype)
 
-    def halve(_: Any, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bracket
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         reached = holds(to_float(middle))
@@ -143,22 +149,35 @@ class LocationScale(Univariate):
     arg_constraints = {"loc": constraints.real, "scale": constraints.positive}
     support = constraints.real
     reparameterised = True
-    loc: Any
-    scale: Any
-    _standard_mean: Any = 0.0
-    _standard_variance: Any
-    _standard_entropy: Any
-    _standard_log_density: Any
-    _standard_tails: Any
+    loc: AnyArray
+    scale: AnyArray
 
-    def __init__(self, loc: Any = 0.0, scale: Any = 1.0) -> None:
+    def __init__(self, loc: ArrayInput = 0.0, scale: ArrayInput = 1.0) -> None:
         super().__init__(loc=loc, scale=scale)
 
-    def _standardise(self, value: Any) -> Array:
+    @property
+    def _standard_mean(self) -> Array | float:
+        return 0.0
+
+    @property
+    def _standard_variance(self) -> Array | float:
+        raise NotImplementedError
+
+    @property
+    def _standard_entropy(self) -> Array | float:
+        raise NotImplementedError
+
+    def _standard_log_density(self, z: Array) -> Array:
+        raise NotImplementedError
+
+    def _standard_tails(self, z: Array) -> Tails:
+        raise NotImplementedError
+
+    def _standardise(self, value: ArrayInput) -> Array:
         value, loc, scale = floats(value, self.loc, self.scale)
         return (value - loc) * (1 / scale)
 
-    def _place(self, z: Any) -> Array:
+    def _place(self, z: Array | float) -> Array:
         return as_float(self.loc) + self._checked_scale * z
 
     @property
@@ -166,7 +185,7 @@ class LocationScale(Univariate):
         scale = as_float(self.scale)
         return special.nan_unless(scale >= 0, scale)
 
-    def log_density(self, value: Any) -> Array:
+    def log_density(self, value: AnyArray) -> Array:
         return self._standard_log_density(self._standardise(value)) - jnp.log(as_float(self.scale))
 
     def _tails(self, value: Array) -> Tails:

@@ -1,16 +1,17 @@
 """The bijector protocol, and bijectors made of others."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints
-from ppl.distributions.arrays import Shape, as_float, describe, sum_last
+from ppl.distributions.arrays import ArrayInput, as_float, describe, sum_last
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.pytree import Pytree
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Bijector(Pytree):
@@ -26,15 +27,15 @@ class Bijector(Pytree):
     domain: Constraint = constraints.real
     codomain: Constraint = constraints.real
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         """Map a point of the domain into the codomain."""
         raise self._undefined("forward")
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         """Map a point of the codomain back."""
         raise self._undefined("inverse")
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         """log |det ∂forward/∂x|, one number for each event of `x`."""
         raise self._undefined("log_det_jacobian")
 
@@ -47,7 +48,7 @@ class Bijector(Pytree):
         return tuple(shape)
 
     @property
-    def increasing(self) -> Any:
+    def increasing(self) -> AnyArray | bool:
         """Where a scalar map rises rather than falls."""
         raise self._undefined("increasing")
 
@@ -59,7 +60,7 @@ class Bijector(Pytree):
             )
         return constraints.independent(self.codomain, support.event_dim - self.domain.event_dim)
 
-    def __call__(self, x: Any) -> Array:
+    def __call__(self, x: ArrayInput) -> Array:
         return self.forward(x)
 
     def __repr__(self) -> str:
@@ -80,14 +81,14 @@ class Identity(Bijector):
 
     increasing = True
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return as_float(x)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return as_float(y)
 
-    def log_det_jacobian(self, x: Any) -> Array:
-        return jnp.zeros(jnp.shape(x))
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
+        return jnp.zeros(np.shape(x))
 
     def image(self, support: Constraint) -> Constraint:
         return support
@@ -122,23 +123,25 @@ class Compose(Bijector):
         return self.image(self.domain)
 
     @property
-    def increasing(self) -> Any:
-        rising = True
+    def increasing(self) -> AnyArray | bool:
+        rising: AnyArray | bool = True
         for part in self.parts:
             rising = rising == part.increasing
         return rising
 
-    def forward(self, x: Any) -> Array:
-        for part in self.parts:
-            x = part.forward(x)
-        return x
-
-    def inverse(self, y: Any) -> Array:
-        for part in reversed(self.parts):
-            y = part.inverse(y)
+    def forward(self, x: ArrayInput) -> Array:
+        y = self.parts[0].forward(x)
+        for part in self.parts[1:]:
+            y = part.forward(y)
         return y
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
+        x = self.parts[-1].inverse(y)
+        for part in reversed(self.parts[:-1]):
+            x = part.inverse(x)
+        return x
+
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         total, event_dim = jnp.zeros(()), self.domain.event_dim
         for part in self.parts:
             spare = event_dim - part.domain.event_dim
@@ -173,5 +176,5 @@ class Independent(Compose):
     def domain(self) -> Constraint:  # type: ignore[override]
         return constraints.independent(self.parts[0].domain, self.axes)
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return sum_last(self.parts[0].log_det_jacobian(x), self.axes)

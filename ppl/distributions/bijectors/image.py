@@ -1,16 +1,16 @@
 """What a map of single numbers makes of a set of vectors or matrices, such as a scaled simplex."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints
-from ppl.distributions.arrays import Shape, broadcast, last_axes, sum_last
+from ppl.distributions.arrays import ArrayInput, broadcast, last_axes, sum_last
 from ppl.distributions.bijectors.base import Bijector, Compose
+from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
+from ppl.runtime.types import AnyArray, Shape
 
 
 class Image(Constraint):
@@ -21,15 +21,15 @@ class Image(Constraint):
         self.event_dim = base.event_dim
 
     @property
-    def bounds(self) -> tuple[Any, Any]:
+    def bounds(self) -> tuple[Bound, Bound]:
         return self.entries.bounds
 
-    def check(self, value: Any) -> Any:
+    def check(self, value: ArrayInput) -> AnyArray:
         with jax.ensure_compile_time_eval():
             inside = self.entries.check(value).all(last_axes(self.event_dim))
             return inside & self.base.check(self.mapping.inverse(value))
 
-    def feasible_like(self, value: Any) -> Any:
+    def feasible_like(self, value: ArrayInput) -> AnyArray:
         with jax.ensure_compile_time_eval():
             return self.mapping.forward(self.base.feasible_like(value))
 
@@ -48,13 +48,13 @@ class OntoImage(Bijector):
     def domain(self) -> Constraint:  # type: ignore[override]
         return self._onto_base.domain
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return self.codomain.mapping(self._onto_base(x))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return self._onto_base.inverse(self.codomain.mapping.inverse(y))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         stretch = log_stretch(self.codomain.mapping, self.codomain.base, self._onto_base(x))
         return self._onto_base.log_det_jacobian(x) + stretch
 

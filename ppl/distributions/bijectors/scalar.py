@@ -1,6 +1,7 @@
 """Monotone maps of single numbers."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax import Array
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import (
-    Shape,
+    ArrayInput,
     as_array,
     as_float,
     broadcast,
@@ -19,16 +20,28 @@ from ppl.distributions.arrays import (
 )
 from ppl.distributions.bijectors.base import Bijector
 from ppl.distributions.bijectors.image import Image
+from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
+from ppl.distributions.pytree import derived
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, Shape
+
+_Other = TypeVar("_Other", Array, float)
+
+
+def _is_plain_interval(constraint: Constraint) -> TypeGuard[constraints.Interval]:
+    """Return whether a constraint is an interval of real numbers with no point masses."""
+    return type(constraint) in (constraints.Interval, constraints.Circular)
 
 
 class Monotone(Bijector):
     """A rising or falling map of single numbers, which carries intervals to intervals."""
 
-    increasing: Any = True
+    @derived
+    def increasing(self) -> AnyArray | bool:
+        return True
 
-    def _map_bound(self, bound: Any) -> Any:
+    def _map_bound(self, bound: Bound) -> Bound:
         """As `forward`, but right at infinity, and in NumPy for concrete numbers."""
         with jax.ensure_compile_time_eval():
             return self.forward(bound)
@@ -38,16 +51,19 @@ class Monotone(Bijector):
 
     def image(self, support: Constraint) -> Constraint:
         entries = constraints.elementwise(support)
-        is_box = type(entries) in (constraints.Interval, constraints.Circular)
-        if not is_box and (entries.is_discrete or not entries.event_dim):
+        if not _is_plain_interval(entries) and (entries.is_discrete or not entries.event_dim):
             raise ModelError(f"{self!r} cannot transform values that are {support}.")
         _, low, least = namespace(entries.bounds[0], self.domain.bounds[0])
         if is_concrete(low, least) and np.any(low < least):
             raise ModelError(f"{self!r} maps values that are {self.domain}, not {entries}.")
-        image = self._interval_image(entries) if is_box else self._joint_image(entries)
+        image = (
+            self._interval_image(entries)
+            if _is_plain_interval(entries)
+            else self._joint_image(entries)
+        )
         return constraints.independent(image, support.event_dim - entries.event_dim)
 
-    def _interval_image(self, entries: Any) -> Constraint:
+    def _interval_image(self, entries: constraints.Interval) -> Constraint:
         with np.errstate(all="ignore"):
             ends = [self._map_bound(bound) for bound in entries.bounds]
         opens = [entries.open_low or entries.low is None, entries.open_high or entries.high is None]
@@ -86,25 +102,25 @@ class Affine(Monotone):
     at most 0
     """
 
-    def __init__(self, loc: Any = 0.0, scale: Any = 1.0) -> None:
+    def __init__(self, loc: ArrayInput = 0.0, scale: ArrayInput = 1.0) -> None:
         self.loc, self.scale = as_array(loc), as_array(scale)
 
     @property
-    def increasing(self) -> Any:
+    def increasing(self) -> AnyArray:
         return namespace(self.scale)[1] > 0
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         x, loc, scale = floats(x, self.loc, self.scale)
         return loc + scale * x
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y, loc, scale = floats(y, self.loc, self.scale)
         return (y - loc) / scale
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return broadcast(jnp.log(jnp.abs(as_float(self.scale))), np.shape(x), np.shape(self.loc))
 
-    def _map_bound(self, bound: Any) -> Any:
+    def _map_bound(self, bound: Bound) -> Bound:
         if is_concrete(bound, self.scale) and np.all(np.isinf(bound)):
             return bound * np.sign(np.asarray(self.scale))
         xp, bound, loc, scale = namespace(bound, self.loc, self.scale)
@@ -123,16 +139,16 @@ class Exp(Monotone):
 
     codomain = constraints.positive
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return jnp.exp(as_float(x))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return jnp.log(as_float(y))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return as_float(x)
 
-    def _map_bound(self, bound: Any) -> Any:
+    def _map_bound(self, bound: Bound) -> Bound:
         xp, bound = namespace(bound)
         return xp.exp(bound)
 
@@ -147,13 +163,13 @@ class Log(Monotone):
 
     domain = constraints.positive
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return special.safe_log(as_float(x))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return jnp.exp(as_float(y))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return -jnp.log(as_float(x))
 
 
@@ -167,14 +183,14 @@ class Softplus(Monotone):
 
     codomain = constraints.positive
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return special.softplus(as_float(x))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         return y + special.log1mexp(-y)
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return -special.softplus(-as_float(x))
 
 
@@ -188,18 +204,18 @@ class Sigmoid(Monotone):
 
     codomain = constraints.open_interval(0, 1)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return special.clip_unit(jax.nn.sigmoid(as_float(x)))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         return jnp.log(y) - jnp.log1p(-y)
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         x = as_float(x)
         return x - 2 * special.softplus(x)
 
-    def _map_bound(self, bound: Any) -> Any:
+    def _map_bound(self, bound: Bound) -> Bound:
         xp, bound = namespace(bound)
         return 1 / (1 + np.exp(-bound)) if xp is np else jax.nn.sigmoid(bound)
 
@@ -217,24 +233,24 @@ class Power(Monotone):
 
     domain = codomain = constraints.positive
 
-    def __init__(self, exponent: Any) -> None:
+    def __init__(self, exponent: ArrayInput) -> None:
         self.exponent = as_array(exponent)
 
     @property
-    def increasing(self) -> Any:
+    def increasing(self) -> AnyArray:
         return namespace(self.exponent)[1] > 0
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return as_float(x) ** as_float(self.exponent)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return as_float(y) ** (1 / as_float(self.exponent))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         x, exponent = floats(x, self.exponent)
         return jnp.log(jnp.abs(exponent)) + special.xlogy(exponent - 1, x)
 
-    def _map_bound(self, bound: Any) -> Any:
+    def _map_bound(self, bound: Bound) -> Bound:
         xp, bound, exponent = namespace(bound, self.exponent)
         extreme = (bound == 0) | xp.isinf(bound)
         limit = xp.where((bound == 0) == (exponent > 0), 0.0, np.inf)
@@ -247,7 +263,13 @@ class Bounded(Bijector):
     def __init__(self, codomain: Constraint) -> None:
         self.codomain = codomain
 
-    def _by_case(self, both: Any, above: Any, below: Any, neither: Any) -> Array:
+    def _by_case(
+        self,
+        both: Callable[[Array, Array], Array],
+        above: Callable[[Array], Array],
+        below: Callable[[Array], Array],
+        neither: Callable[[], Array],
+    ) -> Array:
         """Apply, to the bounds, the function for each entry's kind of interval."""
         ends = self.codomain.bounds
         has_low, has_high = (xp.isfinite(end) for xp, end in map(namespace, ends))
@@ -261,7 +283,7 @@ class Bounded(Bijector):
             lambda: _choose(has_high, lambda: below(high), neither),
         )
 
-    def _width(self, low: Array, high: Array) -> Array:
+    def _width(self, low: Array, high: Array) -> Array | float:
         xp, *ends = namespace(*self.codomain.bounds)
         return _choose(xp.isfinite(ends[0]) & xp.isfinite(ends[1]), lambda: high - low, lambda: 1.0)
 
@@ -271,7 +293,7 @@ class Bounded(Bijector):
         one_sided = xp.isfinite(ends[0]) != xp.isfinite(ends[1])
         return jnp.exp(_choose(one_sided, lambda: x, lambda: 0.0))
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         x = as_float(x)
         return self._by_case(
             lambda low, high: jnp.minimum(low + (high - low) * Sigmoid().forward(x), high),
@@ -280,7 +302,7 @@ class Bounded(Bijector):
             lambda: x,
         )
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         return self._by_case(
             lambda low, high: special.safe_log(y - low) - special.safe_log(high - y),
@@ -289,7 +311,7 @@ class Bounded(Bijector):
             lambda: y,
         )
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         x = as_float(x)
         result = self._by_case(
             lambda low, high: jnp.log(self._width(low, high)) + Sigmoid().log_det_jacobian(x),
@@ -300,11 +322,13 @@ class Bounded(Bijector):
         return broadcast(result, *map(np.shape, self.codomain.bounds))
 
 
-def _always(condition: Any) -> bool:
+def _always(condition: AnyArray) -> bool:
     return is_concrete(condition) and bool(np.all(condition))
 
 
-def _choose(condition: Any, if_true: Any, if_false: Any) -> Any:
+def _choose(
+    condition: AnyArray, if_true: Callable[[], Array], if_false: Callable[[], _Other]
+) -> Array | _Other:
     """`where` over two functions, which skips the one that a concrete condition never picks."""
     if _always(condition):
         return if_true()

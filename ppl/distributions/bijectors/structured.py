@@ -1,16 +1,16 @@
 """Maps from unconstrained vectors onto constrained vectors, matrices and angles."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints, linalg, special
-from ppl.distributions.arrays import Shape, as_float, last_axes
+from ppl.distributions.arrays import ArrayInput, as_float, last_axes
 from ppl.distributions.bijectors.base import Bijector
 from ppl.errors import ModelError
+from ppl.runtime.types import Shape
 
 
 def _pad(x: Array, before: int, after: int) -> Array:
@@ -31,15 +31,15 @@ class Ordered(Bijector):
     domain = constraints.real_vector
     codomain = constraints.ordered_vector
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         x = as_float(x)
         return jnp.cumsum(jnp.concatenate([x[..., :1], jnp.exp(x[..., 1:])], -1), -1)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         return jnp.concatenate([y[..., :1], jnp.log(jnp.diff(y))], -1)
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return as_float(x)[..., 1:].sum(-1)
 
 
@@ -57,13 +57,13 @@ class PositiveOrdered(Bijector):
     domain = constraints.real_vector
     codomain = constraints.positive_ordered_vector
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return jnp.cumsum(jnp.exp(as_float(x)), -1)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return jnp.log(jnp.diff(_pad(as_float(y), 1, 0)))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return as_float(x).sum(-1)
 
 
@@ -84,24 +84,24 @@ class StickBreaking(Bijector):
     def _pieces_left(breaks: int) -> np.ndarray:
         return np.arange(breaks, 0.0, -1)
 
-    def _log_shares(self, x: Any) -> tuple[Array, Array]:
+    def _log_shares(self, x: ArrayInput) -> tuple[Array, Array]:
         """What each break takes and leaves of the stick. Zeros give equal pieces."""
         x = as_float(x)
         logit = x - as_float(np.log(self._pieces_left(x.shape[-1])))
         log_left = -special.softplus(logit)
         return logit + log_left, log_left
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         log_taken, log_left = self._log_shares(x)
         y = jnp.exp(_pad(log_taken, 0, 1) + _pad(jnp.cumsum(log_left, -1), 1, 0))
         return jnp.maximum(y, jnp.finfo(y.dtype).tiny)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         rest = jnp.cumsum(y[..., :0:-1], -1)[..., ::-1]
         return jnp.log(y[..., :-1]) - jnp.log(rest / as_float(self._pieces_left(rest.shape[-1])))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         log_taken, log_left = self._log_shares(x)
         return (log_taken + as_float(self._pieces_left(log_left.shape[-1])) * log_left).sum(-1)
 
@@ -130,7 +130,7 @@ class ZeroSum(Bijector):
         self.domain = constraints.independent(constraints.real, axes)
         self.codomain = constraints.zero_sum(axes)
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         x = as_float(x)
         for axis in last_axes(self.axes):
             root = math.sqrt(x.shape[axis] + 1)
@@ -138,14 +138,14 @@ class ZeroSum(Bijector):
             x = jnp.concatenate([x + last / (root + 1), last], axis)
         return x
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         for axis in last_axes(self.axes):
             rest, last = jnp.split(y, [y.shape[axis] - 1], axis)
             y = rest - last / (math.sqrt(y.shape[axis]) + 1)
         return y
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         return jnp.zeros(np.shape(x)[: -self.axes])
 
     def forward_shape(self, shape: Shape) -> Shape:
@@ -173,7 +173,7 @@ class _Triangular(Bijector):
         rows = shape[-1] + self._offset
         return (*shape[:-2], rows * (rows + 1) // 2)
 
-    def _fill(self, x: Any) -> Array:
+    def _fill(self, x: ArrayInput) -> Array:
         x = as_float(x)
         size = self.forward_shape(x.shape)[-1]
         source = np.zeros((size, size), int)
@@ -183,7 +183,7 @@ class _Triangular(Bijector):
     def _read(self, matrix: Array) -> Array:
         return matrix[(..., *np.tril_indices(matrix.shape[-1], self._offset))]
 
-    def _positions(self, x: Any) -> tuple[int, np.ndarray, np.ndarray]:
+    def _positions(self, x: ArrayInput) -> tuple[int, np.ndarray, np.ndarray]:
         """The matrix's size, and the row and column of each entry of the vector."""
         size = self.forward_shape(np.shape(x))[-1]
         rows, columns = np.tril_indices(size, self._offset)
@@ -202,17 +202,17 @@ class LowerCholesky(_Triangular):
 
     codomain: constraints.Constraint = constraints.lower_cholesky
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         matrix = self._fill(x)
         diagonal = np.eye(matrix.shape[-1], dtype=bool)
         return jnp.where(diagonal, jnp.exp(jnp.where(diagonal, matrix, 0)), matrix)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         diagonal = np.eye(y.shape[-1], dtype=bool)
         return self._read(jnp.where(diagonal, jnp.log(jnp.where(diagonal, y, 1)), y))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         _, rows, columns = self._positions(x)
         return (as_float(x) * as_float(rows == columns)).sum(-1)
 
@@ -229,13 +229,13 @@ class PositiveDefinite(LowerCholesky):
 
     codomain = constraints.positive_definite
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         return linalg.outer_square(super().forward(x))
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         return super().inverse(jnp.linalg.cholesky(as_float(y)))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         size, rows, columns = self._positions(x)
         powers = as_float((rows == columns) * (size + 1 - rows))
         return (as_float(x) * powers).sum(-1) + size * special.LOG_2
@@ -258,18 +258,18 @@ class CorrCholesky(_Triangular):
     codomain = constraints.corr_cholesky
     _offset = -1
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         matrix = self._fill(x)
         # Each entry takes the share tanh of its row's remaining length, and leaves 1 / cosh.
         log_left = _pad(-jnp.cumsum(_log_cosh(matrix[..., :-1]), -1), 1, 0)
         return (jnp.tanh(matrix) + jnp.eye(matrix.shape[-1])) * jnp.exp(log_left)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         after = _pad(jnp.cumsum(y[..., :0:-1] ** 2, -1)[..., ::-1], 0, 1)
         return jnp.arcsinh(self._read(y) / jnp.sqrt(self._read(after)))
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         _, rows, columns = self._positions(x)
         return -(_log_cosh(as_float(x)) * as_float(rows - columns + 1)).sum(-1)
 
@@ -285,15 +285,15 @@ class Circular(Bijector):
     codomain = constraints.circular
     _LOG_RADIUS_SD = 0.2
 
-    def forward(self, x: Any) -> Array:
+    def forward(self, x: ArrayInput) -> Array:
         x = as_float(x)
         return jnp.arctan2(x[..., 1], x[..., 0] + 1)
 
-    def inverse(self, y: Any) -> Array:
+    def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         return jnp.stack([jnp.cos(y) - 1, jnp.sin(y)], -1)
 
-    def log_det_jacobian(self, x: Any) -> Array:
+    def log_det_jacobian(self, x: ArrayInput) -> Array:
         x, sd = as_float(x), self._LOG_RADIUS_SD
         log_radius = 0.5 * jnp.log((x[..., 0] + 1) ** 2 + x[..., 1] ** 2)
         return -0.5 * (log_radius / sd) ** 2 - 2 * log_radius - math.log(sd) - special.LOG_SQRT_2PI
