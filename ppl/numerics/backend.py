@@ -15,7 +15,12 @@ from ppl.runtime.types import AnyArray, PyTree
 
 def namespace(*arrays: PyTree) -> ModuleType:
     """Return `jax.numpy` if any of the arrays is JAX's, and `numpy` otherwise."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)) else np
+    for tree in arrays:
+        if isinstance(tree, np.ndarray):  # the usual case in loops on the host, so it is kept cheap
+            continue
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+            return jnp
+    return np
 
 
 def put(array: AnyArray, index: object, values: AnyArray | float) -> AnyArray:

@@ -25,6 +25,7 @@ from ppl.runtime.internals.jaxprs import (
     jaxprs_among,
     on_host,
     scan_layout,
+    with_constants,
 )
 from ppl.runtime.internals.source_lines import (
     Line,
@@ -90,4 +91,5 @@ __all__ = [
     "trace_state",
     "traced_at",
     "users_line",
+    "with_constants",
 ]

@@ -37,6 +37,11 @@ def jaxprs_among(params: Params) -> Iterator[Jaxpr]:
     return core.jaxprs_in_params(params)
 
 
+def with_constants(jaxpr: Jaxpr, constants: Sequence[ArrayLike]) -> ClosedJaxpr:
+    """Close a jaxpr, by giving a value for each of its `constvars`."""
+    return core.ClosedJaxpr(jaxpr, constants)
+
+
 def _opened(closed: ClosedJaxpr | Jaxpr) -> tuple[Jaxpr, Sequence[ArrayLike]]:
     """Split a jaxpr from the values of its constants, if it has any."""
     return cast(Jaxpr, getattr(closed, "jaxpr", closed)), getattr(closed, "consts", ())

@@ -38,9 +38,13 @@ def _traced_from(source_info: SourceInfo) -> Iterator[Line]:
         yield from ((frame.file_name, frame.line_num) for frame in source_info.traceback.frames)
 
 
-def equation_line(source_info: SourceInfo) -> Line | None:
-    """The user's line from which an equation was traced."""
-    return users_line(_traced_from(source_info))
+def equation_line(sources: Iterable[SourceInfo]) -> Line | None:
+    """Return the user's line from which an equation was traced, if it is known.
+
+    `sources` lists the calls around the equation, outermost first, and then the equation itself.
+    The outermost is the most reliable, because JAX reuses the traces of inner calls.
+    """
+    return next(filter(None, (users_line(_traced_from(source)) for source in sources)), None)
 
 
 def is_traced_by_ppl(source_info: SourceInfo) -> bool:

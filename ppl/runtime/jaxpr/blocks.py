@@ -11,14 +11,15 @@ not inlined.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.errors import ModelError
 from ppl.runtime import internals
+from ppl.runtime.internals import Aval, Equation
 from ppl.runtime.user_code.source import at
 
 Slots = tuple[int, ...]
@@ -32,6 +33,8 @@ _POINTWISE = """
     stop_gradient sub tan tanh xor zeta
 """
 POINTWISE = frozenset(_POINTWISE.split())
+CUMULATIVE = frozenset(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"])
+MATRIX_OPERATIONS = frozenset(["cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"])
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,8 @@ class Operation:
 
     @property
     def line(self) -> tuple[str, int] | None:
-        """The file and line of the user's code that produced this operation, if known.
-
-        The outermost call is searched first, because JAX reuses the traces of inner calls.
-        """
-        return next(filter(None, map(internals.equation_line, self.sources)), None)
+        """The file and line of the user's code that produced this operation, if known."""
+        return internals.equation_line(self.sources)
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,11 @@ class Traced:
         self.types.append(slot_type)
         return len(self.types) - 1
 
+    def new_constant(self, value: ArrayLike, slot_type: Aval) -> int:
+        slot = self.new_slot(slot_type)
+        self.constants[slot] = internals.on_host(value, slot_type)
+        return slot
+
     def size(self, slot: int) -> int:
         return math.prod(getattr(self.types[slot], "shape", ()))
 
@@ -131,41 +136,39 @@ def trace_block(
 def inline(
     traced: Traced, closed: Any, inputs: Slots, steps: list[Any], calls: tuple[Any, ...]
 ) -> Slots:
-    """Append the equations of a closed jaxpr to `steps`, and return the slots of its results."""
-    jaxpr = closed.jaxpr
-    slots = dict(zip(jaxpr.invars, inputs, strict=True))
-    for variable, value in zip(jaxpr.constvars, closed.consts, strict=True):
-        slots[variable] = _constant(traced, value, variable.aval)
+    """Append the equations of a closed jaxpr to `steps`, and return the slots of its results.
 
-    def read(atom: Any) -> int:
-        if not isinstance(atom, internals.Literal):
-            return slots[atom]
-        slot = _constant(traced, atom.val, atom.aval)
+    `calls` says where the calls around the jaxpr were traced, outermost first.
+    """
+
+    def literal(value: ArrayLike, slot_type: Aval) -> int:
+        slot = traced.new_constant(value, slot_type)
         if calls:
             traced.literals.add(slot)
         return slot
 
-    for equation in jaxpr.eqns:
-        operands, sources = tuple(map(read, equation.invars)), (*calls, equation.source_info)
-        if equation.primitive.name in ("get", "swap", "addupdate"):
-            line = next(filter(None, map(internals.equation_line, sources)), None)
+    def append(equation: Equation, slots: list[int]) -> Slots:
+        name, operands, sources = (
+            equation.primitive.name,
+            tuple(slots),
+            (*calls, equation.source_info),
+        )
+        if name in ("get", "swap", "addupdate"):
             raise ModelError(
                 "A model cannot use JAX's mutable references. Use an array, and update it as in "
-                f"x = x.at[i].set(value).{at(line)}"
+                f"x = x.at[i].set(value).{at(internals.equation_line(sources))}"
             )
-        stays_whole = traced.differentiable and equation.primitive.name.startswith("custom_")
+        stays_whole = traced.differentiable and name.startswith("custom_")
         if not stays_whole and (call := internals.called_jaxpr(equation)) is not None:
-            results = inline(traced, call, operands, steps, sources)
+            return inline(traced, call, operands, steps, sources)
+        results = tuple(traced.new_slot(variable.aval) for variable in equation.outvars)
+        if name == "scan":
+            steps.append(_loop(traced, equation.params, operands, results, calls))
         else:
-            results = tuple(traced.new_slot(variable.aval) for variable in equation.outvars)
-            if equation.primitive.name == "scan":
-                steps.append(_loop(traced, equation.params, operands, results, calls))
-            else:
-                steps.append(
-                    Operation(equation.primitive, equation.params, operands, results, sources)
-                )
-        slots.update(zip(equation.outvars, results, strict=True))
-    return tuple(map(read, jaxpr.outvars))
+            steps.append(Operation(equation.primitive, equation.params, operands, results, sources))
+        return results
+
+    return tuple(internals.interpret(closed, inputs, append, traced.new_constant, literal))
 
 
 def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
@@ -174,15 +177,8 @@ def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
         inputs = tuple(traced.new_slot(variable.aval) for variable in jaxpr.invars)
         blanks = [np.zeros(x.shape, x.dtype) for x in map(internals.aval_of, jaxpr.constvars)]
         steps: list[Operation | Loop] = []
-        outputs = inline(traced, SimpleNamespace(jaxpr=jaxpr, consts=blanks), inputs, steps, ())
+        outputs = inline(traced, internals.with_constants(jaxpr, blanks), inputs, steps, ())
         yield prune(Block(inputs, tuple(steps), outputs))
-
-
-def _constant(traced: Traced, value: Any, slot_type: Any) -> int:
-    slot = traced.new_slot(slot_type)
-    is_plain = isinstance(slot_type.dtype, np.dtype) and not internals.is_traced(value)
-    traced.constants[slot] = np.asarray(value, slot_type.dtype) if is_plain else value
-    return slot
 
 
 def _loop(

@@ -10,6 +10,7 @@ from ppl.runtime import callbacks, internals
 from ppl.runtime.compilation import jit
 from ppl.runtime.jaxpr.blocks import Block, Loop, Operation
 from ppl.runtime.jaxpr.numpy_rules import apply_rule, has_rule
+from ppl.runtime.types import AnyArray
 
 # A loop with more operations than this, over all its steps, is quicker compiled than interpreted.
 _MOST_INTERPRETED = 40_000
@@ -57,7 +58,7 @@ def apply_on_host(
     return [np.asarray(value, dtype) for value, dtype in zip(results, dtypes, strict=True)]
 
 
-def _to_host(value: Any) -> Any:
+def _to_host(value: AnyArray) -> AnyArray:
     is_plain = isinstance(value.dtype, np.dtype) and not internals.is_traced(value)
     return np.asarray(value) if is_plain else value
 

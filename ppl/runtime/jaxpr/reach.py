@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ppl.runtime.jaxpr.blocks import (
+    CUMULATIVE,
     POINTWISE,
     Block,
     Loop,
@@ -152,7 +153,7 @@ def _by_rule(
         return [_reduced_to(wanted, shape) for shape in shapes]
     if name in _REDUCTIONS:
         return [np.expand_dims(wanted, tuple(params["axes"]))]
-    if name in _CUMULATIVE:
+    if name in CUMULATIVE:
         order = (*[slice(None)] * params["axis"], slice(None, None, 1 if params["reverse"] else -1))
         return [np.logical_or.accumulate(wanted[order], params["axis"])[order]]
     if name == "dot_general":
@@ -165,7 +166,6 @@ def _by_rule(
 
 _REDUCTIONS = {f"reduce_{x}" for x in ("sum", "prod", "max", "min", "and", "or")}
 _REDUCTIONS |= {"argmax", "argmin"}
-_CUMULATIVE = {f"cum{x}" for x in ("sum", "prod", "max", "min", "logsumexp")}
 
 
 def _reduced_to(wanted: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ppl.runtime import hosts
-from ppl.runtime.jaxpr.blocks import Block, Loop, Operation
+from ppl.runtime.jaxpr.blocks import MATRIX_OPERATIONS, Block, Loop, Operation
 from ppl.runtime.program import Program
 
 _PER_OPERATION = 4  # the fixed cost of an operation, however small its arrays
 _PRODUCTS_PER_UNIT = 8  # a matrix library multiplies this much faster than other code adds
-_CUBIC = {"cholesky", "triangular_solve", "lu", "eigh", "svd", "qr"}
 _EXCHANGE_WORK = 2_000_000  # processes take about a millisecond to add up their terms
 _UNKNOWN_LOOP_WORK = 1000  # for each entry that a while loop or a host call returns
 
@@ -48,7 +47,7 @@ def _operation_work(operation: Operation, types: Sequence[Any]) -> float:
         summed = operation.params["dimension_numbers"][0][0]
         products = written * math.prod(inputs[0][axis] for axis in summed)
         return max(products / _PRODUCTS_PER_UNIT, *map(math.prod, inputs))
-    if operation.name in _CUBIC:
+    if operation.name in MATRIX_OPERATIONS:
         return written * inputs[0][-1] / _PRODUCTS_PER_UNIT + math.prod(inputs[0])
     if operation.name in ("while", "host_call") or "callback" in operation.name:
         return written * _UNKNOWN_LOOP_WORK

@@ -116,8 +116,7 @@ class Algebra(Tidier):
         ((index,),), (end,) = node.detail.axes, node.position
         if index.size > _LONGEST_RUNNING or self.latents(end):
             raise self._refusal(node)
-        is_passed = ex.apply(lax.ge if node.detail.call.params["reverse"] else lax.le, index, end)
-        return self.expand(ex.sum_over([index], ex.only_if(is_passed, summand)))
+        return self.expand(ex.running_sum(node, summand))
 
     def _by_cases(self, condition: Expression, cases: list[Expression]) -> Polynomial:
         return [

@@ -10,7 +10,7 @@ from ppl.structure.conjugacy.contraction import Contractor, log_zero
 from ppl.structure.conjugacy.normals import Real
 from ppl.structure.conjugacy.plan import Plan
 from ppl.structure.conjugacy.terms import Expansion
-from ppl.structure.graphs.verification import largest_array
+from ppl.structure.graphs.verification import compare_sums, largest_array
 from ppl.structure.ir.program import ArrayValues, Program
 
 _MOST_ENTRIES = 2**20  # If the model needs a larger array, only some rows are checked.
@@ -34,8 +34,7 @@ def mismatch(
         products = [x for x in plan.products if x.term.source == source]
         with np.errstate(all="ignore"):
             if not axes or largest_array(program.outputs[source]) <= _MOST_ENTRIES:
-                terms = np.asarray(model(program.outputs[source]), float)
-                expected, size = terms.sum(), np.abs(terms).sum()
+                terms = model(program.outputs[source])
                 parts = [product.total(derived) for product in products]
             else:
                 # The model would build an array as large as rows × vocabulary, so evaluate its
@@ -44,7 +43,7 @@ def mismatch(
                 rows = max(axes, key=lambda index: index.size)
                 start = int(rng.integers(max(rows.size - _ROWS, 1)))
                 span = range(start, min(start + _ROWS, rows.size))
-                expected = size = own.window([whole], axes, rows, span)
+                terms = own.window([whole], axes, rows, span)
                 parts = [
                     x.term.number
                     * Contractor(state).window(
@@ -53,10 +52,8 @@ def mismatch(
                     for x in products
                     if all(key in state for key in x.reads)
                 ]
-            found = sum(float(part) for part in parts)
-            scale = 1 + abs(size) + sum(abs(float(part)) for part in parts)
+        expected, found, agree = compare_sums(terms, parts, float_type())
         is_impossible = np.maximum(found, expected) < log_zero() / 1e6  # False for NaN
-        is_close = abs(found - expected) <= scale * np.finfo(float_type()).eps ** 0.5 < np.inf
-        if not (is_impossible or is_close):
+        if not (is_impossible or agree):
             return source
     return None

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ppl.numerics.backend import namespace
 from ppl.runtime.precision import float_type
-from ppl.structure.conjugacy.monomials import Position
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator, Labelled, _read, combine, joint_indices
-from ppl.structure.ir.expressions import Expression, Index
-from ppl.structure.ir.primitives import library
+from ppl.structure.ir.expressions import Expression, Index, Position
 from ppl.structure.ir.program import Array, Values
 from ppl.structure.ir.recursion import Steps, each
 
@@ -177,7 +176,7 @@ class Contractor:
             return lax.dynamic_update_slice_in_dim(total, block, start, axis)
 
         firsts = np.arange(0, rows.size, part.size, dtype=ex.INDEX)
-        if library(*self._values.values()) is np:
+        if namespace(*self._values.values()) is np:
             total = np.zeros(target.shape, float_type())
             for first in firsts.tolist():
                 total = step(total, first)
@@ -229,7 +228,7 @@ def _placed(
     order = [*axes, *own.values()]
     shape, values = [target.shape[axis] for axis in order], result.expanded([*scattered, *own])
     places = tuple(index.expanded(scattered) for index in where)
-    if library(values, *places) is np:
+    if namespace(values, *places) is np:
         total: Any = np.zeros(shape, values.dtype)
         np.add.at(total, places, values)
     else:
@@ -241,12 +240,12 @@ def _finite(factor: Expression, array: Labelled) -> Labelled:
     values = array.values
     if isinstance(factor, ex.Read) and factor.detail.site is not None:
         return array  # a statistic or a centre
-    if library(values) is np:
+    if namespace(values) is np:
         if np.isfinite(values).all():
             return array
     elif factor.sites <= {"the centres"}:
         return array
-    return Labelled(library(values).clip(values, log_zero(), -log_zero()), array.indices)
+    return Labelled(namespace(values).clip(values, log_zero(), -log_zero()), array.indices)
 
 
 def _sum_product(arrays: list[Labelled], indices: Sequence[Index], kept: list[Index]) -> Labelled:
@@ -258,14 +257,14 @@ def _sum_product(arrays: list[Labelled], indices: Sequence[Index], kept: list[In
     result = tuple(index for index in kept if index in present)
     if not arrays:
         return Labelled(scale)
-    xp = library(*(array.values for array in arrays))
+    xp = namespace(*(array.values for array in arrays))
     if len(result) == len(present):
         values = math.prod((x.aligned(result) for x in arrays[1:]), start=arrays[0].aligned(result))
     elif xp is np or len(arrays) < 3:
         values = _einsum(arrays, result)
     else:
         values = _in_pairs(arrays, result)
-    is_one = library(scale) is np and scale == 1
+    is_one = namespace(scale) is np and scale == 1
     return Labelled(values if is_one else values * scale, result)
 
 
@@ -276,7 +275,7 @@ def _operands(arrays: Sequence[Labelled], result: Sequence[Index]) -> list[Any]:
 
 
 def _einsum(arrays: Sequence[Labelled], result: Sequence[Index]) -> Numbers:
-    if library(*(array.values for array in arrays)) is np:
+    if namespace(*(array.values for array in arrays)) is np:
         return np.einsum(*_operands(arrays, result), optimize=_ANY_SIZE)
     return jnp.einsum(*_operands(arrays, result))
 

@@ -20,12 +20,12 @@ from jax import lax
 
 from ppl import distributions as dist
 from ppl.distributions import linalg, samplers, special
+from ppl.numerics.backend import namespace
 from ppl.runtime.precision import float_type
 from ppl.structure.conjugacy.contraction import log_zero
-from ppl.structure.conjugacy.monomials import Position
 from ppl.structure.conjugacy.terms import Statistic
 from ppl.structure.graphs.graph import Numbers
-from ppl.structure.ir.primitives import library
+from ppl.structure.ir.expressions import Position
 
 Arrays = dict[str, Any]
 State = Mapping[str, Any]
@@ -97,7 +97,7 @@ def key_of(site: str, kind: str) -> str:
 
 
 def _log(x: Numbers) -> Numbers:
-    xp = library(x)
+    xp = namespace(x)
     with np.errstate(divide="ignore"):
         return xp.maximum(xp.log(xp.asarray(x, float_type())), log_zero())
 
@@ -188,7 +188,7 @@ class Beta(Dirichlet):
         return probs[..., 0]
 
     def _probs(self, value: Numbers) -> Numbers:
-        return library(value).stack([value, 1 - value], -1)
+        return namespace(value).stack([value, 1 - value], -1)
 
     def marginals(self, q: Arrays) -> dict[str, dist.Distribution]:
         return {self.site: dist.Beta(q["concentration"][..., 0], q["concentration"][..., 1])}
@@ -203,7 +203,7 @@ class Gamma(_OneSite):
         self.family = {1: "Gamma", -1: "InverseGamma"}.get(exponent, "generalised Gamma")  # type: ignore[call-overload]
 
     def at(self, values: State) -> Arrays:
-        x = library(values[self.site]).asarray(values[self.site], float_type())
+        x = namespace(values[self.site]).asarray(values[self.site], float_type())
         return {self.log: _log(x), self.power: x**self.exponent}
 
     def posterior(self, natural: Arrays, state: State) -> Arrays:
@@ -253,7 +253,7 @@ class Gamma(_OneSite):
 
 def invert(matrix: Numbers) -> tuple[Numbers, Numbers]:
     """Return the inverse of a positive definite matrix, and the matrix's log determinant."""
-    if library(matrix) is np:
+    if namespace(matrix) is np:
         return np.linalg.inv(matrix), np.linalg.slogdet(matrix)[1]
     root = lax.linalg.cholesky(matrix)
     return linalg.outer_square(linalg.inverse_lower(root).mT), 2 * linalg.log_diagonal_sum(root)
@@ -268,7 +268,7 @@ class Wishart(_OneSite):
         self.family = "Wishart" if exponent == 1 else "InverseWishart"
 
     def at(self, values: State) -> Arrays:
-        x = library(values[self.site]).asarray(values[self.site], float_type())
+        x = namespace(values[self.site]).asarray(values[self.site], float_type())
         inverse, log_det = invert(x)
         return {self.log: log_det, self.power: x if self.exponent == 1 else inverse}
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl import distributions as dist
+from ppl.numerics.backend import namespace
 from ppl.runtime.precision import float_type
 from ppl.structure.conjugacy.families import Arrays, Node, Slot, State, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
-from ppl.structure.conjugacy.tuples import Tuples, lay_out
-from ppl.structure.graphs.graph import FactorBatch, FactorGraph, Numbers
-from ppl.structure.ir.primitives import library
+from ppl.structure.conjugacy.tuples import Tuples
+from ppl.structure.graphs.graph import FactorBatch, FactorGraph, Numbers, consecutive_layouts
 from ppl.structure.solve import plan_discrete
 
 
@@ -29,7 +29,7 @@ class Finite(Node):
 
     def at(self, values: State) -> Arrays:
         def indicators(site: str) -> Numbers:
-            value = library(values[site]).asarray(values[site])
+            value = namespace(values[site]).asarray(values[site])
             return (value[..., None] == np.array(self.states[site])).astype(float_type())
 
         return self.independent({site: indicators(site) for site in self.sites})
@@ -90,7 +90,7 @@ class StructuredCategorical(Finite):
         memory: float,
     ) -> None:
         super().__init__(shapes, states)
-        self._layouts = lay_out(shapes)
+        self._layouts = consecutive_layouts(shapes)
         self._tuples = Tuples(self._layouts, terms, trailing=1)
         self.shapes |= self._tuples.shapes
         # Rows that read one variable twice take the diagonal of their table.

@@ -9,9 +9,7 @@ from jax import lax
 
 from ppl.runtime.precision import float_type
 from ppl.structure.ir import expressions as ex
-from ppl.structure.ir.expressions import Expression, Index
-
-Position = tuple[Expression, ...]
+from ppl.structure.ir.expressions import Expression, Index, Position
 
 
 class Atom(NamedTuple):

@@ -18,8 +18,8 @@ from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.runtime.precision import float_type
 from ppl.structure.conjugacy.families import Arrays, Node, Slot, State, invert, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
-from ppl.structure.conjugacy.tuples import Tuples, lay_out
-from ppl.structure.graphs.graph import GaussianGraph, Numbers
+from ppl.structure.conjugacy.tuples import Tuples
+from ppl.structure.graphs.graph import GaussianGraph, Numbers, consecutive_layouts
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.expressions import Index
 from ppl.structure.solve import plan_gaussian
@@ -179,7 +179,7 @@ class StructuredNormal(Real):
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], terms: Sequence[Term], memory: float
     ) -> None:
-        self.sites, self._layouts = tuple(shapes), lay_out(shapes)
+        self.sites, self._layouts = tuple(shapes), consecutive_layouts(shapes)
         self._tuples = Tuples(self._layouts, terms, trailing=0)
         self.shapes = {key_of(x, "offset"): shapes[x] for x in shapes} | self._tuples.shapes
         self.size = sum(layout.size for layout in self._layouts.values())

@@ -8,10 +8,10 @@ from jax import lax
 
 from ppl.runtime.user_code.source import Line, at
 from ppl.structure.conjugacy.algebra import Algebra, NotConjugate
-from ppl.structure.conjugacy.monomials import Atom, Monomial, Position
+from ppl.structure.conjugacy.monomials import Atom, Monomial
 from ppl.structure.conjugacy.tidying import rewrite
 from ppl.structure.ir import expressions as ex
-from ppl.structure.ir.expressions import Expression, Index
+from ppl.structure.ir.expressions import Expression, Index, Position
 from ppl.structure.ir.lowering import Lowering
 from ppl.structure.ir.program import Array, Program, blame
 from ppl.structure.ir.recursion import Steps

@@ -16,14 +16,6 @@ from ppl.structure.ir.evaluation import Evaluator
 _MOST_ENTRIES = 2**26
 
 
-def lay_out(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, SiteLayout]:
-    layouts, start = {}, 0
-    for site, shape in shapes.items():
-        layouts[site] = SiteLayout(start, shape)
-        start += math.prod(shape)
-    return layouts
-
-
 class Tuples:
     """An array of statistics for each way in which terms read two or more elements of some sites.
 

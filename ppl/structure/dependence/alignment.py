@@ -14,7 +14,7 @@ import numpy as np
 
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator
-from ppl.structure.ir.indexing import Position
+from ppl.structure.ir.expressions import Position
 from ppl.structure.ir.lowering import Lowering
 from ppl.structure.ir.program import Array, Call, Values, trace_program
 from ppl.structure.ir.recursion import Steps

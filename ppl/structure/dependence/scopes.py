@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.errors import StructureError
+from ppl.numerics.unique_rows import label_rows
 from ppl.structure.graphs.graph import SiteLayout
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator, Labelled, combine, joint_indices
@@ -129,9 +130,9 @@ def find_scopes(
         MOST_STATES
     ):
         raise TooWide(max(widths, key=widths.__getitem__), variables.shape[1])
-    groups = _number_rows(np.where(variables < 0, 0, shapes))
+    groups = label_rows(np.where(variables < 0, 0, shapes))
     if slots.shape[1] <= _MOST_PATTERNS:
-        finer = _number_rows(np.column_stack([groups, slots + 1]))
+        finer = label_rows(np.column_stack([groups, slots + 1]))
         groups = finer if finer.max() < _MOST_PATTERNS else groups
     order = np.argsort(groups, kind="stable")
     for members in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
@@ -170,12 +171,3 @@ def _number_slots(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         slots[same] = len(columns) - 2
         waiting &= ~same
     return np.concatenate(columns, axis=1), slots
-
-
-def _number_rows(table: np.ndarray) -> np.ndarray:
-    """Label the rows of a table of non-negative integers, so that equal rows share a label."""
-    numbers = np.zeros(len(table), np.int64)
-    for column in table.T:
-        if (column != column[0]).any():
-            numbers = np.unique(numbers * (int(column.max()) + 1) + column, return_inverse=True)[1]
-    return numbers

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl.runtime.types import Shape
+
 Numbers = Any  # a NumPy array, or a JAX array that may be traced
 
 
@@ -38,6 +40,17 @@ class SiteLayout:
         """Extract the site from `values`, whose last axis runs over all the variables."""
         block = values[..., self.start : self.start + self.size]
         return block.reshape(values.shape[:-1] + self.shape)
+
+
+def consecutive_layouts(
+    shapes: Mapping[str, Shape], lowest: Mapping[str, int] | None = None
+) -> dict[str, SiteLayout]:
+    """Number the elements of sites with these shapes from 0, one site after another."""
+    layouts, start = {}, 0
+    for name, shape in shapes.items():
+        layouts[name] = SiteLayout(start, shape, lowest.get(name, 0) if lowest else 0)
+        start += math.prod(shape)
+    return layouts
 
 
 @dataclass(frozen=True, eq=False)

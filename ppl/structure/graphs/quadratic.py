@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl.errors import StructureError
+from ppl.numerics.backend import namespace
 from ppl.runtime.user_code.source import Line
 from ppl.structure.dependence.scopes import variable_ids
 from ppl.structure.graphs.graph import GaussianGraph, Numbers
@@ -20,7 +21,6 @@ from ppl.structure.ir.derivatives import beyond_quadratic, differentiate, sparsi
 from ppl.structure.ir.evaluation import Evaluator, joint_indices
 from ppl.structure.ir.expressions import Expression, Index, Variable
 from ppl.structure.ir.lowering import Lowering
-from ppl.structure.ir.primitives import library
 from ppl.structure.ir.program import LogTerms, Values, blame, trace_program
 from ppl.structure.solve.arrays import as_rows, scatter_add
 
@@ -97,18 +97,20 @@ class QuadraticForm:
         linear = np.zeros(self.size, dtype)
         for part in self._slopes:
             slopes = part.values(evaluate)
-            linear = linear + scatter_add(library(slopes), slopes, as_rows(part.ids[0]), self.size)
+            linear = linear + scatter_add(
+                namespace(slopes), slopes, as_rows(part.ids[0]), self.size
+            )
         curvatures = [np.zeros(0, dtype), *(part.values(evaluate) for part in self._curvatures)]
         return GaussianGraph(
             self.size,
             self._rows,
             self._columns,
-            precision=-library(*curvatures).concatenate(curvatures),
+            precision=-namespace(*curvatures).concatenate(curvatures),
             linear=linear,
             log_constant=sum(
                 evaluate.arrays(terms).sum() for terms in self.program.outputs.values()
             ),
-            reference=library(*centre).concatenate(centre),
+            reference=namespace(*centre).concatenate(centre),
             sites=self.sites,
         )
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from ppl.errors import StructureError
+from ppl.numerics.backend import namespace
 from ppl.runtime.user_code.source import Line
 from ppl.structure.dependence import scopes
 from ppl.structure.graphs.graph import FactorBatch, FactorGraph, Numbers
@@ -24,7 +25,6 @@ from ppl.structure.ir.derivatives import sparsity
 from ppl.structure.ir.evaluation import Evaluator
 from ppl.structure.ir.expressions import Expression, Index, Variable
 from ppl.structure.ir.lowering import Lowering
-from ppl.structure.ir.primitives import library
 from ppl.structure.ir.program import LogTerms, Program, Values, blame, trace_program
 from ppl.structure.ir.repeats import Distinct, distinct_rows
 from ppl.structure.ir.terms import Expand, Term, split
@@ -119,7 +119,11 @@ class Factorisation:
 
     def _child(self, formula: TableFormula, tables: Numbers) -> int | None:
         """Return the column of the site's own variable if the tables sum to one over it."""
-        if formula.site not in self.sites or formula.elements is None or library(tables) is not np:
+        if (
+            formula.site not in self.sites
+            or formula.elements is None
+            or namespace(tables) is not np
+        ):
             return None
         layout, variables = self.sites[formula.site], formula.variables
         is_own = variables == layout.start + formula.elements[:, None]

@@ -1,11 +1,13 @@
 """Numbering a program's tracked sites, and checking derived structure against the program."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from ppl.errors import StructureError
-from ppl.structure.graphs.graph import SiteLayout
+from ppl.structure.graphs.graph import SiteLayout, consecutive_layouts
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator
 from ppl.structure.ir.lowering import Lowering
@@ -18,12 +20,8 @@ Parts = Mapping[str, Sequence[np.ndarray]]
 
 def lay_out(program: Program, lowest: Mapping[str, int]) -> dict[str, SiteLayout]:
     """Number the elements of the tracked sites, in the model's order."""
-    sites, start = {}, 0
-    for name, array in program.inputs.items():
-        if name in program.tracked:
-            sites[name] = SiteLayout(start, array.shape, lowest.get(name, 0))
-            start += array.size
-    return sites
+    shapes = {name: x.shape for name, x in program.inputs.items() if name in program.tracked}
+    return consecutive_layouts(shapes, lowest)
 
 
 def verify(program: Program, values: Values, derived: Parts, skip: Collection[str] = ()) -> None:
@@ -55,12 +53,30 @@ def verify_uniform(program: Program, values: Values, derived: Parts, sites: Sequ
         _compare(site, np.asarray(own), derived.get(site, ()))
 
 
-def _compare(site: str, own: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+class Comparison(NamedTuple):
+    """A log density as the model gives it, and as the structure derived from the model gives it."""
+
+    expected: float
+    found: float
+    agree: bool  # whether they are finite, and equal up to rounding
+
+
+def compare_sums(terms: ArrayLike, parts: Sequence[ArrayLike], dtype: DTypeLike) -> Comparison:
+    """Compare the sum of a model's `terms` with the sum of the derived `parts`.
+
+    The tolerance grows with the size of the summands, since they may cancel. `dtype` is the
+    precision in which they were computed.
+    """
+    arrays = [np.asarray(x) for x in (terms, *parts)]
     with np.errstate(all="ignore"):
-        expected, found = own.sum(dtype=float), sum(part.sum(dtype=float) for part in parts)
-        scale = 1 + sum(np.abs(part).sum(dtype=float) for part in (own, *parts))
-        tolerance = scale * np.finfo(np.result_type(own, np.float32)).eps ** 0.5
-        agree = np.isfinite(scale) and abs(found - expected) <= tolerance
+        expected, *totals = (float(x.sum(dtype=float)) for x in arrays)
+        scale = 1 + sum(float(np.abs(x).sum(dtype=float)) for x in arrays)
+    found, tolerance = sum(totals, 0.0), scale * float(np.finfo(np.dtype(dtype)).eps) ** 0.5
+    return Comparison(expected, found, abs(found - expected) <= tolerance < np.inf)
+
+
+def _compare(site: str, own: np.ndarray, parts: Sequence[np.ndarray]) -> None:
+    expected, found, agree = compare_sums(own, parts, np.result_type(own, np.float32))
     # The model may be undefined at this point, provided that the derived value is too.
     if not (agree or np.array_equal(found, expected, equal_nan=True)):
         raise StructureError(
@@ -71,6 +87,7 @@ def _compare(site: str, own: np.ndarray, parts: Sequence[np.ndarray]) -> None:
 
 
 def largest_array(root: Array) -> int:
+    """Return the size of the largest array that is made in computing `root`."""
     seen, waiting = {root}, [root]
     while waiting:
         call = waiting.pop().call

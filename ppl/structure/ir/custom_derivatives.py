@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import StructureError
+from ppl.numerics.backend import namespace
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import primitives
 from ppl.structure.ir.evaluation import Evaluator, Labelled, joint_indices
-from ppl.structure.ir.expressions import Expression
-from ppl.structure.ir.indexing import Position
+from ppl.structure.ir.expressions import Expression, Position
 from ppl.structure.ir.program import Array, Call, blame, flatten
 
 Lower = Callable[[Array, Position, frozenset[str]], Expression]
@@ -76,7 +76,7 @@ class CustomFunction:
             return function(*arrays), jnp.asarray(evaluate(formula, *given))
 
         arrays = [argument.values for argument in arguments]
-        if primitives.library(*arrays) is np:
+        if namespace(*arrays) is np:
             return Labelled(value(*arrays), indices)
         function = jax.custom_jvp(lambda *arrays: jnp.asarray(value(*arrays)))
         function.defjvp(rule)

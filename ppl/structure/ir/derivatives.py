@@ -73,7 +73,7 @@ def differentiate(expression: Expression) -> list[Partial]:
         if isinstance(node, ex.Sum):
             return [_summed(partial, node.detail) for partial in (yield node.arguments[0])]
         if isinstance(node, ex.Core):
-            return (yield _as_sum(node))
+            return (yield ex.running_sum(node, node.operands[0]))
         merged: dict[tuple[Variable, tuple[Index, ...]], Expression] = {}
         for position, partials in enumerate((yield from each(node.arguments))):
             for read, indices, inner in partials:
@@ -82,12 +82,6 @@ def differentiate(expression: Expression) -> list[Partial]:
         return [Partial(*key, slope) for key, slope in merged.items()]
 
     return recurse(step, expression, {})
-
-
-def _as_sum(cumulative: ex.Core) -> Expression:
-    (index,), (end,) = cumulative.detail.axes[0], cumulative.position
-    reaches = lax.ge if cumulative.detail.call.params["reverse"] else lax.le
-    return ex.sum_over([index], ex.only_if(ex.apply(reaches, index, end), cumulative.operands[0]))
 
 
 def _summed(partial: Partial, index: Index) -> Partial:

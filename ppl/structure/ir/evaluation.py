@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl.numerics.backend import namespace
 from ppl.runtime.precision import product_precision
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import primitives
 from ppl.structure.ir.expressions import Expression, Index
-from ppl.structure.ir.primitives import library
 from ppl.structure.ir.program import ArrayValues, Values
 from ppl.structure.ir.recursion import Steps, each, recurse
 
@@ -41,7 +41,7 @@ class Labelled(NamedTuple):
     def expanded(self, indices: Sequence[Index]) -> Numbers:
         """Return the values broadcast to a full axis for each of `indices`."""
         shape = tuple(index.size for index in indices)
-        return library(self.values).broadcast_to(self.aligned(indices), shape)
+        return namespace(self.values).broadcast_to(self.aligned(indices), shape)
 
 
 def joint_indices(arrays: Iterable[Labelled]) -> tuple[Index, ...]:
@@ -123,7 +123,7 @@ def _read(array: Numbers, position: Sequence[Labelled]) -> Labelled:
         return Labelled(array, kept)
     indices = joint_indices(gathered.values())
     where = tuple(index.aligned(indices) for index in gathered.values())
-    return Labelled(library(array, *where).asarray(array)[where], indices + kept)
+    return Labelled(namespace(array, *where).asarray(array)[where], indices + kept)
 
 
 def _as_slice(index: Labelled) -> slice | None:
@@ -188,7 +188,7 @@ def _contract(factors: list[Labelled], present: Sequence[Index], kept: Sequence[
     for factor in factors:
         operands += [factor.values, [present.index(index) for index in factor.indices]]
     operands.append([present.index(index) for index in kept])
-    if library(*operands) is np:
+    if namespace(*(factor.values for factor in factors)) is np:
         return np.einsum(*operands, optimize="greedy")
     return jnp.einsum(*operands, precision=product_precision())
 
@@ -206,7 +206,7 @@ def _call(core: ex.CoreCall, operands: list[Labelled]) -> tuple[list[Numbers], t
         return primitives.apply(call.equation, arrays, **changed)
 
     pairs = list(zip(operands, core.axes, strict=True))
-    if library(*[operand.values for operand in operands]) is jnp:
+    if namespace(*[operand.values for operand in operands]) is jnp:
         mapped: Callable[..., list[Numbers]] = run
         for index in reversed(batch):
             mapped = jax.vmap(mapped, tuple(0 if index in x.indices else None for x in operands))

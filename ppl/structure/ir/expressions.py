@@ -59,6 +59,9 @@ class Expression:
         return not self.sites
 
 
+Position = tuple[Expression, ...]  # the indices of one element of an array
+
+
 class Index(Expression):
     """An index that runs over `range(size)`. Every instance is a distinct index."""
 
@@ -260,7 +263,14 @@ def sum_over(indices: Iterable[Expression], body: Expression) -> Expression:
     return body
 
 
-def new_indices(shape: Iterable[int]) -> tuple[Expression, ...]:
+def running_sum(cumulative: Core, summand: Expression) -> Expression:
+    """Sum `summand` over the entries that a cumulative operation has covered at its position."""
+    ((index,),), (end,) = cumulative.detail.axes, cumulative.position
+    is_covered = apply(lax.ge if cumulative.detail.call.params["reverse"] else lax.le, index, end)
+    return sum_over([index], only_if(is_covered, summand))
+
+
+def new_indices(shape: Iterable[int]) -> Position:
     """Return a new index for each axis of `shape`, or the literal 0 for an axis of size 1."""
     return tuple(literal(0) if size == 1 else Index(size) for size in shape)
 

@@ -12,11 +12,9 @@ from jax import lax
 
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import primitives
-from ppl.structure.ir.expressions import Expression
+from ppl.structure.ir.expressions import Expression, Position
 from ppl.structure.ir.program import Array, ArrayValues, Call
 from ppl.structure.ir.recursion import Steps, each
-
-Position = tuple[Expression, ...]
 
 
 def _broadcast(array: Array, call: Call, position: Position) -> Steps[Expression]:
@@ -203,8 +201,9 @@ RULES: dict[str, Callable[[Array, Call, Position], Steps[Expression]]] = {
     "triangular_solve": _triangular_solve,
 }
 
-# Operations that only rearrange elements, each with the operands that hold its indices.
-MOVES = {
+# Operations that only rearrange elements but have no formula in `RULES`, so that the origin of each
+# element is looked up in a table. Each is listed with the operands that hold its indices.
+TABULATED = {
     "concatenate": slice(0),
     "dynamic_update_slice": slice(2, None),
     "pad": slice(0),
@@ -233,12 +232,12 @@ class Origin(NamedTuple):
 
 def is_static_move(call: Call) -> bool:
     is_plain = call.params.get("update_jaxpr") is None  # `x.at[i].apply(f)` is a scatter too
-    return is_plain and not any(operand.sites for operand in call.operands[MOVES[call.name]])
+    return is_plain and not any(operand.sites for operand in call.operands[TABULATED[call.name]])
 
 
 def find_origins(array: Array, call: Call, constants: ArrayValues) -> list[Origin]:
     """Find where each element of a result comes from, by running the call on serial numbers."""
-    steering = range(len(call.operands))[MOVES[call.name]]
+    steering = range(len(call.operands))[TABULATED[call.name]]
     operands: list[Any] = []
     sources, count = [], 0
     for i, operand in enumerate(call.operands):
@@ -274,7 +273,7 @@ def _compact(values: np.ndarray) -> Table:
 
 
 def moved(origins: Sequence[Origin], position: Position) -> Steps[Expression]:
-    """Return an element of the result of an operation in `MOVES`, given its `origins`."""
+    """Return an element of the result of an operation in `TABULATED`, given its `origins`."""
 
     def read(table: Table) -> Expression:
         return ex.lookup(table.values, [position[axis] for axis in table.axes])

@@ -10,12 +10,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from ppl.runtime.jaxpr.blocks import MATRIX_OPERATIONS, POINTWISE
 from ppl.runtime.jaxpr.numpy_rules import has_unknown_parameter
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import indexing, neighbours, primitives
 from ppl.structure.ir.custom_derivatives import CustomFunction
-from ppl.structure.ir.expressions import Expression
-from ppl.structure.ir.indexing import Position
+from ppl.structure.ir.expressions import Expression, Position
 from ppl.structure.ir.program import Array, ArrayValues, Call
 from ppl.structure.ir.recursion import Steps, each, recurse
 
@@ -79,12 +79,12 @@ class Lowering:
         name = call.name
         if has_unknown_parameter(name, call.params):
             return (yield from _core(array, call, position))
-        if name in primitives.POINTWISE:
+        if name in POINTWISE:
             arguments = yield from each((x, position if x.shape else ()) for x in call.operands)
             return self._pointwise(primitives.Operation.of(call.equation), arguments)
         if name in indexing.RULES:
             return (yield from indexing.RULES[name](array, call, position))
-        if name in indexing.MOVES and indexing.is_static_move(call):
+        if name in indexing.TABULATED and indexing.is_static_move(call):
             return (yield from indexing.moved(self._origins(array), position))
         if name == "scatter-add" and (members := self._members(array)) is not None:
             return (yield from neighbours.segment_sum(call, members, position))
@@ -159,7 +159,7 @@ def _split_position(
     call: Call, own: Sequence[int], position: Position
 ) -> tuple[list[Expression], list[Expression]]:
     """Split a result's position into its batch axes and the axes that the operation acts on."""
-    if call.name in primitives.MATRIX_OPERATIONS:
+    if call.name in MATRIX_OPERATIONS:
         return list(position[: own[0]]), list(position[own[0] :])
     if "axes" in call.params:  # a reduction leaves only batch axes
         return list(position), []

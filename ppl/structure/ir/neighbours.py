@@ -8,8 +8,8 @@ from jax import lax
 
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import primitives
-from ppl.structure.ir.expressions import Expression
-from ppl.structure.ir.indexing import Position, clamped
+from ppl.structure.ir.expressions import Expression, Position
+from ppl.structure.ir.indexing import clamped
 from ppl.structure.ir.program import Array, ArrayValues, Call
 from ppl.structure.ir.recursion import Steps
 

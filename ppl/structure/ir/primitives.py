@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ppl.numerics.backend import namespace
 from ppl.runtime import internals
-from ppl.runtime.jaxpr.blocks import POINTWISE
+from ppl.runtime.jaxpr.blocks import CUMULATIVE, MATRIX_OPERATIONS, POINTWISE
 from ppl.runtime.jaxpr.evaluation import apply_on_host
 from ppl.runtime.jaxpr.numpy_rules import apply_rule
 from ppl.structure.graphs.graph import Numbers
@@ -21,20 +22,15 @@ CUSTOM_DERIVATIVES = frozenset(["custom_jvp_call", "custom_vjp_call"])
 
 IDEMPOTENT = frozenset(["reduce_and", "reduce_or", "reduce_max", "reduce_min"])
 REDUCTIONS = IDEMPOTENT | {"reduce_prod", "reduce_xor", "argmax", "argmin"}
-CUMULATIVE = frozenset(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"])
-MATRIX_OPERATIONS = frozenset(["cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"])
 KEEP_REPEATS = POINTWISE | IDEMPOTENT | {"broadcast_in_dim", "squeeze", "transpose", "reduce_sum"}
 
-
-def library(*arrays: Any) -> Any:
-    """Return `jax.numpy` if any of the arrays is a JAX array, and otherwise NumPy."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+library = namespace
 
 
 def apply(equation: Any, operands: Sequence[Numbers], **changed: Any) -> list[Numbers]:
     """Run an equation with any `changed` parameters, in NumPy unless an operand is a JAX array."""
     primitive, params = equation.primitive, equation.params | changed
-    if library(*operands) is jnp:
+    if namespace(*operands) is jnp:
         return internals.bind(primitive, operands, params)
     operands = [np.asarray(operand) for operand in operands]
     dtypes = [variable.aval.dtype for variable in equation.outvars]
@@ -55,38 +51,9 @@ def body(equation: Any) -> Any:
     return internals.called_jaxpr(equation) or equation.params["jaxpr"]
 
 
-def interpret(
-    closed: Any,
-    inputs: Sequence[Any],
-    step: Callable[..., Sequence[Any]],
-    constant: Callable[..., Any],
-) -> list[Any]:
-    """Walk a jaxpr with `step(equation, operands)` and `constant(value, aval)`."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    values = dict(zip(jaxpr.invars, inputs, strict=True))
-    for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
-        values[variable] = constant(value, variable.aval)
-
-    def read(atom: Any) -> Any:
-        return (
-            constant(atom.val, atom.aval) if isinstance(atom, internals.Literal) else values[atom]
-        )
-
-    for equation in jaxpr.eqns:
-        results = step(equation, [read(atom) for atom in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
-def on_host(value: Any, aval: Any) -> Any:
-    """Convert a constant to a NumPy array. Random keys and traced values are left as they are."""
-    is_plain = isinstance(aval.dtype, np.dtype) and not internals.is_traced(value)
-    return np.asarray(value, aval.dtype) if is_plain else value
-
-
 def run(closed: Any, operands: Sequence[Numbers]) -> list[Numbers]:
     """Run a jaxpr in NumPy, using JAX only for results that depend on JAX arrays."""
-    return interpret(closed, operands, apply, on_host)
+    return internals.interpret(closed, operands, apply, internals.on_host)
 
 
 def retrace(closed: Any, operands: Sequence[Numbers]) -> list[Numbers]:
@@ -96,19 +63,7 @@ def retrace(closed: Any, operands: Sequence[Numbers]) -> list[Numbers]:
         with internals.traced_at(equation):
             return internals.bind(equation.primitive, arrays, equation.params)
 
-    return interpret(closed, operands, step, on_host)
-
-
-def dependencies(closed: Any) -> list[frozenset[int]]:
-    """For each result of a jaxpr, the positions of the operands on which it may depend."""
-
-    def step(equation: Any, needs: Sequence[frozenset[int]]) -> list[frozenset[int]]:
-        if equation.primitive.name in CALLS:
-            return interpret(body(equation), needs, step, lambda *_: frozenset())
-        return [frozenset().union(*needs)] * len(equation.outvars)
-
-    operands = [frozenset([position]) for position in range(len(closed.in_avals))]
-    return interpret(closed, operands, step, lambda *_: frozenset())
+    return internals.interpret(closed, operands, step, internals.on_host)
 
 
 def tangent_jaxpr(equation: Any) -> Any:
@@ -162,7 +117,7 @@ class Operation:
         return cls(name, equation.outvars[0].aval.dtype, variant, equation)
 
     def __call__(self, operands: Sequence[Numbers]) -> Numbers:
-        xp = library(*operands)
+        xp = namespace(*operands)
         if xp is np:
             with np.errstate(all="ignore"):
                 result = apply_rule(self.name, [*map(np.asarray, operands)], self.equation.params)

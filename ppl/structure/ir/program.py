@@ -43,9 +43,7 @@ class Call:
     @property
     def line(self) -> source.Line:
         """The user's source line, or None for an operation inside one of ppl's densities."""
-        # The outermost call comes first, as JAX reuses the traces of inner ones.
-        lines = (internals.equation_line(e.source_info) for e in (*self.callers, self.equation))
-        line = next(filter(None, lines), None)
+        line = internals.equation_line(x.source_info for x in (*self.callers, self.equation))
         return None if line == internals.calling_line() else line
 
 
@@ -137,11 +135,11 @@ def flatten(
         around = callers if is_rewritten else (*callers, equation)
         return flatten(inner, operands, tracked, around, definite)
 
-    return primitives.interpret(closed, inputs, step, _constant)
+    return internals.interpret(closed, inputs, step, _constant)
 
 
 def _constant(value: Any, aval: Any) -> Array:
-    return Array(aval.shape, aval.dtype, constant=primitives.on_host(value, aval))
+    return Array(aval.shape, aval.dtype, constant=internals.on_host(value, aval))
 
 
 def _results(call: Call, sites: frozenset[str]) -> list[Array]:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl.numerics.unique_rows import group_rows
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator
 from ppl.structure.ir.expressions import Expression, Index
 from ppl.structure.ir.lowering import opened
-from ppl.structure.solve.layers import label_rows
 
 _FEWEST_ROWS = 2**14  # With fewer rows, the search is not worth its cost.
 
@@ -30,14 +30,13 @@ def distinct_rows(expression: Expression, rows: Index) -> Distinct | None:
     if rows.size < _FEWEST_ROWS:
         return None
     expression = opened(expression, expression.sites)
-    keys, labels = _keys(expression, rows), np.zeros(rows.size, ex.INDEX)
+    keys = _keys(expression, rows)
     if not keys or any(key is rows for key in keys):
         return None
-    for key in keys:
-        column = np.unique(Evaluator({})(key).expanded([rows]), return_inverse=True)[1]
-        labels = label_rows(np.column_stack([labels, column])).astype(ex.INDEX)
-        if (count := int(labels.max()) + 1) > rows.size // 2:
-            return None
+    columns = (Evaluator({})(key).expanded([rows]) for key in keys)
+    if (labels := group_rows(columns, rows.size, rows.size // 2)) is None:
+        return None
+    labels, count = labels.astype(ex.INDEX), int(labels.max()) + 1
     members, few = np.empty(count, ex.INDEX), Index(count)
     members[labels] = np.arange(rows.size)
     return Distinct(ex.substitute(expression, {rows: ex.lookup(members, [few])}), few, labels)

@@ -79,10 +79,28 @@ class _Scan:
 
 def _needs(body: Any, carry: range) -> dict[int, set[int]]:
     """For each part of the carry, the operands that it reads over any number of steps."""
-    results = primitives.dependencies(body)
+    results = _dependencies(body)
     needs = {part: set(results[part - carry.start]) for part in carry}
     for through in carry:  # Warshall's transitive closure
         for part in carry:
             if through in needs[part]:
                 needs[part] |= needs[through]
     return needs
+
+
+def _dependencies(closed: Any) -> list[frozenset[int]]:
+    """For each result of a jaxpr, the positions of the operands on which it may depend.
+
+    Unlike `blocks.dependents`, this treats a call with a custom derivative as reading all of its
+    operands, because its derivative rule may read those that its value does not.
+    """
+
+    def step(equation: Any, needs: Sequence[frozenset[int]]) -> list[frozenset[int]]:
+        if equation.primitive.name in primitives.CALLS:
+            return internals.interpret(
+                primitives.body(equation), needs, step, lambda *_: frozenset()
+            )
+        return [frozenset().union(*needs)] * len(equation.outvars)
+
+    operands = [frozenset([position]) for position in range(len(closed.in_avals))]
+    return internals.interpret(closed, operands, step, lambda *_: frozenset())

@@ -196,17 +196,3 @@ def _scaled(form: Affine, scalar: int) -> Affine:
     if form.offset.any():
         terms.append(Term(scalar, np.zeros((*form.offset.shape, 1), int), form.offset[..., None]))
     return Affine(np.zeros(form.offset.shape), tuple(terms))
-
-
-def group_rows(columns: Iterable[np.ndarray], rows: int, most: int) -> np.ndarray | None:
-    """Number the distinct rows from 0, in sorted order, unless there are more than `most`."""
-    codes = np.zeros(rows, int)
-    for column in columns:
-        if (column != column[0]).any():
-            levels, within = np.unique(column, return_inverse=True)
-            if len(levels) > most:
-                return None
-            groups, codes = np.unique(codes * len(levels) + within, return_inverse=True)
-            if len(groups) > most:
-                return None
-    return codes

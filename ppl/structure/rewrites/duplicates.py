@@ -7,8 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from ppl.numerics.unique_rows import group_rows
 from ppl.runtime import internals
-from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine, group_rows
+from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine
 from ppl.structure.rewrites.traced import TracedModel
 
 # Merging makes the compiled shapes depend on the data's values, which is not worthwhile for a small

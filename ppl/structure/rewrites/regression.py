@@ -13,7 +13,8 @@ import numpy as np
 
 from ppl.distributions import Normal
 from ppl.distributions.special import LOG_SQRT_2PI
-from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine, Term, group_rows
+from ppl.numerics.unique_rows import group_rows
+from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine, Term
 from ppl.structure.rewrites.traced import TracedModel
 
 FEWEST_ROWS = 32

@@ -5,7 +5,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,18 +16,12 @@ import numpy as np
 from ppl.runtime.compilation import jit
 from ppl.structure.graphs.graph import Numbers
 
-Namespace = Any
 Rows = slice | np.ndarray
 
 # A Python loop of this many steps takes about as long as compiling it.
 _WORTH_COMPILING = 5000
 _LARGE = 4096  # entries of a table
 _SHORT = 8  # entries along an axis
-
-
-def namespace(arrays: Iterable[Numbers]) -> Namespace:
-    """Return `numpy` if all of `arrays` are NumPy's, and `jax.numpy` otherwise."""
-    return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
 
 
 def as_rows(indices: np.ndarray) -> Rows:
@@ -36,20 +31,12 @@ def as_rows(indices: np.ndarray) -> Rows:
     return indices
 
 
-def constant(xp: Namespace, value: Numbers) -> Numbers:
+def constant(xp: ModuleType, value: Numbers) -> Numbers:
     """Keep gradients from flowing through `value`."""
     return value if xp is np else jax.lax.stop_gradient(value)
 
 
-def put(xp: Namespace, array: Numbers, index: Any, values: Numbers) -> Numbers:
-    """Set `array[index] = values` (in place, in NumPy) and return the array."""
-    if xp is np:
-        array[index] = values
-        return array
-    return array.at[index].set(values.astype(array.dtype))
-
-
-def scatter_add(xp: Namespace, values: Numbers, targets: Rows, size: int) -> Numbers:
+def scatter_add(xp: ModuleType, values: Numbers, targets: Rows, size: int) -> Numbers:
     """Add `values[..., i]` into position `targets[i]` of a new last axis of length `size`."""
     lead = values.shape[:-1]
     if isinstance(targets, slice):
@@ -67,7 +54,7 @@ def scatter_add(xp: Namespace, values: Numbers, targets: Rows, size: int) -> Num
     return jnp.zeros((*lead, size), values.dtype).at[..., targets].add(values)
 
 
-def sum_down(xp: Namespace, table: Numbers, shape: tuple[int, ...]) -> Numbers:
+def sum_down(xp: ModuleType, table: Numbers, shape: tuple[int, ...]) -> Numbers:
     """Sum over the leading axes that have length 1 in `shape`, and keep them."""
     if table.shape[: len(shape)] == shape:
         return table
@@ -84,7 +71,7 @@ def sum_down(xp: Namespace, table: Numbers, shape: tuple[int, ...]) -> Numbers:
     return table
 
 
-def eliminate(xp: Namespace, table: Numbers, maximise: bool = False) -> tuple[Numbers, ...]:
+def eliminate(xp: ModuleType, table: Numbers, maximise: bool = False) -> tuple[Numbers, ...]:
     """Sum (or maximise) a log table over its first axis.
 
     Returns the log result, and the distribution of that axis given the others as `weights` and
@@ -97,7 +84,7 @@ def eliminate(xp: Namespace, table: Numbers, maximise: bool = False) -> tuple[Nu
     return (peak if maximise else peak + xp.log(total)), weights, total
 
 
-def log_sum(xp: Namespace, table: Numbers) -> Numbers:
+def log_sum(xp: ModuleType, table: Numbers) -> Numbers:
     """Log-sum-exp over the first axis, as in `eliminate`. Its gradient stores only one array."""
     return eliminate(np, table)[0] if xp is np else _log_sum(table)
 
@@ -113,7 +100,7 @@ def _log_sum_tangent(tables: tuple, tangents: tuple) -> tuple[jax.Array, jax.Arr
     return result, (weights / total * tangents[0]).sum(0)
 
 
-def choose(xp: Namespace, weights: Numbers, uniform: Numbers | None) -> Numbers:
+def choose(xp: ModuleType, weights: Numbers, uniform: Numbers | None) -> Numbers:
     """Pick along the first axis in proportion to `weights`, or the largest if `uniform` is None."""
     if uniform is None:
         return weights.argmax(0).astype(np.int32)
@@ -123,7 +110,7 @@ def choose(xp: Namespace, weights: Numbers, uniform: Numbers | None) -> Numbers:
 
 
 def scan(
-    xp: Namespace,
+    xp: ModuleType,
     step: Callable,
     carry: Any,
     inputs: tuple,

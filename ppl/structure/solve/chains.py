@@ -6,12 +6,14 @@ A layer is one time step, and its state is the joint state of its variables.
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from ppl.numerics.backend import put
 from ppl.structure.graphs.graph import Numbers
-from ppl.structure.solve.arrays import Namespace, choose, constant, eliminate, log_sum, put, scan
+from ppl.structure.solve.arrays import choose, constant, eliminate, log_sum, scan
 from ppl.structure.solve.cliques import Input, Uniform, assemble, impossible_rows
 from ppl.structure.solve.layers import ABSENT
 
@@ -42,7 +44,7 @@ class Chains:
         self.entries = self.rows * self.length * self.states * (4 + 2 * copied * self.states)
 
     def collect(
-        self, xp: Namespace, sources: Sequence[Numbers], dtype: Any, maximise: bool
+        self, xp: ModuleType, sources: Sequence[Numbers], dtype: Any, maximise: bool
     ) -> tuple[Numbers, Any]:
         copies, length, states = self.rows, self.length, self.states
         local = assemble(xp, self.within, sources, self.shape, copies * length, dtype)
@@ -67,7 +69,7 @@ class Chains:
         return message, (filtered, shared, pairs, weights / total)
 
     def distribute(
-        self, xp: Namespace, memo: Any, separator: Numbers, first_message: int
+        self, xp: ModuleType, memo: Any, separator: Numbers, first_message: int
     ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
         filtered, shared, pairs, last = memo
         between = [term for term in self.between if term.source >= first_message]
@@ -81,7 +83,7 @@ class Chains:
         beliefs = [(term, belief) for term in self.within if term.source >= first_message]
         return marginals, beliefs + [(term, joint) for term in between]
 
-    def decode(self, xp: Namespace, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
+    def decode(self, xp: ModuleType, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
         filtered, shared, pairs, weights = memo
         draws = (self.rows, states.shape[1])
         last = xp.broadcast_to(choose(xp, weights[..., None], uniform(draws)), draws)
@@ -90,7 +92,7 @@ class Chains:
         path = xp.moveaxis(xp.concatenate([earlier, last[None]]), 0, 1)
         for slot in reversed(range(len(self.shape))):
             path, state = xp.divmod(path, self.shape[slot])
-            states = put(xp, states, self.ids[..., slot], state)  # ABSENT lands in the spare row
+            states = put(states, self.ids[..., slot], state)  # ABSENT lands in the spare row
         return states
 
     def dead_end(self, message: Numbers, memo: Any) -> int:
@@ -104,39 +106,39 @@ def _join(filtered: Numbers, shared: Numbers, pair: Numbers) -> Numbers:
     return filtered[:, None] + (shared if pair is None else pair)
 
 
-def _forward(xp: Namespace, shared: Any, filtered: Numbers, now: tuple) -> Any:
+def _forward(xp: ModuleType, shared: Any, filtered: Numbers, now: tuple) -> Any:
     local, pair = now
     return log_sum(xp, _join(filtered, shared, pair)) + local, (filtered, None)
 
 
-def _forward_recentred(xp: Namespace, shared: Any, filtered: Numbers, now: tuple) -> Any:
+def _forward_recentred(xp: ModuleType, shared: Any, filtered: Numbers, now: tuple) -> Any:
     shift = _largest(xp, filtered)
     return _forward(xp, shared, filtered - shift, now)[0], (filtered - shift, shift)
 
 
-def _viterbi(xp: Namespace, shared: Any, filtered: Numbers, now: tuple) -> Any:
+def _viterbi(xp: ModuleType, shared: Any, filtered: Numbers, now: tuple) -> Any:
     local, pair = now
     shift = _largest(xp, filtered)
     return _join(filtered - shift, shared, pair).max(0) + local, (filtered - shift, shift)
 
 
-def _largest(xp: Namespace, filtered: Numbers) -> Numbers:
+def _largest(xp: ModuleType, filtered: Numbers) -> Numbers:
     return xp.maximum(constant(xp, filtered).max(0), np.finfo(filtered.dtype).min)
 
 
-def _smooth_pairs(xp: Namespace, shared: Any, later: Numbers, now: tuple) -> Any:
+def _smooth_pairs(xp: ModuleType, shared: Any, later: Numbers, now: tuple) -> Any:
     filtered, pair = now
     _, weights, total = eliminate(xp, _join(filtered, shared, pair))
     joint = weights * (later / (total * later.sum(0)))
     return joint.sum(1), (joint.sum(1), joint)
 
 
-def _smooth(xp: Namespace, shared: Any, later: Numbers, now: tuple) -> Any:
+def _smooth(xp: ModuleType, shared: Any, later: Numbers, now: tuple) -> Any:
     belief, _ = _smooth_pairs(xp, shared, later, now)
     return belief, (belief, None)
 
 
-def _trace_back(xp: Namespace, shared: Any, later: Numbers, now: tuple) -> Any:
+def _trace_back(xp: ModuleType, shared: Any, later: Numbers, now: tuple) -> Any:
     filtered, pair, uniform = now
     pair = shared if pair is None else pair
     copy = np.arange(pair.shape[-1])[:, None]

@@ -9,20 +9,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
 
+from ppl.numerics.backend import put
 from ppl.structure.graphs.graph import Numbers
-from ppl.structure.solve.arrays import (
-    Namespace,
-    Rows,
-    choose,
-    eliminate,
-    put,
-    scatter_add,
-    sum_down,
-)
+from ppl.structure.solve.arrays import Rows, choose, eliminate, scatter_add, sum_down
 
 Uniform = Callable[[tuple[int, ...]], Numbers | None]  # draws uniforms, or gives None to maximise
 
@@ -49,7 +43,7 @@ class Input:
         self.shape = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         self.unused = tuple(axis for axis in range(len(shape)) if axis not in axes)
 
-    def read(self, xp: Namespace, sources: Sequence[Numbers], cliques: int) -> Numbers:
+    def read(self, xp: ModuleType, sources: Sequence[Numbers], cliques: int) -> Numbers:
         """Return this input's share of the cliques' log tables, ready to broadcast."""
         table = sources[self.source]
         if table.shape[-1] > 1:
@@ -59,7 +53,7 @@ class Input:
             table = scatter_add(xp, table, self.targets, cliques)
         return table.transpose(self.forward).reshape((*self.shape, -1))
 
-    def marginal(self, xp: Namespace, belief: Numbers, source_rows: int) -> Numbers:
+    def marginal(self, xp: ModuleType, belief: Numbers, source_rows: int) -> Numbers:
         """Return the probabilities that the cliques' `belief` gives to the source's rows."""
         belief = sum_down(xp, belief, self.shape).squeeze(self.unused)
         if belief.shape[-1] > 1 and self.targets is not None:
@@ -70,7 +64,7 @@ class Input:
 
 
 def assemble(
-    xp: Namespace,
+    xp: ModuleType,
     inputs: Sequence[Input],
     sources: Sequence[Numbers],
     shape: tuple[int, ...],
@@ -103,12 +97,12 @@ class Step(Protocol):
     blocks: list[tuple[np.ndarray, int]]  # the ids and states of each block of its marginals
 
     def collect(
-        self, xp: Namespace, sources: Sequence[Numbers], dtype: Any, maximise: bool
+        self, xp: ModuleType, sources: Sequence[Numbers], dtype: Any, maximise: bool
     ) -> tuple[Numbers, Any]:
         """Return the message and the memo."""
 
     def distribute(
-        self, xp: Namespace, memo: Any, separator: Numbers, first_message: int
+        self, xp: ModuleType, memo: Any, separator: Numbers, first_message: int
     ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
         """Run the downward pass, given the probabilities of the message's variables.
 
@@ -116,7 +110,7 @@ class Step(Protocol):
         each input that is a message, paired with the belief of the cliques that received it.
         """
 
-    def decode(self, xp: Namespace, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
+    def decode(self, xp: ModuleType, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
         """Fill in the eliminated variables of `states`, which has shape (variables + 1, draws)."""
 
     def dead_end(self, message: Numbers, memo: Any) -> int:
@@ -143,7 +137,7 @@ class Cliques:
         self.entries = self.rows * (shape[0] + 2) * math.prod(shape[1:])
 
     def collect(
-        self, xp: Namespace, sources: Sequence[Numbers], dtype: Any, maximise: bool
+        self, xp: ModuleType, sources: Sequence[Numbers], dtype: Any, maximise: bool
     ) -> tuple[Numbers, Any]:
         table = assemble(xp, self.inputs, sources, self.shape, self.rows, dtype)
         message, weights, total = eliminate(xp, table, maximise)
@@ -156,7 +150,7 @@ class Cliques:
         return message, (table, message + (message == 0))
 
     def distribute(
-        self, xp: Namespace, memo: Any, separator: Numbers, first_message: int
+        self, xp: ModuleType, memo: Any, separator: Numbers, first_message: int
     ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
         weights, total = memo
         belief = weights * (separator / total)
@@ -171,12 +165,12 @@ class Cliques:
             marginal = xp.broadcast_to(marginal, (self.shape[0], self.rows))
         return [marginal], beliefs
 
-    def decode(self, xp: Namespace, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
+    def decode(self, xp: ModuleType, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
         weights = xp.broadcast_to(memo[0], (*self.shape, self.rows))
         given = tuple(states[ids] for ids in self.variables[1:])
         weights = weights[(slice(None), *given, np.arange(self.rows)[:, None])]
         picked = choose(xp, weights, uniform((self.rows, states.shape[1])))
-        return put(xp, states, self.variables[0], picked)
+        return put(states, self.variables[0], picked)
 
     def dead_end(self, message: Numbers, memo: Any) -> int:
         return int(self.variables[0, impossible_rows(message).argmax()])

@@ -9,14 +9,15 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ppl.numerics.backend import namespace
 from ppl.structure.graphs.graph import FactorGraph, Numbers
-from ppl.structure.solve.arrays import Namespace, namespace
 from ppl.structure.solve.cliques import Cliques, Step, Uniform, impossible_rows
 from ppl.structure.solve.limits import MEMORY_LIMIT, cached_plan
 from ppl.structure.solve.planning import make_steps
@@ -58,7 +59,7 @@ class DiscretePlan:
 
     def log_partition(self, tables: Sequence[Numbers]) -> Numbers:
         """The log of the factors' product, summed over all states. Excludes `log_constant`."""
-        return self._collect(namespace(tables), tables)[0]
+        return self._collect(namespace(*tables), tables)[0]
 
     def marginals(self, tables: Sequence[Numbers]) -> Numbers:
         """Each variable's probabilities, padded with zeros to shape (variables, most states)."""
@@ -66,7 +67,7 @@ class DiscretePlan:
 
     def solve(self, tables: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
         """Return the log partition, and all the variables' probabilities laid end to end."""
-        xp = namespace(tables)
+        xp = namespace(*tables)
         if xp is np and all(step.is_product for step in self.steps):
             # Products are twice as fast as sums of logs, and as exact while they stay in range.
             with contextlib.suppress(FloatingPointError), np.errstate(all="raise"):
@@ -103,7 +104,7 @@ class DiscretePlan:
 
     def maximise(self, tables: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
         """Return the highest sum of the log tables, and a joint state that reaches it."""
-        xp = namespace(tables)
+        xp = namespace(*tables)
         best, memos = self._collect(xp, tables, maximise=True)
         return best, self._decode(xp, memos, 1, lambda shape: None)[0]
 
@@ -115,7 +116,7 @@ class DiscretePlan:
         return None
 
     def _messages(
-        self, xp: Namespace, tables: Sequence[Numbers], maximise: bool
+        self, xp: ModuleType, tables: Sequence[Numbers], maximise: bool
     ) -> list[tuple[Step, Numbers, Any]]:
         dtype = _dtype(xp, tables)
         sources, sent = [_rows_last(xp, table, dtype) for table in tables], []
@@ -127,7 +128,7 @@ class DiscretePlan:
         return sent
 
     def _collect(
-        self, xp: Namespace, tables: Sequence[Numbers], maximise: bool = False
+        self, xp: ModuleType, tables: Sequence[Numbers], maximise: bool = False
     ) -> tuple[Numbers, list]:
         sent = self._messages(xp, tables, maximise)
         total = xp.zeros((), _dtype(xp, tables))
@@ -148,7 +149,7 @@ class DiscretePlan:
                 total = total + np.log(message).sum() * (step.rows // len(message))
         return total, memos
 
-    def _distribute(self, xp: Namespace, memos: list) -> Numbers:
+    def _distribute(self, xp: ModuleType, memos: list) -> Numbers:
         separators: dict[int, Numbers] = {}
         blocks = []
         for index, step in reversed(list(enumerate(self.steps))):
@@ -161,7 +162,7 @@ class DiscretePlan:
                 separators[sender] = separators[sender] + share if sender in separators else share
         return xp.concatenate(blocks)[self._gather] if blocks else xp.zeros(0)
 
-    def _decode(self, xp: Namespace, memos: list, draws: int, uniform: Uniform) -> Numbers:
+    def _decode(self, xp: ModuleType, memos: list, draws: int, uniform: Uniform) -> Numbers:
         states = xp.zeros((len(self.cardinalities) + 1, draws), np.int32)
         with np.errstate(all="ignore"):
             for step, memo in zip(reversed(self.steps), reversed(memos), strict=True):
@@ -194,11 +195,11 @@ def pad_states(probabilities: Numbers, cardinalities: np.ndarray) -> Numbers:
     return probabilities[np.cumsum(exists).reshape(exists.shape) - 1] * exists
 
 
-def _dtype(xp: Namespace, tables: Sequence[Numbers]) -> Any:
+def _dtype(xp: ModuleType, tables: Sequence[Numbers]) -> Any:
     dtype = np.result_type(np.float32, *{table.dtype for table in tables} or {np.float64})
     return dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype)
 
 
-def _rows_last(xp: Namespace, table: Numbers, dtype: Any) -> Numbers:
+def _rows_last(xp: ModuleType, table: Numbers, dtype: Any) -> Numbers:
     table = table.transpose((*range(1, table.ndim), 0))
     return np.ascontiguousarray(table, dtype) if xp is np else jnp.asarray(table, dtype)

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +20,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import StructureError
+from ppl.numerics.backend import namespace, put
 from ppl.runtime.precision import product_precision
 from ppl.structure.graphs.graph import GaussianGraph, Numbers
-from ppl.structure.solve.arrays import Namespace, as_rows, namespace, put, scan, scatter_add
+from ppl.structure.solve.arrays import as_rows, scan, scatter_add
 from ppl.structure.solve.layers import ABSENT, Adjacency, Stack, find_layers, link, stack_parts
 from ppl.structure.solve.limits import BYTES_PER_ENTRY, MEMORY_LIMIT, cached_plan, gigabytes
 
@@ -93,7 +95,7 @@ class GaussianPlan:
 
     def log_partition(self, precision: Numbers, linear: Numbers) -> Numbers:
         """The log of the integral of `exp(linear @ d - d @ P @ d / 2)`. Excludes `log_constant`."""
-        return self._factorise(namespace([precision, linear]), precision, linear)[0]
+        return self._factorise(namespace(precision, linear), precision, linear)[0]
 
     def moments(self, precision: Numbers, linear: Numbers) -> tuple[Numbers, Numbers]:
         """The mean and variance of each variable's offset."""
@@ -101,19 +103,19 @@ class GaussianPlan:
 
     def solve(self, precision: Numbers, linear: Numbers) -> Solution:
         """Return the log partition and the moments together."""
-        xp = namespace([precision, linear])
+        xp = namespace(precision, linear)
         log_partition, factors, whiten, side = self._factorise(xp, precision, linear)
         border_mean = _product(xp, whiten.T, side)
         results = xp.zeros((self.size + 1, 3), side.dtype)  # the spare row takes the padding
         found = [border_mean[:, 0], (whiten**2).sum(0), xp.diagonal(whiten)]
-        results = put(xp, results, self.border, xp.stack(found, -1))
+        results = put(results, self.border, xp.stack(found, -1))
         for blocks, factor in zip(self._stacks, factors, strict=True):
             solved = _solve_back(xp, factor, factor.sides)
             slopes = solved[..., 1:]
             mean = solved[..., 0] - _product(xp, slopes, border_mean)[..., 0]
             variance = _variances(xp, factor) + (_product(xp, slopes, whiten.T) ** 2).sum(-1)
             found = [mean, variance, xp.diagonal(factor.whiten, axis1=-2, axis2=-1)]
-            results = put(xp, results, blocks.ids, xp.stack(found, -1))
+            results = put(results, blocks.ids, xp.stack(found, -1))
         mean, variance, inverse_pivot = results[:-1].T
         with np.errstate(all="ignore"):
             retained = 1 / (inverse_pivot**2 * self._diagonal.read(xp, precision))
@@ -156,7 +158,7 @@ class GaussianPlan:
             border -= factor.sides[..., 1:].reshape(len(white), -1).T @ white
         return covariance + (whiten @ border).T @ (whiten @ border)
 
-    def _factorise(self, xp: Namespace, precision: Numbers, linear: Numbers) -> tuple:
+    def _factorise(self, xp: ModuleType, precision: Numbers, linear: Numbers) -> tuple:
         precision, linear = xp.asarray(precision), xp.asarray(linear)
         dtype = xp.result_type(precision, linear)
         precision, linear = precision.astype(dtype), xp.append(linear, xp.zeros(1, dtype))
@@ -175,14 +177,20 @@ class GaussianPlan:
         return total, factors, whiten, side
 
     def _draw(
-        self, xp: Namespace, factors: list, whiten: Numbers, side: Numbers, n: int, normal: Callable
+        self,
+        xp: ModuleType,
+        factors: list,
+        whiten: Numbers,
+        side: Numbers,
+        n: int,
+        normal: Callable,
     ) -> Numbers:
         border = _product(xp, whiten.T, side + normal((len(self.border), n)))
-        draws = put(xp, xp.zeros((self.size + 1, n), side.dtype), self.border, border)
+        draws = put(xp.zeros((self.size + 1, n), side.dtype), self.border, border)
         for blocks, factor in zip(self._stacks, factors, strict=True):
             given = factor.sides[..., :1] - _product(xp, factor.sides[..., 1:], border)
             solved = _solve_back(xp, factor, given + normal(given.shape))
-            draws = put(xp, draws, blocks.ids, solved)
+            draws = put(draws, blocks.ids, solved)
         return draws[:-1].T
 
 
@@ -230,7 +238,7 @@ class _Entries:
         self.entries, self.shape = as_rows(np.flatnonzero(chosen)), shape
         self.positions, self.empty = as_rows(positions[chosen]), not chosen.any()
 
-    def read(self, xp: Namespace, precision: Numbers) -> Numbers:
+    def read(self, xp: ModuleType, precision: Numbers) -> Numbers:
         if self.empty:
             return xp.zeros(self.shape, precision.dtype)
         size = math.prod(self.shape)
@@ -256,7 +264,7 @@ class _Blocks:
         outward = (row >= 0) & (place[columns] >= 0)
         self.outward = _Entries(outward, row * border + place[columns], (*self.ids.shape, border))
 
-    def factorise(self, xp: Namespace, precision: Numbers, linear: Numbers) -> _Factor:
+    def factorise(self, xp: ModuleType, precision: Numbers, linear: Numbers) -> _Factor:
         within, between = self.within.read(xp, precision), self.between.read(xp, precision)
         absent = self.ids == ABSENT
         if absent.any():  # padding is a standard normal on its own
@@ -266,37 +274,37 @@ class _Blocks:
         return _Factor(*scan(xp, _filter, nothing, (within, between, sides))[1])
 
 
-def _filter(xp: Namespace, _: None, message: tuple, layer: tuple) -> Any:
+def _filter(xp: ModuleType, _: None, message: tuple, layer: tuple) -> Any:
     within, between, sides = layer
     whiten = _inverse_cholesky(xp, within - message[0])
     gain, sides = _product(xp, whiten, between), _product(xp, whiten, sides - message[1])
     return (_product(xp, gain.mT, gain), _product(xp, gain.mT, sides)), (whiten, gain, sides)
 
 
-def _carry_forward(xp: Namespace, _: None, message: Numbers, layer: tuple) -> Any:
+def _carry_forward(xp: ModuleType, _: None, message: Numbers, layer: tuple) -> Any:
     whiten, gain, sides = layer
     sides = _product(xp, whiten, sides - message)
     return _product(xp, gain.mT, sides), (sides,)
 
 
-def _solve_back(xp: Namespace, factor: _Factor, sides: Numbers) -> Numbers:
+def _solve_back(xp: ModuleType, factor: _Factor, sides: Numbers) -> Numbers:
     inputs = (factor.whiten, factor.gain, sides)
     return scan(xp, _substitute, xp.zeros_like(sides[0]), inputs, reverse=True)[1][0]
 
 
-def _substitute(xp: Namespace, _: None, later: Numbers, layer: tuple) -> Any:
+def _substitute(xp: ModuleType, _: None, later: Numbers, layer: tuple) -> Any:
     whiten, gain, sides = layer
     solved = _product(xp, whiten.mT, sides - _product(xp, gain, later))
     return solved, (solved,)
 
 
-def _variances(xp: Namespace, factor: _Factor) -> Numbers:
+def _variances(xp: ModuleType, factor: _Factor) -> Numbers:
     """Each variable's variance given the border."""
     inputs = (factor.whiten, factor.gain)
     return scan(xp, _smooth, xp.zeros_like(factor.gain[0]), inputs, reverse=True)[1][0]
 
 
-def _smooth(xp: Namespace, _: None, later: Numbers, layer: tuple) -> Any:
+def _smooth(xp: ModuleType, _: None, later: Numbers, layer: tuple) -> Any:
     whiten, gain = layer
     slope = _product(xp, whiten.mT, gain)
     passed_back = _product(xp, _product(xp, slope, later), slope.mT)
@@ -304,13 +312,13 @@ def _smooth(xp: Namespace, _: None, later: Numbers, layer: tuple) -> Any:
     return covariance, (xp.diagonal(covariance, axis1=-2, axis2=-1),)
 
 
-def _product(xp: Namespace, a: Numbers, b: Numbers) -> Numbers:
+def _product(xp: ModuleType, a: Numbers, b: Numbers) -> Numbers:
     if a.shape[-1] == 1:
         return a * b
     return a @ b if xp is np else jnp.matmul(a, b, precision=product_precision())
 
 
-def _inverse_cholesky(xp: Namespace, matrix: Numbers) -> Numbers:
+def _inverse_cholesky(xp: ModuleType, matrix: Numbers) -> Numbers:
     """The inverse of the lower Cholesky factor; NaN if there is none."""
     if matrix.shape[-1] == 1:
         return 1 / xp.sqrt(matrix)
@@ -324,5 +332,5 @@ def _inverse_cholesky(xp: Namespace, matrix: Numbers) -> Numbers:
     return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
 
-def _log_determinant(xp: Namespace, triangular: Numbers) -> Numbers:
+def _log_determinant(xp: ModuleType, triangular: Numbers) -> Numbers:
     return xp.log(xp.diagonal(triangular, axis1=-2, axis2=-1)).sum()

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl.numerics.unique_rows import label_rows
+
 Adjacency = Any  # a symmetric scipy.sparse.csr_array
 ABSENT = -1
 
@@ -123,15 +125,6 @@ def stack_parts(layers: Layers, variables: np.ndarray, kind: np.ndarray) -> list
             )
         )
     return stacks
-
-
-def label_rows(matrix: np.ndarray) -> np.ndarray:
-    """Number the distinct rows of a matrix of non-negative integers 0, 1, ..."""
-    label = np.zeros(len(matrix), np.int64)
-    for column in matrix.T:
-        if (column != column[:1]).any():
-            label = np.unique(label * (int(column.max()) + 1) + column, return_inverse=True)[1]
-    return label
 
 
 def _rank_among_equals(keys: np.ndarray) -> np.ndarray:

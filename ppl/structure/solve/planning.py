@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ppl.errors import StructureError
+from ppl.numerics.unique_rows import label_rows
 from ppl.structure.graphs.graph import FactorGraph
 from ppl.structure.solve.arrays import as_rows
 from ppl.structure.solve.chains import Chains
@@ -23,7 +24,6 @@ from ppl.structure.solve.layers import (
     Stack,
     breadth_first,
     find_layers,
-    label_rows,
     link,
     stack_parts,
 )

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from ppl.runtime import internals
+from ppl.runtime.internals import Equation
 from ppl.runtime.jaxpr.blocks import POINTWISE
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "pow", "dot_general", "concatenate", "stack"}
@@ -43,19 +44,12 @@ def _call(function: Callable[[Any], Any], latents: Any, rule: Rule) -> Any:
 
 
 def _run(closed: Any, arguments: Sequence[Any], is_latent: Sequence[bool], rule: Rule) -> list[Any]:
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
-    moving = {variable for variable, flag in zip(jaxpr.invars, is_latent, strict=True) if flag}
+    def step(equation: Equation, pairs: list[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
+        operands, flags = [x for x, _ in pairs], [flag for _, flag in pairs]
+        return [(result, any(flags)) for result in _apply(equation, operands, flags, rule)]
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, internals.Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        operands = [read(atom) for atom in equation.invars]
-        flags = [not isinstance(x, internals.Literal) and x in moving for x in equation.invars]
-        values.update(zip(equation.outvars, _apply(equation, operands, flags, rule), strict=True))
-        moving.update(equation.outvars if any(flags) else ())
-    return [read(atom) for atom in jaxpr.outvars]
+    inputs = list(zip(arguments, is_latent, strict=True))
+    return [x for x, _ in internals.interpret(closed, inputs, step, lambda x, _: (x, False))]
 
 
 def _apply(equation: Any, operands: list[Any], flags: list[bool], rule: Rule) -> list[Any]:
