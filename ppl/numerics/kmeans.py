@@ -1,8 +1,11 @@
-"""A rough clustering of rows, as a start: greedy k-means++ (Arthur & Vassilvitskii, 2007)."""
+"""Quick clustering of rows, for initial values: greedy k-means++ (Arthur & Vassilvitskii, 2007)."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _MOST_ROWS = 4096  # on which the centres are found
 _TRIES, _LLOYD_STEPS = 4, 10
@@ -18,25 +21,27 @@ def cluster(
     tries, with clusters numbered in ascending order of the first column.
     """
     most = max(_MOST_ROWS, 4 * count)
-    some = rows if len(rows) <= most else rows[rng.choice(len(rows), most, replace=False)]
-    present = np.isfinite(some)
+    subset = rows if len(rows) <= most else rows[rng.choice(len(rows), most, replace=False)]
+    present = np.isfinite(subset)
     sizes = np.maximum(present.sum(0), 1)
-    middle = np.where(present, some, 0).sum(0, dtype=float) / sizes
-    spread = np.sqrt((np.where(present, some - middle, 0) ** 2).sum(0) / sizes)
-    unit = np.where(spread > 0, spread if scaled else spread.max(), 1)
+    mean = np.where(present, subset, 0).sum(0, dtype=float) / sizes
+    sd = np.sqrt((np.where(present, subset - mean, 0) ** 2).sum(0) / sizes)
+    unit = np.where(sd > 0, sd if scaled else sd.max(), 1)
 
-    def standard(part: np.ndarray) -> np.ndarray:
-        return np.where(np.isfinite(part), (part - middle) / unit, 0)
+    def standardised(part: np.ndarray) -> np.ndarray:
+        return np.where(np.isfinite(part), (part - mean) / unit, 0)
 
-    points = standard(some)
-    tries = [_refined(points, _seeds(points, count, rng)) for _ in range(1 if quick else _TRIES)]
-    centres = min(tries, key=lambda x: _distances(points, x).min(1).sum())
+    points = standardised(subset)
+    tries = [
+        _lloyd(points, _initial_centres(points, count, rng)) for _ in range(1 if quick else _TRIES)
+    ]
+    centres = min(tries, key=lambda x: _squared_distances(points, x).min(1).sum())
     centres = centres if quick else centres[np.argsort(centres[:, 0])]
-    parts = (standard(rows[i : i + _CHUNK]) for i in range(0, len(rows), _CHUNK))
-    return np.concatenate([_distances(part, centres).argmin(1) for part in parts])
+    parts = (standardised(rows[i : i + _CHUNK]) for i in range(0, len(rows), _CHUNK))
+    return np.concatenate([_squared_distances(part, centres).argmin(1) for part in parts])
 
 
-def cluster_counts(counts: Any, count: int, rng: np.random.Generator) -> np.ndarray:
+def cluster_counts(counts: "csr_array", count: int, rng: np.random.Generator) -> np.ndarray:
     """Cluster the rows of a sparse count table by spherical k-means (Dhillon & Modha, 2001).
 
     Square roots and a mild weighting keep the most frequent columns from dominating.
@@ -52,27 +57,28 @@ def cluster_counts(counts: Any, count: int, rng: np.random.Generator) -> np.ndar
     return members.argmax(1)
 
 
-def _distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def _squared_distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     squares = np.einsum("ij,ij->i", points, points)[:, None] + (centres**2).sum(1)
     return np.maximum(squares - 2 * points @ centres.T, 0)
 
 
-def _seeds(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+def _initial_centres(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Choose the initial centres. Each is the best of a few candidates drawn by k-means++."""
     picks = [int(rng.integers(len(points)))]
-    nearest = _distances(points, points[picks])[:, 0]
+    nearest = _squared_distances(points, points[picks])[:, 0]
     for _ in range(count - 1):
-        chances = nearest / nearest.sum() if nearest.any() else None
-        candidates = rng.choice(len(points), 2 + int(np.log(count)), p=chances)
-        outcomes = np.minimum(nearest[:, None], _distances(points, points[candidates]))
+        probs = nearest / nearest.sum() if nearest.any() else None
+        candidates = rng.choice(len(points), 2 + int(np.log(count)), p=probs)
+        outcomes = np.minimum(nearest[:, None], _squared_distances(points, points[candidates]))
         best = outcomes.sum(0).argmin()
         picks.append(candidates[best])
         nearest = outcomes[:, best]
     return points[picks]
 
 
-def _refined(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def _lloyd(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     for _ in range(_LLOYD_STEPS):
-        members = np.eye(len(centres))[_distances(points, centres).argmin(1)]
+        members = np.eye(len(centres))[_squared_distances(points, centres).argmin(1)]
         sizes = members.sum(0)[:, None]
         centres = np.where(sizes > 0, members.T @ points / np.maximum(sizes, 1), centres)
     return centres

@@ -11,6 +11,7 @@ from ppl.inference import smc
 from ppl.inference.core.target import Target
 from ppl.inference.smc import tempering
 from ppl.inference.smc.path import Path
+from ppl.numerics.resampling import systematic_resample
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing.preparation import prepare
@@ -58,7 +59,7 @@ def test_separate_modes_get_their_weights(narrow):
 
 
 def hidden_mode(log_weight):
-    """At a low heat, no particle comes near the narrow mode."""
+    """At a low inverse temperature, no particle comes near the narrow mode."""
     x = ppl.sample("x", dist.Normal(0, 2).expand((12,)))
     wide, narrow = dist.Normal(1, 1).log_prob(x).sum(), dist.Normal(-2, 0.1).log_prob(x).sum()
     ppl.factor("modes", jnp.logaddexp(wide, log_weight + narrow))
@@ -79,7 +80,7 @@ def test_a_mode_that_tempering_misses_is_restored_with_its_evidence(log_weight):
 
 @pytest.mark.long
 def test_a_lost_mode_that_cannot_be_restored_is_named(monkeypatch):
-    monkeypatch.setattr("ppl.inference.smc.guard.LEAST_OVERLAP", 2.0)
+    monkeypatch.setattr("ppl.inference.smc.lost_modes.LEAST_OVERLAP", 2.0)
     with pytest.warns(ppl.ConvergenceWarning, match="separate modes, which differ in 'x'"):
         assert not smc.fit(hidden_mode, 3.0, particles=400, seed=0).converged
 
@@ -142,7 +143,7 @@ def test_the_path_starts_from_the_prior_of_every_finite_state():
 
     with precision("float64"):
         path = Path(Target(prepare(spike_or_slab, {"y": 3.0})))
-        x, point = path.first_particles(2000, 0), (np.array([2.0]), np.zeros(()))
+        x, point = path.prior_draws(2000, 0), (np.array([2.0]), np.zeros(()))
         prior, _, likelihood = stage(path.evaluate, *point).on_host(*point)
     assert (abs(x) > 0.01).mean() == pytest.approx(0.3, abs=0.04)
     assert prior == pytest.approx(np.log(0.3) + stats.norm.logpdf(2, 0, 3))
@@ -155,7 +156,7 @@ def test_draws_beyond_the_range_of_a_float_are_ruled_out():
         ppl.observe("y", dist.Poisson(ppl.sample("rate", dist.Gamma(0.001, 0.001))), 5)
 
     with precision("float64"):
-        x = Path(Target(prepare(vague, None))).first_particles(2000, 0)
+        x = Path(Target(prepare(vague, None))).prior_draws(2000, 0)
     beyond = special.gammainc(0.001, 0.001 * np.finfo(float).tiny)
     assert np.isnan(x).mean() == pytest.approx(beyond, abs=0.04)
 
@@ -173,16 +174,16 @@ def test_a_posterior_beyond_the_range_of_a_float_is_reported():
 
 def test_a_rise_keeps_the_wanted_share_of_the_sample_size():
     likelihoods = 1e6 * np.random.default_rng(0).normal(size=100_000)
-    assert tempering.next_rise(likelihoods, 1.0) == pytest.approx(
+    assert tempering.next_increment(likelihoods, 1.0) == pytest.approx(
         1e-6 * np.sqrt(-np.log(0.95)), rel=0.02
     )
-    assert tempering.next_rise(np.array([0.0, -np.inf, 0.0]), 0.25) == 0.25
+    assert tempering.next_increment(np.array([0.0, -np.inf, 0.0]), 0.25) == 0.25
 
 
 def test_resampling_is_within_one_of_each_expected_count():
     rng = np.random.default_rng(0)
     weights = rng.exponential(size=200) * (rng.random(200) < 0.7)
-    counts = np.bincount(tempering.resampled(weights, rng), minlength=200)
+    counts = np.bincount(systematic_resample(weights, 200, rng), minlength=200)
     assert (np.abs(counts - weights / weights.mean()) < 1).all()
 
 

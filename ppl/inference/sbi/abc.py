@@ -6,25 +6,30 @@ weighted against the mixture of all the proposals (Cornuet et al., 2012). A regr
 then reduces the bias from the nonzero tolerance (Beaumont, Zhang and Balding, 2002).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
+from ppl.inference.sbi.base import SimulationRun
 from ppl.inference.sbi.regression import regress
-from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, joined
+from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, concatenated
+from ppl.numerics.resampling import systematic_resample
 from ppl.results.posteriors.kinds import REFERENCE_DRAWS
 from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of, is_unlike
 from ppl.results.posteriors.simulated import Simulated
+from ppl.runtime.types import PyTree
 from ppl.tracing.problem import Problem
 
-_BLOCKS_A_GENERATION = 5
+_BLOCKS_PER_GENERATION = 5
 _PRIOR_SHARE = 0.1  # of each generation is drawn from the prior, which bounds the weights
 _COMPONENTS = 200
 _MOST_PROPOSED = 30  # With more coordinates, a mixture of normals is no better than the prior.
 _MOST_NEIGHBOURS = 2000
-_TOLERATED = 0.5  # posterior sds by which a mean or an sd may differ from that at zero tolerance
+_LARGEST_CHANGE = (
+    0.5  # posterior sds by which a mean or an sd may differ from that at zero tolerance
+)
 _MARGIN = 2.0  # standard errors of that change
 
 
@@ -39,15 +44,18 @@ def proposed_latents(problem: Problem) -> list[str]:
     return [site.name for site, total in zip(sites, totals, strict=True) if total <= _MOST_PROPOSED]
 
 
-class Mixture(NamedTuple):
-    """A mixture of normals with equal weights. `factors` holds their Cholesky factors."""
+class Proposal(NamedTuple):
+    """A mixture of normals with equal weights."""
 
     centres: np.ndarray
-    factors: np.ndarray
+    cholesky_factors: np.ndarray
 
     @classmethod
-    def around(cls, points: np.ndarray, weights: np.ndarray, rng: Any) -> "Mixture":
-        centres, pool = points[_resampled(weights, _COMPONENTS, rng)], points[:_MOST_NEIGHBOURS]
+    def around(cls, points: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
+        centres, pool = (
+            points[systematic_resample(weights, _COMPONENTS, rng)],
+            points[:_MOST_NEIGHBOURS],
+        )
         sd, dimension = np.maximum(pool.std(0), 1e-12), points.shape[1]
         count = max(len(pool) // 10, 20 * dimension)
         nearest = cdist(centres / sd, pool / sd).argsort(1)[:, :count]
@@ -58,20 +66,14 @@ class Mixture(NamedTuple):
     def sample(self, n: int, rng: np.random.Generator) -> np.ndarray:
         picks = rng.integers(len(self.centres), size=n)
         noise = rng.standard_normal((n, self.centres.shape[1], 1))
-        return self.centres[picks] + (self.factors[picks] @ noise)[..., 0]
+        return self.centres[picks] + (self.cholesky_factors[picks] @ noise)[..., 0]
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
         total = np.full(len(points), -np.inf)
-        for centre, inverse in zip(self.centres, np.linalg.inv(self.factors), strict=True):
+        for centre, inverse in zip(self.centres, np.linalg.inv(self.cholesky_factors), strict=True):
             squares = (((points - centre) @ inverse.T) ** 2).sum(1)
             total = np.logaddexp(total, np.log(inverse.diagonal()).sum() - squares / 2)
         return total - np.log(len(self.centres)) - points.shape[1] / 2 * np.log(2 * np.pi)
-
-
-def _resampled(weights: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Systematic resampling."""
-    levels = (rng.random() + np.arange(count)) / count * weights.sum()
-    return np.minimum(np.searchsorted(np.cumsum(weights), levels), len(weights) - 1)
 
 
 def _effective_sizes(weights: np.ndarray) -> np.ndarray:
@@ -79,22 +81,25 @@ def _effective_sizes(weights: np.ndarray) -> np.ndarray:
     return np.cumsum(weights) ** 2 / np.maximum(np.cumsum(weights**2), np.finfo(float).tiny)
 
 
-class SequentialABC:
-    """A run of ABC. `kept` holds the accepted simulations, nearest first, with their `weights`."""
+class SequentialABC(SimulationRun):
+    """A run of ABC, whose `history` is minus the tolerance of each generation.
+
+    `accepted` holds the simulations within the tolerance, nearest first, with their `weights`.
+    """
+
+    algorithm = "abc"
+    _scaling: Scaling  # of the data, which the first generation sets
 
     def __init__(self, problem: Problem, total: int, seed: int) -> None:
         names = proposed_latents(problem)
-        self.simulations = Simulations(problem, total, seed, names)
-        self.total, self.seed = total, seed
+        super().__init__(Simulations(problem, total, seed, names))
         self.particles = int(np.clip(total // 25, 50, 1000) + max(total - 100_000, 0) // 500)
-        self._moved = self.simulations.coordinates.owned_by(names)
-        self.kept: list[Batch] = []  # empty at first, and then one
-        self._fresh: list[Batch] = []
-        self._mixtures: list[Mixture] = []
-        self._counts = [0]  # of the draws from the prior, and then from each mixture
-        self._scaling: Any = None
+        self._proposed_columns = self.simulations.coordinates.owned_by(names)
+        self.accepted: list[Batch] = []  # one batch, once a generation has ended
+        self._pending: list[Batch] = []
+        self._proposals: list[Proposal] = []
+        self._counts = [0]  # of the draws from the prior, and then from each proposal
         self._examples = self.weights = np.zeros(0)
-        self.history: list[float] = []  # minus the tolerance of each generation
 
     @property
     def step(self) -> int:
@@ -110,31 +115,31 @@ class SequentialABC:
     def advance(self, most: int) -> None:
         simulations, size = self.simulations, self.simulations.next_size
         rng = np.random.default_rng([self.seed, 1, simulations.blocks])
-        points, is_proposed = np.zeros((size, len(self._moved))), np.zeros(size, bool)
-        if self._mixtures:
+        points, is_proposed = np.zeros((size, len(self._proposed_columns))), np.zeros(size, bool)
+        if self._proposals:
             is_proposed = rng.random(size) > _PRIOR_SHARE
-            points[:, self._moved] = self._mixtures[-1].sample(size, rng)
-        self._fresh.append(simulations.run_block(points, is_proposed))
+            points[:, self._proposed_columns] = self._proposals[-1].sample(size, rng)
+        self._pending.append(simulations.run_block(points, is_proposed))
         self._counts[0] += int((~is_proposed).sum())
         self._counts[-1] += int(is_proposed.sum())
         if self.finished:
             simulations.require_successes()
         enough = self.finished or simulations.done - simulations.failed >= 2 * self.particles
-        if enough and simulations.blocks % _BLOCKS_A_GENERATION == 0:
-            self._tighten()
-            if self._moved.any() and not self.finished:
-                points = self.kept[0].points[:, self._moved]
-                self._mixtures.append(Mixture.around(points, self.weights, rng))
+        if enough and simulations.blocks % _BLOCKS_PER_GENERATION == 0:
+            self._lower_tolerance()
+            if self._proposed_columns.any() and not self.finished:
+                points = self.accepted[0].points[:, self._proposed_columns]
+                self._proposals.append(Proposal.around(points, self.weights, rng))
                 self._counts.append(0)
 
     def _offsets(self, batch: Batch) -> np.ndarray:
         observation = self.simulations.observation[self.simulations.present]
         return self._scaling.forward(batch.data) - self._scaling.forward(observation)
 
-    def _tighten(self) -> None:
+    def _lower_tolerance(self) -> None:
         """Lower the tolerance as far as possible while keeping the target effective sample size."""
-        batch, self._fresh = joined([*self.kept, *self._fresh]), []
-        if self._scaling is None:
+        batch, self._pending = concatenated([*self.accepted, *self._pending]), []
+        if not self.history:
             self._scaling = Scaling.of(batch.data)
             self._examples = examples_of(self._scaling.forward(batch.data))
         distances = np.linalg.norm(self._offsets(batch), axis=1)
@@ -144,63 +149,63 @@ class SequentialABC:
         sizes = _effective_sizes(weights)
         tolerance = distances[order[np.argmax(sizes >= min(self.particles, sizes.max()))]]
         within = distances[order] <= tolerance
-        self.kept, self.weights = [batch.take(order[within])], weights[within]
+        self.accepted, self.weights = [batch.take(order[within])], weights[within]
         self.history.append(-float(tolerance))
 
     def _weights(self, batch: Batch) -> np.ndarray:
         """Return importance weights: the prior density over the mixture of all proposals."""
-        points = batch.points[:, self._moved]
+        points = batch.points[:, self._proposed_columns]
         ratios = [np.zeros(len(points))]
-        ratios += [mixture.log_density(points) - batch.log_prior for mixture in self._mixtures]
+        ratios += [proposal.log_density(points) - batch.log_prior for proposal in self._proposals]
         # A prior draw on the edge of its support has no density, and no mixture comes near it.
         known = np.nan_to_num(np.array(ratios), nan=-np.inf, posinf=700.0)
         return np.exp(-logsumexp(known, 0, np.array(self._counts)[:, None] / self.step))
 
     def _adjusted(self, count: int) -> np.ndarray:
         """Return the `count` nearest particles, regression-adjusted to the observed data."""
-        batch = self.kept[0].take(slice(count))
-        points, smooth = batch.points.copy(), ~self.simulations.coordinates.discrete
-        if smooth.any() and not self._is_far:
+        batch = self.accepted[0].take(slice(count))
+        points, continuous = batch.points.copy(), ~self.simulations.coordinates.discrete
+        if continuous.any() and not self._is_extrapolating:
             slopes, residuals = regress(
-                self._offsets(batch), points[:, smooth], self.weights[:count]
+                self._offsets(batch), points[:, continuous], self.weights[:count]
             )
-            points[:, smooth] = slopes[-1] + residuals
+            points[:, continuous] = slopes[-1] + residuals
         return points
 
     @property
-    def _is_far(self) -> bool:
-        nearest = self._offsets(self.kept[0].take(slice(1)))
+    def _is_extrapolating(self) -> bool:
+        nearest = self._offsets(self.accepted[0].take(slice(1)))
         return is_unlike(self._examples, float(np.linalg.norm(nearest)))
 
     def posterior(self) -> Simulated | None:
-        if not self.kept:
+        if not self.accepted:
             return None
         rng, count = np.random.default_rng([self.seed, 2]), len(self.weights)
-        picks = rng.permutation(_resampled(self.weights, max(4 * REFERENCE_DRAWS, count), rng))
+        picks = rng.permutation(
+            systematic_resample(self.weights, max(4 * REFERENCE_DRAWS, count), rng)
+        )
         values, possible = self.simulations.coordinates.values(self._adjusted(count)[picks])
         return Simulated({k: x[possible] for k, x in values.items()}, self.simulations.observation)
 
-    def diagnostics(self) -> dict[str, Any]:
+    def diagnostics(self) -> dict[str, float]:
         size = float(_effective_sizes(self.weights)[-1])
         return {"tolerance": -self.history[-1], "effective_particles": size}
 
-    def flaw(self, has_passed_check: bool) -> str | None:
-        """Why the result should not be trusted, if there is a reason.
-
-        A fit that `has_passed_check` against a density needs no other sign of its accuracy.
-        """
-        if self._is_far:
+    def warning(self, has_density_check: bool) -> str | None:
+        if self._is_extrapolating:
             return UNLIKE
         size = _effective_sizes(self.weights)[-1]
         if size < 0.4 * self.particles:
             return f"ABC is left with {size:.0f} effective particles. Use more simulations."
-        if has_passed_check:
+        if has_density_check:
             return None
-        squares = (self._offsets(self.kept[0]) ** 2).sum(1)
-        change, error = _extrapolated(self._adjusted(len(squares)), squares, self.weights)
+        squares = (self._offsets(self.accepted[0]) ** 2).sum(1)
+        change, error = _change_at_zero_tolerance(
+            self._adjusted(len(squares)), squares, self.weights
+        )
         # The extrapolation is noisy, so failing to see a large error is not enough.
         bound = np.nan_to_num(np.maximum(change, error) + _MARGIN * error, nan=np.inf)
-        if bound.max() < _TOLERATED:
+        if bound.max() < _LARGEST_CHANGE:
             return None
         name = self.simulations.label(int(bound.max(0).argmax()))
         return (
@@ -209,23 +214,27 @@ class SequentialABC:
             'simulations, fewer and better summaries of the data, or method="npe".'
         )
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "kept": [batch._asdict() for batch in self.kept],
-            "fresh": [batch._asdict() for batch in self._fresh],
-            "mixtures": [mixture._asdict() for mixture in self._mixtures],
-            "scaling": self._scaling and self._scaling._asdict(),
-            "rest": [self._counts, self._examples, self.weights, self.history],
+    def state(self) -> PyTree:
+        return super().state() | {
+            "accepted": [batch._asdict() for batch in self.accepted],
+            "pending": [batch._asdict() for batch in self._pending],
+            "proposals": [proposal._asdict() for proposal in self._proposals],
+            "scaling": self._scaling._asdict() if self.history else None,
+            "rest": [self._counts, self._examples, self.weights],
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self.kept, self._fresh = ([Batch(**x) for x in state[key]] for key in ("kept", "fresh"))
-        self._mixtures = [Mixture(**mixture) for mixture in state["mixtures"]]
-        self._scaling = state["scaling"] and Scaling(**state["scaling"])
-        self._counts, self._examples, self.weights, self.history = state["rest"]
+    def restore(self, state: PyTree) -> None:
+        super().restore(state)
+        self.accepted, self._pending = (
+            [Batch(**x) for x in state[key]] for key in ("accepted", "pending")
+        )
+        self._proposals = [Proposal(**proposal) for proposal in state["proposals"]]
+        self._counts, self._examples, self.weights = state["rest"]
+        if self.history:
+            self._scaling = Scaling(**state["scaling"])
 
 
-def _extrapolated(
+def _change_at_zero_tolerance(
     points: np.ndarray, squares: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Estimate how far each mean (row 0) and sd (row 1) would move at zero tolerance.

@@ -1,49 +1,48 @@
-"""`sbi.fit`: checking the model, running a method, and reporting the result."""
+"""`sbi.fit`, and the models that it suits."""
 
 import contextlib
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
+from numpy.typing import DTypeLike
 
-from ppl.errors import ConvergenceWarning, DataWarning, ModelError, StructureError
-from ppl.inference.accuracy.assessment import assess, warning
-from ppl.inference.accuracy.candidates import Candidate
-from ppl.inference.accuracy.report import Accuracy
+from ppl.errors import ModelError, StructureError
 from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, Verdict
 from ppl.inference.core.sharding import require_one_process
-from ppl.inference.core.target import Target
 from ppl.inference.sbi.abc import SequentialABC
+from ppl.inference.sbi.base import SimulationRun
 from ppl.inference.sbi.npe import NeuralEstimation
-from ppl.results.checkpoint import Checkpoint
-from ppl.results.fit import Fit, make_fit
-from ppl.results.posteriors.kinds import Approximation, Draws
+from ppl.results.fit import Fit
 from ppl.runtime.devices import mesh_of, placement
 from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
-from ppl.runtime.stepping import run_in_chunks
-from ppl.runtime.user_code.source import at, warn
+from ppl.runtime.types import FilePath, Model
+from ppl.runtime.user_code.source import at
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 
-_METHODS = {"npe": NeuralEstimation, "abc": SequentialABC}
+_METHODS: dict[str, Callable[[Problem, int, int], SimulationRun]] = {
+    "npe": NeuralEstimation,
+    "abc": SequentialABC,
+}
 _FEWEST_SIMULATIONS = 100
 _COPIES = 4  # of the simulations, as they are gathered and scaled
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     method: str = "npe",
     simulations: int = 10_000,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    checkpoint: FilePath | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Fit:
     """Approximate the posterior from simulations alone, as a model with a `dist.Simulator` needs.
 
@@ -96,10 +95,13 @@ def fit(
         require_memory(
             8.0 * _COPIES * total * size, "Use fewer simulations, or summarise the data."
         )
-        settings = {"sbi_method": method, "simulations": total}
-        store = Checkpoint(checkpoint, problem, method="sbi", settings=settings, seed=seed)
-        run: Any = _METHODS[method](problem, total, store.seed)
-        return _run(run, method, store, progress, dtype)
+        return drive(
+            functools.partial(_METHODS[method], problem, total),
+            problem,
+            RunOptions(seed, progress, checkpoint),
+            method="sbi",
+            settings={"sbi_method": method, "simulations": total},
+        )
 
 
 def _obstacle(problem: Problem) -> str | None:
@@ -117,69 +119,6 @@ def _obstacle(problem: Problem) -> str | None:
     if not problem.of_kind("observe"):
         return "sbi.fit needs an observed site. For draws from the prior, use ppl.simulate."
     return None
-
-
-def _against_density(problem: Problem, posterior: Approximation, seed: int) -> Accuracy | None:
-    """The check that other approximations get, if the model has a smooth density."""
-    if problem.simulators or any(site.is_point_mass for site in problem.sites.values()):
-        return None
-    try:
-        target = Target(problem)
-    except StructureError:
-        return None
-    return assess(Candidate.of_posterior(target, {}, posterior), seed) if target.dimension else None
-
-
-def _run(run: Any, method: str, store: Checkpoint, progress: bool | None, dtype: Any) -> Fit:
-    simulations = run.simulations
-
-    def report(converged: bool = False, verdict: Mapping[str, Any] | None = None) -> Fit:
-        posterior = run.posterior()
-        counts = {"simulations": simulations.done, "failed_simulations": simulations.failed}
-        return make_fit(
-            simulations.problem,
-            posterior or Draws({}),
-            method="sbi",
-            seed=store.seed,
-            dtype=dtype,
-            converged=converged,
-            diagnostics={
-                "algorithm": method,
-                **counts,
-                **(run.diagnostics() if posterior else {}),
-                **(verdict or {}),
-            },
-            history=run.history,
-        )
-
-    def state() -> dict[str, Any]:
-        return {"run": run.state(), "blocks": simulations.blocks, "failed": simulations.failed}
-
-    if store.state:
-        simulations.blocks, simulations.failed = store.state["blocks"], store.state["failed"]
-        run.restore(store.state["run"])
-    save = (lambda: store.save(report(), state())) if store.path else None
-    run_in_chunks(run, label=f"sbi ({method})", progress=progress, save=save)
-    flaw, accuracy = f"sbi.fit was interrupted ({run.status()}).", None
-    if run.finished:
-        problem = simulations.problem
-        accuracy = _against_density(problem, run.posterior(), store.seed)
-        is_whole = not any(site.discrete for site in problem.latents.values())
-        flaw = run.flaw(accuracy is not None and is_whole)
-        if accuracy and accuracy.problem and not flaw:
-            flaw = warning("sbi.fit", accuracy, problem)
-    verdict = {"optimizer_converged": run.finished, **(accuracy.diagnostics if accuracy else {})}
-    fit = report(not flaw, verdict)
-    store.save(fit, state())
-    if simulations.failed:
-        warn(
-            f"{simulations.failed:,} of {simulations.done:,} simulations failed (gave NaN or inf). "
-            "They count as unlike the data, so the posterior avoids latents that often fail.",
-            DataWarning,
-        )
-    if flaw:
-        warn(flaw, ConvergenceWarning)
-    return fit
 
 
 def _check(analysis: ModelAnalysis) -> Verdict:

@@ -1,8 +1,9 @@
 """Running a model forwards, from its prior or from proposed latents."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,12 +16,13 @@ from ppl.results.prediction.amortisation import flat_observation
 from ppl.results.prediction.forward import draw_afresh
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model
 from ppl.tracing.coordinates import Coordinates
 from ppl.tracing.problem import Problem
 from ppl.tracing.simulation import Validated, refuse_invalid_draws
 
 BLOCKS = 50  # The simulations run in this many blocks, and a run can stop between them.
-FEWEST = 50  # the fewest successful simulations that a fit needs
+_FEWEST_SUCCESSES = 50  # the fewest successful simulations that a fit needs
 _EDGE = 40.0  # the coordinate of a draw that has been rounded onto the edge of its support
 
 
@@ -31,11 +33,11 @@ class Batch(NamedTuple):
     data: np.ndarray  # the entries that are present in the observation
     log_prior: np.ndarray  # of the coordinates that can be proposed
 
-    def take(self, rows: Any) -> "Batch":
+    def take(self, rows: np.ndarray | slice) -> "Batch":
         return Batch(self.points[rows], self.data[rows], self.log_prior[rows])
 
 
-def joined(batches: Collection[Batch]) -> Batch:
+def concatenated(batches: Collection[Batch]) -> Batch:
     return Batch(*map(np.concatenate, zip(*batches, strict=True)))
 
 
@@ -59,18 +61,22 @@ class Simulations:
     def next_size(self) -> int:
         return self.total * (self.blocks + 1) // BLOCKS - self.done
 
-    def _simulate(self, key: Any, point: Any, is_proposed: Any) -> Any:
+    def _simulate(
+        self, key: jax.Array, point: jax.Array, is_proposed: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array, dict[str, list[jax.Array]]]:
         parts = {k: x for k, x in self.coordinates.split(point).items() if k in self._proposed}
         run = self.problem.trace(
-            handler=lambda f: _Forwards(Validated(f, self._rules), key, parts, is_proposed)
+            handler=lambda f: _Simulate(Validated(f, self._rules), key, parts, is_proposed)
         )
-        free = [run[name].notes["coordinates"] for name in self.coordinates.shapes]
+        unconstrained = [run[name].notes["coordinates"] for name in self.coordinates.shapes]
         data = [run[name].value for name in self.problem.of_kind("observe")]
         log_prior = sum(jnp.sum(run[name].notes["log_prior"]) for name in parts)
         valid = {name: run[name].notes["valid"] for name in self._rules}
-        return _flat(free), _flat(data), jnp.asarray(log_prior, float), valid
+        return _flat(unconstrained), _flat(data), jnp.asarray(log_prior, float), valid
 
-    def run_block(self, points: Any = None, is_proposed: Any = None) -> Batch:
+    def run_block(
+        self, points: np.ndarray | None = None, is_proposed: np.ndarray | None = None
+    ) -> Batch:
         """Run the next block: at `points` in the rows where `is_proposed`, else from the prior."""
         size, rng = self.next_size, np.random.default_rng([self.seed, 0, self.blocks])
         keys = rng.integers(2**32, size=(size, 2), dtype=np.uint32)
@@ -81,9 +87,9 @@ class Simulations:
         succeeded = np.isfinite(data).all(1) & ~np.isnan(points).any(1)
         # A simulator that fails can give later sites invalid parameters, so check only the
         # successful runs.
-        judged = succeeded if self.problem.simulators else np.ones(size, bool)
-        if judged.any():
-            flags = {name: [x[judged] for x in parts] for name, parts in valid.items()}
+        checked = succeeded if self.problem.simulators else np.ones(size, bool)
+        if checked.any():
+            flags = {name: [x[checked] for x in parts] for name, parts in valid.items()}
             refuse_invalid_draws(self.problem, self._rules, flags)
         self.blocks, self.failed = self.blocks + 1, self.failed + int((~succeeded).sum())
         points = np.nan_to_num(points.astype(float), posinf=_EDGE, neginf=-_EDGE)
@@ -95,23 +101,33 @@ class Simulations:
         name = next(name for name, part in slices.items() if position < part.stop)
         return element_name(problem.sites[name], problem.plates, position - slices[name].start)
 
+    def failure_warning(self) -> str | None:
+        if not self.failed:
+            return None
+        return (
+            f"{self.failed:,} of {self.done:,} simulations failed (gave NaN or inf). They count as "
+            "unlike the data, so the posterior avoids latents that often fail."
+        )
+
     def require_successes(self) -> None:
-        if self.done - self.failed < FEWEST:
+        if self.done - self.failed < _FEWEST_SUCCESSES:
             raise InferenceError(
                 f"{self.failed:,} of {self.done:,} simulations failed (gave NaN or inf), which "
-                f"leaves fewer than the {FEWEST} that are needed. Look at ppl.simulate, and narrow "
-                "the priors to where the simulator works, or ask for more simulations."
+                f"leaves fewer than the {_FEWEST_SUCCESSES} that are needed. Look at ppl.simulate, "
+                "and narrow the priors to where the simulator works, or ask for more simulations."
             )
 
 
-def _flat(arrays: list[Any]) -> Any:
+def _flat(arrays: list[AnyArray]) -> jax.Array:
     return jnp.concatenate([jnp.ravel(jnp.asarray(x, float)) for x in arrays])
 
 
-class _Forwards(Handler):
+class _Simulate(Handler):
     """Draws every site, conditioned ones too, and notes the latents' coordinates."""
 
-    def __init__(self, model: Callable[..., Any], key: Any, parts: Any, is_proposed: Any) -> None:
+    def __init__(
+        self, model: Model, key: jax.Array, parts: Mapping[str, AnyArray], is_proposed: jax.Array
+    ) -> None:
         super().__init__(model)
         self.key, self.parts, self.is_proposed = key, parts, is_proposed
 
@@ -128,11 +144,13 @@ class _Forwards(Handler):
         notes = dict(request.notes, coordinates=value)
         if request.kind == "sample" and not request.distribution.support.is_discrete:
             bijector = biject_to(request.distribution.support)
-            notes["coordinates"] = free = bijector.inverse(value)
+            notes["coordinates"] = unconstrained = bijector.inverse(value)
             if request.name in self.parts:
-                free = jnp.where(self.is_proposed, request.part_of(self.parts[request.name]), free)
-                value = jnp.where(self.is_proposed, bijector(free), value)
+                unconstrained = jnp.where(
+                    self.is_proposed, request.part_of(self.parts[request.name]), unconstrained
+                )
+                value = jnp.where(self.is_proposed, bijector(unconstrained), value)
                 density = jnp.sum(request.distribution.log_prob(value))
-                notes["log_prior"] = density + jnp.sum(bijector.log_det_jacobian(free))
-                notes["coordinates"] = free
+                notes["log_prior"] = density + jnp.sum(bijector.log_det_jacobian(unconstrained))
+                notes["coordinates"] = unconstrained
         return forward(request.replace(value=value, mask=None, notes=notes))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from ppl.inference.mcmc.kernels.hmc import hmc_transition
 from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, Noise, Point
 from ppl.inference.mode_search.ellipse import Ellipses
-from ppl.inference.smc.mixture import Normals
+from ppl.inference.smc.proposals import NormalMixture
 from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime import devices, hosts
 from ppl.runtime.batching import rows_at_once
@@ -19,15 +19,20 @@ from ppl.runtime.compilation import jit
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
+from ppl.runtime.types import PyTree
+
+# From a point and an inverse temperature to the log density, its gradient and the log likelihood.
+TemperedDensity = Callable[[jax.Array, jax.Array], tuple[jax.Array, ...]]
+PerParticle = Callable[..., tuple[jax.Array, ...]]
 
 
 class Particles(NamedTuple):
-    """Arrays with a row for each particle, at some inverse temperature (`heat`)."""
+    """Arrays with a row for each particle, at some inverse temperature (`beta`)."""
 
     x: np.ndarray
-    value: np.ndarray
+    log_density: np.ndarray
     gradient: np.ndarray
-    likelihood: np.ndarray
+    log_likelihood: np.ndarray
 
     def take(self, rows: np.ndarray) -> "Particles":
         return Particles(*(array[rows] for array in self))
@@ -36,27 +41,33 @@ class Particles(NamedTuple):
         return Particles(*(np.where(which, b.T, a.T).T for a, b in zip(self, others, strict=True)))
 
 
-def _evaluate(evaluate: Callable[..., Any], heat: Any, x: Any) -> Any:
-    return evaluate(x, heat)
+def _evaluate(evaluate: TemperedDensity, beta: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
+    return evaluate(x, beta)
 
 
-def _glide(evaluate: Callable[..., Any], settings: Any, particle: Any) -> Any:
-    """One transition of HMC. Returns the new position and the acceptance probability."""
-    (heat, metric, count), (x, value, gradient, step, normals) = settings, particle
-    whitening = Whitening(x, metric)
+def _hmc_move(
+    evaluate: TemperedDensity,
+    settings: tuple[jax.Array, ...],
+    particle: tuple[jax.Array, ...],
+) -> tuple[jax.Array, jax.Array]:
+    """Make one HMC transition, and return the new position and the acceptance probability."""
+    (beta, packed_metric, count), (x, value, gradient, step_size, normals) = settings, particle
+    whitening = Whitening(x, packed_metric)
 
-    def density(z: Any) -> Point:
-        value, gradient, _ = evaluate(whitening.position(z), heat)
+    def density(z: jax.Array) -> Point:
+        value, gradient, _ = evaluate(whitening.position(z), beta)
         return Point(z, value, whitening.gradient(gradient))
 
     start = Point(jnp.zeros_like(x), value, whitening.gradient(gradient))
-    end, report = hmc_transition(density, start, step, Noise.from_normals(normals), count)
-    return whitening.position(end.position), report.acceptance
+    end, info = hmc_transition(density, start, step_size, Noise.from_normals(normals), count)
+    return whitening.position(end.position), jnp.asarray(info.acceptance)
 
 
 @functools.cache
-def _for_all(function: Callable[..., Any], mesh: Any, at_once: int) -> Callable[..., Any]:
-    def part(shared: Any, rows: Any) -> Any:
+def _for_all(function: PerParticle, mesh: jax.sharding.Mesh | None, at_once: int) -> PerParticle:
+    """Compile `function` for all the particles, of which each device takes `at_once` together."""
+
+    def on_shard(shared: tuple[Program, PyTree], rows: PyTree) -> PyTree:
         each = functools.partial(function, shared[0].unpacked(), shared[1])
         count = len(jax.tree.leaves(rows)[0])
         if count <= at_once:
@@ -67,7 +78,7 @@ def _for_all(function: Callable[..., Any], mesh: Any, at_once: int) -> Callable[
         results = jax.lax.map(jax.vmap(each), jax.tree.map(lambda array: array[index], rows))
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
 
-    return jit(functools.partial(devices.in_parts, part, mesh), joint=True)
+    return jit(functools.partial(devices.in_parts, on_shard, mesh), joint=True)
 
 
 class Mover:
@@ -78,54 +89,63 @@ class Mover:
         self._program = place(program)
         self.evaluations = 0
 
-    def _call(self, function: Callable[..., Any], settings: Any, rows: Any) -> Any:
+    def _call(
+        self, function: PerParticle, settings: PyTree, rows: PyTree
+    ) -> tuple[np.ndarray, ...]:
         compiled = _for_all(function, devices.parting_mesh(), self._at_once)
         rows = jax.tree.map(lambda array: array.astype(float_type()), rows)
         return jax.device_get(compiled((self._program, settings), rows))
 
-    def at(self, x: np.ndarray, heat: float) -> Particles:
+    def at(self, x: np.ndarray, beta: float) -> Particles:
         """Particles at these points. Where anything is not finite, both densities are -inf."""
-        value, gradient, likelihood = self._call(_evaluate, np.asarray(heat, float_type()), x)
+        value, gradient, log_likelihood = self._call(_evaluate, np.asarray(beta, float_type()), x)
         self.evaluations += len(x)
-        is_sound = np.isfinite(likelihood) & np.isfinite(value) & np.isfinite(gradient).all(1)
-        value, likelihood = (
-            np.where(is_sound, y, -np.inf).astype(float) for y in (value, likelihood)
+        is_finite = np.isfinite(log_likelihood) & np.isfinite(value) & np.isfinite(gradient).all(1)
+        value, log_likelihood = (
+            np.where(is_finite, y, -np.inf).astype(float) for y in (value, log_likelihood)
         )
-        return Particles(x.astype(float), value, gradient.astype(float), likelihood)
+        return Particles(x.astype(float), value, gradient.astype(float), log_likelihood)
 
-    def glide(
+    def hmc_move(
         self,
         particles: Particles,
-        heat: float,
+        beta: float,
         metric: LowRankMetric,
-        steps: np.ndarray,
+        step_sizes: np.ndarray,
         count: int,
-        rng: Any,
+        rng: np.random.Generator,
     ) -> tuple[Particles, float]:
-        """One HMC move of `count` steps, at each particle's own step size in `steps`.
+        """One HMC move of `count` steps, at each particle's own step size in `step_sizes`.
 
         Returns the particles and the mean acceptance probability.
         """
         size, dimension = particles.x.shape
         normals = rng.standard_normal((size, dimension + SEED_COLUMNS), float_type())
         settings = (
-            np.asarray(heat, float_type()),
+            np.asarray(beta, float_type()),
             metric.packed().astype(float_type()),
             np.int32(count),
         )
-        x, acceptance = self._call(_glide, settings, (*particles[:3], steps, normals))
+        x, acceptance = self._call(_hmc_move, settings, (*particles[:3], step_sizes, normals))
         self.evaluations += size * count
-        moved = self.at(x, heat)
-        return particles.replaced(moved.value > -np.inf, moved), float(acceptance.mean())
+        moved = self.at(x, beta)
+        return particles.replaced(moved.log_density > -np.inf, moved), float(acceptance.mean())
 
-    def jump(
-        self, particles: Particles, heat: float, proposals: Sequence[Normals | Ellipses], rng: Any
+    def independence_move(
+        self,
+        particles: Particles,
+        beta: float,
+        proposals: Sequence[NormalMixture | Ellipses],
+        rng: np.random.Generator,
     ) -> Particles:
         """An independence Metropolis-Hastings move. Each equal group has its own proposal."""
         parts = list(zip(proposals, np.array_split(particles.x, len(proposals)), strict=True))
-        draws = [normals.sample(len(x), rng) for normals, x in parts]
-        offered = self.at(np.concatenate(draws), heat)
+        draws = [proposal.sample(len(x), rng) for proposal, x in parts]
+        proposed = self.at(np.concatenate(draws), beta)
         pairs = zip(parts, draws, strict=True)
-        odds = np.concatenate([q.log_density(x) - q.log_density(new) for (q, x), new in pairs])
-        is_taken = -rng.standard_exponential(len(odds)) < offered.value - particles.value + odds
-        return particles.replaced(is_taken, offered)
+        corrections = np.concatenate(
+            [q.log_density(x) - q.log_density(new) for (q, x), new in pairs]
+        )
+        log_ratios = proposed.log_density - particles.log_density + corrections
+        is_accepted = -rng.standard_exponential(len(corrections)) < log_ratios
+        return particles.replaced(is_accepted, proposed)

@@ -1,10 +1,9 @@
 """The tempered densities from the prior to the posterior.
 
-Throughout this package, `heat` is the inverse temperature: 0 at the prior and 1 at the posterior.
+Throughout this package, `beta` is the inverse temperature: 0 at the prior and 1 at the posterior.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,19 +21,23 @@ from ppl.runtime.batching import map_rows
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words
+from ppl.runtime.types import AnyArray
 from ppl.structure.elimination import Elimination
 from ppl.structure.ir.program import trace_program
+from ppl.tracing.problem import Values
 from ppl.tracing.survey import SiteInfo
 
 _CLIPPED = 0.999  # a value this far toward a float's limit counts as clipped, allowing for rounding
 
 
-def near_limits(site: SiteInfo, values: Any, reach: float) -> Any:
-    """Flag values that lie over the share `reach` of the way, in logs, to a float's limits."""
+def near_limits(site: SiteInfo, values: AnyArray, fraction: float) -> AnyArray:
+    """Flag values that lie more than `fraction` of the way, in logs, to a float's limits."""
     limits = np.finfo(float_type())
-    is_near = ((values > 0) & (values <= limits.tiny**reach)) | (values >= limits.tiny**-reach)
+    is_near = ((values > 0) & (values <= limits.tiny**fraction)) | (
+        values >= limits.tiny**-fraction
+    )
     if site.bounds == (0, 1) and not site.event_dim:
-        return is_near | (1 - values <= limits.epsneg**reach)
+        return is_near | (1 - values <= limits.epsneg**fraction)
     return is_near
 
 
@@ -56,7 +59,7 @@ class _Prior(Handler):
 
 
 class Path:
-    """The density prior^(1 - heat) × joint^heat, in a target's unconstrained coordinates.
+    """The density prior^(1 - beta) × joint^beta, in a target's unconstrained coordinates.
 
     If a continuous latent's prior depends on finite latents, those are summed out of it. Fixing
     them at one state could miss the modes that belong to the other states.
@@ -72,7 +75,7 @@ class Path:
     def _read_by_prior(self, finite: tuple[str, ...]) -> Elimination | None:
         """The sum over the finite latents, unless no continuous latent's prior reads one."""
 
-        def terms(values: Any) -> dict[str, Any]:
+        def terms(values: Values) -> dict[str, AnyArray]:
             run = self.prior.trace(values, in_support=False)  # a support may read one too
             return {name: run[name].log_prob for name in self.space.shapes}
 
@@ -80,7 +83,7 @@ class Path:
         is_read = any(output.sites.intersection(finite) for output in outputs.values())
         return Elimination(self.prior, finite) if is_read else None
 
-    def first_particles(self, count: int, seed: int) -> np.ndarray:
+    def prior_draws(self, count: int, seed: int) -> np.ndarray:
         """Draws of the prior, with NaN for those that were clipped to the range of a float.
 
         The moves cannot leave that range, so keeping such draws would bring in mass from outside
@@ -88,7 +91,7 @@ class Path:
         """
         root, fixed = key_words(seed), {} if self.hidden else self.space.completed(None)
 
-        def draw(number: Any) -> Any:
+        def draw(number: jax.Array) -> jax.Array:
             run = self.prior.trace(fixed, key=jax.random.fold_in(root, number))
             given = {name: run[name].value for name in self.prior.latents}
             values = {name: given[name] for name in self.space.shapes}
@@ -100,24 +103,24 @@ class Path:
         numbers = np.arange(count, dtype=np.uint32)
         return map_rows(stage(draw, numbers[0]), numbers)
 
-    def _log_prior(self, x: Any) -> Any:
+    def _log_prior(self, x: jax.Array) -> AnyArray:
         if self.hidden:
             free, data = self.space.split(x), tuple(self.prior.of_kind("observe", "factor"))
             return self.hidden.log_joint({}, unconstrained=free, jacobian=True, without=data)
 
-        def density(x: Any) -> Any:
+        def density(x: jax.Array) -> AnyArray:
             run = self.prior.trace(self.space.completed(None), unconstrained=self.space.split(x))
             terms = {name: run[name].log_prob for name in self.space.shapes}
             return total(terms) + self.space.log_jacobian(run)
 
         return self.prior.differentiable(density, x)
 
-    def evaluate(self, x: Any, heat: Any) -> tuple[Any, Any, Any]:
-        """The log density, its gradient, and its derivative in `heat`: the log likelihood."""
+    def evaluate(self, x: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The log density, its gradient, and its derivative in `beta`: the log likelihood."""
 
-        def tempered(x: Any) -> tuple[Any, Any]:
+        def tempered(x: jax.Array) -> tuple[AnyArray, AnyArray]:
             prior, joint = self._log_prior(x), self.target.log_density(x)
-            return (1 - heat) * prior + heat * joint, joint - prior
+            return (1 - beta) * prior + beta * joint, joint - prior
 
-        (value, likelihood), gradient = jax.value_and_grad(tempered, has_aux=True)(x)
-        return value, gradient, likelihood
+        (value, log_likelihood), gradient = jax.value_and_grad(tempered, has_aux=True)(x)
+        return value, gradient, log_likelihood
