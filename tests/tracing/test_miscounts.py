@@ -75,6 +75,32 @@ def test_what_is_meant_to_pass_the_end_is_legal(how):
     assert "y" in indexed(how, CODES + 1).sites
 
 
+def in_while(a, g):
+    return lax.while_loop(lambda x: x[0] < 2, lambda x: (x[0] + 1, a[g].sum()), (0, 0.0))[1]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        in_while,
+        lambda a, g: lax.cond(a[0] < 100, lambda: a[g], lambda: jnp.zeros(4)),
+        lambda a, g: lax.cond(a[0] > 100, lambda: 0.0, lambda: a[int(g.max())]),
+        lambda a, g: lax.map(lambda i: lax.cond(i > 0, lambda: a[i], lambda: 0.0), g),
+    ],
+)
+def test_an_index_in_a_branch_or_a_while_loop_is_checked(how):
+    indexed(how, CODES)
+    with pytest.raises(ppl.DataError, match=r"index is 3.* size 3"):
+        indexed(how, CODES + 1)
+
+
+def test_an_index_is_legal_in_a_branch_that_is_not_taken():
+    def guarded(a, g):
+        return lax.map(lambda i: lax.cond(i < 3, lambda: a[i], lambda: 0.0), g)
+
+    assert "y" in indexed(guarded, CODES + 1).sites
+
+
 X = np.random.default_rng(0).normal(size=6)
 ROWS = {"x": X, "y": 2 * X}
 
@@ -97,6 +123,8 @@ def with_factor(log_weight):
         lambda terms, **_: 0.5 * terms.sum(keepdims=True) - 1,
         lambda terms, **_: jnp.stack([terms, terms]).ravel().sum(),
         lambda terms, **_: lax.scan(lambda total, x: (total + x, None), 0.0, terms)[0],
+        lambda terms, **_: sum(terms),
+        lambda terms, rows, **_: sum(2 * terms[row] for row in rows),
         lambda z, **_: -z @ z,
         lambda w, rows, **_: -jnp.sum(w[rows] ** 2),
     ],
@@ -111,6 +139,8 @@ def test_a_factor_that_is_summed_over_its_own_plate_is_refused(log_weight):
     [
         (lambda terms, **_: terms, stats.norm.logpdf(X).sum()),
         (lambda terms, **_: terms.mean(), stats.norm.logpdf(X).sum()),
+        (lambda terms, **_: sum(terms) / len(terms), stats.norm.logpdf(X).sum()),
+        (lambda z, **_: z[0] + z[1], 12),
         (lambda w, **_: -(w[0] ** 2), -6),
         (lambda w, x, **_: w[0] * jnp.sum(x), 6 * X.sum()),
         (lambda w, **_: dist.Normal(np.zeros(6), 1).log_prob(w).sum(), 36 * stats.norm.logpdf(1)),
@@ -119,6 +149,16 @@ def test_a_factor_that_is_summed_over_its_own_plate_is_refused(log_weight):
 def test_any_other_factor_counts_for_each_row(log_weight, expected):
     value = ppl.log_joint(with_factor(log_weight), ROWS)({"w": np.ones(6), "z": np.ones(6)})
     assert value - 12 * stats.norm.logpdf(1) == pytest.approx(expected, rel=1e-5)
+
+
+def test_pythons_sum_over_a_minibatch_is_refused():
+    def model(x, y):
+        slope = ppl.sample("slope", dist.Normal(0, 1))
+        with ppl.plate("row", len(x), batch_size=2) as rows:
+            ppl.factor("f", sum(dist.Normal(slope * x[rows], 1).log_prob(y[rows])))
+
+    with pytest.raises(ppl.ModelError, match="already summed"):
+        prepare(model, ROWS)
 
 
 def test_only_the_plate_that_repeats_a_sum_matters():

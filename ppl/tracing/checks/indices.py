@@ -1,16 +1,19 @@
 """Finding indices that leave their axis. JAX would wrap or clamp them without a word."""
 
+import functools
+import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
+from jax import lax
 
 from ppl.errors import DataError, ModelError
 from ppl.runtime import internals
 from ppl.runtime.jaxpr import blocks
-from ppl.runtime.jaxpr.blocks import Operation
+from ppl.runtime.jaxpr.blocks import Block, Loop, Operation, Slots
 from ppl.runtime.user_code.source import at
 
 Axes = tuple[int, ...]
@@ -25,6 +28,8 @@ _PASSING = {
     "squeeze",
     "stack",
 }
+# Parts of the names of operations that may not end, or may fail, on a branch that is not taken.
+_UNSAFE_TO_RUN = ("while", "cond", "call")
 _GET_ADVICE = "write index % size or x.at[index].get(mode='clip')"
 _DROP_ADVICE = "give such rows the index -1, which leaves them out"
 
@@ -44,18 +49,77 @@ class IndexWatch:
     """Finds the indices in a traced model. `block` also returns their values, after its own."""
 
     def __init__(self, traced: blocks.Traced) -> None:
-        block = traced.block
         self._traced = traced
-        self._makers = {slot: op for op in block.operations() for slot in op.outputs}
+        self._makers: dict[int, Operation] = {}
+        self._found: list[tuple[_Use, int]] = []  # each with the slot that is to be checked
+        self._unsafe: list[int] = []  # slots that must not be computed if their branch is skipped
+        block = self._search(traced.block, None)
         moving = blocks.dependents(block, block.inputs)
+        unsafe = blocks.dependents(block, self._unsafe) if self._unsafe else set()
         self.uses = [
-            replace(use, from_latents=use.slot in moving)
-            for operation in block.operations()
-            for use in self._uses_by(operation)
+            replace(use, slot=slot, from_latents=use.slot in moving)
+            for use, slot in self._found
+            if slot not in unsafe
         ]
         block, holders = blocks.expose(traced, block, {use.slot for use in self.uses})
         watched = tuple(holders[use.slot] for use in self.uses)
         self.block = blocks.prune(replace(block, outputs=block.outputs + watched))
+
+    def _search(self, block: Block, is_run: int | None) -> Block:
+        """Find the indices in a block, and return it with the steps that are needed to check them.
+
+        Inside a branch, `is_run` is the slot that says whether the branch is taken. Where it is
+        not, its indices are replaced by 0, because the condition may be there to protect them.
+        """
+        steps: list[Operation | Loop] = []
+        for step in block.steps:
+            if isinstance(step, Loop):
+                steps.append(replace(step, body=self._search(step.body, is_run)))
+                continue
+            steps.append(step)
+            self._makers.update(dict.fromkeys(step.outputs, step))
+            for use in self._uses_by(step):
+                if is_run is None:
+                    self._found.append((use, use.slot))
+                else:
+                    self._found.append((use, self._apply(_zero_unless, (is_run, use.slot), steps)))
+            if is_run is not None and any(word in step.name for word in _UNSAFE_TO_RUN):
+                self._unsafe += step.outputs
+            if step.name in ("cond", "while") and _may_hold_users_index(step):
+                self._search_branches(step, is_run, steps)
+        return replace(block, steps=tuple(steps))
+
+    def _search_branches(
+        self, operation: Operation, is_run: int | None, steps: list[Operation | Loop]
+    ) -> None:
+        """Search the branches of a `cond`, or the first iteration of a `while`."""
+        params, inputs = operation.params, operation.inputs
+
+        def search(jaxpr: object, operands: Slots, condition: int | None) -> Slots:
+            if is_run is not None and condition is not None and condition != is_run:
+                condition = self._apply(lax.bitwise_and, (is_run, condition), steps)
+            inner: list[Operation | Loop] = []
+            results = blocks.inline(self._traced, jaxpr, operands, inner, operation.sources[:-1])
+            steps.extend(self._search(Block((), tuple(inner), ()), condition).steps)
+            return results
+
+        if operation.name == "cond":
+            for number, branch in enumerate(params["branches"]):
+                is_taken = self._apply(functools.partial(operator.eq, number), inputs[:1], steps)
+                search(branch, inputs[1:], is_taken)
+            return
+        split, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        (goes_on,) = search(params["cond_jaxpr"], inputs[:split] + inputs[start:], is_run)
+        if not self._traced.types[goes_on].shape:  # under `vmap`, each row has its own condition
+            search(params["body_jaxpr"], inputs[split:], goes_on)
+
+    def _apply(
+        self, function: Callable[..., jax.Array], operands: Slots, steps: list[Operation | Loop]
+    ) -> int:
+        """Append the steps that apply a function to some slots, and return its result's slot."""
+        types = (self._traced.types[slot] for slot in operands)
+        jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types))
+        return blocks.inline(self._traced, jaxpr, operands, steps, ())[0]
 
     def _uses_by(self, operation: Operation) -> Iterator[_Use]:
         if operation.name == "eq":
@@ -120,6 +184,17 @@ class IndexWatch:
                 outside |= index < (-use.size if use.from_latents or index.ndim == 0 else 0)
             if outside.any() and not has_chosen_mode(use.operation):
                 raise _error(use, index, outside)
+
+
+def _zero_unless(condition: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.select(condition, index, lax.full_like(index, 0))
+
+
+def _may_hold_users_index(operation: Operation) -> bool:
+    """Whether a `cond` or `while` indexes an array, and is not part of ppl's own code."""
+    inner = internals.inner_primitives(operation.params)
+    has_index = any(name.startswith(("gather", "scatter", "dynamic_")) for name in inner)
+    return has_index and not internals.is_traced_by_ppl(operation.sources[-1])
 
 
 def has_chosen_mode(operation: Operation) -> bool:

@@ -1,6 +1,7 @@
 """Checks that each row's terms are counted once, however plates repeat and scale them."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,6 +100,8 @@ class _RowSums:
         self.moving = blocks.dependents(traced.block, traced.block.inputs)
         # A mean, counted for each row, is the sum counted once.
         self.averaged = {op.inputs[0] for op in traced.block.operations() if self._averages(op)}
+        # For values that are computed from single rows, a bit for each of those rows.
+        self.single_rows: dict[int, int] = {}
 
     def within(self, block: Block) -> Iterator[int]:
         for step in block.steps:
@@ -108,6 +111,36 @@ class _RowSums:
                 if any(map(self._is_rows, self._summed_lengths(step))):
                     yield from self.moving.intersection(step.outputs) - self.averaged
                 self._follow(step)
+                self._note_single_rows(step)
+            elif self._adds_last_row(step):
+                yield from self.moving.intersection(step.outputs) - self.averaged
+
+    def _note_single_rows(self, operation: Operation) -> None:
+        """Record which row an operation takes out, as iterating over an array does."""
+        name, source, result = operation.name, operation.inputs[0], operation.outputs[0]
+        shape = self._shape(source)
+        if shape[:1] != (self.size,):
+            return
+        if name == "unstack" and operation.params["axis"] == 0:
+            self.single_rows.update((slot, 1 << row) for row, slot in enumerate(operation.outputs))
+        elif name == "slice" and self._shape(result)[0] == 1:
+            self.single_rows[result] = 1 << int(operation.params["start_indices"][0])
+        elif name == "dynamic_slice" and self._shape(result)[0] == 1:
+            row = self.traced.constants.get(operation.inputs[1])
+            if isinstance(row, np.ndarray):
+                self.single_rows[result] = 1 << int(row) % self.size
+
+    def _adds_last_row(self, operation: Operation) -> bool:
+        """Follow single rows, and say whether this addition completes a sum over all of them.
+
+        Python's `sum` leaves such a chain of additions in the traced program.
+        """
+        parts = [self.single_rows[x] for x in operation.inputs if x in self.single_rows]
+        if not parts:
+            return False
+        rows = functools.reduce(operator.or_, parts)
+        self.single_rows.update(dict.fromkeys(operation.outputs, rows))
+        return operation.name == "add" and rows.bit_count() == self.size and rows not in parts
 
     def _of_loop(self, loop: Loop) -> Iterator[int]:
         pairs = zip(loop.inputs, loop.body.inputs, strict=True)
