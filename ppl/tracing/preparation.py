@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 
 from ppl.errors import DataWarning, StructureError
 from ppl.runtime.program import stage
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks import sites as site_checks
+from ppl.tracing.checks.group_order import check_group_order
 from ppl.tracing.checks.miscounts import check_factors
 from ppl.tracing.data.binding import Data, bind
 from ppl.tracing.data.groups import unread_groups, warn_of_lookalikes
@@ -28,14 +29,14 @@ from ppl.tracing.survey import Survey, site_infos, survey
 
 
 def prepare(
-    model: Callable[..., Any],
+    model: Model,
     data: Any,
     *,
     fitting: bool = True,
     needs_density: bool = True,
     needs_rows: bool = True,
     imputes: bool = True,
-    like: Callable[..., Any] | None = None,
+    like: Model | None = None,
 ) -> Problem:
     """Bind the data, find the sites, and run the checks. Call it in the precision of the run.
 
@@ -45,6 +46,8 @@ def prepare(
     become latents, if it `imputes`.
     """
     bound = bind(like or model, data)
+    if ambiguous := bound.ambiguous:
+        bound = replace(bound, ambiguous=())
     if like is None:
         site_checks.check_arguments(bound)
     model, bound = (freeze(model), bound) if like else freeze_with_data(model, bound)
@@ -56,7 +59,7 @@ def prepare(
             warn_of_lookalikes(name, plate.labels or ())
     if fitting and needs_density:
         site_checks.check_densities_exist(found)
-    problem = _surveyed(model, bound, like or model, found)
+    problem = unimputed = _surveyed(model, bound, like or model, found)
     if found.is_concrete:
         if gaps := imputes and find_gaps(problem, found):
             found = survey(Imputing(model, gaps), bound, like)
@@ -64,6 +67,8 @@ def prepare(
         site_checks.check_model(found, bound)
         if imputes and like is None and not problem.simulators:
             refuse_misread_gaps(problem)
+        for order in () if problem.simulators else ambiguous:
+            check_group_order(unimputed, order)
     if not fitting:
         return problem
     site_checks.check_observations_exist(as_given, bound, needs_rows)
@@ -82,7 +87,7 @@ def _with_limits(problem: Problem, found: Survey) -> Problem:
     return with_found_limits(problem, bounded) if bounded else problem
 
 
-def prepare_part(model: Callable[..., Any], data: Data) -> Problem:
+def prepare_part(model: Model, data: Data) -> Problem:
     """As `prepare`, for some of the rows. All parts must have the same latents."""
     problem = prepare(model, data)
     for name, gap in problem.gaps.items():
@@ -99,9 +104,9 @@ def prepare_part(model: Callable[..., Any], data: Data) -> Problem:
 
 
 def _surveyed(
-    model: Callable[..., Any],
+    model: Model,
     data: Data,
-    like: Callable[..., Any],
+    like: Model,
     found: Survey,
     gaps: Gaps | None = None,
 ) -> Problem:

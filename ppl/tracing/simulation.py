@@ -1,7 +1,6 @@
 """Running a model forwards."""
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words, resolve_seed
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.missing.censoring import Uncensored, outcome_limits
 from ppl.tracing.preparation import prepare
@@ -38,12 +38,12 @@ class _FixedWithGaps(Handler):
     def handle(self, request: Site, forward: Forward) -> Site:
         given = request.replace(mask=None)
         if request.kind == "observe" and given.present is not None:
-            completed = _Completed(request.distribution, given.filled_value(), given.present)
+            completed = Completed(request.distribution, given.filled_value(), given.present)
             request = request.replace(distribution=completed, value=None, mask=None)
         return forward(request)
 
 
-class _Completed(Wrapper):
+class Completed(Wrapper):
     def __init__(self, base: Distribution, value: Any, present: Any) -> None:
         self.base, self.value, self.present = base, value, present
         super().__init__(base.batch_shape, base.event_shape)
@@ -58,7 +58,7 @@ class _Completed(Wrapper):
 class Validated(Handler):
     """Notes on each site whether its parameters are valid, since a sampler does not check."""
 
-    def __init__(self, model: Callable[..., Any], rules: dict[str, list[str]]) -> None:
+    def __init__(self, model: Model, rules: dict[str, list[str]]) -> None:
         super().__init__(model)
         self.rules = rules
 
@@ -86,7 +86,7 @@ def refuse_invalid_draws(problem: Problem, rules: dict[str, list[str]], valid: A
 
 
 def simulate(
-    model: Callable[..., Any],
+    model: Model,
     data: Any = None,
     *,
     draws: int = 1000,
@@ -144,7 +144,7 @@ def simulate(
     return {name: values[name] for name in sites}
 
 
-def _uncensored(problem: Problem, model: Callable[..., Any]) -> Problem:
+def _uncensored(problem: Problem, model: Model) -> Problem:
     """Lift the limits of censoring that the observed values decide, if those were passed."""
     if any(site.is_censored for site in problem.sites.values()):
         with contextlib.suppress(DataError):  # the values may be mere placeholders

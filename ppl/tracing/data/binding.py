@@ -15,9 +15,10 @@ import numpy as np
 from ppl.effects.decorators import role
 from ppl.errors import DataError, DataWarning, ModelError, suggest
 from ppl.runtime.internals import is_traced
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import warn
 from ppl.tracing.data import labels
-from ppl.tracing.data.alignment import in_order_of_levels, refuse_misaligned_rows
+from ppl.tracing.data.alignment import AmbiguousOrder, in_order_of_levels, refuse_misaligned_rows
 from ppl.tracing.data.arrays import as_data_array
 from ppl.tracing.data.frames import column_names, frame_columns, is_frame, loses_digits, read_column
 from ppl.tracing.data.groups import Groups, continuing
@@ -39,8 +40,9 @@ class Data:
     unused_columns: tuple[Any, ...] = ()
     # The names of the columns of each frame that became a matrix, by its place in the arguments.
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    ambiguous: tuple[AmbiguousOrder, ...] = ()  # for `prepare` to check, and then to drop
 
-    def call(self, function: Callable[..., Any], like: Callable[..., Any] | None = None) -> Any:
+    def call(self, function: Callable[..., Any], like: Model | None = None) -> Any:
         """Call `function`, passing the arguments as they would be passed to `like`."""
         bound = inspect.BoundArguments(inspect.signature(like or function), dict(self.arguments))
         return function(*bound.args, **bound.kwargs)
@@ -60,9 +62,7 @@ class Data:
                 yield str(path[0].key) + jax.tree_util.keystr(path[1:]), np.asarray(leaf)
 
 
-def bind(
-    model: Callable[..., Any], data: Any, fitted: Data | None = None, *, keep_mapped: bool = False
-) -> Data:
+def bind(model: Model, data: Any, fitted: Data | None = None, *, keep_mapped: bool = False) -> Data:
     """Fill the model's parameters from `data`, with labels and columns as in the `fitted` data.
 
     With `keep_mapped`, memory-mapped arguments are left unread.
@@ -95,7 +95,8 @@ def bind(
             converted[name] = _parts(name, value, earlier.get(name), columns)
         else:
             converted[name] = convert(name, value, earlier.get(name), columns)
-    return Data(in_order_of_levels(given, converted, earlier), unused, columns)
+    arguments, ambiguous = in_order_of_levels(given, converted, earlier)
+    return Data(arguments, unused, columns, tuple(ambiguous))
 
 
 def is_mapped(value: Any) -> bool:
