@@ -13,7 +13,7 @@ class Error(Exception):
 
 
 class ModelError(Error):
-    """The model, its guide or the call that fits it holds a mistake."""
+    """The model, its guide or the call that fits it contains a mistake."""
 
 
 class DataError(Error):
@@ -21,7 +21,7 @@ class DataError(Error):
 
 
 class OtherRunError(DataError):
-    """A checkpoint holds another run than the one that was asked for."""
+    """A checkpoint holds a different run from the one that was asked for."""
 
 
 class StructureError(Error):
@@ -61,7 +61,7 @@ def suggest(name: object, known: Iterable[object]) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a label cannot break a line or steer a terminal."""
+    """Spell out control characters, so that a label cannot break a line or control a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

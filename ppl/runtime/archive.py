@@ -15,21 +15,24 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import jax
 import numpy as np
 
 from ppl.errors import DataError, Error
 from ppl.runtime.files import replacing
+from ppl.runtime.types import FilePath, PyTree
+
+Json: TypeAlias = "bool | int | float | str | list[Json] | dict[str, Json] | None"
 
 VERSION = 1
 _HEADER_BYTES = 2**28  # room for ten million labels
-_SEAL_BYTES, _CHUNK_BYTES = len("crc32 00000000"), 2**22
+_CHECKSUM_BYTES, _CHUNK_BYTES = len("crc32 00000000"), 2**22
 
 # Types that are stored as text, each with the function that parses it. `datetime` must come before
 # `date`, because it is a subclass of `date`.
-_WRITTEN_AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
+_WRITTEN_AS_TEXT: dict[str, tuple[type, Callable[[str], object]]] = {
     "float": (float, float),
     "datetime": (datetime.datetime, datetime.datetime.fromisoformat),
     "date": (datetime.date, datetime.date.fromisoformat),
@@ -46,13 +49,14 @@ class WriteError(DataError):
     """The operating system could not write a file, for example because the disk is full."""
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: object) -> Path:
+    """Validate an argument that names a file."""
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"A file's path must be a string or a Path, but is {path!r:.80}.")
     return Path(path)
 
 
-def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+def encode(value: object, arrays: dict[str, np.ndarray]) -> Json:
     """The JSON form of a tree. Its arrays are added to `arrays`."""
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
@@ -66,7 +70,7 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {"scalar" if isinstance(value, np.generic) else "array": member}
     if isinstance(value, Mapping):
         return {"dict": [[encode(key, arrays), encode(x, arrays)] for key, x in value.items()]}
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         parts = [encode(part, arrays) for part in value]
         return parts if isinstance(value, list) else {"tuple": parts}
     for tag, (kind, _) in _WRITTEN_AS_TEXT.items():
@@ -75,11 +79,12 @@ def encode(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     raise Unstorable(f"A {type(value).__name__} cannot be stored in a file.")
 
 
-def _is_plain(dtype: Any) -> bool:
+def _is_plain(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biufcmMSU"
 
 
-def is_storable(value: Any) -> bool:
+def is_storable(value: object) -> bool:
+    """Whether the file format can represent a value."""
     try:
         encode(value, {})
     except Unstorable:
@@ -87,7 +92,7 @@ def is_storable(value: Any) -> bool:
     return True
 
 
-def _decode(form: Any, member: Callable[[str], np.ndarray]) -> Any:
+def _decode(form: object, member: Callable[[str], np.ndarray]) -> PyTree:
     if isinstance(form, list):
         return [_decode(part, member) for part in form]
     if not isinstance(form, dict):
@@ -100,7 +105,7 @@ def _decode(form: Any, member: Callable[[str], np.ndarray]) -> Any:
     return _WRITTEN_AS_TEXT[tag][1](body)
 
 
-def write(path: Any, content: Mapping[str, Any]) -> None:
+def write(path: FilePath, content: Mapping[str, object]) -> None:
     """Write `content` to `path` atomically, so that a crash leaves the old file or the new one."""
     arrays: dict[str, np.ndarray] = {}
     sections = {name: encode(section, arrays) for name, section in content.items()}
@@ -111,19 +116,19 @@ def write(path: Any, content: Mapping[str, Any]) -> None:
     try:
         with replacing(as_path(path).resolve()) as file:
             np.savez(file, **members)
-            _seal(file)
+            _append_checksum(file)
     except OSError as error:
         raise WriteError(f"Cannot write {os.fspath(path)!r}: {error.strerror or error}.") from None
 
 
-def _seal(file: IO[bytes]) -> None:
+def _append_checksum(file: IO[bytes]) -> None:
     """End the file with a zip comment that holds the checksum of every byte before it."""
     file.seek(-2, os.SEEK_END)  # where a zip file states the length of its comment
-    file.write(_SEAL_BYTES.to_bytes(2, "little"))
+    file.write(_CHECKSUM_BYTES.to_bytes(2, "little"))
     file.write(_checksum(file, file.tell()))
 
 
-def _check_seal(file: IO[bytes], size: int) -> None:
+def _verify_checksum(file: IO[bytes], size: int) -> None:
     """Raise `ValueError` if the checksum at the end of the file does not match its contents.
 
     A file with no zip comment, as NumPy writes it, is accepted. It is protected only by the
@@ -131,8 +136,8 @@ def _check_seal(file: IO[bytes], size: int) -> None:
     """
     file.seek(max(size - 22, 0))
     end = file.read()
-    is_unsealed = end.startswith(b"PK\x05\x06") and end.endswith(b"\0\0")
-    if not is_unsealed and _checksum(file, size - _SEAL_BYTES) != end[-_SEAL_BYTES:]:
+    has_no_checksum = end.startswith(b"PK\x05\x06") and end.endswith(b"\0\0")
+    if not has_no_checksum and _checksum(file, size - _CHECKSUM_BYTES) != end[-_CHECKSUM_BYTES:]:
         raise ValueError("it does not end with its checksum")
 
 
@@ -144,12 +149,12 @@ def _checksum(file: IO[bytes], size: int) -> bytes:
     return f"crc32 {total:08x}".encode()
 
 
-def read(path: Any, *sections: str) -> dict[str, Any]:
+def read(path: FilePath, *sections: str) -> dict[str, PyTree]:
     """Return those of the named sections that the file has, without decoding the others."""
     path = as_path(path)
     with reading(path), open(path, "rb") as raw, zipfile.ZipFile(raw) as file:
         size = os.fstat(raw.fileno()).st_size
-        _check_seal(raw, size)
+        _verify_checksum(raw, size)
         members = file.infolist()
         # Members are never compressed, so a file cannot ask for more memory than its own size.
         is_compressed = any(member.compress_type != zipfile.ZIP_STORED for member in members)
@@ -185,7 +190,7 @@ def _read_array(file: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def reading(path: Any) -> Iterator[None]:
+def reading(path: FilePath) -> Iterator[None]:
     """Convert errors raised while reading or parsing a file into a `DataError` that names it."""
     try:
         yield

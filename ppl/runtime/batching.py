@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,17 +11,18 @@ from ppl.runtime.compilation import jit
 from ppl.runtime.host_calls import HOST_CALL
 from ppl.runtime.jaxpr.blocks import dependents
 from ppl.runtime.program import Program, stage
+from ppl.runtime.types import AnyArray, PyTree
 
 _CHUNK_ENTRIES = 2**22  # the most entries in any intermediate array of a chunk
 _CACHED_ENTRIES = 2**16
 
 
 @functools.partial(jit, static_argnums=2)
-def _vectorised(program: Program, leaves: Any, axes: tuple[int | None, ...]) -> Any:
+def _vectorised(program: Program, leaves: list[AnyArray], axes: tuple[int | None, ...]) -> PyTree:
     return jax.vmap(program.unpacked(), axes)(*leaves)
 
 
-def map_rows(program: Program, *rows: Any) -> Any:
+def map_rows(program: Program, *rows: PyTree) -> PyTree:
     """Apply `program` to each row of its arguments, in compiled chunks. Returns NumPy arrays."""
     leaves = jax.tree.leaves(rows)
     # An argument that is one row broadcast, such as a point estimate, is not mapped over, so work
@@ -32,19 +32,19 @@ def map_rows(program: Program, *rows: Any) -> Any:
     varying = [
         slot for slot, axis in zip(program.code.block.inputs, axes, strict=True) if axis == 0
     ]
-    chunk = max(1, min(len(leaves[0]), _CHUNK_ENTRIES // max(_widest(program, varying), 1)))
+    chunk = max(1, min(len(leaves[0]), _CHUNK_ENTRIES // max(_largest_array(program, varying), 1)))
     if any(operation.primitive is HOST_CALL for operation in program.code.block.operations()):
         on_host = stage(jax.vmap(program.unpacked()), *(x[:chunk] for x in leaves)).on_host
         return _in_chunks(lambda part: on_host(*part), leaves, chunk)
 
-    def compiled(part: list[Any]) -> Any:
+    def compiled(part: list[AnyArray]) -> PyTree:
         given = [x[0] if axis is None else x for x, axis in zip(part, axes, strict=True)]
         return _vectorised(program, given, axes)
 
     return _in_chunks(compiled, leaves, chunk)
 
 
-def map_rows_on_host(function: Callable[..., Any], *rows: Any) -> Any:
+def map_rows_on_host(function: Callable[..., PyTree], *rows: PyTree) -> PyTree:
     """Like `map_rows`, but in NumPy, for work that is too small to be worth compiling."""
     count = len(jax.tree.leaves(rows)[0])
 
@@ -52,8 +52,8 @@ def map_rows_on_host(function: Callable[..., Any], *rows: Any) -> Any:
         return stage(jax.vmap(function), *jax.tree.map(lambda array: array[:chunk], rows))
 
     program, chunk = staged(count), count
-    if _widest(program) > _CHUNK_ENTRIES:
-        chunk = max(1, count * _CHUNK_ENTRIES // _widest(program))
+    if _largest_array(program) > _CHUNK_ENTRIES:
+        chunk = max(1, count * _CHUNK_ENTRIES // _largest_array(program))
         program = staged(chunk)
     return _in_chunks(lambda part: program.on_host(*part), rows, chunk)
 
@@ -61,10 +61,10 @@ def map_rows_on_host(function: Callable[..., Any], *rows: Any) -> Any:
 def rows_at_once(program: Program, is_accelerated: bool) -> int:
     """Choose how many rows to process at once: enough to fill an accelerator, or a CPU's cache."""
     entries = 4 * _CHUNK_ENTRIES if is_accelerated else _CACHED_ENTRIES
-    return max(1, entries // max(_widest(program, program.code.block.inputs), 1))
+    return max(1, entries // max(_largest_array(program, program.code.block.inputs), 1))
 
 
-def _widest(program: Program, varying: Sequence[int] | None = None) -> int:
+def _largest_array(program: Program, varying: Sequence[int] | None = None) -> int:
     """The size of the largest array that is returned, or computed from the `varying` slots."""
     code = program.code
     slots = {slot for operation in code.block.operations() for slot in operation.outputs}
@@ -74,7 +74,7 @@ def _widest(program: Program, varying: Sequence[int] | None = None) -> int:
     return max((math.prod(code.types[slot].shape) for slot in slots), default=1)
 
 
-def _in_chunks(apply: Callable[[Any], Any], rows: Any, chunk: int) -> Any:
+def _in_chunks(apply: Callable[[PyTree], PyTree], rows: PyTree, chunk: int) -> PyTree:
     count, results = len(jax.tree.leaves(rows)[0]), None
     for start in range(0, count, chunk):
         # The last chunk overlaps the one before it, so that all have one shape.

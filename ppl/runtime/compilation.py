@@ -8,13 +8,15 @@ from typing import Any
 import jax
 
 from ppl.runtime import devices, hosts, internals
+from ppl.runtime.types import PyTree
 
 
 def on_cpu() -> bool:
+    """Whether compiled work runs on a CPU."""
     return devices.platform() == "cpu"
 
 
-def on_this_thread() -> contextlib.AbstractContextManager[Any]:
+def on_this_thread() -> contextlib.AbstractContextManager[object]:
     """Return a context in which CPU computations run on the calling thread.
 
     Handing a short call to another thread and waiting for it can cost ten times as much as the
@@ -26,22 +28,22 @@ def on_this_thread() -> contextlib.AbstractContextManager[Any]:
 
 
 def jit(
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     *,
     one_kernel: bool = False,
     holds_kernel: bool = False,
     large_products: bool = False,
     joint: bool = False,
     **options: Any,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Like `jax.jit`, with ppl's compiler options. Use it only for outermost calls.
 
     Keep the returned function, because it caches the compiled executables.
 
     Args:
         function: The function to compile.
-        one_kernel: On CPU, compile the whole function as one fused native function. It must return
-            one array, and the programs that it runs must come from `for_one_kernel`.
+        one_kernel: On CPU, compile the whole function as a fused loop (see `fusion`). It must
+            return one array, and the programs that it runs must come from `for_one_kernel`.
         holds_kernel: Whether the function calls `as_one_kernel` on a part of itself.
         large_products: Use options that suit a function dominated by matrix products.
         joint: Whether the function runs programs from `place`. If so, every process of the fit must
@@ -50,8 +52,8 @@ def jit(
     """
 
     @functools.cache
-    def compiled(is_cpu: bool, processes: Any) -> Callable[..., Any]:
-        whole = function if processes is None else hosts.together(function, processes)
+    def compiled(is_cpu: bool, processes: jax.sharding.Mesh | None) -> Callable[..., PyTree]:
+        whole = function if processes is None else hosts.on_all_processes(function, processes)
         if not is_cpu:
             return jax.jit(whole, **options)
         flags = internals.LARGE_PRODUCT_OPTIONS if large_products else internals.CPU_OPTIONS
@@ -60,9 +62,9 @@ def jit(
         return jax.jit(marked, compiler_options=flags, **options)
 
     @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: PyTree, **keywords: PyTree) -> PyTree:
         if joint and hosts.count() > 1:
-            return hosts.jointly(compiled(on_cpu(), devices.mesh()), *arguments)
+            return hosts.call_on_all_processes(compiled(on_cpu(), devices.mesh()), *arguments)
         return compiled(on_cpu(), None)(*arguments, **keywords)
 
     return call

@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
 
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, PyTree
 
 AXIS = "devices"
 
@@ -35,12 +36,15 @@ def placement(**changes: Any) -> Iterator[None]:
         _PLACEMENT.reset(token)
 
 
-def mesh_of(devices: Any) -> jax.sharding.Mesh | None:
+def mesh_of(devices: object) -> jax.sharding.Mesh | None:
     """Validate the `devices` option, and return a mesh of those devices, or None for None."""
     if devices is None:
         return None
-    is_list = isinstance(devices, Sequence) and all(isinstance(x, jax.Device) for x in devices)
-    if not (is_list and 0 < len(set(devices)) == len(devices)):
+    if not (
+        isinstance(devices, Sequence)
+        and all(isinstance(x, jax.Device) for x in devices)
+        and 0 < len(set(devices)) == len(devices)
+    ):
         raise ModelError(f"devices must list some of jax.devices(), but is {devices!r:.80}.")
     if len({device.platform for device in devices}) > 1:
         raise ModelError(f"devices must all be of one kind, but are {devices!r:.80}.")
@@ -48,6 +52,7 @@ def mesh_of(devices: Any) -> jax.sharding.Mesh | None:
 
 
 def mesh() -> jax.sharding.Mesh | None:
+    """Return the devices of the fit in progress, or None if it uses JAX's default device."""
     return _PLACEMENT.get().mesh
 
 
@@ -69,7 +74,7 @@ def is_vectorised() -> bool:
 class Padded:
     """An array padded along one axis so that it divides evenly among the devices."""
 
-    array: Any
+    array: jax.Array
     axis: int = field(metadata={"static": True})
     length: int = field(metadata={"static": True})
 
@@ -77,13 +82,13 @@ class Padded:
         return jax.lax.slice_in_dim(self.array, 0, self.length, axis=self.axis)
 
 
-def has_rows(array: Any) -> bool:
-    """Whether `spread` would shard this array across the devices."""
+def has_rows(array: object) -> TypeGuard[np.ndarray]:
+    """Whether `shard` would shard this array across the devices."""
     rows = _PLACEMENT.get().rows
     return isinstance(array, np.ndarray) and rows > 1 and rows in array.shape
 
 
-def spread(array: Any, mesh: jax.sharding.Mesh) -> Any:
+def shard(array: AnyArray, mesh: jax.sharding.Mesh) -> jax.Array | Padded:
     """Shard an array by rows across the devices, or replicate it if it has no axis of rows.
 
     The compiler then partitions the work to match. The result does not depend on the sharding.
@@ -93,8 +98,8 @@ def spread(array: Any, mesh: jax.sharding.Mesh) -> Any:
     rows = _PLACEMENT.get().rows
     axis, widths = array.shape.index(rows), [(0, 0)] * array.ndim
     widths[axis] = (0, -rows % mesh.size)
-    parted = jax.NamedSharding(mesh, jax.P(*[None] * axis, AXIS))
-    return Padded(jax.device_put(np.pad(array, widths, "edge"), parted), axis, rows)
+    sharding = jax.NamedSharding(mesh, jax.P(*[None] * axis, AXIS))
+    return Padded(jax.device_put(np.pad(array, widths, "edge"), sharding), axis, rows)
 
 
 def parting_mesh() -> jax.sharding.Mesh | None:
@@ -104,8 +109,11 @@ def parting_mesh() -> jax.sharding.Mesh | None:
 
 
 def in_parts(
-    function: Callable[..., Any], mesh: jax.sharding.Mesh | None, shared: Any, rows: Any
-) -> Any:
+    function: Callable[[PyTree, PyTree], PyTree],
+    mesh: jax.sharding.Mesh | None,
+    shared: PyTree,
+    rows: PyTree,
+) -> PyTree:
     """Trace `function(shared, rows)` so that each device handles its own shard of `rows`.
 
     Every device gets all of `shared`, and the devices do not communicate.
@@ -114,8 +122,8 @@ def in_parts(
         return function(shared, rows)
     count = len(jax.tree.leaves(rows)[0])
     repeated = np.minimum(np.arange(count + -count % mesh.size), count - 1)
-    parts = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)(
+    sharded = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)(
         function, in_specs=(jax.P(), jax.P(AXIS)), out_specs=jax.P(AXIS)
     )
-    results = parts(shared, jax.tree.map(lambda array: array[repeated], rows))
+    results = sharded(shared, jax.tree.map(lambda array: array[repeated], rows))
     return jax.tree.map(lambda array: array[:count], results)

@@ -5,17 +5,20 @@ caller's thread and in its precision, and exceptions and Ctrl-C propagate unchan
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.runtime import internals
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray, Shape
 
 
-def host_call(function: Callable[..., Any], shape: tuple[int, ...], *arguments: Any) -> jax.Array:
+def host_call(
+    function: Callable[..., ArrayLike], shape: tuple[int, ...], *arguments: ArrayLike
+) -> jax.Array:
     """Call `function(*arguments)`, which returns floats of the given shape, on the host.
 
     Under `vmap` the function is called once for each row.
@@ -24,14 +27,22 @@ def host_call(function: Callable[..., Any], shape: tuple[int, ...], *arguments: 
     return HOST_CALL.bind(*arrays, function=function, shape=shape, dtype=float_type(), rows=())
 
 
-def _run(*arguments: Any, function: Any, shape: Any, dtype: Any, rows: Any) -> np.ndarray:
+def _run(
+    *arguments: AnyArray,
+    function: Callable[..., ArrayLike],
+    shape: Shape,
+    dtype: np.dtype,
+    rows: Shape,
+) -> np.ndarray:
     arrays, results = [np.asarray(x) for x in arguments], np.empty(rows + shape, dtype)
     for row in np.ndindex(rows):
         results[row] = function(*(array[row].copy() for array in arrays))
     return results
 
 
-def _batched(arguments: Sequence[Any], axes: Sequence[Any], *, rows: Any, **params: Any) -> Any:
+def _batched(
+    arguments: Sequence[jax.Array], axes: Sequence[int | None], *, rows: Shape, **params: object
+) -> tuple[jax.Array, int]:
     pairs = list(zip(arguments, axes, strict=True))
     count = next(x.shape[axis] for x, axis in pairs if axis is not None)
     arrays = [
@@ -41,18 +52,24 @@ def _batched(arguments: Sequence[Any], axes: Sequence[Any], *, rows: Any, **para
     return HOST_CALL.bind(*arrays, rows=(count, *rows), **params), 0
 
 
-def _compiled(*arguments: Any, **params: Any) -> jax.Array:
+def _compiled(
+    *arguments: AnyArray,
+    function: Callable[..., ArrayLike],
+    shape: Shape,
+    dtype: np.dtype,
+    rows: Shape,
+) -> jax.Array:
     """Make the call from compiled code, passing bytes so that XLA's threads keep all 64 bits."""
     types = [(x.dtype, x.shape) for x in arguments]
-    shape, dtype = params["rows"] + params["shape"], params["dtype"]
 
-    def call(*raw: Any) -> np.ndarray:
+    def call(*raw: AnyArray) -> np.ndarray:
         arrays = (np.asarray(x).view(t).reshape(s) for x, (t, s) in zip(raw, types, strict=True))
-        return _run(*arrays, **params).ravel().view(np.uint8)
+        results = _run(*arrays, function=function, shape=shape, dtype=dtype, rows=rows)
+        return results.ravel().view(np.uint8)
 
-    result = jax.ShapeDtypeStruct((int(np.prod(shape)) * dtype.itemsize,), np.uint8)
+    result = jax.ShapeDtypeStruct((int(np.prod(rows + shape)) * dtype.itemsize,), np.uint8)
     raw = jax.pure_callback(call, result, *(jnp.ravel(x).view(np.uint8) for x in arguments))
-    return raw.view(dtype).reshape(shape)
+    return raw.view(dtype).reshape(rows + shape)
 
 
 HOST_CALL = internals.define_primitive(

@@ -17,14 +17,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ppl.errors import InferenceError
 from ppl.runtime import devices, internals
+from ppl.runtime.types import PyTree
 
 TOTAL = internals.define_primitive(
     "total_over_hosts", lambda x: jnp.asarray(gathered(x).sum(0)), lambda x: x
 )
-_EXCHANGES: ContextVar[list[Any]] = ContextVar("exchanges")  # of the function being traced
+_EXCHANGES: ContextVar[list[tuple[object, jax.Array]]] = ContextVar(
+    "exchanges"
+)  # of the function being traced
 
 
 def count() -> int:
@@ -33,13 +37,18 @@ def count() -> int:
     return mesh.size if mesh is not None and mesh.is_multi_process else 1
 
 
+def _mesh() -> jax.sharding.Mesh:
+    mesh = devices.mesh()
+    assert mesh is not None, "a fit with several processes has a mesh"
+    return mesh
+
+
 def is_first() -> bool:
     """Whether this is the process that writes progress and checkpoints."""
-    mesh: Any = devices.mesh()
-    return count() == 1 or mesh.devices[0].process_index == jax.process_index()
+    return count() == 1 or _mesh().devices[0].process_index == jax.process_index()
 
 
-def total(tree: Any) -> Any:
+def total(tree: PyTree) -> PyTree:
     """Sum each floating-point array in `tree` over the processes, inside a staged program."""
     if count() == 1:
         return tree
@@ -51,33 +60,35 @@ def total(tree: Any) -> Any:
     )
 
 
-def summed(share: Callable[[Any], Any], inputs: Any) -> Any:
-    """Sum the scalar `share(inputs)` over the processes, in a way that can be differentiated.
+def summed(term: Callable[[PyTree], PyTree], inputs: PyTree) -> PyTree:
+    """Sum the scalar `term(inputs)` over the processes, in a way that can be differentiated.
 
     `inputs` must be the same on every process.
     """
     if count() == 1:
-        return share(inputs)
+        return term(inputs)
     leaves, structure = jax.tree.flatten(inputs)
-    moving = _common({i: x for i, x in enumerate(leaves) if _is_traced_float(x)})
-    return _added(
-        share(jax.tree.unflatten(structure, [moving.get(i, x) for i, x in enumerate(leaves)]))
+    shared = _shared_input({i: x for i, x in enumerate(leaves) if _is_traced_float(x)})
+    return _summed_output(
+        term(jax.tree.unflatten(structure, [shared.get(i, x) for i, x in enumerate(leaves)]))
     )
 
 
-def _is_traced_float(leaf: Any) -> bool:
+def _is_traced_float(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 # Gradient rules. The gradient for an input that all processes share is the sum of their gradients.
 # The gradient for a sum passes unchanged to each process's term.
-_common, _added = jax.custom_vjp(lambda tree: tree), jax.custom_vjp(total)
-_common.defvjp(lambda tree: (tree, None), lambda _, slopes: (total(slopes) if slopes else {},))
-_added.defvjp(lambda value: (total(value), None), lambda _, slope: (slope,))
+_shared_input, _summed_output = jax.custom_vjp(lambda tree: tree), jax.custom_vjp(total)
+_shared_input.defvjp(
+    lambda tree: (tree, None), lambda _, gradients: (total(gradients) if gradients else {},)
+)
+_summed_output.defvjp(lambda value: (total(value), None), lambda _, gradient: (gradient,))
 
 
 def add_across(array: jax.Array) -> jax.Array:
-    """Sum an array over the processes. This replaces `TOTAL` in a function run by `together`.
+    """Sum an array over the processes. This replaces `TOTAL` under `on_all_processes`.
 
     Each process compiles its own program, and XLA may order independent exchanges differently in
     each. So every exchange is made to depend on the previous one in the same loop.
@@ -85,11 +96,18 @@ def add_across(array: jax.Array) -> jax.Array:
     exchanges, scope = _EXCHANGES.get(), internals.trace_state()
     before = [result for other, result in exchanges if other == scope and result.size][-1:]
     array = internals.after(array, before) if before and array.size else array
-    exchanges.append((scope, jax.lax.psum(array, devices.AXIS) if _meets() else _by_host(array)))
+    exchanges.append(
+        (
+            scope,
+            jax.lax.psum(array, devices.AXIS)
+            if _communicate_directly()
+            else _sum_by_callback(array),
+        )
+    )
     return exchanges[-1][1]
 
 
-def _meets() -> bool:
+def _communicate_directly() -> bool:
     """Whether separately compiled programs can communicate directly.
 
     If not, each exchange goes through a host callback, which runs a program common to all.
@@ -97,10 +115,10 @@ def _meets() -> bool:
     return internals.DIFFERENT_PROGRAMS_COMMUNICATE or devices.platform() != "cpu"
 
 
-def _by_host(array: jax.Array) -> jax.Array:
+def _sum_by_callback(array: jax.Array) -> jax.Array:
     mesh, dtype = devices.mesh(), array.dtype
 
-    def add(raw: Any) -> np.ndarray:
+    def add(raw: ArrayLike) -> np.ndarray:
         with devices.placement(mesh=mesh):
             return gathered(np.ascontiguousarray(raw).view(dtype)).sum(0).view(np.uint8)
 
@@ -110,52 +128,58 @@ def _by_host(array: jax.Array) -> jax.Array:
     return summed.view(dtype).reshape(array.shape)
 
 
-def together(function: Callable[..., Any], mesh: jax.sharding.Mesh) -> Callable[..., Any]:
-    """Wrap a function to run on all processes at once. Compile it, then call it with `jointly`."""
+def on_all_processes(
+    function: Callable[..., PyTree], mesh: jax.sharding.Mesh
+) -> Callable[..., PyTree]:
+    """Wrap a function to run on all processes at once.
 
-    def traced(*arguments: Any) -> Any:
+    Compile the result, and call it through `call_on_all_processes`.
+    """
+
+    def traced(*arguments: PyTree) -> PyTree:
         token = _EXCHANGES.set([])
         try:
             return function(*arguments)
         finally:
             _EXCHANGES.reset(token)
 
-    return _on_each(traced, mesh) if _meets() else traced
+    return _on_each_device(traced, mesh) if _communicate_directly() else traced
 
 
-def _on_each(function: Callable[..., Any], mesh: jax.sharding.Mesh) -> Callable[..., Any]:
+def _on_each_device(
+    function: Callable[..., PyTree], mesh: jax.sharding.Mesh
+) -> Callable[..., PyTree]:
     return jax.shard_map(function, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
 
 
-def own_device() -> Any:
-    mesh: Any = devices.mesh()
-    return mesh.local_devices[0]
+def own_device() -> "jax.Device":
+    """Return the device of this process."""
+    return _mesh().local_devices[0]
 
 
-def jointly(compiled: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function that was compiled from `together`."""
-    if _meets():
-        return _everywhere(compiled, *arguments)
-    with _noticing_a_loss():
+def call_on_all_processes(compiled: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """Call a function that was compiled from `on_all_processes`."""
+    if _communicate_directly():
+        return _call_replicated(compiled, *arguments)
+    with _reporting_lost_process():
         return jax.block_until_ready(compiled(*jax.device_put(arguments, own_device())))
 
 
-def _everywhere(compiled: Callable[..., Any], *arguments: Any) -> Any:
+def _call_replicated(compiled: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     """Call `compiled` on this process's own arrays, which are declared to JAX as replicated."""
-    mesh: Any = devices.mesh()
-    everywhere = jax.NamedSharding(mesh, jax.P())
+    replicated = jax.NamedSharding(_mesh(), jax.P())
 
-    def posing(leaf: Any) -> jax.Array:
+    def as_replicated(leaf: ArrayLike) -> jax.Array:
         own = jax.device_put(leaf, own_device())
-        return jax.make_array_from_single_device_arrays(own.shape, everywhere, [own])
+        return jax.make_array_from_single_device_arrays(own.shape, replicated, [own])
 
-    with _noticing_a_loss():
-        results = compiled(*jax.tree.map(posing, arguments))
+    with _reporting_lost_process():
+        results = compiled(*jax.tree.map(as_replicated, arguments))
         return jax.block_until_ready(jax.tree.map(lambda x: x.addressable_data(0), results))
 
 
 @contextlib.contextmanager
-def _noticing_a_loss() -> Iterator[None]:
+def _reporting_lost_process() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -168,21 +192,22 @@ def _noticing_a_loss() -> Iterator[None]:
 
 
 @functools.cache
-def _gatherer(mesh: jax.sharding.Mesh) -> Callable[..., Any]:
-    return jax.jit(_on_each(lambda array: jax.lax.all_gather(array, devices.AXIS), mesh))
+def _gatherer(mesh: jax.sharding.Mesh) -> Callable[..., jax.Array]:
+    return jax.jit(_on_each_device(lambda array: jax.lax.all_gather(array, devices.AXIS), mesh))
 
 
-def gathered(array: Any) -> np.ndarray:
+def gathered(array: ArrayLike) -> np.ndarray:
     """Stack a small array from every process. Its shape and dtype must be the same on all."""
     array = np.asarray(array, order="C")
     if count() == 1:
         return array[None]
     # Sending bytes keeps 64-bit values intact.
-    raw = _everywhere(_gatherer(devices.mesh()), array.ravel().view(np.uint8))
+    raw = _call_replicated(_gatherer(_mesh()), array.ravel().view(np.uint8))
     return np.asarray(raw).view(array.dtype).reshape(count(), *array.shape)
 
 
 def gathered_text(text: str) -> list[str]:
+    """Collect a string from every process."""
     encoded = text.encode()
     longest = gathered(len(encoded)).max() + 1
     rows = gathered(np.frombuffer(encoded.ljust(longest, b"\0"), np.uint8))

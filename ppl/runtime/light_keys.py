@@ -6,7 +6,7 @@ rounds of an integer hash of a counter, which the compiler fuses into the code t
 
 import functools
 import math
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -54,13 +54,13 @@ def _split(key: Array, shape: tuple[int, ...]) -> Array:
 
 
 @jax.jit
-def _fold_in(key: Array, number: Any) -> Array:
+def _fold_in(key: Array, number: Array | int) -> Array:
     counter = 2 * jnp.asarray(number, np.uint32) + _counters((2,))
     return _hash(key[1] - _CHILD, key[0], counter)
 
 
 @functools.cache
-def _implementation() -> Any:
+def _implementation() -> Hashable:
     return internals.define_key_type(
         key_shape=(2,),
         seed=lambda seed: _fold_in(np.zeros(2, np.uint32), seed),

@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,8 @@ _MEMORY_SHARE = 0.5  # results are copied at least once, as they are gathered an
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def require_count(name: str, value: Any, least: int = 1) -> int:
+def require_count(name: str, value: object, least: int = 1) -> int:
+    """Validate the option `name`, which must be a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ModelError(
             f"{name} must be a whole number of at least {least}, but is {value!r:.60}."
@@ -53,10 +53,10 @@ def _group_limits() -> Iterator[int]:
                 yield int((root / folder / name).read_text())
 
 
-def require_memory(size: float, mend: str) -> None:
-    """Raise if results of `size` bytes would not fit in memory. `mend` is a hint for the error."""
+def require_memory(size: float, hint: str) -> None:
+    """Raise if results of `size` bytes would not fit in memory. `hint` ends the message."""
     if size > _MEMORY_SHARE * physical_memory():
         raise InferenceError(
             f"The draws would take {size / 1e9:,.1f} GB, but the limit is half of the "
-            f"{physical_memory() / 1e9:,.1f} GB of memory that this process may use. {mend}"
+            f"{physical_memory() / 1e9:,.1f} GB of memory that this process may use. {hint}"
         )

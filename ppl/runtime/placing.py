@@ -18,7 +18,7 @@ def place(program: Program) -> Program:
         return jax.device_put(program)
     if hosts.count() > 1:
         return jax.device_put(_with_exchanges(program), hosts.own_device())
-    return jax.tree.map(lambda array: devices.spread(array, mesh), program)
+    return jax.tree.map(lambda array: devices.shard(array, mesh), program)
 
 
 def _with_exchanges(program: Program) -> Program:

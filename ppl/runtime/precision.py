@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,16 +9,18 @@ import numpy as np
 from ppl.errors import ModelError
 from ppl.runtime.devices import mesh_of, platform
 from ppl.runtime.settings import own_settings
+from ppl.runtime.types import Devices
 
 # A cast loses data if it moves a value by more than this fraction of the array's standard
 # deviation.
 _TOLERATED_ROUNDING = 1e-3
 
 
-def resolve_dtype(dtype: Any, devices: Any = None) -> str:
+def resolve_dtype(dtype: object, devices: Devices | None = None) -> str:
     """Validate the `dtype` option and return its name: by default float64, or float32 on TPU."""
     if dtype is None:
-        kind = devices[0].platform if mesh_of(devices) is not None else platform()
+        mesh = mesh_of(devices)
+        kind = platform() if mesh is None else mesh.devices[0].platform
         return "float32" if kind == "tpu" else "float64"
     for name in ("float32", "float64"):
         if np.dtype(name) == dtype if not isinstance(dtype, str) else name == dtype:
@@ -36,7 +37,7 @@ def product_precision() -> str:
 
 
 @contextlib.contextmanager
-def precision(dtype: Any) -> Iterator[None]:
+def precision(dtype: object) -> Iterator[None]:
     """Compute in `dtype`, under ppl's JAX settings. Each thread must enter this context itself."""
     is_wide = resolve_dtype(dtype) == "float64"
     with own_settings(), jax.enable_x64(is_wide), jax.default_matmul_precision(product_precision()):

@@ -7,19 +7,22 @@ reused for other data of the same shapes, and never holds a stale value.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from ppl.runtime import internals
 from ppl.runtime.callbacks import has_side_effect, with_exact_callbacks
 from ppl.runtime.devices import Padded
+from ppl.runtime.internals import Aval
 from ppl.runtime.jaxpr.blocks import Block, Loop, Operation, Traced, prune, trace_block
-from ppl.runtime.jaxpr.evaluation import Values, run_in_jax, run_on_host
+from ppl.runtime.jaxpr.evaluation import SlotValues, run_in_jax, run_on_host
 from ppl.runtime.jaxpr.numpy_rules import RULES
+from ppl.runtime.types import AnyArray, PyTree
 
 # The compiler simplifies arithmetic with these, so they stay in the code. Any other number may be
 # a statistic of the data, such as a mean computed in NumPy, and becomes a constant.
@@ -33,12 +36,12 @@ class Code:
     """The part of a program that determines the compiled code: all but its constants' values."""
 
     block: Block
-    types: Sequence[Any]
-    numbers: Values  # the scalars that stay in the code
+    types: Sequence[Aval]
+    numbers: SlotValues  # the scalars that stay in the code
     arrays: tuple[int, ...]  # the slots of the array constants, which come first
     packs: tuple[tuple[int, ...], ...]  # the slots of the scalars, packed in one vector per dtype
-    result: Any  # the tree structure of the result
-    key: tuple[Any, ...] = field(repr=False)
+    result: PyTreeDef  # the tree structure of the result
+    key: tuple[Hashable, ...] = field(repr=False)
     digest: int
 
     def __hash__(self) -> int:
@@ -53,20 +56,20 @@ class Code:
 class Program:
     """A staged function. It can be called, compiled and vectorised, but not differentiated."""
 
-    constants: tuple[Any, ...]
+    constants: tuple[AnyArray | Padded, ...]
     code: Code = field(metadata={"static": True})
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: PyTree) -> PyTree:
         return self.unpacked()(*arguments)
 
-    def unpacked(self) -> Callable[..., Any]:
+    def unpacked(self) -> Callable[..., PyTree]:
         """Return the program as a function. This unpacks the constants, so do it outside loops."""
         values = self.slot_values()
         return lambda *arguments: self.code.result.unflatten(
             run_in_jax(self.code.block, values, self._inputs(arguments, jax.numpy))
         )
 
-    def with_last(self, argument: Any) -> "Program":
+    def with_last(self, argument: PyTree) -> "Program":
         """Fix the last argument as a constant, whose value can change without recompiling."""
         code, leaves = self.code, jax.tree.leaves(argument)
         split, count = len(code.block.inputs) - len(leaves), len(code.arrays)
@@ -76,7 +79,7 @@ class Program:
         code = replace(code, block=block, arrays=code.arrays + given, key=key)
         return Program((*self.constants[:count], *values, *self.constants[count:]), code)
 
-    def on_host(self, *arguments: Any) -> Any:
+    def on_host(self, *arguments: PyTree) -> PyTree:
         """Run in NumPy, which for a few calls is far quicker than compiling."""
         code = self.code
         results = run_on_host(
@@ -84,14 +87,14 @@ class Program:
         )
         return code.result.unflatten(results)
 
-    def _inputs(self, arguments: Any, xp: Any) -> list[Any]:
+    def _inputs(self, arguments: PyTree, xp: ModuleType) -> list[AnyArray]:
         dtypes = [self.code.types[slot].dtype for slot in self.code.block.inputs]
         return [
             xp.asarray(leaf, dtype) if isinstance(dtype, np.dtype) else leaf
             for leaf, dtype in zip(jax.tree.leaves(arguments), dtypes, strict=True)
         ]
 
-    def slot_values(self) -> Values:
+    def slot_values(self) -> SlotValues:
         """The value of each constant slot."""
         code = self.code
         constants = [x.trimmed() if isinstance(x, Padded) else x for x in self.constants]
@@ -104,7 +107,7 @@ class Program:
         return values
 
 
-def stage(function: Callable[..., Any], *examples: Any) -> Program:
+def stage(function: Callable[..., PyTree], *examples: PyTree) -> Program:
     """Trace `function` into a `Program` for arguments like `examples`, in the current precision."""
     traced, result = trace_block(function, *examples)
     constants = traced.constants
@@ -118,28 +121,28 @@ def stage(function: Callable[..., Any], *examples: Any) -> Program:
     scalars = [slot for slot in scalars if constants[slot].ndim == 0]
     numbers = {slot: constants[slot] for slot in scalars if slot in fixed}
     arrays = tuple(sorted(set(used) - set(scalars)))
-    by_type: dict[Any, list[int]] = {}
+    by_type: dict[np.dtype, list[int]] = {}
     for slot in scalars:
         if slot not in fixed:
             by_type.setdefault(constants[slot].dtype, []).append(slot)
     packs = tuple(map(tuple, by_type.values()))
     inputs = tuple(traced.types[slot] for slot in block.inputs)
     key = (_block_key(block), inputs, internals.hashable(numbers), arrays, packs, result)
-    code = Code(block, traced.types, numbers, arrays, packs, result, _first_equal(key), hash(key))
+    code = Code(block, traced.types, numbers, arrays, packs, result, _interned(key), hash(key))
     packed = [np.array([constants[slot] for slot in slots]) for slots in packs]
     return Program((*(constants[slot] for slot in arrays), *packed), code)
 
 
 @functools.lru_cache(maxsize=64)
-def _first_equal(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Return the first equal key that was seen (interning).
+def _interned(key: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """Return the first equal key that was seen.
 
     Every call of a compiled function compares keys, which is fast if they are the same object.
     """
     return key
 
 
-def _is_round(value: Any) -> bool:
+def _is_round(value: object) -> bool:
     if not isinstance(value, np.ndarray) or value.ndim:
         return False
     return bool(value.item() in _ROUND_NUMBERS or np.isnan(value))
@@ -149,7 +152,7 @@ def _fold(traced: Traced, block: Block, fixed: set[int]) -> Block:
     """Precompute results that depend only on constants, unless larger than their inputs."""
     # For each slot that does not depend on the arguments, the number of constant entries that it is
     # computed from.
-    behind = {
+    source_sizes = {
         slot: traced.size(slot)
         for slot, value in traced.constants.items()
         if isinstance(value, np.ndarray)
@@ -157,12 +160,12 @@ def _fold(traced: Traced, block: Block, fixed: set[int]) -> Block:
     steps = []
     foldable: set[int] = set()
     for operation in block.operations():
-        if operation.name in RULES and all(slot in behind for slot in operation.inputs):
+        if operation.name in RULES and all(slot in source_sizes for slot in operation.inputs):
             steps.append(operation)
-            sizes = [behind[slot] for slot in operation.inputs]
+            sizes = [source_sizes[slot] for slot in operation.inputs]
             joins = operation.name in ("concatenate", "stack")
             entries = sum(sizes) if joins else max(sizes, default=1)
-            behind.update(dict.fromkeys(operation.outputs, entries))
+            source_sizes.update(dict.fromkeys(operation.outputs, entries))
             foldable.update(slot for slot in operation.outputs if traced.size(slot) <= entries)
             if fixed.issuperset(operation.inputs):
                 fixed.update(operation.outputs)
@@ -206,8 +209,8 @@ def _store_transposed(traced: Traced, block: Block) -> Block:
     return block.mapped(flip)
 
 
-def _block_key(block: Block) -> tuple[Any, ...]:
-    def step_key(step: Operation | Loop) -> tuple[Any, ...]:
+def _block_key(block: Block) -> Hashable:
+    def step_key(step: Operation | Loop) -> Hashable:
         if isinstance(step, Operation):
             return step.primitive, internals.hashable(step.params), step.inputs, step.outputs
         options = step.carried, step.length, step.reverse, step.unroll

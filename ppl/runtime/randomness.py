@@ -10,7 +10,7 @@ import numpy as np
 from ppl.errors import ModelError
 
 
-def resolve_seed(seed: Any) -> int:
+def resolve_seed(seed: object) -> int:
     """Check a `seed` option, or make a fresh seed if it is None."""
     if seed is None:
         return secrets.randbits(31)
@@ -24,7 +24,7 @@ def key_words(seed: int) -> np.ndarray:
     return np.array([seed >> 32, seed & 0xFFFFFFFF], np.uint32)
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     """Whether a value is a typed JAX key, or an array of them."""
     return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 

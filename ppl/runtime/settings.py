@@ -1,8 +1,7 @@
 """The JAX settings that ppl computes under, regardless of those of the calling program."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -11,7 +10,7 @@ from ppl.runtime import internals
 from ppl.runtime.calls import is_within_call, one_call
 from ppl.runtime.user_code.source import at
 
-_SETTINGS: tuple[tuple[Any, Any], ...] = (
+_SETTINGS: tuple[tuple[Callable[..., contextlib.AbstractContextManager[object]], object], ...] = (
     # NaN marks a missing value or a rejected step, and -inf an impossible state. Engines name the
     # site at fault where either is a mistake.
     (jax.debug_nans, False),

@@ -34,8 +34,8 @@ class Steppable(Protocol):
     @property
     def finished(self) -> bool: ...
 
-    def advance(self, most: int) -> None:
-        """Take from one to `most` steps. Raise `InferenceError` if the state stops being finite."""
+    def advance(self, max_steps: int, /) -> None:
+        """Take from one to `max_steps` steps. Raise `InferenceError` at a non-finite state."""
 
     def status(self) -> str:
         """A few words for the progress bar."""
@@ -55,8 +55,8 @@ def run_in_chunks(
             before, started = run.step, time.monotonic()
             run.advance(chunk)
             ended = time.monotonic()
-            pace = max(run.step - before, 1) / max(ended - started, 1e-6)
-            chunk = hosts.agreed(max(1, min(int(pace * _CHUNK_SECONDS), 8 * chunk)))
+            steps_per_second = max(run.step - before, 1) / max(ended - started, 1e-6)
+            chunk = hosts.agreed(max(1, min(int(steps_per_second * _CHUNK_SECONDS), 8 * chunk)))
             show()
             if save and hosts.agreed(ended >= next_save) and not run.finished:
                 save()
@@ -89,12 +89,12 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
         yield interrupted
         return
 
-    def note(*_: object) -> None:
+    def handle(*_: object) -> None:
         if interrupted.is_set():
             raise KeyboardInterrupt
         interrupted.set()
 
-    previous = signal.signal(signal.SIGINT, note)
+    previous = signal.signal(signal.SIGINT, handle)
     try:
         yield interrupted
     finally:
@@ -106,13 +106,13 @@ def _progress_bar(
     run: Steppable, label: str, progress: bool | None
 ) -> Iterator[Callable[[], None]]:
     """Yield a function that updates the bar, which by default shows in terminals and notebooks."""
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    opens = time.monotonic() + (0 if progress else _PROGRESS_DELAY_SECONDS)
+    is_interactive = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    opens_at = time.monotonic() + (0 if progress else _PROGRESS_DELAY_SECONDS)
     bar = None
 
     def show() -> None:
         nonlocal bar
-        if not (watched if progress is None else progress) or time.monotonic() < opens:
+        if not (is_interactive if progress is None else progress) or time.monotonic() < opens_at:
             return
         if bar is None:
             from tqdm import tqdm

@@ -3,16 +3,15 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 
 from ppl.runtime.jaxpr.digests import digest
 
-_LAST_SEEN: weakref.WeakKeyDictionary[Callable[..., Any], str] = weakref.WeakKeyDictionary()
+_LAST_SEEN: weakref.WeakKeyDictionary[Callable[..., object], str] = weakref.WeakKeyDictionary()
 
 
-def forget_stale_traces(functions: Iterable[Callable[..., Any]]) -> None:
+def forget_stale_traces(functions: Iterable[Callable[..., object]]) -> None:
     """Clear JAX's caches if any of these functions, or what it reads, has changed since last time.
 
     JAX can only clear all its traces and executables at once, so this is done only on a change.

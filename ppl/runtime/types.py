@@ -15,5 +15,5 @@ Shape: TypeAlias = tuple[int, ...]
 PyTree: TypeAlias = Any
 # A model or a written guide. ppl ignores what it returns.
 Model: TypeAlias = Callable[..., object]
-Devices: TypeAlias = "Sequence[jax.Device]"
+Devices: TypeAlias = Sequence[jax.Device]
 FilePath: TypeAlias = str | os.PathLike[str]

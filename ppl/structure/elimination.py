@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpy as np
 from ppl.errors import StructureError
 from ppl.runtime.internals import is_traced
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import at
 from ppl.structure.graphs import models
 from ppl.structure.graphs.graph import FactorGraph, GaussianGraph, Numbers
@@ -46,7 +47,7 @@ class Given:
     jacobian: bool = False
     without: tuple[str, ...] = ()
 
-    def flatten(self) -> tuple[dict[str, Any], Any]:
+    def flatten(self) -> tuple[dict[str, AnyArray], Hashable]:
         """Return the arrays under names that no site can have, and a cache key for the rest."""
         leaves, structure = jax.tree.flatten(self._trees())
         arrays = {f"\0{i}": leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
@@ -54,15 +55,25 @@ class Given:
         return arrays, (structure, types, self.jacobian, self.without)
 
     def with_arrays(self, arrays: Values) -> "Given":
+        """Return a copy with other arrays, which are named as `flatten` names them."""
         numbers = itertools.count()
         trees = jax.tree.map(lambda leaf: arrays.get(f"\0{next(numbers)}", leaf), self._trees())
         return replace(self, values=trees[0], unconstrained=trees[1], batches=trees[2])
 
-    def _trees(self) -> tuple[Any, ...]:
+    def _trees(self) -> tuple[Values, Values, Values]:
         return dict(self.values), dict(self.unconstrained), dict(self.batches)
 
 
-def _is_array(leaf: Any) -> bool:
+class Conditions(TypedDict, total=False):
+    """The fields of `Given` other than `values`, as keyword arguments."""
+
+    unconstrained: Values | None
+    batches: Values | None
+    jacobian: bool
+    without: tuple[str, ...]
+
+
+def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.number | float)
 
 
@@ -78,8 +89,8 @@ class Elimination:
     >>> def model():
     ...     heads = ppl.sample("heads", dist.Bernoulli(ppl.sample("p", dist.Uniform(0, 1))))
     ...     ppl.observe("report", dist.Bernoulli(0.5 + heads / 2), 1)
-    >>> hidden = Elimination(prepare(model, None), ["heads"])
-    >>> np.exp(hidden.log_joint({"p": 0.5})).round(3).item()
+    >>> elimination = Elimination(prepare(model, None), ["heads"])
+    >>> np.exp(elimination.log_joint({"p": 0.5})).round(3).item()
     0.75
     """
 
@@ -97,12 +108,12 @@ class Elimination:
                 f"both be eliminated exactly. Estimate {continuous[0]!r} too, or use mcmc.fit."
                 + at(problem.sites[continuous[0]].line)
             )
-        self._forms: dict[Any, Any] = {}
+        self._forms: dict[Hashable, Factorisation | QuadraticForm] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_forms": {}}  # JAX traces cannot be pickled.
 
-    def log_joint(self, values: Values, **options: Any) -> Numbers:
+    def log_joint(self, values: Values, **options: Unpack[Conditions]) -> Numbers:
         """The log joint of the other sites."""
         given = self._given(values, **options)
         if not self.is_finite:
@@ -116,7 +127,9 @@ class Elimination:
         tables = graph.tables if weight == 1 else [table / weight for table in graph.tables]
         return graph.log_constant + weight * self.plan(graph).log_partition(tables)
 
-    def draw(self, key: jax.Array, values: Values, **options: Any) -> tuple[Values, Numbers]:
+    def draw(
+        self, key: jax.Array, values: Values, **options: Unpack[Conditions]
+    ) -> tuple[Values, AnyArray]:
         """Draw the eliminated sites jointly. Also return a number that is finite on success."""
         given = self._given(values, **options)
         if self.is_finite:
@@ -131,7 +144,7 @@ class Elimination:
         )
         return {name: site.take(point) for name, site in gaussian.sites.items()}, point.sum()
 
-    def moments(self, values: Values, **options: Any) -> dict[str, Moments]:
+    def moments(self, values: Values, **options: Unpack[Conditions]) -> dict[str, Moments]:
         """The marginal posterior of each eliminated site."""
         given = self._given(values, **options)
         if not self.is_finite:
@@ -162,15 +175,13 @@ class Elimination:
             ]
             point = self.plan(graph).most_probable(scores)
         else:
-            point, numbers = (
-                np.zeros(graph.size),
-                (np.asarray(graph.precision), np.asarray(graph.linear)),
-            )
-            is_pinned = plan_gaussian(graph).solve(*numbers).retained > 1e-12
-            if all(np.isfinite(array).all() for array in numbers) and not is_pinned.all():
+            point = np.zeros(graph.size)
+            numbers = np.asarray(graph.precision), np.asarray(graph.linear)
+            is_identified = plan_gaussian(graph).solve(*numbers).retained > 1e-12
+            if all(np.isfinite(array).all() for array in numbers) and not is_identified.all():
                 return (
-                    f"Nothing pins down {graph.describe(int(is_pinned.argmin()))}, so it cannot be "
-                    "integrated out. Give it a proper prior."
+                    f"Nothing pins down {graph.describe(int(is_identified.argmin()))}, so it "
+                    "cannot be integrated out. Give it a proper prior."
                 )
         state = {name: site.take(point) + site.lowest for name, site in graph.sites.items()}
         space = Space(self.problem, given.unconstrained)
@@ -188,6 +199,7 @@ class Elimination:
         return self._forms[key]
 
     def plan(self, graph: FactorGraph) -> DiscretePlan:
+        """Plan the sum over the finite sites, or raise `StructureError` if it is too large."""
         try:
             return plan_discrete(graph)
         except StructureError as error:
@@ -199,10 +211,15 @@ class Elimination:
             ) from None
 
     def _given(
-        self, values: Values | None, unconstrained: Any = None, batches: Any = None, **options: Any
+        self,
+        values: Values | None,
+        unconstrained: Values | None = None,
+        batches: Values | None = None,
+        jacobian: bool = False,
+        without: tuple[str, ...] = (),
     ) -> Given:
         others = {name: value for name, value in (values or {}).items() if name not in self.names}
-        return Given(others, unconstrained or {}, batches or {}, **options)
+        return Given(others, unconstrained or {}, batches or {}, jacobian, without)
 
     def _factor_graph(self, given: Given) -> FactorGraph:
         return self.form(given).graph(given.flatten()[0])
@@ -215,26 +232,26 @@ class Elimination:
                 "batch_size."
             )
         form, arrays = self.form(given), given.flatten()[0]
-        rough = form.graph({name: _constant(array) for name, array in arrays.items()})
-        mean = plan_gaussian(rough).moments(rough.precision, rough.linear)[0]
-        return form.graph(arrays, {name: site.take(mean) for name, site in rough.sites.items()})
+        at_zero = form.graph({name: _without_gradient(array) for name, array in arrays.items()})
+        mean = plan_gaussian(at_zero).moments(at_zero.precision, at_zero.linear)[0]
+        return form.graph(arrays, {name: site.take(mean) for name, site in at_zero.sites.items()})
 
     def _derive(self, given: Given, pointwise: Collection[str]) -> Factorisation | QuadraticForm:
         problem = self.problem
 
-        def log_terms(inputs: Values) -> dict[str, Any]:
-            now = given.with_arrays(inputs)
-            values = {**now.values, **{name: inputs[name] for name in self.names}}
+        def log_terms(inputs: Values) -> dict[str, AnyArray]:
+            current = given.with_arrays(inputs)
+            values = {**current.values, **{name: inputs[name] for name in self.names}}
             run = models.run_on_all_states(
-                problem, values, unconstrained=now.unconstrained, batches=now.batches
+                problem, values, unconstrained=current.unconstrained, batches=current.batches
             )
             terms = {name: x for name, x in run.log_terms().items() if name not in given.without}
-            for name in now.unconstrained if given.jacobian else ():
+            for name in current.unconstrained if given.jacobian else ():
                 if not problem.sites[name].is_real:
                     terms[f"the Jacobian of {name}"] = run[name].notes["log_jacobian"]
             return terms
 
-        def shielded(inputs: Values) -> Mapping[str, Any]:
+        def shielded(inputs: Values) -> Mapping[str, AnyArray]:
             return problem.differentiable(log_terms, inputs)
 
         examples = self._example(given).flatten()[0]
@@ -249,7 +266,7 @@ class Elimination:
         rng = np.random.default_rng(0)
         values = dict(given.values)
         if any(map(is_traced, jax.tree.leaves(values))):
-            probe = _probe(self.problem)
+            probe = _valid_values(self.problem)
             values = {name: _like(value, probe.get(name)) for name, value in values.items()}
         return replace(
             given,
@@ -277,15 +294,15 @@ class Elimination:
         return math.prod(scales[name] for name in plates)
 
 
-def _constant(array: Numbers) -> Numbers:
+def _without_gradient(array: AnyArray) -> AnyArray:
     return jax.lax.stop_gradient(array) if is_traced(array) else array
 
 
-def _probe(problem: Problem) -> dict[str, list[np.ndarray]]:
+def _valid_values(problem: Problem) -> dict[str, list[np.ndarray]]:
     """The arrays of a valid value of each latent and param."""
     values = problem.probe_values()
 
-    def params(values: Values) -> dict[str, Any]:
+    def params(values: Values) -> dict[str, list[AnyArray]]:
         run = problem.trace(values)
         leaves = {name: jax.tree.leaves(run[name].value) for name in problem.param_names}
         return {name: [x for x in arrays if is_learnt(x)] for name, arrays in leaves.items()}
@@ -294,11 +311,11 @@ def _probe(problem: Problem) -> dict[str, list[np.ndarray]]:
     return {name: [value] for name, value in values.items()} | initial
 
 
-def _like(value: Any, examples: list[np.ndarray] | None) -> Any:
+def _like(value: PyTree, examples: list[np.ndarray] | None) -> PyTree:
     """Replace the traced arrays of `value` with `examples`, cut down to a minibatch's size."""
     supply = iter(examples or ())
 
-    def concrete(leaf: Any) -> Any:
+    def concrete(leaf: PyTree) -> PyTree:
         if not is_traced(leaf):
             return leaf
         example = next(supply, np.ones(leaf.shape))

@@ -1,7 +1,7 @@
 """Finding which latents can be summed or integrated out, and describing their graph."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -64,18 +64,17 @@ def find_gaussian(problem: Problem) -> tuple[Finding, str]:
 def _examine(problem: Problem, names: Sequence[str]) -> Finding:
     if not names:
         return Finding(())
-    hidden = Elimination(problem, names)
+    elimination = Elimination(problem, names)
     others = problem.probe_values() if len(names) < len(problem.latents) else {}
     given = Given({name: x for name, x in others.items() if name not in names}, {}, {})
-    graph = hidden.form(given).graph(given.flatten()[0])
-    plan: Any = plan_discrete if hidden.is_finite else plan_gaussian
+    graph = elimination.form(given).graph(given.flatten()[0])
     layout = describe(graph)
     try:
-        width = plan(graph).width
+        width = (plan_discrete(graph) if elimination.is_finite else plan_gaussian(graph)).width
     except StructureError as error:
-        return Finding(hidden.names, layout, str(error))
-    has_width = hidden.is_finite and width > 1
-    return Finding(hidden.names, f"{layout}, of width {width}" if has_width else layout)
+        return Finding(elimination.names, layout, str(error))
+    has_width = elimination.is_finite and width > 1
+    return Finding(elimination.names, f"{layout}, of width {width}" if has_width else layout)
 
 
 def describe(graph: FactorGraph | GaussianGraph) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from ppl.runtime.internals.tracers import is_traced
-from ppl.runtime.types import AnyArray
+from ppl.runtime.types import AnyArray, PyTree
 
 Primitive: TypeAlias = core.Primitive
 Equation: TypeAlias = core.JaxprEqn
@@ -25,6 +25,23 @@ Params: TypeAlias = dict[str, Any]
 Value = TypeVar("Value")
 
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"}
+
+
+class Bindable(Protocol):
+    """A primitive, or an object that takes the place of one in a program."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def multiple_results(self) -> bool: ...
+
+    @property
+    def bind(self) -> Callable[..., PyTree]: ...
+
+    def get_bind_params(self, params: Params) -> Params: ...
+
+    def __hash__(self) -> int: ...
 
 
 def aval_of(atom: Atom) -> Aval:
@@ -91,15 +108,15 @@ def eval_jaxpr(
     return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
 
-def bind(primitive: Primitive, operands: Sequence[ArrayLike], params: Params) -> list[AnyArray]:
+def bind(primitive: Bindable, operands: Sequence[ArrayLike], params: Params) -> list[AnyArray]:
     """Apply a primitive through JAX."""
     result = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
 
 
 def bind_throughout(
-    inner: Callable[[Primitive, list[AnyArray], Params], list[AnyArray]],
-    primitive: Primitive,
+    inner: Callable[[Bindable, list[AnyArray], Params], list[AnyArray]],
+    primitive: Bindable,
     operands: Sequence[AnyArray],
     params: Params,
 ) -> list[AnyArray]:
@@ -127,6 +144,12 @@ def called_jaxpr(equation: Any) -> ClosedJaxpr | None:
     if equation.primitive.name not in _CALLS:
         return None
     return equation.params.get("jaxpr") or equation.params.get("call_jaxpr")
+
+
+def is_from_jax_linalg(closed: ClosedJaxpr | Jaxpr) -> bool:
+    """Whether a jaxpr was traced from a function of `jax.numpy.linalg`."""
+    origin = _opened(closed)[0].debug_info.func_src_info or ""
+    return "jax/_src/numpy/linalg.py" in origin.replace("\\", "/")
 
 
 def inner_primitives(params: Params) -> Iterable[str]:

@@ -56,11 +56,11 @@ def as_one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array
 def after(result: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
     """Return `result` unchanged, but with a dependency on `arrays` that XLA cannot remove."""
 
-    def corner(x: jax.Array) -> jax.Array:
+    def first_entry(x: jax.Array) -> jax.Array:
         return jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim)
 
-    total = sum(corner(x).reshape(()).astype(np.float32) for x in arrays)
-    unchanged = jnp.where((total < 0) & (total > 0), 0, corner(result))
+    total = sum(first_entry(x).reshape(()).astype(np.float32) for x in arrays)
+    unchanged = jnp.where((total < 0) & (total > 0), 0, first_entry(result))
     return jax.lax.dynamic_update_slice(result, unchanged, (0,) * result.ndim)
 
 

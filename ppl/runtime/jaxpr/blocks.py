@@ -15,11 +15,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from ppl.errors import ModelError
 from ppl.runtime import internals
-from ppl.runtime.internals import Aval, Equation
+from ppl.runtime.internals import Aval, Bindable, Equation, Params, SourceInfo, aval_of
+from ppl.runtime.types import PyTree
 from ppl.runtime.user_code.source import at
 
 Slots = tuple[int, ...]
@@ -39,7 +41,9 @@ MATRIX_OPERATIONS = frozenset(["cholesky", "triangular_solve", "lu", "eigh", "qr
 
 @dataclass(frozen=True)
 class Operation:
-    primitive: Any
+    """One application of a primitive."""
+
+    primitive: Bindable
     params: dict[str, Any]
     inputs: Slots
     outputs: Slots
@@ -65,11 +69,13 @@ class Loop:
     carried: int
     length: int
     reverse: bool
-    unroll: Any
+    unroll: int | bool
 
 
 @dataclass(frozen=True)
 class Block:
+    """Steps that compute the `outputs` from the `inputs`, and from slots defined outside."""
+
     inputs: Slots
     steps: tuple[Operation | Loop, ...]
     outputs: Slots
@@ -100,12 +106,12 @@ class Traced:
     """A block, with the type of each slot and the values of the constant ones."""
 
     block: Block = Block((), (), ())
-    types: list[Any] = field(default_factory=list)
+    types: list[Aval] = field(default_factory=list)
     constants: dict[int, Any] = field(default_factory=dict)
     literals: set[int] = field(default_factory=set)  # constants written inside library calls
     differentiable: bool = False
 
-    def new_slot(self, slot_type: Any) -> int:
+    def new_slot(self, slot_type: Aval) -> int:
         self.types.append(slot_type)
         return len(self.types) - 1
 
@@ -119,14 +125,14 @@ class Traced:
 
 
 def trace_block(
-    function: Callable[..., Any], *examples: Any, differentiable: bool = False
-) -> tuple[Traced, Any]:
+    function: Callable[..., PyTree], *examples: PyTree, differentiable: bool = False
+) -> tuple[Traced, PyTreeDef]:
     """Trace `function` on arguments like `examples`. Also return its result's tree structure."""
     # Wrap the function in a new lambda. Otherwise JAX could reuse a cached trace that was made
     # before the function's global variables changed.
     closed, shapes = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
     traced = Traced(differentiable=differentiable)
-    inputs = tuple(traced.new_slot(variable.aval) for variable in closed.jaxpr.invars)
+    inputs = tuple(traced.new_slot(aval_of(variable)) for variable in closed.jaxpr.invars)
     steps: list[Operation | Loop] = []
     outputs = inline(traced, closed, inputs, steps, ())
     traced.block = Block(inputs, tuple(steps), outputs)
@@ -134,7 +140,11 @@ def trace_block(
 
 
 def inline(
-    traced: Traced, closed: Any, inputs: Slots, steps: list[Any], calls: tuple[Any, ...]
+    traced: Traced,
+    closed: Any,
+    inputs: Slots,
+    steps: list[Operation | Loop],
+    calls: tuple[SourceInfo, ...],
 ) -> Slots:
     """Append the equations of a closed jaxpr to `steps`, and return the slots of its results.
 
@@ -161,7 +171,7 @@ def inline(
         stays_whole = traced.differentiable and name.startswith("custom_")
         if not stays_whole and (call := internals.called_jaxpr(equation)) is not None:
             return inline(traced, call, operands, steps, sources)
-        results = tuple(traced.new_slot(variable.aval) for variable in equation.outvars)
+        results = tuple(traced.new_slot(aval_of(variable)) for variable in equation.outvars)
         if name == "scan":
             steps.append(_loop(traced, equation.params, operands, results, calls))
         else:
@@ -171,22 +181,22 @@ def inline(
     return tuple(internals.interpret(closed, inputs, append, traced.new_constant, literal))
 
 
-def bodies(traced: Traced, params: dict[str, Any]) -> Iterator[Block]:
+def bodies(traced: Traced, params: Params) -> Iterator[Block]:
     """Yield the jaxprs in an operation's parameters, as blocks whose inputs are new slots."""
     for jaxpr in internals.jaxprs_among(params):
-        inputs = tuple(traced.new_slot(variable.aval) for variable in jaxpr.invars)
-        blanks = [np.zeros(x.shape, x.dtype) for x in map(internals.aval_of, jaxpr.constvars)]
+        inputs = tuple(traced.new_slot(aval_of(variable)) for variable in jaxpr.invars)
+        blanks = [np.zeros(x.shape, x.dtype) for x in map(aval_of, jaxpr.constvars)]
         steps: list[Operation | Loop] = []
         outputs = inline(traced, internals.with_constants(jaxpr, blanks), inputs, steps, ())
         yield prune(Block(inputs, tuple(steps), outputs))
 
 
 def _loop(
-    traced: Traced, params: dict[str, Any], operands: Slots, results: Slots, calls: tuple[Any, ...]
+    traced: Traced, params: Params, operands: Slots, results: Slots, calls: tuple[SourceInfo, ...]
 ) -> Loop:
     shared, carried = internals.scan_layout(params)
     closed = params["jaxpr"]
-    inputs = tuple(traced.new_slot(variable.aval) for variable in closed.jaxpr.invars[shared:])
+    inputs = tuple(traced.new_slot(aval_of(variable)) for variable in closed.jaxpr.invars[shared:])
     steps: list[Operation | Loop] = []
     outputs = inline(traced, closed, operands[:shared] + inputs, steps, calls)
     body = Block(inputs, tuple(steps), outputs)
@@ -275,9 +285,16 @@ def expose(traced: Traced, block: Block, slots: Iterable[int]) -> tuple[Block, d
             body, inner = expose(traced, step.body, outside)
             made = {*body.inputs, *(slot for part in body.steps for slot in part.outputs)}
             inner = {slot: holder for slot, holder in inner.items() if holder in made}
-            stacked = {slot: traced.new_slot(None) for slot in inner}
+            stacked = {
+                slot: traced.new_slot(_stacked(traced.types[holder], step.length))
+                for slot, holder in inner.items()
+            }
             body = replace(body, outputs=(*body.outputs, *inner.values()))
             step = replace(step, body=body, outputs=(*step.outputs, *stacked.values()))
             outside |= stacked
         steps.append(step)
     return replace(block, steps=tuple(steps)), outside
+
+
+def _stacked(slot_type: Aval, length: int) -> Aval:
+    return Aval((length, *slot_type.shape), slot_type.dtype)

@@ -4,23 +4,24 @@ import enum
 import functools
 import hashlib
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
 from ppl.runtime import internals
+from ppl.runtime.internals import Aval
 from ppl.runtime.jaxpr.blocks import Block, Loop, Traced, prune
 from ppl.runtime.program import Program
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.introspection import instructions
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.dtype, enum.Enum, range, slice)
 _CALLBACKS = ("host_call", "pure_callback", "io_callback", "debug_callback")
 
 
-def program_digests(program: Program) -> Any:
+def program_digests(program: Program) -> PyTree:
     """For each result, a hash of all the operations and constants that it is computed from."""
     code = program.code
     known = {slot: digest(value) for slot, value in program.slot_values().items()}
@@ -40,14 +41,16 @@ def traced_digests(traced: Traced, python_calls: bool) -> list[str]:
     return _block_digests(block, known, traced.types, 0)
 
 
-def _block_digests(block: Block, outside: Mapping[int, str], kinds: Any, depth: int) -> list[str]:
+def _block_digests(
+    block: Block, outside: Mapping[int, str], avals: Sequence[Aval], depth: int
+) -> list[str]:
     known = dict(outside)
     for position, slot in enumerate(block.inputs):
-        known[slot] = digest((depth, position, kinds[slot]))
+        known[slot] = digest((depth, position, avals[slot]))
     for step in block.steps:
         if isinstance(step, Loop):
-            body = _block_digests(step.body, known, kinds, depth + 1)
-            action: Any = body, step.carried, step.length, step.reverse
+            body = _block_digests(step.body, known, avals, depth + 1)
+            action: object = body, step.carried, step.length, step.reverse
         else:
             action = step.name, step.params
         whole = digest((action, [known[slot] for slot in step.inputs]))
@@ -55,7 +58,7 @@ def _block_digests(block: Block, outside: Mapping[int, str], kinds: Any, depth: 
     return [known[slot] for slot in block.outputs]
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A hash of numbers, arrays, jaxprs, Python functions, and containers and objects of these."""
     hashed = hashlib.sha256()
     for piece in _pieces(value, ()):
@@ -63,7 +66,7 @@ def digest(value: Any) -> str:
     return hashed.hexdigest()[:24]
 
 
-def _pieces(value: Any, enclosing: tuple[int, ...]) -> Iterator[bytes | str]:
+def _pieces(value: object, enclosing: tuple[int, ...]) -> Iterator[bytes | str]:
     if isinstance(value, _PLAIN):
         yield repr(value)
     elif isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -75,7 +78,7 @@ def _pieces(value: Any, enclosing: tuple[int, ...]) -> Iterator[bytes | str]:
             yield from _pieces(part, (*enclosing, id(value)))
 
 
-def _array_pieces(value: Any) -> Iterator[bytes | str]:
+def _array_pieces(value: AnyArray | np.generic) -> Iterator[bytes | str]:
     array = np.asarray(value if isinstance(value.dtype, np.dtype) else jax.random.key_data(value))
     if array.dtype.kind == "f" and np.isnan(array).any():
         array = np.where(np.isnan(array), np.nan, array)  # NaN has many bit patterns
@@ -83,7 +86,7 @@ def _array_pieces(value: Any) -> Iterator[bytes | str]:
     yield repr(array.tolist()) if array.dtype.hasobject else array.tobytes()
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> Sequence[object]:
     """Return the components to hash for a value that is neither a number nor an array."""
     match value:
         case tuple() | list():
@@ -114,7 +117,7 @@ def _parts(value: Any) -> list[Any]:
     return [type(value).__name__, call, getattr(value, "__dict__", None)]
 
 
-def _read_by(function: types.FunctionType) -> dict[str, Any]:
+def _read_by(function: types.FunctionType) -> dict[str, object]:
     """Return the global and closure variables that a function reads, except logs and counters."""
     code, found = function.__code__, {}
     steps = list(instructions(code))
@@ -133,7 +136,7 @@ def _read_by(function: types.FunctionType) -> dict[str, Any]:
     }
 
 
-def _may_be_log(value: Any) -> bool:
+def _may_be_log(value: object) -> bool:
     """Whether a value could be a log: a list or dict with no read-only array, which marks data."""
     if not isinstance(value, list | dict):
         return False

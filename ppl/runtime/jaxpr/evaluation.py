@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.runtime import callbacks, internals
 from ppl.runtime.compilation import jit
+from ppl.runtime.internals import Aval, Bindable, Params
 from ppl.runtime.jaxpr.blocks import Block, Loop, Operation
 from ppl.runtime.jaxpr.numpy_rules import apply_rule, has_rule
 from ppl.runtime.types import AnyArray
@@ -15,10 +17,10 @@ from ppl.runtime.types import AnyArray
 # A loop with more operations than this, over all its steps, is quicker compiled than interpreted.
 _MOST_INTERPRETED = 40_000
 
-Values = dict[int, Any]
+SlotValues = dict[int, Any]  # the NumPy or JAX array in each slot
 
 
-def run_in_jax(block: Block, values: Values, arguments: Sequence[Any]) -> list[Any]:
+def run_in_jax(block: Block, values: SlotValues, arguments: Sequence[ArrayLike]) -> list[AnyArray]:
     """Run a block, given the `values` of the slots that it reads from outside."""
     values = values | dict(zip(block.inputs, arguments, strict=True))
     for step in block.steps:
@@ -31,8 +33,10 @@ def run_in_jax(block: Block, values: Values, arguments: Sequence[Any]) -> list[A
     return [values[slot] for slot in block.outputs]
 
 
-def _scan(loop: Loop, values: Values, operands: list[Any]) -> list[Any]:
-    def step(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
+def _scan(loop: Loop, values: SlotValues, operands: list[AnyArray]) -> list[AnyArray]:
+    def step(
+        carry: list[AnyArray], sliced: list[AnyArray]
+    ) -> tuple[list[AnyArray], list[AnyArray]]:
         results = run_in_jax(loop.body, values, carry + sliced)
         return results[: loop.carried], results[loop.carried :]
 
@@ -42,8 +46,8 @@ def _scan(loop: Loop, values: Values, operands: list[Any]) -> list[Any]:
 
 
 def apply_on_host(
-    primitive: Any, operands: Sequence[Any], params: dict[str, Any], dtypes: Sequence[Any]
-) -> list[Any]:
+    primitive: Bindable, operands: Sequence[AnyArray], params: Params, dtypes: Sequence[np.dtype]
+) -> list[AnyArray]:
     """Apply a primitive in NumPy, or in JAX if no NumPy rule applies.
 
     `dtypes` lists the types of the results.
@@ -64,7 +68,7 @@ def _to_host(value: AnyArray) -> AnyArray:
 
 
 def run_on_host(
-    block: Block, types: Sequence[Any], values: Values, arguments: Sequence[Any]
+    block: Block, types: Sequence[Aval], values: SlotValues, arguments: Sequence[ArrayLike]
 ) -> list[Any]:
     """Like `run_in_jax`, but in NumPy. `types` gives the type of each slot."""
     values = values | dict(zip(block.inputs, arguments, strict=True))
@@ -87,7 +91,7 @@ def _last_reads(block: Block) -> list[set[int]]:
     return finished[::-1]
 
 
-def _run_step(step: Operation | Loop, types: Sequence[Any], values: Values) -> None:
+def _run_step(step: Operation | Loop, types: Sequence[Aval], values: SlotValues) -> None:
     operands = [values[slot] for slot in step.inputs]
     if isinstance(step, Operation):
         dtypes = [types[slot].dtype for slot in step.outputs]
@@ -102,8 +106,8 @@ def _run_step(step: Operation | Loop, types: Sequence[Any], values: Values) -> N
 
 
 def _interpret_loop(
-    loop: Loop, types: Sequence[Any], values: Values, operands: list[Any]
-) -> list[Any]:
+    loop: Loop, types: Sequence[Aval], values: SlotValues, operands: list[AnyArray]
+) -> list[AnyArray]:
     carry, rows = operands[: loop.carried], []
     order = slice(None, None, -1 if loop.reverse else 1)
     for position in range(loop.length)[order]:

@@ -1,4 +1,4 @@
-"""Deciding whether a loop over a program can be fused into one native function ("one kernel").
+"""Deciding whether a loop over a program can be a fused loop: a single native function.
 
 Otherwise XLA on CPU dispatches each operation of a loop separately, which for a small model costs
 several times as much as the arithmetic. But a fused function cannot use threads or call libraries,
@@ -6,10 +6,11 @@ so some operations fail to compile in it, and large matrix products become very 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ppl.runtime.devices import is_vectorised
+from ppl.runtime.internals import Aval
 from ppl.runtime.jaxpr.blocks import Operation
 from ppl.runtime.jaxpr.numpy_rules import RULES, has_unknown_parameter
 from ppl.runtime.jaxpr.stand_ins import with_stand_in
@@ -26,13 +27,13 @@ def for_one_kernel(program: Program) -> Program | None:
     code = program.code
     block = code.block.mapped(lambda operation: with_stand_in(operation, code.types))
     if is_vectorised() or not all(
-        _suits(operation, code.types) for operation in block.operations()
+        _is_fusable(operation, code.types) for operation in block.operations()
     ):
         return None
-    return replace(program, code=replace(code, block=block, key=(*code.key, "one kernel")))
+    return replace(program, code=replace(code, block=block, key=(*code.key, "fused")))
 
 
-def _suits(operation: Operation, types: Any) -> bool:
+def _is_fusable(operation: Operation, types: Sequence[Aval]) -> bool:
     shapes = [types[slot].shape for slot in operation.inputs + operation.outputs]
     sizes = [math.prod(shape) for shape in shapes]
     if operation.name not in _FUSABLE or max(sizes) > _LARGEST_ARRAY:

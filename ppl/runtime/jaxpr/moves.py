@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ppl.runtime.internals import Aval
 from ppl.runtime.jaxpr.blocks import Operation
 from ppl.runtime.jaxpr.numpy_rules import apply_rule
 
@@ -28,7 +29,10 @@ class Move(NamedTuple):
 
 
 def find_move(
-    operation: Operation, slot: int, types: Sequence[Any], known: Callable[[int], np.ndarray | None]
+    operation: Operation,
+    slot: int,
+    types: Sequence[Aval],
+    known: Callable[[int], np.ndarray | None],
 ) -> Move | None:
     """Find which operand entry each entry of the result `slot` is copied from.
 

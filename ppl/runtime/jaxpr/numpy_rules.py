@@ -13,6 +13,12 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
+
+from ppl.runtime.types import AnyArray
+
+# A rule returns an array, a list of them for a primitive with several results, or NotImplemented.
+Rule = Callable[..., Any]
 
 # These parameters describe a result's placement or type, or a promise by the caller. They do not
 # affect its values.
@@ -26,43 +32,43 @@ _REQUESTS = frozenset(["accuracy", "out_dtype"])
 _PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfd")
 
 
-def apply_rule(name: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
+def apply_rule(name: str, operands: Sequence[AnyArray], params: Mapping[str, object]) -> Any:
     """Return a primitive's result, not yet cast to its dtype, or NotImplemented if no rule fits."""
     if not has_rule(name, params) or any(x.dtype not in _PLAIN_TYPES for x in operands):
         return NotImplemented
-    return RULES[name](*operands, **{key: params[key] for key in _known(name)})
+    return RULES[name](*operands, **{key: params[key] for key in _supported_parameters(name)})
 
 
-def has_rule(name: str, params: Mapping[str, Any]) -> bool:
+def has_rule(name: str, params: Mapping[str, object]) -> bool:
     """Whether a primitive has a rule that supports all of these parameters."""
     if name not in RULES:
         return False
-    known = _known(name)
-    return known <= params.keys() and all(
-        key in known or _changes_nothing(key, value) for key, value in params.items()
+    supported = _supported_parameters(name)
+    return supported <= params.keys() and all(
+        key in supported or _changes_nothing(key, value) for key, value in params.items()
     )
 
 
-def has_unknown_parameter(name: str, params: Mapping[str, Any]) -> bool:
+def has_unknown_parameter(name: str, params: Mapping[str, object]) -> bool:
     """Whether a primitive has a rule that does not support these parameters, so JAX must run it."""
     return name in RULES and not has_rule(name, params)
 
 
 @functools.cache
-def _known(name: str) -> frozenset[str]:
+def _supported_parameters(name: str) -> frozenset[str]:
     if isinstance(RULES[name], np.ufunc):
         return frozenset()
     arguments = inspect.signature(RULES[name]).parameters.values()
     return frozenset(x.name for x in arguments if x.kind is x.KEYWORD_ONLY)
 
 
-def _changes_nothing(key: str, value: Any) -> bool:
+def _changes_nothing(key: str, value: object) -> bool:
     if key == "precision":  # A CPU keeps every bit, unless it is given an algorithm that rounds.
         return value is None or isinstance(value, tuple | lax.Precision)
     return key in _HINTS or (key in _REQUESTS and value is None)
 
 
-def _elementwise(function: Callable[[float], float]) -> Callable[..., Any]:
+def _elementwise(function: Callable[[float], float]) -> Rule:
     """Vectorise a function from `math`. Importing SciPy's version would slow a cold start."""
 
     def rule(x: np.ndarray) -> np.ndarray:
@@ -89,7 +95,7 @@ def _remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.where(y == 0, x, np.fmod(x, y)) if x.dtype.kind in "iu" else np.fmod(x, y)
 
 
-def _convert(x: np.ndarray, *, new_dtype: np.dtype) -> Any:
+def _convert(x: np.ndarray, *, new_dtype: np.dtype) -> np.ndarray:
     if new_dtype not in _PLAIN_TYPES:
         return NotImplemented
     if x.dtype.kind != "f" or new_dtype.kind not in "iu":
@@ -106,47 +112,65 @@ def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     return np.choose(which.astype(int), cases, mode="clip")
 
 
-def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any) -> np.ndarray:
+def _broadcast(
+    x: np.ndarray, *, shape: Sequence[int], broadcast_dimensions: Sequence[int]
+) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     if list(sizes) != sorted(sizes):
         x = x.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _reshape(x: np.ndarray, *, new_sizes: Any, dimensions: Any) -> np.ndarray:
+def _reshape(
+    x: np.ndarray, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None
+) -> np.ndarray:
     return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
-def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+def _slice(
+    x: np.ndarray,
+    *,
+    start_indices: Sequence[int],
+    limit_indices: Sequence[int],
+    strides: Sequence[int] | None,
+) -> np.ndarray:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _window(shape: Any, starts: Any, sizes: Any) -> tuple[slice, ...]:
+def _window(
+    shape: Sequence[int], starts: Sequence[np.ndarray], sizes: Sequence[int]
+) -> tuple[slice, ...]:
     """Return the slices of a window, shifted to lie within the array as XLA does."""
     firsts = np.clip(np.array(starts, int), 0, np.subtract(shape, sizes, dtype=int))
     return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
 
 
-def _update_slice(x: np.ndarray, update: np.ndarray, *starts: Any) -> np.ndarray:
+def _update_slice(x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> np.ndarray:
     result = x.copy()
     result[_window(x.shape, starts, update.shape)] = update
     return result
 
 
-def _pad(x: np.ndarray, filler: np.ndarray, *, padding_config: Any) -> Any:
+def _pad(
+    x: np.ndarray, filler: np.ndarray, *, padding_config: Sequence[tuple[int, int, int]]
+) -> np.ndarray:
     if any(min(widths) < 0 or widths[2] for widths in padding_config):
         return NotImplemented
     return np.pad(x, [widths[:2] for widths in padding_config], constant_values=filler)
 
 
-def _iota(*, dtype: np.dtype, shape: Any, dimension: int) -> np.ndarray:
+def _iota(*, dtype: np.dtype, shape: Sequence[int], dimension: int) -> np.ndarray:
     steps = np.arange(shape[dimension]).astype(dtype)
     return _broadcast(steps, shape=shape, broadcast_dimensions=[dimension])
 
 
 def _dot(
-    x: np.ndarray, y: np.ndarray, *, dimension_numbers: Any, preferred_element_type: Any
-) -> Any:
+    x: np.ndarray,
+    y: np.ndarray,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    preferred_element_type: np.dtype | None,
+) -> np.ndarray:
     wide = np.dtype(preferred_element_type or x.dtype)
     if not (np.can_cast(x.dtype, wide) and np.can_cast(y.dtype, wide) and wide in _PLAIN_TYPES):
         return NotImplemented
@@ -163,11 +187,11 @@ def _gather(
     x: np.ndarray,
     starts: np.ndarray,
     *,
-    dimension_numbers: Any,
-    slice_sizes: Any,
-    mode: Any,
-    fill_value: Any,
-) -> Any:
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Sequence[int],
+    mode: lax.GatherScatterMode,
+    fill_value: ArrayLike | None,
+) -> np.ndarray:
     """XLA's gather, as one advanced index: an array of positions for each axis of `x`."""
     if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
         return NotImplemented
@@ -197,7 +221,7 @@ def _gather(
     return result
 
 
-def _cholesky(x: np.ndarray) -> Any:
+def _cholesky(x: np.ndarray) -> np.ndarray:
     try:
         return np.linalg.cholesky(x)
     except np.linalg.LinAlgError:  # As in JAX, only the matrices that fail become NaN.
@@ -213,7 +237,7 @@ def _triangular_solve(
     transpose_a: bool,
     conjugate_a: bool,  # The operands of a rule are real, so this changes nothing.
     unit_diagonal: bool,
-) -> Any:
+) -> np.ndarray:
     if unit_diagonal or a.shape[-1] > 200:
         return NotImplemented
     a = np.tril(a) if lower else np.triu(a)
@@ -226,13 +250,13 @@ def _triangular_solve(
         return NotImplemented
 
 
-def _reduction(function: Any, x: np.ndarray, *, axes: Any) -> Any:
+def _reduction(function: np.ufunc, x: np.ndarray, *, axes: Sequence[int]) -> np.ndarray:
     if not x.size and function.identity is None:
         return NotImplemented
     return function.reduce(x, axis=tuple(axes))
 
 
-def _cumulative(function: Any, x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
+def _cumulative(function: np.ufunc, x: np.ndarray, *, axis: int, reverse: bool) -> np.ndarray:
     if reverse:
         return np.flip(function.accumulate(np.flip(x, axis), axis), axis)
     return function.accumulate(x, axis)
@@ -240,7 +264,7 @@ def _cumulative(function: Any, x: np.ndarray, *, axis: int, reverse: bool) -> np
 
 _SAME_NAME = "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor log"
 _SAME_NAME += " log1p nextafter sign sin sinh sqrt square tan tanh"
-_RENAMED: dict[str, Callable[..., Any]] = {
+_RENAMED: dict[str, Rule] = {
     **{"add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide},
     **{
         "neg": np.negative,
@@ -263,8 +287,8 @@ _RENAMED: dict[str, Callable[..., Any]] = {
 }
 _ACCUMULATORS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
-# A rule may return NotImplemented. Call it through `apply_rule`.
-RULES: dict[str, Callable[..., Any]] = {
+# Call these through `apply_rule`.
+RULES: dict[str, Rule] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
     **_RENAMED,
     **{f"reduce_{n}": functools.partial(_reduction, f) for n, f in _ACCUMULATORS.items()},

@@ -91,7 +91,7 @@ class Reach:
             read[move.positions[wanted]] = True
             parts = zip(move.operands, np.split(read, np.cumsum(sizes)[:-1]), strict=True)
             return [(slot, part.reshape(self._shape(slot))) for slot, part in parts]
-        return zip(inputs, _by_rule(operation, wanted, shapes), strict=True)
+        return zip(inputs, _entries_read(operation, wanted, shapes), strict=True)
 
     def _through_loop(self, loop: Loop, flags: Flags, known: Known) -> None:
         """Propagate backwards through a loop. Steps with the same masks are analysed only once."""
@@ -99,42 +99,42 @@ class Reach:
         results = [self._read(flags, slot) for slot in loop.outputs]
         carry, stacked = results[:carried], results[carried:]
         sliced = [np.zeros(self._shape(slot), bool) for slot in loop.inputs[carried:]]
-        steady, varying = _by_step(loop, known)
-        answers: dict[tuple[bytes, ...], list[np.ndarray]] = {}
+        constant, varying = _split_known(loop, known)
+        solved: dict[tuple[bytes, ...], list[np.ndarray]] = {}
         for step in range(loop.length)[:: 1 if loop.reverse else -1]:
             wanted = carry + [x[step] for x in stacked]
-            now = {slot: x[step, ...] for slot, x in varying.items()}
-            key = tuple(x.tobytes() for x in (*wanted, *now.values()))
-            if key not in answers:
+            current = {slot: x[step, ...] for slot, x in varying.items()}
+            key = tuple(x.tobytes() for x in (*wanted, *current.values()))
+            if key not in solved:
                 inner: Flags = {}
                 for slot, entries in zip(body.outputs, wanted, strict=True):
                     self._add(inner, slot, entries)
-                self._walk(body, inner, {**steady, **now})
-                answers[key] = [self._read(inner, slot) for slot in body.inputs]
+                self._walk(body, inner, {**constant, **current})
+                solved[key] = [self._read(inner, slot) for slot in body.inputs]
                 for slot in inner.keys() - set(body.inputs):  # these are made outside the loop
                     self._add(flags, slot, inner[slot])
-            carry = answers[key][:carried]
-            for whole, part in zip(sliced, answers[key][carried:], strict=True):
+            carry = solved[key][:carried]
+            for whole, part in zip(sliced, solved[key][carried:], strict=True):
                 whole[step] = part
         for slot, entries in zip(loop.inputs, carry + sliced, strict=True):
             self._add(flags, slot, entries)
 
 
-def _by_step(loop: Loop, known: Known) -> tuple[Known, Known]:
+def _split_known(loop: Loop, known: Known) -> tuple[Known, Known]:
     """Split the known masks and indices into those constant over steps, and masks that vary.
 
     Indices that vary are treated as unknown, since every step would then need its own analysis.
     """
     made = _slots_made(loop.body)
-    steady, varying = {}, {}
+    constant, varying = {}, {}
     for slot, value in known.items():
         if slot not in made:
-            steady[slot] = value
+            constant[slot] = value
         elif len(value) and (value == value[0]).all():
-            steady[slot] = value[0, ...]
+            constant[slot] = value[0, ...]
         elif value.dtype == bool:
             varying[slot] = value
-    return steady, varying
+    return constant, varying
 
 
 def _slots_made(block: Block) -> set[int]:
@@ -144,7 +144,7 @@ def _slots_made(block: Block) -> set[int]:
     return slots
 
 
-def _by_rule(
+def _entries_read(
     operation: Operation, wanted: np.ndarray, shapes: Sequence[tuple[int, ...]]
 ) -> list[np.ndarray]:
     """Return a mask of the entries read from each operand, broadcastable to the operand's shape."""
@@ -171,8 +171,8 @@ _REDUCTIONS |= {"argmax", "argmin"}
 def _reduced_to(wanted: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     if not shape:
         return np.asarray(wanted.any())
-    spread = tuple(axis for axis, size in enumerate(shape) if size == 1)
-    return np.asarray(wanted.any(spread, keepdims=True))
+    broadcast_axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
+    return np.asarray(wanted.any(broadcast_axes, keepdims=True))
 
 
 def _through_product(

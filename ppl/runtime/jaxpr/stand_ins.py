@@ -1,23 +1,24 @@
 """Replacements for operations that a fused loop cannot contain, or would run slowly.
 
-Each replacement (a "stand-in") is written with plain loops and sums. See `one_kernel`.
+Each replacement (a "stand-in") is written with plain loops and sums. See `fusion`.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl.runtime.internals import Aval, Params
 from ppl.runtime.jaxpr.blocks import Operation
 from ppl.runtime.jaxpr.numpy_rules import has_unknown_parameter
+from ppl.runtime.types import Shape
 
 _LARGEST_FACTOR = 24  # rows; beyond this LAPACK is the faster
 _LARGEST_PRODUCT = 2**14  # multiplications; beyond this a library is the faster
 _SCATTER_PARAMETERS = {
-    "dimension_numbers",
     "indices_are_sorted",
     "unique_indices",
     "out_sharding",
@@ -34,11 +35,11 @@ class StandIn:
     name = "stand_in"
     multiple_results = False
 
-    def get_bind_params(self, params: dict[str, Any]) -> dict[str, Any]:
+    def get_bind_params(self, params: Params) -> Params:
         return params
 
 
-def with_stand_in(operation: Operation, types: Any) -> Operation:
+def with_stand_in(operation: Operation, types: Sequence[Aval]) -> Operation:
     """The operation, or its stand-in if it has one."""
     if operation.name not in _STAND_INS or has_unknown_parameter(operation.name, operation.params):
         return operation
@@ -61,8 +62,16 @@ def with_row(array: Array, index: Array, row: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)
 
 
-def _is_by_row(table: Any, index: Any, rows: Any, *, mode: Any, **params: Any) -> bool:
-    numbers = params["dimension_numbers"]
+def _is_by_row(
+    table: Shape,
+    index: Shape,
+    rows: Shape,
+    *,
+    mode: lax.GatherScatterMode,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    **params: object,
+) -> bool:
+    numbers = dimension_numbers
     return (
         mode.name in ("CLIP", "PROMISE_IN_BOUNDS")
         and params.keys() <= _SCATTER_PARAMETERS
@@ -74,7 +83,7 @@ def _is_by_row(table: Any, index: Any, rows: Any, *, mode: Any, **params: Any) -
     )
 
 
-def _add_to_rows(table: Array, index: Array, rows: Array, **_: Any) -> Array:
+def _add_to_rows(table: Array, index: Array, rows: Array, **_: object) -> Array:
     """`table.at[index].add(rows)`, the gradient of `effect[group]`."""
 
     def add(table: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
@@ -84,7 +93,9 @@ def _add_to_rows(table: Array, index: Array, rows: Array, **_: Any) -> Array:
     return lax.scan(add, table, (index[:, 0], rows))[0]
 
 
-def _is_slow_product(left: Any, right: Any, *, dimension_numbers: Any, **_: Any) -> bool:
+def _is_slow_product(
+    left: Shape, right: Shape, *, dimension_numbers: lax.DotDimensionNumbers, **_: object
+) -> bool:
     """Whether a product would run 6 to 8 times slower than the equivalent explicit sum.
 
     That holds for two small matrices, and for the rows of a matrix with a vector.
@@ -93,15 +104,19 @@ def _is_slow_product(left: Any, right: Any, *, dimension_numbers: Any, **_: Any)
     if batch or len(on_left) != 1:
         return False
     if len(left) == len(right) == 2:
-        return np.prod(left) * right[1 - on_right[0]] <= _LARGEST_PRODUCT
+        return math.prod(left) * right[1 - on_right[0]] <= _LARGEST_PRODUCT
     return sorted([len(left), len(right)]) == [1, 2] and on_left[0] + on_right[0] == 1
 
 
-def _product_as_sum(left: Array, right: Array, **params: Any) -> Array:
-    ((on_left,), (on_right,)), dtype = (
-        params["dimension_numbers"][0],
-        params["preferred_element_type"],
-    )
+def _product_as_sum(
+    left: Array,
+    right: Array,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    preferred_element_type: np.dtype | None,
+    **_: object,
+) -> Array:
+    ((on_left,), (on_right,)), dtype = dimension_numbers[0], preferred_element_type
     if dtype is not None:
         left, right = left.astype(dtype), right.astype(dtype)
     if left.ndim != right.ndim:
@@ -110,11 +125,11 @@ def _product_as_sum(left: Array, right: Array, **params: Any) -> Array:
     return jnp.sum(left[:, :, None] * right, 1, dtype)
 
 
-def _is_small(matrix: Any, *_: Any, **__: Any) -> bool:
+def _is_small(matrix: Shape, *_: object, **__: object) -> bool:
     return len(matrix) == 2 and matrix[0] <= _LARGEST_FACTOR
 
 
-def _cholesky(matrix: Array, **_: Any) -> Array:
+def _cholesky(matrix: Array, **_: object) -> Array:
     """Compute a Cholesky factor column by column, reading only the lower triangle.
 
     The result contains NaN if the matrix is not positive definite.
@@ -132,12 +147,21 @@ def _diagonal(matrix: Array) -> Array:
     return jnp.sum(jnp.where(np.eye(len(matrix), dtype=bool), matrix, 0), 0)
 
 
-def _triangular_solve(a: Array, b: Array, **params: Any) -> Array:
+def _triangular_solve(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: object,
+) -> Array:
     """Solve a triangular system by substitution, one row of the solution at a time."""
-    size, left_side = len(a), params["left_side"]
-    diagonal = jnp.ones(size, a.dtype) if params["unit_diagonal"] else _diagonal(a)
-    a, is_lower = (jnp.tril(a, -1), True) if params["lower"] else (jnp.triu(a, 1), False)
-    if params["transpose_a"] == left_side:
+    size = len(a)
+    diagonal = jnp.ones(size, a.dtype) if unit_diagonal else _diagonal(a)
+    a, is_lower = (jnp.tril(a, -1), True) if lower else (jnp.triu(a, 1), False)
+    if transpose_a == left_side:
         a, is_lower = a.T, not is_lower
     b = b if left_side else b.T
 

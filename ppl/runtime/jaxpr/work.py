@@ -6,9 +6,9 @@ machine.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ppl.runtime import hosts
+from ppl.runtime.internals import Aval
 from ppl.runtime.jaxpr.blocks import MATRIX_OPERATIONS, Block, Loop, Operation
 from ppl.runtime.program import Program
 
@@ -28,7 +28,7 @@ def shared_work(work: float) -> int:
     return hosts.agreed(int(work)) + _EXCHANGE_WORK * (hosts.count() > 1)
 
 
-def _block_work(block: Block, types: Sequence[Any]) -> float:
+def _block_work(block: Block, types: Sequence[Aval]) -> float:
     return sum(
         step.length * _block_work(step.body, types)
         if isinstance(step, Loop)
@@ -37,7 +37,7 @@ def _block_work(block: Block, types: Sequence[Any]) -> float:
     )
 
 
-def _operation_work(operation: Operation, types: Sequence[Any]) -> float:
+def _operation_work(operation: Operation, types: Sequence[Aval]) -> float:
     def shape(slot: int) -> tuple[int, ...]:
         return getattr(types[slot], "shape", ())
 

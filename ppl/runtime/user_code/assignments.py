@@ -10,19 +10,19 @@ from ppl.runtime.internals import users_line
 Assignment = tuple[tuple[str, int], str]  # the line, and the variable that it sets
 
 
-def assignments(function: Callable[[], Any], file: str) -> dict[Assignment, Any]:
+def assignments(function: Callable[[], object], file: str) -> dict[Assignment, Any]:
     """Call `function`, and record the first value that each line of `file` gives each variable.
 
     This is slow and suspends any debugger, so it is used only to write an error message.
     """
     found: dict[Assignment, Any] = {}
 
-    def enter(frame: FrameType, *_: Any) -> Any:
+    def enter(frame: FrameType, *_: object) -> Any:
         if frame.f_code.co_filename != file or not users_line([(file, 0)]):
             return None
         line, before = frame.f_lineno, dict(frame.f_locals)
 
-        def step(frame: FrameType, *_: Any) -> Any:
+        def step(frame: FrameType, *_: object) -> Any:
             nonlocal line, before
             now = dict(frame.f_locals)
             for name, value in now.items():

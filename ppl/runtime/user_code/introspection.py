@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _FOUNDATIONS = frozenset({"ppl", "jax", "jaxlib", "numpy"})
 
@@ -39,7 +39,7 @@ def names_in(code: types.CodeType) -> Names:
     return Names(outer, quoted.union(step.argval for step in named), quoted)
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, object]:
     """An object's own attributes, in its dict or in slots."""
     if isinstance(value, type | types.FunctionType):
         return dict(vars(value))
@@ -75,13 +75,15 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(folder + os.sep for folder in folders if folder != sys.prefix)
 
 
-def is_exported(value: Any) -> bool:
+def is_exported(value: object) -> bool:
     """Whether a callable is the object that its module defines under the callable's name."""
     module = sys.modules.get(getattr(value, "__module__", None) or "") if callable(value) else None
     return module is not None and vars(module).get(getattr(value, "__name__", "")) is value
 
 
-def cached_property(function: Callable[[Any], Any], name: str | None) -> Any:
+def cached_property(
+    function: Callable[..., object], name: str | None
+) -> functools.cached_property[object]:
     """Make a `cached_property` with its name set, so that it can be added to an existing class."""
     cached = functools.cached_property(function)
     cached.attrname = name

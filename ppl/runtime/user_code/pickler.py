@@ -25,6 +25,8 @@ _WHOLE_CLASSES: weakref.WeakSet[type] = weakref.WeakSet()  # sent or received al
 
 
 class Pickler(cloudpickle.Pickler):
+    """Extends cloudpickle to read-only arrays, caches, locks, primitives and traced values."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             return _read_only, (np.array(value), type(value))
@@ -35,8 +37,8 @@ class Pickler(cloudpickle.Pickler):
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
         if isinstance(value, Primitive):
-            return pkgutil.resolve_name, (_home_of(value),)
-        if is_traced(value):  # a model may have logged it, and it means nothing any more
+            return pkgutil.resolve_name, (_import_path(value),)
+        if is_traced(value):  # a model may have logged it, and it is meaningless outside its trace
             return type(None), ()
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, types.FunctionType):
@@ -54,7 +56,7 @@ def _read_only(array: np.ndarray, kind: type[np.ndarray]) -> np.ndarray:
 
 
 @functools.cache
-def _home_of(primitive: Primitive) -> str:
+def _import_path(primitive: Primitive) -> str:
     """Return a primitive's import path. JAX identifies it by identity, so a copy would not run."""
     for module in sorted(sys.modules, key=lambda name: not name.startswith("jax")):
         for name, member in list(getattr(sys.modules[module], "__dict__", {}).items()):
@@ -63,7 +65,7 @@ def _home_of(primitive: Primitive) -> str:
     raise pickle.PicklingError(f"the primitive {primitive}, which no module holds")
 
 
-def _fill_class(fill: Callable[[type, Any], Any], kind: type, state: Any) -> None:
+def _fill_class(fill: Callable[[type, object], object], kind: type, state: object) -> None:
     """Set the attributes of an unpickled class, unless this process already has the class.
 
     cloudpickle would overwrite its methods, which would disconnect them from the program's globals.
@@ -79,7 +81,7 @@ def _is_of_library(function: types.FunctionType) -> bool:
     return bool(module) and vars(module) is function.__globals__ and introspection.is_library(name)
 
 
-def _reduced_closure(function: types.FunctionType) -> tuple[Any, ...]:
+def _reduced_closure(function: types.FunctionType) -> tuple[object, ...]:
     """Pickle a library's inner function without its globals, which the other process can import."""
     contents = {}
     for position, cell in enumerate(function.__closure__ or ()):
@@ -95,9 +97,12 @@ def _empty_closure(code: types.CodeType, module: str) -> types.FunctionType:
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 
 
-def _fill_closure(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
+def _fill_closure(
+    function: types.FunctionType, state: tuple[dict[int, object], dict[str, object]]
+) -> None:
     contents, attributes = state
+    cells = function.__closure__ or ()
     for position, value in contents.items():
-        function.__closure__[position].cell_contents = value
+        cells[position].cell_contents = value
     for name, value in attributes.items():
         setattr(function, name, value)

@@ -15,7 +15,7 @@ import math
 import types
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -31,6 +31,8 @@ _STREAMS = (Iterator, np.random.Generator, np.random.RandomState, np.random.BitG
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.ChainMap, collections.UserDict)
 _JITTED = type(jax.jit(abs))
 
+Value = TypeVar("Value")
+
 
 class Snapshot:
     """Makes deep copies of values, copying each object only once.
@@ -38,28 +40,28 @@ class Snapshot:
     The package that defines `own` is treated as the user's code, even if it is installed.
     """
 
-    def __init__(self, own: Any = None) -> None:
+    def __init__(self, own: object = None) -> None:
         self.writes = WriteBack()
         self._own_package = introspection.package_of(getattr(own, "__module__", None))
-        self._copies: dict[int, tuple[Any, Any]] = {}  # keeps originals, so ids stay unique
+        self._copies: dict[int, tuple[object, Any]] = {}  # keeps originals, so ids stay unique
         self._modules: list[tuple[types.ModuleType, _Module]] = []
         self._names: set[str] = set()  # every name that the copied code mentions
         self._shared_classes: list[type] = []  # the user's own, which could not be copied
 
-    def take(self, value: Any) -> Any:
+    def take(self, value: Value) -> Value:
         """The copy of a value."""
         copied = self._copy(value)
         while wanted := [
-            (module, twin, name)
-            for module, twin in self._modules
-            for name in self._names & vars(module).keys() - vars(twin).keys()
+            (module, clone, name)
+            for module, clone in self._modules
+            for name in self._names & vars(module).keys() - vars(clone).keys()
         ]:
-            for module, twin, name in wanted:
-                vars(twin)[name] = self._copy(vars(module)[name])
+            for module, clone, name in wanted:
+                vars(clone)[name] = self._copy(vars(module)[name])
         self.writes.start()
         return copied
 
-    def shared_functions(self) -> list[Callable[..., Any]]:
+    def shared_functions(self) -> list[Callable[..., object]]:
         """Return the user's functions that are reachable from classes that could not be copied.
 
         These functions still read the program's live variables.
@@ -72,17 +74,17 @@ class Snapshot:
         functions = (x for x, _ in search._copies.values() if isinstance(x, types.FunctionType))
         return [x for x in functions if self._is_own(x.__globals__.get("__name__"))]
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: Value) -> Value:
         if type(value) in _ATOMS:
             return value
         if id(value) not in self._copies:
             try:
-                self._note(value, self._copy_by_kind(value))
+                self._record(value, self._copy_by_kind(value))
             except Exception:  # any object may refuse to be copied, and is then shared
-                self._note(value, value)
+                self._record(value, value)
         return self._copies[id(value)][1]
 
-    def _note(self, value: Any, copied: Any) -> Any:
+    def _record(self, value: object, copied: Value) -> Value:
         """Record a copy. Do so before filling it, as its parts may refer back to it."""
         self._copies[id(value)] = value, copied
         return copied
@@ -92,7 +94,7 @@ class Snapshot:
         is_models = package == self._own_package and not introspection.is_foundation(package)
         return is_models or not introspection.is_library(module_name)
 
-    def _copy_by_kind(self, value: Any) -> Any:
+    def _copy_by_kind(self, value: object) -> object:
         if isinstance(value, np.ndarray):
             return _array(value)
         if isinstance(value, (jax.Array, np.generic, np.dtype, *_STREAMS)):
@@ -113,12 +115,14 @@ class Snapshot:
             case staticmethod() | classmethod():
                 return type(value)(self._copy(value.__func__))
             case property():
-                return property(*map(self._copy, (value.fget, value.fset, value.fdel)))
+                return property(
+                    self._copy(value.fget), self._copy(value.fset), self._copy(value.fdel)
+                )
             case functools.cached_property():
                 return introspection.cached_property(self._copy(value.func), value.attrname)
             case functools.partial() if type(value) is functools.partial:
-                function, given, named = map(self._copy, (value.func, value.args, value.keywords))
-                partial = functools.partial(function, *given, **named)
+                function, given = self._copy(value.func), self._copy(value.args)
+                partial = functools.partial(function, *given, **self._copy(value.keywords))
                 vars(partial).update(self._copy(vars(value)))
                 return partial
             case types.MappingProxyType():
@@ -127,7 +131,7 @@ class Snapshot:
                 return internals.jitted_like(value, self._copy(vars(value)["__wrapped__"]))
         return self._container(value) if _is_container(value) else self._object(value)
 
-    def _function(self, function: Any) -> Any:
+    def _function(self, function: types.FunctionType) -> types.FunctionType:
         """Copy a function. The copy is a new object, so JAX has no cached trace of it."""
         outer, is_own = function.__globals__, self._is_own(function.__globals__.get("__name__"))
         if not (is_own or function.__closure__):
@@ -135,38 +139,40 @@ class Snapshot:
         scope = self._scope(outer) if is_own else outer
         closure = function.__closure__ or ()
         cells = tuple(map(self._cell_for, function.__code__.co_freevars, closure))
-        twin = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
-        self._note(function, functools.update_wrapper(twin, function, updated=()))
-        del vars(twin)["__wrapped__"]
+        clone = types.FunctionType(function.__code__, scope, function.__name__, None, cells)
+        self._record(function, functools.update_wrapper(clone, function, updated=()))
+        del vars(clone)["__wrapped__"]
         for cell, original in zip(cells, closure, strict=True):
             if cell is not original:
                 with contextlib.suppress(ValueError):  # it has no value yet
                     cell.cell_contents = self._copy(original.cell_contents)
-        twin.__defaults__ = self._copy(function.__defaults__)
-        twin.__kwdefaults__ = self._copy(function.__kwdefaults__)
-        vars(twin).update({name: self._copy(x) for name, x in vars(function).items()})
+        clone.__defaults__ = self._copy(function.__defaults__)
+        clone.__kwdefaults__ = self._copy(function.__kwdefaults__)
+        vars(clone).update({name: self._copy(x) for name, x in vars(function).items()})
         if is_own:
-            self.writes.of_attributes(function, twin)
+            self.writes.of_attributes(function, clone)
             self._fill_scope(scope, outer, function.__code__)
-        return twin
+        return clone
 
     def _cell_for(self, name: str, cell: types.CellType) -> types.CellType:
         return cell if name == "__class__" else self._copy(cell)  # `super()` needs the real class
 
     def _cell(self, cell: types.CellType) -> types.CellType:
-        twin = types.CellType()
-        self.writes.of_cell(cell, twin)
-        return twin
+        clone = types.CellType()
+        self.writes.of_cell(cell, clone)
+        return clone
 
-    def _scope(self, outer: dict[str, Any]) -> dict[str, Any]:
+    def _scope(self, outer: dict[str, object]) -> dict[str, object]:
         """The globals that the copies of one module's functions share."""
         if id(outer) not in self._copies:
             kept = ("__name__", "__package__", "__file__", "__builtins__", "__spec__", "__loader__")
-            scope = self._note(outer, {name: outer[name] for name in kept if name in outer})
+            scope = self._record(outer, {name: outer[name] for name in kept if name in outer})
             self.writes.of_container(outer, scope)
         return self._copies[id(outer)][1]
 
-    def _fill_scope(self, scope: dict[str, Any], outer: dict[str, Any], code: Any) -> None:
+    def _fill_scope(
+        self, scope: dict[str, object], outer: dict[str, object], code: types.CodeType
+    ) -> None:
         names = introspection.names_in(code)
         self._names |= names.mentioned
         for name in names.globals & outer.keys():
@@ -178,13 +184,13 @@ class Snapshot:
     def _method(self, method: types.MethodType) -> types.MethodType:
         return types.MethodType(self._copy(method.__func__), self._copy(method.__self__))
 
-    def _module(self, module: types.ModuleType) -> Any:
+    def _module(self, module: types.ModuleType) -> object:
         if not self._is_own(module.__name__):
             return module
-        twin = _Module(module)
-        self._modules.append((module, twin))
-        self.writes.of_attributes(module, twin)
-        return twin
+        clone = _Module(module)
+        self._modules.append((module, clone))
+        self.writes.of_attributes(module, clone)
+        return clone
 
     def _class(self, kind: type) -> type:
         """Copy a plain class, as a subclass that holds copies of its attributes and methods.
@@ -201,45 +207,45 @@ class Snapshot:
         if id(kind) in self._copies:  # copying a base has copied this class too
             return self._copies[id(kind)][1]
         body = {"__slots__": (), "__module__": kind.__module__, "__qualname__": kind.__qualname__}
-        twin = self._note(kind, _Class(kind.__name__, (kind, *bases), body))
+        clone: Any = self._record(kind, _Class(kind.__name__, (kind, *bases), body))
         for name, member in vars(kind).items():
             if isinstance(member, types.FunctionType) or not name.startswith(("__", "_abc_")):
-                setattr(twin, name, self._copy(member))
-        if "__eq__" in vars(twin):
-            twin.__eq__ = _comparing_with_originals(twin.__eq__)
-        self.writes.of_attributes(kind, twin)
-        return twin
+                setattr(clone, name, self._copy(member))
+        if "__eq__" in vars(clone):
+            clone.__eq__ = _comparing_with_originals(clone.__eq__)
+        self.writes.of_attributes(kind, clone)
+        return clone
 
     def _own_bases(self, kind: type) -> list[type]:
         return [base for base in kind.__mro__ if self._is_own(base.__module__)]
 
-    def _container(self, value: Any) -> Any:
+    def _container(self, value: Any) -> object:
         if isinstance(value, tuple | frozenset):
             return type(value)(map(self._copy, value))
-        twin = self._note(value, copy.copy(value))
-        self._copy_entries(value, twin)
-        return twin
+        clone = self._record(value, copy.copy(value))
+        self._copy_entries(value, clone)
+        return clone
 
-    def _copy_entries(self, value: Any, twin: Any) -> None:
+    def _copy_entries(self, value: Any, clone: Any) -> None:
         """Copy a container's entries, unless they are so many that it costs more than a fit."""
         is_long = len(value) > _MOST_PARTS
         if isinstance(value, list) or not is_long:
-            self.writes.of_container(value, twin)
+            self.writes.of_container(value, clone)
         if is_long:
             return
-        twin.clear()
+        clone.clear()
         if isinstance(value, dict):
             for key, entry in value.items():
-                twin[self._copy(key)] = self._copy(entry)
+                clone[self._copy(key)] = self._copy(entry)
         else:
-            (twin.update if isinstance(twin, set) else twin.extend)(map(self._copy, value))
+            (clone.update if isinstance(clone, set) else clone.extend)(map(self._copy, value))
 
-    def _object(self, value: Any) -> Any:
+    def _object(self, value: object) -> object:
         kind = type(value)
         is_foundation = introspection.is_foundation(introspection.package_of(kind.__module__))
         is_wrapper = callable(value) and hasattr(value, "__wrapped__")
         if not is_wrapper and jax.tree_util.is_tree_node(kind):
-            self._copy(kind)  # to note its methods
+            self._copy(kind)  # to record its methods
             parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
             copies = [self._copy(part) for part in parts]
             is_same = is_foundation and all(a is b for a, b in zip(parts, copies, strict=True))
@@ -252,22 +258,22 @@ class Snapshot:
             return value
         return copy.deepcopy(value)
 
-    def _by_attributes(self, value: Any) -> Any:
-        twin = self._note(value, copy.copy(value))
-        if twin is value:  # such as a member of an Enum
+    def _by_attributes(self, value: object) -> object:
+        clone = self._record(value, copy.copy(value))
+        if clone is value:  # such as a member of an Enum
             return value
         for name, part in introspection.attributes(value).items():
-            object.__setattr__(twin, name, self._copy(part))
+            object.__setattr__(clone, name, self._copy(part))
         if isinstance(value, dict | list):
-            self._copy_entries(value, twin)
+            self._copy_entries(value, clone)
         if (kind := self._copy(type(value))) is not type(value):
-            object.__setattr__(twin, "__class__", kind)
-        self.writes.of_attributes(value, twin)
-        return twin
+            object.__setattr__(clone, "__class__", kind)
+        self.writes.of_attributes(value, clone)
+        return clone
 
 
 def _array(array: np.ndarray) -> np.ndarray:
-    owner: Any = array
+    owner: np.ndarray = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
     is_fixed = not array.flags.writeable and (type(array) is not np.ndarray or owner is array)
@@ -276,7 +282,7 @@ def _array(array: np.ndarray) -> np.ndarray:
     return array.copy("K")
 
 
-def _is_container(value: Any) -> bool:
+def _is_container(value: object) -> bool:
     standard = (collections.OrderedDict, collections.defaultdict, collections.Counter)
     return type(value) in (tuple, frozenset, list, set, dict, collections.deque, *standard)
 
@@ -293,13 +299,15 @@ def _is_plain_class(kind: type, own: list[type]) -> bool:
     )
 
 
-def _comparing_with_originals(equals: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _comparing_with_originals(
+    equals: Callable[[object, object], object],
+) -> Callable[[object, object], object]:
     """Wrap `__eq__` so that instances of a copied class can equal those of the original.
 
     A dataclass equals only instances of exactly its class, and new data use the original class.
     """
 
-    def compare(self: Any, other: Any) -> Any:
+    def compare(self: object, other: object) -> object:
         if type(other) is type(self).__bases__[0]:
             other = copy.copy(other)
             object.__setattr__(other, "__class__", type(self))
@@ -311,7 +319,7 @@ def _comparing_with_originals(equals: Callable[[Any, Any], Any]) -> Callable[[An
 class _Class(abc.ABCMeta):
     """The metaclass of a copied class. Instances of the original pass `isinstance` for the copy."""
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, cls.__bases__[0])
 
 
@@ -321,7 +329,7 @@ class _Module:
     def __init__(self, module: types.ModuleType) -> None:
         self._ppl_module = module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "_ppl_module" or name in ("__deepcopy__", "__setstate__"):
             raise AttributeError(name)
         return getattr(self._ppl_module, name)

@@ -1,15 +1,14 @@
 """Expands an index expression into monomials in the continuous latents."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from jax import lax
 
 from ppl.structure.conjugacy import monomials as mo
 from ppl.structure.conjugacy.monomials import Atom, Guard, Monomial, Polynomial
-from ppl.structure.conjugacy.tidying import TRANSPARENT, Tidier, name_of, rewrite
+from ppl.structure.conjugacy.simplification import TRANSPARENT, Simplifier, name_of, rewrite
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.expressions import Expression, Index
 
@@ -26,10 +25,12 @@ class NotConjugate(Exception):
         self.node, self.sites = node, sorted(sites)
 
 
-class Algebra(Tidier):
-    """Expands expressions into polynomials in the latents. The arguments are as for `Tidier`."""
+class Algebra(Simplifier):
+    """Expands expressions into polynomials in the latents. See `Simplifier` for its arguments."""
 
-    def __init__(self, supports: Mapping[str, str], probes: list[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, supports: Mapping[str, str], probes: Sequence[Mapping[str, np.ndarray]]
+    ) -> None:
         super().__init__(supports, probes)
         self.states: set[Index] = set()  # the indices that stand for finite latents
         self.expand = functools.cache(self._expand)
@@ -101,7 +102,7 @@ class Algebra(Tidier):
 
     def _without_ones(self, monomial: Monomial) -> Monomial:
         def matters(factor: Expression) -> bool:
-            return len(factor.free) > 1 or not ex.is_literal(self._settled(factor), 1)
+            return len(factor.free) > 1 or not ex.is_literal(self._folded(factor), 1)
 
         guards = tuple(guard for guard in monomial.guards if matters(guard.holds))
         return monomial._replace(guards=guards, factors=tuple(filter(matters, monomial.factors)))

@@ -1,7 +1,6 @@
 """Checks a plan against the model's own log densities, at arbitrary points."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ _ROWS = 64
 
 
 def mismatch(
-    plan: Plan, program: Program, expansion: Expansion, values: Mapping[str, Any], seed: int
+    plan: Plan, program: Program, expansion: Expansion, values: Mapping[str, np.ndarray], seed: int
 ) -> str | None:
     """The first site whose terms do not add up to its log density at `values`."""
     rng, state = np.random.default_rng(seed), plan.at(values)
@@ -43,10 +42,10 @@ def mismatch(
                 rows = max(axes, key=lambda index: index.size)
                 start = int(rng.integers(max(rows.size - _ROWS, 1)))
                 span = range(start, min(start + _ROWS, rows.size))
-                terms = own.window([whole], axes, rows, span)
+                terms = own.partial_total([whole], axes, rows, span)
                 parts = [
                     x.term.number
-                    * Contractor(state).window(
+                    * Contractor(state).partial_total(
                         [*x.term.factors, *x.reads.values()], x.term.indices, rows, span
                     )
                     for x in products

@@ -1,7 +1,7 @@
 """Sums of products of index expressions, taken a few rows at a time when they are large."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ from jax import lax
 
 from ppl.numerics.backend import namespace
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import expressions as ex
-from ppl.structure.ir.evaluation import Evaluator, Labelled, _read, combine, joint_indices
+from ppl.structure.ir.evaluation import Evaluator, Labelled, combine, joint_indices, read_at
 from ppl.structure.ir.expressions import Expression, Index, Position
 from ppl.structure.ir.program import Array, Values
 from ppl.structure.ir.recursion import Steps, each
@@ -37,16 +38,16 @@ class Target(NamedTuple):
     position: Position = ()
 
 
-class Window(Evaluator):
+class ChunkEvaluator(Evaluator):
     """An evaluator restricted to a chunk of rows: the index `rows` runs over `start + part`."""
 
     def __init__(
-        self, values: Values, static: Evaluator, rows: Index, part: Index, start: Any
+        self, values: Values, static: Evaluator, rows: Index, part: Index, start: int | AnyArray
     ) -> None:
         super().__init__(values)
         self._static, self._rows, self._part, self._start = static, rows, part, start
 
-    def _cut(self, array: Numbers, axis: int) -> Numbers:
+    def _cut(self, array: AnyArray, axis: int) -> AnyArray:
         if isinstance(self._start, int):
             return array[(*[slice(None)] * axis, slice(self._start, self._start + self._part.size))]
         return lax.dynamic_slice_in_dim(array, self._start, self._part.size, axis)
@@ -73,7 +74,7 @@ class Window(Evaluator):
         if isinstance(node, ex.Read) and node.arguments.count(rows) == 1:
             array = self._cut(self.arrays(node.detail), node.arguments.index(rows))
             position = yield from each(part if x is rows else x for x in node.arguments)
-            return self.stored(_read(array, position))
+            return self.stored(read_at(array, position))
         if (
             node.is_static
             and _entries(node.free) <= _MOST_KEPT
@@ -88,7 +89,7 @@ class Window(Evaluator):
         return (yield from super()._step(node))
 
 
-def _entries(indices: Any) -> int:
+def _entries(indices: Iterable[Index]) -> int:
     return math.prod(index.size for index in indices)
 
 
@@ -97,9 +98,9 @@ def fold_data(
 ) -> tuple[tuple[Expression, ...], tuple[Index, ...]]:
     """Precompute the product and sum of the data-only factors, if that reduces later work."""
     fixed = [factor for factor in factors if factor.is_static]
-    moving = [factor for factor in factors if not factor.is_static]
+    varying = [factor for factor in factors if not factor.is_static]
     present = frozenset().union(*(factor.free for factor in fixed))
-    kept = ex.in_order(present & needed.union(*(factor.free for factor in moving)))
+    kept = ex.in_order(present & needed.union(*(factor.free for factor in varying)))
     if not fixed or _entries(kept) > max(
         _SMALL_TABLE, *(_entries(factor.free) for factor in fixed)
     ):
@@ -109,7 +110,7 @@ def fold_data(
     target = Target(tuple(index.size for index in kept), tuple(kept))
     table = np.asarray(Contractor({}).total(fixed, ex.in_order(present), target), float_type())
     read = ex.node(ex.Read, Array(table.shape, table.dtype, constant=table), kept, table.dtype)
-    return (*moving, read), tuple(i for i in indices if i in kept or i not in present)
+    return (*varying, read), tuple(i for i in indices if i in kept or i not in present)
 
 
 class Contractor:
@@ -131,12 +132,12 @@ class Contractor:
             return _placed(self._evaluate, factors, indices, target)
         return self._in_chunks(factors, indices, target, rows, _CHUNK * rows.size // width)
 
-    def window(
+    def partial_total(
         self, factors: Sequence[Expression], indices: Sequence[Index], rows: Index, span: range
-    ) -> Numbers:
+    ) -> AnyArray:
         """Like `total` with a scalar target, but with `rows` restricted to `span`."""
         part = Index(len(span))
-        evaluate = Window(self._values, self._static, rows, part, span.start)
+        evaluate = ChunkEvaluator(self._values, self._static, rows, part, span.start)
         return _placed(evaluate, factors, [part if i is rows else i for i in indices], Target())
 
     def _in_chunks(
@@ -146,7 +147,7 @@ class Contractor:
         target: Target,
         rows: Index,
         most: int,
-    ) -> Numbers:
+    ) -> AnyArray:
         count = -(-rows.size // max(most, 1))
         part = Index(min(-(-rows.size // count // 16) * 16, rows.size))
         inner = [part if index is rows else index for index in indices]
@@ -157,12 +158,12 @@ class Contractor:
             shape[axis], position[axis] = part.size, part
             small = Target(tuple(shape), tuple(position))
 
-        def step(total: Numbers, first: Any) -> Numbers:
+        def step(total: Numbers, first: int | AnyArray) -> Numbers:
             # The last chunk is shifted back to fit, and the rows that it repeats are counted only
             # once.
             last = rows.size - part.size
             start = min(first, last) if isinstance(first, int) else jnp.minimum(first, last)
-            evaluate = Window(self._values, self._static, rows, part, start)
+            evaluate = ChunkEvaluator(self._values, self._static, rows, part, start)
             if axis is None:
                 fresh = (start + np.arange(part.size) >= first).astype(float_type())
                 weights = (
@@ -215,21 +216,21 @@ def _placed(
     indices: Sequence[Index],
     target: Target,
     weights: Sequence[Labelled] = (),
-) -> Numbers:
+) -> AnyArray:
     own = _own_axes(target)
     axes = [a for a, size in enumerate(target.shape) if a not in own.values() and size > 1]
     where = [evaluate(target.position[axis]) for axis in axes]
     scattered = joint_indices(where)
     arrays = [*(_finite(factor, evaluate(factor)) for factor in factors), *weights]
     result = _sum_product(arrays, indices, [*scattered, *own])
-    result = evaluate.stored(result) if isinstance(evaluate, Window) else result
+    result = evaluate.stored(result) if isinstance(evaluate, ChunkEvaluator) else result
     if not axes:
         return result.expanded(list(own)).reshape(target.shape)
     order = [*axes, *own.values()]
     shape, values = [target.shape[axis] for axis in order], result.expanded([*scattered, *own])
     places = tuple(index.expanded(scattered) for index in where)
     if namespace(values, *places) is np:
-        total: Any = np.zeros(shape, values.dtype)
+        total: Numbers = np.zeros(shape, values.dtype)
         np.add.at(total, places, values)
     else:
         total = jnp.zeros(shape, values.dtype).at[places].add(values, mode="promise_in_bounds")
@@ -274,13 +275,13 @@ def _operands(arrays: Sequence[Labelled], result: Sequence[Index]) -> list[Any]:
     return [*(part for pair in pairs for part in pair), list(map(number, result))]
 
 
-def _einsum(arrays: Sequence[Labelled], result: Sequence[Index]) -> Numbers:
+def _einsum(arrays: Sequence[Labelled], result: Sequence[Index]) -> AnyArray:
     if namespace(*(array.values for array in arrays)) is np:
         return np.einsum(*_operands(arrays, result), optimize=_ANY_SIZE)
     return jnp.einsum(*_operands(arrays, result))
 
 
-def _in_pairs(arrays: list[Labelled], result: Sequence[Index]) -> Numbers:
+def _in_pairs(arrays: list[Labelled], result: Sequence[Index]) -> AnyArray:
     """As `_einsum`, but the rows stay along the last axis, where loops over them vectorise."""
     arrays = arrays[::-1]  # on a tie this sums a matrix's last axis, for which XLA has fast kernels
     shapes = [Labelled(np.broadcast_to(0, x.values.shape), x.indices) for x in arrays]

@@ -1,16 +1,18 @@
 """Finds the largest set of a model's latents that have closed-form conditionals."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 import jax
 import numpy as np
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import is_concrete
+from ppl.distributions.constraints import Constraint
+from ppl.effects import Trace
 from ppl.effects.layers import weight_flags
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.algebra import Algebra
 from ppl.structure.conjugacy.checking import mismatch
@@ -118,31 +120,31 @@ class _Source:
         for name, constraint in constraints_of.items():
             self._classify(name, constraint)
         rng = np.random.default_rng(0)
-        self.probes: list[Any] = [self._probe(first, rng) for _ in range(2)]
-        self._refuse_moving_supports()
+        self.probes: list[dict[str, np.ndarray]] = [self._probe(first, rng) for _ in range(2)]
+        self._refuse_varying_supports()
 
-    def log_terms(self, values: Values) -> dict[str, Any]:
+    def log_terms(self, values: Values) -> dict[str, AnyArray]:
         with special.textbook_forms():
             terms = self._run(values, run_on_all_states).log_terms()
         return {name: x for name, x in terms.items() if name not in self._without}
 
-    def _run(self, values: Values, run: Any, **options: Any) -> Any:
+    def _run(self, values: Values, run: Callable[..., Trace], **options: bool) -> Trace:
         batches = {plate: values[batch_key(plate)] for plate in self._batches}
         return run(self.problem, nested(values, self.params), batches=batches, **options)
 
-    def _constraints(self, values: Values) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def _constraints(self, values: Values) -> dict[str, Constraint]:
+        found: dict[str, Constraint] = {}
 
-        def look(values: Values) -> tuple[()]:
+        def record(values: Values) -> tuple[()]:
             run = self.problem.trace(values)
             found.update({name: run[name].distribution.support for name in self.problem.latents})
             found.update({name: run[name].constraint for name in self.params})
             return ()
 
-        stage(look, values)
+        stage(record, values)
         return found
 
-    def _classify(self, name: str, constraint: Any) -> None:
+    def _classify(self, name: str, constraint: Constraint) -> None:
         site = self.problem.sites.get(name) if name not in self.params else None
         line = at(site.line) if site else ""
         if site and site.discrete:
@@ -161,12 +163,12 @@ class _Source:
 
     def _probe(self, first: Values, rng: np.random.Generator) -> dict[str, np.ndarray]:
         values = flat({**first, **self.params})
-        moves = any(site.support_moves for site in self.problem.latents.values())
+        has_varying_support = any(site.support_moves for site in self.problem.latents.values())
         for name, states in self.states.items():
-            if not moves:
+            if not has_varying_support:
                 values[name] = rng.integers(states.start, states.stop, values[name].shape)
         for name, kind in self.supports.items():
-            if not moves:
+            if not has_varying_support:
                 values[name] = _arbitrary(kind, values[name].shape, rng)
         for name, site in self.problem.latents.items():
             for axis, plate in enumerate(site.axes):
@@ -178,26 +180,26 @@ class _Source:
             for name, x in values.items()
         }
 
-    def _refuse_moving_supports(self) -> None:
+    def _refuse_varying_supports(self) -> None:
         """Exclude the sites that another latent's bounds may depend on.
 
         Bounds do not appear in the density's terms, but they still constrain those sites.
         """
-        moving = [x for x in self.problem.latents.values() if x.support_moves and not x.discrete]
-        if not moving:
+        varying = [x for x in self.problem.latents.values() if x.support_moves and not x.discrete]
+        if not varying:
             return
 
-        def masked(values: Values) -> dict[str, Any]:
+        def masked(values: Values) -> dict[str, AnyArray]:
             return self._run(values, Problem.trace, in_support=False).log_terms()
 
         outputs = trace_program(masked, self.probes[0], ()).outputs
-        for site in moving:
+        for site in varying:
             for name in outputs[site.name].sites & set(self.supports):
                 reason = f"the support of {site.name!r} may depend on it{at(site.line)}"
                 self.obstacles.setdefault(name, reason)
 
 
-def flat(values: Values) -> dict[str, Any]:
+def flat(values: Values) -> dict[str, PyTree]:
     """Flatten params that are pytrees, giving each array of weights its own entry."""
     result = {}
     for name, value in values.items():
@@ -209,7 +211,7 @@ def flat(values: Values) -> dict[str, Any]:
     return result
 
 
-def nested(values: Values, params: Values) -> dict[str, Any]:
+def nested(values: Values, params: Values) -> dict[str, PyTree]:
     """The inverse of `flat`, given an example of each param."""
     result = dict(values)
     for name, example in params.items():
@@ -221,7 +223,7 @@ def nested(values: Values, params: Values) -> dict[str, Any]:
     return result
 
 
-def _kind(constraint: Any, shape: tuple[int, ...]) -> str | None:
+def _kind(constraint: Constraint, shape: tuple[int, ...]) -> str | None:
     constraint = constraints.elementwise(constraint)
     if type(constraint) is constraints.Simplex:
         return "simplex"

@@ -11,7 +11,7 @@ family's conventional parameters, such as a shape and a rate.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,14 @@ from ppl import distributions as dist
 from ppl.distributions import linalg, samplers, special
 from ppl.numerics.backend import namespace
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.terms import Statistic
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir.expressions import Position
 
-Arrays = dict[str, Any]
-State = Mapping[str, Any]
+Arrays = dict[str, Numbers]
+State = Mapping[str, Numbers]
 
 
 class Slot(NamedTuple):
@@ -73,7 +74,7 @@ class Node(ABC):
         """A joint draw of the sites."""
 
     @abstractmethod
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         """Return the log density of `q` at `values`."""
 
     @abstractmethod
@@ -93,10 +94,11 @@ class Node(ABC):
 
 
 def key_of(site: str, kind: str) -> str:
+    """Return the key under which a state holds one kind of statistic of a site."""
     return f"{kind}\0{site}"  # No site can have this name.
 
 
-def _log(x: Numbers) -> Numbers:
+def _log(x: AnyArray) -> AnyArray:
     xp = namespace(x)
     with np.errstate(divide="ignore"):
         return xp.maximum(xp.log(xp.asarray(x, float_type())), log_zero())
@@ -113,32 +115,34 @@ class _OneSite(Node):
 
 
 class Dirichlet(_OneSite):
+    """A site on the simplex, whose statistic is its logarithm."""
+
     family = "Dirichlet"
 
     def __init__(self, site: str, shape: tuple[int, ...]) -> None:
         super().__init__(site, {"log": shape})
 
-    def _joined(self, statistics: Arrays) -> Numbers:
+    def _joined(self, statistics: Arrays) -> AnyArray:
         return statistics[self.log]
 
-    def _parted(self, logs: Numbers) -> Arrays:
+    def _split(self, logs: AnyArray) -> Arrays:
         return {self.log: logs}
 
-    def _value(self, probs: Numbers) -> Numbers:
+    def _value(self, probs: AnyArray) -> Numbers:
         return probs
 
-    def _probs(self, value: Numbers) -> Numbers:
+    def _probs(self, value: AnyArray) -> AnyArray:
         return value
 
     def at(self, values: State) -> Arrays:
-        return self._parted(_log(self._probs(values[self.site])))
+        return self._split(_log(self._probs(values[self.site])))
 
     def posterior(self, natural: Arrays, state: State) -> Arrays:
         return {"concentration": self._joined(natural) + 1}
 
     def expectations(self, q: Arrays) -> Arrays:
         a = special.if_positive(q["concentration"])
-        return self._parted(lax.digamma(a) - lax.digamma(a.sum(-1, keepdims=True)))
+        return self._split(lax.digamma(a) - lax.digamma(a.sum(-1, keepdims=True)))
 
     def entropy(self, q: Arrays) -> Numbers:
         a = q["concentration"]
@@ -157,7 +161,7 @@ class Dirichlet(_OneSite):
         probs = jax.nn.softmax(samplers.log_gamma_draw(key, a, a.shape))
         return {self.site: self._value(special.clip_unit(probs))}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         a, logs = q["concentration"], _log(self._probs(values[self.site]))
         return ((a - 1) * logs - lax.lgamma(a)).sum() + lax.lgamma(a.sum(-1)).sum()
 
@@ -178,16 +182,16 @@ class Beta(Dirichlet):
     def __init__(self, site: str, shape: tuple[int, ...]) -> None:
         _OneSite.__init__(self, site, {"log": shape, "log complement": shape})
 
-    def _joined(self, statistics: Arrays) -> Numbers:
+    def _joined(self, statistics: Arrays) -> AnyArray:
         return jnp.stack([statistics[key] for key in self.shapes], -1)
 
-    def _parted(self, logs: Numbers) -> Arrays:
+    def _split(self, logs: AnyArray) -> Arrays:
         return {key: logs[..., side] for side, key in enumerate(self.shapes)}
 
-    def _value(self, probs: Numbers) -> Numbers:
+    def _value(self, probs: AnyArray) -> Numbers:
         return probs[..., 0]
 
-    def _probs(self, value: Numbers) -> Numbers:
+    def _probs(self, value: AnyArray) -> AnyArray:
         return namespace(value).stack([value, 1 - value], -1)
 
     def marginals(self, q: Arrays) -> dict[str, dist.Distribution]:
@@ -200,7 +204,7 @@ class Gamma(_OneSite):
     def __init__(self, site: str, shape: tuple[int, ...], exponent: float) -> None:
         super().__init__(site, {"log": shape, "power": shape})
         self.exponent = exponent
-        self.family = {1: "Gamma", -1: "InverseGamma"}.get(exponent, "generalised Gamma")  # type: ignore[call-overload]
+        self.family = {1.0: "Gamma", -1.0: "InverseGamma"}.get(exponent, "generalised Gamma")
 
     def at(self, values: State) -> Arrays:
         x = namespace(values[self.site]).asarray(values[self.site], float_type())
@@ -228,7 +232,7 @@ class Gamma(_OneSite):
         log = samplers.log_gamma_draw(key, shape, shape.shape) - jnp.log(q["rate"])
         return {self.site: special.clip_positive(jnp.exp(log / self.exponent))}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         point = self.at(values)
         of_power = dist.Gamma(q["shape"], q["rate"]).log_prob(point[self.power])
         jacobian = (self.exponent - 1) * point[self.log] + math.log(abs(self.exponent))
@@ -277,7 +281,7 @@ class Wishart(_OneSite):
         df = self.exponent * (2 * natural[self.log] + self.size + 1)
         return {"df": df, "rate": -(half + half.mT)}
 
-    def _halves(self, q: Arrays) -> Numbers:
+    def _halves(self, q: Arrays) -> AnyArray:
         return special.if_positive((q["df"][..., None] - np.arange(self.size)) / 2)
 
     def expectations(self, q: Arrays) -> Arrays:
@@ -305,7 +309,7 @@ class Wishart(_OneSite):
     def sample(self, key: jax.Array, q: Arrays) -> Arrays:
         return {self.site: self._distribution(q).sample(key)}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         return self._distribution(q).log_prob(values[self.site]).sum()
 
     def marginals(self, q: Arrays) -> dict[str, dist.Distribution]:
@@ -318,9 +322,9 @@ class Wishart(_OneSite):
         products = diagonal[..., None] * diagonal[..., None, :]
         if self.exponent == 1:
             return {self.site: (df * scale, df * (scale**2 + products))}
-        spare = df - self.size
+        excess_df = df - self.size
         with np.errstate(all="ignore"):
-            mean = np.where(spare > 1, scale / (spare - 1), np.inf)
-            variance = (spare + 1) * scale**2 + (spare - 1) * products
-            variance = variance / (spare * (spare - 1) ** 2 * (spare - 3))
-        return {self.site: (mean, np.where(spare > 3, variance, np.inf))}
+            mean = np.where(excess_df > 1, scale / (excess_df - 1), np.inf)
+            variance = (excess_df + 1) * scale**2 + (excess_df - 1) * products
+            variance = variance / (excess_df * (excess_df - 1) ** 2 * (excess_df - 3))
+        return {self.site: (mean, np.where(excess_df > 3, variance, np.inf))}

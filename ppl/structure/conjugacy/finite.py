@@ -9,6 +9,7 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.numerics.backend import namespace
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.families import Arrays, Node, Slot, State, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
 from ppl.structure.conjugacy.tuples import Tuples
@@ -28,13 +29,13 @@ class Finite(Node):
         return Slot(self.keys[statistics[0].site], statistics[0].position)
 
     def at(self, values: State) -> Arrays:
-        def indicators(site: str) -> Numbers:
+        def indicators(site: str) -> AnyArray:
             value = namespace(values[site]).asarray(values[site])
             return (value[..., None] == np.array(self.states[site])).astype(float_type())
 
         return self.independent({site: indicators(site) for site in self.sites})
 
-    def independent(self, probs: Mapping[str, Numbers]) -> Arrays:
+    def independent(self, probs: Mapping[str, AnyArray]) -> Arrays:
         """The statistics of independent variables with these probabilities."""
         return {key: probs[site] for site, key in self.keys.items()}
 
@@ -50,6 +51,8 @@ class Finite(Node):
 
 
 class Categorical(Finite):
+    """One finite site, whose elements are independent."""
+
     family = "Categorical"
 
     def posterior(self, natural: Arrays, state: State) -> Arrays:
@@ -59,7 +62,7 @@ class Categorical(Finite):
         total = weights.sum(-1, keepdims=True)
         return {key: weights / total, "log_partition": (top + jnp.log(total)).sum()}
 
-    def entropy(self, q: Arrays) -> Numbers:
+    def entropy(self, q: Arrays) -> AnyArray:
         probs = q[self.keys[self.sites[0]]]
         return -(probs * jnp.log(jnp.where(probs > 0, probs, 1))).sum()
 
@@ -69,10 +72,10 @@ class Categorical(Finite):
         size = probs.shape[-1]
         below = probs @ np.triu(np.ones((size, size), probs.dtype)) if size <= 64 else None
         below = jnp.cumsum(probs, -1) if below is None else below
-        level = jax.random.uniform(key, (*probs.shape[:-1], 1), probs.dtype) * below[..., -1:]
-        return {site: (below[..., :-1] <= level).sum(-1) + self.states[site].start}
+        threshold = jax.random.uniform(key, (*probs.shape[:-1], 1), probs.dtype) * below[..., -1:]
+        return {site: (below[..., :-1] <= threshold).sum(-1) + self.states[site].start}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         ((key, chosen),) = self.at(values).items()
         return jnp.log((chosen * q[key]).sum(-1)).sum()
 
@@ -115,20 +118,21 @@ class StructuredCategorical(Finite):
     def slot(self, statistics: list[Statistic]) -> Slot:
         return super().slot(statistics) if len(statistics) == 1 else self._tuples.slot(statistics)
 
-    def independent(self, probs: Mapping[str, Numbers]) -> Arrays:
+    def independent(self, probs: Mapping[str, AnyArray]) -> Arrays:
         statistics = super().independent(probs)
         for key, ids in self._tuples.ids.items():
-            table, arity = 1.0, ids.shape[1]
+            table: Numbers = 1.0
+            arity = ids.shape[1]
             for column, site in enumerate(self._tuples.sites[key]):
                 rows = ids[:, column] - self._layouts[site].start
                 own = probs[site].reshape(self._layouts[site].size, -1)[rows]
                 table = table * own.reshape(
                     len(ids), *[-1 if c == column else 1 for c in range(arity)]
                 )
-            statistics[key] = table.reshape(self.shapes[key])  # type: ignore[attr-defined]
+            statistics[key] = table.reshape(self.shapes[key])
         return statistics
 
-    def _tables(self, natural: Arrays) -> list[Numbers]:
+    def _tables(self, natural: Arrays) -> list[jax.Array]:
         tables = []
         for key, rows, pattern in self._parts:
             table = jnp.asarray(natural[key]).reshape(-1, *self.shapes[key][-len(pattern) :])
@@ -139,21 +143,21 @@ class StructuredCategorical(Finite):
         return tables
 
     def posterior(self, natural: Arrays, state: State) -> Arrays:
-        def log_partition(natural: Arrays) -> Numbers:
+        def log_partition(natural: Arrays) -> AnyArray:
             return self._solver.log_partition(self._tables(natural))
 
         natural = {key: jnp.asarray(value) for key, value in natural.items()}
         total, probs = jax.value_and_grad(log_partition)(natural)
         return {**probs, "log_partition": total, "natural": natural}
 
-    def entropy(self, q: Arrays) -> Numbers:
+    def entropy(self, q: Arrays) -> AnyArray:
         return q["log_partition"] - sum((q["natural"][x] * q[x]).sum() for x in self.shapes)
 
     def sample(self, key: jax.Array, q: Arrays) -> Arrays:
         drawn = self._solver.sample(key, self._tables(q["natural"])).astype(int)
         return {x: own.take(drawn) + self.states[x].start for x, own in self._layouts.items()}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         point = self.at(values)
         return sum((q["natural"][x] * point[x]).sum() for x in self.shapes) - q["log_partition"]
 

@@ -1,7 +1,7 @@
 """Monomials in the latents, and their arithmetic. A polynomial is a list of them."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,7 +109,7 @@ def of_atom(site: str, kind: str, position: Position, exponent: int = 1) -> Mono
 
 def add(monomials: Iterable[Monomial]) -> Polynomial:
     """Collect like monomials. This computes `y - centre` before squaring, to avoid cancellation."""
-    groups: dict[Any, Polynomial] = {}
+    groups: dict[Hashable, Polynomial] = {}
     for monomial in monomials:
         key = (frozenset(monomial.atoms), frozenset(monomial.guards), monomial.bound)
         groups.setdefault(key if monomial.atoms else None, []).append(monomial)

@@ -5,7 +5,6 @@ Their terms are expanded around the mean, so the first moments of the offsets ar
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from ppl import distributions as dist
 from ppl.distributions import linalg
 from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.families import Arrays, Node, Slot, State, invert, key_of
 from ppl.structure.conjugacy.terms import Statistic, Term
 from ppl.structure.conjugacy.tuples import Tuples
@@ -26,6 +26,8 @@ from ppl.structure.solve import plan_gaussian
 
 
 class Real(Node):
+    """A node of real sites, whose statistics are moments of their offsets from a centre."""
+
     def at(self, values: State) -> Arrays:
         return {}
 
@@ -50,7 +52,7 @@ class Normal(Real):
 
     def __init__(self, site: str, shape: tuple[int, ...], terms: Sequence[Term]) -> None:
         self.site, self.sites, self.shape = site, (site,), shape
-        squares: Any = [(term, *reads) for term in terms if len(reads := term.of([site])) == 2]
+        squares = [(x, reads[0], reads[1]) for x in terms if len(reads := x.of([site])) == 2]
         axes = range(len(shape))
         self.block = [
             i for i in axes if any(a.position[i] is not b.position[i] for _, a, b in squares)
@@ -81,11 +83,11 @@ class Normal(Real):
         inner = [read.position[axis] for read in statistics for axis in self.block]
         return Slot(self.square, (*outer, *inner))
 
-    def to_blocks(self, x: Numbers) -> Numbers:
+    def to_blocks(self, x: AnyArray) -> Numbers:
         outer = [self.shape[axis] for axis in self.outer]
         return x.transpose(self.outer + self.block).reshape(*outer, self.size)
 
-    def from_blocks(self, x: Numbers) -> Numbers:
+    def from_blocks(self, x: AnyArray) -> Numbers:
         order = self.outer + self.block
         return x.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
 
@@ -96,11 +98,11 @@ class Normal(Real):
         squares = np.einsum(blocks, [*outer, 0], blocks, [*outer, 1], [*kept, 0, 1]) / self.copies
         return super().displaced(offsets) | {self.square: squares.reshape(self.shapes[self.square])}
 
-    def precision(self, natural: Arrays) -> Numbers:
+    def precision(self, natural: Arrays) -> jax.Array:
         half = jnp.reshape(natural[self.square], (*self.batch, self.size, self.size))
         return -(half + half.mT) / self.copies
 
-    def _times(self, matrices: Numbers, x: Numbers) -> Numbers:
+    def _times(self, matrices: AnyArray, x: AnyArray) -> AnyArray:
         """Multiply each block of `x` by its matrix, without copying a matrix that blocks share."""
         if self.size == 1:
             return self.from_blocks(matrices[..., 0] * self.to_blocks(x))
@@ -112,7 +114,7 @@ class Normal(Real):
         result = jnp.einsum(matrices, [*own, 0, 1], self.to_blocks(x), [*outer, 1], [*outer, 0])
         return self.from_blocks(result)
 
-    def _solved(self, precision: Numbers, natural: Arrays, state: State) -> Arrays:
+    def _solved(self, precision: AnyArray, natural: Arrays, state: State) -> Arrays:
         if self.size == 1:
             covariance, log_det = 1 / precision, jnp.log(precision[..., 0, 0])
         else:
@@ -137,17 +139,17 @@ class Normal(Real):
             self.square: q["covariance"].reshape(self.shapes[self.square]),
         }
 
-    def entropy(self, q: Arrays) -> Numbers:
+    def entropy(self, q: Arrays) -> AnyArray:
         return math.prod(self.shape) * NORMAL_ENTROPY + self.copies * q["log_det"].sum() / 2
 
-    def noise(self, key: jax.Array, covariance: Numbers) -> Numbers:
+    def noise(self, key: jax.Array, covariance: jax.Array) -> AnyArray:
         root = jnp.sqrt(covariance) if self.size == 1 else lax.linalg.cholesky(covariance)
         return self._times(root, jax.random.normal(key, self.shape, float_type()))
 
     def sample(self, key: jax.Array, q: Arrays) -> Arrays:
         return {self.site: q["mean"] + self.noise(key, jnp.asarray(q["covariance"]))}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         offset, count = values[self.site] - q["mean"], math.prod(self.shape)
         precision, log_det = invert(q["covariance"])
         squares = (offset * self._times(precision, offset)).sum()
@@ -202,11 +204,11 @@ class StructuredNormal(Real):
         }
         return super().displaced(offsets) | pairs
 
-    def _precision(self, pairs: Arrays, diagonal: Numbers) -> Numbers:
+    def _precision(self, pairs: Arrays, diagonal: AnyArray) -> AnyArray:
         entries = jnp.concatenate([*(jnp.ravel(pairs[key]) for key in self._tuples.ids), diagonal])
         return -jnp.concatenate([entries, entries])
 
-    def _flat(self, arrays: Sequence[Numbers]) -> Numbers:
+    def _flat(self, arrays: Sequence[AnyArray]) -> AnyArray:
         return jnp.concatenate([jnp.ravel(array) for array in arrays])
 
     def posterior(self, natural: Arrays, state: State) -> Arrays:
@@ -214,7 +216,7 @@ class StructuredNormal(Real):
         linear = self._flat([natural[key_of(site, "offset")] for site in self.sites])
         zeros = jnp.zeros_like(linear)
 
-        def log_partition(pairs: Arrays, diagonal: Numbers) -> Numbers:
+        def log_partition(pairs: Arrays, diagonal: AnyArray) -> AnyArray:
             return self._solver.log_partition(self._precision(pairs, diagonal), zeros)
 
         total, (covariances, variance) = jax.value_and_grad(log_partition, (0, 1))(pairs, zeros)
@@ -228,23 +230,23 @@ class StructuredNormal(Real):
             "entropy": total + self.size / 2,
         }
 
-    def _parted(self, flat: Numbers) -> Arrays:
+    def _split(self, flat: AnyArray) -> Arrays:
         return {site: layout.take(flat) for site, layout in self._layouts.items()}
 
     def mode(self, natural: Arrays, state: State) -> Arrays:
-        return self._parted(self.posterior(natural, state)["mean"])
+        return self._split(self.posterior(natural, state)["mean"])
 
     def expectations(self, q: Arrays) -> Arrays:
-        return self._parted(q["mean"]) | q["covariances"]
+        return self._split(q["mean"]) | q["covariances"]
 
-    def entropy(self, q: Arrays) -> Numbers:
+    def entropy(self, q: Arrays) -> AnyArray:
         return q["entropy"]
 
     def sample(self, key: jax.Array, q: Arrays) -> Arrays:
         noise = self._solver.sample(key, q["precision"], jnp.zeros_like(q["mean"]))
-        return self._parted(q["mean"] + noise)
+        return self._split(q["mean"] + noise)
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         offset = self._flat([values[site] for site in self.sites]) - q["mean"]
         squares = (q["precision"] * offset[self._rows] * offset[self._columns]).sum()
         return (self.size - squares) / 2 - q["entropy"]

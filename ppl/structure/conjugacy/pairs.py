@@ -8,6 +8,7 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.families import Arrays, Gamma, Node, Slot, State, Wishart, invert
 from ppl.structure.conjugacy.normals import Normal
 from ppl.structure.conjugacy.terms import Statistic, Term
@@ -47,7 +48,7 @@ class Pair(Node):
     def without_spread(self, values: State) -> Arrays:
         return self.normal.without_spread(values)
 
-    def cost_of_moving(self, natural: Arrays, shift: Numbers) -> Numbers:
+    def cost_of_moving(self, natural: Arrays, shift: AnyArray) -> AnyArray:
         """Return the change in the precision's natural parameter when the centre shifts.
 
         `shift` is the centre's offset from the mean. `natural` holds the real site's natural
@@ -74,7 +75,7 @@ class Pair(Node):
     def posterior(self, natural: Arrays, state: State) -> Arrays:
         raise TypeError("A pair takes two messages in turn: use `update`.")
 
-    def _covariance(self, q: Arrays, precision: Numbers) -> Numbers:
+    def _covariance(self, q: Arrays, precision: AnyArray) -> Numbers:
         unit = q["normal"]["covariance"]
         if self._owners is None:
             return unit[..., :1, :1] * invert(precision)[0]
@@ -85,7 +86,7 @@ class Pair(Node):
         covariance = self._covariance(q, outer[self.scale.power])
         return outer | self.normal.expectations(q["normal"] | {"covariance": covariance})
 
-    def entropy(self, q: Arrays) -> Numbers:
+    def entropy(self, q: Arrays) -> AnyArray:
         log = self.scale.exponent * self.scale.expectations(q["scale"])[self.scale.log]
         parts = self.scale.entropy(q["scale"]) + self.normal.entropy(q["normal"])
         return parts - (self._halves * log).sum()
@@ -97,7 +98,7 @@ class Pair(Node):
         noise = self.normal.noise(second, jnp.asarray(covariance))
         return {self.normal.site: q["normal"]["mean"] + noise, **drawn}
 
-    def log_density(self, values: State, q: Arrays) -> Numbers:
+    def log_density(self, values: State, q: Arrays) -> AnyArray:
         covariance = self._covariance(q, self.scale.at(values)[self.scale.power])
         given = self.normal.log_density(values, q["normal"] | {"covariance": covariance})
         return self.scale.log_density(values, q["scale"]) + given
@@ -136,13 +137,13 @@ def pair(normal: Normal, scale: Gamma | Wishart, terms: Sequence[Term]) -> Pair 
         return None
     if isinstance(scale, Wishart):
         fits = normal.is_vector and scale.shapes[scale.power][:-1] == normal.shape
-        fits = fits and all(_is_form(term, reads, own[0]) for term, reads, own in found)
+        fits = fits and all(_is_quadratic_form(term, reads, own[0]) for term, reads, own in found)
         return Pair(normal, scale, None) if fits else None
     owners = _owners(normal, scale, [(read, own[0]) for _, reads, own in found for read in reads])
     return None if owners is None else Pair(normal, scale, owners)
 
 
-def _is_form(term: Term, reads: list[Statistic], matrix: Statistic) -> bool:
+def _is_quadratic_form(term: Term, reads: list[Statistic], matrix: Statistic) -> bool:
     """Whether each vector multiplies only its own matrix, as in a quadratic form x'Px."""
     sides = [read.position[-1] for read in reads]
     return (

@@ -4,20 +4,20 @@ The expected log joint is linear in each node's sufficient statistics. Their coe
 message to that node, and give its natural parameters.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.contraction import Contractor, Target, fold_data
 from ppl.structure.conjugacy.families import Arrays, Node, State, Wishart
 from ppl.structure.conjugacy.pairs import Pair
 from ppl.structure.conjugacy.savings import merged, opened
+from ppl.structure.conjugacy.simplification import CENTRES
 from ppl.structure.conjugacy.terms import Term
-from ppl.structure.conjugacy.tidying import CENTRES
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.expressions import Expression, Index
@@ -37,7 +37,7 @@ class Product:
     reads: Mapping[str, Expression]
     given: frozenset[str]
 
-    def total(self, contractor: Contractor) -> Numbers:
+    def total(self, contractor: Contractor) -> AnyArray:
         factors = [*self.factors, *self.reads.values()]
         return self.term.number * contractor.total(factors, self.indices, Target())
 
@@ -72,7 +72,8 @@ class Plan:
         self.products = [self._product(y) for x in merged(terms, symmetric) for y in opened(x)]
 
     def reads(self, term: Term) -> dict[str, Expression]:
-        reads = {}
+        """Return the statistics that a term multiplies, by their keys in the state."""
+        reads: dict[str, Expression] = {}
         for part in dict.fromkeys(self._part_of[x.site] for x in term.statistics):
             key, position = part.slot(term.of(part.sites))
             reads[key] = ex.node(ex.Read, self._arrays[key], position, float_type())
@@ -112,7 +113,9 @@ class Plan:
             for key, shape in node.shapes.items()
         }
 
-    def update(self, node: Node, state: State, message: Any = None) -> Arrays:
+    def update(
+        self, node: Node, state: State, message: Callable[[Node, State], Arrays] | None = None
+    ) -> Arrays:
         """Return a node's optimal `q`. At a point-mass state, this is its full conditional."""
         message = message or self.message
         if isinstance(node, Pair):

@@ -3,15 +3,15 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ppl.runtime.precision import float_type
+from ppl.structure.conjugacy.simplification import CENTRES, name_of
 from ppl.structure.conjugacy.terms import Term
-from ppl.structure.conjugacy.tidying import CENTRES, name_of
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.expressions import Expression, Index
 
@@ -24,20 +24,20 @@ def merged(terms: Sequence[Term], symmetric: Collection[str]) -> list[Term]:
     """Add up the terms that differ only in their indices' names, as a'Pb and b'Pa do."""
     found: list[Term] = []
     for term in terms:
-        twin = next((i for i, x in enumerate(found) if _are_alike(term, x, symmetric)), None)
-        if twin is None:
+        same = next((i for i, x in enumerate(found) if _are_alike(term, x, symmetric)), None)
+        if same is None:
             found.append(term)
         else:
-            found[twin] = replace(found[twin], number=found[twin].number + term.number)
+            found[same] = replace(found[same], number=found[same].number + term.number)
     return found
 
 
 def _are_alike(term: Term, other: Term, symmetric: Collection[str]) -> bool:
-    def outline(x: Term) -> Any:
+    def outline(x: Term) -> object:
         return len(x.factors), len(x.indices), Counter(y[:2] for y in x.statistics)
 
-    def parts(x: Term, names: Mapping[Index, Index]) -> Counter[Any]:
-        found: Counter[Any] = Counter(ex.substitute(factor, names) for factor in x.factors)
+    def parts(x: Term, names: Mapping[Index, Index]) -> Counter[Hashable]:
+        found: Counter[Hashable] = Counter(ex.substitute(factor, names) for factor in x.factors)
         for statistic in x.statistics:
             position: tuple[Any, ...] = tuple(ex.substitute(i, names) for i in statistic.position)
             if statistic.kind == "power" and statistic.site in symmetric:

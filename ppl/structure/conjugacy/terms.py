@@ -2,18 +2,18 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import lax
 
 from ppl.runtime.user_code.source import Line, at
 from ppl.structure.conjugacy.algebra import Algebra, NotConjugate
 from ppl.structure.conjugacy.monomials import Atom, Monomial
-from ppl.structure.conjugacy.tidying import rewrite
+from ppl.structure.conjugacy.simplification import rewrite
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.expressions import Expression, Index, Position
 from ppl.structure.ir.lowering import Lowering
-from ppl.structure.ir.program import Array, Program, blame
+from ppl.structure.ir.program import Array, Call, Program, blame
 from ppl.structure.ir.recursion import Steps
 from ppl.structure.ir.terms import Expand, split
 
@@ -73,14 +73,14 @@ class _Lowering(Lowering):
             return super()._variable(array, position)
         return ex.node(ex.Read, array, position, array.dtype)
 
-    def _result(self, array: Array, call: Any, position: Position) -> Steps[Expression]:
+    def _result(self, array: Array, call: Call, position: Position) -> Steps[Expression]:
         result = yield from super()._result(array, call, position)
         if result.sites and not isinstance(result, ex.Read):
             result.origin = result.origin or call
         return result
 
 
-class _Obstacle(Exception):
+class _NoClosedForm(Exception):
     def __init__(self, sites: Collection[str], reason: str) -> None:
         self.sites, self.reason = sites, reason
 
@@ -101,7 +101,7 @@ def expand(
             continue
         except NotConjugate as error:
             sites, reason = error.sites, f"it passes through {_operation(error.node, line)}"
-        except _Obstacle as error:
+        except _NoClosedForm as error:
             sites, reason = list(error.sites), error.reason
         except RecursionError:
             sites = sorted(whole.sites & program.tracked)
@@ -133,9 +133,9 @@ def _terms(
         if wide := _too_wide(expression, states):
             joins = [x for x in ex.walk(expression) if x.origin and _too_wide(x, states)]
             culprit = _operation(joins[0] if joins else expression, line)
-            raise _Obstacle(wide, f"many of its elements are joined by {culprit}")
+            raise _NoClosedForm(wide, f"many of its elements are joined by {culprit}")
         reads, expression = _enumerated(expression, states, algebra)
-        for monomial in algebra.expand(algebra.tidy(algebra.unshifted(expression))):
+        for monomial in algebra.expand(algebra.simplify(algebra.unshifted(expression))):
             term = Term(
                 source,
                 monomial.number,
@@ -191,7 +191,7 @@ def _with_statistics(term: Term, monomial: Monomial, algebra: Algebra, line: Lin
             statistics += own
         else:
             words = " × ".join(_in_words(atom, power) for atom, power in atoms)
-            raise _Obstacle([site], f"it occurs as {words}, which no family holds{at(line)}")
+            raise _NoClosedForm([site], f"it occurs as {words}, which no family holds{at(line)}")
     indices = tuple(index for index in term.indices if index not in spent)
     return Term(term.source, number, indices, term.factors, tuple(statistics))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ class Tuples:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.ids: dict[str, np.ndarray] = {}
         self.sites: dict[str, list[str]] = {}
-        self._slots: dict[Any, Slot] = {}
+        self._slots: dict[tuple[Statistic, ...], Slot] = {}
         for term in terms:
             reads = term.of(layouts)
             if len(reads) > 1 and tuple(reads) not in self._slots:
@@ -47,8 +46,9 @@ class Tuples:
             for x in reads
         ]
         rows = ex.in_order(frozenset().union(*(offset.free for offset in offsets)))
-        position: Any = (*rows, *(x.position[-1] for x in reads if trailing))
-        shape = tuple(index.size for index in position)
+        states = [x.position[-1] for x in reads if trailing]
+        position = (*rows, *states)
+        shape = tuple(index.size for index in position if isinstance(index, ex.Index))
         if not all(offset.is_static for offset in offsets):
             raise StructureError("Which of its elements are coupled depends on another site.")
         if math.prod(shape) > _MOST_ENTRIES:

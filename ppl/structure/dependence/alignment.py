@@ -7,11 +7,12 @@ aligned with axis 0 of `y`.
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator
 from ppl.structure.ir.expressions import Position
@@ -20,6 +21,7 @@ from ppl.structure.ir.program import Array, Call, Values, trace_program
 from ppl.structure.ir.recursion import Steps
 
 Pairs = frozenset[tuple[int, int]]  # (axis of a site, axis of the term that it is aligned with)
+Key = TypeVar("Key")
 
 _MOST_COMPARED = 2**24  # entries of an index that is computed from the data
 
@@ -37,12 +39,15 @@ class Reads:
     """
 
     def __init__(
-        self, function: Callable[[Values, Any], Mapping[Any, Any]], values: Values, given: Any
+        self,
+        function: Callable[[Values, PyTree], Mapping[Any, AnyArray]],
+        values: Values,
+        given: PyTree,
     ) -> None:
         leaves, structure = jax.tree.flatten(given)
         arrays = {f"\0{i}": x for i, x in enumerate(leaves) if _is_plain_array(x)}
 
-        def terms(inputs: Values) -> Mapping[str, Any]:
+        def terms(inputs: Values) -> Mapping[str, AnyArray]:
             now = [inputs.get(f"\0{i}", leaf) for i, leaf in enumerate(leaves)]
             return function(
                 {name: inputs[name] for name in values}, jax.tree.unflatten(structure, now)
@@ -60,7 +65,7 @@ class Reads:
         """Return the (site axis, term axis) pairs that are aligned in every read of `site`."""
         position, expression = self._element(term)
         found = [
-            _followed(variable, position)
+            _aligned_axes(variable, position)
             for variable in expression.variables
             if variable.site == site
         ]
@@ -100,12 +105,12 @@ def _untouched_axes(call: Call) -> dict[int, int]:
     return {axis: axis for axis, window in enumerate(windows) if window == (1, 1, 1, (0, 0))}
 
 
-def _is_plain_array(leaf: Any) -> bool:
+def _is_plain_array(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray | jax.Array) and isinstance(leaf.dtype, np.dtype)
 
 
-def _followed(read: ex.Variable, position: tuple[ex.Expression, ...]) -> Pairs:
-    followers = {
+def _aligned_axes(read: ex.Variable, position: tuple[ex.Expression, ...]) -> Pairs:
+    aligned = {
         term_axis: site_axis
         for site_axis, argument in enumerate(read.arguments)
         for term_axis, index in enumerate(position)
@@ -113,7 +118,7 @@ def _followed(read: ex.Variable, position: tuple[ex.Expression, ...]) -> Pairs:
         and index.size == read.detail.shape[site_axis]
         and _equals(argument, index)
     }
-    return frozenset((site_axis, term_axis) for term_axis, site_axis in followers.items())
+    return frozenset((site_axis, term_axis) for term_axis, site_axis in aligned.items())
 
 
 def _equals(argument: ex.Expression, index: ex.Index) -> bool:
@@ -131,8 +136,8 @@ def _equals(argument: ex.Expression, index: ex.Index) -> bool:
 
 
 def with_ancestors(
-    reads: Mapping[Any, Mapping[str, Pairs]], parents: Mapping[str, Mapping[str, Pairs]]
-) -> dict[Any, dict[str, Pairs]]:
+    reads: Mapping[Key, Mapping[str, Pairs]], parents: Mapping[str, Mapping[str, Pairs]]
+) -> dict[Key, dict[str, Pairs]]:
     """Add each term's indirect dependencies, when each site is drawn given its `parents`."""
     closed = {}
     for term, direct in reads.items():

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError
 from ppl.runtime.internals import is_traced
+from ppl.runtime.types import AnyArray, Model
 from ppl.structure.ir.program import trace_program
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.stand_ins import OnDraws
@@ -61,7 +61,7 @@ class SiteGraph:
 class _CutsAtDeterministics(Handler):
     """Replaces each deterministic site's value with a new input, and records the original."""
 
-    def __init__(self, model: Any, inputs: Values, weighted: set[str], masked: set[str]) -> None:
+    def __init__(self, model: Model, inputs: Values, weighted: set[str], masked: set[str]) -> None:
         super().__init__(model)
         self.inputs, self.weighted, self.masked = inputs, weighted, masked
 
@@ -117,7 +117,7 @@ def _trace(problem: Problem, unknown: list[str]) -> SiteGraph:
     weighted: set[str] = set()
     masked: set[str] = set()
 
-    def terms(inputs: Values) -> dict[str, Any]:
+    def terms(inputs: Values) -> dict[str, AnyArray]:
         run = problem.trace(
             {name: x for name, x in inputs.items() if sites[name].kind != "deterministic"},
             handler=lambda model: _CutsAtDeterministics(OnDraws(model), inputs, weighted, masked),

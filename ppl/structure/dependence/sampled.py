@@ -1,7 +1,6 @@
 """Evaluating a subset of a traced function's results, at a cost independent of the data size."""
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -39,7 +38,9 @@ class Sampled:
                 axes = [index for index in indices if isinstance(index, ex.Index)]
                 self._elements[name] = axes, opened(element, program.tracked - discrete)
 
-    def __call__(self, values: Values, names: Collection[str] | None = None) -> dict[str, Any]:
+    def __call__(
+        self, values: Values, names: Collection[str] | None = None
+    ) -> dict[str, np.ndarray]:
         evaluate = Evaluator({name: np.asarray(x) for name, x in values.items()})
         chosen = {k: x for k, x in self._elements.items() if names is None or k in names}
         return {name: np.asarray(evaluate(x).expanded(axes)) for name, (axes, x) in chosen.items()}

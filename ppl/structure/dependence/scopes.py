@@ -57,7 +57,7 @@ def read_ids(
         mask = any_but(relevant[read], {*outer, *read.free})
         ids[read] = variable_ids(read, sites, static)
         if not mask.values.all() and _fit_together(mask, ids[read]):
-            ids[read] = combine(lambda live, id_: np.where(live, id_, -1), mask, ids[read])
+            ids[read] = combine(lambda is_read, id_: np.where(is_read, id_, -1), mask, ids[read])
     return ids
 
 
@@ -67,6 +67,7 @@ def _fit_together(*arrays: Labelled) -> bool:
 
 
 def variable_ids(read: Variable, sites: Mapping[str, SiteLayout], static: Evaluator) -> Labelled:
+    """Return the id of the variable that a read refers to, at each value of its indices."""
     layout = sites[read.site]
     offsets = static(ex.flat_position(read.arguments, layout.shape))
     return Labelled(np.asarray(layout.start + offsets.values), offsets.indices)
@@ -85,9 +86,9 @@ def relevance(expression: Expression, static: Evaluator) -> dict[Expression, Lab
         for position, argument in enumerate(node.arguments):
             if not argument.variables:
                 continue
-            mask, gate = masks[node], _gate(node, position, static)
-            if gate is not None and _fit_together(mask, gate):
-                mask = combine(np.logical_and, mask, gate)
+            mask, allowed = masks[node], _argument_mask(node, position, static)
+            if allowed is not None and _fit_together(mask, allowed):
+                mask = combine(np.logical_and, mask, allowed)
             if argument in masks:
                 fits = _fit_together(mask, masks[argument])
                 mask = combine(np.logical_or, mask, masks[argument]) if fits else _ALWAYS
@@ -95,20 +96,20 @@ def relevance(expression: Expression, static: Evaluator) -> dict[Expression, Lab
     return masks
 
 
-def _gate(node: Expression, position: int, static: Evaluator) -> Labelled | None:
+def _argument_mask(node: Expression, position: int, static: Evaluator) -> Labelled | None:
     """Return a data-only mask of where an argument affects `node`, or None for everywhere."""
     if not isinstance(node, ex.Pointwise):
         return None
     name, arguments = node.detail.name, node.arguments
     if name == "select_n" and position and arguments[0].is_static:
         which = static(arguments[0])
-        gate = np.clip(which.values.astype(int), 0, len(arguments) - 2) == position - 1
+        allowed = np.clip(which.values.astype(int), 0, len(arguments) - 2) == position - 1
     elif name in ("mul", "and") and arguments[1 - position].is_static:
         which = static(arguments[1 - position])
-        gate = which.values != 0
+        allowed = which.values != 0
     else:
         return None
-    return None if gate.all() else Labelled(np.asarray(gate), which.indices)
+    return None if allowed.all() else Labelled(np.asarray(allowed), which.indices)
 
 
 def own_indices(ids: Labelled, rows: Sequence[Index]) -> tuple[Index, ...]:
@@ -126,9 +127,7 @@ def find_scopes(
     blocks = [x.expanded([*rows, *own_indices(x, rows)]).reshape(count, -1) for x in ids.values()]
     variables, slots = _number_slots(np.concatenate([np.zeros((count, 0), int), *blocks], axis=1))
     shapes = np.where(variables < 0, 1, cardinalities[variables])
-    if variables.shape[1] > math.log2(MOST_STATES) or np.log2(shapes).sum(1).max() > math.log2(
-        MOST_STATES
-    ):
+    if max(variables.shape[1], np.log2(shapes).sum(1).max()) > math.log2(MOST_STATES):
         raise TooWide(max(widths, key=widths.__getitem__), variables.shape[1])
     groups = label_rows(np.where(variables < 0, 0, shapes))
     if slots.shape[1] <= _MOST_PATTERNS:
@@ -162,9 +161,8 @@ def _number_slots(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's distinct ids in order of appearance, and each entry's index among them."""
     slots = np.full(ids.shape, -1, np.int8)
     waiting, columns = ids >= 0, [np.zeros((len(ids), 0), int)]
-    while (
-        waiting.any() and len(columns) <= math.log2(MOST_STATES) + 1
-    ):  # then it is too wide anyway
+    most = math.log2(MOST_STATES) + 1  # A row with more variables is too wide anyway.
+    while waiting.any() and len(columns) <= most:
         first = np.take_along_axis(ids, waiting.argmax(1)[:, None], 1)
         columns.append(np.where(waiting.any(1, keepdims=True), first, -1))
         same = waiting & (ids == first)

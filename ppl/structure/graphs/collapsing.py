@@ -7,8 +7,8 @@ checked numerically against the tables.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,10 +54,10 @@ def count_terms(formula: TableFormula, name: str, values: Values) -> list[CountT
             if term.sites != {name}:
                 raise NotCollapsible(f"join it with {min(term.sites - {name})!r}")
             found.append(_counts(formula, own, term, read, values))
-    even = {**values, name: np.full_like(values[name], 1 / values[name].shape[-1])}
-    logs = np.log(values[name] / even[name])
+    uniform = {**values, name: np.full_like(values[name], 1 / values[name].shape[-1])}
+    logs = np.log(values[name] / uniform[name])
     derived = [lambda state, x=x: x.weights @ logs[x.cells(state)] for x in found]
-    _verify(formula, values, even, derived, "are not counts times its logarithm")
+    _verify(formula, values, uniform, derived, "are not counts times its logarithm")
     return [terms for terms in found if len(terms.weights)]
 
 
@@ -69,7 +69,9 @@ def _counts(
 
     # The weight is the slope of the term in log(read). Taking a difference removes the term's share
     # of a normalising constant.
-    weight = combine(lambda a, b: _tidy((a - b) / math.log(0.5)), term_at(0.5), term_at(1.0))
+    weight = combine(
+        lambda a, b: _snap_to_integers((a - b) / math.log(0.5)), term_at(0.5), term_at(1.0)
+    )
     rows, states, static = (*formula.rows, *own), formula.states, Evaluator({})
     shape = [index.size for index in rows]
     weights = weight.aligned([*rows, *states])
@@ -81,7 +83,7 @@ def _counts(
         places = static(argument).aligned([*rows, *states])
         starts.append(np.broadcast_to(places[first], shape).ravel())
         slopes.append(
-            _slopes(
+            _index_coefficients(
                 places - places[first].reshape(*places[first].shape, *[1] * len(states)),
                 len(states),
             )
@@ -92,7 +94,7 @@ def _counts(
     return CountTerms(variables, np.stack(starts, -1)[kept], np.array(slopes), weights[kept])
 
 
-def _tidy(numbers: np.ndarray) -> np.ndarray:
+def _snap_to_integers(numbers: np.ndarray) -> np.ndarray:
     """Round the numbers that are within rounding error of an integer."""
     whole = np.round(numbers)
     return np.where(np.abs(numbers - whole) < _tolerance(numbers) * (1 + whole), whole, numbers)
@@ -102,7 +104,7 @@ def _tolerance(numbers: np.ndarray) -> float:
     return float(np.finfo(numbers.dtype).eps ** 0.5)
 
 
-def _slopes(steps: np.ndarray, arity: int) -> list[int]:
+def _index_coefficients(steps: np.ndarray, arity: int) -> list[int]:
     """Return the coefficients of an index that must be linear in the states on the last axes."""
     table = steps.reshape(-1, *steps.shape[-arity:])[0]
     slopes = [
@@ -116,7 +118,9 @@ def _slopes(steps: np.ndarray, arity: int) -> list[int]:
     return slopes
 
 
-def gaussian_points(formula: TableFormula, mean: str, values: Values) -> tuple[Any, Any]:
+def gaussian_points(
+    formula: TableFormula, mean: str, values: Values
+) -> tuple[jax.Array, jax.Array]:
     """Return each factor's data point and weight, assuming a K-component Gaussian mixture.
 
     `values` must give every component a zero mean and the identity matrix. This can be traced.
@@ -124,15 +128,15 @@ def gaussian_points(formula: TableFormula, mean: str, values: Values) -> tuple[A
     first = ex.substitute(formula.expression, {formula.states[0]: ex.literal(0)})
     zero = jnp.zeros_like(values[mean])
 
-    def terms(means: Any) -> Any:
+    def terms(means: jax.Array) -> jax.Array:
         return Evaluator({**values, mean: means})(first).expanded(formula.rows).ravel()
 
-    slope = jax.linearize(terms, zero)[1]
+    differential = jax.linearize(terms, zero)[1]
     units = np.broadcast_to(
         np.eye(zero.shape[1], dtype=zero.dtype)[:, None], (zero.shape[1], *zero.shape)
     )
     curvature = jax.jvp(lambda at: jax.jvp(terms, (at,), (units[0],))[1], (zero,), (units[0],))[1]
-    return jnp.stack([slope(unit) for unit in units], -1), -curvature
+    return jnp.stack([differential(unit) for unit in units], -1), -curvature
 
 
 def check_gaussian(
@@ -146,7 +150,7 @@ def check_gaussian(
         raise NotCollapsible("do not pick one component by one finite variable")
     plain = {**values, **neutral_gaussians(values, mean, matrix)}
     points, weights = stage(lambda: gaussian_points(formula, mean, plain)).on_host()
-    if not np.isin(_tidy(weights), (0, 1)).all():
+    if not np.isin(_snap_to_integers(weights), (0, 1)).all():
         raise NotCollapsible("are not each the density of one whole point in a component")
     log_dets = np.linalg.slogdet(precisions)[1]
 
@@ -166,10 +170,16 @@ def neutral_gaussians(values: Values, mean: str, matrix: str) -> dict[str, np.nd
     return {mean: np.zeros(values[mean].shape, dtype), matrix: unit}
 
 
-def _verify(formula: TableFormula, new: Values, old: Values, derived: Any, fault: str) -> None:
+def _verify(
+    formula: TableFormula,
+    new: Values,
+    old: Values,
+    derived: Sequence[Callable[[np.ndarray], float]],
+    reason: str,
+) -> None:
     """Check at a few random states that the `derived` functions sum to the tables' change.
 
-    The change is from the values `old` to `new`. `fault` is the message to raise on a mismatch.
+    The change is from the values `old` to `new`. `reason` is the message to raise on a mismatch.
     """
     tables = [formula.tables(Evaluator(values)) for values in (new, old)]
     rng, state = np.random.default_rng(0), np.zeros(formula.variables.max() + 1, int)
@@ -182,4 +192,4 @@ def _verify(formula: TableFormula, new: Values, old: Values, derived: Any, fault
         error = (after - before).sum() - sum(part(state) for part in derived)
         size = 1 + np.linalg.norm(after) + np.linalg.norm(before)
         if not abs(error) <= _tolerance(after) * size:
-            raise NotCollapsible(fault)
+            raise NotCollapsible(reason)

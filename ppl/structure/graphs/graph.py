@@ -7,13 +7,15 @@ Ids, shapes and layouts are always NumPy, so that a plan can be made from them o
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ppl.runtime.types import Shape
 
-Numbers = Any  # a NumPy array, or a JAX array that may be traced
+# An array whose kind the caller decides: NumPy's if it gave only NumPy arrays, and otherwise JAX's.
+# `AnyArray` would make every caller check what it already knows.
+Numbers: TypeAlias = Any
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """The structure of a model with its data: its factor graph, or its Gaussian graph."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ppl.distributions.arrays import is_concrete
 from ppl.effects import Handler, Site, Trace
 from ppl.effects.stack import Forward
 from ppl.errors import StructureError
+from ppl.runtime.types import AnyArray, Model
 from ppl.runtime.user_code.source import Line, at
 from ppl.structure.graphs.graph import FactorGraph, GaussianGraph
 from ppl.structure.graphs.quadratic import QuadraticForm
@@ -24,15 +25,15 @@ def finite_states(problem: Problem, names: Collection[str]) -> dict[str, range]:
         site = problem.sites[name]
         if not site.finite:
             kind = "has no fixed, finite set of states" if site.discrete else "is continuous"
-            mend = (
+            hint = (
                 "Bound it, as with dist.Truncated, or give mcmc.MetropolisHastings a proposal."
                 if site.discrete
                 else "Fix it with ppl.condition, or use mcmc.fit, which sums out the finite sites."
             )
             if site.discrete and site.is_gap:
-                mend = "Use ppl.fit or the kernel mcmc.Gibbs(), which sample missing counts."
+                hint = "Use ppl.fit or the kernel mcmc.Gibbs(), which sample missing counts."
             raise StructureError(
-                f"Site {name!r} ({site.family}) {kind}, so it cannot be summed out. {mend}"
+                f"Site {name!r} ({site.family}) {kind}, so it cannot be summed out. {hint}"
                 + at(site.line)
             )
         states[name] = range(int(site.bounds[0]), int(site.bounds[1]) + 1)
@@ -52,6 +53,7 @@ def require_real(problem: Problem, names: Collection[str]) -> None:
 
 
 def lines_of(problem: Problem) -> dict[str, Line]:
+    """Return the line of the user's code at which each site was declared."""
     return {name: site.line for name, site in problem.sites.items()}
 
 
@@ -86,14 +88,14 @@ class _FindsRaggedSupports(Handler):
 
 def run_on_all_states(problem: Problem, values: Values, **options: Any) -> Trace:
     """Run the model so that its terms are correct at every state within a finite site's bounds."""
-    spies: list[_FindsRaggedSupports] = []
+    finders: list[_FindsRaggedSupports] = []
 
-    def spy(model: Callable[..., Any]) -> Callable[..., Any]:
-        spies.append(_FindsRaggedSupports(model))
-        return spies[0]
+    def with_finder(model: Model) -> Model:
+        finders.append(_FindsRaggedSupports(model))
+        return finders[0]
 
-    run = problem.trace(values, handler=spy, **options)
-    return problem.trace(values, in_support=False, **options) if spies[0].found else run
+    run = problem.trace(values, handler=with_finder, **options)
+    return problem.trace(values, in_support=False, **options) if finders[0].found else run
 
 
 def factor_graph(problem: Problem) -> FactorGraph:
@@ -112,7 +114,7 @@ def factor_graph(problem: Problem) -> FactorGraph:
     """
     states = finite_states(problem, problem.latents)
 
-    def log_terms(values: Values) -> Mapping[str, Any]:
+    def log_terms(values: Values) -> Mapping[str, AnyArray]:
         return run_on_all_states(problem, values).log_terms()
 
     return Factorisation(

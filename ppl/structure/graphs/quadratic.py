@@ -77,9 +77,9 @@ class QuadraticForm:
         self.sites = lay_out(self.program, {})
         self.size = sum(layout.size for layout in self.sites.values())
         entries = list(self._derive(lines or {}))
-        self._slopes = [part for part in entries if len(part.ids) == 1]
-        self._curvatures = [part for part in entries if len(part.ids) == 2]
-        pairs = [np.zeros((2, 0), int), *(part.ids for part in self._curvatures)]
+        self._gradient = [part for part in entries if len(part.ids) == 1]
+        self._hessian = [part for part in entries if len(part.ids) == 2]
+        pairs = [np.zeros((2, 0), int), *(part.ids for part in self._hessian)]
         self._rows, self._columns = np.concatenate(pairs, axis=1)
         self._verify(values)
 
@@ -95,17 +95,17 @@ class QuadraticForm:
         centre = [evaluate.arrays(self.program.inputs[name]).ravel() for name in self.sites]
         dtype = centre[0].dtype
         linear = np.zeros(self.size, dtype)
-        for part in self._slopes:
-            slopes = part.values(evaluate)
+        for part in self._gradient:
+            gradient = part.values(evaluate)
             linear = linear + scatter_add(
-                namespace(slopes), slopes, as_rows(part.ids[0]), self.size
+                namespace(gradient), gradient, as_rows(part.ids[0]), self.size
             )
-        curvatures = [np.zeros(0, dtype), *(part.values(evaluate) for part in self._curvatures)]
+        hessian = [np.zeros(0, dtype), *(part.values(evaluate) for part in self._hessian)]
         return GaussianGraph(
             self.size,
             self._rows,
             self._columns,
-            precision=-namespace(*curvatures).concatenate(curvatures),
+            precision=-namespace(*hessian).concatenate(hessian),
             linear=linear,
             log_constant=sum(
                 evaluate.arrays(terms).sum() for terms in self.program.outputs.values()
@@ -122,13 +122,13 @@ class QuadraticForm:
             if (culprit := beyond_quadratic(expression)) is not None:
                 raise _not_gaussian(site, culprit, lines.get(site))
             for first in differentiate(expression):
-                yield from self._entries(site, [first.read], first.indices, first.slope)
-                for second in differentiate(first.slope):
+                yield from self._entries(site, [first.read], first.indices, first.derivative)
+                for second in differentiate(first.derivative):
                     reads, indices = [first.read, second.read], first.indices + second.indices
-                    yield from self._entries(site, reads, indices, second.slope)
+                    yield from self._entries(site, reads, indices, second.derivative)
 
     def _entries(
-        self, site: str, reads: list[Variable], indices: tuple[Index, ...], slope: Expression
+        self, site: str, reads: list[Variable], indices: tuple[Index, ...], derivative: Expression
     ) -> Iterator[_Entries]:
         static = Evaluator({})
         ids = [variable_ids(read, self.sites, static) for read in reads]
@@ -138,18 +138,18 @@ class QuadraticForm:
                 f"Site {site!r} couples {count:,} pairs of elements of {reads[0].site!r} and "
                 f"{reads[-1].site!r}, and the limit is {MOST_ENTRIES:,}. Use mcmc.fit or svi.fit."
             )
-        slope = ex.sum_over([index for index in indices if index not in varied], slope)
-        kept = np.flatnonzero(static(sparsity(slope)).expanded(varied))
+        derivative = ex.sum_over([index for index in indices if index not in varied], derivative)
+        kept = np.flatnonzero(static(sparsity(derivative)).expanded(varied))
         if kept.size:
             places = np.stack([labelled.expanded(varied).ravel()[kept] for labelled in ids])
-            yield _Entries(site, places, slope, varied, kept)
+            yield _Entries(site, places, derivative, varied, kept)
 
     def _verify(self, values: Values) -> None:
         rng = np.random.default_rng(0)
         values = {name: np.asarray(value) for name, value in values.items()}
         evaluate, change = Evaluator(values), rng.normal(size=self.size)
         derived = {site: [evaluate.arrays(terms)] for site, terms in self.program.outputs.items()}
-        for part in self._slopes + self._curvatures:
+        for part in self._gradient + self._hessian:
             derived[part.site].append(
                 part.values(evaluate) * change[part.ids].prod(0) / len(part.ids)
             )

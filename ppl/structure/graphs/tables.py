@@ -9,13 +9,13 @@ import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from jax import lax
 
 from ppl.errors import StructureError
 from ppl.numerics.backend import namespace
+from ppl.runtime.types import AnyArray
 from ppl.runtime.user_code.source import Line
 from ppl.structure.dependence import scopes
 from ppl.structure.graphs.graph import FactorBatch, FactorGraph, Numbers
@@ -55,8 +55,11 @@ class TableFormula:
         return distinct_rows(self.expression, self.rows[0]) if has_one_axis else None
 
     def tables(self, evaluate: Evaluator) -> Numbers:
-        if (few := self._distinct) is not None:
-            return evaluate(few.expression).expanded((few.rows, *self.states))[few.labels]
+        """Return a log table for each row, or a single one if all the rows share it."""
+        if (distinct := self._distinct) is not None:
+            return evaluate(distinct.expression).expanded((distinct.rows, *self.states))[
+                distinct.labels
+            ]
         result = evaluate(self.expression)
         is_shared = set(self.rows).isdisjoint(result.indices)
         tables = result.expanded(self.states if is_shared else self.rows + self.states)
@@ -117,7 +120,7 @@ class Factorisation:
                 constant = constant + tables.sum() * (len(formula.variables) // len(tables))
         return FactorGraph(self.cardinalities, tuple(batches), constant, self.sites)
 
-    def _child(self, formula: TableFormula, tables: Numbers) -> int | None:
+    def _child(self, formula: TableFormula, tables: AnyArray) -> int | None:
         """Return the column of the site's own variable if the tables sum to one over it."""
         if (
             formula.site not in self.sites
@@ -178,8 +181,8 @@ class Factorisation:
                 own = scopes.own_indices(ids[read], rows)
                 replacements[read] = self._value(read, slots, labels, own, states)
             expression = ex.substitute(term.expression, replacements)
-            is_gated = any((slots < 0).any() for slots in scope.slots.values())
-            if is_gated and not keep_rows and not static(sparsity(expression)).values.any():
+            is_masked = any((slots < 0).any() for slots in scope.slots.values())
+            if is_masked and not keep_rows and not static(sparsity(expression)).values.any():
                 continue
             expression = ex.sum_over([i for i in term.indices if i not in rows], expression)
             entries = math.prod(index.size for index in expression.free | set(states))
@@ -255,7 +258,7 @@ def entries_at(formula: TableFormula, tables: np.ndarray, state: np.ndarray) -> 
 
 def _some_rows(
     rows: tuple[Index, ...], members: np.ndarray
-) -> tuple[tuple[Index, ...], dict[Any, Expression]]:
+) -> tuple[tuple[Index, ...], dict[Expression, Expression]]:
     """Return indices that run over the rows in `members`, and the old indices in their terms."""
     shape = [index.size for index in rows]
     if len(members) == math.prod(shape):

@@ -47,9 +47,9 @@ def verify_uniform(program: Program, values: Values, derived: Parts, sites: Sequ
     for site in sites:
         position = ex.new_indices(program.outputs[site].shape)
         whole = lowering.element(program.outputs[site], position)
-        alike = {x: ex.literal(np.ravel(values[x.site])[0], x.dtype) for x in whole.variables}
+        constants = {x: ex.literal(np.ravel(values[x.site])[0], x.dtype) for x in whole.variables}
         axes = [index for index in position if isinstance(index, ex.Index)]
-        own = evaluate(ex.substitute(whole, alike)).expanded(axes)
+        own = evaluate(ex.substitute(whole, constants)).expanded(axes)
         _compare(site, np.asarray(own), derived.get(site, ()))
 
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from ppl.errors import StructureError
 from ppl.numerics.backend import namespace
-from ppl.structure.graphs.graph import Numbers
+from ppl.runtime.internals import ClosedJaxpr
+from ppl.runtime.types import AnyArray
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import primitives
 from ppl.structure.ir.evaluation import Evaluator, Labelled, joint_indices
@@ -30,7 +31,7 @@ class CustomFunction:
         self._array, self._call, self._lower = array, call, lower
         self._position = ex.new_indices(array.shape)
         self._operands = [_stand_in(x, str(i)) for i, x in enumerate(call.operands)]
-        self._changes = {
+        self._tangents = {
             x.site: _stand_in(x, f"change of {x.site}")
             for x in self._operands
             if jnp.issubdtype(x.dtype, jnp.floating)
@@ -40,6 +41,7 @@ class CustomFunction:
 
     @classmethod
     def if_pointwise(cls, array: Array, call: Call, lower: Lower) -> "CustomFunction | None":
+        """Return the call as a function of single elements, or None if it mixes elements."""
         function = cls(array, call, lower)
         parameters, plain = function._parameters, {*function._position, ex.literal(0)}
         is_pointwise = (
@@ -61,49 +63,55 @@ class CustomFunction:
     def __call__(self, arguments: Sequence[Labelled]) -> Labelled:
         indices = joint_indices(arguments)
 
-        def evaluate(formula: Expression, *given: tuple[Expression, Numbers, Labelled]) -> Numbers:
+        def evaluate(
+            formula: Expression, *given: tuple[Expression, AnyArray, Labelled]
+        ) -> AnyArray:
             known = {read: Labelled(values, like.indices) for read, values, like in given}
             return Evaluator({}, known)(formula).expanded(indices)
 
-        def value(*arrays: Numbers) -> Numbers:
+        def value(*arrays: AnyArray) -> AnyArray:
             return evaluate(self._value, *zip(self._parameters, arrays, arguments, strict=True))
 
-        def rule(arrays: Sequence[Numbers], changes: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
+        def rule(
+            arrays: Sequence[AnyArray], tangents: Sequence[AnyArray]
+        ) -> tuple[jax.Array, jax.Array]:
             formula, reads = self._differential
             given = zip(
-                self._parameters + reads, [*arrays, *changes], [*arguments] * 2, strict=True
+                self._parameters + reads, [*arrays, *tangents], [*arguments] * 2, strict=True
             )
-            return function(*arrays), jnp.asarray(evaluate(formula, *given))
+            return with_rule(*arrays), jnp.asarray(evaluate(formula, *given))
 
         arrays = [argument.values for argument in arguments]
         if namespace(*arrays) is np:
             return Labelled(value(*arrays), indices)
-        function = jax.custom_jvp(lambda *arrays: jnp.asarray(value(*arrays)))
-        function.defjvp(rule)
-        return Labelled(function(*arrays), indices)
+        with_rule: jax.custom_jvp[jax.Array] = jax.custom_jvp(
+            lambda *arrays: jnp.asarray(value(*arrays))
+        )
+        with_rule.defjvp(rule)
+        return Labelled(with_rule(*arrays), indices)
 
     @functools.cached_property
     def _differential(self) -> tuple[Expression, list[ex.Variable]]:
         """The differential's formula and inputs, built lazily as a rule may call its function."""
         jaxpr = primitives.tangent_jaxpr(self._call.equation)
-        formula = self._formula(jaxpr, [*self._operands, *self._changes.values()])
-        changes = [
+        formula = self._formula(jaxpr, [*self._operands, *self._tangents.values()])
+        tangents = [
             ex.node(
                 ex.Variable,
-                self._changes.get(p.site) or _stand_in(p.detail, "unused"),
+                self._tangents.get(p.site) or _stand_in(p.detail, "unused"),
                 p.arguments,
                 p.dtype,
             )
             for p in self._parameters
         ]
-        if not _reads_only(formula, self._parameters + changes):
+        if not _reads_only(formula, self._parameters + tangents):
             raise StructureError(
                 "The derivative rule of a function that reads a summed-out site mixes elements "
                 f"that the function itself keeps apart: {blame(self._call)}"
             )
-        return formula, changes
+        return formula, tangents
 
-    def _formula(self, jaxpr: object, inputs: list[Array]) -> Expression:
+    def _formula(self, jaxpr: ClosedJaxpr, inputs: list[Array]) -> Expression:
         tracked = frozenset(str(array.site) for array in inputs)
         result = flatten(jaxpr, inputs, tracked)[self._array.output]
         return self._lower(result, self._position, tracked)

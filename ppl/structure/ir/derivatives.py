@@ -13,11 +13,11 @@ _WEIGHT = np.dtype(np.float32)
 
 
 class Partial(NamedTuple):
-    """One term of a differential: the sum over `indices` of `slope` times the change in `read`."""
+    """A term of a differential: `derivative` times the change in `read`, summed over `indices`."""
 
     read: Variable
     indices: tuple[Index, ...]
-    slope: Expression
+    derivative: Expression
 
 
 def beyond_quadratic(expression: Expression) -> Expression | None:
@@ -77,19 +77,23 @@ def differentiate(expression: Expression) -> list[Partial]:
         merged: dict[tuple[Variable, tuple[Index, ...]], Expression] = {}
         for position, partials in enumerate((yield from each(node.arguments))):
             for read, indices, inner in partials:
-                slope, key = _chain_rule(node, position, inner), (read, indices)
-                merged[key] = ex.apply(lax.add, merged[key], slope) if key in merged else slope
-        return [Partial(*key, slope) for key, slope in merged.items()]
+                derivative, key = _chain_rule(node, position, inner), (read, indices)
+                merged[key] = (
+                    ex.apply(lax.add, merged[key], derivative) if key in merged else derivative
+                )
+        return [Partial(*key, derivative) for key, derivative in merged.items()]
 
     return recurse(step, expression, {})
 
 
 def _summed(partial: Partial, index: Index) -> Partial:
     if index not in partial.read.free:
-        return partial._replace(slope=ex.sum_over([index], partial.slope))
+        return partial._replace(derivative=ex.sum_over([index], partial.derivative))
     fresh = Index(index.size)  # the same sum may occur elsewhere in the derivative
-    read, slope = (ex.substitute(part, {index: fresh}) for part in (partial.read, partial.slope))
-    return Partial(read, (fresh, *partial.indices), slope)  # type: ignore[arg-type]
+    read, derivative = (
+        ex.substitute(part, {index: fresh}) for part in (partial.read, partial.derivative)
+    )
+    return Partial(read, (fresh, *partial.indices), derivative)  # type: ignore[arg-type]
 
 
 def _chain_rule(node: Expression, position: int, inner: Expression) -> Expression:

@@ -5,15 +5,17 @@ states, `cholesky(cov[z[n]])` costs K factorisations however many rows there are
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.numerics.backend import namespace
 from ppl.runtime.precision import product_precision
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir import primitives
@@ -50,7 +52,7 @@ def joint_indices(arrays: Iterable[Labelled]) -> tuple[Index, ...]:
     return tuple(sorted(indices, key=lambda index: (index.size, index.number)))
 
 
-def combine(function: Callable[..., Numbers], *arrays: Labelled) -> Labelled:
+def combine(function: Callable[..., ArrayLike], *arrays: Labelled) -> Labelled:
     """Align the arrays by their indices, and apply a broadcasting function to them."""
     indices = joint_indices(arrays)
     return Labelled(function(*[array.aligned(indices) for array in arrays]), indices)
@@ -62,7 +64,7 @@ class Evaluator:
     def __init__(self, values: Values, known: dict[Expression, Labelled] | None = None) -> None:
         self.arrays = ArrayValues(values)
         self._memo = known or {}
-        self._calls: dict[Any, tuple[list[Numbers], tuple[Index, ...]]] = {}
+        self._calls: dict[Hashable, tuple[list[AnyArray], tuple[Index, ...]]] = {}
 
     def __call__(self, expression: Expression) -> Labelled:
         with np.errstate(all="ignore"):
@@ -75,7 +77,7 @@ class Evaluator:
             case ex.Index():
                 return Labelled(np.arange(node.size, dtype=node.dtype), (node,))
             case ex.Read():
-                return _read(self.arrays(node.detail), (yield from each(node.arguments)))
+                return read_at(self.arrays(node.detail), (yield from each(node.arguments)))
             case ex.Sum():
                 return (yield from _sum(node))
             case ex.Core():
@@ -85,11 +87,8 @@ class Evaluator:
         if node.detail.name == "select_n" and node.arguments[0].is_static:
             which = (yield node.arguments[0]).values
             if which.size and (which == which.flat[0]).all():
-                return (
-                    yield node.arguments[1:][
-                        np.clip(int(which.flat[0]), 0, len(node.arguments) - 2)
-                    ]
-                )
+                cases = node.arguments[1:]
+                return (yield cases[np.clip(int(which.flat[0]), 0, len(cases) - 1)])
         arguments = yield from each(node.arguments)
         return combine(lambda *operands: node.detail(operands), *arguments)
 
@@ -99,10 +98,10 @@ class Evaluator:
         if key not in self._calls:
             self._calls[key] = _call(detail, (yield from each(node.operands)))
         results, batch = self._calls[key]
-        return _read(results[detail.output], (yield from each([*batch, *node.position])))
+        return read_at(results[detail.output], (yield from each([*batch, *node.position])))
 
 
-def _read(array: Numbers, position: Sequence[Labelled]) -> Labelled:
+def read_at(array: AnyArray, position: Sequence[Labelled]) -> Labelled:
     """Index an array, using slices instead of gathers wherever possible."""
     slices, sliced, gathered = [], {}, {}
     for axis, index in enumerate(position):
@@ -153,13 +152,13 @@ def _products(node: Expression, whole: frozenset[Index], depth: int = 10) -> lis
     if not isinstance(node, ex.Pointwise) or node.free != whole or len(whole) < 2 or not depth:
         return [[node]]
     name, (first, *rest) = node.detail.name, node.arguments
-    live = [case for case in rest if not ex.is_literal(case, 0)]
-    if name == "select_n" and len(live) == 1:  # A mask can be applied to each factor instead.
+    nonzero = [case for case in rest if not ex.is_literal(case, 0)]
+    if name == "select_n" and len(nonzero) == 1:  # A mask can be applied to each factor instead.
 
         def masked(factor: Expression) -> Expression:
-            return ex.select(first, [factor if case is live[0] else case for case in rest])
+            return ex.select(first, [factor if case is nonzero[0] else case for case in rest])
 
-        return [list(map(masked, factors)) for factors in _products(live[0], whole, depth - 1)]
+        return [list(map(masked, factors)) for factors in _products(nonzero[0], whole, depth - 1)]
     if name in ("mul", "add") and first.dtype == node.dtype:
         left, right = (_products(argument, whole, depth - 1) for argument in node.arguments)
         products = left + right if name == "add" else [a + b for a in left for b in right]
@@ -169,7 +168,7 @@ def _products(node: Expression, whole: frozenset[Index], depth: int = 10) -> lis
     return [[node]]
 
 
-def _sum_product(factors: list[Labelled], summed: list[Index], dtype: Any) -> Labelled:
+def _sum_product(factors: list[Labelled], summed: list[Index], dtype: np.dtype) -> Labelled:
     present = joint_indices(factors)
     kept = tuple(index for index in present if index not in summed)
     if max(len(factor.indices) for factor in factors) == len(present):
@@ -183,7 +182,7 @@ def _sum_product(factors: list[Labelled], summed: list[Index], dtype: Any) -> La
     return Labelled(total if repeats == 1 else total * np.asarray(repeats, dtype), kept)
 
 
-def _contract(factors: list[Labelled], present: Sequence[Index], kept: Sequence[Index]) -> Numbers:
+def _contract(factors: list[Labelled], present: Sequence[Index], kept: Sequence[Index]) -> AnyArray:
     operands: list[Any] = []
     for factor in factors:
         operands += [factor.values, [present.index(index) for index in factor.indices]]
@@ -193,13 +192,13 @@ def _contract(factors: list[Labelled], present: Sequence[Index], kept: Sequence[
     return jnp.einsum(*operands, precision=product_precision())
 
 
-def _call(core: ex.CoreCall, operands: list[Labelled]) -> tuple[list[Numbers], tuple[Index, ...]]:
+def _call(core: ex.CoreCall, operands: list[Labelled]) -> tuple[list[AnyArray], tuple[Index, ...]]:
     """Run a `CoreCall`. Return its results, and the batch indices of their leading axes."""
     own = {index for axes in core.axes for index in axes}
     batch = tuple(index for index in joint_indices(operands) if index not in own)
     call = core.call
 
-    def run(*arrays: Numbers, leading: int = 0) -> list[Numbers]:
+    def run(*arrays: AnyArray, leading: int = 0) -> list[AnyArray]:
         changed = (
             primitives.core_axes_last(call.name, call.params, leading) if core.is_batched else {}
         )
@@ -207,7 +206,7 @@ def _call(core: ex.CoreCall, operands: list[Labelled]) -> tuple[list[Numbers], t
 
     pairs = list(zip(operands, core.axes, strict=True))
     if namespace(*[operand.values for operand in operands]) is jnp:
-        mapped: Callable[..., list[Numbers]] = run
+        mapped: Callable[..., list[AnyArray]] = run
         for index in reversed(batch):
             mapped = jax.vmap(mapped, tuple(0 if index in x.indices else None for x in operands))
         arrays = [x.expanded([*(i for i in batch if i in x.indices), *axes]) for x, axes in pairs]

@@ -6,11 +6,12 @@ building the same formula twice gives the same object, so they are compared by i
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from ppl.structure.ir import primitives
 from ppl.structure.ir.primitives import Operation
@@ -19,14 +20,14 @@ from ppl.structure.ir.recursion import Steps, each, recurse
 
 INDEX = np.dtype(np.int32)
 
-_shared: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+_shared: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 
 
 class Outcomes(NamedTuple):
     """The value of an expression at each state of the only finite variable that it depends on."""
 
-    variable: Any
+    variable: "Expression"
     values: np.ndarray
 
 
@@ -45,7 +46,7 @@ class Expression:
         "variables",
     )  # fmt: skip
 
-    def __init__(self, detail: Any, arguments: tuple["Expression", ...], dtype: Any) -> None:
+    def __init__(self, detail: Any, arguments: tuple["Expression", ...], dtype: np.dtype) -> None:
         self.detail, self.arguments, self.dtype = detail, arguments, dtype
         self.free: frozenset[Index] = join_sets([a.free for a in arguments])
         self.sites: frozenset[str] = join_sets([a.sites for a in arguments])
@@ -84,7 +85,7 @@ class Read(Expression):
 
     __slots__ = ()
 
-    def __init__(self, detail: Array, arguments: tuple[Expression, ...], dtype: Any) -> None:
+    def __init__(self, detail: Array, arguments: tuple[Expression, ...], dtype: np.dtype) -> None:
         super().__init__(detail, arguments, dtype)
         self.sites = join_sets([self.sites, detail.sites])
 
@@ -94,7 +95,7 @@ class Variable(Read):
 
     __slots__ = ("number",)
 
-    def __init__(self, detail: Array, arguments: tuple[Expression, ...], dtype: Any) -> None:
+    def __init__(self, detail: Array, arguments: tuple[Expression, ...], dtype: np.dtype) -> None:
         super().__init__(detail, arguments, dtype)
         self.variables = self.variables | {self}
         self.number = next(_serial_numbers)
@@ -121,7 +122,7 @@ class Sum(Expression):
 
     __slots__ = ()
 
-    def __init__(self, detail: Index, arguments: tuple[Expression, ...], dtype: Any) -> None:
+    def __init__(self, detail: Index, arguments: tuple[Expression, ...], dtype: np.dtype) -> None:
         super().__init__(detail, arguments, dtype)
         self.free = self.free - {detail}
 
@@ -147,7 +148,9 @@ class Core(Expression):
 
     __slots__ = ()
 
-    def __init__(self, detail: CoreCall, arguments: tuple[Expression, ...], dtype: Any) -> None:
+    def __init__(
+        self, detail: CoreCall, arguments: tuple[Expression, ...], dtype: np.dtype
+    ) -> None:
         super().__init__(detail, arguments, dtype)
         self.free = self.free.difference(*detail.axes)
 
@@ -160,7 +163,12 @@ class Core(Expression):
         return self.arguments[len(self.detail.axes) :]
 
 
-def node(kind: type[Expression], detail: Any, arguments: Iterable[Expression], dtype: Any) -> Any:
+Node = TypeVar("Node", bound=Expression)
+
+
+def node(
+    kind: type[Node], detail: Hashable, arguments: Iterable[Expression], dtype: np.dtype
+) -> Node:
     """Return the unique node with these parts, creating it if it does not exist yet."""
     key = (kind, detail, tuple(arguments))
     found = _shared.get(key)
@@ -169,7 +177,8 @@ def node(kind: type[Expression], detail: Any, arguments: Iterable[Expression], d
     return found
 
 
-def literal(value: Any, dtype: Any = INDEX) -> Expression:
+def literal(value: ArrayLike, dtype: DTypeLike = INDEX) -> Expression:
+    """Return the unique node for a number."""
     number = np.asarray(value, dtype)
     key = (number.dtype, number.tobytes())  # by its bits, since NaN equals nothing
     found = _shared.get(key)
@@ -197,14 +206,15 @@ def pointwise(operation: Operation, arguments: Sequence[Expression]) -> Expressi
     if simpler is not None:
         return simpler
     outcomes = None
-    deciders = {a.outcomes and a.outcomes.variable for a in arguments if type(a) is not Literal}
-    if len(deciders) <= 1 and None not in deciders:
+    varying = [a for a in arguments if type(a) is not Literal]
+    variables = {a.outcomes.variable for a in varying if a.outcomes}
+    if len(variables) <= 1 and all(a.outcomes for a in varying):
         # Evaluating at every state often gives a constant, which removes support masks, bounds
         # checks and the wrapping of negative indices.
         values = operation([a.outcomes.values if a.outcomes else a.detail for a in arguments])
-        if not deciders or (values == values[0]).all():
+        if not variables or (values == values[0]).all():
             return literal(values.flat[0], operation.dtype)
-        outcomes = Outcomes(deciders.pop(), values)
+        outcomes = Outcomes(variables.pop(), values)
     result = node(Pointwise, operation, arguments, operation.dtype)
     result.outcomes = outcomes
     return result
@@ -232,14 +242,14 @@ def _simplified(operation: Operation, arguments: Sequence[Expression]) -> Expres
     return None
 
 
-def apply(function: Callable[..., Any], *arguments: Expression | int) -> Expression:
+def apply(function: Callable[..., object], *arguments: Expression | int) -> Expression:
     """Apply a pointwise function of `jax.lax`. Python integers take the others' type."""
     dtype = next(argument.dtype for argument in arguments if isinstance(argument, Expression))
     operands = [a if isinstance(a, Expression) else literal(a, dtype) for a in arguments]
     return pointwise(primitives.operation_of(function, *[a.dtype for a in operands]), operands)
 
 
-def cast(expression: Expression, dtype: Any) -> Expression:
+def cast(expression: Expression, dtype: DTypeLike) -> Expression:
     if expression.dtype == dtype:
         return expression
     return pointwise(primitives.cast_operation(expression.dtype, dtype), [expression])

@@ -5,7 +5,7 @@ A rule is a generator: `yield array, position` asks for an element of an operand
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import lax
@@ -237,11 +237,11 @@ def is_static_move(call: Call) -> bool:
 
 def find_origins(array: Array, call: Call, constants: ArrayValues) -> list[Origin]:
     """Find where each element of a result comes from, by running the call on serial numbers."""
-    steering = range(len(call.operands))[TABULATED[call.name]]
-    operands: list[Any] = []
+    index_operands = range(len(call.operands))[TABULATED[call.name]]
+    operands: list[np.ndarray] = []
     sources, count = [], 0
     for i, operand in enumerate(call.operands):
-        if i in steering:
+        if i in index_operands:
             operands.append(constants(operand))
             continue
         operands.append(

@@ -3,36 +3,40 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from ppl.runtime import internals
+from ppl.runtime.internals import Aval, ClosedJaxpr, Equation, Params, aval_of
+from ppl.runtime.types import AnyArray
 from ppl.runtime.user_code import source
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.ir import inverses, primitives, scans
 from ppl.structure.ir.recursion import Steps, each, recurse
 
 Values = Mapping[str, Numbers]
-LogTerms = Callable[[dict[str, Any]], Mapping[str, Any]]
+LogTerms = Callable[[dict[str, Numbers]], Mapping[str, AnyArray]]
+Member = TypeVar("Member")
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
     """One operation on arrays. `callers` are the calls around it, outermost first."""
 
-    equation: Any
+    equation: Equation
     operands: tuple["Array", ...]
-    callers: tuple[Any, ...]
+    callers: tuple[Equation, ...]
 
     @property
     def name(self) -> str:
         return self.equation.primitive.name
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> Params:
         return self.equation.params
 
     @property
@@ -63,10 +67,10 @@ class Array:
     """
 
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     sites: frozenset[str] = frozenset()
     site: str | None = None
-    constant: Any = None
+    constant: AnyArray | None = None
     call: Call | None = None
     output: int = 0
     repeats: bool = False
@@ -102,7 +106,7 @@ def trace_program(
     names = list(values)
     order: list[str] = []
 
-    def flat(*arguments: Any) -> list[Any]:
+    def flat(*arguments: jax.Array) -> list[AnyArray]:
         terms = log_terms(dict(zip(names, arguments, strict=True)))
         order.extend(terms)
         return list(terms.values())
@@ -117,15 +121,15 @@ def trace_program(
 
 
 def flatten(
-    closed: Any,
+    closed: ClosedJaxpr,
     inputs: Sequence[Array],
     tracked: frozenset[str],
-    callers: tuple[Any, ...] = (),
+    callers: tuple[Equation, ...] = (),
     definite: Collection[str] = (),
 ) -> list[Array]:
     """Apply a jaxpr to `inputs`, and return the arrays that stand for its results."""
 
-    def step(equation: Any, operands: list[Array]) -> list[Array]:
+    def step(equation: Equation, operands: list[Array]) -> list[Array]:
         call = Call(equation, tuple(operands), callers)
         sites = join_sets([operand.sites for operand in operands])
         inner = _restated(call, tracked, definite) or _opened(call, sites, tracked)
@@ -138,28 +142,28 @@ def flatten(
     return internals.interpret(closed, inputs, step, _constant)
 
 
-def _constant(value: Any, aval: Any) -> Array:
+def _constant(value: ArrayLike, aval: Aval) -> Array:
     return Array(aval.shape, aval.dtype, constant=internals.on_host(value, aval))
 
 
 def _results(call: Call, sites: frozenset[str]) -> list[Array]:
     return [
         Array(aval.shape, aval.dtype, sites, None, None, call, output, _repeats(call, aval))
-        for output, aval in enumerate(variable.aval for variable in call.equation.outvars)
+        for output, aval in enumerate(map(aval_of, call.equation.outvars))
     ]
 
 
-def _restated(call: Call, tracked: frozenset[str], definite: Collection[str]) -> Any:
+def _restated(call: Call, tracked: frozenset[str], definite: Collection[str]) -> ClosedJaxpr | None:
     """A jaxpr for the inverse or determinant of a tracked matrix, if `call` takes one."""
     sites = call.operands[0].sites if call.name in primitives.CALLS and call.operands else None
     if not sites or tracked.isdisjoint(sites):
         return None
     function = inverses.restatement(call.equation, is_definite=not sites.isdisjoint(definite))
     shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in call.operands]
-    return function and jax.make_jaxpr(function)(*shapes)
+    return jax.make_jaxpr(function)(*shapes) if function else None
 
 
-def _opened(call: Call, sites: frozenset[str], tracked: frozenset[str]) -> Any:
+def _opened(call: Call, sites: frozenset[str], tracked: frozenset[str]) -> ClosedJaxpr | None:
     """Return an equivalent jaxpr in simpler operations, or None if `call` should stay whole."""
     if call.name in primitives.CALLS:
         return None if call.label == scans.LOOP else primitives.body(call.equation)
@@ -176,12 +180,12 @@ def _opened(call: Call, sites: frozenset[str], tracked: frozenset[str]) -> Any:
     return None
 
 
-def _all_branches(call: Call, which: Any, *operands: Any) -> list[Any]:
+def _all_branches(call: Call, which: jax.Array, *operands: jax.Array) -> list[jax.Array]:
     branches = [primitives.retrace(branch, operands) for branch in call.params["branches"]]
     return [lax.select_n(which, *cases) for cases in zip(*branches, strict=True)]
 
 
-def _repeats(call: Call, result: Any) -> bool:
+def _repeats(call: Call, result: Aval) -> bool:
     name, operands = call.name, call.operands
     if name == "broadcast_in_dim" and math.prod(result.shape) > operands[0].size:
         return True
@@ -192,9 +196,9 @@ def _repeats(call: Call, result: Any) -> bool:
     )
 
 
-def join_sets(sets: Sequence[frozenset[Any]]) -> frozenset[Any]:
+def join_sets(sets: Sequence[frozenset[Member]]) -> frozenset[Member]:
     """Return the union of `sets`, reusing one of them if possible, as most nodes share theirs."""
-    union: frozenset[Any] = frozenset()
+    union: frozenset[Member] = frozenset()
     for members in sets:
         if not members <= union:
             union = members if union <= members else union | members
@@ -206,12 +210,12 @@ class ArrayValues:
 
     def __init__(self, values: Values) -> None:
         self._values = values
-        self._memo: dict[Array | Call, Any] = {}
+        self._memo: dict[Array | Call, Numbers] = {}
 
     def __call__(self, array: Array) -> Numbers:
         return recurse(self._step, array, self._memo)
 
-    def _step(self, node: Array | Call) -> Steps[Any]:
+    def _step(self, node: Array | Call) -> Steps[Numbers]:
         if isinstance(node, Call):
             operands = yield from each(node.operands)
             return primitives.apply(node.equation, operands)

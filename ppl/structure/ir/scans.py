@@ -5,19 +5,20 @@ the body's results by one step gives the carry for all steps at once, and the sc
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ppl.runtime import internals
+from ppl.runtime.internals import ClosedJaxpr, Equation
+from ppl.runtime.types import AnyArray
 from ppl.structure.ir import primitives
 
 LOOP = "recurrent_scan"  # the name of the call that holds a loop which cannot be rewritten
 
 
-def in_parallel(equation: Any, operands: Sequence[Any]) -> list[Any]:
+def in_parallel(equation: Equation, operands: Sequence[AnyArray]) -> list[AnyArray]:
     """Compute a scan's results, looping only for parts of the carry that depend on themselves."""
     scan = _Scan(equation, operands)
     # Sorting by the number of dependencies gives a topological order, apart from cycles.
@@ -31,7 +32,7 @@ def in_parallel(equation: Any, operands: Sequence[Any]) -> list[Any]:
 class _Scan:
     """A scan's operands, identified by position: the constants, the carry, and then `xs`."""
 
-    def __init__(self, equation: Any, operands: Sequence[Any]) -> None:
+    def __init__(self, equation: Equation, operands: Sequence[AnyArray]) -> None:
         self.body, self.operands = equation.params["jaxpr"], operands
         self.length, self.reverse = equation.params["length"], equation.params["reverse"]
         constants, carried = internals.scan_layout(equation.params)
@@ -49,7 +50,7 @@ class _Scan:
         pieces = [after[1:], start] if self.reverse else [start, after[:-1]]
         self.histories[part] = jnp.concatenate(pieces)
 
-    def all_steps(self) -> list[Any]:
+    def all_steps(self) -> list[AnyArray]:
         """Run all steps at once. A result is valid only if the histories it needs are known."""
         positions = range(len(self.operands))
         return jax.vmap(
@@ -58,7 +59,7 @@ class _Scan:
             axis_size=self.length,
         )(*[self.histories.get(position, self.operands[position]) for position in positions])
 
-    def _loop(self, part: int) -> Any:
+    def _loop(self, part: int) -> AnyArray:
         # Replace the operands that this part never reads with zeros, so that it does not appear to
         # depend on them.
         operands = [
@@ -67,17 +68,17 @@ class _Scan:
         ]
         start, stop = self.carry.start, self.carry.stop
 
-        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], Any]:
+        def step(carry: list[AnyArray], xs: list[AnyArray]) -> tuple[list[AnyArray], AnyArray]:
             results = primitives.retrace(self.body, [*operands[:start], *carry, *xs])
             return results[: len(carry)], carry[part - start]
 
-        def recurrent_scan() -> Any:
+        def recurrent_scan() -> tuple[list[AnyArray], AnyArray]:
             return lax.scan(step, operands[start:stop], operands[stop:], self.length, self.reverse)
 
         return jax.jit(recurrent_scan)()[1]
 
 
-def _needs(body: Any, carry: range) -> dict[int, set[int]]:
+def _needs(body: ClosedJaxpr, carry: range) -> dict[int, set[int]]:
     """For each part of the carry, the operands that it reads over any number of steps."""
     results = _dependencies(body)
     needs = {part: set(results[part - carry.start]) for part in carry}
@@ -88,14 +89,14 @@ def _needs(body: Any, carry: range) -> dict[int, set[int]]:
     return needs
 
 
-def _dependencies(closed: Any) -> list[frozenset[int]]:
+def _dependencies(closed: ClosedJaxpr) -> list[frozenset[int]]:
     """For each result of a jaxpr, the positions of the operands on which it may depend.
 
     Unlike `blocks.dependents`, this treats a call with a custom derivative as reading all of its
     operands, because its derivative rule may read those that its value does not.
     """
 
-    def step(equation: Any, needs: Sequence[frozenset[int]]) -> list[frozenset[int]]:
+    def step(equation: Equation, needs: Sequence[frozenset[int]]) -> list[frozenset[int]]:
         if equation.primitive.name in primitives.CALLS:
             return internals.interpret(
                 primitives.body(equation), needs, step, lambda *_: frozenset()

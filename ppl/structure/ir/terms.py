@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import lax
@@ -55,7 +55,7 @@ def _parts(node: Expression, expand: Expand) -> Steps[list[Term] | None]:
     if not isinstance(node, ex.Pointwise) or node.dtype.kind not in "if":
         return None
     operation, (first, *rest) = node.detail, node.arguments
-    is_bold = expand > Expand.CONSTANT_FACTORS
+    expands_variables = expand > Expand.CONSTANT_FACTORS
 
     def mapped(terms: Iterable[Term], function: Callable[[Expression], Expression]) -> list[Term]:
         return [Term(term.indices, function(term.expression)) for term in terms]
@@ -67,9 +67,9 @@ def _parts(node: Expression, expand: Expand) -> Steps[list[Term] | None]:
             return (yield first) + mapped((yield rest[0]), lambda x: ex.apply(lax.neg, x))
         case "neg" | "convert_element_type" if np.can_cast(first.dtype, node.dtype, "same_kind"):
             return mapped((yield first), lambda x: ex.pointwise(operation, [x]))
-        case "div" if node.dtype.kind == "f" and (is_bold or not rest[0].variables):
+        case "div" if node.dtype.kind == "f" and (expands_variables or not rest[0].variables):
             return mapped((yield first), lambda x: ex.pointwise(operation, [x, *rest]))
-        case "mul" if is_bold or not (first.variables and rest[0].variables):
+        case "mul" if expands_variables or not (first.variables and rest[0].variables):
             return _products(node.dtype, (yield first), (yield rest[0]), expand)
         case "integer_pow" | "square" if operation.variant in (2, None):
             return _products(node.dtype, (yield first), (yield first), expand)
@@ -90,7 +90,9 @@ def _summed(term: Term, index: Index) -> Term:
     return Term((fresh, *term.indices), ex.substitute(term.expression, {index: fresh}))
 
 
-def _products(dtype: Any, left: list[Term], right: list[Term], expand: Expand) -> list[Term] | None:
+def _products(
+    dtype: np.dtype, left: list[Term], right: list[Term], expand: Expand
+) -> list[Term] | None:
     are_sums = all(len(terms) > 1 or any(term.indices for term in terms) for terms in (left, right))
     if are_sums and (expand < Expand.PRODUCTS_OF_SUMS or len(left) * len(right) > _MOST_PRODUCTS):
         return None

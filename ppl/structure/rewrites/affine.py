@@ -4,16 +4,17 @@ An example is `level[group] + X @ beta`, whose coefficients come from the data.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.runtime.jaxpr.blocks import Operation
+from ppl.runtime.jaxpr.evaluation import SlotValues
 from ppl.runtime.jaxpr.moves import Move
 from ppl.runtime.jaxpr.numpy_rules import has_rule
+from ppl.runtime.types import AnyArray, Shape
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
 _DEEPEST = 100  # the most operations between a large array and the small ones
@@ -39,7 +40,7 @@ class Term:
     def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Term":
         return replace(self, ids=change(self.ids), coefficients=change(self.coefficients))
 
-    def read(self, values: Mapping[int, Any], ids: np.ndarray) -> Any:
+    def read(self, values: SlotValues, ids: np.ndarray) -> AnyArray:
         """Some entries of the source, times the scalars."""
         flat = jnp.ravel(values[self.source])
         for slot in self.scalars:
@@ -47,7 +48,7 @@ class Term:
         is_whole = np.array_equal(ids.ravel(), np.arange(flat.size))
         return (flat if is_whole else flat[ids.ravel()]).reshape(ids.shape)
 
-    def value(self, values: Mapping[int, Any]) -> Any:
+    def value(self, values: SlotValues) -> AnyArray:
         """Evaluate a term that has a single axis of rows."""
         if (self.ids == self.ids[0]).all():
             entries = self.read(values, self.ids[0])
@@ -71,7 +72,7 @@ class Affine:
         terms = [t.mapped(lambda x: np.broadcast_to(x, (*shape, x.shape[-1]))) for t in self.terms]
         return Affine(np.broadcast_to(self.offset, shape), tuple(terms))
 
-    def take(self, rows: Any) -> "Affine":
+    def take(self, rows: np.ndarray | slice) -> "Affine":
         """The entries at some positions of the flattened array."""
         terms = [t.mapped(lambda x: x.reshape(-1, x.shape[-1])[rows]) for t in self.terms]
         return Affine(self.offset.reshape(-1)[rows], tuple(terms))
@@ -90,7 +91,7 @@ class Affine:
 
         return Affine(offset, tuple(term.mapped(fold) for term in self.terms))
 
-    def value(self, values: Mapping[int, Any]) -> Any:
+    def value(self, values: SlotValues) -> AnyArray:
         return sum((term.value(values) for term in self.terms), self.offset)
 
     def columns(self) -> Iterator[np.ndarray]:
@@ -105,17 +106,17 @@ class Expansion:
 
     def __init__(self, model: TracedModel, rows: int) -> None:
         self.model, self.rows = model, rows
-        self._room = 2**22 + 8 * model.largest_data()
+        self._most_entries = 2**22 + 8 * model.largest_data()
         self._known: dict[int, Affine] = {}
 
     def of(self, slot: int, depth: int = 0) -> Affine:
         if slot not in self._known:
             self._known[slot] = self._expand(slot, depth + 1)
-            self._require_room(self._known[slot], self.model.size(slot))
+            self._require_small(self._known[slot], self.model.size(slot))
         return self._known[slot]
 
-    def _require_room(self, form: Affine, size: int) -> None:
-        if size * sum(term.ids.shape[-1] for term in form.terms) > self._room:
+    def _require_small(self, form: Affine, size: int) -> None:
+        if size * sum(term.ids.shape[-1] for term in form.terms) > self._most_entries:
             raise NotAffine
 
     def _expand(self, slot: int, depth: int) -> Affine:
@@ -127,7 +128,7 @@ class Expansion:
         if 2 * model.size(slot) <= self.rows:
             ids = np.arange(model.size(slot)).reshape(*shape, 1)
             return Affine(np.zeros(shape), (Term(slot, ids, np.ones(ids.shape)),))
-        if slot not in model.producers or depth > _DEEPEST or model.size(slot) > self._room:
+        if slot not in model.producers or depth > _DEEPEST or model.size(slot) > self._most_entries:
             raise NotAffine
         if (move := model.move(slot)) is not None:
             return self._moved(move, depth)
@@ -143,7 +144,7 @@ class Expansion:
         parts, start = [], 0
         for source in move.operands:
             part, size = self.of(source, depth), self.model.size(source)
-            self._require_room(part, move.positions.size)
+            self._require_small(part, move.positions.size)
             is_own = (move.positions >= start) & (move.positions < start + size)
             if is_own.any():
                 part = part.take(np.where(is_own, move.positions - start, 0))
@@ -151,7 +152,7 @@ class Expansion:
             start += size
         return _added(parts, move.positions.shape)
 
-    def _arithmetic(self, operation: Operation, parts: list[Affine], shape: Any) -> Affine:
+    def _arithmetic(self, operation: Operation, parts: list[Affine], shape: Shape) -> Affine:
         name, first, last = operation.name, parts[0], parts[-1]
         if name == "reduce_sum":
             return first.summed(operation.params["axes"])
@@ -180,7 +181,7 @@ class Expansion:
 
         data = align(parts[1 - side].offset, 1 - side)
         form = Affine(align(parts[side].offset), tuple(t.mapped(align) for t in parts[side].terms))
-        self._require_room(form, math.prod(np.broadcast_shapes(data.shape, form.offset.shape)))
+        self._require_small(form, math.prod(np.broadcast_shapes(data.shape, form.offset.shape)))
         return form.times(data).summed(range(rank, data.ndim))
 
 

@@ -1,14 +1,17 @@
 """Rows with the same outcome and the same covariates, as one row with a count."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from ppl.numerics.unique_rows import group_rows
 from ppl.runtime import internals
+from ppl.runtime.jaxpr.evaluation import SlotValues
+from ppl.runtime.types import AnyArray
 from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine
 from ppl.structure.rewrites.traced import TracedModel
 
@@ -20,21 +23,21 @@ _POINTWISE = _LINKS | {"add", "sub", "mul", "div", "neg", "max", "min", "abs", "
 _MOST_OPERATIONS = 50
 
 # Computes a parameter at the kept rows, from the slots' values and the forms' values there.
-Formula = Callable[[Mapping[int, Any], list[Any]], Any]
+Formula = Callable[[SlotValues, list[AnyArray]], AnyArray]
 
 
 @dataclass(frozen=True, eq=False)
 class MergedRows:
     """An observed site reduced to its distinct rows, each with a count."""
 
-    layout: Any
+    layout: PyTreeDef
     parameters: list[Formula]
     forms: list[Affine]
     slots: list[int]
     value: np.ndarray
     counts: np.ndarray
 
-    def log_density(self, values: Mapping[int, Any]) -> Any:
+    def log_density(self, values: SlotValues) -> jax.Array:
         forms = [form.value(values) for form in self.forms]
         distribution = self.layout.unflatten([of(values, forms) for of in self.parameters])
         distribution = distribution._replace(batch_shape=self.value.shape)

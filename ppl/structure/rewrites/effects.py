@@ -15,7 +15,10 @@ import numpy as np
 
 from ppl.distributions import MultivariateNormal, Normal
 from ppl.numerics import small_linalg
+from ppl.numerics.backend import namespace
 from ppl.runtime.jaxpr import blocks
+from ppl.runtime.types import AnyArray, PyTree
+from ppl.structure.graphs.graph import Numbers
 from ppl.structure.rewrites.regression import AllRows
 from ppl.structure.rewrites.traced import TracedModel, align_product
 
@@ -41,13 +44,12 @@ class GroupEffects:
     def per_group(self) -> int:
         return sum(int(np.prod(shape)) for shape in self.shapes.values()) // self.count
 
-    def by_site(self, table: Any) -> dict[str, Any]:
+    def by_site(self, table: AnyArray) -> dict[str, AnyArray]:
         """Split an array of shape (effects, groups) into the values of the sites."""
-        sites, start = {}, 0
+        sites, start, xp = {}, 0, namespace(table)
         for name, shape in self.shapes.items():
             others = shape[: self.axes[name]] + shape[self.axes[name] + 1 :]
             end = start + int(np.prod(others))
-            xp = np if isinstance(table, np.ndarray) else jnp
             part = table[start:end].reshape(*others, self.count)
             sites[name], start = xp.moveaxis(part, -1, self.axes[name]), end
         return sites
@@ -96,7 +98,7 @@ def _owners(
     }
 
 
-def _labels(model: TracedModel, slot: int, known: Mapping[int, np.ndarray]) -> np.ndarray:
+def _labels(model: TracedModel, slot: int, known: Mapping[int, Numbers]) -> np.ndarray:
     if slot not in model.producers or model.size(slot) > _LARGEST_ARRAY:
         raise _Coupled
     if (move := model.move(slot)) is not None:
@@ -134,11 +136,11 @@ class Conditional(NamedTuple):
     Lists run over the effects of a group, and arrays run over the groups.
     """
 
-    log_evidence: Any  # the log marginal likelihood, without the likelihoods' normalisers
-    mean: list[Any]
-    factor: list[list[Any]]  # the lower Cholesky factor of the precision
+    log_evidence: jax.Array  # the log marginal likelihood, without the likelihoods' normalisers
+    mean: list[jax.Array]
+    factor: small_linalg.Triangle  # the lower Cholesky factor of the precision
 
-    def draw(self, noise: Any) -> tuple[Any, Any]:
+    def draw(self, noise: AnyArray) -> tuple[jax.Array, jax.Array]:
         """Transform standard normal `noise` into effects. Also return the log Jacobian."""
         offsets = small_linalg.solve_upper(self.factor, list(noise))
         return jnp.stack(self.mean) + jnp.stack(offsets), -small_linalg.log_diagonal(self.factor)
@@ -146,9 +148,9 @@ class Conditional(NamedTuple):
 
 def integrate(
     effects: GroupEffects,
-    residuals: Callable[[dict[str, Any]], tuple[list[Any], Any]],
+    residuals: Callable[[dict[str, AnyArray]], tuple[list[AnyArray], PyTree]],
     owners: list[np.ndarray],
-) -> tuple[Conditional, Any]:
+) -> tuple[Conditional, PyTree]:
     """Integrate out the effects, and return their conditional and the extras.
 
     `residuals` maps the effects to a list of standardised residual arrays, and to extras that are
@@ -156,23 +158,27 @@ def integrate(
     """
     size, count = effects.per_group, effects.count
     zeros = effects.by_site(np.zeros((size, count)))
-    at_zero, change, extras = jax.linearize(residuals, zeros, has_aux=True)
-    slopes = [change(effects.by_site(np.outer(unit, np.ones(count)))) for unit in np.eye(size)]
+    at_zero, differential, extras = jax.linearize(residuals, zeros, has_aux=True)
+    columns = [
+        differential(effects.by_site(np.outer(unit, np.ones(count)))) for unit in np.eye(size)
+    ]
     owned = [number for number, labels in enumerate(owners) if labels.max() >= 0]
 
-    def inner(left: list[Any], right: list[Any]) -> Any:
+    def inner(left: list[jax.Array], right: list[jax.Array]) -> Any:
         return sum(_sum_by(owners[n], left[n] * right[n], count) for n in owned)
 
     factor = small_linalg.cholesky(
-        [[inner(slopes[i], slopes[j]) + (i == j) for j in range(i + 1)] for i in range(size)]
+        [[inner(columns[i], columns[j]) + (i == j) for j in range(i + 1)] for i in range(size)]
     )
     mean = small_linalg.solve_upper(
-        factor, small_linalg.solve_lower(factor, [-inner(b, at_zero) for b in slopes])
+        factor, small_linalg.solve_lower(factor, [-inner(b, at_zero) for b in columns])
     )
     # Evaluate the squares at the mean. Subtracting from their value at 0 would lose precision.
     at_mean = list(at_zero)
     for n in owned:
-        at_mean[n] += sum(b[n] * _spread(owners[n], m) for b, m in zip(slopes, mean, strict=True))
+        at_mean[n] += sum(
+            b[n] * _by_entry(owners[n], m) for b, m in zip(columns, mean, strict=True)
+        )
     squares = sum(jnp.sum(x * x) for x in at_mean + mean)
     return Conditional(-squares / 2 - small_linalg.log_diagonal(factor), mean, factor), extras
 
@@ -181,14 +187,14 @@ def _is_last_axis(labels: np.ndarray, count: int) -> bool:
     return labels.shape[-1:] == (count,) and bool((labels == np.arange(count)).all())
 
 
-def _sum_by(labels: np.ndarray, values: Any, count: int) -> Any:
+def _sum_by(labels: np.ndarray, values: jax.Array, count: int) -> jax.Array:
     if _is_last_axis(labels, count):
         return values.reshape(-1, count).sum(0) if labels.size > count else values.ravel()
     totals = jnp.zeros(count, values.dtype).at[np.maximum(labels, 0).ravel()]
     return totals.add(values.ravel(), mode="promise_in_bounds")  # An entry with no group adds 0.
 
 
-def _spread(labels: np.ndarray, values: Any) -> Any:
+def _by_entry(labels: np.ndarray, values: jax.Array) -> jax.Array:
     if _is_last_axis(labels, len(values)):
         return values
     return values[np.maximum(labels, 0).ravel()].reshape(labels.shape)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from ppl.errors import ModelError, StructureError
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray
+from ppl.structure.graphs.graph import Numbers
 from ppl.structure.rewrites import duplicates, recentring, regression, skew
 from ppl.structure.rewrites.effects import Conditional, GroupEffects, find_effects, integrate
 from ppl.structure.rewrites.traced import TracedModel
@@ -21,10 +22,11 @@ from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import Space
 
-# Gives a problem's log density on its continuous latents, as a function of a vector and of params.
-DensityOf = Callable[[Problem], Callable[[Any, Values | None], Any]]
+# A problem's log density on its continuous latents, as a function of a vector and of params.
+LogDensity = Callable[[jax.Array, Values | None], jax.Array]
+DensityOf = Callable[[Problem], LogDensity]
 _CHECKS = 3
-_MOST_BENT = 4  # the most scale sites that get a skew correction, and entries in each
+_MOST_SKEWED = 4  # the most scale sites that get a skew correction, and entries in each
 
 
 class Rewritten:
@@ -41,14 +43,14 @@ class Rewritten:
         density_of: DensityOf,
         recentred: Collection[str],
         effects: GroupEffects | None,
-        shrink: bool,
+        compress: bool,
     ) -> None:
         problem, integrated = model.problem, effects.axes if effects else {}
         self.effects, self.recentred = effects, [k for k in recentred if k not in integrated]
         self.original = Space(problem, model.free)
         self.space = Space(problem, [name for name in model.free if name not in integrated])
         self.untuned = {
-            name: recentring.no_evidence(shape, model.families[name] is MultivariateNormal)
+            name: recentring.flat_likelihood(shape, model.families[name] is MultivariateNormal)
             for name, shape in self.space.shapes.items()
             if name in self.recentred
         }
@@ -57,27 +59,27 @@ class Rewritten:
             wrapped = recentring.Recentre(problem.model, names, self.recentred)
             model = TracedModel(replace(problem, model=wrapped), self._params(self.untuned))
         scales = [name for name in self.space.shapes if _is_scale(problem.sites[name])]
-        self.bent = [k for k in scales if k not in self.recentred][:_MOST_BENT] if names else []
+        self.bent = [k for k in scales if k not in self.recentred][:_MOST_SKEWED] if names else []
         self.untuned |= {name: skew.no_bend(self.space.shapes[name]) for name in self.bent}
         self._model, self._density_of = model, density_of
-        self._normals: dict[str, Any] = {}
+        self._normals: dict[str, regression.AllRows | regression.CompressedRows] = {}
         self._merged: dict[str, duplicates.MergedRows] = {}
-        for name in model.rows if shrink else ():
-            self._shrink(name, self._apart(name))
+        for name in model.rows if compress else ():
+            self._compress(name, self._separation(name))
 
-    def _apart(self, name: str) -> regression.Apart | None:
+    def _separation(self, name: str) -> regression.Separation | None:
         """For a site that reads integrated effects, say which rows must not be combined."""
         model, effects = self._model, self.effects
         if effects is None or name not in effects.owners:
             return None
         reached = blocks.dependents(model.block, [model.free[site] for site in effects.axes])
-        return regression.Apart(effects.owners[name], reached)
+        return regression.Separation(effects.owners[name], reached)
 
-    def _shrink(self, name: str, apart: regression.Apart | None) -> None:
+    def _compress(self, name: str, separation: regression.Separation | None) -> None:
         whole = regression.all_rows(self._model, name)
-        few = whole and regression.few_rows(self._model, whole, apart)
-        if few or apart:
-            self._normals[name] = few or whole
+        compressed = whole and regression.compress_rows(self._model, whole, separation)
+        if whole and (compressed or separation):
+            self._normals[name] = compressed or whole
         elif merged := duplicates.merged_rows(self._model, name):
             self._merged[name] = merged
 
@@ -85,7 +87,7 @@ class Rewritten:
         """Yield a description of each rewrite that was applied."""
         sites = self.space.problem.sites
         for name, site in self._normals.items():
-            if isinstance(site, regression.FewRows):
+            if isinstance(site, regression.CompressedRows):
                 yield f"{name}: {sites[name].size:,} rows shrink to {site.size:,} sufficient ones"
         for name, rows in self._merged.items():
             distinct = np.count_nonzero(rows.counts)
@@ -95,41 +97,40 @@ class Rewritten:
         for name in self.recentred:
             yield f"{name}: centred as far as its data allow"
 
-    def log_density(self, x: Any, tuning: Values) -> Any:
+    def log_density(self, x: AnyArray, tuning: Values) -> jax.Array:
         free, log_jacobian = self._split(x, tuning)
         if self._normals or self._merged:
             return self._evaluate(free, tuning)[0] + log_jacobian
         density = self._density_of(self._model.problem)
         return density(self._join(free), self._params(tuning)) + log_jacobian
 
-    def _params(self, tuning: Values) -> dict[str, Any]:
-        return {recentring.evidence_name(name): tuning[name] for name in self.recentred}
+    def _params(self, tuning: Values) -> dict[str, AnyArray]:
+        return {recentring.likelihood_name(name): tuning[name] for name in self.recentred}
 
-    def _split(self, x: Any, tuning: Values) -> tuple[dict[str, Any], Any]:
+    def _split(self, x: AnyArray, tuning: Values) -> tuple[dict[str, AnyArray], jax.Array]:
         free, log_jacobian = self.space.split(x), jnp.zeros((), float_type())
         for name in self.bent:
-            free[name], slope = skew.bend(free[name], tuning[name])
-            log_jacobian += jnp.sum(jnp.log(slope))
+            free[name], derivative = skew.apply_skew(free[name], tuning[name])
+            log_jacobian += jnp.sum(jnp.log(derivative))
         return free, log_jacobian
 
-    def _join(self, free: Values) -> Any:
+    def _join(self, free: Values) -> jax.Array:
         return jnp.concatenate([free[name].ravel() for name in self.original.shapes])
 
-    def _evaluate(self, free: Values, tuning: Values) -> tuple[Any, Conditional | None]:
+    def _evaluate(self, free: Values, tuning: Values) -> tuple[jax.Array, Conditional | None]:
         model, effects = self._model, self.effects
         priors = map(recentring.prior_name, effects.axes if effects else ())
         replaced = {*self._normals, *self._merged, *priors}
         plain = [slot for name, slot in model.totals.items() if name not in replaced]
         slots = plain, [site.slots for site in (self._normals | self._merged).values()]
 
-        def residuals(z: Values) -> tuple[list[Any], Any]:
+        def residuals(z: Values) -> tuple[list[AnyArray], Numbers]:
             values = model.evaluate(slots, {**free, **z}, self._params(tuning))
             terms = [values[slot] for slot in plain]
             terms += [site.log_normaliser(values) for site in self._normals.values()]
             terms += [site.log_density(values) for site in self._merged.values()]
-            return [r for site in self._normals.values() for r in site.residuals(values)], sum(
-                terms
-            )
+            parts = [part for site in self._normals.values() for part in site.residuals(values)]
+            return parts, sum(terms)
 
         if effects is None:
             parts, rest = residuals({})
@@ -142,7 +143,9 @@ class Rewritten:
         conditional, rest = integrate(effects, residuals, owners)
         return rest + conditional.log_evidence, conditional
 
-    def shrunk_terms(self, x: Any, noise: Any, tuning: Values) -> list[tuple[Any, Any]]:
+    def compressed_terms(
+        self, x: AnyArray, noise: AnyArray, tuning: Values
+    ) -> list[tuple[jax.Array, jax.Array]]:
         """Return each compressed site's log density, from its reduced rows and from all rows."""
         model, sites = self._model, self._normals | self._merged
         free = self._split(x, tuning)[0] | (self.effects.by_site(noise) if self.effects else {})
@@ -150,7 +153,7 @@ class Rewritten:
         values = model.evaluate(slots, free, self._params(tuning))
         return [(site.log_density(values), values[model.totals[k]]) for k, site in sites.items()]
 
-    def restore(self, x: Any, noise: Any, tuning: Values) -> tuple[Any, Any]:
+    def restore(self, x: AnyArray, noise: AnyArray, tuning: Values) -> tuple[jax.Array, jax.Array]:
         """Map `x` and `noise` to the model's own coordinates. Also return the log Jacobian.
 
         `noise` is standard normal, and is used to draw the sites that were integrated out.
@@ -165,19 +168,21 @@ class Rewritten:
             log_jacobian += jnp.sum(entries.log_width)
         return self._join(free), log_jacobian
 
-    def standardised(self, x: Any, tuning: Values) -> dict[str, recentring.Standardised]:
+    def standardised(self, x: AnyArray, tuning: Values) -> dict[str, recentring.Standardised]:
         """The recentred sites at `x`."""
         zeros = self.effects.by_site(np.zeros(self.noise_shape)) if self.effects else {}
         return self._standardised(self._split(x, tuning)[0] | zeros, tuning, self.recentred)
 
-    def _standardised(self, free: Values, tuning: Values, names: Collection[str]) -> Any:
+    def _standardised(
+        self, free: Values, tuning: Values, names: Collection[str]
+    ) -> dict[str, recentring.Standardised]:
         slots = {name: self._model.maps[name] for name in names}
         values = self._model.evaluate(slots, free, self._params(tuning))
         return jax.tree.map(values.__getitem__, slots)
 
 
 def _is_scale(site: SiteInfo) -> bool:
-    return site.bounds == (0, np.inf) and not site.event_dim and 0 < site.size <= _MOST_BENT
+    return site.bounds == (0, np.inf) and not site.event_dim and 0 < site.size <= _MOST_SKEWED
 
 
 def rewrite(problem: Problem, density_of: DensityOf) -> Rewritten | None:
@@ -186,10 +191,14 @@ def rewrite(problem: Problem, density_of: DensityOf) -> Rewritten | None:
     recentred = [name for name, slot in model.scales.items() if slot in model.varying]
     # The other rewrites need the individual terms. Those are not available if sites are summed out,
     # or if the problem is shielded.
-    shrink = len(model.free) == len(problem.latents) and not problem.shielded
-    normals = {name: regression.all_rows(model, name) for name in model.rows if shrink}
+    compress = len(model.free) == len(problem.latents) and not problem.shielded
+    normals = {name: regression.all_rows(model, name) for name in model.rows if compress}
     effects = find_effects(model, {name: site for name, site in normals.items() if site})
-    attempts = [(recentred, effects, shrink), (recentred, None, shrink), (recentred, None, False)]
+    attempts = [
+        (recentred, effects, compress),
+        (recentred, None, compress),
+        (recentred, None, False),
+    ]
     for number, attempt in enumerate(attempts):
         if attempt in attempts[:number]:
             continue
@@ -201,18 +210,18 @@ def rewrite(problem: Problem, density_of: DensityOf) -> Rewritten | None:
     return None
 
 
-def _agrees(rewritten: Rewritten, log_density: Callable[..., Any]) -> bool:
+def _agrees(rewritten: Rewritten, log_density: LogDensity) -> bool:
     """Whether the rewritten and original densities agree at random values of `x` and `noise`.
 
     Each compressed site is also compared separately. Far from the mode, the rounding error of a
     site with large data can exceed the whole log density of another site.
     """
 
-    def both(x: Any, noise: Any, tuning: Values) -> list[tuple[Any, Any]]:
+    def both(x: AnyArray, noise: AnyArray, tuning: Values) -> list[tuple[jax.Array, jax.Array]]:
         point, log_jacobian = rewritten.restore(x, noise, tuning)
-        ours = rewritten.log_density(x, tuning) - jnp.sum(noise * noise / 2 + LOG_SQRT_2PI)
-        whole = ours, log_density(point, None) + log_jacobian
-        return [whole, *rewritten.shrunk_terms(x, noise, tuning)]
+        found = rewritten.log_density(x, tuning) - jnp.sum(noise * noise / 2 + LOG_SQRT_2PI)
+        whole = found, log_density(point, None) + log_jacobian
+        return [whole, *rewritten.compressed_terms(x, noise, tuning)]
 
     rng = np.random.default_rng(0)
     points = [
@@ -227,9 +236,11 @@ def _agrees(rewritten: Rewritten, log_density: Callable[..., Any]) -> bool:
         program = stage(both, *points[0])
     except (TypeError, ValueError, ModelError, StructureError):
         return False  # as when a distribution cannot be rebuilt on fewer rows
-    ours, theirs = np.array([program.on_host(*point) for point in points]).T
+    found, expected = np.array([program.on_host(*point) for point in points]).T
     # Treat NaN as -inf, since both mean zero density. At least one point must have a finite log
     # density.
-    ours, theirs = (np.where(np.isnan(x), -np.inf, x) for x in (ours, theirs))
+    found, expected = (np.where(np.isnan(x), -np.inf, x) for x in (found, expected))
     tolerance = np.finfo(float_type()).eps ** 0.6
-    return bool(np.isfinite(theirs[0]).any() and np.allclose(ours, theirs, tolerance, tolerance))
+    return bool(
+        np.isfinite(expected[0]).any() and np.allclose(found, expected, tolerance, tolerance)
+    )

@@ -4,31 +4,43 @@ The sum of squares |y - X b|² is unchanged by a rotation of the rows, so the tr
 [X y] can replace the data. Unlike XᵀX, it loses no precision when the data have large offsets.
 """
 
-from collections.abc import Collection, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import Normal
 from ppl.distributions.special import LOG_SQRT_2PI
 from ppl.numerics.unique_rows import group_rows
+from ppl.runtime.jaxpr.evaluation import SlotValues
+from ppl.runtime.types import AnyArray
 from ppl.structure.rewrites.affine import Affine, Expansion, NotAffine, Term
 from ppl.structure.rewrites.traced import TracedModel
 
 FEWEST_ROWS = 32
 
 
-class Apart(NamedTuple):
+class Separation(NamedTuple):
     """Says which rows a rotation must not mix, so that effects can still be integrated out."""
 
     labels: np.ndarray  # the group of effects that each entry reads, or -1
     slots: Collection[int]  # the slots that depend on the effects
 
 
-class _Residuals:
-    def log_density(self: Any, values: Mapping[int, Any]) -> Any:
+class _Residuals(ABC):
+    """A normal likelihood, written as a normaliser and standardised residuals."""
+
+    @abstractmethod
+    def residuals(self, values: SlotValues) -> list[AnyArray]: ...
+
+    @abstractmethod
+    def log_normaliser(self, values: SlotValues) -> jax.Array: ...
+
+    def log_density(self, values: SlotValues) -> jax.Array:
         squares = sum(jnp.sum(part * part) for part in self.residuals(values))
         return self.log_normaliser(values) - squares / 2
 
@@ -46,10 +58,10 @@ class AllRows(_Residuals):
     def slots(self) -> list[int]:
         return [self.loc, self.scale]
 
-    def residuals(self, values: Mapping[int, Any]) -> list[Any]:
+    def residuals(self, values: SlotValues) -> list[AnyArray]:
         return [(self.value - values[self.loc]) * (np.sqrt(self.weight) / values[self.scale])]
 
-    def log_normaliser(self, values: Mapping[int, Any]) -> Any:
+    def log_normaliser(self, values: SlotValues) -> jax.Array:
         return -jnp.sum(self.weight * (jnp.log(values[self.scale]) + LOG_SQRT_2PI))
 
     def owners(self, of_entries: np.ndarray) -> list[np.ndarray]:
@@ -58,7 +70,7 @@ class AllRows(_Residuals):
 
 
 @dataclass(frozen=True, eq=False)
-class FewRows(_Residuals):
+class CompressedRows(_Residuals):
     """A linear normal site with a few residuals for each group of rows, and a few shared ones."""
 
     grouped: Affine | None  # unscaled residuals, as (row of the group's factor, group), flattened
@@ -77,16 +89,16 @@ class FewRows(_Residuals):
     def size(self) -> int:
         return sum(form.offset.size for form in (self.grouped, self.shared) if form is not None)
 
-    def _scale(self, values: Mapping[int, Any]) -> Any:
+    def _scale(self, values: SlotValues) -> AnyArray | float:
         return 1.0 if self.scale is None else self.scale.read(values, self.scale.ids[:, 0])
 
-    def residuals(self, values: Mapping[int, Any]) -> list[Any]:
+    def residuals(self, values: SlotValues) -> list[AnyArray]:
         parts = [] if self.shared is None else [self.shared.value(values)]
         if self.grouped is not None:
             parts.append(self.grouped.value(values).reshape(-1, self.groups.max() + 1))
         return [part * (1 / self._scale(values)) for part in parts]
 
-    def log_normaliser(self, values: Mapping[int, Any]) -> Any:
+    def log_normaliser(self, values: SlotValues) -> jax.Array:
         return self.constant - jnp.sum(self.counts * jnp.log(self._scale(values)))
 
     def owners(self, of_entries: np.ndarray) -> list[np.ndarray]:
@@ -107,7 +119,9 @@ def all_rows(model: TracedModel, name: str) -> AllRows | None:
     return AllRows(loc, scale, *observed)
 
 
-def few_rows(model: TracedModel, site: AllRows, apart: Apart | None) -> FewRows | None:
+def compress_rows(
+    model: TracedModel, site: AllRows, separation: Separation | None
+) -> CompressedRows | None:
     """Compress a site to sufficient statistics, or return None if that would not halve it."""
     shape, rows = site.value.shape, site.value.size
     if rows < FEWEST_ROWS:
@@ -117,25 +131,31 @@ def few_rows(model: TracedModel, site: AllRows, apart: Apart | None) -> FewRows 
         loc, scale = (expansion.of(s).broadcast(shape).take(slice(None)) for s in site.slots)
     except NotAffine:
         return None
-    spread, latent = scale.offset, None
+    known_scale, latent = scale.offset, None
     if scale.terms:
         latent = scale.terms[0]
-        if len(scale.terms) > 1 or latent.ids.shape[1] > 1 or spread.any():
+        if len(scale.terms) > 1 or latent.ids.shape[1] > 1 or known_scale.any():
             return None
-        spread = latent.coefficients[:, 0]
-    if not (spread > 0).all():
+        known_scale = latent.coefficients[:, 0]
+    if not (known_scale > 0).all():
         return None
     weight = site.weight.ravel().astype(float)
     residual = replace(loc, offset=loc.offset - site.value.ravel().astype(float))
-    constant = -float(weight @ (np.log(spread) + LOG_SQRT_2PI))
-    return _factorise(residual.times(np.sqrt(weight) / spread), latent, weight, constant, apart)
+    constant = -float(weight @ (np.log(known_scale) + LOG_SQRT_2PI))
+    return _factorise(
+        residual.times(np.sqrt(weight) / known_scale), latent, weight, constant, separation
+    )
 
 
 def _factorise(
-    residual: Affine, scale: Term | None, weight: np.ndarray, constant: float, apart: Apart | None
-) -> FewRows | None:
+    residual: Affine,
+    scale: Term | None,
+    weight: np.ndarray,
+    constant: float,
+    separation: Separation | None,
+) -> CompressedRows | None:
     rows = len(weight)
-    local = [term for term in residual.terms if _is_local(term, apart)]
+    local = [term for term in residual.terms if _is_local(term, separation)]
     shared = [term for term in residual.terms if term not in local]
     keys = [column for term in local for column in term.ids.T]
     table = np.vstack([*(term.coefficients.T for term in local + shared), residual.offset])
@@ -144,7 +164,7 @@ def _factorise(
     depth, own_scales = (
         (len(table), [scale.ids[:, 0]]) if scale and scale_varies else (len(keys), [])
     )
-    keys += own_scales + ([apart.labels.ravel()] if apart else [])
+    keys += own_scales + ([separation.labels.ravel()] if separation else [])
     groups = group_rows(keys, rows, (rows // 2 - len(table)) // max(depth, 1))
     if groups is None or 2 * len(table) > rows or not np.isfinite(table).all():
         return None
@@ -158,12 +178,12 @@ def _factorise(
         remainder = _from_table(triangle, shared, np.zeros(len(triangle), int))
     counts = np.bincount(groups, weight) if scale_varies else weight.sum(keepdims=True)
     scale = scale and scale.mapped(lambda x: x[first[: len(counts)]])
-    return FewRows(grouped, remainder, scale, counts, constant, groups)
+    return CompressedRows(grouped, remainder, scale, counts, constant, groups)
 
 
-def _is_local(term: Term, apart: Apart | None) -> bool:
+def _is_local(term: Term, separation: Separation | None) -> bool:
     """Whether a term must be kept for each group, as it varies by row or reads an effect."""
-    reads_effects = apart is not None and any(slot in apart.slots for slot in term.slots)
+    reads_effects = separation is not None and any(slot in separation.slots for slot in term.slots)
     return reads_effects or bool((term.ids != term.ids[0]).any())
 
 

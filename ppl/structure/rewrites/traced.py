@@ -1,20 +1,21 @@
 """A model traced to array operations, which the rewrites analyse and partly evaluate."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from ppl.distributions.arrays import as_float
 from ppl.distributions.subclasses import family_of
 from ppl.effects import Site
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import Operation
-from ppl.runtime.jaxpr.evaluation import run_in_jax, run_on_host
+from ppl.runtime.jaxpr.evaluation import SlotValues, run_in_jax, run_on_host
 from ppl.runtime.jaxpr.moves import Move, find_move
+from ppl.runtime.types import PyTree
 from ppl.structure.graphs.models import placeholders
 from ppl.structure.rewrites import recentring
 from ppl.tracing.problem import Problem, Values
@@ -31,15 +32,14 @@ class Rows(NamedTuple):
 class TracedModel:
     """A model's terms, traced as functions of its unconstrained latents and of `given`.
 
-    Its arrays are identified by slot numbers, as in `runtime.blocks`.
+    Its arrays are identified by slot numbers, as in `runtime.jaxpr.blocks`.
     """
 
     def __init__(self, problem: Problem, given: Values) -> None:
         self.problem = problem
         self.families: dict[str, type] = {}  # inside any `.independent(n)`
-        self.layouts: dict[
-            str, Any
-        ] = {}  # rebuilds an observed site's distribution from its leaves
+        # Each rebuilds an observed site's distribution from its leaves.
+        self.layouts: dict[str, PyTreeDef] = {}
         latents = problem.latents
         shapes = {k: site.unconstrained_shape for k, site in latents.items() if not site.discrete}
         free = {name: np.zeros(shape or ()) for name, shape in shapes.items()}
@@ -59,7 +59,7 @@ class TracedModel:
         }
         self._data: dict[int, np.ndarray] = {}
 
-    def _run(self, free: Values, given: Values) -> tuple[Any, ...]:
+    def _run(self, free: Values, given: Values) -> PyTree:
         run = self.problem.trace(given, unconstrained=free)
         totals = {name: jnp.sum(terms) for name, terms in run.log_terms().items()}
         for name in free:
@@ -84,6 +84,7 @@ class TracedModel:
         weight = as_float(1.0 if site.scale is None else site.scale)
         weight = weight.reshape(weight.shape + (1,) * site.distribution.event_dim)
         used: Any = weight if site.present is None else weight * site.present
+        # Tracing replaces these arrays with their slots.
         return Rows(site.filled_value(), used, parameters)
 
     def shape(self, slot: int) -> tuple[int, ...]:
@@ -109,7 +110,7 @@ class TracedModel:
             return None
         return self.data(value), np.broadcast_to(self.data(weight), self.shape(value))
 
-    def evaluate(self, slots: Any, free: Values, given: Values) -> Mapping[int, Any]:
+    def evaluate(self, slots: PyTree, free: Values, given: Values) -> SlotValues:
         """Compute a pytree of slots in JAX, running only the operations that they need."""
         wanted = tuple(jax.tree.leaves(slots))
         block = blocks.prune(replace(self.block, outputs=wanted))
@@ -127,7 +128,9 @@ class TracedModel:
         return find_move(self.producers[slot], slot, self._traced.types, known)
 
 
-def align_product(operation: Operation, side: int, array: np.ndarray, ranks: list[int]) -> Any:
+def align_product(
+    operation: Operation, side: int, array: np.ndarray, ranks: list[int]
+) -> np.ndarray:
     """Lay out one operand of a `dot_general` as (batch, left, right, summed, any further axes)."""
     summed, batch = operation.params["dimension_numbers"]
     own = [axis for axis in range(ranks[side]) if axis not in (*summed[side], *batch[side])]

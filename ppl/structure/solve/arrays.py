@@ -7,16 +7,18 @@ import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.runtime.compilation import jit
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.graphs.graph import Numbers
 
 Rows = slice | np.ndarray
+
+Sliced = tuple[Numbers, ...]  # the inputs or outputs of one step of `scan`; an entry may be None
 
 # A Python loop of this many steps takes about as long as compiling it.
 _WORTH_COMPILING = 5000
@@ -31,12 +33,12 @@ def as_rows(indices: np.ndarray) -> Rows:
     return indices
 
 
-def constant(xp: ModuleType, value: Numbers) -> Numbers:
+def constant(xp: ModuleType, value: AnyArray) -> AnyArray:
     """Keep gradients from flowing through `value`."""
     return value if xp is np else jax.lax.stop_gradient(value)
 
 
-def scatter_add(xp: ModuleType, values: Numbers, targets: Rows, size: int) -> Numbers:
+def scatter_add(xp: ModuleType, values: AnyArray, targets: Rows, size: int) -> AnyArray:
     """Add `values[..., i]` into position `targets[i]` of a new last axis of length `size`."""
     lead = values.shape[:-1]
     if isinstance(targets, slice):
@@ -54,7 +56,7 @@ def scatter_add(xp: ModuleType, values: Numbers, targets: Rows, size: int) -> Nu
     return jnp.zeros((*lead, size), values.dtype).at[..., targets].add(values)
 
 
-def sum_down(xp: ModuleType, table: Numbers, shape: tuple[int, ...]) -> Numbers:
+def sum_down(xp: ModuleType, table: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     """Sum over the leading axes that have length 1 in `shape`, and keep them."""
     if table.shape[: len(shape)] == shape:
         return table
@@ -71,20 +73,22 @@ def sum_down(xp: ModuleType, table: Numbers, shape: tuple[int, ...]) -> Numbers:
     return table
 
 
-def eliminate(xp: ModuleType, table: Numbers, maximise: bool = False) -> tuple[Numbers, ...]:
+def eliminate(
+    xp: ModuleType, table: AnyArray, maximise: bool = False
+) -> tuple[Numbers, Numbers, Numbers]:
     """Sum (or maximise) a log table over its first axis.
 
     Returns the log result, and the distribution of that axis given the others as `weights` and
     their `total`. Where every state is impossible the result is -inf, and gradients are zero.
     """
-    peak = constant(xp, table).max(0)
-    weights = xp.exp(table - xp.maximum(peak, np.finfo(table.dtype).min))
+    largest = constant(xp, table).max(0)
+    weights = xp.exp(table - xp.maximum(largest, np.finfo(table.dtype).min))
     total = weights.sum(0)
     total = xp.where(total == 0, 1, total)
-    return (peak if maximise else peak + xp.log(total)), weights, total
+    return (largest if maximise else largest + xp.log(total)), weights, total
 
 
-def log_sum(xp: ModuleType, table: Numbers) -> Numbers:
+def log_sum(xp: ModuleType, table: AnyArray) -> AnyArray:
     """Log-sum-exp over the first axis, as in `eliminate`. Its gradient stores only one array."""
     return eliminate(np, table)[0] if xp is np else _log_sum(table)
 
@@ -95,12 +99,14 @@ def _log_sum(table: jax.Array) -> jax.Array:
 
 
 @_log_sum.defjvp
-def _log_sum_tangent(tables: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _log_sum_tangent(
+    tables: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     result, weights, total = eliminate(jnp, tables[0])
     return result, (weights / total * tangents[0]).sum(0)
 
 
-def choose(xp: ModuleType, weights: Numbers, uniform: Numbers | None) -> Numbers:
+def choose(xp: ModuleType, weights: AnyArray, uniform: AnyArray | None) -> AnyArray:
     """Pick along the first axis in proportion to `weights`, or the largest if `uniform` is None."""
     if uniform is None:
         return weights.argmax(0).astype(np.int32)
@@ -112,12 +118,12 @@ def choose(xp: ModuleType, weights: Numbers, uniform: Numbers | None) -> Numbers
 def scan(
     xp: ModuleType,
     step: Callable,
-    carry: Any,
+    carry: PyTree,
     inputs: tuple,
     *,
-    shared: Any = None,
+    shared: PyTree = None,
     reverse: bool = False,
-) -> tuple[Any, tuple]:
+) -> tuple[PyTree, tuple]:
     """Run `step(xp, shared, carry, inputs[t]) -> (carry, outputs)` along the first axis.
 
     `inputs` and `outputs` are tuples of arrays or None. NumPy arrays take a Python loop if that is
@@ -132,14 +138,16 @@ def scan(
             return jax.tree.map(np.asarray, result)
     outputs: list[tuple] = [()] * length
     for t in reversed(range(length)) if reverse else range(length):
-        now = tuple(None if array is None else array[t] for array in inputs)
-        carry, outputs[t] = step(np, shared, carry, now)
+        sliced = tuple(None if array is None else array[t] for array in inputs)
+        carry, outputs[t] = step(np, shared, carry, sliced)
     return carry, tuple(
         None if parts[0] is None else np.stack(parts) for parts in zip(*outputs, strict=True)
     )
 
 
-def _traced_scan(step: Callable, reverse: bool, shared: Any, carry: Any, inputs: tuple) -> Any:
+def _traced_scan(
+    step: Callable, reverse: bool, shared: PyTree, carry: PyTree, inputs: tuple
+) -> tuple[PyTree, tuple]:
     return jax.lax.scan(functools.partial(step, jnp, shared), carry, inputs, reverse=reverse)
 
 

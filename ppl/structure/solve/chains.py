@@ -7,14 +7,14 @@ A layer is one time step, and its state is the joint state of its variables.
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from ppl.numerics.backend import put
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import Numbers
-from ppl.structure.solve.arrays import choose, constant, eliminate, log_sum, scan
-from ppl.structure.solve.cliques import Input, Uniform, assemble, impossible_rows
+from ppl.structure.solve.arrays import Sliced, choose, constant, eliminate, log_sum, scan
+from ppl.structure.solve.cliques import Input, Memo, Uniform, assemble, impossible_rows
 from ppl.structure.solve.layers import ABSENT
 
 _TOLERATED_ROUNDING = 1e-11
@@ -44,17 +44,17 @@ class Chains:
         self.entries = self.rows * self.length * self.states * (4 + 2 * copied * self.states)
 
     def collect(
-        self, xp: ModuleType, sources: Sequence[Numbers], dtype: Any, maximise: bool
-    ) -> tuple[Numbers, Any]:
+        self, xp: ModuleType, sources: Sequence[AnyArray], dtype: np.dtype, maximise: bool
+    ) -> tuple[AnyArray, Memo]:
         copies, length, states = self.rows, self.length, self.states
         local = assemble(xp, self.within, sources, self.shape, copies * length, dtype)
         local = xp.broadcast_to(local.reshape(states, -1), (states, copies * length))
         local = xp.moveaxis(local.reshape(states, copies, length), -1, 0)
-        pairs = assemble(xp, self.between, sources, self.shape * 2, copies * (length - 1), dtype)
-        if pairs.shape[-1] == 1:
-            shared, pairs = pairs.reshape(states, states, 1), None
+        tables = assemble(xp, self.between, sources, self.shape * 2, copies * (length - 1), dtype)
+        if tables.shape[-1] == 1:
+            shared, pairs = tables.reshape(states, states, 1), None
         else:
-            shared, pairs = None, xp.moveaxis(pairs.reshape(states, states, copies, -1), -1, 0)
+            shared, pairs = None, xp.moveaxis(tables.reshape(states, states, copies, -1), -1, 0)
 
         # The log weights grow with the length, so on long chains they are recentred to keep their
         # differences accurate.
@@ -69,8 +69,8 @@ class Chains:
         return message, (filtered, shared, pairs, weights / total)
 
     def distribute(
-        self, xp: ModuleType, memo: Any, separator: Numbers, first_message: int
-    ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
+        self, xp: ModuleType, memo: Memo, separator: AnyArray | float, first_message: int
+    ) -> tuple[list[AnyArray], list[tuple[Input, AnyArray]]]:
         filtered, shared, pairs, last = memo
         between = [term for term in self.between if term.source >= first_message]
         step = _smooth_pairs if between else _smooth
@@ -83,7 +83,7 @@ class Chains:
         beliefs = [(term, belief) for term in self.within if term.source >= first_message]
         return marginals, beliefs + [(term, joint) for term in between]
 
-    def decode(self, xp: ModuleType, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
+    def decode(self, xp: ModuleType, memo: Memo, states: AnyArray, uniform: Uniform) -> AnyArray:
         filtered, shared, pairs, weights = memo
         draws = (self.rows, states.shape[1])
         last = xp.broadcast_to(choose(xp, weights[..., None], uniform(draws)), draws)
@@ -95,51 +95,63 @@ class Chains:
             states = put(states, self.ids[..., slot], state)  # ABSENT lands in the spare row
         return states
 
-    def dead_end(self, message: Numbers, memo: Any) -> int:
+    def impossible_variable(self, message: np.ndarray, memo: Memo) -> int:
         copy = impossible_rows(message).argmax()
-        dead = np.append(impossible_rows(memo[0][..., copy].T), True)
-        return int(self.ids[copy, dead.argmax()].max())
+        impossible = np.append(impossible_rows(memo[0][..., copy].T), True)
+        return int(self.ids[copy, impossible.argmax()].max())
 
 
-def _join(filtered: Numbers, shared: Numbers, pair: Numbers) -> Numbers:
+def _join(filtered: AnyArray, shared: AnyArray, pair: AnyArray) -> AnyArray:
     """Return the log weights of (current, next) state pairs, shaped (states, states, copies)."""
     return filtered[:, None] + (shared if pair is None else pair)
 
 
-def _forward(xp: ModuleType, shared: Any, filtered: Numbers, now: tuple) -> Any:
-    local, pair = now
+def _forward(
+    xp: ModuleType, shared: Numbers, filtered: AnyArray, sliced: Sliced
+) -> tuple[AnyArray, Sliced]:
+    local, pair = sliced
     return log_sum(xp, _join(filtered, shared, pair)) + local, (filtered, None)
 
 
-def _forward_recentred(xp: ModuleType, shared: Any, filtered: Numbers, now: tuple) -> Any:
+def _forward_recentred(
+    xp: ModuleType, shared: Numbers, filtered: AnyArray, sliced: Sliced
+) -> tuple[AnyArray, Sliced]:
     shift = _largest(xp, filtered)
-    return _forward(xp, shared, filtered - shift, now)[0], (filtered - shift, shift)
+    return _forward(xp, shared, filtered - shift, sliced)[0], (filtered - shift, shift)
 
 
-def _viterbi(xp: ModuleType, shared: Any, filtered: Numbers, now: tuple) -> Any:
-    local, pair = now
+def _viterbi(
+    xp: ModuleType, shared: Numbers, filtered: AnyArray, sliced: Sliced
+) -> tuple[AnyArray, Sliced]:
+    local, pair = sliced
     shift = _largest(xp, filtered)
     return _join(filtered - shift, shared, pair).max(0) + local, (filtered - shift, shift)
 
 
-def _largest(xp: ModuleType, filtered: Numbers) -> Numbers:
+def _largest(xp: ModuleType, filtered: AnyArray) -> AnyArray:
     return xp.maximum(constant(xp, filtered).max(0), np.finfo(filtered.dtype).min)
 
 
-def _smooth_pairs(xp: ModuleType, shared: Any, later: Numbers, now: tuple) -> Any:
-    filtered, pair = now
+def _smooth_pairs(
+    xp: ModuleType, shared: Numbers, later: AnyArray, sliced: Sliced
+) -> tuple[AnyArray, Sliced]:
+    filtered, pair = sliced
     _, weights, total = eliminate(xp, _join(filtered, shared, pair))
     joint = weights * (later / (total * later.sum(0)))
     return joint.sum(1), (joint.sum(1), joint)
 
 
-def _smooth(xp: ModuleType, shared: Any, later: Numbers, now: tuple) -> Any:
-    belief, _ = _smooth_pairs(xp, shared, later, now)
+def _smooth(
+    xp: ModuleType, shared: Numbers, later: AnyArray, sliced: Sliced
+) -> tuple[AnyArray, Sliced]:
+    belief, _ = _smooth_pairs(xp, shared, later, sliced)
     return belief, (belief, None)
 
 
-def _trace_back(xp: ModuleType, shared: Any, later: Numbers, now: tuple) -> Any:
-    filtered, pair, uniform = now
+def _trace_back(
+    xp: ModuleType, shared: Numbers, later: AnyArray, sliced: Sliced
+) -> tuple[AnyArray, Sliced]:
+    filtered, pair, uniform = sliced
     pair = shared if pair is None else pair
     copy = np.arange(pair.shape[-1])[:, None]
     state = choose(xp, eliminate(xp, filtered[..., None] + pair[:, later, copy])[1], uniform)

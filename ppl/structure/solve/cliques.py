@@ -10,15 +10,17 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from ppl.numerics.backend import put
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.solve.arrays import Rows, choose, eliminate, scatter_add, sum_down
 
-Uniform = Callable[[tuple[int, ...]], Numbers | None]  # draws uniforms, or gives None to maximise
+Uniform = Callable[[tuple[int, ...]], AnyArray | None]  # draws uniforms, or gives None to maximise
+Memo = tuple[Numbers, ...]  # what a step keeps from the upward pass for the downward pass
 
 
 class Input:
@@ -43,7 +45,7 @@ class Input:
         self.shape = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
         self.unused = tuple(axis for axis in range(len(shape)) if axis not in axes)
 
-    def read(self, xp: ModuleType, sources: Sequence[Numbers], cliques: int) -> Numbers:
+    def read(self, xp: ModuleType, sources: Sequence[AnyArray], cliques: int) -> AnyArray:
         """Return this input's share of the cliques' log tables, ready to broadcast."""
         table = sources[self.source]
         if table.shape[-1] > 1:
@@ -53,7 +55,7 @@ class Input:
             table = scatter_add(xp, table, self.targets, cliques)
         return table.transpose(self.forward).reshape((*self.shape, -1))
 
-    def marginal(self, xp: ModuleType, belief: Numbers, source_rows: int) -> Numbers:
+    def marginal(self, xp: ModuleType, belief: AnyArray, source_rows: int) -> AnyArray:
         """Return the probabilities that the cliques' `belief` gives to the source's rows."""
         belief = sum_down(xp, belief, self.shape).squeeze(self.unused)
         if belief.shape[-1] > 1 and self.targets is not None:
@@ -66,11 +68,11 @@ class Input:
 def assemble(
     xp: ModuleType,
     inputs: Sequence[Input],
-    sources: Sequence[Numbers],
+    sources: Sequence[AnyArray],
     shape: tuple[int, ...],
     cliques: int,
-    dtype: Any,
-) -> Numbers:
+    dtype: np.dtype,
+) -> AnyArray:
     """Add up the inputs into log tables of shape (*shape, cliques or 1)."""
     if not inputs:
         return xp.zeros((*shape, 1), dtype)
@@ -97,23 +99,23 @@ class Step(Protocol):
     blocks: list[tuple[np.ndarray, int]]  # the ids and states of each block of its marginals
 
     def collect(
-        self, xp: ModuleType, sources: Sequence[Numbers], dtype: Any, maximise: bool
-    ) -> tuple[Numbers, Any]:
+        self, xp: ModuleType, sources: Sequence[AnyArray], dtype: np.dtype, maximise: bool
+    ) -> tuple[AnyArray, Memo]:
         """Return the message and the memo."""
 
     def distribute(
-        self, xp: ModuleType, memo: Any, separator: Numbers, first_message: int
-    ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
+        self, xp: ModuleType, memo: Memo, separator: AnyArray | float, first_message: int
+    ) -> tuple[list[AnyArray], list[tuple[Input, AnyArray]]]:
         """Run the downward pass, given the probabilities of the message's variables.
 
         Returns the marginals of the eliminated variables as (states, rows) blocks. Also returns
         each input that is a message, paired with the belief of the cliques that received it.
         """
 
-    def decode(self, xp: ModuleType, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
+    def decode(self, xp: ModuleType, memo: Memo, states: AnyArray, uniform: Uniform) -> AnyArray:
         """Fill in the eliminated variables of `states`, which has shape (variables + 1, draws)."""
 
-    def dead_end(self, message: Numbers, memo: Any) -> int:
+    def impossible_variable(self, message: np.ndarray, memo: Memo) -> int:
         """Given a NumPy message with an all -inf row, return the variable that caused it."""
 
 
@@ -137,21 +139,21 @@ class Cliques:
         self.entries = self.rows * (shape[0] + 2) * math.prod(shape[1:])
 
     def collect(
-        self, xp: ModuleType, sources: Sequence[Numbers], dtype: Any, maximise: bool
-    ) -> tuple[Numbers, Any]:
+        self, xp: ModuleType, sources: Sequence[AnyArray], dtype: np.dtype, maximise: bool
+    ) -> tuple[AnyArray, Memo]:
         table = assemble(xp, self.inputs, sources, self.shape, self.rows, dtype)
         message, weights, total = eliminate(xp, table, maximise)
         return message, (weights, total)
 
-    def multiply(self, sources: Sequence[np.ndarray]) -> tuple[np.ndarray, Any]:
+    def multiply(self, sources: Sequence[np.ndarray]) -> tuple[Numbers, Memo]:
         """Like `collect`, but on probabilities instead of logs. Inputs must have no `targets`."""
         table = functools.reduce(np.multiply, [term.read(np, sources, 1) for term in self.inputs])
         message = table.sum(0)
         return message, (table, message + (message == 0))
 
     def distribute(
-        self, xp: ModuleType, memo: Any, separator: Numbers, first_message: int
-    ) -> tuple[list[Numbers], list[tuple[Input, Numbers]]]:
+        self, xp: ModuleType, memo: Memo, separator: AnyArray | float, first_message: int
+    ) -> tuple[list[AnyArray], list[tuple[Input, AnyArray]]]:
         weights, total = memo
         belief = weights * (separator / total)
         smallest, beliefs = belief, []
@@ -165,12 +167,12 @@ class Cliques:
             marginal = xp.broadcast_to(marginal, (self.shape[0], self.rows))
         return [marginal], beliefs
 
-    def decode(self, xp: ModuleType, memo: Any, states: Numbers, uniform: Uniform) -> Numbers:
+    def decode(self, xp: ModuleType, memo: Memo, states: AnyArray, uniform: Uniform) -> AnyArray:
         weights = xp.broadcast_to(memo[0], (*self.shape, self.rows))
         given = tuple(states[ids] for ids in self.variables[1:])
         weights = weights[(slice(None), *given, np.arange(self.rows)[:, None])]
         picked = choose(xp, weights, uniform((self.rows, states.shape[1])))
         return put(states, self.variables[0], picked)
 
-    def dead_end(self, message: Numbers, memo: Any) -> int:
+    def impossible_variable(self, message: np.ndarray, memo: Memo) -> int:
         return int(self.variables[0, impossible_rows(message).argmax()])

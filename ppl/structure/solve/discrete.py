@@ -10,15 +10,16 @@ import functools
 import itertools
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.numerics.backend import namespace
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import FactorGraph, Numbers
-from ppl.structure.solve.cliques import Cliques, Step, Uniform, impossible_rows
+from ppl.structure.solve.cliques import Cliques, Memo, Step, Uniform, impossible_rows
 from ppl.structure.solve.limits import MEMORY_LIMIT, cached_plan
 from ppl.structure.solve.planning import make_steps
 
@@ -57,11 +58,11 @@ class DiscretePlan:
         """The number of variables in the largest clique, less one."""
         return max((step.width for step in self.steps), default=0)
 
-    def log_partition(self, tables: Sequence[Numbers]) -> Numbers:
+    def log_partition(self, tables: Sequence[AnyArray]) -> Numbers:
         """The log of the factors' product, summed over all states. Excludes `log_constant`."""
         return self._collect(namespace(*tables), tables)[0]
 
-    def marginals(self, tables: Sequence[Numbers]) -> Numbers:
+    def marginals(self, tables: Sequence[AnyArray]) -> Numbers:
         """Each variable's probabilities, padded with zeros to shape (variables, most states)."""
         return pad_states(self.solve(tables)[1], self.cardinalities)
 
@@ -77,7 +78,7 @@ class DiscretePlan:
         with np.errstate(all="ignore"):
             return log_partition, self._distribute(xp, memos)
 
-    def sample(self, key: jax.Array, tables: Sequence[Numbers]) -> jax.Array:
+    def sample(self, key: jax.Array, tables: Sequence[AnyArray]) -> jax.Array:
         """Draw one joint state, in JAX."""
         counter = itertools.count()
         dtype = _dtype(jnp, tables)
@@ -98,11 +99,11 @@ class DiscretePlan:
             states[start : start + chunk] = drawn[: n - start]
         return states
 
-    def most_probable(self, tables: Sequence[Numbers]) -> Numbers:
+    def most_probable(self, tables: Sequence[AnyArray]) -> Numbers:
         """The joint state of highest probability."""
         return self.maximise(tables)[1]
 
-    def maximise(self, tables: Sequence[Numbers]) -> tuple[Numbers, Numbers]:
+    def maximise(self, tables: Sequence[AnyArray]) -> tuple[Numbers, Numbers]:
         """Return the highest sum of the log tables, and a joint state that reaches it."""
         xp = namespace(*tables)
         best, memos = self._collect(xp, tables, maximise=True)
@@ -112,12 +113,12 @@ class DiscretePlan:
         """The first variable that elimination leaves with no possible state, if there is one."""
         for step, message, memo in self._messages(np, tables, maximise=True):
             if impossible_rows(message).any():
-                return step.dead_end(message, memo)
+                return step.impossible_variable(message, memo)
         return None
 
     def _messages(
-        self, xp: ModuleType, tables: Sequence[Numbers], maximise: bool
-    ) -> list[tuple[Step, Numbers, Any]]:
+        self, xp: ModuleType, tables: Sequence[AnyArray], maximise: bool
+    ) -> list[tuple[Step, Numbers, Memo]]:
         dtype = _dtype(xp, tables)
         sources, sent = [_rows_last(xp, table, dtype) for table in tables], []
         with np.errstate(all="ignore"):  # a NaN in a table shows in the total
@@ -128,8 +129,8 @@ class DiscretePlan:
         return sent
 
     def _collect(
-        self, xp: ModuleType, tables: Sequence[Numbers], maximise: bool = False
-    ) -> tuple[Numbers, list]:
+        self, xp: ModuleType, tables: Sequence[AnyArray], maximise: bool = False
+    ) -> tuple[AnyArray, list[Memo]]:
         sent = self._messages(xp, tables, maximise)
         total = xp.zeros((), _dtype(xp, tables))
         for step, message, _ in sent:
@@ -137,7 +138,7 @@ class DiscretePlan:
                 total = total + message.sum() * (step.rows // len(message))
         return total, [memo for *_, memo in sent]
 
-    def _multiply(self, tables: Sequence[np.ndarray]) -> tuple[Numbers, list]:
+    def _multiply(self, tables: Sequence[np.ndarray]) -> tuple[AnyArray, list[Memo]]:
         dtype = _dtype(np, tables)
         sources = [np.exp(_rows_last(np, table, dtype)) for table in tables]
         total, memos = np.zeros((), dtype), []
@@ -149,8 +150,8 @@ class DiscretePlan:
                 total = total + np.log(message).sum() * (step.rows // len(message))
         return total, memos
 
-    def _distribute(self, xp: ModuleType, memos: list) -> Numbers:
-        separators: dict[int, Numbers] = {}
+    def _distribute(self, xp: ModuleType, memos: list[Memo]) -> AnyArray:
+        separators: dict[int, AnyArray] = {}
         blocks = []
         for index, step in reversed(list(enumerate(self.steps))):
             separator = 1.0 if step.is_root else separators.pop(index)
@@ -162,7 +163,7 @@ class DiscretePlan:
                 separators[sender] = separators[sender] + share if sender in separators else share
         return xp.concatenate(blocks)[self._gather] if blocks else xp.zeros(0)
 
-    def _decode(self, xp: ModuleType, memos: list, draws: int, uniform: Uniform) -> Numbers:
+    def _decode(self, xp: ModuleType, memos: list[Memo], draws: int, uniform: Uniform) -> AnyArray:
         states = xp.zeros((len(self.cardinalities) + 1, draws), np.int32)
         with np.errstate(all="ignore"):
             for step, memo in zip(reversed(self.steps), reversed(memos), strict=True):
@@ -186,7 +187,7 @@ class DiscretePlan:
         return first[variable] + state * stride[variable]
 
 
-def pad_states(probabilities: Numbers, cardinalities: np.ndarray) -> Numbers:
+def pad_states(probabilities: AnyArray, cardinalities: np.ndarray) -> Numbers:
     """Turn probabilities laid end to end into one row for each variable, padded with zeros."""
     most = int(cardinalities.max(initial=1))
     if len(probabilities) == most * len(cardinalities):
@@ -195,11 +196,11 @@ def pad_states(probabilities: Numbers, cardinalities: np.ndarray) -> Numbers:
     return probabilities[np.cumsum(exists).reshape(exists.shape) - 1] * exists
 
 
-def _dtype(xp: ModuleType, tables: Sequence[Numbers]) -> Any:
-    dtype = np.result_type(np.float32, *{table.dtype for table in tables} or {np.float64})
+def _dtype(xp: ModuleType, tables: Sequence[AnyArray]) -> np.dtype:
+    dtype = np.result_type(np.float32, *{table.dtype for table in tables} or {np.dtype(float)})
     return dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype)
 
 
-def _rows_last(xp: ModuleType, table: Numbers, dtype: Any) -> Numbers:
+def _rows_last(xp: ModuleType, table: AnyArray, dtype: np.dtype) -> AnyArray:
     table = table.transpose((*range(1, table.ndim), 0))
     return np.ascontiguousarray(table, dtype) if xp is np else jnp.asarray(table, dtype)

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,9 @@ import numpy as np
 from ppl.errors import StructureError
 from ppl.numerics.backend import namespace, put
 from ppl.runtime.precision import product_precision
+from ppl.runtime.types import AnyArray, Shape
 from ppl.structure.graphs.graph import GaussianGraph, Numbers
-from ppl.structure.solve.arrays import as_rows, scan, scatter_add
+from ppl.structure.solve.arrays import Sliced, as_rows, scan, scatter_add
 from ppl.structure.solve.layers import ABSENT, Adjacency, Stack, find_layers, link, stack_parts
 from ppl.structure.solve.limits import BYTES_PER_ENTRY, MEMORY_LIMIT, cached_plan, gigabytes
 
@@ -63,9 +64,9 @@ class Solution(NamedTuple):
 class _Factor(NamedTuple):
     """The eliminated layers of a stack. Each array starts with the axes (length, copies)."""
 
-    whiten: Numbers  # the inverse of the layer's Cholesky factor
-    gain: Numbers  # the whitened coupling to the next layer
-    sides: Numbers  # the whitened linear term, then the whitened coupling to the border
+    whiten: AnyArray  # the inverse of the layer's Cholesky factor
+    gain: AnyArray  # the whitened coupling to the next layer
+    sides: AnyArray  # the whitened linear term, then the whitened coupling to the border
 
 
 class GaussianPlan:
@@ -93,15 +94,15 @@ class GaussianPlan:
         self._stacks = [_Blocks(stack, rows, columns, place) for stack in layout.stacks]
         self._diagonal = _Entries(rows == columns, rows, (graph.size,))
 
-    def log_partition(self, precision: Numbers, linear: Numbers) -> Numbers:
+    def log_partition(self, precision: AnyArray, linear: AnyArray) -> Numbers:
         """The log of the integral of `exp(linear @ d - d @ P @ d / 2)`. Excludes `log_constant`."""
         return self._factorise(namespace(precision, linear), precision, linear)[0]
 
-    def moments(self, precision: Numbers, linear: Numbers) -> tuple[Numbers, Numbers]:
+    def moments(self, precision: AnyArray, linear: AnyArray) -> tuple[Numbers, Numbers]:
         """The mean and variance of each variable's offset."""
         return self.solve(precision, linear)[1:3]
 
-    def solve(self, precision: Numbers, linear: Numbers) -> Solution:
+    def solve(self, precision: AnyArray, linear: AnyArray) -> Solution:
         """Return the log partition and the moments together."""
         xp = namespace(precision, linear)
         log_partition, factors, whiten, side = self._factorise(xp, precision, linear)
@@ -111,9 +112,9 @@ class GaussianPlan:
         results = put(results, self.border, xp.stack(found, -1))
         for blocks, factor in zip(self._stacks, factors, strict=True):
             solved = _solve_back(xp, factor, factor.sides)
-            slopes = solved[..., 1:]
-            mean = solved[..., 0] - _product(xp, slopes, border_mean)[..., 0]
-            variance = _variances(xp, factor) + (_product(xp, slopes, whiten.T) ** 2).sum(-1)
+            on_border = solved[..., 1:]
+            mean = solved[..., 0] - _product(xp, on_border, border_mean)[..., 0]
+            variance = _variances(xp, factor) + (_product(xp, on_border, whiten.T) ** 2).sum(-1)
             found = [mean, variance, xp.diagonal(factor.whiten, axis1=-2, axis2=-1)]
             results = put(results, blocks.ids, xp.stack(found, -1))
         mean, variance, inverse_pivot = results[:-1].T
@@ -121,7 +122,7 @@ class GaussianPlan:
             retained = 1 / (inverse_pivot**2 * self._diagonal.read(xp, precision))
         return Solution(log_partition, mean, variance, retained)
 
-    def sample(self, key: jax.Array, precision: Numbers, linear: Numbers) -> jax.Array:
+    def sample(self, key: jax.Array, precision: AnyArray, linear: AnyArray) -> jax.Array:
         """Draw one offset, in JAX."""
         _, factors, whiten, side = self._factorise(jnp, jnp.asarray(precision), jnp.asarray(linear))
         counter = itertools.count()
@@ -158,12 +159,15 @@ class GaussianPlan:
             border -= factor.sides[..., 1:].reshape(len(white), -1).T @ white
         return covariance + (whiten @ border).T @ (whiten @ border)
 
-    def _factorise(self, xp: ModuleType, precision: Numbers, linear: Numbers) -> tuple:
+    def _factorise(
+        self, xp: ModuleType, precision: AnyArray, linear: AnyArray
+    ) -> tuple[AnyArray | float, list[_Factor], AnyArray, AnyArray]:
         precision, linear = xp.asarray(precision), xp.asarray(linear)
         dtype = xp.result_type(precision, linear)
         precision, linear = precision.astype(dtype), xp.append(linear, xp.zeros(1, dtype))
         corner, side = self._corner.read(xp, precision), linear[self.border][:, None]
-        total, factors = self.size * math.log(2 * math.pi) / 2, []
+        total: AnyArray | float = self.size * math.log(2 * math.pi) / 2
+        factors = []
         with np.errstate(all="ignore"):  # an improper graph shows as NaN
             for blocks in self._stacks:
                 factors.append(blocks.factorise(xp, precision, linear))
@@ -179,12 +183,12 @@ class GaussianPlan:
     def _draw(
         self,
         xp: ModuleType,
-        factors: list,
-        whiten: Numbers,
-        side: Numbers,
+        factors: list[_Factor],
+        whiten: AnyArray,
+        side: AnyArray,
         n: int,
-        normal: Callable,
-    ) -> Numbers:
+        normal: Callable[[Shape], AnyArray],
+    ) -> AnyArray:
         border = _product(xp, whiten.T, side + normal((len(self.border), n)))
         draws = put(xp.zeros((self.size + 1, n), side.dtype), self.border, border)
         for blocks, factor in zip(self._stacks, factors, strict=True):
@@ -238,7 +242,7 @@ class _Entries:
         self.entries, self.shape = as_rows(np.flatnonzero(chosen)), shape
         self.positions, self.empty = as_rows(positions[chosen]), not chosen.any()
 
-    def read(self, xp: ModuleType, precision: Numbers) -> Numbers:
+    def read(self, xp: ModuleType, precision: AnyArray) -> AnyArray:
         if self.empty:
             return xp.zeros(self.shape, precision.dtype)
         size = math.prod(self.shape)
@@ -264,7 +268,7 @@ class _Blocks:
         outward = (row >= 0) & (place[columns] >= 0)
         self.outward = _Entries(outward, row * border + place[columns], (*self.ids.shape, border))
 
-    def factorise(self, xp: ModuleType, precision: Numbers, linear: Numbers) -> _Factor:
+    def factorise(self, xp: ModuleType, precision: AnyArray, linear: AnyArray) -> _Factor:
         within, between = self.within.read(xp, precision), self.between.read(xp, precision)
         absent = self.ids == ABSENT
         if absent.any():  # padding is a standard normal on its own
@@ -274,51 +278,55 @@ class _Blocks:
         return _Factor(*scan(xp, _filter, nothing, (within, between, sides))[1])
 
 
-def _filter(xp: ModuleType, _: None, message: tuple, layer: tuple) -> Any:
+def _filter(
+    xp: ModuleType, _: None, message: tuple[AnyArray, AnyArray], layer: Sliced
+) -> tuple[tuple[AnyArray, AnyArray], Sliced]:
     within, between, sides = layer
     whiten = _inverse_cholesky(xp, within - message[0])
     gain, sides = _product(xp, whiten, between), _product(xp, whiten, sides - message[1])
     return (_product(xp, gain.mT, gain), _product(xp, gain.mT, sides)), (whiten, gain, sides)
 
 
-def _carry_forward(xp: ModuleType, _: None, message: Numbers, layer: tuple) -> Any:
+def _carry_forward(
+    xp: ModuleType, _: None, message: AnyArray, layer: Sliced
+) -> tuple[AnyArray, Sliced]:
     whiten, gain, sides = layer
     sides = _product(xp, whiten, sides - message)
     return _product(xp, gain.mT, sides), (sides,)
 
 
-def _solve_back(xp: ModuleType, factor: _Factor, sides: Numbers) -> Numbers:
+def _solve_back(xp: ModuleType, factor: _Factor, sides: AnyArray) -> AnyArray:
     inputs = (factor.whiten, factor.gain, sides)
     return scan(xp, _substitute, xp.zeros_like(sides[0]), inputs, reverse=True)[1][0]
 
 
-def _substitute(xp: ModuleType, _: None, later: Numbers, layer: tuple) -> Any:
+def _substitute(xp: ModuleType, _: None, later: AnyArray, layer: Sliced) -> tuple[AnyArray, Sliced]:
     whiten, gain, sides = layer
     solved = _product(xp, whiten.mT, sides - _product(xp, gain, later))
     return solved, (solved,)
 
 
-def _variances(xp: ModuleType, factor: _Factor) -> Numbers:
+def _variances(xp: ModuleType, factor: _Factor) -> AnyArray:
     """Each variable's variance given the border."""
     inputs = (factor.whiten, factor.gain)
     return scan(xp, _smooth, xp.zeros_like(factor.gain[0]), inputs, reverse=True)[1][0]
 
 
-def _smooth(xp: ModuleType, _: None, later: Numbers, layer: tuple) -> Any:
+def _smooth(xp: ModuleType, _: None, later: AnyArray, layer: Sliced) -> tuple[AnyArray, Sliced]:
     whiten, gain = layer
-    slope = _product(xp, whiten.mT, gain)
-    passed_back = _product(xp, _product(xp, slope, later), slope.mT)
+    smoother_gain = _product(xp, whiten.mT, gain)
+    passed_back = _product(xp, _product(xp, smoother_gain, later), smoother_gain.mT)
     covariance = _product(xp, whiten.mT, whiten) + passed_back
     return covariance, (xp.diagonal(covariance, axis1=-2, axis2=-1),)
 
 
-def _product(xp: ModuleType, a: Numbers, b: Numbers) -> Numbers:
+def _product(xp: ModuleType, a: AnyArray, b: AnyArray) -> AnyArray:
     if a.shape[-1] == 1:
         return a * b
     return a @ b if xp is np else jnp.matmul(a, b, precision=product_precision())
 
 
-def _inverse_cholesky(xp: ModuleType, matrix: Numbers) -> Numbers:
+def _inverse_cholesky(xp: ModuleType, matrix: AnyArray) -> AnyArray:
     """The inverse of the lower Cholesky factor; NaN if there is none."""
     if matrix.shape[-1] == 1:
         return 1 / xp.sqrt(matrix)
@@ -332,5 +340,5 @@ def _inverse_cholesky(xp: ModuleType, matrix: Numbers) -> Numbers:
     return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
 
 
-def _log_determinant(xp: ModuleType, triangular: Numbers) -> Numbers:
+def _log_determinant(xp: ModuleType, triangular: AnyArray) -> AnyArray:
     return xp.log(xp.diagonal(triangular, axis1=-2, axis2=-1)).sum()

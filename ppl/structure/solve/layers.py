@@ -6,13 +6,16 @@ chains, has a few.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from ppl.numerics.unique_rows import label_rows
 
-Adjacency = Any  # a symmetric scipy.sparse.csr_array
+if TYPE_CHECKING:  # SciPy is slow to import.
+    from scipy.sparse import csr_array
+
+Adjacency: TypeAlias = "csr_array"  # symmetric
 ABSENT = -1
 
 

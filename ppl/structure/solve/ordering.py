@@ -15,8 +15,10 @@ Edges = Collection[tuple[int, int]]
 _ENTRIES_PER_UPDATE = 100  # table entries that NumPy handles while the search makes one update
 _MOST_UPDATES = 2_000_000  # about two seconds of search
 _MOST_TRIES = 40
-_OUT_OF_REACH = 1000  # Stop trying if the best order is this many times over the limit.
-_HOPELESS = 2.0**20  # Follow an order up to this multiple of the limit, to report its width.
+_STOP_MULTIPLE = 1000  # Stop trying if the best order is this many times over the limit.
+_ABANDON_MULTIPLE = (
+    2.0**20
+)  # Follow an order up to this multiple of the limit, to report its width.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def find_order(states: Mapping[int, int], edges: Edges, limit: float, copies: in
     The search continues while it is cheap compared with processing `copies` of the best order's
     tables. It is deterministic. An order far beyond `limit` entries is returned incomplete.
     """
-    best = _Elimination(states, edges, weighted=True).run(_least_fill, limit * _HOPELESS)
+    best = _Elimination(states, edges, weighted=True).run(_least_fill, limit * _ABANDON_MULTIPLE)
     updates = best.updates
     for tries, (weighted, score) in enumerate(_other_heuristics(states, edges), 1):
         if updates >= min(_MOST_UPDATES, best.entries * copies / _ENTRIES_PER_UPDATE):
@@ -44,7 +46,7 @@ def find_order(states: Mapping[int, int], edges: Edges, limit: float, copies: in
         updates += order.updates
         if order.complete and (order.entries < best.entries or not best.complete):
             best = order
-        if tries >= 2 and best.entries > _OUT_OF_REACH * limit:
+        if tries >= 2 and best.entries > _STOP_MULTIPLE * limit:
             break
     return best
 

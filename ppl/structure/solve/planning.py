@@ -9,14 +9,15 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from ppl.errors import StructureError
 from ppl.numerics.unique_rows import label_rows
+from ppl.runtime.types import Shape
 from ppl.structure.graphs.graph import FactorGraph
-from ppl.structure.solve.arrays import as_rows
+from ppl.structure.solve.arrays import Rows, as_rows
 from ppl.structure.solve.chains import Chains
 from ppl.structure.solve.cliques import Cliques, Input, Step
 from ppl.structure.solve.layers import (
@@ -56,7 +57,7 @@ class _Factors:
         self._ranges = self._ranges or [(int(ids.min()), int(ids.max())) for ids in self.variables]
         return [i for i, (first, last) in enumerate(self._ranges) if first <= high and low <= last]
 
-    def into(self, targets: np.ndarray, cliques: int, axes: list[int], shape: tuple) -> Input:
+    def into(self, targets: np.ndarray, cliques: int, axes: list[int], shape: Shape) -> Input:
         """Make the `Input` that adds these rows to `targets`, in a batch of `cliques` cliques."""
         where = as_rows(targets)
         aligned = isinstance(where, slice) and len(targets) == cliques
@@ -87,7 +88,7 @@ class _Planner:
         self.graph, self.memory = graph, memory
         self.states = np.asarray(graph.cardinalities)
         self.limit = memory / BYTES_PER_ENTRY
-        self.alive = np.ones(graph.size, bool)
+        self.remaining = np.ones(graph.size, bool)
         self.owner = np.full(graph.size, -1)  # scratch: the clique that eliminates a variable
         self.steps: list[Step] = []
         self.pending = [
@@ -112,20 +113,20 @@ class _Planner:
             edges = [edge for scope in inside for edge in itertools.combinations(scope, 2)]
             for i, _ in find_order(states, edges, self.limit, size).cliques:
                 ids = columns[keys[i]]
-                self._eliminate_together(ids[self.alive[ids]])
+                self._eliminate_together(ids[self.remaining[ids]])
 
     def eliminate_leaves(self) -> bool:
         """Eliminate variables in at most one shared factor, while enough remain to batch."""
         before = len(self.steps)
-        while self.alive.any():
+        while self.remaining.any():
             start = len(self.steps)
             shared = [f.variables for f in self.pending if len(f.variables) > 1]
             uses = np.bincount(_join(ids.ravel() for ids in shared), minlength=self.graph.size)
             for ids in (
                 ids for variables in shared if variables.shape[1] >= _MANY for ids in variables
             ):
-                self._eliminate_together(ids[(uses[ids] == 1) & self.alive[ids]])
-            alone = np.flatnonzero(self.alive & (uses == 0))
+                self._eliminate_together(ids[(uses[ids] == 1) & self.remaining[ids]])
+            alone = np.flatnonzero(self.remaining & (uses == 0))
             for count in np.unique(self.states[alone]):
                 self._eliminate_together(alone[self.states[alone] == count])
             if len(self.steps) == start:
@@ -150,7 +151,7 @@ class _Planner:
     def eliminate_rest(self) -> None:
         """Eliminate the remaining variables one at a time, by bucket elimination."""
         self._refuse_early()
-        variables = np.flatnonzero(self.alive)
+        variables = np.flatnonzero(self.remaining)
         states = dict(zip(variables.tolist(), self.states[variables].tolist(), strict=True))
         factors = [found for group in self.pending for found in _by_scope(group)]
         edges = [edge for *_, scope in factors for edge in itertools.combinations(scope, 2)]
@@ -210,9 +211,11 @@ class _Planner:
         if len(clique) > 1:
             left.append(_Factors(source, np.arange(len(ids)), variables[1:]))
         self.pending = left
-        self.alive[ids] = False
+        self.remaining[ids] = False
 
-    def _split(self, low: int, high: int) -> tuple[list, list[_Factors]] | None:
+    def _split(
+        self, low: int, high: int
+    ) -> tuple[list[tuple[_Factors, np.ndarray]], list[_Factors]] | None:
         """Separate the factors that hold a variable being eliminated from the rest.
 
         Returns None if a factor holds two such variables.
@@ -248,7 +251,7 @@ class _Planner:
                     inputs[spans].append(term)
         self._add(Chains(stack.ids(), stack.kinds, *inputs))
         self.pending = left
-        self.alive[stack.members] = False
+        self.remaining[stack.members] = False
 
     def _adjacency(self) -> Adjacency:
         pairs = [pair for f in self.pending for pair in itertools.combinations(f.variables, 2)]
@@ -260,7 +263,7 @@ class _Planner:
             return
         adjacency = self._adjacency()
         visited = breadth_first(adjacency)
-        visited = visited[self.alive[visited]]
+        visited = visited[self.remaining[visited]]
         size = 100
         while 2 * size < len(visited):
             piece = visited[:size]
@@ -331,7 +334,7 @@ def _chain_inputs(
         yield spans, factors.select(chosen).into(targets, stack.copies * length, placed, shape)
 
 
-def _by_scope(factors: _Factors) -> Iterator[tuple]:
+def _by_scope(factors: _Factors) -> Iterator[tuple[int, Rows, np.ndarray | None, Sequence[int]]]:
     """Yield the source, rows, targets and scope of each set of rows that share their variables."""
     rows = defaultdict(list)
     for row, scope in zip(factors.rows.tolist(), factors.variables.T.tolist(), strict=True):

@@ -85,7 +85,7 @@ def moments(fit):
 
 
 def everything(folder):
-    parts, spread = [], placing.spread
+    parts, spread = [], placing.shard
 
     def noting(array, mesh):
         placed = spread(array, mesh)
@@ -93,7 +93,7 @@ def everything(folder):
             parts.extend(x.data.shape[placed.axis] for x in placed.array.addressable_shards)
         return placed
 
-    placing.spread, results = noting, {}
+    placing.shard, results = noting, {}
     for name, fit in (DETERMINISTIC | RANDOM).items():
         results[name] = moments(fit(seed=0, devices=jax.devices())) | {"parts": sorted(set(parts))}
         parts.clear()

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from jax import lax
@@ -52,16 +51,18 @@ def name_of(node: Expression) -> str:
     return node.detail.name if isinstance(node, ex.Pointwise) else ""
 
 
-class Tidier:
+class Simplifier:
     """Removes numerical guards from expressions, so that conjugate forms can be recognised.
 
     `supports` maps each site to "real", "positive", "unit", "simplex" or "matrix". `probes` holds
     two arbitrary settings of all the sites.
     """
 
-    def __init__(self, supports: Mapping[str, str], probes: list[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, supports: Mapping[str, str], probes: Sequence[Mapping[str, np.ndarray]]
+    ) -> None:
         self.supports, self.static, self._probes = supports, Evaluator({}), probes
-        self.tidy = functools.cache(self._tidy)
+        self.simplify = functools.cache(self._simplify)
         self.plain = functools.cache(self._plain)
         self._stand_in = functools.cache(self._make_stand_in)
 
@@ -95,7 +96,7 @@ class Tidier:
 
         return rewrite(root, replacement)
 
-    def _settled(self, node: Expression) -> Expression:
+    def _folded(self, node: Expression) -> Expression:
         """Replace a node with a literal if it depends only on the data and is constant."""
         if not node.is_static or not (values := self.static(node).values).size:
             return node
@@ -109,7 +110,7 @@ class Tidier:
                 return only
         return index
 
-    def _tidy(self, node: Expression) -> Expression:
+    def _simplify(self, node: Expression) -> Expression:
         """Remove the branches that handle invalid parameters and the edges of a support."""
         if not self.latents(node):
             return node
@@ -118,11 +119,11 @@ class Tidier:
             which, *cases = node.arguments
             valid = [case for case in cases if not _is_nan(case)]
             if len(valid) == 1 and self.latents(which) and not _is_written_by_user(node):
-                return self.tidy(valid[0])
-            which = self._settled(self.tidy(which))
+                return self.simplify(valid[0])
+            which = self._folded(self.simplify(which))
             if isinstance(which, ex.Literal):
-                return self.tidy(ex.select(which, cases))
-        node = _rebuilt(node, [self.tidy(argument) for argument in node.arguments])
+                return self.simplify(ex.select(which, cases))
+        node = _rebuilt(node, [self.simplify(argument) for argument in node.arguments])
         if not self.latents(node):
             return node
         if name_of(node) in ("eq", "ne", "is_finite") and node.arguments[0].dtype.kind == "f":
@@ -139,30 +140,30 @@ class Tidier:
         """Drop the maximum that a softmax subtracts before `exp`, if that changes nothing."""
         powers = [node.arguments[0] for node in self._walk(root) if name_of(node) == "exp"]
         shifts = {x for x in powers if name_of(x) == "sub" and _is_maximum(x.arguments[1])}
-        peaks = {shift.arguments[1] for shift in shifts}
+        maxima = {shift.arguments[1] for shift in shifts}
 
         def replacement(node: Expression) -> Expression | None:
-            if peaks.isdisjoint(self._walk(node)):
+            if maxima.isdisjoint(self._walk(node)):
                 return node
-            return self._without_peaks(node, peaks)
+            return self._without_maxima(node, maxima)
 
-        return rewrite(root, replacement) if peaks else root
+        return rewrite(root, replacement) if maxima else root
 
-    def _without_peaks(self, root: Expression, peaks: set[Expression]) -> Expression | None:
-        """Return `root` with 0 for the maxima in `peaks`, if it is analytic and unaffected."""
+    def _without_maxima(self, root: Expression, maxima: set[Expression]) -> Expression | None:
+        """Return `root` with 0 for the maxima in `maxima`, if it is analytic and unaffected."""
 
-        def with_peaks_at(value: float) -> Expression:
-            numbers = {peak: ex.literal(value, peak.dtype) for peak in peaks}
+        def with_maxima_at(value: float) -> Expression:
+            numbers = {maximum: ex.literal(value, maximum.dtype) for maximum in maxima}
             return rewrite(root, lambda x: numbers.get(x) if self.latents(x) else x)
 
-        plain = with_peaks_at(0)
+        plain = with_maxima_at(0)
         # A factor that is not smooth, even in a given site, could hide the effect of the maxima at
         # the probe.
-        if root in peaks or not self._is_analytic(plain, in_all_sites=True):
+        if root in maxima or not self._is_analytic(plain, in_all_sites=True):
             return None
-        evaluate, slack = Evaluator(self._probes[0]), np.finfo(root.dtype).eps ** 0.5
-        is_close = functools.partial(np.isclose, rtol=slack, atol=0)
-        agree = combine(is_close, evaluate(with_peaks_at(math.pi / 4)), evaluate(plain))
+        evaluate, tolerance = Evaluator(self._probes[0]), np.finfo(root.dtype).eps ** 0.5
+        is_close = functools.partial(np.isclose, rtol=tolerance, atol=0)
+        agree = combine(is_close, evaluate(with_maxima_at(math.pi / 4)), evaluate(plain))
         return plain if agree.values.all() else None
 
     def _is_analytic(self, root: Expression, in_all_sites: bool = False) -> bool:
@@ -198,7 +199,7 @@ class Tidier:
             return test
         if rest and isinstance(rest[0], ex.Literal) and _varies_with_one_read(first):
             return ex.literal(name_of(test) == "ne", bool)
-        return self._settled(self._probed(test, 0))
+        return self._folded(self._probed(test, 0))
 
     def _is_one(self, total: Expression) -> bool:
         """Whether a sum, as of probabilities, is 1 whatever the latents are."""
@@ -230,7 +231,7 @@ class Tidier:
         is_nonzero = np.moveaxis(entries != 0, (indices.index(i), indices.index(j)), (0, 1))
         if is_nonzero[~np.eye(i.size, dtype=bool)].any():
             return node
-        entry = self.tidy(ex.substitute(matrix, {i: row, j: row}))
+        entry = self.simplify(ex.substitute(matrix, {i: row, j: row}))
         power = ex.literal(0.5 if name_of(node) == "cholesky" else -1, node.dtype)
         result = ex.apply(lax.pow, entry, power)
         result.origin = result.origin or node.origin
@@ -247,8 +248,8 @@ def _varies_with_one_read(node: Expression) -> bool:
     """Whether a node is arithmetic on a single element and nonzero constants."""
     if name_of(node) not in _ARITHMETIC:
         return isinstance(node, ex.Read)
-    moving = [x for x in node.arguments if not isinstance(x, ex.Literal) or x.detail == 0]
-    return len(moving) == 1 and _varies_with_one_read(moving[0])
+    varying = [x for x in node.arguments if not isinstance(x, ex.Literal) or x.detail == 0]
+    return len(varying) == 1 and _varies_with_one_read(varying[0])
 
 
 def _is_written_by_user(node: Expression) -> bool:
