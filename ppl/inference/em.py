@@ -1,11 +1,12 @@
 """Expectation maximisation (Dempster, Laird & Rubin, 1977), with steps derived from the model."""
 
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
+import jax
+from numpy.typing import DTypeLike
+
+from ppl.inference.coordinate.api import fit_by_coordinate_ascent
 from ppl.inference.coordinate.applicability import check_em, require_estimates, usual_estimates
-from ppl.inference.coordinate.engine import ascend
 from ppl.inference.core.density import Density
 from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine
@@ -14,6 +15,7 @@ from ppl.inference.core.target import Target
 from ppl.inference.optimize import chosen_estimates, fit_point, require_objective
 from ppl.results.fit import Fit
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import FilePath, Model
 from ppl.tracing.problem import Problem
 from ppl.tracing.supports.limits import for_point_estimates
 
@@ -21,19 +23,19 @@ __all__ = ["fit"]
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     objective: str = "map",
     estimate: Collection[str] | None = None,
     steps: int | None = None,
     restarts: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Mapping[str, object] | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    checkpoint: FilePath | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Fit:
     """Find maximum a posteriori or maximum likelihood estimates by the EM algorithm.
 
@@ -59,7 +61,7 @@ def fit(
 
     Returns:
         A `Fit`, whose `mean(name)` is an estimate and whose `history` holds the objective at each
-        step. If that has not settled, there is a `ConvergenceWarning`, and `fit.converged` is
+        step. If that has not converged, there is a `ConvergenceWarning`, and `fit.converged` is
         false.
 
     Raises:
@@ -67,7 +69,7 @@ def fit(
         DataError: If the data do not suit the model.
         StructureError: If `estimate` names a discrete latent, or no update can be derived for some
             latent.
-        InferenceError: If every start breaks down.
+        InferenceError: If every start fails numerically.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -92,17 +94,15 @@ def fit(
             if not mode.converged:
                 return mode
             init = {**mode.params, **{name: mode.mean(name) for name in estimated}}
-        return ascend(
+        return fit_by_coordinate_ascent(
             problem,
             "em",
+            RunOptions(seed, progress, checkpoint),
             estimated=estimated,
             priors=objective == "map",
             steps=steps,
             restarts=restarts,
             init=init,
-            seed=seed,
-            progress=progress,
-            checkpoint=checkpoint,
         )
 
 
@@ -114,7 +114,7 @@ def _has_missing_data(problem: Problem, estimated: Collection[str]) -> bool:
 def _maximum(
     problem: Problem,
     objective: str,
-    init: Mapping[str, Any] | None,
+    init: Mapping[str, object] | None,
     seed: int,
     progress: bool | None,
 ) -> Fit:

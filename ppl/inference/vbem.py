@@ -1,30 +1,33 @@
 """Variational Bayesian EM (Beal & Ghahramani, 2003), with updates derived from the model."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import jax
+from numpy.typing import DTypeLike
+
+from ppl.inference.coordinate.api import fit_by_coordinate_ascent
 from ppl.inference.coordinate.applicability import check_mean_field, describe_updates
-from ppl.inference.coordinate.engine import ascend
+from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine
 from ppl.inference.core.sharding import prepared
 from ppl.results.fit import Fit
+from ppl.runtime.types import FilePath, Model
 
 __all__ = ["fit"]
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     steps: int | None = None,
     restarts: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Mapping[str, object] | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    checkpoint: FilePath | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Fit:
     """Fit a factorised approximation of the posterior by variational Bayesian EM.
 
@@ -37,7 +40,7 @@ def fit(
         model: The model function.
         data: The model's arguments, as for `ppl.fit`, or a `ppl.Stream`.
         steps: The number of steps from each start. By default the run stops once the ELBO has
-            settled.
+            converged.
         restarts: The number of starts, of which the best is kept. By default there are up to 10, or
             one if `steps` or `init` is given.
         init: Starting values for latents and params, by name. A finite latent may be given states
@@ -49,16 +52,16 @@ def fit(
         devices: The JAX devices across which the rows of the data are sharded.
 
     Returns:
-        A `Fit`, whose `log_evidence` is the ELBO. If that has not settled, or a check finds the
+        A `Fit`, whose `log_evidence` is the ELBO. If that has not converged, or a check finds the
         marginals far from the posterior's, a `ConvergenceWarning` says so, and `fit.converged` is
         false.
 
     Raises:
         ModelError: If the model or an option holds a mistake.
         DataError: If the data do not suit the model.
-        StructureError: If a latent has no conjugate update and no normal can stand for it, as when
-            it is discrete.
-        InferenceError: If every start breaks down.
+        StructureError: If a latent has no conjugate update and no normal can approximate it, as
+            when it is discrete.
+        InferenceError: If every start fails numerically.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -73,15 +76,13 @@ def fit(
     [1.3, 30.0]
     """
     with prepared(model, data, dtype, devices, in_windows=True) as problem:
-        return ascend(
+        return fit_by_coordinate_ascent(
             problem,
             "vbem",
+            RunOptions(seed, progress, checkpoint),
             steps=steps,
             restarts=restarts,
             init=init,
-            seed=seed,
-            progress=progress,
-            checkpoint=checkpoint,
         )
 
 

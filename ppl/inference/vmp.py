@@ -1,30 +1,33 @@
 """Variational message passing (Winn & Bishop, 2005), with messages derived from the model."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import jax
+from numpy.typing import DTypeLike
+
+from ppl.inference.coordinate.api import fit_by_coordinate_ascent
 from ppl.inference.coordinate.applicability import check_mean_field, describe_updates
-from ppl.inference.coordinate.engine import ascend
+from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine
 from ppl.inference.core.sharding import prepared
 from ppl.results.fit import Fit
+from ppl.runtime.types import FilePath, Model
 
 __all__ = ["fit"]
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     steps: int | None = None,
     restarts: int | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Mapping[str, object] | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    checkpoint: FilePath | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Fit:
     """Fit a factorised approximation of the posterior by variational message passing.
 
@@ -35,7 +38,7 @@ def fit(
         model: The model function.
         data: The model's arguments, as for `ppl.fit`, or a `ppl.Stream`.
         steps: The number of steps from each start. By default the run stops once the ELBO has
-            settled.
+            converged.
         restarts: The number of starts, of which the best is kept. By default there are up to 10, or
             one if `steps` or `init` is given.
         init: Starting values for latents and params, by name. A finite latent may be given states
@@ -61,15 +64,13 @@ def fit(
     9.0
     """
     with prepared(model, data, dtype, devices, in_windows=True) as problem:
-        return ascend(
+        return fit_by_coordinate_ascent(
             problem,
             "vmp",
+            RunOptions(seed, progress, checkpoint),
             steps=steps,
             restarts=restarts,
             init=init,
-            seed=seed,
-            progress=progress,
-            checkpoint=checkpoint,
         )
 
 

@@ -4,5 +4,6 @@ All three use the same update rule (Winn & Bishop, 2005). They differ in their s
 which sites get point estimates (Neal & Hinton, 1998).
 
 In this package `q` is the approximate posterior, and a "unit" is one of its independent factors. A
-"point" is a site or param that gets a point estimate.
+"point" is a site or param that gets a point estimate. A "local" unit belongs to the rows of the
+data, and a "shared" one to all of them.
 """

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from ppl.errors import ModelError, StructureError, listed
-from ppl.inference.coordinate.derived import Derived, row_latents
+from ppl.inference.coordinate.derived import DerivedUpdates, row_latents
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.engine import Verdict
 from ppl.tracing.problem import Problem
@@ -25,10 +25,10 @@ def require_estimates(problem: Problem, estimated: Collection[str]) -> None:
         )
 
 
-def _mean_field(problem: Problem) -> Derived | str:
+def _mean_field(problem: Problem) -> DerivedUpdates | str:
     """The updates of `vbem.fit` and `vmp.fit`, or the reason that they reject the model."""
     try:
-        return Derived(problem)
+        return DerivedUpdates(problem)
     except (ModelError, StructureError) as error:
         return str(error)
 
@@ -46,7 +46,7 @@ def check_em(analysis: ModelAnalysis) -> Verdict:
     try:
         estimated = usual_estimates(problem)
         require_estimates(problem, estimated)
-        Derived(problem, estimated)
+        DerivedUpdates(problem, estimated)
     except (ModelError, StructureError) as error:
         return Verdict(False, str(error))
     return Verdict(True, f"A point estimate of {listed([*estimated, *problem.param_names])}.")
@@ -61,4 +61,4 @@ def describe_updates(analysis: ModelAnalysis) -> tuple[str, ...]:
 def is_closed_form(analysis: ModelAnalysis) -> bool:
     """Whether `vbem.fit` takes a model, and all its latents have closed-form updates."""
     derived = analysis.once(_mean_field)
-    return not isinstance(derived, str) and all(unit.is_point for unit in derived.smooth)
+    return not isinstance(derived, str) and all(unit.is_point for unit in derived.nonconjugate)

@@ -6,13 +6,14 @@ misses this, and would treat them as data about their parents.
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import broadcast
 from ppl.distributions.nesting import unwrapped
+from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.derivation import flat, nested
 from ppl.structure.dependence import scopes
 from ppl.structure.ir import expressions as ex
@@ -33,15 +34,15 @@ class Barren(NamedTuple):
     roots: frozenset[str]
 
 
-def _is_plain(distribution: dist.Distribution) -> bool:
+def _is_normalised(distribution: dist.Distribution) -> bool:
     """Whether a distribution is known to be normalised, and can be sampled."""
     own, base = type(distribution), dist.Distribution
     if own._has_own_density or (own.draw is base.draw and own.sample is base.sample):
         return False
-    return distribution._wrapped is None or _is_plain(distribution._wrapped)
+    return distribution._wrapped is None or _is_normalised(distribution._wrapped)
 
 
-def finest_terms(distribution: dist.Distribution, value: Any, in_support: bool) -> Any:
+def finest_terms(distribution: dist.Distribution, value: AnyArray, in_support: bool) -> AnyArray:
     """Return a log density for each entry with its own conditional, such as a chain's step."""
     base = unwrapped(distribution)
     if isinstance(base, dist.MarkovChain):
@@ -54,7 +55,7 @@ def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) ->
     """Find the barren entries from the traced model. The `kept` sites count as observed."""
     evidence = {*kept, *problem.of_kind("observe", "factor")}
 
-    def terms(values: Values) -> dict[str, Any]:
+    def terms(values: Values) -> dict[str, AnyArray]:
         # A parent may matter through the support alone.
         run = problem.trace(nested(values, params), in_support=False)
         found = run.log_terms()
@@ -62,7 +63,7 @@ def find_barren(problem: Problem, params: Values, kept: Collection[str] = ()) ->
             site = run[name]
             is_scaled = site.has_own_scale or site.mask is not None
             is_flat = problem.sites[name].is_improper or problem.sites[name].is_gap
-            if is_scaled or is_flat or not _is_plain(site.distribution):
+            if is_scaled or is_flat or not _is_normalised(site.distribution):
                 evidence.add(name)
             elif site.stacked_log_prob is None:
                 found[name] = finest_terms(site.distribution, site.value, in_support=False)

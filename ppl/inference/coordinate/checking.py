@@ -9,7 +9,7 @@ from ppl.inference.accuracy.assessment import assess
 from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.accuracy.surrogates import for_windows
-from ppl.inference.coordinate.batch import Batch
+from ppl.inference.coordinate.full_batch import FullBatch
 from ppl.inference.coordinate.gibbs_check import (
     BySite,
     all_qs,
@@ -17,8 +17,10 @@ from ppl.inference.coordinate.gibbs_check import (
     finite_or_nan,
     site_moments,
 )
+from ppl.inference.coordinate.multistart import Solution
 from ppl.inference.coordinate.posterior import as_fitted
-from ppl.inference.coordinate.run import Attempt, Run
+from ppl.inference.coordinate.starting import Initializer
+from ppl.inference.coordinate.stochastic import Stochastic
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.core.target import Target
 from ppl.inference.mixtures import Relabeller
@@ -26,22 +28,24 @@ from ppl.runtime import hosts
 
 _CHEAP = 2**19  # The HMC check is cheap if a trajectory touches fewer entries than this.
 _TRAJECTORIES = 64  # It is also cheap if the fit took more passes than this many trajectories.
-_MOST_STARTS, _ALL_STARTS = 8, 4_000_000  # the most extra starts, and their total work per sweep
+_MOST_STARTS = 8  # in the search for other optima
+_WORK_OF_ALL_STARTS = 4_000_000  # in each sweep
 _COMPARABLE = 3.0  # Optima within this many nats are comparable.
-_APART = 1.5  # Means differ if they are this many standard deviations apart.
+_LEAST_DIFFERENCE = 1.5  # Means differ if they are this many standard deviations apart.
 
 
-def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
+def check_fit(
+    method: FullBatch | Stochastic, initializer: Initializer, solution: Solution, seed: int
+) -> Accuracy:
     """Check a fit with the general accuracy check if it is cheap or needed, or else by Gibbs."""
-    sweep, position = run.method.sweep, attempt.position
+    sweep, position = method.sweep, solution.position
     derived, windows = sweep.derived, sweep.derived.original.windows
-    assert position is not None
     problem, posterior, params = as_fitted(derived, position, seed)
     dimension = sum(site.size for site in problem.latents.values() if not site.discrete)
-    gradients = 4 + 3 * dimension**0.25  # in a trajectory
-    is_small = run.method.entries * gradients < _CHEAP
+    gradients = 4 + 3 * dimension**0.25  # evaluations in one trajectory of HMC
+    is_small = method.entries * gradients < _CHEAP
     # A slow fit has slow directions, which Gibbs sweeps would be slow to explore too.
-    passes = len(attempt.history) / run.method.steps_per_pass
+    passes = len(solution.history) / method.steps_per_pass
     is_cheap = is_small or _TRAJECTORIES * gradients < passes
     needs_density = bool(derived.rules or windows)
     target, obstacle = None, ""
@@ -53,8 +57,9 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
     if target is None and needs_density:
         return Accuracy.unconfirmed(derived.original, obstacle)
     if target is None:
-        accuracy = check_by_gibbs(sweep, position, run.method.work, seed)
-        return replace(accuracy, problem=accuracy.problem or _rival(run, attempt, seed))
+        accuracy = check_by_gibbs(sweep, position, method.work, seed)
+        reason = accuracy.problem or _other_optimum(method, initializer, solution, seed)
+        return replace(accuracy, problem=reason)
     means, sds = (
         {k: finite_or_nan(x) for k, x in own.items()} for own in posterior.exact_moments[:2]
     )
@@ -66,36 +71,36 @@ def check_fit(run: Run, attempt: Attempt, seed: int) -> Accuracy:
     accuracy = assess(replace(candidate, gradients=compiled), seed)
     if accuracy.problem or accuracy.modes:
         return accuracy
-    return replace(accuracy, problem=_rival(run, attempt, seed))
+    return replace(accuracy, problem=_other_optimum(method, initializer, solution, seed))
 
 
-def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:
-    """Search for another optimum that is about as high, and is not a relabelling of this one."""
-    method, starter = run.method, run.starter
-    if not isinstance(method, Batch) or hosts.count() > 1:
+def _other_optimum(
+    method: FullBatch | Stochastic, initializer: Initializer, solution: Solution, seed: int
+) -> str | None:
+    """Describe another optimum that is about as high and is no relabelling, if one is found."""
+    if not isinstance(method, FullBatch) or hosts.count() > 1:
         return None
     # A product of real sites nearly always has other optima: its rotations, or changes of sign.
-    count = int(np.clip(_ALL_STARTS // method.work, starter.has_factors, _MOST_STARTS))
+    count = int(np.clip(_WORK_OF_ALL_STARTS // method.work, initializer.has_factors, _MOST_STARTS))
     derived = method.sweep.derived
     relabeller = Relabeller(derived.original)
 
-    def moments(position: Position | None) -> BySite:
-        assert position is not None
+    def moments(position: Position) -> BySite:
         return site_moments(method.sweep, all_qs(method.sweep, position))
 
-    own = moments(attempt.position)
+    own = moments(solution.position)
     for number in range(1, count + 1):
-        start = starter.draw(number, np.random.default_rng([number, seed, 1]), is_steered=False)
+        start = initializer.draw(number, np.random.default_rng([number, seed, 1]), use_init=False)
         position, history = method.begin(start), list[float]()
-        most = max(2 * len(attempt.history), method.most_trial_steps // 5)
+        most = max(2 * len(solution.history), method.most_trial_steps // 5)
         while len(history) < most and np.isfinite(history).all():
             position, values = method.advance(position, history, most - len(history), False)
             history += values
-            if method.is_settled(history, False):
+            if method.has_converged(history, False):
                 break
-        if not history[-1] > attempt.value - _COMPARABLE - method.slack:
+        if not history[-1] > solution.objective - _COMPARABLE - method.loose_tolerance:
             continue
-        if names := _differing(relabeller, own, moments(position)):
+        if names := _differing_sites(relabeller, own, moments(position)):
             return (
                 f"another start reached an optimum about as high or higher, and differs in "
                 f"{', '.join(map(repr, names[:4]))}. The fit describes only one of them."
@@ -103,7 +108,7 @@ def _rival(run: Run, attempt: Attempt, seed: int) -> str | None:
     return None
 
 
-def _differing(relabeller: Relabeller, own: BySite, other: BySite) -> list[str]:
+def _differing_sites(relabeller: Relabeller, own: BySite, other: BySite) -> list[str]:
     """List the sites whose means differ between two optima, after aligning mixture labels."""
     labels = {name for x in relabeller.mixtures for name in x.components.labels}
     finite = {name for name in own if relabeller.problem.sites[name].discrete}
@@ -115,5 +120,6 @@ def _differing(relabeller: Relabeller, own: BySite, other: BySite) -> list[str]:
         return [
             name
             for name, (mean, variance) in own.items()
-            if name not in labels and (np.abs(aligned[name] - mean) > _APART * variance**0.5).any()
+            if name not in labels
+            and (np.abs(aligned[name] - mean) > _LEAST_DIFFERENCE * variance**0.5).any()
         ]

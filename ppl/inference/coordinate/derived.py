@@ -1,8 +1,7 @@
 """Choosing the update for each latent and param of a model."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -11,14 +10,14 @@ from ppl.distributions import bijectors, constraints
 from ppl.errors import ModelError, StructureError
 from ppl.inference.coordinate.barren import find_barren
 from ppl.inference.coordinate.blocks import uncoupled_axes
+from ppl.inference.coordinate.nonconjugate import LARGEST_NORMAL, NonConjugate
 from ppl.inference.coordinate.pruning import pruned
 from ppl.inference.coordinate.quadrature import Rule, rule_for
-from ppl.inference.coordinate.smooth import LARGEST_NORMAL, Smooth
 from ppl.inference.core.parameters import Parameters
-from ppl.inference.mixtures.expansion import with_assignments
+from ppl.inference.mixtures import with_assignments
 from ppl.runtime.internals import is_traced
 from ppl.runtime.precision import float_type
-from ppl.runtime.program import stage
+from ppl.runtime.program import Program, stage
 from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy import Node, derive
 from ppl.structure.conjugacy.derivation import flat
@@ -26,9 +25,9 @@ from ppl.structure.conjugacy.families import Arrays
 from ppl.structure.conjugacy.finite import Finite
 from ppl.structure.conjugacy.plan import Plan, Product
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import SiteInfo, is_learnt
 
-Unit = Node | Smooth  # a factor of q, which one update sets
+Unit = Node | NonConjugate  # a factor of q, which one update sets
 
 _MOST_COVARIANCES = 2**26  # entries, for the normals of one unit
 
@@ -36,7 +35,7 @@ _MOST_COVARIANCES = 2**26  # entries, for the normals of one unit
 def row_latents(problem: Problem) -> list[str]:
     """List the latents that grow with the data: chains, missing values, and those of data rows."""
 
-    def axes(site: Any) -> set[Any]:
+    def axes(site: SiteInfo) -> set[str | int]:
         return {plate or size for plate, size in zip(site.axes, site.shape, strict=False)}
 
     rows = set().union(*map(axes, problem.of_kind("observe").values()))
@@ -44,7 +43,7 @@ def row_latents(problem: Problem) -> list[str]:
     return [name for name, site in sites if site.is_chain or site.is_gap or axes(site) & rows]
 
 
-class Derived:
+class DerivedUpdates:
     """The update `units` of a model. All params and `estimated` latents get point estimates.
 
     If `priors` is False, the densities of the estimated latents are left out. `problem` is the
@@ -72,7 +71,7 @@ class Derived:
         self.kept = {*kept, *estimated, *_informed_elsewhere(self.problem)}
         self.informed: dict[str, np.ndarray] = {}
         self._derive(batches)
-        self._refuse_the_rest()
+        self._refuse_unsupported()
         self.supports = _supports(self.problem, self.params)
         self.finite = {  # the shape of each finite site's probabilities
             site: node.shapes[key]
@@ -80,8 +79,8 @@ class Derived:
             if isinstance(node, Finite)
             for site, key in node.keys.items()
         }
-        self.smooth = [] if batches else list(self._smooth())
-        self.units: list[Unit] = [*self.plan.nodes, *self.smooth]
+        self.nonconjugate = [] if batches else list(self._nonconjugate_units())
+        self.units: list[Unit] = [*self.plan.nodes, *self.nonconjugate]
         self.rules = self._rules()
 
     def _derive(self, batches: Values | None) -> None:
@@ -95,15 +94,15 @@ class Derived:
 
         self.plan = plan_for(self.problem)
         without_nodes = set(self.plan.given) - {*self.estimated, *self.params}
-        spread = [node for node in self.plan.nodes if not self.is_point(node)]
-        if not without_nodes and not self.are_coupled(spread):
+        distributions = [node for node in self.plan.nodes if not self.is_point(node)]
+        if not without_nodes and not self.are_coupled(distributions):
             return
         informed, roots = find_barren(self.problem, self.params, self.kept)
         # A barren site with no parents cannot bias another. Remove it only if `q` could not match
         # its prior.
         empty = {name for name, own in informed.items() if not own.any()}
-        leaving = empty & without_nodes if empty != set(self.problem.latents) else set()
-        self.informed = {x: own for x, own in informed.items() if x not in roots - leaving}
+        removed = empty & without_nodes if empty != set(self.problem.latents) else set()
+        self.informed = {x: own for x, own in informed.items() if x not in roots - removed}
         if self.informed:
             self.problem = pruned(self.problem, self.informed)
             self.plan = plan_for(self.problem)
@@ -112,19 +111,19 @@ class Derived:
         return unit.sites[0] in self.points
 
     def products_of(self, unit: Unit) -> list[Product]:
-        if isinstance(unit, Smooth):
+        if isinstance(unit, NonConjugate):
             return [x for x in self.plan.products if not x.given.isdisjoint(unit.sites)]
         return [x for x in self.plan.products if not unit.shapes.keys().isdisjoint(x.reads)]
 
-    def normals_in(self, product: Product) -> tuple[Smooth, ...]:
+    def normals_in(self, product: Product) -> tuple[NonConjugate, ...]:
         """The units with fitted normals that a term reads."""
         return tuple(
-            x for x in self.smooth if not (x.is_point or product.given.isdisjoint(x.sites))
+            x for x in self.nonconjugate if not (x.is_point or product.given.isdisjoint(x.sites))
         )
 
-    def _rules(self) -> dict[tuple[Smooth, ...], Rule]:
+    def _rules(self) -> dict[tuple[NonConjugate, ...], Rule]:
         """Return a quadrature rule for each set of fitted normals that a term reads together."""
-        sources: dict[tuple[Smooth, ...], set[str]] = {}
+        sources: dict[tuple[NonConjugate, ...], set[str]] = {}
         for product in self.plan.products:
             if units := self.normals_in(product):
                 sources.setdefault(units, set()).add(product.term.source)
@@ -143,12 +142,12 @@ class Derived:
 
     def describe(self) -> tuple[str, ...]:
         def method(unit: Unit) -> str:
-            if isinstance(unit, Smooth):
-                reasons = {self.plan.refusals.get(owner(x)) for x in unit.sites} - {None}
+            if isinstance(unit, NonConjugate):
+                reasons = {self.plan.refusals.get(site_of(x)) for x in unit.sites} - {None}
                 return ". ".join([unit.family, *sorted(map(str, reasons))])
             return "a closed-form estimate" if self.is_point(unit) else unit.family
 
-        names = [", ".join(dict.fromkeys(map(owner, unit.sites))) for unit in self.units]
+        names = [", ".join(dict.fromkeys(map(site_of, unit.sites))) for unit in self.units]
         lines = [f"{x}: {method(unit)}" for x, unit in zip(names, self.units, strict=True)]
         for name, own in self.informed.items():
             if name in self.original.sites:
@@ -167,7 +166,7 @@ class Derived:
         return self._constrain.on_host(numbers) | arrays
 
     @functools.cached_property
-    def _constrain(self) -> Any:
+    def _constrain(self) -> Program:
         sites = [site for site in self.problem.latents.values() if not site.discrete]
         maps = {site.name: bijectors.biject_to(self.supports[site.name]) for site in sites}
         example = {site.name: np.zeros(site.unconstrained_shape or ()) for site in sites}
@@ -187,14 +186,14 @@ class Derived:
                 state |= unit.without_spread(values)
         return {key: np.asarray(x, float_type()) for key, x in state.items()}
 
-    def _refuse_the_rest(self) -> None:
+    def _refuse_unsupported(self) -> None:
         for name in self.plan.given:
             site = self.problem.latents.get(name)
             if site and not site.size:
                 raise StructureError(f"Site {name!r} is empty: remove it.{at(site.line)}")
             if site and site.discrete:
                 raise StructureError(
-                    f"{self.plan.refusals[name]}\nNo normal can stand for a discrete site. "
+                    f"{self.plan.refusals[name]}\nNo normal can approximate a discrete site. "
                     "Use mcmc.fit with mcmc.Gibbs(), or bp.fit if all the latents are finite."
                 )
             if site and site.support_moves:
@@ -203,12 +202,12 @@ class Derived:
                     f"be updated in turn. Use svi.fit, optimize.fit or mcmc.fit.{at(site.line)}"
                 )
 
-    def _smooth(self) -> Iterator[Smooth]:
+    def _nonconjugate_units(self) -> Iterator[NonConjugate]:
         if not self.plan.given:
             return
         values = self.values_at(lambda _, shape: np.zeros(shape))
-        keys = [key for key in values if owner(key) in self.plan.given]
-        maps = {key: bijectors.biject_to(self.supports[owner(key)]) for key in keys}
+        keys = [key for key in values if site_of(key) in self.plan.given]
+        maps = {key: bijectors.biject_to(self.supports[site_of(key)]) for key in keys}
         shapes = {key: jax.eval_shape(maps[key].inverse, values[key]).shape for key in keys}
         batch_shapes = {
             x: values[x].shape[: values[x].ndim - maps[x].codomain.event_dim] for x in keys
@@ -217,7 +216,7 @@ class Derived:
         while waiting:
             group = waiting.pop(0)
             products = [x for x in self.plan.products if not x.given.isdisjoint(group)]
-            unit = Smooth(
+            unit = NonConjugate(
                 {key: maps[key] for key in group},
                 {key: shapes[key] for key in group},
                 group[0] in self.points,
@@ -234,7 +233,7 @@ class Derived:
                     f"one and {_MOST_COVARIANCES:,} entries in all. Use svi.fit."
                 )
 
-    def _groups(self, maps: dict[str, Any]) -> list[list[str]]:
+    def _groups(self, maps: Mapping[str, bijectors.Bijector]) -> list[list[str]]:
         """Group the real sites that share a term, unless that term is the prior of one of them.
 
         A scale is never grouped with the sites that it governs, as jointly they may have no mode.
@@ -254,7 +253,7 @@ class Derived:
         return groups
 
 
-def owner(key: str) -> str:
+def site_of(key: str) -> str:
     """The site or param that an entry of a state belongs to."""
     return key.rsplit("\0", 1)[-1]
 
@@ -266,15 +265,15 @@ def _informed_elsewhere(problem: Problem) -> list[str]:
     return [x for x in problem.latents if problem.own_rows and x not in problem.own_rows]
 
 
-def _is_affordable(unit: Smooth) -> bool:
+def _is_affordable(unit: NonConjugate) -> bool:
     return unit.size <= LARGEST_NORMAL and unit.count * unit.size**2 <= _MOST_COVARIANCES
 
 
 def _supports(problem: Problem, params: Values) -> dict[str, constraints.Constraint]:
     """The constraint of each continuous latent and each param, with its bounds in NumPy."""
-    found: dict[str, Any] = {}
+    found: dict[str, constraints.Constraint] = {}
 
-    def computed_bounds(values: Values) -> list[Any]:
+    def computed_bounds(values: Values) -> list[jax.Array]:
         run = problem.trace({**values, **params})
         sites = [name for name, site in problem.latents.items() if not site.discrete]
         found.update({name: run[name].distribution.support for name in sites})

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +9,8 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.distributions.arrays import append_axes
 from ppl.effects.recording import total
-from ppl.inference.coordinate.derived import Derived, Unit
+from ppl.inference.coordinate.derived import DerivedUpdates, Unit
+from ppl.inference.coordinate.keys import as_key, random_key_data
 from ppl.inference.coordinate.pruning import Informed, pruned, redrawn
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.core.gaussians import reference_count
@@ -20,34 +20,40 @@ from ppl.results.scoring.ratios import LogRatios
 from ppl.runtime.batching import map_rows
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.conjugacy.derivation import nested
 from ppl.structure.conjugacy.finite import Finite
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 
-_OWN_DRAWS, _OWN_ENTRIES = 4000, 2**22
+_SINGLE_SITE_DRAWS, _ENTRIES_AT_ONCE = 4000, 2**22
 _FEWEST_BARREN_DRAWS, _MOST_BARREN_DRAWS, _BARREN_ENTRIES = 400, 20_000, 2**25
 
 
-def draw(unit: Unit, q: Any, n: int, rng: np.random.Generator) -> Arrays:
-    def one(words: jax.Array) -> Any:
-        return unit.sample(jax.random.wrap_key_data(words, impl="threefry2x32"), q)
+def _draw_unit(unit: Unit, q: dict[str, np.ndarray], n: int, rng: np.random.Generator) -> Arrays:
+    def one(key_data: jax.Array) -> Arrays:
+        return unit.sample(as_key(key_data), q)
 
-    words = rng.integers(2**32, size=(n, 2), dtype=np.uint32)
-    return map_rows(stage(one, words[0]), words)
+    key_data = random_key_data(rng, n)
+    return map_rows(stage(one, key_data[0]), key_data)
 
 
 class Factorised(Approximation):
     """A mean-field posterior that draws only when needed. It is saved like any approximation."""
 
     def __init__(
-        self, problem: Problem, qs: dict[Unit, Any], estimates: Arrays, params: Any, seed: int
+        self,
+        problem: Problem,
+        qs: dict[Unit, dict[str, np.ndarray]],
+        estimates: Arrays,
+        params: Values,
+        seed: int,
     ) -> None:
         self._problem, self._qs, self._dtype = problem, qs, float_type()
         self._estimates, self._params = estimates, params
         self._unit_of = {site: unit for unit in qs for site in unit.sites}
-        moments: dict[str, Any] = {}
-        marginals: dict[str, Any] = {}
-        probs: dict[str, Any] = {}
+        moments: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        marginals: dict[str, dist.Distribution] = {}
+        probs: dict[str, np.ndarray] = {}
         for unit, q in qs.items():
             marginals |= unit.marginals(q)
             if isinstance(unit, Finite):
@@ -67,7 +73,7 @@ class Factorised(Approximation):
     def offer_log_ratios(self, problem: Problem, seed: int) -> None:
         """Provide log importance ratios against `problem`, if it has every site that is drawn."""
 
-        def log_weight(values: Arrays) -> Any:
+        def log_weight(values: Arrays) -> AnyArray:
             log_q = sum(unit.log_density(values, q) for unit, q in self._qs.items())
             return total(problem.log_terms({**self._params, **values})) - log_q
 
@@ -92,7 +98,7 @@ class Factorised(Approximation):
     def _latent_draws(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         draws = {name: np.broadcast_to(x, (n, *x.shape)) for name, x in self._estimates.items()}
         for unit, q in self._qs.items():
-            draws |= draw(unit, q, n, rng)
+            draws |= _draw_unit(unit, q, n, rng)
         return draws
 
     def sample_of(self, names: Collection[str], n: int, seed: int) -> Arrays:
@@ -101,24 +107,26 @@ class Factorised(Approximation):
         rng, draws = np.random.default_rng(seed), dict[str, np.ndarray]()
         with precision(self._dtype):
             for unit in [unit for unit in self._qs if not set(names).isdisjoint(unit.sites)]:
-                draws.update(draw(unit, self._qs[unit], n, rng))
+                draws.update(_draw_unit(unit, self._qs[unit], n, rng))
         return draws
 
-    def _on_its_own(self, name: str) -> Approximation:
+    def _single_site(self, name: str) -> Approximation:
         """Draw one site alone. Joint draws include the rows' latents, so few fit in memory."""
         if name not in self._unit_of:
             return Approximation(None, {name: self.chains[name][0]})
         unit = self._unit_of[name]
         size = sum(self._problem.sites[x].size for x in unit.sites)
-        count = max(min(_OWN_DRAWS, _OWN_ENTRIES // size), reference_count(size))
+        count = max(min(_SINGLE_SITE_DRAWS, _ENTRIES_AT_ONCE // size), reference_count(size))
         with precision(self._dtype):
-            return Approximation(None, draw(unit, self._qs[unit], count, np.random.default_rng(0)))
+            return Approximation(
+                None, _draw_unit(unit, self._qs[unit], count, np.random.default_rng(0))
+            )
 
     def mean(self, name: str) -> np.ndarray:
-        return self._means[name] if name in self._means else self._on_its_own(name).mean(name)
+        return self._means[name] if name in self._means else self._single_site(name).mean(name)
 
     def sd(self, name: str) -> np.ndarray:
-        return self._sds[name] if name in self._sds else self._on_its_own(name).sd(name)
+        return self._sds[name] if name in self._sds else self._single_site(name).sd(name)
 
     def quantiles(self, name: str, levels: Sequence[float]) -> np.ndarray:
         shape = self._problem.sites[name].shape
@@ -129,13 +137,15 @@ class Factorised(Approximation):
             return int(self._problem.sites[name].bounds[0]) + np.reshape(passed, (-1, *shape))
         found = _quantiles(self._marginals.get(name), column)
         if found is None:
-            return self._on_its_own(name).quantiles(name, levels)
+            return self._single_site(name).quantiles(name, levels)
         return np.broadcast_to(found, (len(column), *shape))
 
-    def state(self) -> dict[str, Any]:
-        spread = [name for name in self._unit_of if name in self.names and name not in self._probs]
+    def state(self) -> dict[str, PyTree]:
+        continuous = [
+            name for name in self._unit_of if name in self.names and name not in self._probs
+        ]
         moments = {"means": self.mean, "sds": self.sd}
-        return super().state() | {key: {x: f(x) for x in spread} for key, f in moments.items()}
+        return super().state() | {key: {x: f(x) for x in continuous} for key, f in moments.items()}
 
 
 class WithBarren(Factorised):
@@ -144,21 +154,30 @@ class WithBarren(Factorised):
     Their moments are Monte Carlo averages. Those of the `informed` entries come from `q`.
     """
 
-    def __init__(self, informed: Informed, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._informed = {name: x for name, x in informed.items() if name in self._problem.sites}
-        self._fitted = Factorised(*arguments)  # in which barren entries are only stand-ins
+    def __init__(
+        self,
+        informed: Informed,
+        problem: Problem,
+        qs: dict[Unit, dict[str, np.ndarray]],
+        estimates: Arrays,
+        params: Values,
+        seed: int,
+    ) -> None:
+        super().__init__(problem, qs, estimates, params, seed)
+        self._informed = {name: x for name, x in informed.items() if name in problem.sites}
+        # In this one, the barren entries are only placeholders.
+        self._fitted = Factorised(problem, qs, estimates, params, seed)
         for table in ("_means", "_sds", "_probs", "_marginals", "_unit_of"):
             entries = getattr(self, table).items()
             setattr(self, table, {name: x for name, x in entries if name not in self._informed})
 
     def _latent_draws(self, n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        def complete(values: Arrays, words: jax.Array) -> Any:
-            key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        def complete(values: Arrays, key_data: jax.Array) -> Arrays:
+            key = as_key(key_data)
             return redrawn(self._problem, self._informed, {**self._params, **values}, key)
 
         draws = super()._latent_draws(n, rng)
-        rows = draws, rng.integers(2**32, size=(n, 2), dtype=np.uint32)
+        rows = draws, random_key_data(rng, n)
         return draws | map_rows(stage(complete, *jax.tree.map(lambda x: x[0], rows)), *rows)
 
     @functools.cached_property
@@ -166,8 +185,8 @@ class WithBarren(Factorised):
         """The moments and probabilities of the sites with barren entries."""
         size = sum(site.size for site in self._problem.latents.values())
         count = int(np.clip(_BARREN_ENTRIES // size, _FEWEST_BARREN_DRAWS, _MOST_BARREN_DRAWS))
-        at_once, rng = int(np.clip(_OWN_ENTRIES // size, 2, count)), np.random.default_rng(0)
-        found: dict[str, dict[str, Any]] = {name: {} for name in self._informed}
+        at_once, rng = int(np.clip(_ENTRIES_AT_ONCE // size, 2, count)), np.random.default_rng(0)
+        found: dict[str, dict[str, np.ndarray]] = {name: {} for name in self._informed}
         for done in range(count // at_once):
             with precision(self._dtype):
                 draws = self._latent_draws(at_once, rng)
@@ -181,7 +200,9 @@ class WithBarren(Factorised):
                 own |= {k: (done * own.get(k, 0) + new) / (done + 1) for k, new in part.items()}
         return found
 
-    def _merged(self, name: str, fitted: Callable[[], np.ndarray], simulated: Any) -> np.ndarray:
+    def _merged(
+        self, name: str, fitted: Callable[[], np.ndarray], simulated: np.ndarray
+    ) -> np.ndarray:
         informed = self._informed[name]
         if not informed.any():
             return simulated
@@ -226,7 +247,7 @@ class WithBarren(Factorised):
         is_normal = isinstance(self._fitted.marginal(name), dist.Normal | dist.MultivariateNormal)
         return dist.Normal(self.mean(name), self.sd(name)) if is_normal else None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, PyTree]:
         finite = [name for name in self._informed if self.knows_probs(name)]
         others = [name for name in self._informed if name not in finite]
         marginals = {name: x for name in self._informed if (x := self.marginal(name)) is not None}
@@ -242,7 +263,7 @@ class WithBarren(Factorised):
         return state | {key: {**state[key], **part} for key, part in own.items() if part}
 
 
-def _quantiles(marginal: Any, levels: np.ndarray) -> np.ndarray | None:
+def _quantiles(marginal: dist.Distribution | None, levels: np.ndarray) -> np.ndarray | None:
     """Return the quantiles of each entry, or None if SciPy has no formula for the family."""
     from scipy import special
 
@@ -269,26 +290,28 @@ def _quantiles(marginal: Any, levels: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _parts(derived: Derived, position: Position) -> tuple[dict[Unit, Any], Arrays, dict[str, Any]]:
+def _parts(
+    derived: DerivedUpdates, position: Position
+) -> tuple[dict[Unit, dict[str, np.ndarray]], Arrays, Values]:
     """Each unit's `q`, the estimates, and the learnt params."""
     position = jax.tree.map(np.asarray, position)
     values = nested(position.state, derived.params)
     params = {name: values[name] for name in derived.params}
     estimates = {name: values[name] for name in derived.estimated}
-    # The assignments of a `dist.Mixture` are no site of the model.
+    # The assignments of a `dist.Mixture` are not sites of the model.
     units = [x for x in derived.units if not derived.original.latents.keys().isdisjoint(x.sites)]
     return {x: position.of(x) for x in units if not derived.is_point(x)}, estimates, params
 
 
 def as_fitted(
-    derived: Derived, position: Position, seed: int
-) -> tuple[Problem, Factorised, dict[str, Any]]:
+    derived: DerivedUpdates, position: Position, seed: int
+) -> tuple[Problem, Factorised, Values]:
     """The model without its barren entries, the approximation to that, and the learnt params."""
     problem, parts = pruned(derived.original, derived.informed), _parts(derived, position)
     return problem, Factorised(problem, *parts, seed), parts[2]
 
 
-def result(derived: Derived, position: Position, seed: int) -> tuple[Posterior, dict[str, Any]]:
+def result(derived: DerivedUpdates, position: Position, seed: int) -> tuple[Posterior, Values]:
     """The posterior, and the learnt params."""
     problem, (qs, estimates, params) = derived.original, _parts(derived, position)
     has_barren = not problem.latents.keys().isdisjoint(derived.informed)

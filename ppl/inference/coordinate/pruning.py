@@ -7,8 +7,7 @@ the ELBO.
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +22,7 @@ from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.inference.coordinate.barren import finest_terms
+from ppl.runtime.types import AnyArray, Model, Shape
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo
 
@@ -34,22 +34,20 @@ def pruned(problem: Problem, informed: Informed) -> Problem:
     if not informed:
         return problem
     sites = {x: site for x, site in problem.sites.items() if x not in informed or informed[x].any()}
-    model = _Prunes(problem.model, informed, problem.sites)
+    model = _Prune(problem.model, informed, problem.sites)
     own_rows = problem.own_rows.intersection(sites)
     return dataclasses.replace(problem, model=model, sites=sites, own_rows=own_rows)
 
 
-def redrawn(problem: Problem, informed: Informed, values: Values, key: jax.Array) -> dict[str, Any]:
+def redrawn(problem: Problem, informed: Informed, values: Values, key: jax.Array) -> Values:
     """Complete a draw of the pruned problem: draw each barren entry given its parents."""
     given = {name: x for name, x in values.items() if name not in informed}
-    run = problem.trace(given, key=key, handler=lambda model: _Redraws(model, informed, values))
+    run = problem.trace(given, key=key, handler=lambda model: _Redraw(model, informed, values))
     return {name: run[name].value for name in informed if name in problem.sites}
 
 
-class _Prunes(Handler):
-    def __init__(
-        self, model: Callable[..., Any], informed: Informed, sites: Mapping[str, SiteInfo]
-    ) -> None:
+class _Prune(Handler):
+    def __init__(self, model: Model, informed: Informed, sites: Mapping[str, SiteInfo]) -> None:
         super().__init__(model)
         self.informed, self.sites = informed, sites
 
@@ -62,35 +60,41 @@ class _Prunes(Handler):
             empty = np.zeros(original.shape(), int if site.discrete else float)
             return request.replace(value=jnp.asarray(original.support.feasible_like(empty)))
         states = int(site.bounds[1] - site.bounds[0]) + 1 if site.finite else 1
-        cut = _Cut(original, request.part_of(informed), bool(request.loops), states)
-        return forward(request.replace(distribution=cut))
+        distribution = _WithPlaceholders(
+            original, request.part_of(informed), bool(request.loops), states
+        )
+        return forward(request.replace(distribution=distribution))
 
 
-class _Cut(Wrapper):
+class _WithPlaceholders(Wrapper):
     """`base` in the `informed` entries, and a fixed placeholder distribution in the others."""
 
-    def __init__(self, base: dist.Distribution, informed: Any, in_loop: bool, states: int) -> None:
+    def __init__(
+        self, base: dist.Distribution, informed: AnyArray, in_loop: bool, states: int
+    ) -> None:
         self.base, self.informed, self.in_loop, self.state_count = base, informed, in_loop, states
         super().__init__(base.batch_shape, base.event_shape)
 
-    def log_density(self, value: Any) -> Any:
+    def log_density(self, value: AnyArray) -> jax.Array:
         base, rank = self.base, np.ndim(self.informed)
         own = base.log_density(value) if self.in_loop else finest_terms(base, value, True)
-        terms = jnp.where(self.informed, own, self._stand_in(value, len(self.shape()) - rank))
+        terms = jnp.where(
+            self.informed, own, self._placeholder_log_density(value, len(self.shape()) - rank)
+        )
         return sum_last(terms, rank - len(self.batch_shape))
 
-    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
+    def draw(self, key: jax.Array, shape: Shape) -> jax.Array:
         """Draw from `base`. These draws are only starting points, so they need not be exact."""
         return self.base.expand(shape).sample(key)
 
-    def _stand_in(self, value: Any, event_dim: int) -> Any:
+    def _placeholder_log_density(self, value: AnyArray, event_dim: int) -> jax.Array | float:
         """Return the placeholder's log density, in a family that keeps the site conjugate."""
         base = unwrapped(self.base)
         if base.support.is_discrete:
             entries = math.prod(np.shape(value)[np.ndim(value) - event_dim :])
             return -entries * math.log(self.state_count)
         if isinstance(base, dist.Gamma | dist.Exponential):
-            terms = -value
+            terms = jnp.negative(value)
         elif isinstance(base, dist.InverseGamma):
             terms = dist.InverseGamma(5.0, 5.0).log_density(value)
         elif isinstance(base, dist.Beta):
@@ -106,7 +110,7 @@ class _Cut(Wrapper):
         return sum_last(terms, np.ndim(terms) - (np.ndim(value) - event_dim))
 
 
-def _free_normal_terms(support: constraints.Constraint, value: Any) -> Any:
+def _free_normal_terms(support: constraints.Constraint, value: AnyArray) -> jax.Array:
     """The log density of a standard normal in unconstrained coordinates."""
     bijector = bijectors.biject_to(support)
     free = bijector.inverse(value)
@@ -114,8 +118,8 @@ def _free_normal_terms(support: constraints.Constraint, value: Any) -> Any:
     return terms - bijector.log_det_jacobian(free)
 
 
-class _Redraws(Handler):
-    def __init__(self, model: Callable[..., Any], informed: Informed, values: Values) -> None:
+class _Redraw(Handler):
+    def __init__(self, model: Model, informed: Informed, values: Values) -> None:
         super().__init__(model)
         self.informed, self.values = informed, values
 
@@ -123,24 +127,23 @@ class _Redraws(Handler):
         name = request.name
         if request.kind == "sample" and name in self.informed and self.informed[name].any():
             known = request.part_of(self.values[name]), request.part_of(self.informed[name])
-            request = request.replace(distribution=_Completed(request.distribution, *known))
+            request = request.replace(distribution=_BarrenRedrawn(request.distribution, *known))
         return forward(request)
 
 
-class _Completed(Wrapper):
+class _BarrenRedrawn(Wrapper):
     """Draws the entries that are not `informed`, and has the `known` values in the others."""
 
-    def __init__(self, base: dist.Distribution, known: Any, informed: Any) -> None:
+    def __init__(self, base: dist.Distribution, known: AnyArray, informed: AnyArray) -> None:
         self.base, self.known, self.informed = base, known, informed
         super().__init__(base.batch_shape, base.event_shape)
 
-    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
-        base, rank = unwrapped(self.base), np.ndim(self.informed)
-        if isinstance(base, dist.MarkovChain) and rank > len(base.batch_shape):
-            return base.redraw(key, self.known, self.informed)
-        fresh = self.base.sample(key)
-        informed = append_axes(self.informed, fresh.ndim - rank)
-        return jnp.where(informed, jnp.asarray(self.known, fresh.dtype), fresh)
+    def draw(self, key: jax.Array, shape: Shape) -> jax.Array:
+        present = append_axes(self.informed, len(self.shape()) - np.ndim(self.informed))
+        if isinstance(unwrapped(self.base), dist.MarkovChain):
+            return self.base.complete(key, self.known, present)
+        # Any other event is barren as a whole, so a family's own conditioning would be wasted.
+        return dist.Distribution.complete(self.base, key, self.known, present)
 
-    def log_density(self, value: Any) -> Any:
+    def log_density(self, value: AnyArray) -> jax.Array:
         return self.base.log_density(value)

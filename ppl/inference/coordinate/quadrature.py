@@ -6,7 +6,7 @@ every update increases. Up to three coordinates can use a grid, and more use str
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray
 
 _ENTRIES = 2**18  # that one expectation may touch, unless it then has too few points
 _ENTRIES_AT_ONCE = 2**20
@@ -22,6 +23,8 @@ _FEWEST_ON_AXIS, _MOST_ON_AXIS = 9, 65
 _FEWEST_DRAWS, _MOST_DRAWS = 64, 512
 _DRAWS_PER_COORDINATE = 4
 _MOST_NOISE = 2**20  # numbers that are kept for one unit
+
+_Value = TypeVar("_Value")
 
 
 class Rule(NamedTuple):
@@ -36,21 +39,21 @@ class Rule(NamedTuple):
     is_grid: bool
     at_once: int
 
-    def average(self, function: Callable[[Sequence[Array]], Any]) -> Any:
+    def average(self, function: Callable[[Sequence[AnyArray]], _Value]) -> _Value:
         """The mean of a function that takes each unit's (patterns, block size) of noise."""
 
-        def weighted_sum(noise: Sequence[Array], weights: Array) -> Any:
+        def weighted_sum(noise: Sequence[AnyArray], weights: AnyArray) -> _Value:
             values = jax.vmap(function)(noise)
             return jax.tree.map(lambda x: jnp.tensordot(weights, x, 1, precision="highest"), values)
 
         if len(self.weights) <= self.at_once:
-            return weighted_sum(self.noise, self.weights)  # type: ignore[arg-type]
+            return weighted_sum(self.noise, self.weights)
 
         def in_chunks(x: np.ndarray) -> np.ndarray:
             padding = np.zeros((-len(x) % self.at_once, *x.shape[1:]), x.dtype)
             return np.concatenate([x, padding]).reshape(-1, self.at_once, *x.shape[1:])
 
-        def add(total: Any, chunk: Any) -> tuple[Any, None]:
+        def add(total: _Value, chunk: tuple[Sequence[Array], Array]) -> tuple[_Value, None]:
             # A gradient then recomputes each chunk, and does not hold all of them in memory.
             return jax.tree.map(jnp.add, total, jax.checkpoint(weighted_sum)(*chunk)), None
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ppl.inference.coordinate.derived import Derived
-from ppl.inference.coordinate.stochastic import Memory, Stochastic, blended
+from ppl.inference.coordinate.derived import DerivedUpdates
+from ppl.inference.coordinate.stochastic import SharedNodes, Stochastic, natural_step
 from ppl.inference.coordinate.sweeps import Position
 from ppl.runtime.precision import float_type
 from ppl.tracing.chunks import Windows
@@ -28,48 +28,52 @@ class Streamed(Stochastic):
     `derived` describes the first window. Runs start on it, and the result holds its rows.
     """
 
-    def __init__(self, derived: Derived, windows: Windows, seed: int) -> None:
+    def __init__(self, derived: DerivedUpdates, windows: Windows, seed: int) -> None:
         super().__init__(derived, seed, windows.count)
-        self._windows, self._stay, self._turn = windows, self._batches.steps_per_pass, -1
+        self._windows, self._steps_per_window, self._visit_number = (
+            windows,
+            self._batches.steps_per_pass,
+            -1,
+        )
 
-    def _visit(self, number: int, *, whole: bool = False) -> None:
+    def _load_window(self, number: int, *, whole: bool = False) -> None:
         window = self._windows.weighted(self._windows.read(number))
-        self.use(in_batches(window, self._plate, whole=whole))
+        self.use_rows(in_batches(window, self._plate, whole=whole))
 
     def advance(
-        self, memory: Memory, history: Sequence[float], most: int, polish: bool | None
-    ) -> tuple[Memory, list[float]]:
-        turn, done = divmod(len(history), self._stay)
-        if turn != self._turn:
-            self._visit(turn % self._windows.count)
-            self._turn = turn
-        return super().advance(memory, history, min(most, self._stay - done), polish)
+        self, nodes: SharedNodes, history: Sequence[float], most: int, strict: bool | None
+    ) -> tuple[SharedNodes, list[float]]:
+        visit_number, done = divmod(len(history), self._steps_per_window)
+        if visit_number != self._visit_number:
+            self._load_window(visit_number % self._windows.count)
+            self._visit_number = visit_number
+        return super().advance(nodes, history, min(most, self._steps_per_window - done), strict)
 
-    def conclude(self, memory: Memory, history: Sequence[float]) -> tuple[Position, float]:
+    def finish(self, nodes: SharedNodes, history: Sequence[float]) -> tuple[Position, float]:
         """Take full-data steps, which remove the bias towards the most recent windows.
 
         The ELBO that is returned is the one from before the last step.
         """
         for _ in range(_FULL_STEPS):
-            memory, elbo = self._full_step(memory)
-        return self._run(self._position, memory, self.sweep.neutral()), elbo
+            nodes, elbo = self._full_step(nodes)
+        return self._compiled_call(self._position, nodes, self.sweep.initial_local_state()), elbo
 
-    def _full_step(self, memory: Memory) -> tuple[Memory, float]:
+    def _full_step(self, nodes: SharedNodes) -> tuple[SharedNodes, float]:
         """Average the messages of all windows."""
-        average, seen, elbo, self._turn = memory, 0.0, 0.0, -1
+        average, seen, elbo, self._visit_number = nodes, 0.0, 0.0, -1
         for number in range(self._windows.count):
-            self._visit(number, whole=True)
+            self._load_window(number, whole=True)
             share = self._windows.share(number)
             seen += share
             rate = np.asarray(share / seen, float_type())
-            average, value = self._run(
-                self._step, memory, self._example[self._plate], rate, average
+            average, value = self._compiled_call(
+                self._step, nodes, self._example_rows[self._plate], rate, average
             )
             elbo += share * float(value)
         return average, elbo
 
-    def _position(self, memory: Memory, rows: dict[str, np.ndarray]) -> Position:
-        position = self.settle_rows(memory.state, rows)
+    def _position(self, nodes: SharedNodes, rows: dict[str, np.ndarray]) -> Position:
+        position = self.fit_rows(nodes.state, rows)
         return Position(
-            position.state, position.q | blended(self.sweep, memory, position.state, 0)[1]
+            position.state, position.q | natural_step(self.sweep, nodes, position.state, 0)[1]
         )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,13 @@ import numpy as np
 from jax import lax
 
 from ppl.errors import StructureError
-from ppl.inference.coordinate.derived import Derived, Unit, owner, row_latents
-from ppl.inference.coordinate.smooth import Smooth
+from ppl.inference.coordinate.derived import DerivedUpdates, Unit, row_latents, site_of
+from ppl.inference.coordinate.nonconjugate import NonConjugate
 from ppl.runtime import hosts
 from ppl.runtime.compilation import jit
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.conjugacy import Node
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Arrays, Gamma, State, Wishart
@@ -25,18 +26,20 @@ from ppl.structure.conjugacy.pairs import Pair
 from ppl.structure.conjugacy.plan import Product
 
 Message = Callable[[Node, State], Arrays]
+Held = Mapping[str, np.bool_ | jax.Array]  # for some sites, whether a sweep must leave them fixed
+_Value = TypeVar("_Value")
 
-_SETTLED = 1e-4  # mean change of a row latent's statistic, at which the rounds end
+_ROW_TOLERANCE = 1e-4  # mean change of a row latent's statistic, at which the rounds end
 
 
 @functools.partial(jit, joint=True)
-def call(program: Program, *arguments: Any) -> Any:
+def call(program: Program, *arguments: PyTree) -> PyTree:
     """Compile and run a program that may exchange sums with other processes."""
     return program(*arguments)
 
 
 class Position(NamedTuple):
-    """The statistics of all the units, and the rest of each one's `q` under its first site."""
+    """The statistics of all the units, and the rest of each one's `q`, keyed by its first site."""
 
     state: Arrays
     q: dict[str, Arrays]
@@ -49,18 +52,20 @@ class Position(NamedTuple):
 class Sweep:
     """Updates the `shared` units once, and then the `local` ones up to `rounds` times."""
 
-    def __init__(self, derived: Derived, rounds: int, local: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, derived: DerivedUpdates, rounds: int, local: Sequence[str] | None = None
+    ) -> None:
         self.derived, self.plan = derived, derived.plan
-        self._own_rows = derived.problem.own_rows  # empty in a lone process
+        self._own_rows = derived.problem.own_rows  # empty if there is only one process
         if self._own_rows:
-            _require_shareable(derived)
+            _require_distributable(derived)
         if local is None:
             sites = derived.problem.latents
             local = [*row_latents(derived.problem), *(x for x in sites if sites[x].discrete)]
             if derived.estimated:
                 local = list(sites)
         children_first = derived.units[::-1]
-        units = sorted(children_first, key=self._rank)
+        units = sorted(children_first, key=self._update_order)
         self.local = [x for x in units if not derived.is_point(x) and set(x.sites) & set(local)]
         self.shared = [unit for unit in units if unit not in self.local]
         self.rounds = rounds if derived.are_coupled(self.local) else 1
@@ -73,16 +78,18 @@ class Sweep:
             for scale in [x for x in scales if last & set(derived.products_of(x))][:1]:
                 self.order = [*(unit for unit in self.order if unit is not scale), scale]
 
-    def _rank(self, unit: Unit) -> int:
+    def _update_order(self, unit: Unit) -> int:
         """Return a sort key that updates locations before the scales measured around them."""
-        if isinstance(unit, Smooth):
+        if isinstance(unit, NonConjugate):
             return (
-                2 if np.isfinite(self.derived.supports[owner(unit.sites[0])].bounds[0]).all() else 1
+                2
+                if np.isfinite(self.derived.supports[site_of(unit.sites[0])].bounds[0]).all()
+                else 1
             )
         return 0 if isinstance(unit, Real) else 4 if isinstance(unit, Finite) else 3
 
-    def neutral(self, rows: Mapping[str, Any] | None = None) -> Arrays:
-        """Return the local units' state before any data, for a minibatch's `rows` if given."""
+    def initial_local_state(self, rows: Mapping[str, np.ndarray] | None = None) -> Arrays:
+        """Return the local units' initial state, for a minibatch's `rows` if given."""
         derived = self.derived
         values = derived.values_at(lambda _, shape: np.zeros(shape))
         for name, site in derived.problem.latents.items():
@@ -94,17 +101,21 @@ class Sweep:
 
     def _averaged(
         self,
-        function: Callable[[State, Sequence[Product]], Any],
+        function: Callable[[State, Sequence[Product]], _Value],
         products: Sequence[Product],
         state: State,
-    ) -> Any:
+    ) -> _Value:
         """Average `function` of the terms over the fitted normals, by quadrature."""
         normals_in = self.derived.normals_in
         total = function(state, [x for x in products if not normals_in(x)])
         for units, rule in self.derived.rules.items():
             if own := [product for product in products if normals_in(product) == units]:
 
-                def at(noise: Any, units: Sequence[Smooth] = units, own: Any = own) -> Any:
+                def at(
+                    noise: Sequence[AnyArray],
+                    units: Sequence[NonConjugate] = units,
+                    own: Sequence[Product] = own,
+                ) -> _Value:
                     moved = dict(state)
                     for unit, part in zip(units, noise, strict=True):
                         moved |= unit.values(unit.displaced(state, part))
@@ -113,7 +124,7 @@ class Sweep:
                 total = jax.tree.map(jnp.add, total, rule.average(at))
         return total
 
-    def _expected_log_joint(self, state: State, products: Sequence[Product]) -> Any:
+    def _expected_log_joint(self, state: State, products: Sequence[Product]) -> AnyArray:
         """Return the expected log joint, with a gradient that is finite for missing covariates."""
         total = functools.partial(self.plan.expected_log_joint, products=products)
         return self.derived.problem.differentiable(total, state)
@@ -122,23 +133,23 @@ class Sweep:
         products, send = self.derived.products_of(node), functools.partial(self.plan.message, node)
         if not self._own_rows or node.sites[0] in self._own_rows:
             return self._averaged(send, products, state)
-        own, common = (send(state, part) for part in self._parted(products))
+        own, common = (send(state, part) for part in self._split_by_process(products))
         return jax.tree.map(jnp.add, hosts.total(own), common)
 
-    def _parted(self, products: Sequence[Product]) -> list[list[Product]]:
+    def _split_by_process(self, products: Sequence[Product]) -> list[list[Product]]:
         """Split terms into those of this process's rows and those common to all processes."""
         return [[x for x in products if (x.term.source in self._own_rows) == y] for y in (1, 0)]
 
-    def common(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+    def common(self, entries: Mapping[str, _Value]) -> dict[str, _Value]:
         """The entries of a state that are the same on all processes."""
-        return {key: x for key, x in entries.items() if owner(key) not in self._own_rows}
+        return {key: x for key, x in entries.items() if site_of(key) not in self._own_rows}
 
     def update(self, unit: Unit, state: State, message: Message) -> tuple[Arrays, Arrays]:
         """A unit's `q`, and its part of the new state."""
-        if isinstance(unit, Smooth):
+        if isinstance(unit, NonConjugate):
             products = self.derived.products_of(unit)
-            height = functools.partial(self._averaged, self._expected_log_joint, products)
-            q = unit.update(height, state)
+            objective = functools.partial(self._averaged, self._expected_log_joint, products)
+            q = unit.update(objective, state)
         elif self.derived.is_point(unit):
             values = unit.mode(message(unit, state), state)
             return {}, values | unit.at(values)
@@ -146,30 +157,30 @@ class Sweep:
             q = self.plan.update(unit, state, message)
         return q, unit.expectations(q)
 
-    def _pass(
-        self, units: Sequence[Unit], position: Position, message: Message, held: Mapping[str, Any]
+    def _update_in_turn(
+        self, units: Sequence[Unit], position: Position, message: Message, held: Held
     ) -> Position:
         state, qs = dict(position.state), dict(position.q)
         for unit in units:
             q, part = self.update(unit, state, message)
-            is_shared = isinstance(unit, Finite)  # Do not store its large probability array twice.
-            qs[unit.sites[0]] = {k: x for k, x in q.items() if not (is_shared and k in part)}
+            is_finite = isinstance(unit, Finite)  # Do not store its large probability array twice.
+            qs[unit.sites[0]] = {k: x for k, x in q.items() if not (is_finite and k in part)}
             for key, value in part.items():
                 value = jnp.asarray(value, float_type())
-                is_held = held.get(owner(key))
+                is_held = held.get(site_of(key))
                 state[key] = value if is_held is None else jnp.where(is_held, state[key], value)
         return Position(state, qs)
 
-    def settle_rows(
-        self, state: State, rounds: int, message: Message, held: Mapping[str, Any]
-    ) -> Position:
-        """Update the local units in turn, until they stop moving or have had `rounds` turns."""
+    def fit_rows(self, state: State, rounds: int, message: Message, held: Held) -> Position:
+        """Update the local units in turn, until they converge or for at most `rounds` rounds."""
         sites = {site for unit in self.local for site in unit.sites}
-        own = {key: jnp.asarray(x) for key, x in state.items() if owner(key) in sites}
+        own = {key: jnp.asarray(x) for key, x in state.items() if site_of(key) in sites}
 
-        def turn(carry: Any) -> Any:
+        def one_round(carry: tuple[Arrays, jax.Array, int]) -> tuple[Arrays, jax.Array, int]:
             before, _, count = carry
-            after = self._pass(self.local, Position({**state, **before}, {}), message, held).state
+            after = self._update_in_turn(
+                self.local, Position({**state, **before}, {}), message, held
+            ).state
             changes = [[jnp.abs(after[key] - before[key]).sum(), after[key].size] for key in own]
             sums, sizes = hosts.total(jnp.array(changes)).T
             change = (sums / sizes).max()
@@ -177,10 +188,12 @@ class Sweep:
 
         if rounds > 1 and self.derived.are_coupled(self.local):
             first = own, jnp.asarray(np.inf, float_type()), 1
-            own = lax.while_loop(lambda x: (x[1] > _SETTLED) & (x[2] < rounds), turn, first)[0]
-        return self._pass(self.local, Position({**state, **own}, {}), message, held)
+            own = lax.while_loop(
+                lambda x: (x[1] > _ROW_TOLERANCE) & (x[2] < rounds), one_round, first
+            )[0]
+        return self._update_in_turn(self.local, Position({**state, **own}, {}), message, held)
 
-    def __call__(self, state: State, held: Mapping[str, Any]) -> tuple[Position, Any]:
+    def __call__(self, state: State, held: Held) -> tuple[Position, jax.Array]:
         """Return the next position and its ELBO, which is invalid if `held` fixes any site."""
         sent: dict[Node, Arrays] = {}
 
@@ -189,45 +202,47 @@ class Sweep:
             return dict(sent[node])
 
         before = self.order.index(self.local[0]) if self.local else len(self.order)
-        first = self._pass(self.order[:before], Position(dict(state), {}), message, held)
-        rows = self.settle_rows(first.state, self.rounds, message, held)
+        first = self._update_in_turn(self.order[:before], Position(dict(state), {}), message, held)
+        rows = self.fit_rows(first.state, self.rounds, message, held)
         position = Position(rows.state, first.q | rows.q)
-        position = self._pass(self.order[before + len(self.local) :], position, message, held)
-        return position, self._bound(position, sent)
+        position = self._update_in_turn(
+            self.order[before + len(self.local) :], position, message, held
+        )
+        return position, self._elbo(position, sent)
 
-    def _bound(self, position: Position, sent: Mapping[Node, Arrays]) -> Any:
+    def _elbo(self, position: Position, sent: Mapping[Node, Arrays]) -> jax.Array:
         """Compute the ELBO, reusing the last node's message for the terms that involve it."""
         last, state = self.order[-1], position.state
-        spread = [unit for unit in self.order if not self.derived.is_point(unit)]
+        distributions = [unit for unit in self.order if not self.derived.is_point(unit)]
         products, total = self.plan.products, 0.0
         if self._own_rows:
-            own, products = self._parted(products)
-            rows = [unit for unit in spread if unit.sites[0] in self._own_rows]
+            own, products = self._split_by_process(products)
+            rows = [unit for unit in distributions if unit.sites[0] in self._own_rows]
             entropy = sum(unit.entropy(position.of(unit)) for unit in rows)
             total = hosts.total(self.plan.expected_log_joint(state, own) + entropy)
-            spread = [unit for unit in spread if unit not in rows]
+            distributions = [unit for unit in distributions if unit not in rows]
         elif isinstance(last, Node) and not isinstance(last, Real | Pair):
             summed = set(self.derived.products_of(last))
             products = [product for product in products if product not in summed]
             if isinstance(last, Finite):
-                total, spread = position.of(last)["log_partition"], spread[:-1]
+                total, distributions = position.of(last)["log_partition"], distributions[:-1]
             else:
                 total = sum((natural * state[key]).sum() for key, natural in sent[last].items())
         total = total + self._averaged(self.plan.expected_log_joint, products, state)
-        total = total + sum(unit.entropy(position.of(unit)) for unit in spread)
+        total = total + sum(unit.entropy(position.of(unit)) for unit in distributions)
         return jnp.where(total < 1e-6 * log_zero(), -np.inf, total).astype(float_type())
 
 
-def _require_shareable(derived: Derived) -> None:
+def _require_distributable(derived: DerivedUpdates) -> None:
     own = derived.problem.own_rows
     for unit in derived.units:
-        if isinstance(unit, Smooth):
-            fault = "has no closed-form update"
+        if isinstance(unit, NonConjugate):
+            reason = "has no closed-form update"
         elif own.intersection(unit.sites) and (derived.is_point(unit) or set(unit.sites) - own):
-            fault = "has an entry for each row, and is estimated or tied to a common site"
+            reason = "has an entry for each row, and is estimated or tied to a common site"
         else:
             continue
         raise StructureError(
-            f"{owner(unit.sites[0])!r} {fault}, so the rows cannot be spread over several "
+            f"{site_of(unit.sites[0])!r} {reason}, so the rows cannot be spread over several "
             "processes. Use svi.fit or mcmc.fit, or one process."
         )

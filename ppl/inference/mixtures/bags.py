@@ -4,7 +4,7 @@ Independent noise on each variable averages out over a bag, so a random start ba
 symmetry between states. Starts cluster the bags instead.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,15 @@ from ppl.structure.conjugacy.families import Dirichlet
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 
 class Bags(NamedTuple):
     """The bag of each variable, and a sparse table of each observed label's count in each bag."""
 
-    owners: np.ndarray
-    counts: Any
+    bag_of: np.ndarray
+    counts: "csr_array"
 
 
 def bags_of(plan: Plan, site: str) -> Bags | None:
@@ -30,12 +33,12 @@ def bags_of(plan: Plan, site: str) -> Bags | None:
     priors, emissions = ([ids for own, ids in found if own == side] for side in (True, False))
     if not priors or not emissions:
         return None
-    (owners, _, states), (labels, weights, _) = priors[0], emissions[0]
-    if not states <= owners.max() + 1 < len(owners):
+    (bag_of, _, states), (labels, weights, _) = priors[0], emissions[0]
+    if not states <= bag_of.max() + 1 < len(bag_of):
         return None
     from scipy.sparse import csr_array
 
-    return Bags(owners, csr_array((weights, (owners, labels))))
+    return Bags(bag_of, csr_array((weights, (bag_of, labels))))
 
 
 def _lookups(plan: Plan, term: Term, site: str) -> tuple[np.ndarray, np.ndarray, int] | None:

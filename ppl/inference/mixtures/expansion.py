@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,14 +14,15 @@ from ppl.distributions.categorical import pick
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.runtime.program import stage
-from ppl.tracing.problem import Problem
+from ppl.runtime.types import AnyArray, Model
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo
 
 
 class _Component(dist.Distribution):
     """The component of a mixture that `index` picks."""
 
-    def __init__(self, mixture: dist.Mixture, index: Any) -> None:
+    def __init__(self, mixture: dist.Mixture, index: AnyArray) -> None:
         self.mixture, self.index = mixture, index
         super().__init__(mixture.batch_shape, mixture.event_shape)
 
@@ -29,35 +30,36 @@ class _Component(dist.Distribution):
     def support(self) -> constraints.Constraint:
         return self.mixture.support
 
-    def log_density(self, value: Any) -> Any:
+    def log_density(self, value: AnyArray) -> jax.Array:
         return pick(self.mixture._stacked(self.mixture._log_densities(value)), self.index)
 
-    def partial_log_density(self, value: Any, present: Any) -> Any:
+    def partial_log_density(self, value: AnyArray, present: AnyArray) -> jax.Array:
         if not self.event_shape:
             return super().partial_log_density(value, present)
         return pick(self.mixture._stacked(self.mixture._partial_terms(value, present)), self.index)
 
 
-class _WhereSeen(dist.Distribution):
-    """The `mixing` distribution in the rows that are `seen`, and uniform in the others.
+class _WhereObserved(dist.Distribution):
+    """The `mixing` distribution in the rows that are `observed`, and uniform in the others.
 
     The assignment of a row without data would otherwise count towards the weights.
     """
 
-    def __init__(self, mixing: dist.Distribution, seen: Any) -> None:
-        self.mixing, self.seen = mixing, seen
+    def __init__(self, mixing: dist.Distribution, observed: AnyArray) -> None:
+        self.mixing, self.observed = mixing, observed
         super().__init__(mixing.batch_shape, ())
 
     @property
     def support(self) -> constraints.Constraint:
         return self.mixing.support
 
-    def log_density(self, value: Any) -> Any:
-        even = -math.log(self.support.bounds[1] + 1)
-        return jnp.where(self.seen, self.mixing.log_density(value), even)
+    def log_density(self, value: AnyArray) -> jax.Array:
+        uniform = -math.log(self.support.bounds[1] + 1)
+        return jnp.where(self.observed, self.mixing.log_density(value), uniform)
 
 
-def _can_open(request: Site) -> bool:
+def _can_expand(request: Site) -> bool:
+    """Whether a site is a mixture whose density is the same with an explicit assignment."""
     mixture = request.distribution
     if not isinstance(mixture, dist.Mixture) or mixture._has_own_density or request.loops:
         return False
@@ -67,25 +69,25 @@ def _can_open(request: Site) -> bool:
     return not request.has_own_scale and (request.kind == "observe" or request.mask is None)
 
 
-def _assignment(name: str) -> str:
+def _assignment_name(name: str) -> str:
     return f"the component of {name}"
 
 
-class _Opens(Handler):
-    def __init__(self, model: Callable[..., Any], sites: Mapping[str, SiteInfo]) -> None:
+class _Expand(Handler):
+    def __init__(self, model: Model, sites: Mapping[str, SiteInfo]) -> None:
         super().__init__(model)
         self.sites = sites
 
     def handle(self, request: Site, forward: Forward) -> Site:
-        if not _can_open(request):
+        if not _can_expand(request):
             return forward(request)
         mixture = request.distribution
         mixing = mixture.mixing.expand(mixture.batch_shape)
         present = request.replace(complete=self.sites[request.name].complete).present
         if present is not None:
-            mixing = _WhereSeen(mixing, present.any(tuple(range(-len(mixture.event_shape), 0))))
+            mixing = _WhereObserved(mixing, present.any(tuple(range(-len(mixture.event_shape), 0))))
         choice = Site(
-            _assignment(request.name),
+            _assignment_name(request.name),
             "sample",
             mixing,
             scale=request.scale,
@@ -95,13 +97,13 @@ class _Opens(Handler):
         return forward(request.replace(distribution=_Component(mixture, forward(choice).value)))
 
 
-class _Finds(Handler):
-    def __init__(self, model: Callable[..., Any], counts: dict[str, int]) -> None:
+class _CountComponents(Handler):
+    def __init__(self, model: Model, counts: dict[str, int]) -> None:
         super().__init__(model)
         self.counts = counts
 
     def handle(self, request: Site, forward: Forward) -> Site:
-        if _can_open(request):
+        if _can_expand(request):
             self.counts[request.name] = request.distribution.mixing._size
         return forward(request)
 
@@ -112,19 +114,19 @@ def with_assignments(problem: Problem) -> Problem:
         return problem
     counts: dict[str, int] = {}
 
-    def look(values: Any) -> tuple[()]:
-        problem.trace(values, handler=lambda model: _Finds(model, counts))
+    def count_components(values: Values) -> tuple[()]:
+        problem.trace(values, handler=lambda model: _CountComponents(model, counts))
         return ()
 
     stage(
-        look,
+        count_components,
         {x: np.zeros(s.shape, int if s.discrete else float) for x, s in problem.latents.items()},
     )
     sites = {}
     for name, site in problem.sites.items():
         if name in counts:
-            sites[_assignment(name)] = SiteInfo(
-                _assignment(name),
+            sites[_assignment_name(name)] = SiteInfo(
+                _assignment_name(name),
                 "sample",
                 site.shape[: len(site.shape) - site.event_dim],
                 site.axes,
@@ -134,6 +136,6 @@ def with_assignments(problem: Problem) -> Problem:
                 bounds=(0, counts[name] - 1),
             )
         sites[name] = site
-    own_rows = problem.own_rows.union(map(_assignment, problem.own_rows.intersection(counts)))
-    model = _Opens(problem.model, problem.sites)
+    own_rows = problem.own_rows.union(map(_assignment_name, problem.own_rows.intersection(counts)))
+    model = _Expand(problem.model, problem.sites)
     return dataclasses.replace(problem, model=model, sites=sites, own_rows=own_rows)

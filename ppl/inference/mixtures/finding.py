@@ -16,11 +16,11 @@ from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem
 
 _MOST_COMPONENTS = 1000
-_MOVES = """
+_COPYING_NAMES = """
     broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather reshape slice
     squeeze stack transpose unstack
 """
-_COPYING = frozenset(_MOVES.split())
+_COPYING = frozenset(_COPYING_NAMES.split())
 
 Branches = Sequence[int]  # for each component, the slot of the array that is chosen for it
 
@@ -33,7 +33,7 @@ def find_mixtures(problem: Problem) -> list[Components]:
     """
     program = _Program(problem)
     choices = [*program.finite_choices(), *program.summed_choices()]
-    branchings = program.follow(choices)
+    branchings = program.branchings_of(choices)
     roots = dict.fromkeys(program.axes.root(node) for node, _ in choices)
     found = [program.components(root, branchings) for root in roots]
     return [x for x in found if (x.axes or x.rows) and 1 < x.count <= _MOST_COMPONENTS]
@@ -66,10 +66,10 @@ class _Program:
         if op.name == "select_n" and op.inputs[0] in self.axes.labels and len(op.inputs) == 3:
             yield op.inputs[0], op.inputs[1:]
         elif product := self._times_label(op):  # a + z * (b - a)
-            if difference := self._made_by(product[1], "sub"):
+            if difference := self._producer(product[1], "sub"):
                 yield product[0], difference.inputs
         elif op.name == "add":  # (1 - z) * a + z * b
-            first, second = (self._times_label(self._made_by(x, "mul")) for x in op.inputs)
+            first, second = (self._times_label(self._producer(x, "mul")) for x in op.inputs)
             if first and second:
                 yield first[0], (first[1], second[1])
 
@@ -81,21 +81,21 @@ class _Program:
     def summed_choices(self) -> Iterator[tuple[Node, Branches]]:
         """The sums of exponentials whose logs are added to the log density."""
         for slot in self._upstream(self.terms.values(), self._summands):
-            if log := self._made_by(slot, "log"):
-                total = self._made_by(log.inputs[0], "abs")  # `logsumexp` allows signed terms
+            if log := self._producer(slot, "log"):
+                total = self._producer(log.inputs[0], "abs")  # `logsumexp` allows signed terms
                 yield from self._sum_of_exponentials((total or log).inputs[0])
-            elif total := self._made_by(slot, "add"):
+            elif total := self._producer(slot, "add"):
                 # `logaddexp` is max(a, b) + log(1 + exp(-|a - b|)).
-                larger = self._made_by(total.inputs[0], "max")
+                larger = self._producer(total.inputs[0], "max")
                 rest = self._upstream(total.inputs[1:], _values_read) if larger else ()
-                if larger and any(self._made_by(x, "exp", "neg", "abs") for x in rest):
+                if larger and any(self._producer(x, "exp", "neg", "abs") for x in rest):
                     yield from self._among(larger.inputs)
 
     def _sum_of_exponentials(self, slot: int) -> Iterator[tuple[Node, Branches]]:
-        if total := self._made_by(slot, "reduce_sum"):
+        if total := self._producer(slot, "reduce_sum"):
             if self._is_exponential(total.inputs[0]):
                 yield from (((total.inputs[0], axis), ()) for axis in total.params["axes"])
-        elif total := self._made_by(slot, "dot_general"):
+        elif total := self._producer(slot, "dot_general"):
             for operand, axes in zip(
                 total.inputs, total.params["dimension_numbers"][0], strict=True
             ):
@@ -103,7 +103,7 @@ class _Program:
                     yield from (((operand, axis), ()) for axis in axes)
         else:
             parts = self._upstream([slot], lambda op: op.inputs if op.name == "add" else ())
-            terms = [x for x in parts if not self._made_by(x, "add")]
+            terms = [x for x in parts if not self._producer(x, "add")]
             if all(map(self._is_exponential, terms)):
                 yield from self._among(terms)
 
@@ -116,7 +116,7 @@ class _Program:
             is_product = op.name in _COPYING or op.name in ("mul", "select_n")
             return op.inputs if is_product else op.inputs[:1] if op.name == "div" else ()
 
-        return any(self._made_by(x, "exp") for x in self._upstream([slot], factors))
+        return any(self._producer(x, "exp") for x in self._upstream([slot], factors))
 
     def _summands(self, op: Operation) -> Sequence[int]:
         is_scaled = op.name == "mul" and not self.axes.varying.issuperset(op.inputs)
@@ -124,7 +124,7 @@ class _Program:
             return op.inputs
         return op.inputs[:1] if op.name == "sub" else ()
 
-    def _made_by(self, slot: int, *names: str) -> Operation | None:
+    def _producer(self, slot: int, *names: str) -> Operation | None:
         """Match the operations `names` backward from `slot`, and return the last one or None."""
         op = None
         for name in names:
@@ -154,7 +154,9 @@ class _Program:
         readers = Counter(slot for slots in reads for slot in slots)
         return [[slot for slot in slots if readers[slot] == 1] for slots in reads]
 
-    def follow(self, choices: Sequence[tuple[Node, Branches]]) -> list[tuple[Node, Branches]]:
+    def branchings_of(
+        self, choices: Sequence[tuple[Node, Branches]]
+    ) -> list[tuple[Node, Branches]]:
         """Trace the components back through arrays that are stacked or taken apart.
 
         Returns every place at which they are separate arrays.

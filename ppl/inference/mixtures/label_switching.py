@@ -5,21 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppl.inference.mixtures import Relabeller
 from ppl.inference.mixtures.components import Draws, swap
-from ppl.inference.mixtures.relabelling import Mixture, spread
+from ppl.inference.mixtures.relabelling import Mixture, Relabeller, spread
 from ppl.inference.mixtures.separation import separating_site
 from ppl.results import diagnostics
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.jaxpr.blocks import trace_block
 from ppl.tracing.problem import Problem
 
-_APART = 1.05  # chains disagree if R-hat is above this
+_LARGEST_RHAT = 1.05  # chains disagree if R-hat is above this
 _MOST_SORTED = 1000  # elements of a site
-_WEIGHED_DRAWS, _COMPARED_DRAWS = 20, 1000
+_IMPORTANCE_DRAWS, _COMPARED_DRAWS = 20, 1000
 # A labelling matters if its mass, relative to the sampled one, is above this.
 _LEAST_LOG_MASS = np.log(1e-3)
-_HOPELESS = -100.0  # if the first log weight is below this, no further draws are tried
+_NEGLIGIBLE_LOG_WEIGHT = -100.0  # if the first log weight is below this, no further draws are tried
 _WIDEST_SWAPPED = 2**22  # entries of an array in the log joint, which a swap evaluates twice
 _MOST_PAIRED = 12  # with up to this many components, every pair is tried in a swap
 
@@ -67,7 +66,7 @@ def switched_site(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, str] 
                 np.nan_to_num(diagnostics.convergence(x).rhat).max(0)
                 for x in (values, np.sort(values, 2))
             )
-            if ((before > _APART) & (after - 1 < (before - 1) / 3)).any():
+            if ((before > _LARGEST_RHAT) & (after - 1 < (before - 1) / 3)).any():
                 return mixture, name
     return None
 
@@ -79,7 +78,7 @@ def missed_labelling(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, st
     """
     for found in relabeller.mixtures:
         draws = spread(pooled(chains, relabeller.problem), _COMPARED_DRAWS)
-        few, components = spread(draws, _WEIGHED_DRAWS), found.components
+        few, components = spread(draws, _IMPORTANCE_DRAWS), found.components
         mixture = relabeller.rechecked(found, few)
         for order in _unequal_swaps(mixture):
             if _log_mass(relabeller, mixture, few, order) < _LEAST_LOG_MASS:
@@ -90,7 +89,7 @@ def missed_labelling(relabeller: Relabeller, chains: Draws) -> tuple[Mixture, st
 
 
 def is_swappable(problem: Problem, mixture: Mixture) -> bool:
-    """Whether a Gibbs sweep moves between the labellings. It leaves exchangeable ones in place."""
+    """Whether a Gibbs sweep should swap the components. It leaves exchangeable ones in place."""
     count = mixture.components.count
     if len(set(mixture.kinds)) < count or not mixture.components.allows(np.roll(range(count), 1)):
         return False
@@ -103,7 +102,7 @@ def _log_mass(relabeller: Relabeller, mixture: Mixture, draws: Draws, order: np.
     # If the likelihood is symmetric in the components, only the far cheaper priors are needed.
     sites = relabeller.problem.of_kind("sample", "factor") if mixture.is_alike_in_data else None
     changes = relabeller.log_weights(mixture.components, draws, order, sites)
-    if not (first := next(changes)) > _HOPELESS:
+    if not (first := next(changes)) > _NEGLIGIBLE_LOG_WEIGHT:
         return -np.inf
     weights = [first, *changes]
     return float(np.logaddexp.reduce(weights) - np.log(len(weights)))

@@ -23,7 +23,7 @@ from ppl.tracing.problem import Problem
 
 _PROBES = (1.0, -2.0)  # positions, as `Problem.probe_values` takes them
 _PROBED_TERMS = 500  # the most terms of each site that a probe evaluates
-_WEIGHED_DRAWS = 100
+_IMPORTANCE_DRAWS = 100
 _RECHECKED_DRAWS = 5
 _MOST_SHARES = 4
 
@@ -76,7 +76,9 @@ class Relabeller:
     @functools.cached_property
     def mixtures(self) -> list[Mixture]:
         """The mixtures in the model's structure, except those that a probe shows asymmetric."""
-        found = [mixture for mixture in map(self._tested, find_mixtures(self.problem)) if mixture]
+        found = [
+            mixture for mixture in map(self._test_symmetry, find_mixtures(self.problem)) if mixture
+        ]
         # The rows of another process may tell apart components that these rows do not.
         kinds = hosts.gathered_text(str([mixture.kinds.tolist() for mixture in found]))
         return found if len(set(kinds)) == 1 else []
@@ -171,7 +173,7 @@ class Relabeller:
         changes = self._changes(self.some_terms, components, self._probes, order, sites)
         return not components.allows(order) or any(changes)
 
-    def _tested(self, found: Components) -> Mixture | None:
+    def _test_symmetry(self, found: Components) -> Mixture | None:
         """Test a mixture's symmetry, at least in its likelihood, with as few `shares` as needed."""
         shares, count = found.shares[:_MOST_SHARES], found.count
         subsets = (x for n in range(len(shares) + 1) for x in itertools.combinations(shares, n))
@@ -206,7 +208,7 @@ def permuted(components: Components, point: Point, order: Numbers) -> dict[str, 
     return {name: x[0, ...] for name, x in draws.items()}
 
 
-def spread(draws: Draws, count: int = _WEIGHED_DRAWS) -> Draws:
+def spread(draws: Draws, count: int = _IMPORTANCE_DRAWS) -> Draws:
     """At most `count` evenly spaced draws."""
     return {name: x[:: -(-len(x) // count)] for name, x in draws.items()}
 

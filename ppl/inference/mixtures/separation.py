@@ -33,15 +33,15 @@ def _by_location(names: Sequence[str], draws: Draws, reference: Draws) -> str | 
     In high dimensions every point is extreme along its own direction, so the same draws cannot
     serve for both.
     """
-    tested, known, squares = np.zeros(1), np.zeros(1), {}
+    scores, reference_scores, squares = np.zeros(1), np.zeros(1), {}
     for name in names:
         own, others = (x[name].reshape(len(x[name]), -1).astype(float) for x in (draws, reference))
         centre, half = others.mean(0), len(own) // 2
         variance = others.var(0) + _DISCRETE_VARIANCE * (draws[name].dtype.kind != "f")
         gap = own[:half].mean(0) - centre
         direction = np.divide(gap, variance, out=np.zeros_like(gap), where=variance > 0)
-        tested = tested + (own[half:] - centre) @ direction
-        known = known + (others - centre) @ direction
+        scores = scores + (own[half:] - centre) @ direction
+        reference_scores = reference_scores + (others - centre) @ direction
         squares[name] = gap @ direction
-    is_apart = tested.min() > max(known.max(), _LEAST_GAP * known.std())
-    return max(squares, key=squares.__getitem__) if is_apart else None
+    is_separate = scores.min() > max(reference_scores.max(), _LEAST_GAP * reference_scores.std())
+    return max(squares, key=squares.__getitem__) if is_separate else None

@@ -8,7 +8,7 @@ from scipy import optimize, special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em
-from ppl.inference.coordinate.batch import Goal
+from ppl.inference.coordinate.full_batch import StoppingRule
 from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 
@@ -144,5 +144,5 @@ def test_an_estimate_at_a_saddle_is_not_converged():
 
 @pytest.mark.parametrize(("rate", "has_settled"), [(0.9999, False), (0.5, True)])
 def test_small_gains_end_a_run_only_if_little_is_left(rate, has_settled, x64):
-    goal = Goal(left=1e-10, each=0.1, slack=0.05)
-    assert goal.is_met(np.cumsum(0.01 * rate ** np.arange(3))) == has_settled
+    rule = StoppingRule(tolerance=1e-10, small_gain=0.1, loose_tolerance=0.05)
+    assert rule.is_met(np.cumsum(0.01 * rate ** np.arange(3))) == has_settled

@@ -9,7 +9,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import em, vbem
 from ppl.inference.coordinate import quadrature
-from ppl.inference.coordinate.derived import Derived
+from ppl.inference.coordinate.derived import DerivedUpdates
 from ppl.tracing.preparation import prepare
 from tests.inference.coordinate.checks import assert_close, assert_rises
 
@@ -102,5 +102,5 @@ def test_blocks_follow_the_terms_even_where_a_coupling_is_idle(x64):
         x = ppl.sample("x", dist.StudentT(4, np.zeros((5, 3)), 1))
         ppl.factor("far out", -(jnp.maximum(x.sum(1) - 9, 0) ** 2))
 
-    (unit,) = Derived(prepare(model, None)).smooth
+    (unit,) = DerivedUpdates(prepare(model, None)).nonconjugate
     assert (unit.count, unit.size) == (5, 3)

@@ -41,7 +41,7 @@ def test_principal_components_with_opened_residuals(as_if_large, x64):
 
 def test_tokens_come_in_bags_and_the_rows_of_a_mixture_do_not(x64):
     bags = bags_of(derive(prepare(models.lda, None)), "z")
-    np.testing.assert_array_equal(bags.owners, GROUPS)
+    np.testing.assert_array_equal(bags.bag_of, GROUPS)
     np.testing.assert_array_equal(bags.counts.toarray(), np.eye(4)[GROUPS].T @ np.eye(7)[WORDS])
     assert bags_of(derive(prepare(models.poisson_mixture, None)), "z") is None
 

@@ -8,7 +8,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import em, vbem
-from ppl.inference.coordinate.run import Run
+from ppl.inference.coordinate.multistart import MultiStart
 from tests.inference.coordinate.checks import assert_close
 from tests.results.format1 import FOLDER
 
@@ -67,16 +67,16 @@ def test_files_of_format_1_still_open():
 
 @pytest.mark.parametrize("batch_size", [None, pytest.param(50, marks=pytest.mark.slow)])
 def test_an_interrupted_run_resumes(batch_size, tmp_path, monkeypatch):
-    data, advance = {"counts": COUNTS, "batch_size": batch_size}, Run.advance
+    data, advance = {"counts": COUNTS, "batch_size": batch_size}, MultiStart.advance
     whole = vbem.fit(mixture, data, restarts=3, seed=0)
 
     def interrupted(run, most):
-        if run.values and run.current:
+        if run.objectives and run.current:
             signal.raise_signal(signal.SIGINT)
         advance(run, most)
 
     with monkeypatch.context() as patch, pytest.warns(ppl.ConvergenceWarning, match="interrupted"):
-        patch.setattr(Run, "advance", interrupted)
+        patch.setattr(MultiStart, "advance", interrupted)
         assert not vbem.fit(
             mixture, data, restarts=3, seed=0, checkpoint=tmp_path / "run"
         ).converged

@@ -125,7 +125,7 @@ def mistakes():
 
 def checkpointed(folder, victim=None):
     """VBEM is interrupted by one process; in NUTS, the `victim` is killed after a save."""
-    from ppl.inference.coordinate.run import Run
+    from ppl.inference.coordinate.multistart import MultiStart
     from ppl.inference.mcmc.run import ChainsRun
 
     def trap(kind, step, sign):
@@ -138,7 +138,7 @@ def checkpointed(folder, victim=None):
 
         kind.advance = trapped
 
-    trap(Run, 4, signal.SIGINT)
+    trap(MultiStart, 4, signal.SIGINT)
     trap(ChainsRun, 200, signal.SIGKILL)
     options = {"seed": 0, "devices": jax.devices()}
     results = {"vbem": moments(DETERMINISTIC["vbem"](checkpoint=folder / "vbem", **options))}

@@ -1,20 +1,19 @@
 """Explaining why a run has failed numerically, or why its result should not be trusted."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ppl.inference.coordinate.derived import owner
-from ppl.inference.coordinate.smooth import Smooth
+from ppl.inference.coordinate.derived import Unit, site_of
+from ppl.inference.coordinate.nonconjugate import NonConjugate
 from ppl.inference.coordinate.sweeps import Position, Sweep
 from ppl.runtime.precision import float_type
 from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Dirichlet, Gamma, State, Wishart
 
-_UNFINISHED = 0.1  # A step that predicts a gain of more nats than this has not converged.
-_SHARE = 0.01  # Each coordinate raises that limit by this fraction.
+_LARGEST_GAIN = 0.1  # A step that predicts a gain of more nats than this has not converged.
+_GROWTH_PER_COORDINATE = 0.01  # Each coordinate raises that limit by this fraction.
 _COLLAPSE = (
     "A component may have shrunk onto a few rows, or onto duplicates, where the likelihood has no "
     'maximum. Use fewer components, or objective="map" with a prior that keeps variances from 0.'
@@ -36,13 +35,13 @@ def precisions(sweep: Sweep, state: State) -> dict[str, np.ndarray]:
     return found
 
 
-def collapse(sweep: Sweep, first: dict[str, np.ndarray], state: State) -> str | None:
+def describe_collapse(sweep: Sweep, first: dict[str, np.ndarray], state: State) -> str | None:
     """Describe a precision that has grown enough to signal a collapsed component, if any.
 
     Rounding can stop a collapse short of infinity, and it then looks like an optimum.
     """
-    for name, later in precisions(sweep, state).items():
-        grown = later * np.finfo(float_type()).eps ** 0.85 > first[name].max()
+    for name, current in precisions(sweep, state).items():
+        grown = current * np.finfo(float_type()).eps ** 0.85 > first[name].max()
         if grown.any():
             where = np.argwhere(grown)[0].tolist() or ""
             return (
@@ -51,13 +50,13 @@ def collapse(sweep: Sweep, first: dict[str, np.ndarray], state: State) -> str | 
     return None
 
 
-def breakdown(sweep: Sweep, state: State, history: Sequence[float]) -> str:
+def describe_non_finite(sweep: Sweep, state: State, history: Sequence[float]) -> str:
     """Name the first unit of the sweep that is not finite, or else the term that is not."""
     state = {key: np.asarray(x) for key, x in state.items()}
     for unit in sweep.order:
-        for key in [key for key in state if owner(key) in map(owner, unit.sites)]:
+        for key in [key for key in state if site_of(key) in map(site_of, unit.sites)]:
             if (wrong := ~np.isfinite(state[key])).any():
-                name, where = owner(key), np.argwhere(wrong)[0].tolist() or ""
+                name, where = site_of(key), np.argwhere(wrong)[0].tolist() or ""
                 return (
                     f"The update of {name!r} is not finite at step {len(history)}"
                     f"{where and f', first at entry {where}'}. "
@@ -79,14 +78,14 @@ def breakdown(sweep: Sweep, state: State, history: Sequence[float]) -> str:
     )
 
 
-def _cause(sweep: Sweep, unit: Any) -> str:
-    if isinstance(unit, Smooth):
+def _cause(sweep: Sweep, unit: Unit) -> str:
+    if isinstance(unit, NonConjugate):
         return "Its density is unbounded, or is not defined near the start: give one with init=."
     if not sweep.derived.is_point(unit):
         improper = [x for x, site in sweep.derived.problem.latents.items() if site.is_improper]
         if improper:
             return f"Its posterior may be improper: give {improper[0]!r} a proper prior."
-        return "Its terms overflow, or a factor is unbounded: rescale the data, or mend the factor."
+        return "Its terms overflow, or a factor is unbounded: rescale the data, or fix the factor."
     if sweep.derived.priors and unit.sites[0] in sweep.derived.estimated:
         prior = (
             "A prior whose density is infinite at the edge, such as a Dirichlet, Beta or Gamma "
@@ -97,15 +96,15 @@ def _cause(sweep: Sweep, unit: Any) -> str:
     return _COLLAPSE
 
 
-def flaw_of_modes(sweep: Sweep, position: Position) -> str | None:
+def nonconjugate_warning(sweep: Sweep, position: Position) -> str | None:
     """Return why a unit with no closed-form update is not at an optimum, or None."""
-    for unit in sweep.derived.smooth:
-        q, name = position.of(unit), owner(unit.sites[0])
-        if unit.is_point and not q["is_peak"]:
+    for unit in sweep.derived.nonconjugate:
+        q, name = position.of(unit), site_of(unit.sites[0])
+        if unit.is_point and not q["is_maximum"]:
             return (
                 f"{name!r} is at a saddle point. Start it elsewhere with init=.{_line(sweep, name)}"
             )
-        if not q["gain"] < _UNFINISHED * (1 + _SHARE * unit.count * unit.size):
+        if not q["gain"] < _LARGEST_GAIN * (1 + _GROWTH_PER_COORDINATE * unit.count * unit.size):
             return (
                 f"{name!r} has not reached an optimum. Its density may have a jump, a flat "
                 f"direction or no mode. Use mcmc.fit.{_line(sweep, name)}"

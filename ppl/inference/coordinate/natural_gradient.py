@@ -12,61 +12,66 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl.inference.coordinate.newton import Summit, shortened
+from ppl.inference.coordinate.newton import Maximum, limit_step
 
 _MOST_STEPS = 30
 _SHORTEST = 2.0**-30
 _MOST_STRETCH = 10.0  # the largest factor by which one step changes a standard deviation
 _SUFFICIENT = 0.25  # the fraction of the predicted gain that a step needs (Armijo's condition)
-_NEAR = 1e-2  # nats for each coordinate. Smaller gains are left to later sweeps.
+_SMALL_GAIN = 1e-2  # nats for each coordinate. Smaller gains are left to later sweeps.
 
 
 def fit_normals(
-    energy: Callable[[Array, Array], Array], mean: Array, root: Array, curved: np.ndarray
-) -> Summit:
-    """Increase `energy(mean, root)` plus the entropy, by steps that never lower it.
+    expected_log_joint: Callable[[Array, Array], Array],
+    mean: Array,
+    root: Array,
+    transformed: np.ndarray,
+) -> Maximum:
+    """Increase `expected_log_joint(mean, root)` plus the entropy, by steps that never lower it.
 
     Each row of `mean` is a block with covariance `root @ root.T`. A root of zero marks a block that
-    has not been fitted yet. `curved` marks the columns that pass through a nonlinear bijector.
+    has not been fitted yet. `transformed` marks the columns that pass through a nonlinear bijector.
     """
-    identity, precision = jnp.eye(mean.shape[1], dtype=mean.dtype), np.finfo(mean.dtype).eps
+    identity, eps = jnp.eye(mean.shape[1], dtype=mean.dtype), np.finfo(mean.dtype).eps
 
-    def step(carry: tuple[Summit, Array, Array]) -> tuple[Summit, Array, Array]:
+    def step(carry: tuple[Maximum, Array, Array]) -> tuple[Maximum, Array, Array]:
         (mean, root, _, _), count, _ = carry
-        value, (mean_slope, root_slope) = jax.value_and_grad(energy, (0, 1))(mean, root)
+        value, (mean_gradient, root_gradient) = jax.value_and_grad(expected_log_joint, (0, 1))(
+            mean, root
+        )
         # Along these axes the normal is standard, and the expected curvature is diagonal.
-        curvatures, vectors = _eigen(-root.mT @ root_slope)
+        curvatures, vectors = _eigen(-root.mT @ root_gradient)
         axes = root @ vectors
-        slopes = jnp.einsum("bij,bi->bj", axes, mean_slope)
+        gradients = jnp.einsum("bij,bi->bj", axes, mean_gradient)
         floored = jnp.maximum(curvatures, _MOST_STRETCH**-2)
-        move = shortened(jnp.einsum("bij,bj->bi", axes, slopes / floored), curved)
+        move = limit_step(jnp.einsum("bij,bj->bi", axes, gradients / floored), transformed)
         log_stretch = -jnp.log(jnp.minimum(floored, _MOST_STRETCH**2)) / 2
-        slope = jnp.vdot(mean_slope, move) + jnp.vdot(1 - curvatures, log_stretch)
+        derivative = jnp.vdot(mean_gradient, move) + jnp.vdot(1 - curvatures, log_stretch)
 
         def moved(length: Array) -> tuple[Array, Array]:
             change = axes * jnp.expm1(length * log_stretch)[:, None, :] @ vectors.mT
             return mean + length * move, root + change
 
         def is_too_long(length: Array) -> Array:
-            gain = energy(*moved(length)) - value + length * log_stretch.sum()
-            rounding = 8 * precision * jnp.abs(value)
-            return ~(gain >= _SUFFICIENT * length * slope - rounding) & (length > _SHORTEST)
+            gain = expected_log_joint(*moved(length)) - value + length * log_stretch.sum()
+            rounding = 8 * eps * jnp.abs(value)
+            return ~(gain >= _SUFFICIENT * length * derivative - rounding) & (length > _SHORTEST)
 
         length = lax.while_loop(is_too_long, lambda length: length / 2, jnp.ones_like(value))
         is_taken = length > _SHORTEST
         mean, root = jax.tree.map(
             lambda x, y: jnp.where(is_taken, x, y), moved(length), carry[0][:2]
         )
-        return Summit(mean, root, slope / 2, (curvatures > 0).all()), count + 1, is_taken
+        return Maximum(mean, root, derivative / 2, (curvatures > 0).all()), count + 1, is_taken
 
-    def goes_on(carry: tuple[Summit, Array, Array]) -> Array:
-        summit, count, has_moved = carry
-        return has_moved & (summit.gain > _NEAR * mean.size) & (count < _MOST_STEPS)
+    def should_continue(carry: tuple[Maximum, Array, Array]) -> Array:
+        maximum, count, has_moved = carry
+        return has_moved & (maximum.gain > _SMALL_GAIN * mean.size) & (count < _MOST_STEPS)
 
-    narrow = precision ** (1 / 3) * jnp.maximum(jnp.abs(mean), 1)[..., None] * identity
+    narrow = eps ** (1 / 3) * jnp.maximum(jnp.abs(mean), 1)[..., None] * identity
     root = jnp.where((root == 0).all((1, 2), keepdims=True), narrow, root)
-    first = Summit(mean, root, jnp.asarray(np.inf, mean.dtype), jnp.asarray(True))
-    return lax.while_loop(goes_on, step, (first, jnp.asarray(0), jnp.asarray(True)))[0]
+    first = Maximum(mean, root, jnp.asarray(np.inf, mean.dtype), jnp.asarray(True))
+    return lax.while_loop(should_continue, step, (first, jnp.asarray(0), jnp.asarray(True)))[0]
 
 
 def _eigen(matrices: Array) -> tuple[Array, Array]:
