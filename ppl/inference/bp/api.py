@@ -1,35 +1,34 @@
-"""From a model to a run of belief propagation, and from the run to its results."""
+"""`bp.fit` and `bp.most_probable`, and the models that they suit."""
 
 import contextlib
-import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ppl.effects.states import encode_states
-from ppl.errors import ConvergenceWarning, InferenceError, ModelError, suggest
-from ppl.inference.accuracy.report import Accuracy
+from ppl.errors import ConvergenceWarning, ModelError, suggest
 from ppl.inference.bp.propagation import Options
 from ppl.inference.bp.runs import DiscreteRun, GaussianRun
 from ppl.inference.core.analysis import ModelAnalysis
+from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, Verdict, graph_obstacle
 from ppl.inference.core.graphs import derive
-from ppl.results.checkpoint import Checkpoint
-from ppl.results.fit import Fit, make_fit
+from ppl.results.fit import Fit
 from ppl.results.origin import Origin
 from ppl.runtime.precision import precision, resolve_dtype
 from ppl.runtime.randomness import resolve_seed
 from ppl.runtime.stepping import run_in_chunks
+from ppl.runtime.types import FilePath, Model
 from ppl.runtime.user_code.source import warn
 from ppl.structure.graphs.graph import FactorGraph
 from ppl.tracing.survey import SiteInfo
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     graph: str = "factor",
     update: str = "shafer-shenoy",
@@ -37,17 +36,17 @@ def fit(
     damping: float | None = None,
     steps: int | None = None,
     tolerance: float | None = None,
-    init: Mapping[str, Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    init: Mapping[str, object] | None = None,
+    checkpoint: FilePath | None = None,
+    devices: Sequence[jax.Device] | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Fit:
     """Approximate each latent's marginal posterior by sum-product belief propagation.
 
     The results are exact on a tree. On a graph with loops they are approximate, except for Gaussian
-    means, and they are checked once the messages have settled.
+    means, and they are checked once the messages have converged.
 
     Args:
         model: The model function.
@@ -63,7 +62,7 @@ def fit(
         steps: The most sweeps. The default is 1,000, and on a tree one more for each cluster.
         tolerance: The run ends once no message would change by more than this. The default is 1e-9,
             or 2e-5 in float32.
-        init: Values of latents, by name, toward which the first messages lean.
+        init: Values of latents, by name, which the initial messages favour.
         checkpoint: A file in which the run keeps its work. The same call resumes from it.
         devices: The JAX devices across which the parallel schedule shards the factors.
         seed: The seed of the check. The messages themselves are not random.
@@ -72,7 +71,7 @@ def fit(
 
     Returns:
         A `Fit` with the marginals, whose `log_evidence` is the Bethe approximation. If the messages
-        have not settled or the check finds the marginals far off, a `ConvergenceWarning` says so,
+        have not converged or the check finds the marginals far off, a `ConvergenceWarning` says so,
         and `fit.converged` is false.
 
     Raises:
@@ -80,7 +79,7 @@ def fit(
         DataError: If the data do not suit the model, or the evidence is found to be impossible.
         StructureError: If the latents are neither all finite nor all linear-Gaussian, or the model
             has a param.
-        InferenceError: If the messages break down, or a Gaussian posterior is improper.
+        InferenceError: If the messages diverge, or a Gaussian posterior is improper.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -96,30 +95,15 @@ def fit(
     options = Options(graph, update, schedule, damping, steps, tolerance, dtype, devices)
     with precision(dtype):
         run = _start(model, data, options, init, maximise=False)
-        file = None if checkpoint is None else _resumed(run, checkpoint, seed)
-        seed = file.seed if file else resolve_seed(seed)
-        save = functools.partial(_save, run, file) if file else None
-        run_in_chunks(run, label="bp", progress=progress, save=save)
-        accuracy = None
-        if run.converged:
-            is_exact = run.solver.layout.is_tree
-            accuracy = Accuracy(None, 0, 1) if is_exact else run.check(np.random.default_rng(seed))
-        result = _result(run, seed, accuracy)
-        if file:
-            file.save(result, run.snapshot())
-    _warn_unless_converged(run)
-    if accuracy and accuracy.problem:
-        warn(
-            f"Do not trust this result of bp.fit: {accuracy.problem} The messages have settled, "
-            "but the loops are too strong. Use exact.fit if the graph is narrow, or else mcmc.fit.",
-            ConvergenceWarning,
-        )
-    return result
+        # `steps` and `tolerance` only say when to stop, so a resumed run may change them.
+        settings = {**run.settings, "init": run.init, "devices": len(devices or [None])}
+        run_options = RunOptions(seed, progress, checkpoint)
+        return drive(run.seeded, run.origin, run_options, method="bp", settings=settings)
 
 
 def most_probable(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     graph: str = "factor",
     update: str = "shafer-shenoy",
@@ -127,16 +111,16 @@ def most_probable(
     damping: float | None = None,
     steps: int | None = None,
     tolerance: float | None = None,
-    init: Mapping[str, Any] | None = None,
-    devices: Sequence[Any] | None = None,
+    init: Mapping[str, object] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> dict[str, np.ndarray]:
     """Look for the most probable joint state of the latents by max-product belief propagation.
 
     It is certain to be found on a tree, and wherever exact elimination is cheap. If the messages do
-    not settle, there is a `ConvergenceWarning`.
+    not converge, there is a `ConvergenceWarning`.
 
     Args:
         model: The model function.
@@ -147,7 +131,7 @@ def most_probable(
         damping: The share of its old value that a log message keeps.
         steps: The most sweeps.
         tolerance: The run ends once no message would change by more than this.
-        init: Values of latents, by name, toward which the first messages lean.
+        init: Values of latents, by name, which the initial messages favour.
         devices: The JAX devices across which the parallel schedule shards the factors.
         seed: It has no effect on the result.
         progress: Whether to show a progress bar. By default it shows in terminals and notebooks.
@@ -176,12 +160,13 @@ def most_probable(
         run = _start(model, data, options, init, maximise=True)
         run_in_chunks(run, label="bp", progress=progress)
         best = run.most_probable()
-    _warn_unless_converged(run)
+    if warning := run.convergence_warning():
+        warn(warning, ConvergenceWarning)
     return best
 
 
 def _start(
-    model: Callable[..., Any], data: Any, options: Options, init: Any, maximise: bool
+    model: Model, data: object, options: Options, init: object, maximise: bool
 ) -> DiscreteRun | GaussianRun:
     origin, graph = derive(model, data)
     values = _checked_init(origin, init)
@@ -190,17 +175,19 @@ def _start(
     return GaussianRun(origin, graph, options, values)
 
 
-def _checked_init(origin: Origin, init: Any) -> dict[str, np.ndarray]:
+def _checked_init(origin: Origin, init: object) -> dict[str, np.ndarray]:
     if init is not None and not isinstance(init, Mapping):
         raise ModelError(f"init must map the names of latents to values, but is {init!r:.60}.")
     latents = {name: site for name, site in origin.sites.items() if site.kind == "sample"}
     for name in init or {}:
         if name not in latents:
-            raise ModelError(f"init names {name!r}, which is no latent. {suggest(name, latents)}")
+            raise ModelError(
+                f"init names {name!r}, which is not a latent. {suggest(name, latents)}"
+            )
     return {name: _initial_value(latents[name], value) for name, value in (init or {}).items()}
 
 
-def _initial_value(site: SiteInfo, given: Any) -> np.ndarray:
+def _initial_value(site: SiteInfo, given: object) -> np.ndarray:
     low, high = site.bounds
     with contextlib.suppress(TypeError, ValueError):
         value = encode_states(site.name, site.states, given, True) if site.states else given
@@ -211,68 +198,6 @@ def _initial_value(site: SiteInfo, given: Any) -> np.ndarray:
     needs = f"whole numbers from {low:g} to {high:g}" if site.discrete else "finite numbers"
     raise ModelError(
         f"init gives {site.name!r} {given!r:.60}, but it needs {needs}, of shape {site.shape}."
-    )
-
-
-def _resumed(run: DiscreteRun | GaussianRun, path: Any, seed: int | None) -> Checkpoint:
-    """The file that keeps the run's work. If it exists, the run goes on from there."""
-    # `steps` and `tolerance` only say when to stop, so a later call may go further.
-    settings = {**run.settings, "init": run.init, "devices": len(run.options.devices or [None])}
-    file = Checkpoint(path, run.origin.problem, method="bp", settings=settings, seed=seed)
-    if file.state is not None:
-        run.restore(file.state)
-    return file
-
-
-def _save(run: DiscreteRun | GaussianRun, file: Checkpoint) -> None:
-    # Gaussian beliefs may pass through improper ones on their way, and then give no result.
-    with contextlib.suppress(InferenceError):
-        file.save(_result(run, file.seed, None), run.snapshot())
-
-
-def _result(run: DiscreteRun | GaussianRun, seed: int, accuracy: Accuracy | None) -> Fit:
-    """`accuracy` is None if the marginals have not been checked."""
-    is_tree = run.solver.layout.is_tree
-    return make_fit(
-        run.origin,
-        run.posterior(),
-        method=f"bp ({run.method})",
-        seed=seed,
-        dtype=run.options.dtype,
-        converged=accuracy is not None and accuracy.problem is None,
-        diagnostics={
-            **run.settings,
-            "tree": is_tree,
-            "sweeps": run.step,
-            "messages": run.step * run.solver.propagation.messages_per_sweep,
-            "residual": run.state.residual,
-            "optimizer_converged": run.converged,
-            **(accuracy.diagnostics if accuracy else {}),
-        },
-        history=np.negative(run.residuals),
-        log_evidence=run.solver.log_evidence(run.state),
-        evidence_kind="exact" if is_tree and run.converged else "estimate",
-    )
-
-
-def _warn_unless_converged(run: DiscreteRun | GaussianRun) -> None:
-    if run.converged:
-        return
-    propagation, half = run.solver.propagation, len(run.residuals) // 2
-    if not run.finished:
-        cause, mend = "was interrupted", "Run it again, with checkpoint= to keep its work."
-    elif not half or max(run.residuals[-10:]) < 0.9 * max(run.residuals[:half][-10:]):
-        cause, mend = "has not converged", "The changes are shrinking, so give it more steps."
-    else:
-        cause = "has not converged"
-        mend = (
-            f"Try more steps, more damping than {propagation.damping:g}, schedule='sequential' or "
-            "graph='cluster'; or use exact.fit or mcmc.fit."
-        )
-    warn(
-        f"Belief propagation {cause} after {run.step} sweeps: a message still changes by "
-        f"{float(run.state.residual):.2g}, and the tolerance is {propagation.tolerance:g}. {mend}",
-        ConvergenceWarning,
     )
 
 

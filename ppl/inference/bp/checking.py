@@ -12,7 +12,7 @@ import numpy as np
 
 from ppl.errors import InferenceError, StructureError
 from ppl.inference.accuracy.comparison import RARE, Errors, Moments, compare
-from ppl.inference.accuracy.report import Accuracy, describe
+from ppl.inference.accuracy.report import Accuracy, verdict_on
 from ppl.inference.bp.discrete import DiscreteBP, impossible
 from ppl.inference.bp.gaussian import GaussianBP
 from ppl.inference.bp.gibbs import Gibbs
@@ -23,14 +23,14 @@ from ppl.structure.solve import DiscretePlan, plan_discrete, plan_gaussian
 from ppl.structure.solve.discrete import pad_states
 
 _CHEAP = 2**27  # bytes for an exact solution
-_WORK = 2**25  # table or matrix entries that the draws may read, unless they would be too few
+_WORK = 2**25  # table or matrix entries that the draws may read, unless that leaves too few draws
 _FEWEST_CHAINS, _MOST_CHAINS = 8, 256
 _FEWEST_SWEEPS, _MOST_SWEEPS = 12, 200
-_FEWEST_DRAWS, _MOST_DRAWS, _PRODUCTS_A_DRAW = 24, 512, 16
+_FEWEST_DRAWS, _MOST_DRAWS, _PRODUCTS_PER_DRAW = 24, 512, 16
 _MOST_STARTS = 8
-_RIVAL_TOLERANCE, _RIVAL_SWEEPS = 1e-3, 200
+_RESTART_TOLERANCE, _RESTART_SWEEPS = 1e-3, 200
 _DISTINCT = 0.2  # fixed points differ if some probability does by this much
-_NEGLIGIBLE = 10.0  # nats
+_NEGLIGIBLE = 10.0  # a fixed point with this many nats less evidence is ignored
 
 
 def cheap_plan(graph: FactorGraph) -> DiscretePlan | None:
@@ -69,23 +69,23 @@ def _over_fixed_points(solver: DiscreteBP, state: State, rng: np.random.Generato
     sizes = solver.graph.cardinalities
     found = [(solver.log_evidence(state), solver.marginals(state))]
 
-    def opposite(probs: np.ndarray) -> np.ndarray:
+    def least_probable(probs: np.ndarray) -> np.ndarray:
         return np.where(probs > 0, probs, np.inf).argmin(1)
 
-    affordable = _WORK // (_RIVAL_SWEEPS * max(solver.propagation.messages_per_sweep, 1))
+    affordable = _WORK // (_RESTART_SWEEPS * max(solver.propagation.messages_per_sweep, 1))
     starts = [rng.integers(sizes) for _ in range(min(affordable, _MOST_STARTS) // 2)]
-    starts.append(opposite(found[0][1]))
+    starts.append(least_probable(found[0][1]))
     for _ in range(_MOST_STARTS):
         if not starts:
             break
-        end = solver.run_from(starts.pop(), _RIVAL_TOLERANCE, _RIVAL_SWEEPS)
+        end = solver.run_from(starts.pop(), _RESTART_TOLERANCE, _RESTART_SWEEPS)
         if end is None:
             continue
         evidence, probs = solver.log_evidence(end), solver.marginals(end)
         is_new = all(np.abs(probs - known).max() > _DISTINCT for _, known in found)
         if is_new and evidence > max(known for known, _ in found) - _NEGLIGIBLE:
             found.append((evidence, probs))
-            starts.append(opposite(probs))
+            starts.append(least_probable(probs))
     evidences, marginals = zip(*found, strict=True)
     return np.average(marginals, 0, np.exp(np.subtract(evidences, max(evidences))))
 
@@ -95,7 +95,7 @@ def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generat
     chains = int(np.clip(np.sqrt(affordable), _FEWEST_CHAINS, _MOST_CHAINS))
     half = int(np.clip(affordable / chains, _FEWEST_SWEEPS, _MOST_SWEEPS)) // 2
     gibbs = Gibbs(graph, rng)
-    states, tally = gibbs.start(probs, chains), np.zeros((*probs.T.shape, chains), np.float32)
+    states, totals = gibbs.start(probs, chains), np.zeros((*probs.T.shape, chains), np.float32)
     for _ in range(half):
         gibbs.sweep(states)
     possible = gibbs.are_possible(states)
@@ -107,8 +107,8 @@ def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generat
             "have probability zero."
         )
     for _ in range(half):
-        gibbs.sweep(states, tally)
-    means = tally[..., possible].transpose(2, 1, 0).reshape(possible.sum(), -1) / half
+        gibbs.sweep(states, totals)
+    means = totals[..., possible].transpose(2, 1, 0).reshape(possible.sum(), -1) / half
     # So few draws cannot tell a rare state from one that never occurs.
     floor = RARE + 2 / (len(means) * half)
     own, sampled = (
@@ -122,10 +122,14 @@ def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generat
     return _finite_verdict(graph, errors, 2 * half * chains)
 
 
-def _against_probabilities(graph: FactorGraph, probs: np.ndarray, better: np.ndarray) -> Accuracy:
+def _against_probabilities(
+    graph: FactorGraph, probs: np.ndarray, reference: np.ndarray
+) -> Accuracy:
     return _finite_verdict(
         graph,
-        compare(Moments.of_probabilities(probs.ravel()), Moments.of_probabilities(better.ravel())),
+        compare(
+            Moments.of_probabilities(probs.ravel()), Moments.of_probabilities(reference.ravel())
+        ),
     )
 
 
@@ -148,12 +152,9 @@ def _verdict(
     label: Callable[[int], str],
     evaluations: int,
 ) -> Accuracy:
+    """Judge `errors`, which has `width` adjacent entries for each variable."""
     spans = [slice(width * x.start, width * (x.start + x.size)) for x in sites.values()]
-    faulty = errors.far_off
-    spans = [span for span in spans if faulty[:, span].any()]
-    return Accuracy.of(
-        errors, describe(errors, faulty, spans, label) if spans else None, evaluations
-    )
+    return verdict_on(errors, spans, label, evaluations)
 
 
 def exact_variances(solver: GaussianBP) -> np.ndarray | None:
@@ -164,8 +165,8 @@ def exact_variances(solver: GaussianBP) -> np.ndarray | None:
     except StructureError:
         return None
     solution = plan.solve(np.asarray(graph.precision, float), np.asarray(graph.linear, float))
-    if not (is_pinned := solution.retained > np.finfo(float).eps ** 0.75).all():
-        raise InferenceError(solver.improper(int(is_pinned.argmin())))
+    if not (is_identified := solution.retained > np.finfo(float).eps ** 0.75).all():
+        raise InferenceError(solver.improper(int(is_identified.argmin())))
     return solution.variance
 
 
@@ -176,7 +177,9 @@ def check_gaussian(solver: GaussianBP, state: State, rng: np.random.Generator) -
     variances, error = exact_variances(solver), zeros
     if variances is None:
         precision = solver.unit_precision()
-        count = int(np.clip(_WORK / (_PRODUCTS_A_DRAW * precision.nnz), _FEWEST_DRAWS, _MOST_DRAWS))
+        count = int(
+            np.clip(_WORK / (_PRODUCTS_PER_DRAW * precision.nnz), _FEWEST_DRAWS, _MOST_DRAWS)
+        )
         draws = normal_draws(precision, rng.standard_normal((graph.size, count)))
         if draws is None:
             return Accuracy(
@@ -189,6 +192,6 @@ def check_gaussian(solver: GaussianBP, state: State, rng: np.random.Generator) -
         variances = (1 + explained) * solver.units**2
         error = np.maximum(explained / (1 + explained), 1 - solver.units**2 / own)
         error = error / np.sqrt(2 * count)
-    better = Moments(zeros, np.sqrt(variances), zeros, error)
-    errors = compare(Moments.exact(zeros, np.sqrt(own)), better)
+    reference = Moments(zeros, np.sqrt(variances), zeros, error)
+    errors = compare(Moments.exact(zeros, np.sqrt(own)), reference)
     return _verdict(errors, graph.sites, 1, graph.describe, count)

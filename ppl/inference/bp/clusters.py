@@ -9,7 +9,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -37,13 +36,15 @@ def cluster_layout(factors: Layout) -> Layout:
         for cluster in members:
             joined[cluster][variables] = len(sizes) - 1 if len(variables) > 1 else variables[0]
 
-    alike: dict[tuple[tuple[int, ...], Ports], list[Any]] = defaultdict(list)
+    by_shape: dict[tuple[tuple[int, ...], Ports], list[tuple[Scope, np.ndarray, list[int]]]] = (
+        defaultdict(list)
+    )
     for (scope, table), sepsets in zip(clusters.items(), joined, strict=True):
         shared = sorted(sepsets)
         ports = tuple(tuple(map(scope.index, variables)) for variables in shared)
-        alike[table.shape, ports].append((scope, table, [sepsets[each] for each in shared]))
+        by_shape[table.shape, ports].append((scope, table, [sepsets[each] for each in shared]))
     groups = []
-    for (_, ports), rows in alike.items():
+    for (_, ports), rows in by_shape.items():
         ids, tables, sepset_ids = map(np.array, zip(*rows, strict=True))
         groups.append(Group(ids, tables, ports, sepset_ids))
     prior = np.pad(factors.prior, (0, sum(sizes) - len(factors.prior)))
@@ -61,14 +62,14 @@ def _maximal_clusters(factors: Layout) -> dict[Scope, np.ndarray]:
             scope, table = tuple(sorted(variables.tolist())), table.transpose(variables.argsort())
             rarest = min(scope, key=lambda variable: larger.get(variable, 0))
             candidates = holding[rarest][: larger.get(rarest, 0)]
-            home = next((each for each in candidates if set(scope) <= set(each)), None)
-            if home is None:
+            cover = next((each for each in candidates if set(scope) <= set(each)), None)
+            if cover is None:
                 clusters[scope] = table
                 for variable in scope:
                     holding[variable].append(scope)
             else:
-                absent = [axis for axis, variable in enumerate(home) if variable not in scope]
-                clusters[home] = clusters[home] + np.expand_dims(table, absent)
+                absent = [axis for axis, variable in enumerate(cover) if variable not in scope]
+                clusters[cover] = clusters[cover] + np.expand_dims(table, absent)
     return clusters
 
 

@@ -14,7 +14,7 @@ from ppl.inference.bp.propagation import Options, Propagation
 from ppl.inference.bp.sweeps import State
 from ppl.structure.graphs.graph import FactorGraph
 
-LEAN = 5.0  # how far, in nats, the first messages favour an initial state
+INITIAL_BIAS = 5.0  # how far, in nats, the first messages favour an initial state
 TIE = 1e-4  # max-marginals closer than this, in nats, may be equal
 ENTRIES_AT_ONCE = 1_000_000  # of cluster beliefs, since all of them may not fit in memory
 
@@ -26,7 +26,7 @@ class DiscreteBP:
         self,
         graph: FactorGraph,
         options: Options,
-        initial: Mapping[int, int] | None = None,
+        initial: Mapping[int, float] | None = None,
         maximise: bool = False,
     ) -> None:
         self.graph = graph
@@ -37,21 +37,25 @@ class DiscreteBP:
             raise impossible("the observed values alone rule it out")
         given = np.array(list((initial or {}).items()), int).reshape(-1, 2)
         self.propagation = Propagation(
-            self.layout, Discrete(maximise), options, self._lean(*given.T), _floor(self.layout)
+            self.layout,
+            Discrete(maximise),
+            options,
+            self._bias(*given.T),
+            _message_floor(self.layout),
         )
 
-    def _lean(self, variables: np.ndarray, states: np.ndarray) -> np.ndarray:
+    def _bias(self, variables: np.ndarray, states: np.ndarray) -> np.ndarray:
         is_given = np.zeros(len(self.layout.sizes), bool)
         is_given[variables] = True
-        lean = np.repeat(is_given, self.layout.sizes) * -LEAN
-        lean[self.layout.starts[variables] + states] = 0
-        return lean
+        bias = np.repeat(is_given, self.layout.sizes) * -INITIAL_BIAS
+        bias[self.layout.starts[variables] + states] = 0
+        return bias
 
     def run_from(self, states: np.ndarray, tolerance: float, most: int) -> State | None:
         """Return the fixed point reached from a joint state within `most` sweeps, or None."""
         propagation = copy.copy(self.propagation)
         propagation.tolerance = max(tolerance, propagation.tolerance)
-        start = propagation.leaning(self._lean(np.arange(len(states)), states))
+        start = propagation.initial_state(self._bias(np.arange(len(states)), states))
         state, _ = propagation.advance(start, most)
         return state if state.residual <= propagation.tolerance else None
 
@@ -94,13 +98,13 @@ class DiscreteBP:
     def _log_beliefs(self, state: State) -> np.ndarray:
         """The normalised beliefs of all sepsets, end to end."""
         layout, beliefs = self.layout, np.asarray(state.beliefs, float)[:-1]
-        peaks = np.maximum.reduceat(beliefs, layout.starts)
-        if np.isneginf(peaks).any():
+        maxima = np.maximum.reduceat(beliefs, layout.starts)
+        if np.isneginf(maxima).any():
             # A message is zero only where the tables imply it, so this conclusion is valid on a
             # graph with loops too.
-            variable = self.graph.describe(int(np.isneginf(peaks).argmax()))
+            variable = self.graph.describe(int(np.isneginf(maxima).argmax()))
             raise impossible(f"it leaves no possible state for {variable}")
-        beliefs = beliefs - np.repeat(peaks, layout.sizes)
+        beliefs = beliefs - np.repeat(maxima, layout.sizes)
         totals = np.add.reduceat(np.exp(beliefs), layout.starts)
         return beliefs - np.repeat(np.log(totals), layout.sizes)
 
@@ -109,7 +113,7 @@ class DiscreteBP:
         family, beliefs = Discrete(), np.asarray(state.beliefs, float)
         for index, group in enumerate(self.layout.groups):
             own = np.moveaxis(_all_tables(group), 0, -1)
-            edges, held = self.propagation.memory_by_row(state, index)
+            edges, held = self.propagation.cluster_state(state, index)
             width = max(1, ENTRIES_AT_ONCE // group.tables[0].size)
             for first in range(0, len(group), width):
                 rows = slice(first, first + width)
@@ -120,11 +124,11 @@ class DiscreteBP:
                     ]
                 table = (own if held is None else held)[..., rows]
                 belief = family.rescale(family.absorb(group.ports, table, incoming))
-                dead = np.isneginf(belief.reshape(-1, belief.shape[-1])).all(axis=0)
-                if dead.any():
-                    names = map(self.graph.describe, group.variables[rows][dead.argmax()])
+                is_impossible = np.isneginf(belief.reshape(-1, belief.shape[-1])).all(axis=0)
+                if is_impossible.any():
+                    names = map(self.graph.describe, group.variables[rows][is_impossible.argmax()])
                     raise impossible(f"it leaves no possible joint state for {', '.join(names)}")
-                yield own[..., rows], belief
+                yield own[..., rows], np.asarray(belief)
 
     def _backtrack(self, state: State, guesses: np.ndarray) -> np.ndarray:
         """Let each cluster in turn choose its best states, given those already chosen.
@@ -159,19 +163,21 @@ def _expected(log_probs: np.ndarray, values: np.ndarray, weights: np.ndarray | i
         return float(np.sum(np.exp(log_probs) * values * weights, where=log_probs > -np.inf))
 
 
-def _floor(layout: Layout) -> float:
+def _message_floor(layout: Layout) -> float:
     """Return a lower bound on the log ratio of two possible states in any message on a tree.
 
     Around a loop of hard constraints, log messages can diverge, and would then overflow into false
     zeros. Clipping them at this bound prevents that, and changes nothing on a tree.
     """
 
-    def spread(values: np.ndarray) -> float:
+    def magnitude(values: np.ndarray) -> float:
         return float(np.abs(values).sum(where=np.isfinite(values)))
 
-    reach = spread(layout.prior) + float(np.log(layout.sizes).sum())
-    reach += sum(spread(group.tables) * len(group) / len(group.tables) for group in layout.groups)
-    return -2 * reach - 50
+    bound = magnitude(layout.prior) + float(np.log(layout.sizes).sum())
+    bound += sum(
+        magnitude(group.tables) * len(group) / len(group.tables) for group in layout.groups
+    )
+    return -2 * bound - 50
 
 
 def impossible(reason: str) -> DataError:

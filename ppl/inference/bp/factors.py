@@ -20,34 +20,38 @@ def factor_layout(graph: FactorGraph) -> tuple[Layout, float]:
     added together, since they would otherwise form a loop.
     """
     sizes = np.asarray(graph.cardinalities, int)
-    bare = Layout((), sizes, np.zeros(sizes.sum()))
+    without_factors = Layout((), sizes, np.zeros(sizes.sum()))
     constant = float(graph.log_constant)
     if not constant < np.inf:
-        raise ModelError(f"The terms that no latent affects add up to {constant}. Mend them.")
+        raise ModelError(
+            f"The terms that no latent affects add up to {constant}. Make them finite."
+        )
     by_shape: dict[tuple[int, ...], list[Factors]] = defaultdict(list)
     for batch in graph.batches:
         if not len(batch):
             continue
         tables = np.asarray(batch.log_tables, float)
-        peaks = tables.max(axis=tuple(range(1, tables.ndim)), keepdims=True)
-        if not (defined := peaks.ravel() < np.inf).all():
+        maxima = tables.max(axis=tuple(range(1, tables.ndim)), keepdims=True)
+        if not (defined := maxima.ravel() < np.inf).all():
             row = defined.argmin()
             raise ModelError(
-                f"Site {batch.site!r}: its log density is {peaks.flat[row]} for some state of "
+                f"Site {batch.site!r}: its log density is {maxima.flat[row]} for some state of "
                 f"{', '.join(map(graph.describe, batch.variables[row]))}. Give it valid "
                 "parameters in every state of the latents."
             )
-        peaks[np.isneginf(peaks)] = 0
-        constant += float(peaks.sum()) * len(batch) / len(tables)
+        maxima[np.isneginf(maxima)] = 0
+        constant += float(maxima.sum()) * len(batch) / len(tables)
         if batch.arity == 1:
-            slots = bare.slots(batch.variables[:, 0])
-            np.add.at(bare.prior, slots, np.broadcast_to((tables - peaks).T, slots.shape))
+            slots = without_factors.slots(batch.variables[:, 0])
+            np.add.at(
+                without_factors.prior, slots, np.broadcast_to((tables - maxima).T, slots.shape)
+            )
         else:
             axes = np.argsort(tables.shape[1:], kind="stable")
-            tables = (tables - peaks).transpose(0, *(axes + 1))
+            tables = (tables - maxima).transpose(0, *(axes + 1))
             by_shape[tables.shape[1:]].append((batch.variables[:, axes], tables))
     groups = [Group.of_factors(*each) for parts in by_shape.values() for each in _pooled(parts)]
-    return Layout(tuple(groups), sizes, bare.prior), constant
+    return Layout(tuple(groups), sizes, without_factors.prior), constant
 
 
 def _pooled(parts: list[Factors]) -> list[Factors]:
@@ -59,12 +63,12 @@ def _pooled(parts: list[Factors]) -> list[Factors]:
         variables, tables = _in_variable_order(*_joined(parts))
         firsts = np.flatnonzero(is_new)
         return [(variables[order[firsts]], np.add.reduceat(tables[order], firsts))]
-    apart: list[Factors] = []
+    separate: list[Factors] = []
     together: list[Factors] = []
     for variables, tables in parts:
         is_large = len(tables) == 1 and len(variables) * tables.size > MOST_COPIED
-        (apart if is_large else together).append((variables, tables))
-    return [*apart, *([_joined(together)] if len(together) > 1 else together)]
+        (separate if is_large else together).append((variables, tables))
+    return [*separate, *([_joined(together)] if len(together) > 1 else together)]
 
 
 def _joined(parts: list[Factors]) -> Factors:

@@ -1,7 +1,7 @@
 """Gaussian belief propagation, with its moments and evidence."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ppl.inference.bp.messages import Gaussian
 from ppl.inference.bp.propagation import Options, Propagation
 from ppl.inference.bp.sweeps import State
 from ppl.structure.graphs.graph import GaussianGraph
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 
 class GaussianBP:
@@ -42,18 +45,18 @@ class GaussianBP:
         groups = (Group.of_factors(self.pairs, self.couplings),) if len(self.pairs) else ()
         prior = np.stack([np.ones(graph.size), self.linear], axis=1)
         self.layout = Layout(groups, np.full(graph.size, 2), prior.ravel())
-        lean = np.zeros_like(prior)
+        bias = np.zeros_like(prior)
         for variable, mean in (initial or {}).items():
             target = (mean - self.reference[variable]) / self.units[variable]
-            lean[variable, 1] = target - self.linear[variable]
-        self.propagation = Propagation(self.layout, Gaussian(), options, lean.ravel())
+            bias[variable, 1] = target - self.linear[variable]
+        self.propagation = Propagation(self.layout, Gaussian(), options, bias.ravel())
 
     def moments(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         """Each variable's mean and variance."""
         means, precisions = self._beliefs(state)
         return self.reference + self.units * means, self.units**2 / precisions
 
-    def unit_precision(self) -> Any:
+    def unit_precision(self) -> "csr_array":
         """The sparse precision matrix, in the units that give it a unit diagonal."""
         from scipy import sparse
 
@@ -69,20 +72,22 @@ class GaussianBP:
         log_det = np.log(precisions).sum() + np.log(0.5 + np.sqrt(0.25 + strengths)).sum()
         # The log density at the mean, in a form that errors in the means affect only to second
         # order.
-        peak = means @ (self.linear - means / 2) - self.couplings @ means[self.pairs].prod(axis=1)
-        volume = np.log(np.sqrt(2 * np.pi) * self.units).sum() - log_det / 2
-        return float(self.graph.log_constant) + float(peak + volume)
+        at_mean = means @ (self.linear - means / 2) - self.couplings @ means[self.pairs].prod(
+            axis=1
+        )
+        log_volume = np.log(np.sqrt(2 * np.pi) * self.units).sum() - log_det / 2
+        return float(self.graph.log_constant) + float(at_mean + log_volume)
 
     def _beliefs(self, state: State) -> tuple[np.ndarray, np.ndarray]:
         precisions, shifts = np.asarray(state.beliefs, float)[:-1].reshape(-1, 2).T
-        is_sound = (precisions > 8 * np.finfo(state.beliefs.dtype).eps) & (abs(shifts) < 1e100)
+        is_valid = (precisions > 8 * np.finfo(state.beliefs.dtype).eps) & (abs(shifts) < 1e100)
         if self.layout.is_tree and len(self.pairs):
             # Check the cavity precisions too, because an indefinite matrix can have an inverse
             # whose diagonal is positive.
-            is_sound[self.pairs[self._cavities(state, precisions) <= 0]] = False
-        if is_sound.all():
+            is_valid[self.pairs[self._cavities(state, precisions) <= 0]] = False
+        if is_valid.all():
             return shifts / precisions, precisions
-        variable = int(is_sound.argmin())
+        variable = int(is_valid.argmin())
         if self.layout.is_tree:
             raise InferenceError(self.improper(variable))
         raise InferenceError(
@@ -92,9 +97,9 @@ class GaussianBP:
 
     def _cavities(self, state: State, precisions: np.ndarray) -> np.ndarray:
         """The precision that each end of each pair has without the pair's own message."""
-        edges, held = self.propagation.memory_by_row(state, 0)
-        news = precisions[self.pairs] - np.stack([edge[0] for edge in edges], axis=1)
-        return news if held is None else news + held[:, 0].T
+        edges, held = self.propagation.cluster_state(state, 0)
+        cavities = precisions[self.pairs] - np.stack([edge[0] for edge in edges], axis=1)
+        return cavities if held is None else cavities + held[:, 0].T
 
     def improper(self, variable: int) -> str:
         return (

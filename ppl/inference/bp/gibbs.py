@@ -4,11 +4,14 @@ Variables that share no factor are updated at once (Gonzalez, Low, Gretton and G
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ppl.structure.graphs.graph import FactorGraph
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _PENALTY = -1e4  # replaces log(0), so that a chain can leave an impossible state
 
@@ -20,7 +23,7 @@ class _Port(NamedTuple):
     offsets: np.ndarray  # of each factor's row
     others: np.ndarray  # (factors, other variables)
     strides: np.ndarray
-    adder: Any  # the sparse matrix that adds each factor to its variable
+    adder: "csr_array"  # adds each factor to its variable
 
 
 class Gibbs:
@@ -35,8 +38,8 @@ class Gibbs:
         """Independent draws from marginals (variables, states)."""
         return self._draw(np.broadcast_to(probs.T[..., None], (*probs.T.shape, chains)))
 
-    def sweep(self, states: np.ndarray, tally: np.ndarray | None = None) -> None:
-        """Update `states`, and add the conditionals to a `tally` (states, variables, chains)."""
+    def sweep(self, states: np.ndarray, totals: np.ndarray | None = None) -> None:
+        """Update `states`, and add the conditionals to `totals` (states, variables, chains)."""
         for ids, ports in self._classes:
             exists = np.arange(self._width)[:, None] < self._graph.cardinalities[ids]
             logits = np.where(exists, 0, -np.inf).astype(np.float32)
@@ -50,8 +53,8 @@ class Gibbs:
             probs = np.exp(logits - logits.max(0))
             probs /= probs.sum(0)
             states[ids] = self._draw(probs)
-            if tally is not None:
-                tally[:, ids] += probs
+            if totals is not None:
+                totals[:, ids] += probs
 
     def are_possible(self, states: np.ndarray) -> np.ndarray:
         """Whether each chain's joint state has a positive probability."""
@@ -63,9 +66,9 @@ class Gibbs:
         return possible
 
     def _draw(self, probs: np.ndarray) -> np.ndarray:
-        below = list(itertools.accumulate(probs))
-        level = self._rng.random(probs.shape[1:], np.float32) * below[-1]
-        return sum((x <= level for x in below[:-1]), np.zeros(probs.shape[1:], np.int32))
+        cumulative = list(itertools.accumulate(probs))
+        threshold = self._rng.random(probs.shape[1:], np.float32) * cumulative[-1]
+        return sum((x <= threshold for x in cumulative[:-1]), np.zeros(probs.shape[1:], np.int32))
 
     def _ports(self, ids: np.ndarray) -> list[_Port]:
         from scipy.sparse import csr_array
@@ -82,8 +85,8 @@ class Gibbs:
                 tables = batch.log_tables if is_shared else batch.log_tables[rows]
                 tables = np.moveaxis(np.asarray(tables, float), 1 + column, 0)
                 sizes = tables.shape[2:]
-                peaks = tables.max((0, *range(2, tables.ndim)), keepdims=True)
-                tables = np.maximum(tables - np.where(np.isfinite(peaks), peaks, 0), _PENALTY)
+                maxima = tables.max((0, *range(2, tables.ndim)), keepdims=True)
+                tables = np.maximum(tables - np.where(np.isfinite(maxima), maxima, 0), _PENALTY)
                 steps = np.cumprod([1, *sizes[::-1]])[::-1]
                 entries = np.ones(len(rows), np.float32), (targets[rows], np.arange(len(rows)))
                 port = _Port(

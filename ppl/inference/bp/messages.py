@@ -10,24 +10,24 @@ cluster absorbs its incoming messages, and proposes a change to each sepset's be
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from ppl.inference.bp.layout import Ports
-
-Array = Any  # NumPy or JAX
+from ppl.runtime.types import AnyArray
 
 MOST_UNROLLED = 8  # XLA reduces a short axis faster slice by slice
 
 
-class Memory(NamedTuple):
+class ClusterState(NamedTuple):
     """What clusters keep between sweeps: an array per port, and their belief or None."""
 
-    edges: tuple[Array, ...]
-    belief: Array | None
+    edges: tuple[AnyArray, ...]
+    belief: AnyArray | None
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Discrete:
     maximise: bool = False
     empty = -np.inf  # the belief of the slot that padding points to
 
-    def initial_belief(self, tables: np.ndarray, blocks: int, width: int) -> np.ndarray:
+    def initial_belief(self, tables: AnyArray, blocks: int, width: int) -> np.ndarray:
         return np.broadcast_to(tables, (blocks, *tables.shape[1:-1], width))
 
-    def absorb(self, ports: Ports, table: Array, incoming: Sequence[Array]) -> Array:
+    def absorb(self, ports: Ports, table: AnyArray, incoming: Sequence[AnyArray]) -> AnyArray:
         sizes = table.shape[:-1]
         for port, message in zip(ports, incoming, strict=True):
             shape = [size if axis in port else 1 for axis, size in enumerate(sizes)]
             table = table + message.reshape(*shape, -1)
         return table
 
-    def send(self, ports: Ports, table: Array, incoming: Sequence[Array]) -> list[Array]:
+    def send(self, ports: Ports, table: AnyArray, incoming: Sequence[AnyArray]) -> list[AnyArray]:
         """Return the message for each port, which excludes what came in through that port."""
         width = incoming[0].shape[-1]
         messages = []
@@ -55,27 +55,27 @@ class Discrete:
             others = (*ports[:index], *ports[index + 1 :])
             product = self.absorb(others, table, [*incoming[:index], *incoming[index + 1 :]])
             message = self._project(product, port)
-            messages.append(_xp(message).broadcast_to(message, (len(message), width)))
+            messages.append(_namespace(message).broadcast_to(message, (len(message), width)))
         return messages
 
-    def marginals(self, ports: Ports, table: Array, belief: Array) -> list[Array]:
+    def marginals(self, ports: Ports, table: AnyArray, belief: AnyArray) -> list[AnyArray]:
         return [self._project(belief, port) for port in ports]
 
-    def rescale(self, values: Array, floor: Array = -np.inf) -> Array:
+    def rescale(self, values: AnyArray, floor: AnyArray | float = -np.inf) -> AnyArray:
         """Shift the largest entry to 0, and lift possible states to at least `floor`."""
-        xp = _xp(values)
-        shifted = values - _peak(values.reshape(-1, values.shape[-1]))
+        xp = _namespace(values)
+        shifted = values - _finite_max(values.reshape(-1, values.shape[-1]))
         return xp.where(shifted == -np.inf, shifted, xp.maximum(shifted, floor))
 
-    def _project(self, table: Array, port: tuple[int, ...]) -> Array:
-        xp, width = _xp(table), table.shape[-1]
+    def _project(self, table: AnyArray, port: tuple[int, ...]) -> AnyArray:
+        xp, width = _namespace(table), table.shape[-1]
         rest = [axis for axis in range(table.ndim - 1) if axis not in port]
         kept = int(np.prod([table.shape[axis] for axis in port]))
         table = table.transpose(*rest, *port, table.ndim - 1).reshape(-1, kept, width)
         if self.maximise:
             return _reduce(xp.maximum, xp.max, table)
-        peak = _peak(table)
-        return peak + xp.log(_reduce(xp.add, xp.sum, xp.exp(table - peak)))
+        maximum = _finite_max(table)
+        return maximum + xp.log(_reduce(xp.add, xp.sum, xp.exp(table - maximum)))
 
 
 @dataclass(frozen=True)
@@ -88,24 +88,26 @@ class Gaussian:
 
     empty = 1.0
 
-    def initial_belief(self, tables: np.ndarray, blocks: int, width: int) -> np.ndarray:
+    def initial_belief(self, tables: AnyArray, blocks: int, width: int) -> np.ndarray:
         return np.zeros((blocks, 2, 2, width), tables.dtype)
 
-    def absorb(self, ports: Ports, table: Array, incoming: Sequence[Array]) -> Array:
-        return table + _xp(incoming[0]).stack(incoming)
+    def absorb(self, ports: Ports, table: AnyArray, incoming: Sequence[AnyArray]) -> AnyArray:
+        return table + _namespace(incoming[0]).stack(incoming)
 
-    def send(self, ports: Ports, table: Array, incoming: Sequence[Array]) -> list[Array]:
-        stack = _xp(incoming[0]).stack
+    def send(
+        self, ports: Ports, table: AnyArray, incoming: Sequence[AnyArray] | AnyArray
+    ) -> list[AnyArray]:
+        stack = _namespace(incoming[0]).stack
         return [
             stack([-table * table / other[0], -table * other[1] / other[0]])
             for other in (incoming[1], incoming[0])
         ]
 
-    def marginals(self, ports: Ports, table: Array, belief: Array) -> list[Array]:
+    def marginals(self, ports: Ports, table: AnyArray, belief: AnyArray) -> list[AnyArray]:
         messages = self.send(ports, table, belief)
         return [belief[0] + messages[0], belief[1] + messages[1]]
 
-    def rescale(self, values: Array, floor: Array = -np.inf) -> Array:
+    def rescale(self, values: AnyArray, floor: AnyArray | float = -np.inf) -> AnyArray:
         return values  # the information form has no free constant
 
 
@@ -115,21 +117,21 @@ Family = Discrete | Gaussian
 def update(
     family: Family,
     ports: Ports,
-    table: Array,
-    memory: Memory,
-    beliefs: Sequence[Array],
-    damping: Array,
-    floor: Array,
-) -> tuple[Memory, list[Array], Array]:
-    """Return the new memory, what to add to each sepset's belief, and the largest change."""
-    xp = _xp(beliefs[0])
-    incoming = [divide(*pair) for pair in zip(beliefs, memory.edges, strict=True)]
-    belief: Array | None = None
-    if memory.belief is None:
+    table: AnyArray,
+    stored: ClusterState,
+    beliefs: Sequence[AnyArray],
+    damping: AnyArray,
+    floor: AnyArray,
+) -> tuple[ClusterState, list[AnyArray], AnyArray]:
+    """Return the clusters' new state, the change to each sepset's belief, and the largest one."""
+    xp = _namespace(beliefs[0])
+    incoming = [divide(*pair) for pair in zip(beliefs, stored.edges, strict=True)]
+    belief: AnyArray | None = None
+    if stored.belief is None:
         proposed = family.send(ports, table, incoming)
-        current = bases = list(memory.edges)
+        current = bases = list(stored.edges)
     else:
-        belief = family.rescale(family.absorb(ports, memory.belief, incoming))
+        belief = family.rescale(family.absorb(ports, stored.belief, incoming))
         proposed = family.marginals(ports, table, belief)
         current, bases = [family.rescale(each, floor) for each in beliefs], list(beliefs)
 
@@ -137,29 +139,37 @@ def update(
     for new, old in zip(proposed, current, strict=True):
         new = family.rescale(new, floor)
         change = xp.where(old == -np.inf, 0, new - old)  # a state ruled out stays ruled out
-        sizes.append(xp.where(new == -np.inf, change != 0, abs(change) / (1 + abs(new))).max())
+        sizes.append(
+            xp.where(new == -np.inf, change != 0, xp.abs(change) / (1 + xp.abs(new))).max()
+        )
         changes.append((1 - damping) * change)
     edges = tuple(base + change for base, change in zip(bases, changes, strict=True))
-    return Memory(edges, belief), changes, functools.reduce(xp.maximum, sizes)
+    return ClusterState(edges, belief), changes, functools.reduce(xp.maximum, sizes)
 
 
-def divide(numerator: Array, denominator: Array) -> Array:
+def divide(numerator: AnyArray, denominator: AnyArray) -> AnyArray:
     """Divide in log space, with 0 / 0 = 0."""
-    return _xp(numerator).where(numerator == -np.inf, numerator, numerator - denominator)
+    return _namespace(numerator).where(numerator == -np.inf, numerator, numerator - denominator)
 
 
-def _peak(values: Array) -> Array:
+def _finite_max(values: AnyArray) -> AnyArray:
     """The maximum along the first axis, or 0 where every entry is impossible."""
-    xp = _xp(values)
-    peak = _reduce(xp.maximum, xp.max, values)
-    return xp.where(peak == -np.inf, 0, peak)
+    xp = _namespace(values)
+    maximum = _reduce(xp.maximum, xp.max, values)
+    return xp.where(maximum == -np.inf, 0, maximum)
 
 
-def _reduce(pairwise: Any, whole: Any, values: Array) -> Array:
+def _reduce(
+    pairwise: Callable[..., AnyArray],
+    whole: Callable[..., AnyArray],
+    values: AnyArray,
+) -> AnyArray:
     if isinstance(values, np.ndarray) or len(values) > MOST_UNROLLED:
         return whole(values, axis=0)
-    return functools.reduce(pairwise, [values[index] for index in range(len(values))])
+    slices: list[AnyArray] = [values[index] for index in range(len(values))]
+    return functools.reduce(pairwise, slices)
 
 
-def _xp(array: Array) -> Any:
+def _namespace(array: AnyArray) -> ModuleType:
+    """A quicker `backend.namespace` for one array, as small graphs call it for every message."""
     return array.__array_namespace__()

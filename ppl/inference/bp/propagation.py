@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ import numpy as np
 from ppl.errors import ModelError, suggest
 from ppl.inference.bp import schedule, sweeps
 from ppl.inference.bp.layout import Layout
-from ppl.inference.bp.messages import Family, Memory
+from ppl.inference.bp.messages import ClusterState, Family
 from ppl.inference.bp.sweeps import Inputs, Rules, State
 from ppl.runtime.compilation import jit
+from ppl.runtime.types import AnyArray
 
 CHOICES = {
     "graph": ("factor", "cluster"),
@@ -31,6 +32,9 @@ SWEEPS_PER_CALL = 256
 COMPILED_FROM_ENTRIES = 50_000
 COMPILED_FROM_BLOCKS = 100
 
+_Value = TypeVar("_Value")
+_Carry = tuple[State, jax.Array, jax.Array | int]  # with each sweep's residual, and their count
+
 
 @dataclass(frozen=True)
 class Options:
@@ -43,7 +47,7 @@ class Options:
     steps: int | None = None
     tolerance: float | None = None
     dtype: str = "float64"
-    devices: Sequence[Any] | None = None
+    devices: Sequence[jax.Device] | None = None
     compiled: bool | None = None
 
     def __post_init__(self) -> None:
@@ -51,14 +55,14 @@ class Options:
             if (value := getattr(self, name)) not in choices:
                 hint = suggest(value, filter(None, choices))
                 raise ModelError(f"{name}={value!r} is not one of bp's choices. {hint}")
-        for name, kind, low, high, words in [
+        for name, kind, low, high, requirement in [
             ("damping", numbers.Real, 0, 1, "at least 0 and below 1"),
             ("steps", numbers.Integral, 1, np.inf, "a whole number of at least 1"),
             ("tolerance", numbers.Real, 0, np.inf, "a number of at least 0"),
         ]:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, kind) and low <= float(value) < high):
-                raise ModelError(f"{name} must be {words}, not {value!r}.")
+                raise ModelError(f"{name} must be {requirement}, not {value!r}.")
         devices = self.devices
         if devices is not None and not (
             isinstance(devices, Sequence)
@@ -69,24 +73,24 @@ class Options:
 
 
 class Propagation:
-    """Runs sweeps on a layout. `lean` is what the initial messages add to each slot's belief."""
+    """Runs sweeps on a layout. `bias` is what the initial messages add to each slot's belief."""
 
     def __init__(
         self,
         layout: Layout,
         family: Family,
         options: Options,
-        lean: np.ndarray,
+        bias: np.ndarray,
         floor: float = -np.inf,
     ) -> None:
         tree, dtype = layout.is_tree, np.dtype(options.dtype)
         self.schedule = options.schedule or ("sequential" if tree else "parallel")
-        self.damping = _given(options.damping, 0.0 if tree else DAMPING_WITH_LOOPS)
+        self.damping = _or_default(options.damping, 0.0 if tree else DAMPING_WITH_LOOPS)
         # Rounded to the run's precision, so that compiled code and the host agree on when to stop.
-        self.tolerance = float(dtype.type(_given(options.tolerance, TOLERANCES[dtype.name])))
+        self.tolerance = float(dtype.type(_or_default(options.tolerance, TOLERANCES[dtype.name])))
         # Whatever the schedule, each undamped sweep moves information at least one cluster further
         # along a tree.
-        self.steps = _given(options.steps, MOST_STEPS + (layout.cluster_count if tree else 0))
+        self.steps = _or_default(options.steps, MOST_STEPS + (layout.cluster_count if tree else 0))
 
         sequential = self.schedule == "sequential"
         devices = list(options.devices or [])[: 1 if sequential else None]
@@ -108,19 +112,21 @@ class Propagation:
             np.array(max(floor, -1e30), dtype),
         )
         self._layout, self._host_inputs, self._devices = layout, self.inputs, devices
-        self.start = self.leaning(lean)
-        self.compiled = _given(options.compiled, bool(devices) or self._is_worth_compiling(layout))
+        self.start = self.initial_state(bias)
+        self.compiled = _or_default(
+            options.compiled, bool(devices) or self._is_worth_compiling(layout)
+        )
         if devices:
-            self.inputs = _spread(self.inputs, devices)
+            self.inputs = _sharded(self.inputs, devices)
         elif self.compiled:
             self.inputs = jax.device_put(self.inputs)
 
-    def leaning(self, lean: np.ndarray) -> State:
-        """Return an initial state whose messages add `lean` to each slot's belief."""
+    def initial_state(self, bias: np.ndarray) -> State:
+        """Return an initial state whose messages add `bias` to each slot's belief."""
         layout, inputs = self._layout, self._host_inputs
-        shares = lean / np.repeat(np.maximum(layout.degrees, 1), layout.sizes)
+        shares = bias / np.repeat(np.maximum(layout.degrees, 1), layout.sizes)
         start = sweeps.start(self.rules, inputs, np.append(shares, 0).astype(inputs.damping.dtype))
-        return _spread(start, self._devices) if self._devices else start
+        return _sharded(start, self._devices) if self._devices else start
 
     def is_finished(self, state: State) -> bool:
         """Whether the messages have converged, or have overflowed."""
@@ -140,16 +146,16 @@ class Propagation:
                     residuals.append(float(state.residual))
         return state, residuals
 
-    def memory_by_row(self, state: State, group: int) -> Memory:
-        """A group's memory, with the clusters along the last axis in their original order."""
+    def cluster_state(self, state: State, group: int) -> ClusterState:
+        """A group's state, with the clusters along the last axis in their original order."""
         rows = self.rows[group].ravel()
         places = np.argsort(rows)[np.count_nonzero(rows == schedule.NO_CLUSTER) :]
 
-        def unblock(blocks: Any) -> np.ndarray:
+        def unblock(blocks: AnyArray) -> np.ndarray:
             blocks = np.moveaxis(np.asarray(blocks), 0, -2)
             return blocks.reshape(*blocks.shape[:-2], -1)[..., places]
 
-        return jax.tree.map(unblock, state.memories[group])
+        return jax.tree.map(unblock, state.clusters[group])
 
     def _is_worth_compiling(self, layout: Layout) -> bool:
         groups = layout.groups
@@ -158,15 +164,15 @@ class Propagation:
         return entries / COMPILED_FROM_ENTRIES + blocks / COMPILED_FROM_BLOCKS > len(groups)
 
 
-def _given(value: Any, default: Any) -> Any:
+def _or_default(value: _Value | None, default: _Value) -> _Value:
     return default if value is None else value
 
 
-def _spread(tree: Any, devices: Sequence[Any]) -> Any:
+def _sharded(tree: _Value, devices: Sequence[jax.Device]) -> _Value:
     """Put arrays on the devices, sharded along the axis of clusters."""
     mesh = jax.sharding.Mesh(np.array(devices), "clusters")
 
-    def place(array: Any) -> jax.Array:
+    def place(array: np.ndarray) -> jax.Array:
         by_cluster = array.ndim > 1 and array.shape[-1] > 1
         axes = [None] * (array.ndim - 1) + ["clusters"] if by_cluster else []
         return jax.device_put(array, jax.NamedSharding(mesh, jax.P(*axes)))
@@ -175,17 +181,20 @@ def _spread(tree: Any, devices: Sequence[Any]) -> Any:
 
 
 @functools.partial(jit, static_argnums=0)
-def _loop(rules: Rules, inputs: Inputs, state: State, most: Any, tolerance: Any) -> Any:
+def _loop(
+    rules: Rules, inputs: Inputs, state: State, most: jax.Array, tolerance: jax.Array
+) -> _Carry:
     """Many sweeps in one call, which then allocates its large temporaries only once."""
 
-    def unfinished(carry: Any) -> Any:
+    def unfinished(carry: _Carry) -> AnyArray:
         state, _, done = carry
         return (done < most) & (state.residual > tolerance)
 
-    def sweep(carry: Any) -> Any:
+    def sweep(carry: _Carry) -> _Carry:
         state, residuals, done = carry
         state = sweeps.sweep(rules, inputs, state)
         return state, residuals.at[done].set(state.residual), done + 1
 
     residuals = jnp.zeros(SWEEPS_PER_CALL, state.residual.dtype)
-    return jax.lax.while_loop(unfinished, sweep, (state, residuals, 0))
+    first: _Carry = state, residuals, 0
+    return jax.lax.while_loop(unfinished, sweep, first)

@@ -113,7 +113,9 @@ def test_oscillation_warns_and_damping_cures_it():
     data = np.full((4, 4), 0.1), -1.0
     with pytest.warns(ppl.ConvergenceWarning, match="not converged after 100 sweeps.*damping"):
         assert not bp.fit(ising, data, damping=0, steps=100, init={"up": 1}).converged
-    with pytest.warns(ppl.ConvergenceWarning, match="settled"):  # on one of two checkerboards
+    with pytest.warns(
+        ppl.ConvergenceWarning, match="have converged, but"
+    ):  # on one of two checkerboards
         assert bp.fit(ising, data, init={"up": 1}).diagnostics["optimizer_converged"]
 
 
