@@ -19,11 +19,11 @@ from jax.scipy.stats import norm
 
 import ppl
 from ppl import distributions as dist
-from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Minibatches
 from ppl.inference.svi.objectives import weighted
 from ppl.inference.svi.objectives.discrete import DiscreteBound
 from ppl.inference.svi.objectives.written import WrittenBound
+from ppl.inference.svi.written import checks
 from ppl.runtime.compilation import jit
 from ppl.tracing.preparation import prepare
 
@@ -107,7 +107,7 @@ class WithNeither(WithoutBaseline, WithoutDependencies):
 
 class WeightedWithoutBaseline(weighted.WeightedBound):
     def elbo(self, *arguments):
-        with mock.patch.object(weighted, "_credits", weighted._log_mean):
+        with mock.patch.object(weighted, "_learning_signals", weighted._log_mean):
             return super().elbo(*arguments)
 
 
@@ -132,7 +132,7 @@ ESTIMATORS = {
     "path, antithetic": Estimator(WrittenBound, False, {"sticky": set()}, paired=True),
     "path, closed-form KL": Estimator(WrittenBound, False, {"sticky": set(), "analytic": {"z"}}),
     "path, sticking the landing": Estimator(WrittenBound, False),
-    "IWAE, path": Estimator(weighted.WeightedBound, False, {"is_doubly": False}),
+    "IWAE, path": Estimator(weighted.WeightedBound, False, {"is_doubly_reparameterised": False}),
     "IWAE, doubly reparameterised": Estimator(weighted.WeightedBound, False),
 }
 

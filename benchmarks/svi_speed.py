@@ -55,7 +55,7 @@ def timed(name):
 def our_run(model, data, seed, steps):
     """The draws, the seconds and the gradients. As for NumPyro, tracing is not counted."""
     with (
-        timed("ppl.inference.svi.conclusion.drive") as running,
+        timed("ppl.inference.core.driver.run_in_chunks") as running,
         timed("ppl.inference.core.density.stage") as tracing,
         timed("ppl.inference.core.starts.stage") as tracing_priors,
     ):

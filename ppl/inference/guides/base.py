@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeGuard
 
 import jax
 import numpy as np
@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 
 from ppl.inference.guides.covariances import Covariance, Diagonal
 from ppl.numerics.metrics import LowRankMetric
+from ppl.runtime.types import PyTree
 
 if TYPE_CHECKING:
     import optax
 
-Params = dict[str, Any]  # each value is an array, or a pytree of arrays
+Params = dict[str, PyTree]
 
 REQUIRED_METHODS = ("init", "sample", "log_prob")
 
@@ -56,6 +57,10 @@ class Defaults:
             whenever the ELBO stops rising. With None, steps are scaled by the measured curvature.
         particles: The number of draws for each of the default steps.
         covariance: Builds the covariance of the `Start` from the curvature and the dimension.
+
+    >>> from ppl.inference import guides
+    >>> guides.Defaults(particles=16).particles
+    16
     """
 
     optimizer: "optax.GradientTransformation | None" = None
@@ -87,16 +92,24 @@ class Guide:
     # A point mass has no density, so it is fitted to the mode, and its ELBO bounds nothing.
     is_point_mass: ClassVar[bool] = False
 
-    # A guide that is a normal with a covariance like that of its `Start` defines this as a method,
-    # which returns its mean and covariance. It then takes natural-gradient steps, and its fit has
-    # exact moments.
+    # A normal guide defines this method, which takes the parameters and returns the mean and the
+    # covariance. Its fit then has exact moments.
     as_normal: ClassVar[Callable[..., tuple[ArrayLike, Covariance]] | None] = None
+
+    # A normal guide that may have any covariance of the same form as its `Start` defines this
+    # method, as the built-in ones do. It then replaces the default Newton steps.
+    natural_step: ClassVar[Callable[..., tuple[np.ndarray, Covariance]] | None] = None
+
+    # A class sets this if its methods are tested elsewhere and its `repr` identifies it. They are
+    # then neither checked before each fit nor hashed for a checkpoint. It is never inherited.
+    is_verified: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: object) -> None:
         """A subclass that changes the distribution must not inherit claims about the old one."""
         super().__init_subclass__(**options)
+        cls.is_verified = vars(cls).get("is_verified", False)
         owners = [_owner(cls, name) for name in REQUIRED_METHODS]
-        for name in ("is_point_mass", "as_normal", "describe"):
+        for name in ("is_point_mass", "as_normal", "natural_step", "describe"):
             if not all(issubclass(_owner(cls, name), owner) for owner in owners):
                 setattr(cls, name, vars(Guide)[name])
 
@@ -132,15 +145,26 @@ class Guide:
         """Return how many normals one draw takes.
 
         By default that is one for each coordinate, and then `sample` must be one-to-one.
+
+        Args:
+            dimension: The number of unconstrained coordinates of the model.
         """
         return dimension
 
     def defaults(self, dimension: int) -> Defaults:
-        """Return how to fit this guide on so many coordinates, where the caller does not say."""
+        """Return the settings with which to fit this guide, where the caller gives none.
+
+        Args:
+            dimension: The number of unconstrained coordinates of the model.
+        """
         return Defaults()
 
     def describe(self, params: Params) -> Params:
-        """Return the parameters as `svi.build` should show them. By default they are unchanged."""
+        """Return the parameters as `svi.build` should show them. By default they are unchanged.
+
+        Args:
+            params: A dict like the one that `init` returned.
+        """
         return params
 
 
@@ -149,6 +173,6 @@ def _owner(cls: type, name: str) -> type:
     return next(base for base in cls.__mro__ if name in vars(base))
 
 
-def is_automatic(guide: object) -> bool:
-    """Whether this is a `Guide` to fit through its methods. One that can be called is a program."""
+def is_automatic(guide: object) -> TypeGuard[Guide]:
+    """Whether this is a `Guide` to fit through its methods. A callable one is a written guide."""
     return isinstance(guide, Guide) and not callable(guide)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import ModelError
-from ppl.inference.guides import families
 from ppl.inference.guides.base import REQUIRED_METHODS, Guide, Params, Start
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.program import stage
@@ -17,16 +16,13 @@ _MOST_COMPARED = 500  # the most coordinates for which the Jacobian of a draw is
 _TOLERANCE = 0.01  # nats
 
 
-def _is_built_in(guide: Guide) -> bool:
-    return type(guide).__module__ == families.__name__
-
-
 def identity_of(guide: Guide) -> object:
-    """The data that identify a guide in a checkpoint. A user's guide is identified by its code."""
-    if _is_built_in(guide):
+    """The data that identify a guide in a checkpoint: its `repr` if verified, or else its code."""
+    if guide.is_verified:
         return repr(guide)
-    classes = [cls for cls in type(guide).__mro__ if not cls.__module__.startswith(__package__)]
-    code = [x for cls in classes[:-1] for name, x in vars(cls).items() if not name.startswith("__")]
+    classes = [cls for cls in type(guide).__mro__ if cls not in Guide.__mro__]
+    classes = [cls for cls in classes if not getattr(cls, "is_verified", False)]
+    code = [x for cls in classes for name, x in vars(cls).items() if not name.startswith("__")]
     return [type(guide).__name__, guide, *filter(_is_code_or_setting, code)]
 
 
@@ -60,7 +56,7 @@ def initial_params(guide: Guide, start: Start) -> Params:
 
 def check_methods(guide: Guide, dimension: int) -> None:
     """Refuse results of the wrong shape, and a density that is not that of the draws."""
-    if _is_built_in(guide):
+    if guide.is_verified:
         return
     rng, name = np.random.default_rng(0), type(guide).__name__
     metric = LowRankMetric.diagonal(rng.uniform(0.4, 0.7, dimension))

@@ -6,7 +6,8 @@ depend on the others. Both directions take one pass, so the density of a draw is
 """
 
 import functools
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 import equinox
 import jax
@@ -14,10 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from flowjax.bijections import AbstractBijection, Coupling
 from jax import Array
+from jax.typing import ArrayLike
 
 from ppl.results.posteriors.splines import ShiftedSpline
+from ppl.runtime.types import AnyArray, PyTree
 
-Weights = dict[str, Any]
+Weights = dict[str, PyTree]
 
 _FEWEST_PAIRS = 2  # of coupling layers
 _WIDTH = 32
@@ -37,21 +40,21 @@ class _Affine(AbstractBijection):
     def _log_scale(self) -> Array:
         return _MOST_LOG_SCALE * jnp.tanh(self.free[1] / _MOST_LOG_SCALE)
 
-    def transform_and_log_det(self, x: Any, condition: Any = None) -> tuple[Array, Array]:
+    def transform_and_log_det(self, x: ArrayLike, condition: object = None) -> tuple[Array, Array]:
         return (x - self.free[0]) * jnp.exp(-self._log_scale()), -self._log_scale()
 
-    def inverse_and_log_det(self, y: Any, condition: Any = None) -> tuple[Array, Array]:
+    def inverse_and_log_det(self, y: ArrayLike, condition: object = None) -> tuple[Array, Array]:
         return y * jnp.exp(self._log_scale()) + self.free[0], self._log_scale()
 
 
 def _tails(x: Array, log_powers: Array) -> tuple[Array, Array]:
-    """Transform each tail to grow as a power of x (Jones and Pewsey, 2009), with the log slope."""
+    """Make each tail grow as a power of x (Jones and Pewsey, 2009). Also give the log Jacobian."""
     power = jnp.exp(jnp.tanh(jnp.where(x < 0, log_powers[0], log_powers[1])))
     angle = jnp.arcsinh(power * x) / power
     return jnp.sinh(angle), jnp.log(jnp.cosh(angle)) - jnp.log1p((power * x) ** 2) / 2
 
 
-def _untails(y: Array, log_powers: Array) -> Array:
+def _inverse_tails(y: Array, log_powers: Array) -> Array:
     power = jnp.exp(jnp.tanh(jnp.where(y < 0, log_powers[0], log_powers[1])))
     return jnp.sinh(power * jnp.arcsinh(y)) / power
 
@@ -105,7 +108,7 @@ class Layers:
 
     def from_noise(self, weights: Weights, noise: Array) -> Array:
         x = jax.vmap(lambda free, x: self._spline_with(free).inverse(x))(weights["splines"], noise)
-        x = _untails(x, weights["tails"])
+        x = _inverse_tails(x, weights["tails"])
         return self._coupled(weights, x, Coupling.inverse_and_log_det, reverse=False)[0]
 
     def log_density(self, weights: Weights, point: Array) -> Array:
@@ -122,13 +125,20 @@ class Layers:
         return jax.tree.unflatten(jax.tree.structure(self._spline), [free])
 
     def _coupled(
-        self, weights: Weights, x: Array, method: Any, *, reverse: bool
-    ) -> tuple[Any, Any]:
+        self,
+        weights: Weights,
+        x: Array,
+        method: Callable[[Coupling, Array], tuple[Array, Array]],
+        *,
+        reverse: bool,
+    ) -> tuple[Array, Array | float]:
         if self.size == 1:
             return x, 0.0
 
-        def step(x: Array, own: Any) -> tuple[Array, Array]:
-            arrays, (order, back) = own
+        def step(
+            x: Array, inputs: tuple[list[Array], tuple[AnyArray, AnyArray]]
+        ) -> tuple[Array, Array]:
+            arrays, (order, back) = inputs
             layer = equinox.combine(
                 jax.tree.unflatten(jax.tree.structure(self._template), arrays), self._rest
             )

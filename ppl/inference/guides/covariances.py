@@ -1,49 +1,93 @@
 """The covariances of normal approximations, with their natural-gradient steps, on bare arrays.
 
-Draws are rows. In `step`, `gradients` are those of the log density at the draws made from `noise`.
+Draws are rows. Apart from `matching` and `marginal`, the methods are pure functions with fixed
+shapes and no branch on a value. They compute in NumPy when given NumPy arrays, and any of the
+arrays may instead be JAX's, so a whole step can be compiled.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import ClassVar, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from ppl import distributions as dist
-from ppl.distributions.arrays import namespace
+from ppl.inference.guides.steps import ControlVariate, newton_step
+from ppl.numerics.backend import namespace
 from ppl.numerics.metrics import LowRankMetric
 
+Draws = TypeVar("Draws", np.ndarray, jax.Array)
+
 _LOG_2PI = np.log(2 * np.pi)
+_LARGEST_LOG_STEP = 0.5  # the most by which one step changes the logarithm of an sd
 
 
-class Covariance(Protocol):
+class Covariance(ABC):
     """The covariance of a normal. `arrays` can be averaged, and `type(c)(*arrays)` is c."""
 
-    @property
-    def arrays(self) -> tuple[Any, ...]: ...
+    is_dense: ClassVar[bool]  # whether it can represent every correlation
 
     @property
-    def noise_size(self) -> int: ...
+    @abstractmethod
+    def arrays(self) -> tuple[np.ndarray, ...]: ...
 
     @property
+    def dimension(self) -> int:
+        return len(self.arrays[0])
+
+    @property
+    def noise_size(self) -> int:
+        """The number of standard normals that one draw takes."""
+        return self.dimension
+
+    @property
+    @abstractmethod
     def sd(self) -> np.ndarray: ...
 
-    def offsets(self, noise: Any) -> Any:
+    @abstractmethod
+    def offsets(self, noise: Draws) -> Draws:
         """Convert standard normal noise into draws with mean zero and this covariance."""
 
-    def log_density(self, offsets: Any) -> Any: ...
+    @abstractmethod
+    def log_density(self, offsets: Draws) -> Draws: ...
 
-    def entropies(self, noise: np.ndarray, known: "Known") -> np.ndarray:
+    @abstractmethod
+    def entropy_estimates(self, noise: np.ndarray, control: ControlVariate) -> np.ndarray:
         """Unbiased estimates of the entropy, whose noise cancels that of the log density."""
 
+    @abstractmethod
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
         """The marginal distribution of the coordinates in `part`, with the mean `loc`."""
 
-    def step(self, noise: np.ndarray, gradients: np.ndarray, known: "Known", rate: float) -> Self:
-        """One natural-gradient step up the ELBO."""
+    def highest_rate(self, particles: int) -> float:
+        """The highest learning rate at which steps with so many draws are stable."""
+        return np.inf
 
-    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
+    def mean_step(
+        self, noise: np.ndarray, gradient: np.ndarray, metric: LowRankMetric, rate: float
+    ) -> np.ndarray:
+        """The change of the mean, followed by that of any params of the model.
+
+        `gradient` is that of the log density, averaged over the draws made from `noise`.
+        """
+        sd, of_params = self.sd, metric.scales[self.dimension :]
+        units = namespace(sd, of_params).concatenate([sd, of_params])
+        return newton_step(metric, gradient, rate, units)
+
+    @abstractmethod
+    def natural_step(
+        self, noise: np.ndarray, gradients: np.ndarray, control: ControlVariate, rate: float
+    ) -> Self:
+        """The covariance after one natural-gradient step on the ELBO.
+
+        `gradients` are those of the log density at the draws made from `noise`.
+        """
+
+    @abstractmethod
+    def shifted(self, shifts: tuple[np.ndarray, ...], *, is_guess: bool = False) -> Self:
         """A perturbed covariance, from unconstrained and unitless shifts shaped like `arrays`.
 
         If this covariance `is_guess`, its sds may be far off, so the shifts of the correlations are
@@ -51,41 +95,25 @@ class Covariance(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class Known:
-    """A control variate for the gradients, from a quadratic approximation of the log density.
-
-    Its expectation is known, so only the remainder adds noise (Miller et al., 2017).
-    """
-
-    metric: LowRankMetric  # over the latents, and then any params
-    visits: Any = 1.0  # each coordinate's weight in this minibatch; 1 on average
-
-    def times(self, offsets: np.ndarray) -> np.ndarray:
-        size = offsets.shape[-1]
-        padded = np.zeros((len(offsets), len(self.metric.scales)))
-        padded[:, :size] = offsets
-        return self.metric.precision_times(padded)[:, :size]
-
-    def squares(self, offsets: np.ndarray) -> np.ndarray:
-        return np.sum(offsets * self.times(offsets), axis=1)
-
-    def remainder(self, gradients: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        return gradients + self.visits * self.times(offsets)
+def _entropy_estimates(
+    covariance: Covariance, noise: np.ndarray, control: ControlVariate, expected: np.ndarray
+) -> np.ndarray:
+    """The exact entropy, plus half the excess of each draw's quadratic form over `expected`."""
+    offsets, size = covariance.offsets(noise), covariance.dimension
+    entropy = size / 2 - covariance.log_density(np.zeros((1, size)))[0]
+    return entropy + (control.quadratic_form(offsets) - expected) / 2
 
 
-def _entropy(covariance: Covariance) -> float:
-    size = len(covariance.sd)
-    return size / 2 - covariance.log_density(np.zeros((1, size)))[0]
-
-
-def _bounded(step: np.ndarray) -> np.ndarray:
-    return np.clip(step, -0.5, 0.5)
+def _clipped(log_step: np.ndarray) -> np.ndarray:
+    return log_step.clip(-_LARGEST_LOG_STEP, _LARGEST_LOG_STEP)
 
 
 @dataclass(frozen=True)
-class Diagonal:
-    log_sd: Any
+class Diagonal(Covariance):
+    """Independent coordinates."""
+
+    log_sd: np.ndarray
+    is_dense: ClassVar[bool] = False
 
     @classmethod
     def matching(cls, metric: LowRankMetric, size: int) -> Self:
@@ -93,50 +121,52 @@ class Diagonal:
         return cls(-0.5 * np.log(metric.precision_diagonal[:size]))
 
     @property
-    def arrays(self) -> tuple[Any, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
         return (self.log_sd,)
 
     @property
-    def noise_size(self) -> int:
-        return len(self.log_sd)
+    def sd(self) -> np.ndarray:
+        return namespace(self.log_sd).exp(self.log_sd)
 
-    @property
-    def sd(self) -> Any:
-        return namespace(self.log_sd)[0].exp(self.log_sd)
-
-    def offsets(self, noise: Any) -> Any:
+    def offsets(self, noise: Draws) -> Draws:
         return noise * self.sd
 
-    def whitened(self, offsets: Any) -> tuple[Any, Any]:
+    def whitened(self, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The noise behind some draws, and the log determinant of the map to it."""
         return offsets / self.sd, -self.log_sd.sum()
 
-    def log_density(self, offsets: Any) -> Any:
+    def log_density(self, offsets: Draws) -> Draws:
         return -0.5 * ((offsets / self.sd) ** 2 + _LOG_2PI).sum(-1) - self.log_sd.sum()
 
-    def entropies(self, noise: np.ndarray, known: Known) -> np.ndarray:
-        expected = self.sd**2 @ known.metric.precision_diagonal[: self.noise_size]
-        return _entropy(self) + (known.squares(self.offsets(noise)) - expected) / 2
+    def entropy_estimates(self, noise: np.ndarray, control: ControlVariate) -> np.ndarray:
+        expected = self.sd**2 @ control.metric.precision_diagonal[: self.dimension]
+        return _entropy_estimates(self, noise, control, expected)
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
         return dist.Normal(loc, self.sd[part])
 
-    def step(self, noise: np.ndarray, gradients: np.ndarray, known: Known, rate: float) -> Self:
+    def natural_step(
+        self, noise: np.ndarray, gradients: np.ndarray, control: ControlVariate, rate: float
+    ) -> Self:
         offsets = self.offsets(noise)
-        slope = np.mean(known.remainder(gradients, offsets) * offsets, axis=0)
-        slope += 1 - self.sd**2 * known.metric.precision_diagonal[: self.noise_size]
-        return type(self)(self.log_sd + _bounded(0.5 * rate * slope))
+        sampled = (control.residuals(gradients, offsets) * offsets).mean(axis=0)
+        exact = 1 - self.sd**2 * control.metric.precision_diagonal[: self.dimension]
+        return type(self)(self.log_sd + _clipped(0.5 * rate * (sampled + exact)))
 
-    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
+    def shifted(self, shifts: tuple[np.ndarray, ...], *, is_guess: bool = False) -> Self:
         return type(self)(self.log_sd + shifts[0])
 
 
 @dataclass(frozen=True)
-class Dense:
-    factor: Any  # lower triangular
+class Dense(Covariance):
+    """A full covariance, by its lower triangular Cholesky factor."""
+
+    factor: np.ndarray
+    is_dense: ClassVar[bool] = True
 
     @classmethod
     def matching(cls, metric: LowRankMetric, size: int) -> Self:
+        """The first `size` coordinates of a normal with this precision, given all the others."""
         # The factor comes from a QR decomposition, which does not square the condition number.
         root = metric.whiten(np.eye(size, len(metric.scales)) * metric.scales)
         upper = np.linalg.qr(root[::-1].T, mode="r")
@@ -144,49 +174,61 @@ class Dense:
         return cls(metric.scales[:size, None] * factor * np.sign(np.diag(factor)))
 
     @property
-    def arrays(self) -> tuple[Any, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
         return (self.factor,)
 
     @property
-    def noise_size(self) -> int:
-        return len(self.factor)
-
-    @property
     def sd(self) -> np.ndarray:
-        return namespace(self.factor)[0].linalg.norm(self.factor, axis=1)
+        return namespace(self.factor).linalg.norm(self.factor, axis=1)
 
-    def offsets(self, noise: Any) -> Any:
+    def offsets(self, noise: Draws) -> Draws:
         return noise @ self.factor.T
 
-    def whitened(self, offsets: Any) -> tuple[Any, Any]:
-        """The noise behind some draws, and the log determinant of the map to it."""
-        white = lax.linalg.triangular_solve(self.factor, offsets, lower=True, transpose_a=True)
-        return white, -jnp.log(jnp.diag(self.factor)).sum()
+    def whitened(self, offsets: Draws) -> tuple[jax.Array, jax.Array]:
+        """The noise behind some draws, and the log determinant of the map to it, always in JAX."""
+        noise = lax.linalg.triangular_solve(self.factor, offsets, lower=True, transpose_a=True)
+        return noise, -jnp.log(jnp.diag(self.factor)).sum()
 
-    def log_density(self, offsets: Any) -> Any:
-        return self.log_density_of(self.whitened(offsets)[0])
+    def log_density(self, offsets: Draws) -> Draws:
+        return self.log_density_of(self.whitened(offsets)[0])  # type: ignore[arg-type]
 
-    def log_density_of(self, noise: Any) -> Any:
-        xp, factor = namespace(self.factor)
-        return -0.5 * (noise**2 + _LOG_2PI).sum(-1) - xp.log(xp.diag(factor)).sum()
+    def log_density_of(self, noise: Draws) -> Draws:
+        """The log density of the draws that this noise gives."""
+        xp = namespace(self.factor)
+        return -0.5 * (noise**2 + _LOG_2PI).sum(-1) - xp.log(xp.diag(self.factor)).sum()
 
-    def entropies(self, noise: np.ndarray, known: Known) -> np.ndarray:
+    def entropy_estimates(self, noise: np.ndarray, control: ControlVariate) -> np.ndarray:
         return -self.log_density_of(noise)
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
         factor = np.transpose(np.linalg.qr(self.factor[part].T, mode="r"))
         return dist.MultivariateNormal(loc, scale_tril=factor * np.sign(np.diag(factor)))
 
-    def step(self, noise: np.ndarray, gradients: np.ndarray, known: Known, rate: float) -> Self:
+    def highest_rate(self, particles: int) -> float:
+        # Every pair of coordinates adds noise to the step.
+        return 0.75 * particles / max(self.dimension, 1)
+
+    def mean_step(
+        self, noise: np.ndarray, gradient: np.ndarray, metric: LowRankMetric, rate: float
+    ) -> np.ndarray:
+        if len(gradient) > self.dimension:  # the covariance says nothing about the params
+            return super().mean_step(noise, gradient, metric, rate)
+        whitened = rate * (gradient @ self.factor + noise.mean(axis=0))
+        return self.factor @ whitened / abs(whitened).max(initial=1.0)
+
+    def natural_step(
+        self, noise: np.ndarray, gradients: np.ndarray, control: ControlVariate, rate: float
+    ) -> Self:
         # Adding the noise is "sticking the landing" (Roeder, Wu and Duvenaud, 2017).
-        slope = (gradients @ self.factor + noise).T @ noise / len(noise)
-        slope = 0.5 * rate * (slope + slope.T)
-        slope /= max(1.0, np.linalg.norm(slope, axis=1).max(initial=0))
-        change = np.tril(slope, -1) + np.diag(np.exp(0.5 * np.diag(slope)))
+        gradient = (gradients @ self.factor + noise).T @ noise / len(noise)
+        step = 0.5 * rate * (gradient + gradient.T)
+        xp = namespace(step)
+        step /= xp.linalg.norm(step, axis=1).max(initial=1.0)
+        change = xp.tril(step, -1) + xp.diag(xp.exp(0.5 * xp.diag(step)))
         return type(self)(self.factor @ change)
 
-    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
-        xp, shift = namespace(shifts[0])
+    def shifted(self, shifts: tuple[np.ndarray, ...], *, is_guess: bool = False) -> Self:
+        xp, (shift,) = namespace(shifts), shifts
         # Scale the off-diagonal shifts so that a whole row has the effect of a single entry.
         below = xp.tril(shift, -1) / np.sqrt(max(len(shift), 1))
         growth = xp.exp(xp.diag(shift))
@@ -195,24 +237,27 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class LowRank:
-    log_own: Any  # the log sd of each coordinate's own noise
-    loadings: Any  # a row for each shared direction
+class LowRank(Covariance):
+    """A factor model: independent noise in each coordinate, plus a few shared factors."""
+
+    log_own: np.ndarray  # the log sd of each coordinate's own noise
+    loadings: np.ndarray  # a row for each factor
+    is_dense: ClassVar[bool] = False
 
     @classmethod
     def matching(cls, metric: LowRankMetric, size: int, rank: int) -> Self:
         """Start from the best diagonal, and widen it along the directions of least curvature."""
         diagonal = Diagonal.matching(metric, size)
-        softest = np.argsort(metric.curvatures)[:rank]
-        widths = np.sqrt(np.maximum(1 / metric.curvatures[softest] - 1, 0.01))
+        flattest = np.argsort(metric.curvatures)[:rank]
+        widths = np.sqrt(np.maximum(1 / metric.curvatures[flattest] - 1, 0.01))
         loadings = 0.01 * np.random.default_rng(0).normal(size=(min(rank, size), size))
-        found = (widths[:, None] * metric.directions[softest] * metric.scales)[: len(loadings)]
+        found = (widths[:, None] * metric.directions[flattest] * metric.scales)[: len(loadings)]
         loadings *= diagonal.sd
         loadings[: len(found)] += found[:, :size]
         return cls(diagonal.log_sd, loadings)
 
     @property
-    def arrays(self) -> tuple[Any, ...]:
+    def arrays(self) -> tuple[np.ndarray, ...]:
         return self.log_own, self.loadings
 
     @property
@@ -221,47 +266,54 @@ class LowRank:
 
     @property
     def sd(self) -> np.ndarray:
-        xp, log_own, loadings = namespace(*self.arrays)
-        return xp.sqrt(xp.exp(2 * log_own) + xp.sum(loadings**2, axis=0))
+        xp = namespace(self.arrays)
+        return xp.sqrt(xp.exp(2 * self.log_own) + (self.loadings**2).sum(axis=0))
 
-    def offsets(self, noise: Any) -> Any:
-        size = len(self.log_own)
+    def offsets(self, noise: Draws) -> Draws:
+        size = self.dimension
         return Diagonal(self.log_own).offsets(noise[..., :size]) + noise[..., size:] @ self.loadings
 
-    def log_density(self, offsets: Any) -> Any:
-        xp, log_own, loadings, offsets = namespace(*self.arrays, offsets)
-        scaled, white = loadings * xp.exp(-log_own), offsets * xp.exp(-log_own)
+    def log_density(self, offsets: Draws) -> Draws:
+        xp = namespace(self.arrays, offsets)
+        inverse_sd = xp.exp(-self.log_own)
+        scaled, whitened = self.loadings * inverse_sd, offsets * inverse_sd
         capacitance = xp.eye(len(scaled)) + scaled @ scaled.T
-        shared = xp.linalg.solve(capacitance, scaled @ white.T).T  # Woodbury's identity
-        distance = ((white - shared @ scaled) ** 2).sum(-1) + (shared**2).sum(-1)
-        log_determinant = xp.linalg.slogdet(capacitance)[1] + 2 * log_own.sum()
-        return -0.5 * (distance + log_determinant + len(log_own) * _LOG_2PI)
+        factors = xp.linalg.solve(capacitance, scaled @ whitened.T).T  # Woodbury's identity
+        distance = ((whitened - factors @ scaled) ** 2).sum(-1) + (factors**2).sum(-1)
+        log_determinant = xp.linalg.slogdet(capacitance)[1] + 2 * self.log_own.sum()
+        return -0.5 * (distance + log_determinant + self.dimension * _LOG_2PI)
 
-    def entropies(self, noise: np.ndarray, known: Known) -> np.ndarray:
-        expected = np.exp(2 * self.log_own) @ known.metric.precision_diagonal[: len(self.log_own)]
-        expected += known.squares(self.loadings).sum()
-        return _entropy(self) + (known.squares(self.offsets(noise)) - expected) / 2
+    def entropy_estimates(self, noise: np.ndarray, control: ControlVariate) -> np.ndarray:
+        variances = namespace(self.log_own).exp(2 * self.log_own)
+        expected = variances @ control.metric.precision_diagonal[: len(variances)]
+        expected += control.quadratic_form(self.loadings).sum()
+        return _entropy_estimates(self, noise, control, expected)
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
-        own = np.exp(2 * self.log_own[part])
-        return dist.LowRankMultivariateNormal(loc, self.loadings[:, part].T, own)
+        variances = np.exp(2 * self.log_own[part])
+        return dist.LowRankMultivariateNormal(loc, self.loadings[:, part].T, variances)
 
-    def step(self, noise: np.ndarray, gradients: np.ndarray, known: Known, rate: float) -> Self:
-        size, own, loadings = len(self.log_own), np.exp(self.log_own), self.loadings
-        remainder, scaled = known.remainder(gradients, self.offsets(noise)), loadings / own
-        solved = np.linalg.solve(np.eye(len(scaled)) + scaled @ scaled.T, scaled)
-        unexplained = np.maximum(1 - np.sum(solved * scaled, axis=0), 1e-3)  # by the loadings
-        own_slope = np.mean(remainder * noise[:, :size], axis=0) * own
-        own_slope += 1 - np.sum(solved * scaled, axis=0)
-        own_slope -= own**2 * known.metric.precision_diagonal[:size]
-        slope = noise[:, size:].T @ remainder / len(noise) - known.times(loadings) + solved / own
-        change = 0.5 * rate * (slope * own**2 + (slope @ loadings.T) @ loadings)
-        change /= max(1.0, 2 * np.abs(change / self.sd).max(initial=0))
-        log_own = self.log_own + _bounded(0.5 * rate * own_slope / unexplained)
-        return type(self)(log_own, loadings + change)
+    def natural_step(
+        self, noise: np.ndarray, gradients: np.ndarray, control: ControlVariate, rate: float
+    ) -> Self:
+        xp = namespace(self.arrays)
+        size, own, loadings = self.dimension, xp.exp(self.log_own), self.loadings
+        residuals, scaled = control.residuals(gradients, self.offsets(noise)), loadings / own
+        solved = xp.linalg.solve(xp.eye(len(scaled)) + scaled @ scaled.T, scaled)
+        unexplained = 1 - (solved * scaled).sum(axis=0)  # by the factors
 
-    def moved(self, shifts: tuple[Any, ...], *, is_guess: bool = False) -> Self:
+        own_gradient = (residuals * noise[:, :size]).mean(axis=0) * own + unexplained
+        own_gradient -= own**2 * control.metric.precision_diagonal[:size]
+        own_step = _clipped(0.5 * rate * own_gradient / xp.maximum(unexplained, 1e-3))
+
+        sampled = noise[:, size:].T @ residuals / len(noise)
+        gradient = sampled - control.precision_times(loadings) + solved / own
+        change = 0.5 * rate * (gradient * own**2 + (gradient @ loadings.T) @ loadings)
+        change /= 2 * abs(change / self.sd).max(initial=0.5)
+        return type(self)(self.log_own + own_step, loadings + change)
+
+    def shifted(self, shifts: tuple[np.ndarray, ...], *, is_guess: bool = False) -> Self:
         loadings = self.loadings + shifts[1] * self.sd
         if is_guess:
-            loadings = loadings * namespace(shifts[0])[0].exp(shifts[0])
+            loadings = loadings * namespace(shifts).exp(shifts[0])
         return type(self)(self.log_own + shifts[0], loadings)

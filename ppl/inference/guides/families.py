@@ -1,7 +1,7 @@
 """The guides that come with ppl.
 
 Their learnt parameters are unitless shifts from the `Start`, so one learning rate suits a model in
-any units. The start itself travels in the parameters, where it is not learnt.
+any units. The start itself is kept among the parameters, but is not learnt.
 """
 
 import functools
@@ -16,6 +16,7 @@ from ppl.errors import StructureError
 from ppl.inference.guides import covariances
 from ppl.inference.guides.base import Defaults, Guide, Params, Start
 from ppl.inference.guides.covariances import Covariance
+from ppl.inference.guides.steps import ControlVariate
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.limits import require_count
 
@@ -28,12 +29,12 @@ _MOST_DENSE_FLOW = 256  # coordinates; with more, the flow's normal is diagonal
 _FLOW_PARTICLES, _FLOW_RATE, _FLOW_GRADIENT_NORM = 32, 4e-3, 10.0
 
 
-def _first_location(start: Start) -> Params:
+def _initial_location(start: Start) -> Params:
     return {"start": start, "loc": start.loc if start.metric is None else np.zeros_like(start.loc)}
 
 
-def _first_location_and_scale(start: Start) -> Params:
-    return _first_location(start) | {"scale": tuple(map(np.zeros_like, start.covariance.arrays))}
+def _initial_location_and_scale(start: Start) -> Params:
+    return _initial_location(start) | {"scale": tuple(map(np.zeros_like, start.covariance.arrays))}
 
 
 def _location(params: Params) -> np.ndarray:
@@ -50,14 +51,16 @@ def _location(params: Params) -> np.ndarray:
 
 def _covariance(params: Params) -> Covariance:
     start = params["start"]
-    return start.covariance.moved(params["scale"], is_guess=start.metric is None)
+    return start.covariance.shifted(params["scale"], is_guess=start.metric is None)
 
 
 class _Normal(Guide):
     """A multivariate normal. A subclass chooses the form of its covariance in `defaults`."""
 
+    is_verified = True
+
     def init(self, start: Start) -> Params:
-        return _first_location_and_scale(start)
+        return _initial_location_and_scale(start)
 
     def sample(self, params: Params, noise: jax.Array) -> ArrayLike:
         return _location(params) + _covariance(params).offsets(noise[None])[0]
@@ -67,6 +70,29 @@ class _Normal(Guide):
 
     def as_normal(self, params: Params) -> tuple[ArrayLike, Covariance]:
         return _location(params), _covariance(params)
+
+    def natural_step(
+        self,
+        mean: np.ndarray,
+        covariance: Covariance,
+        noise: np.ndarray,
+        gradients: np.ndarray,
+        control: ControlVariate,
+        rate: float,
+    ) -> tuple[np.ndarray, Covariance]:
+        """Return the mean and covariance after one step. It runs in NumPy, or traced by JAX.
+
+        Args:
+            mean: The mean of the latents, followed by any unconstrained params of the model.
+            covariance: The covariance of the latents.
+            noise: The standard normals behind the draws, with a row for each draw.
+            gradients: The gradient of the log density at each draw, in rows as long as `mean`.
+            control: A quadratic approximation of the log density.
+            rate: The learning rate, where 1 is a full step.
+        """
+        change = covariance.mean_step(noise, gradients.mean(axis=0), control.metric, rate)
+        of_latents = gradients[:, : covariance.dimension]
+        return mean + change, covariance.natural_step(noise, of_latents, control, rate)
 
     def describe(self, params: Params) -> Params:
         return {"loc": _location(params), "scale": _covariance(params).sd}
@@ -84,6 +110,8 @@ class MeanField(_Normal):
     MeanField()
     """
 
+    is_verified = True
+
 
 @dataclass(frozen=True)
 class FullRank(_Normal):
@@ -96,6 +124,8 @@ class FullRank(_Normal):
     >>> guides.FullRank()
     FullRank()
     """
+
+    is_verified = True
 
     def defaults(self, dimension: int) -> Defaults:
         if dimension > _MOST_FULL_RANK:
@@ -126,6 +156,7 @@ class LowRank(_Normal):
     """
 
     rank: int
+    is_verified = True
 
     def __post_init__(self) -> None:
         require_count("rank", self.rank)
@@ -149,9 +180,11 @@ class Flow(Guide):
     Flow()
     """
 
+    is_verified = True
+
     def init(self, start: Start) -> Params:
         weights = _layers(start.dimension).identity(np.random.default_rng([1, 1, start.seed]))
-        return _first_location_and_scale(start) | {"flow": weights}
+        return _initial_location_and_scale(start) | {"flow": weights}
 
     def sample(self, params: Params, noise: jax.Array) -> ArrayLike:
         shaped = _layers(len(noise)).from_noise(params["flow"], noise)
@@ -159,9 +192,9 @@ class Flow(Guide):
 
     def log_prob(self, params: Params, x: jax.Array) -> ArrayLike:
         covariance = _covariance(params)
-        assert isinstance(covariance, covariances.Dense | covariances.Diagonal)
-        white, log_det = covariance.whitened((x - _location(params))[None])
-        return _layers(len(x)).log_density(params["flow"], white[0]) + log_det
+        assert isinstance(covariance, covariances.Dense | covariances.Diagonal)  # see `defaults`
+        shaped, log_det = covariance.whitened((x - _location(params))[None])
+        return _layers(len(x)).log_density(params["flow"], shaped[0]) + log_det
 
     def defaults(self, dimension: int) -> Defaults:
         import optax
@@ -190,10 +223,11 @@ class Point(Guide):
     Point()
     """
 
+    is_verified = True
     is_point_mass = True
 
     def init(self, start: Start) -> Params:
-        return _first_location(start)
+        return _initial_location(start)
 
     def sample(self, params: Params, noise: jax.Array) -> ArrayLike:
         return _location(params)

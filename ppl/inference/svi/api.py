@@ -1,37 +1,37 @@
-"""`svi.fit`: choosing a stepper, running it, and reporting the result."""
+"""`svi.fit` and the checks of its arguments."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 from jax.typing import DTypeLike
 
 from ppl.inference import optimize
-from ppl.inference.core.density import checked_init
-from ppl.inference.core.driver import RunOptions
+from ppl.inference.core.density import Density, checked_init
+from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, check_gradients
 from ppl.inference.core.sharding import prepared, require_one_process
 from ppl.inference.guides.base import Guide, is_automatic
 from ppl.inference.guides.checks import identity_of
-from ppl.inference.svi import checks
-from ppl.inference.svi.conclusion import REPLACED, Conclusion, total_size
+from ppl.inference.svi.checks import check_objective, check_roles
+from ppl.inference.svi.fitting import Fitting
 from ppl.inference.svi.objectives.dropout import check_dropout
 from ppl.inference.svi.objectives.options import ELBO, IWAE
-from ppl.inference.svi.run import Run
+from ppl.inference.svi.steppers.base import Stepper
 from ppl.inference.svi.steppers.optimizers import check_optimizer, update_rule
 from ppl.inference.svi.steppers.selection import (
     Options,
     choose_stepper,
     density_for,
-    stepper_for_windows,
+    stepper_for_chunks,
 )
-from ppl.results.checkpoint import Checkpoint
+from ppl.inference.svi.written.checks import bind_guide
 from ppl.results.fit import Fit
 from ppl.runtime.limits import require_count
+from ppl.runtime.types import FilePath, Model
 from ppl.tracing.checks.dropout import has_dropout
 from ppl.tracing.checks.rows import check_minibatches
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.supports.limits import for_point_estimates
 
 if TYPE_CHECKING:
@@ -39,18 +39,18 @@ if TYPE_CHECKING:
 
 
 def fit(
-    model: Callable[..., Any],
-    guide: Callable[..., Any] | Guide,
-    data: Any = None,
+    model: Model,
+    guide: Model | Guide,
+    data: object = None,
     *,
     steps: int | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
     objective: ELBO | IWAE | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Values | None = None,
     seed: int | None = None,
     progress: bool | None = None,
     dtype: DTypeLike | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: FilePath | None = None,
     devices: Sequence[jax.Device] | None = None,
 ) -> Fit:
     """Fit a guide to the posterior, and learn the params of both guide and model.
@@ -71,10 +71,14 @@ def fit(
         devices: The devices across which the rows are sharded.
 
     Returns:
-        A `Fit`, whose `log_evidence` is the final value of the objective.
+        A `Fit`, whose `log_evidence` is the final value of the objective. If the run has not
+        converged, or a check finds the guide far from the posterior, a `ConvergenceWarning` says
+        so, and `fit.converged` is false.
 
     Raises:
         ModelError: If the guide is incomplete, or does not match the model.
+        DataError: If the data do not suit the model, or the checkpoint comes from another run.
+        StructureError: If the guide or the objective would give a biased gradient on this model.
         InferenceError: If the objective or its gradient stops being finite.
 
     >>> import ppl
@@ -86,65 +90,57 @@ def fit(
     >>> fit.mean("mean").round(2).item(), fit.sd("mean").round(2).item()
     (1.5, 0.5)
     """
-    checks.check_roles(model, guide)
+    check_roles(model, guide)
     steps = None if steps is None else require_count("steps", steps)
     if optimizer is not None:
         check_optimizer(optimizer)
-    checks.check_objective(objective, guide)
+    check_objective(objective, guide)
     particles = objective and objective.particles
     with prepared(model, data, dtype, devices, in_windows=True, with_dropout=True) as problem:
         check_minibatches(problem)
         if not is_automatic(guide):
             require_one_process("A guide of your own", "Use one of `guides`, or one process.")
-        bound = checks.bound_guide(guide, problem)
+        bound = bind_guide(guide, problem)
         check_dropout(problem, bound if isinstance(bound, Problem) else None)
-        settings: dict[str, Any] = {"steps": steps, "particles": particles, "init": _plain(init)}
+        settings: dict[str, object] = {
+            "steps": steps,
+            "particles": particles,
+            "init": _storable(init),
+        }
         if isinstance(objective, IWAE):
             settings["objective"] = "IWAE"
         if checkpoint is not None:
             identity = bound if isinstance(bound, Problem) else identity_of(bound)
             settings |= {"guide": identity, "optimizer": update_rule(optimizer)}
-        if (
-            isinstance(bound, Guide)
-            and bound.is_point_mass
-            and optimizer is None
-            and not problem.windows
-        ):
-            density, _ = density_for(for_point_estimates(problem), bound, init)
-            if not density.parameters.is_network(()) and not has_dropout(problem):
-                return optimize.fit_point(
-                    density,
-                    RunOptions(seed, progress, checkpoint),
-                    method="svi",
-                    settings=settings,
-                    dtype=dtype,
-                    most_steps=steps,
-                )
-        store = Checkpoint(checkpoint, problem, method="svi", settings=settings, seed=seed)
+        run_options = RunOptions(seed, progress, checkpoint)
+        if optimizer is None and (density := _density_to_maximize(problem, bound, init)):
+            return optimize.fit_point(
+                density, run_options, method="svi", settings=settings, dtype=dtype, most_steps=steps
+            )
 
-        def conclusion(optimizer: Any, state: Any, **marks: bool) -> Conclusion:
-            choices = Options(optimizer, objective, init, store.seed)
+        def make_stepper(options: Options) -> Stepper:
             if problem.windows:
-                stepper = stepper_for_windows(problem.windows, guide, choices)
-            else:
-                stepper = choose_stepper(problem, bound, choices)
-            run = Run(stepper, steps, store.seed, state, max(total_size(problem, "observe"), 1))
-            return Conclusion(problem, run, store, marks)
+                return stepper_for_chunks(problem.windows, guide, options)
+            return choose_stepper(problem, bound, options)
 
-        state = dict(store.state or {})
-        if not state.pop(REPLACED, False):
-            first = conclusion(optimizer, state)
-            is_replaceable = optimizer is not None and steps is None
-            if first.optimize(progress) or not is_replaceable or first.run.stepper.has_network:
-                return first.fit()
-            state = {}
-        # The call asks for the optimum, and the optimiser has stopped short of it.
-        second = conclusion(None, state, **{REPLACED: True})
-        second.optimize(progress)
-        return second.fit()
+        def start(seed: int) -> Fitting:
+            return Fitting(problem, make_stepper, Options(optimizer, objective, init, seed), steps)
+
+        return drive(start, problem, run_options, method="svi", settings=settings)
 
 
-def _plain(init: Any) -> dict[str, Any]:
+def _density_to_maximize(
+    problem: Problem, guide: Guide | Problem, init: Values | None
+) -> Density | None:
+    """The density, if the guide is a point mass whose optimum `optimize.fit` can find instead."""
+    if isinstance(guide, Problem) or not guide.is_point_mass or problem.windows:
+        return None
+    density, _ = density_for(for_point_estimates(problem), guide, init)
+    return None if density.parameters.is_network(()) or has_dropout(problem) else density
+
+
+def _storable(init: object) -> dict[str, list[object]]:
+    """The starting values as a checkpoint's setting, without the functions inside a network."""
     init = checked_init(init, init if isinstance(init, Mapping) else ())
     return {
         name: [x for x in jax.tree.leaves(tree) if not callable(x)] for name, tree in init.items()

@@ -2,8 +2,8 @@
 
 import enum
 import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,12 @@ import numpy as np
 
 from ppl.inference.core.gaussians import paired_normals
 from ppl.runtime import hosts
+from ppl.runtime.types import AnyArray
 from ppl.tracing.checks.dropout import has_dropout
 from ppl.tracing.problem import Problem
 
-Rows = dict[str, np.ndarray]
-Noise = tuple[Any, Any]  # standard normals, and JAX keys
+Rows = Mapping[str, AnyArray]  # the rows of each plate that are in a minibatch
+Noise = tuple[AnyArray, AnyArray]  # standard normals, and JAX keys
 
 
 class Purpose(enum.IntEnum):
@@ -24,11 +25,12 @@ class Purpose(enum.IntEnum):
     START = 1
     STEP = 2
     ROWS = 3
-    JUDGING = 4
+    DIAGNOSTICS = 4
     EVIDENCE = 5
 
 
 def generator(seed: int, purpose: Purpose, *position: int) -> np.random.Generator:
+    """The random stream for a purpose, at a position such as the number of a step."""
     return np.random.default_rng([purpose, *position, seed])
 
 
@@ -73,7 +75,8 @@ class Minibatches:
             for name, plate in problem.plates.items():
                 if plate.batch_size is not None:
                     self.sizes.setdefault(name, (plate.size, plate.batch_size))
-        self.are_of_a_window = any(plate.weight != 1 for plate in problems[0].plates.values())
+        # Whether the problem holds one chunk of data that are too large for memory.
+        self.are_of_a_chunk = any(plate.weight != 1 for plate in problems[0].plates.values())
         passes = [size // batch for size, batch in self.sizes.values()]
         self.steps_per_pass: int = hosts.agreed(max(passes, default=1))
         self._orders: dict[str, tuple[int, np.ndarray]] = {}
@@ -86,7 +89,8 @@ class Minibatches:
         """Whether a network uses dropout, so that each step also samples its units."""
         return any(map(has_dropout, self._problems))
 
-    def rows(self, step: int) -> Rows:
+    def rows(self, step: int) -> dict[str, np.ndarray]:
+        """The minibatch of one step."""
         rows = {}
         for number, (name, (size, batch)) in enumerate(self.sizes.items()):
             # The rows left over are dropped, so that no batch holds a row twice.
@@ -98,7 +102,7 @@ class Minibatches:
             rows[name] = self._orders[name][1][position * batch : (position + 1) * batch]
         return rows
 
-    def from_key(self, key: jax.Array) -> dict[str, Any]:
+    def from_key(self, key: jax.Array) -> Rows:
         """The rows of one step from a JAX key, in O(batch) time. It can be traced.
 
         The rows are cut into one stratum for each row of the batch, from a random first row. So
@@ -113,10 +117,14 @@ class Minibatches:
             rows[name] = (first + within) % size
         return rows
 
-    def stacked(self, steps: Any) -> Rows:
+    def stacked(self, steps: Iterable[int]) -> Rows:
         """The rows of several steps, along a leading axis."""
         each = [self.rows(step) for step in steps] if self else []
         return {name: np.stack([rows[name] for rows in each]) for name in self.sizes}
+
+    def in_whole_passes(self, steps: int) -> int:
+        """Round up to whole passes through the data, over which minibatch noise cancels."""
+        return self.steps_per_pass * -(-steps // self.steps_per_pass)
 
     def share(self, axes: tuple[str | None, ...]) -> float:
         """The fraction of a site with these axes that is in one minibatch."""

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from ppl.effects import Trace
 from ppl.inference.core.target import Target
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.dependence.alignment import Reads
 from ppl.structure.elimination import Elimination, Given
 from ppl.structure.graphs.quadratic import QuadraticForm
@@ -24,9 +25,10 @@ from ppl.tracing.data.binding import Data
 from ppl.tracing.problem import Problem, Values
 
 Arrays = Mapping[str, ArrayLike]  # some leaves of a model's arguments, by their names
+Key = TypeVar("Key")
 
 _SUPPLIED: ContextVar[Arrays | None] = ContextVar("supplied data", default=None)
-_AMONG_VALUES = "\0data"  # no site can have this name
+_DATA_KEY = "\0data"  # holds the arrays among the sites' values; no site can have this name
 
 
 def leaf_name(path: tuple[Any, ...]) -> str:
@@ -34,7 +36,7 @@ def leaf_name(path: tuple[Any, ...]) -> str:
     return str(path[0].key) + jax.tree_util.keystr(path[1:])
 
 
-def named_leaves(data: Data) -> dict[str, Any]:
+def named_leaves(data: Data) -> dict[str, PyTree]:
     return {leaf_name(path): x for path, x in jax.tree.flatten_with_path(dict(data.arguments))[0]}
 
 
@@ -56,20 +58,20 @@ def supplying(arrays: Arrays) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class OpenProblem(Problem):
-    """A problem that reads the arrays that are being supplied. `Opening` makes one."""
+    """A problem that reads the arrays that are being supplied. `open_arrays` makes one."""
 
     def trace(self, values: Values | None = None, **options: Any) -> Trace:
-        arrays = (values or {}).get(_AMONG_VALUES, _SUPPLIED.get())
+        arrays = (values or {}).get(_DATA_KEY, _SUPPLIED.get())
         problem = replace(self, data=with_arrays(self.data, arrays)) if arrays else self
         return Problem.trace(problem, values, **options)
 
 
 def reads_for_any_data(
-    function: Callable[[Values, Any], Mapping[Any, Any]], values: Values, given: Any
+    function: Callable[[Values, PyTree], Mapping[Key, AnyArray]], values: Values, given: PyTree
 ) -> Reads:
     """Find which entries of `values` each term reads, for any values of the supplied arrays."""
 
-    def terms(values: Values, inputs: tuple[Any, Arrays]) -> Mapping[Any, Any]:
+    def terms(values: Values, inputs: tuple[PyTree, Arrays]) -> Mapping[Key, AnyArray]:
         with supplying(inputs[1]):
             return function(values, inputs[0])
 
@@ -80,14 +82,14 @@ class _OpenElimination(Elimination):
     """Treats the supplied arrays like params, so its cached formulas hold none of their values."""
 
     def _given(self, values: Values | None, *arguments: Any, **options: Any) -> Given:
-        values = {**(values or {}), _AMONG_VALUES: dict(_SUPPLIED.get() or {})}
+        values = {**(values or {}), _DATA_KEY: dict(_SUPPLIED.get() or {})}
         return super()._given(values, *arguments, **options)
 
     def _example(self, given: Given) -> Given:
         leaves, example = named_leaves(self.problem.data), super()._example(given)
-        supplied = given.values[_AMONG_VALUES]
+        supplied = given.values[_DATA_KEY]
         arrays = {name: np.asarray(leaves[name], x.dtype) for name, x in supplied.items()}
-        return replace(example, values={**example.values, _AMONG_VALUES: arrays})
+        return replace(example, values={**example.values, _DATA_KEY: arrays})
 
     def _derive(self, given: Given, pointwise: Collection[str]) -> Factorisation | QuadraticForm:
         with supplying({}):  # the formulas are verified on the example

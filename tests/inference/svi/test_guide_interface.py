@@ -101,6 +101,8 @@ def test_a_subclass_that_changes_a_normal_guide_is_no_longer_taken_for_one():
         pass
 
     assert Changed.as_normal is None and Renamed.as_normal is guides.FullRank.as_normal
+    assert Changed.natural_step is None and Renamed.natural_step is guides.FullRank.natural_step
+    assert guides.FullRank.is_verified and not Renamed.is_verified
 
 
 def changed(**methods):

@@ -11,7 +11,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, svi
 from ppl.inference.svi.run import Run
-from ppl.inference.svi.steppers.descent import Descent
+from ppl.inference.svi.steppers.first_order import OptaxStepper
 from ppl.structure.dependence.alignment import Reads
 from tests.inference.svi import models
 
@@ -130,7 +130,7 @@ def test_a_deep_networks_average_does_not_depend_on_chunks(monkeypatch):
         ppl.factor("slope", sum(layer.sum() for layer in layers))
 
     def average():
-        monkeypatch.setattr(Descent, "choose", lambda _, average: average)
+        monkeypatch.setattr(OptaxStepper, "point_to_report", lambda _, average: average)
         fit = svi.fit(model, guides.Point(), steps=16 * 42, optimizer=optax.sgd(1.0), seed=0)
         return fit.params["layers"][0]
 

@@ -9,7 +9,7 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference import svi
-from ppl.inference.svi.steppers.optimizers import Optimizer, restored_memory, stored_memory
+from ppl.inference.svi.steppers.optimizers import Optimizer, restored_state, stored_state
 
 
 def model():
@@ -62,9 +62,9 @@ def test_lookahead_takes_the_steps_that_optax_does():
 
 def test_a_state_with_keys_and_short_floats_is_stored_whole():
     memory = jax.random.key(3, impl="rbg"), jnp.full(2, 0.1, jnp.bfloat16)
-    arrays = stored_memory(memory)
+    arrays = stored_state(memory)
     assert [array.dtype for array in arrays] == [np.uint32, np.float32]
-    key, floats = restored_memory(arrays, (jax.random.key(0, impl="rbg"), memory[1] * 0))
+    key, floats = restored_state(arrays, (jax.random.key(0, impl="rbg"), memory[1] * 0))
     assert key == memory[0] and floats.dtype == jnp.bfloat16 and (floats == memory[1]).all()
 
 
@@ -78,3 +78,27 @@ def test_a_state_with_keys_and_short_floats_is_stored_whole():
 def test_an_optimizer_that_does_not_suit_the_params_is_refused(optimizer):
     with pytest.raises(ppl.ModelError, match="optimizer cannot step"):
         svi.fit(model, guide, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3])
+def test_a_line_search_that_freezes_on_noise_is_replaced(seed):
+    def model(y):
+        ppl.observe("y", dist.Normal(ppl.sample("a", dist.Normal(0, 10)), 1), y)
+
+    def guide(y):
+        scale = ppl.param("scale", 1.0, dist.constraints.positive)
+        ppl.sample("a", dist.Normal(ppl.param("loc", 0.0), scale))
+
+    fit = svi.fit(model, guide, {"y": [4.0, 5, 6, 5]}, optimizer=optax.lbfgs(), seed=seed)
+    assert fit.converged and fit.diagnostics["optimizer_replaced"]
+    np.testing.assert_allclose([fit.mean("a"), fit.sd("a")], [20 / 4.01, 4.01**-0.5], atol=0.005)
+
+
+@pytest.mark.parametrize("rate, is_replaced", [(0.05, False), (1e-4, True)])
+def test_a_finished_run_resumes_with_the_optimizer_that_ended_it(rate, is_replaced, tmp_path):
+    optimizer = optax.adam(optax.linear_schedule(rate, 0, 400))
+    options = {"optimizer": optimizer, "seed": 0, "checkpoint": tmp_path / "run.npz"}
+    first, again = (svi.fit(model, guide, **options) for _ in range(2))
+    assert first.mean("a") == again.mean("a") == pytest.approx(2, abs=0.02)
+    assert ("optimizer_replaced" in again.diagnostics) == is_replaced
+    assert first.diagnostics["gradient_evaluations"] == again.diagnostics["gradient_evaluations"]

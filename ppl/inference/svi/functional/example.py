@@ -1,15 +1,18 @@
 """Matching the data of one call to the example data for which the functions were built."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from types import ModuleType
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.errors import DataError
 from ppl.inference.svi.open_data import Arrays, named_leaves
 from ppl.runtime.internals import is_traced
+from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.tracing.data.binding import bind
 
 _MIXERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, so multiplying loses nothing
@@ -18,7 +21,7 @@ _MIXERS = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # odd, so multiplying lo
 class Example:
     """The data that `svi.build` was given. `leaves` holds each array or setting by its name."""
 
-    def __init__(self, model: Callable[..., Any], data: Any) -> None:
+    def __init__(self, model: Model, data: object) -> None:
         self._model, self.bound = model, bind(model, data)
         self._by_name = dict(data) if isinstance(data, Mapping) else None
         self.leaves = named_leaves(self.bound)
@@ -28,7 +31,7 @@ class Example:
                 "an example, outside jax.jit or vmap, and pass each data set to init and step."
             )
 
-    def given(self, data: Any) -> dict[str, Any]:
+    def given(self, data: object) -> Arrays:
         """The arrays of `data`, each checked against the example's. A mapping may omit some."""
         if data is None:
             return {}
@@ -55,7 +58,7 @@ class Example:
             if is_traced(x) or not np.array_equal(x, self.leaves[name], equal_nan=True)
         }
 
-    def typed(self, name: str, value: Any) -> jax.Array:
+    def typed(self, name: str, value: ArrayLike) -> jax.Array:
         """Convert `value` to a default JAX dtype that can also hold the example array."""
         kinds = {np.dtype(jnp.result_type(x)).kind for x in (value, self.leaves[name])}
         dtype = float if "f" in kinds else bool if kinds == {"b"} else int
@@ -70,7 +73,7 @@ class Example:
         return total
 
 
-def _hashed(value: Any, salt: int, xp: Any) -> Any:
+def _hashed(value: ArrayLike, salt: int, xp: ModuleType) -> AnyArray:
     """A hash of an array's values in 32 bits, so that it is the same in either precision."""
     numbers = xp.ravel(value).astype(np.float32)
     numbers = xp.where(
@@ -83,14 +86,14 @@ def _hashed(value: Any, salt: int, xp: Any) -> Any:
     return mixed.sum(dtype=np.uint32)
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> TypeGuard[ArrayLike]:
     dtype = getattr(leaf, "dtype", None)
     return isinstance(leaf, bool | int | float) or (
         isinstance(dtype, np.dtype) and dtype.kind in "biuf"
     )
 
 
-def _require_alike(name: str, value: Any, example: Any) -> None:
+def _require_alike(name: str, value: PyTree, example: PyTree) -> None:
     if _is_numeric(value) and _is_numeric(example):
         if np.shape(value) != np.shape(example):
             raise DataError(

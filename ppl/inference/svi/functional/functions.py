@@ -1,41 +1,44 @@
-"""`svi.build`: the steps of SVI as pure functions, for a loop of the user's own."""
+"""`svi.build`, and the pure functions that it returns."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import DataError, InferenceError, ModelError
+from ppl.inference.core.driver import announce
 from ppl.inference.guides import Guide, Start
 from ppl.inference.guides.base import Params
 from ppl.inference.guides.checks import initial_params
-from ppl.inference.svi import checks
-from ppl.inference.svi.conclusion import Conclusion
+from ppl.inference.svi.checks import check_objective, check_roles
+from ppl.inference.svi.conclusion import outcome_of_own_loop
 from ppl.inference.svi.functional.example import Example
-from ppl.inference.svi.functional.opening import Opening, opening
+from ppl.inference.svi.functional.opening import Opening, open_arrays
 from ppl.inference.svi.noise import Minibatches
 from ppl.inference.svi.objectives.automatic import GuideBound, learnt_part
 from ppl.inference.svi.objectives.dropout import check_dropout
 from ppl.inference.svi.objectives.options import ELBO, IWAE
 from ppl.inference.svi.open_data import Arrays, supplying, with_arrays
 from ppl.inference.svi.run import Run
-from ppl.inference.svi.steppers.descent import Descent
-from ppl.inference.svi.steppers.natural import NARROW
+from ppl.inference.svi.steppers.first_order import OptaxStepper
+from ppl.inference.svi.steppers.natural import INITIAL_SD
 from ppl.inference.svi.steppers.optimizers import check_optimizer
 from ppl.inference.svi.steppers.selection import Options, density_for, written_bound
+from ppl.inference.svi.written.checks import bind_guide, prepare_guide
 from ppl.numerics.metrics import LowRankMetric
-from ppl.results.checkpoint import Checkpoint
 from ppl.results.fit import Fit
+from ppl.runtime import hosts
 from ppl.runtime.compilation import jit
 from ppl.runtime.internals import is_transforming
 from ppl.runtime.precision import float_type, precision
-from ppl.runtime.randomness import is_key
+from ppl.runtime.randomness import is_key, resolve_seed
 from ppl.runtime.settings import usual_promotion
+from ppl.runtime.types import Model
 from ppl.tracing.checks.rows import check_minibatches
 from ppl.tracing.data.arrays import DataArray
 from ppl.tracing.data.binding import convert
@@ -45,7 +48,7 @@ from ppl.tracing.problem import Problem
 if TYPE_CHECKING:
     import optax
 
-_JITTER = 0.25  # of an automatic guide's first mean, as a share of the box in which runs start
+_JITTER = 0.25  # of an automatic guide's initial mean, as a share of the range of random starts
 
 
 class State(NamedTuple):
@@ -72,15 +75,15 @@ class State(NamedTuple):
 class _Plan:
     """The objective and the optimiser, in one precision and with one set of arrays left open."""
 
-    descent: Descent
+    stepper: OptaxStepper
     automatic: GuideBound | None = None  # the objective of a `Guide`, without any wrappers
     openings: tuple[Opening, ...] = ()  # of the model, and then of a written guide
 
 
 def build(
-    model: Callable[..., Any],
-    guide: Callable[..., Any] | Guide,
-    data: Any = None,
+    model: Model,
+    guide: Model | Guide,
+    data: object = None,
     *,
     optimizer: "optax.GradientTransformation",
     objective: ELBO | IWAE | None = None,
@@ -116,9 +119,9 @@ def build(
     >>> round(float(loop.params(state)["guide.loc"][0]), 2)
     1.5
     """
-    checks.check_roles(model, guide)
+    check_roles(model, guide)
     check_optimizer(optimizer)
-    checks.check_objective(objective, guide)
+    check_objective(objective, guide)
     return Functions(model, guide, data, Options(optimizer, objective, None, seed=0))
 
 
@@ -131,16 +134,16 @@ class Functions:
 
     def __init__(
         self,
-        model: Callable[..., Any],
-        guide: Callable[..., Any] | Guide,
-        data: Any,
+        model: Model,
+        guide: Model | Guide,
+        data: object,
         options: Options,
     ) -> None:
         self._options, self._example = options, Example(model, data)
         with _model_settings():
             self._problem = prepare(model, self._example.bound)
             check_minibatches(self._problem)
-            self._guide = checks.bound_guide(guide, self._problem)
+            self._guide = bind_guide(guide, self._problem)
             check_dropout(self._problem, self._guide if isinstance(self._guide, Problem) else None)
         self._plans: dict[tuple[object, ...], _Plan] = {}
         self._start: Start | None = None  # of an automatic guide; the first plan chooses it
@@ -148,27 +151,31 @@ class Functions:
         self._plan({})
         self._compiled_step = jit(self._step)
 
-    def init(self, key: jax.Array, data: Any = None) -> State:
+    def init(self, key: jax.Array, data: object = None) -> State:
         """Return the first state, which keeps the `data` for later steps and for `result`.
 
         Args:
             key: A JAX key. It moves the first mean of an automatic guide a little.
             data: The data to fit. By default they are the example.
+
+        Raises:
+            DataError: If the data do not have the form and the shapes of the example.
+            StructureError: If the model's structure depends on the values that differ.
         """
         _require_key(key)
         arrays = self._example.changed(self._example.given(data))
         plan = self._plan(arrays)
         with _model_settings(), supplying(arrays):
-            free = _first_parameters(plan, self._moved_start(key))
+            free = _initial_parameters(plan, self._jittered_start(key))
         free = jax.tree.map(lambda x: jnp.asarray(x, float_type()), free)
         # A weakly typed array would change its type in the first step, and so compile twice.
-        memory = jax.tree.map(
-            lambda x: jnp.asarray(x, jnp.result_type(x)), plan.descent.optimizer.init(free)
+        optimizer_state = jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.result_type(x)), plan.stepper.optimizer.init(free)
         )
         steps, elbo = jnp.zeros((), jnp.int32), jnp.full((), jnp.nan, float_type())
-        return State(free, memory, steps, elbo, arrays, self._example.checksum(arrays))
+        return State(free, optimizer_state, steps, elbo, arrays, self._example.checksum(arrays))
 
-    def step(self, state: State, key: jax.Array, data: Any = None) -> tuple[State, jax.Array]:
+    def step(self, state: State, key: jax.Array, data: object = None) -> tuple[State, jax.Array]:
         """Take one step, and return the new state and the estimate of the objective before it.
 
         Traced data cannot raise an error. If they are invalid, as with a negative count or an index
@@ -178,6 +185,10 @@ class Functions:
             state: From `init` or the last step.
             key: A fresh JAX key, for the guide's draws and the rows of any minibatch.
             data: The data of this step. By default they are those that the state keeps.
+
+        Raises:
+            ModelError: If `state` is a batch, or was made in another precision.
+            DataError: If the data do not have the form and the shapes of the example.
         """
         _require_key(key)
         _require_single(state, "step")
@@ -191,10 +202,13 @@ class Functions:
 
         The parameters of an automatic guide are added with the prefix "guide.". For a normal guide
         they are "guide.loc" and "guide.scale", in the coordinates of `ppl.unconstrained`.
+
+        Args:
+            state: From `init` or `step`.
         """
         _require_state(state)
         plan = self._plan({})
-        parameters, bound = plan.descent.bound.parameters, plan.automatic
+        parameters, bound = plan.stepper.bound.parameters, plan.automatic
         with _model_settings():
             if bound is None:
                 return parameters.constrain(state.free)
@@ -208,7 +222,7 @@ class Functions:
             named = {f"guide.{name}": x for name, x in own.items()}
             return named | parameters.constrain(state.free["params"])
 
-    def result(self, state: State, data: Any = None, *, seed: int | None = None) -> Fit:
+    def result(self, state: State, data: object = None, *, seed: int | None = None) -> Fit:
         """Return the `Fit` of one state, checked against the density as that of `svi.fit` is.
 
         Args:
@@ -223,19 +237,19 @@ class Functions:
         _require_single(state, "result")
         with precision(state.first_elbo.dtype):
             problem, guide = self._fitted_problems(state, data)
-            store = Checkpoint(None, problem, method="svi", settings={}, seed=seed)
-            descent = self._planned(problem, guide, replace(self._options, seed=store.seed)).descent
-            point = descent.bound.layout.flatten(jax.device_get(state.free))
+            seed = hosts.agreed(resolve_seed(seed))
+            stepper = self._planned(problem, guide, replace(self._options, seed=seed)).stepper
+            point = stepper.bound.layout.flatten(jax.device_get(state.free))
             _require_finite(point, state)
-            run = Run(descent, None, store.seed)
+            run = Run(stepper, None, seed)
             run.step = int(state.steps)
-            return Conclusion(problem, run, store, {}).fit_at(point, float(state.first_elbo))
+            return announce(outcome_of_own_loop(problem, run, point, float(state.first_elbo)))
 
-    def _moved_start(self, key: jax.Array) -> Start | None:
+    def _jittered_start(self, key: jax.Array) -> Start | None:
         shift = self._jitter * jax.random.uniform(key, self._jitter.shape, minval=-1)
         return self._start and replace(self._start, loc=self._start.loc + shift)
 
-    def _arrays(self, state: State, data: Any) -> dict[str, jax.Array]:
+    def _arrays(self, state: State, data: object) -> dict[str, jax.Array]:
         """The arrays that stand in for the example's: those given, and else those that are kept."""
         given = self._example.given(data)
         renewed = {k: self._example.typed(k, x) for k, x in given.items() if k in state.data}
@@ -250,18 +264,18 @@ class Functions:
 
     def _step(self, state: State, key: jax.Array, arrays: Arrays) -> tuple[State, jax.Array]:
         plan, (for_rows, for_noise) = self._plan(arrays), jax.random.split(key)
-        descent = plan.descent
-        rows = descent.minibatches.from_key(for_rows)
-        noise = descent.bound.noise_shape(rows).from_key(for_noise, descent.particles)
+        stepper = plan.stepper
+        rows = stepper.minibatches.from_key(for_rows)
+        noise = stepper.bound.noise_shape(rows).from_key(for_noise, stepper.particles)
         with _model_settings(), supplying(arrays):
             is_valid = jnp.all(jnp.array([x.accepts(rows) for x in plan.openings], bool))
 
             def loss(free: Params) -> jax.Array:
                 # An impossible value has no gradient, so it would otherwise be ignored silently.
-                value = descent.loss(free, noise, rows)
+                value = stepper.loss(free, noise, rows)
                 return value * jnp.where(is_valid & jnp.isfinite(value), 1, jnp.nan)
 
-            value, updates, memory = descent.optimizer.update(
+            value, updates, optimizer_state = stepper.optimizer.update(
                 loss, state.free, state.optimizer_state
             )
         free = jax.tree.map(lambda x, change: (x + change).astype(x.dtype), state.free, updates)
@@ -269,7 +283,7 @@ class Functions:
         first = jnp.where(state.steps == 0, elbo, state.first_elbo)
         kept = {name: jnp.asarray(arrays[name]) for name in state.data}
         checksum = self._example.checksum(arrays)
-        return State(free, memory, state.steps + 1, first, kept, checksum), elbo
+        return State(free, optimizer_state, state.steps + 1, first, kept, checksum), elbo
 
     def _plan(self, arrays: Arrays) -> _Plan:
         """The plan for data in which these arrays may have any values."""
@@ -286,29 +300,29 @@ class Functions:
         guide = self._guide
         if not example:
             return self._planned(self._problem, guide, self._options)
-        openings = [opening(self._problem, example)]
+        openings = [open_arrays(self._problem, example)]
         if isinstance(guide, Problem):
-            openings.append(opening(guide, example, openings[0].moving_supports))
+            openings.append(open_arrays(guide, example, openings[0].dependent_supports))
             guide = openings[1].problem
         with supplying(example):
             plan = self._planned(openings[0].problem, guide, self._options)
         return replace(plan, openings=tuple(openings))
 
     def _planned(self, problem: Problem, guide: Guide | Problem, options: Options) -> _Plan:
-        descent = functools.partial(Descent, optimizer=options.optimizer, seed=options.seed)
+        stepper = functools.partial(OptaxStepper, optimizer=options.optimizer, seed=options.seed)
         particles = options.particles or 1
         if isinstance(guide, Problem):
             minibatches = Minibatches(options.seed, problem, guide)
             written, takes_all = written_bound(problem, guide, minibatches, options)
             return _Plan(
-                descent(written, minibatches=minibatches, particles=1 if takes_all else particles)
+                stepper(written, minibatches=minibatches, particles=1 if takes_all else particles)
             )
         density, guide = density_for(problem, guide, None)
         if self._start is None:
             # The start does not look at the example's posterior, as other data have other ones.
             size = density.latent_size
             narrow = guide.defaults(size).covariance(
-                LowRankMetric.diagonal(np.full(size, NARROW)), size
+                LowRankMetric.diagonal(np.full(size, INITIAL_SD)), size
             )
             self._start = Start(density.starts.centre, narrow, None, options.seed)
             self._jitter = _JITTER * density.starts.radius
@@ -316,10 +330,10 @@ class Functions:
         minibatches, weighted = Minibatches(options.seed, problem), options.weighted
         particles = 1 if weighted else particles
         return _Plan(
-            descent(bound, minibatches=minibatches, particles=particles, weighted=weighted), bound
+            stepper(bound, minibatches=minibatches, particles=particles, weighted=weighted), bound
         )
 
-    def _fitted_problems(self, state: State, data: Any) -> tuple[Problem, Guide | Problem]:
+    def _fitted_problems(self, state: State, data: object) -> tuple[Problem, Guide | Problem]:
         """The model and the guide, checked anew on the data of the state's last step."""
         arrays = self._arrays(state, data)
         if self._example.checksum(arrays) != state.checksum:
@@ -338,12 +352,12 @@ class Functions:
                 "the observations, unlike in the example. Call svi.build on these data."
             )
         if isinstance(self._guide, Problem):
-            return problem, checks.prepare_guide(self._guide.written, problem)
+            return problem, prepare_guide(self._guide.written, problem)
         return problem, self._guide
 
 
-def _first_parameters(plan: _Plan, start: Start | None) -> Params:
-    free, bound = dict(plan.descent.bound.start), plan.automatic
+def _initial_parameters(plan: _Plan, start: Start | None) -> Params:
+    free, bound = dict(plan.stepper.bound.start), plan.automatic
     from_data: Params = {}
     for each in plan.openings:  # the guide comes last, as its value of a shared param counts
         stale = set(each.problem.param_names)

@@ -7,7 +7,6 @@ traced data, or a reason to refuse other data.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +18,13 @@ from ppl.effects import Handler, Site
 from ppl.effects.layers import weight_flags
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
+from ppl.inference.guides.base import Params
 from ppl.inference.svi.noise import Rows
 from ppl.inference.svi.open_data import Arrays, OpenProblem, supplying
 from ppl.runtime.internals import is_traced
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.evaluation import run_in_jax
+from ppl.runtime.types import Model, PyTree
 from ppl.runtime.user_code.source import at
 from ppl.structure.graphs.models import placeholders
 from ppl.tracing.checks.indices import IndexWatch, has_chosen_mode
@@ -32,7 +33,7 @@ from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import parameter_notes
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
-_ADVICE = "Leave `data` out of init and step, or call svi.build for each data set."
+_HINT = "Leave `data` out of init and step, or call svi.build for each data set."
 
 
 @dataclass(frozen=True)
@@ -41,22 +42,22 @@ class Opening:
 
     Attributes:
         problem: The problem, without the facts that hold for the example alone.
-        moving_supports: The latents whose supports depend on the open arrays.
-        moving_params: The params whose initial values do.
+        dependent_supports: The latents whose supports depend on the open arrays.
+        dependent_params: The params whose initial values do.
         latents: Valid values of the latents, at which to run it for those initial values.
     """
 
     problem: OpenProblem
-    moving_supports: frozenset[str]
-    moving_params: frozenset[str]
+    dependent_supports: frozenset[str]
+    dependent_params: frozenset[str]
     latents: Values
 
-    def initial_params(self) -> dict[str, Any]:
+    def initial_params(self) -> Params:
         """The unconstrained values of the params that are initialised from the supplied arrays."""
-        if not self.moving_params:
+        if not self.dependent_params:
             return {}
         run = self.problem.trace(self.latents)
-        return {name: _free_form(run[name]) for name in self.moving_params}
+        return {name: _unconstrained_value(run[name]) for name in self.dependent_params}
 
     def accepts(self, rows: Rows) -> jax.Array:
         """Whether these rows of the supplied arrays pass the checks that do not need a latent."""
@@ -66,7 +67,7 @@ class Opening:
             run = problem.trace(
                 latents,
                 batches=rows,
-                handler=lambda model: UnknownParams(_NoteConditions(model, problem), scalar),
+                handler=lambda model: UnknownParams(_RecordConditions(model, problem), scalar),
             )
             return [jnp.all(x) for site in run.values() for x in site.notes.get("conditions", ())]
 
@@ -74,12 +75,12 @@ class Opening:
         latents = {k: shapes[k].astype(x.dtype) for k, x in blank_latents(problem).items()}
         traced, _ = blocks.trace_block(conditions, latents, 0.0)
         watch, count = IndexWatch(traced), len(traced.block.outputs)
-        moving = blocks.dependents(watch.block, watch.block.inputs)
-        flags = [slot for slot in watch.block.outputs[:count] if slot not in moving]
+        dependent = blocks.dependents(watch.block, watch.block.inputs)
+        flags = [slot for slot in watch.block.outputs[:count] if slot not in dependent]
         uses = [
             (use, slot)
             for use, slot in zip(watch.uses, watch.block.outputs[count:], strict=True)
-            if slot not in moving and not has_chosen_mode(use.operation)
+            if slot not in dependent and not has_chosen_mode(use.operation)
         ]
         outputs = (*flags, *(slot for _, slot in uses))
         block = blocks.prune(replace(watch.block, outputs=outputs))
@@ -93,52 +94,57 @@ class Opening:
         return jnp.all(jnp.array(passed, bool))
 
 
-def opening(problem: Problem, example: Arrays, also_moving: Collection[str] = ()) -> Opening:
-    """Open the arrays named in `example`. `also_moving` names latents whose supports to watch.
+def open_arrays(problem: Problem, example: Arrays, also_checked: Collection[str] = ()) -> Opening:
+    """Open the arrays named in `example`.
+
+    The draws of the latents in `also_checked` are checked against their supports, as are those of
+    the latents whose supports depend on the arrays.
 
     Raises:
         StructureError: If the latents or params themselves depend on the values of the data.
     """
     _refuse_derived_latents(problem)
     opened = OpenProblem(**vars(problem))
-    moving = _dependence(opened, example)
-    for name in moving["supports"]:
+    dependent = _dependence(opened, example)
+    for name in dependent["supports"]:
         if (site := problem.sites[name]).finite:
             raise StructureError(
                 f"The states of the latent {name!r} depend on the data, so they cannot be listed "
-                f"for other data. {_ADVICE}{at(site.line)}"
+                f"for other data. {_HINT}{at(site.line)}"
             )
-    for name in moving["settings"]:
+    for name in dependent["settings"]:
         raise StructureError(
             f"The param {name!r} has a constraint, or a part that is not learnt, that depends on "
-            f"the data. Learn a free or positive param, and shift or scale it. Or else: {_ADVICE}"
+            f"the data. Learn a free or positive param, and shift or scale it. Or else: {_HINT}"
         )
-    sites, observed = dict(problem.sites), moving["observations"]
+    sites, observed = dict(problem.sites), dependent["observations"]
     # A missing value that something reads would be one more latent, so such a site must have none.
     everywhere = {name: np.ones(sites[name].shape, bool) for name in observed}
     for name in observed - (Reading(problem, everywhere).used if observed else set()):
         sites[name] = replace(sites[name], complete=False)
-    watched = {*problem.of_kind("observe"), *moving["supports"], *also_moving} & sites.keys()
-    sites |= {name: replace(sites[name], support_moves=True) for name in watched}
-    latents = problem.probe_values() if moving["params"] else {}
-    return Opening(replace(opened, sites=sites), moving["supports"], moving["params"], latents)
+    checked = {*problem.of_kind("observe"), *dependent["supports"], *also_checked} & sites.keys()
+    sites |= {name: replace(sites[name], support_moves=True) for name in checked}
+    latents = problem.probe_values() if dependent["params"] else {}
+    return Opening(
+        replace(opened, sites=sites), dependent["supports"], dependent["params"], latents
+    )
 
 
 def _refuse_derived_latents(problem: Problem) -> None:
     for name in problem.gaps:
         raise StructureError(
             f"The missing values of {name!r} are read by the model, so the latents depend on which "
-            f"values are missing, and other data cannot take their place. {_ADVICE}"
+            f"values are missing, and other data cannot take their place. {_HINT}"
         )
     for name in problem.limits:
         raise StructureError(
             f"The observations limit the values of {name!r}, so its coordinates depend on them, "
-            f"and other data cannot take their place. {_ADVICE}{at(problem.sites[name].line)}"
+            f"and other data cannot take their place. {_HINT}{at(problem.sites[name].line)}"
         )
     if problem.shielded:
         raise StructureError(
             "A covariate holds NaN or inf in rows that are left out, which is only known to be "
-            f"safe for these data. Put any finite number there instead. Or else: {_ADVICE}"
+            f"safe for these data. Put any finite number there instead. Or else: {_HINT}"
         )
 
 
@@ -170,27 +176,27 @@ def _dependence(problem: OpenProblem, example: Arrays) -> dict[str, frozenset[st
             "jax.numpy on these, or leave out of `data` the arguments that do not change. "
             f"{error}"
         ) from None
-    moving = blocks.dependents(traced.block, traced.block.inputs[: len(example)])
+    dependent = blocks.dependents(traced.block, traced.block.inputs[: len(example)])
     return {
-        kind: frozenset(name for name, slots in each.items() if moving.intersection(slots))
+        kind: frozenset(name for name, slots in each.items() if dependent.intersection(slots))
         for kind, each in layout.unflatten(traced.block.outputs).items()
     }
 
 
-def _fixed_leaves(value: Any) -> Any:
+def _fixed_leaves(value: PyTree) -> PyTree:
     return jax.tree.map(lambda x, is_weight: None if is_weight else x, value, weight_flags(value))
 
 
-def _free_form(site: Site) -> Any:
+def _unconstrained_value(site: Site) -> PyTree:
     inverse = biject_to(site.constraint).inverse
     flags = weight_flags(site.value)
     return jax.tree.map(lambda x, is_weight: inverse(x) if is_weight else None, site.value, flags)
 
 
-class _NoteConditions(Handler):
+class _RecordConditions(Handler):
     """Records on each random site the Boolean arrays that must all be true for it to be valid."""
 
-    def __init__(self, model: Any, problem: Problem) -> None:
+    def __init__(self, model: Model, problem: Problem) -> None:
         super().__init__(model)
         self.sites = problem.sites
 
@@ -199,10 +205,8 @@ class _NoteConditions(Handler):
             return forward(request)
         conditions = list(parameter_notes(request.distribution)[1]["valid"])
         if request.kind == "observe":
-            missing, events = (
-                jnp.isnan(request.value),
-                last_axes(self.sites[request.name].event_dim),
-            )
+            missing = jnp.isnan(request.value)
+            events = last_axes(self.sites[request.name].event_dim)
             if self.sites[request.name].complete:
                 conditions.append(~missing)
             elif not request.distribution.allows_partial:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,13 @@ from ppl.inference.core.pareto_k import judge, normals
 from ppl.inference.guides.base import Guide, Params, Start
 from ppl.inference.guides.checks import initial_params
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
-from ppl.inference.svi.objectives.written import Result, held_still, normal_result
+from ppl.inference.svi.objectives.base import Result, detached, gradient_not_finite, normal_result
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
 from ppl.tracing.survey import is_learnt
 
 _CHUNK_DRAWS, _CHUNK_ENTRIES = 512, 2**22
+_NO_KEYS = np.zeros((0, 2), np.uint32)
 
 
 def learnt_part(params: Params) -> Params:
@@ -30,7 +30,9 @@ def learnt_part(params: Params) -> Params:
 
 
 class GuideBound:
-    """The free parameters are the guide's learnt ones, with the model's under the key "params".
+    """The ELBO of a `Guide`.
+
+    Its free parameters are the guide's learnt ones, with the model's under the key "params".
 
     Args:
         density: The log density of the model.
@@ -40,6 +42,7 @@ class GuideBound:
         units: If given, the model's params are learnt as shifts from the start in these units.
     """
 
+    particles = 1
     keyed: tuple[str, ...] = ()  # no site is drawn from a random key
 
     def __init__(
@@ -76,10 +79,12 @@ class GuideBound:
     def noise_shape(self, rows: Rows) -> NoiseShape:
         return NoiseShape(self._noise_size)
 
-    def elbo(self, free: Params, noise: Noise, rows: Rows, looseness: Any = None) -> jax.Array:
-        """The estimate. `looseness` is the share of the score term kept; see `held_still`."""
-        x = jnp.asarray(self.guide.sample(self.guide_params(free), noise[0]))
-        log_q = self.guide.log_prob(self.guide_params(held_still(free, looseness)), x)
+    def elbo(
+        self, free: Params, noise: Noise, rows: Rows, score_weight: jax.Array | None = None
+    ) -> jax.Array:
+        """The estimate. `score_weight` is the share of the score term kept; see `detached`."""
+        x = jnp.asarray(self.guide.sample(self.guide_params(free), jnp.asarray(noise[0])))
+        log_q = self.guide.log_prob(self.guide_params(detached(free, score_weight)), x)
         return self.density.log_density(x, self._model_params(free), rows) - log_q
 
     def _draws(self, free: Params, noise: np.ndarray) -> np.ndarray:
@@ -96,20 +101,17 @@ class GuideBound:
         chunks = np.split(padded, len(padded) // size)
         return np.concatenate([map_rows(program, chunk) for chunk in chunks])[: len(noise)]
 
-    def fault(self, free: Params, noise: Noise, rows: Rows) -> str | None:
-        x = self._draws(free, noise[0][None])[0]
+    def diagnose(self, free: Params, noise: Noise, rows: Rows) -> str | None:
+        x = self._draws(free, np.asarray(noise[0])[None])[0]
         if not np.isfinite(x).all():
             return f"The draws of the guide {type(self.guide).__name__} are not finite."
         return self.density.target.fault_at(x, self.parameters.values(self._model_params(free)))
 
-    def blame_param(self, position: int) -> str:
+    def explain_gradient(self, position: int) -> str:
         positions = self.layout.unflatten(np.arange(self.layout.size))
         name = next(k for k, x in positions.items() if position in Layout(x).flatten(x))
         owner = "the model's params" if name == "params" else f"the guide's parameter {name!r}"
-        return (
-            f"The gradient for {owner} is not finite. Look for a sqrt, log or division at 0, also "
-            "on the unused branch of a jnp.where."
-        )
+        return gradient_not_finite(owner)
 
     def result(self, free: Params, seed: int) -> Result:
         flat_params = self.parameters.layout.flatten(self._model_params(free))
@@ -130,7 +132,7 @@ class GuideBound:
         draws: Callable[[np.ndarray], np.ndarray] = functools.partial(self._draws, free)
 
         def log_weight(noise: jax.Array) -> jax.Array:
-            return self.elbo(_traced(free), (noise, None), {})
+            return self.elbo(_traced(free), (noise, _NO_KEYS), {})
 
         posterior = image_posterior(target, draws, size, params, seed, log_weight)
         cost = self.layout.size // 16

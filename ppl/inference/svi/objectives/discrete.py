@@ -15,14 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions import constraints
+from ppl.distributions import Distribution, constraints
 from ppl.distributions.arrays import is_concrete
 from ppl.effects import Trace
 from ppl.effects.recording import total
+from ppl.inference.guides.base import Params
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
 from ppl.inference.svi.objectives.rows import Terms
 from ppl.inference.svi.objectives.written import WrittenBound
 from ppl.inference.svi.open_data import reads_for_any_data
+from ppl.runtime.types import AnyArray
 from ppl.structure.dependence.alignment import Pairs, with_ancestors
 from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem, Values
@@ -39,7 +41,7 @@ class DiscreteBound(WrittenBound):
     If there are any, one estimate takes several `particles`, which provide each other's baselines.
     """
 
-    _takes_divergences = False
+    _uses_analytic_kl = False
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class DiscreteBound(WrittenBound):
         particles: int | None,
     ) -> None:
         super().__init__(problem, guide, minibatches, init)
-        self._even: set[str] = set()  # the sites whose entries all have the same states
+        self._same_states: set[str] = set()  # the sites whose entries all have the same states
         batches = {bool(rows): rows for rows in ({}, self.first_rows)}
         self.dependencies = {key: self._dependencies(rows) for key, rows in batches.items()}
         self.summed: dict[str, range] = {}
@@ -68,10 +70,13 @@ class DiscreteBound(WrittenBound):
     def _dependencies(self, rows: Rows) -> Dependencies:
         sampler = self.samplers[bool(rows)]
 
-        def terms(states: Values, given: Any) -> Terms:
-            params, rows = self.parameters.constrain(given[0]), given[2]
-            guided = sampler.run(params, given[1], rows, states)
-            self._even.update(name for name in states if _is_even(guided[name].distribution))
+        def terms(states: Values, given: tuple[Params, Noise, Rows]) -> Terms:
+            free, noise, rows = given
+            params = self.parameters.constrain(free)
+            guided = sampler.run(params, noise, rows, states)
+            self._same_states.update(
+                name for name in states if _has_same_states(guided[name].distribution)
+            )
             scores = {("score", name): x for name, x in self._scores(guided).items()}
             return self.terms(params, guided, rows, None) | scores
 
@@ -89,20 +94,24 @@ class DiscreteBound(WrittenBound):
         axes = {axis for axis, size in enumerate(site.shape) if size > 1}
         reads = [each.get(name) for terms in self.dependencies.values() for each in terms.values()]
         is_aligned = all(axes <= dict(pairs).keys() for pairs in reads if pairs is not None)
-        return site.finite and name in self._even and is_aligned
+        return site.finite and name in self._same_states and is_aligned
 
-    def _scores(self, guided: Trace) -> dict[str, Any]:
+    def _scores(self, guided: Trace) -> dict[str, jax.Array]:
         """The log probability of each discrete draw, ignoring any mask or scale on its term."""
         return {n: guided[n].distribution.log_prob(guided[n].value) for n in self.discrete}
 
     def noise_shape(self, rows: Rows) -> NoiseShape:
         return super().noise_shape(rows).times(self.particles)
 
-    def elbo(self, free: Any, noise: Noise, rows: Rows, looseness: Any = None) -> Any:
-        params, held = self.parameters.constrain(free), self.held(free, looseness)
+    def elbo(
+        self, free: Params, noise: Noise, rows: Rows, score_weight: jax.Array | None = None
+    ) -> jax.Array:
+        params, frozen = self.parameters.constrain(free), self.detached_params(free, score_weight)
 
-        def particle(noise: Noise) -> tuple[Terms, dict[str, Any]]:
-            return jax.vmap(lambda case: self._share(params, held, noise, rows, case))(cases)
+        def particle(noise: Noise) -> tuple[Terms, dict[str, jax.Array]]:
+            return jax.vmap(lambda case: self._weighted_terms(params, frozen, noise, rows, case))(
+                cases
+            )
 
         cases = np.array(list(itertools.product(*self.summed.values())), int)
         terms, scores = jax.vmap(particle)(super().noise_shape(rows).split(noise, self.particles))
@@ -113,58 +122,61 @@ class DiscreteBound(WrittenBound):
             estimate += jnp.sum(self._centred(signal) * score)
         return estimate / self.particles
 
-    def _share(
-        self, params: Values, held: Values, noise: Noise, rows: Rows, case: Any
-    ) -> tuple[Terms, dict[str, Any]]:
+    def _weighted_terms(
+        self, params: Values, frozen: Values, noise: Noise, rows: Rows, case: jax.Array
+    ) -> tuple[Terms, dict[str, jax.Array]]:
         """What one joint state of the summed sites adds to each term's expectation."""
         guided = self.samplers[bool(rows)].run(params, noise, rows, self._states(case, rows))
-        terms, scores = self.terms(params, guided, rows, held), self._scores(guided)
+        terms, scores = self.terms(params, guided, rows, frozen), self._scores(guided)
         for name in self.discrete:  # this gradient has mean zero, and so is only noise
             terms["guide", name] = jax.lax.stop_gradient(terms["guide", name])
         for key, reads in self.dependencies[bool(rows)].items():
-            weight: Any = 1.0
+            weight: jax.Array | float = 1.0
             for name, states in self.summed.items():
                 if name in reads:
-                    weight *= _moved(jnp.exp(scores[name]), reads[name], jnp.ndim(terms[key]))
+                    weight *= _align_axes(jnp.exp(scores[name]), reads[name], jnp.ndim(terms[key]))
                 else:
                     weight /= len(states)
             if self.summed:
                 terms[key] = weight * jnp.where(weight == 0, 0, terms[key])
         return terms, scores
 
-    def _states(self, case: Any, rows: Rows) -> dict[str, Any]:
+    def _states(self, case: jax.Array | tuple[int, ...], rows: Rows) -> dict[str, jax.Array]:
         blanks = placeholders(self.guide, self.summed, rows)
         return {name: jnp.full(blanks[name].shape, case[i]) for i, name in enumerate(self.summed)}
 
-    def _signal(self, name: str, terms: Terms, rows: Rows, rank: int) -> Any:
+    def _signal(self, name: str, terms: Terms, rows: Rows, rank: int) -> jax.Array:
         """For each particle, case and entry of a site, the sum of the terms that depend on it."""
         signal = jnp.zeros((1,) * rank)
         for key, reads in self.dependencies[bool(rows)].items():
             if name in reads:
                 pairs = {(theirs + 2, own + 2) for own, theirs in reads[name] if own + 2 < rank}
-                signal += _moved(terms[key], frozenset({(0, 0), (1, 1), *pairs}), rank)
+                signal += _align_axes(terms[key], frozenset({(0, 0), (1, 1), *pairs}), rank)
         return signal
 
-    def _centred(self, signal: Any) -> Any:
-        """Each particle's signal, less the mean of the others'."""
+    def _centred(self, signal: jax.Array) -> jax.Array:
+        """Each particle's signal, minus the mean signal of the other particles."""
         return (signal - signal.mean(axis=0)) * (self.particles / (self.particles - 1))
 
-    def fault(self, free: Any, noise: Noise, rows: Rows, kept: Values | None = None) -> str | None:
+    def diagnose(
+        self, free: Params, noise: Noise, rows: Rows, kept: Values | None = None
+    ) -> str | None:
         for draw in zip(*super().noise_shape(rows).split(noise, self.particles), strict=True):
             for case in itertools.product(*self.summed.values()):
-                if cause := super().fault(free, draw, rows, self._states(case, rows)):
+                if cause := super().diagnose(free, draw, rows, self._states(case, rows)):
                     return cause
         return None
 
 
-def _is_even(distribution: Any) -> bool:
+def _has_same_states(distribution: Distribution) -> bool:
+    """Whether every entry ranges over the same, fixed integers."""
     support = distribution.support
     if distribution.event_shape or not isinstance(support, constraints.IntegerInterval):
         return False
     return all(is_concrete(bound) and np.min(bound) == np.max(bound) for bound in support.bounds)
 
 
-def _moved(array: Any, pairs: Pairs, rank: int) -> Any:
+def _align_axes(array: AnyArray, pairs: Pairs, rank: int) -> jax.Array:
     """Move each axis `a` of the `pairs` (a, b) to place `b` among `rank`, and sum over the rest."""
     sources = {b: a for a, b in pairs}
     kept = jnp.einsum(array, list(range(jnp.ndim(array))), [sources[b] for b in sorted(sources)])

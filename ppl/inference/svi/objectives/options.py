@@ -1,4 +1,4 @@
-"""What SVI maximises."""
+"""The objectives that a user can ask for."""
 
 from dataclasses import dataclass
 

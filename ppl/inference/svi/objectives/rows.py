@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,14 +16,15 @@ from ppl.inference.svi.written.sampling import Sampler
 from ppl.results import pareto
 from ppl.results.deferred import Deferred
 from ppl.runtime.precision import float_type, precision
+from ppl.runtime.types import AnyArray
 from ppl.runtime.user_code.source import at
 from ppl.structure.graphs.models import placeholders
 from ppl.tracing.problem import Problem, Values
 
 # The arrays that add up to log p - log q, keyed by ("model", "guide" or "support", site name).
-Terms = dict[tuple[str, str], Any]
+Terms = dict[tuple[str, str], AnyArray]
 
-_JUDGED_ROWS = 200
+_MOST_ROWS = 200
 _FEWEST_DRAWS, _MOST_DRAWS, _WORK = 100, 1000, 2**27  # `_WORK` counts terms over all the draws
 
 
@@ -41,7 +42,7 @@ class RowTerms:
         self.local = [name for name in problem.latents if name in self.axes]
         guided = () if sampler is None else sampler.guide.latents
 
-        def terms(local: Values, given: Any) -> Terms:
+        def terms(local: Values, given: tuple[Values, Values, Rows]) -> Terms:
             (params, shared, rows), found = given, {}
             if sampler is not None:
                 run = sampler.run(params, None, rows, {**shared, **local})
@@ -49,7 +50,7 @@ class RowTerms:
             run = problem.trace({**params, **shared, **local}, batches=rows, in_support=False)
             return found | {("model", name): x for name, x in run.log_terms().items()}
 
-        shared = _blanks(problem, problem.latents, rows)
+        shared = _typed_placeholders(problem, problem.latents, rows)
         local = {name: shared.pop(name) for name in self.local}
         reads = reads_for_any_data(terms, local, (dict(params), shared, rows))
         for term, names in reads.sites.items():
@@ -64,7 +65,7 @@ class RowTerms:
                         f"their own.{at(site.line)}"
                     )
 
-    def split(self, terms: Terms) -> tuple[Any, Any]:
+    def split(self, terms: Terms) -> tuple[jax.Array, jax.Array]:
         """The sum of each row's terms, and that of all the other terms."""
         each, rest = jnp.zeros(()), jnp.zeros(())
         for (_, name), term in terms.items():
@@ -75,7 +76,7 @@ class RowTerms:
         return each, rest
 
 
-def judge_rows(
+def pareto_k_by_row(
     problem: Problem,
     plate: str,
     sampler: Sampler,
@@ -84,7 +85,7 @@ def judge_rows(
     terms: Callable[[Noise], Terms],
     seed: int,
 ) -> Verdict:
-    """Pareto k-hat for each row, since over all rows at once small errors add up to a large k."""
+    """Summarise the rows' own Pareto k-hats. Over all rows at once, small errors add up."""
     dtype, size = float_type(), problem.plates[plate].size
     share = len(rows[plate]) / size if rows else 1
     work = share * sum(site.size for site in problem.sites.values())
@@ -96,13 +97,15 @@ def judge_rows(
                 split = RowTerms(problem, plate, sampler, params, rows).split
             except StructureError:  # then all rows count as one
 
-                def split(terms: Terms) -> tuple[Any, Any]:
-                    return total(terms)[None], 0
+                def split(terms: Terms) -> tuple[jax.Array, jax.Array]:
+                    return total(terms)[None], jnp.zeros(())
 
-            def weigh(noise: Noise) -> Any:
-                return share * split(terms(noise))[0][:: -int(-share * size // _JUDGED_ROWS)]
+            def log_weights_by_row(noise: Noise) -> jax.Array:
+                return share * split(terms(noise))[0][:: -int(-share * size // _MOST_ROWS)]
 
-            draw = weigher(weigh, lambda rng, n: sampler.independent_noise(n, rng), seed)
+            draw = weigher(
+                log_weights_by_row, lambda rng, n: sampler.independent_noise(n, rng), seed
+            )
             log_weights = draw(int(np.clip(_WORK // work, _FEWEST_DRAWS, _MOST_DRAWS)))
             return np.array([pareto.pareto_k(row) for row in log_weights.T])
 
@@ -112,6 +115,8 @@ def judge_rows(
     }
 
 
-def _blanks(problem: Problem, names: Collection[str], rows: Rows) -> dict[str, Any]:
+def _typed_placeholders(
+    problem: Problem, names: Collection[str], rows: Rows
+) -> dict[str, AnyArray]:
     values = placeholders(problem, names, rows)
     return {n: x.astype(int if problem.sites[n].discrete else float) for n, x in values.items()}

@@ -5,9 +5,6 @@ Simply dropping the score term of log q, as the ELBO does, would be biased here.
 the score-function gradient with the leave-one-out baseline of Mnih and Rezende (2016).
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,40 +12,45 @@ from jax.lax import stop_gradient
 
 from ppl.effects.recording import total
 from ppl.errors import StructureError
+from ppl.inference.guides.base import Params
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
+from ppl.inference.svi.objectives.base import Bound, BoundWrapper, first_diagnosis
 from ppl.inference.svi.objectives.rows import RowTerms, Terms
-from ppl.inference.svi.objectives.written import Bound, Result, WrittenBound
+from ppl.inference.svi.objectives.written import WrittenBound
 from ppl.runtime.user_code.source import at
 from ppl.tracing.problem import Problem, Values
 
-_MEND = "Remove its batch_size, or use svi.ELBO."
+_HINT = "Remove its batch_size, or use svi.ELBO."
+
+# The log weight of each row, the sum of the other terms, and each row's discrete log q.
+_Weights = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def _log_mean(log_weights: Any) -> Any:
+def _log_mean(log_weights: jax.Array) -> jax.Array:
     """The log mean weight over the leading axis, or -inf if any draw's weight is not finite."""
     mean = jax.nn.logsumexp(log_weights, axis=0) - np.log(len(log_weights))
     return mean + stop_gradient(jnp.where(jnp.isfinite(log_weights).all(axis=0), 0, -jnp.inf))
 
 
-def _gradient_of(x: Any) -> Any:
+def _gradient_of(x: jax.Array) -> jax.Array:
     """A term whose value is zero, and whose gradient is that of x."""
     return x - stop_gradient(x)
 
 
-def _doubly_reparameterised(by_path: Any, by_model: Any) -> Any:
+def _doubly_reparameterised(by_path: jax.Array, by_model: jax.Array | None) -> jax.Array:
     """The bound, with the doubly reparameterised gradient.
 
     Both arguments are the log weights. Gradients flow through `by_path` only by way of the draws,
     and through `by_model` only by way of the model's params.
     """
-    shares = jax.nn.softmax(stop_gradient(by_path), axis=0)
-    slope = shares**2 * _gradient_of(by_path)
+    weights = jax.nn.softmax(stop_gradient(by_path), axis=0)
+    surrogate = weights**2 * _gradient_of(by_path)
     if by_model is not None:
-        slope += shares * _gradient_of(by_model)
-    return _log_mean(stop_gradient(by_path)) + slope.sum(axis=0)
+        surrogate += weights * _gradient_of(by_model)
+    return _log_mean(stop_gradient(by_path)) + surrogate.sum(axis=0)
 
 
-def _credits(log_weights: Any) -> Any:
+def _learning_signals(log_weights: jax.Array) -> jax.Array:
     """Each particle's learning signal for the score-function gradient.
 
     It is the bound, minus the bound with this particle's weight replaced by the geometric mean of
@@ -66,47 +68,38 @@ def _credits(log_weights: Any) -> Any:
 
 
 def require_all_rows(minibatches: Minibatches) -> None:
+    """Refuse minibatches, for a bound in which all the rows share one weight."""
     for name in minibatches.sizes:
         raise StructureError(
             f"svi.IWAE weighs latents that all rows of the plate {name!r} share, and a minibatch "
-            f"inside its logarithm would bias it. {_MEND}"
+            f"inside its logarithm would bias it. {_HINT}"
         )
 
 
-def _first_fault(fault: Callable[[Noise], str | None], draws: Noise) -> str | None:
-    return next(filter(None, map(fault, zip(*draws, strict=True))), None)
-
-
-class WeightedAutomatic:
+class WeightedAutomatic(BoundWrapper):
     """The bound for an automatic guide, whose `elbo` is a log weight without the score term."""
 
     def __init__(self, inner: Bound, particles: int) -> None:
-        self.inner, self.particles = inner, particles
-        self.start, self.layout, self.parameters = inner.start, inner.layout, inner.parameters
-        self.is_network, self.bounds_evidence = inner.is_network, inner.bounds_evidence
+        super().__init__(inner)
+        self.particles = particles
 
     def noise_shape(self, rows: Rows) -> NoiseShape:
         return self.inner.noise_shape(rows).times(self.particles)
 
-    def elbo(self, free: Any, noise: Noise, rows: Rows) -> Any:
-        draws, still = (
-            self.inner.noise_shape(rows).split(noise, self.particles),
-            stop_gradient(free),
-        )
+    def elbo(self, free: Params, noise: Noise, rows: Rows) -> jax.Array:
+        draws = self.inner.noise_shape(rows).split(noise, self.particles)
+        frozen = stop_gradient(free)
 
-        def log_weights(guide: Any, model: Any) -> Any:
+        def log_weights(guide: Params, model: Params) -> jax.Array:
             mixed = {**guide, "params": model["params"]}
             return jax.vmap(lambda draw: self.inner.elbo(mixed, draw, rows))(draws)
 
-        by_model = log_weights(still, free) if free["params"] else None
-        return _doubly_reparameterised(log_weights(free, still), by_model)
+        by_model = log_weights(frozen, free) if free["params"] else None
+        return _doubly_reparameterised(log_weights(free, frozen), by_model)
 
-    def fault(self, free: Any, noise: Noise, rows: Rows) -> str | None:
+    def diagnose(self, free: Params, noise: Noise, rows: Rows) -> str | None:
         draws = self.inner.noise_shape(rows).split(noise, self.particles)
-        return _first_fault(lambda draw: self.inner.fault(free, draw, rows), draws)
-
-    def result(self, free: Any, seed: int) -> Result:
-        return self.inner.result(free, seed)
+        return first_diagnosis(lambda draw: self.inner.diagnose(free, draw, rows), draws)
 
 
 class WeightedBound(WrittenBound):
@@ -116,7 +109,7 @@ class WeightedBound(WrittenBound):
     the same terms as in the ELBO (Geffner and Domke, 2022).
     """
 
-    _takes_divergences = False
+    _uses_analytic_kl = False
 
     def __init__(
         self,
@@ -130,7 +123,7 @@ class WeightedBound(WrittenBound):
         self.particles = particles
         self.rows = self._batched_rows(minibatches) if minibatches else self._own_rows()
         self.shared = [name for name in guide.latents if self.rows and name not in self.rows.local]
-        self.is_doubly = self.sticky == set(guide.latents) and not self.shared
+        self.is_doubly_reparameterised = self.sticky == set(guide.latents) and not self.shared
 
     def _row_terms(self, plate: str, rows: Rows) -> RowTerms:
         params = self.parameters.values(self.start)
@@ -139,7 +132,7 @@ class WeightedBound(WrittenBound):
     def _own_rows(self) -> RowTerms | None:
         """The rows of a plate that holds all latents, if they are independent."""
         latents = self.problem.latents.values()
-        for plate in self.problem.plates if self._hidden is None else ():
+        for plate in self.problem.plates if self._summed_out is None else ():
             if all(plate in site.axes for site in latents):
                 try:
                     return self._row_terms(plate, {})
@@ -155,17 +148,19 @@ class WeightedBound(WrittenBound):
             if name not in self.guide.latents or (site.discrete and plate not in site.axes):
                 raise StructureError(
                     f"On minibatches, svi.IWAE needs the discrete site {name!r} in the guide, "
-                    f"and in the plate {plate!r}. {_MEND}{at(site.line)}"
+                    f"and in the plate {plate!r}. {_HINT}{at(site.line)}"
                 )
         try:
             return self._row_terms(plate, minibatches.rows(0))
         except StructureError as error:
-            raise StructureError(f"{error}\n{_MEND}") from None
+            raise StructureError(f"{error}\n{_HINT}") from None
 
     def noise_shape(self, rows: Rows) -> NoiseShape:
         return super().noise_shape(rows).times(self.particles)
 
-    def elbo(self, free: Any, noise: Noise, rows: Rows, looseness: Any = None) -> Any:
+    def elbo(
+        self, free: Params, noise: Noise, rows: Rows, score_weight: jax.Array | None = None
+    ) -> jax.Array:
         sampler, params = self.samplers[bool(rows)], self.parameters.constrain(free)
         draws, kept = sampler.noise_shape.split(noise, self.particles), {}
         if self.shared:
@@ -174,10 +169,10 @@ class WeightedBound(WrittenBound):
         # A minibatch's scale belongs on each row's bound, not on the terms inside its logarithm.
         scale = np.prod([self.problem.plates[name].scale(len(x)) for name, x in rows.items()])
 
-        def weigh(guide: Values, model: Values, held: Values | None) -> tuple[Any, Any, Any]:
-            def particle(draw: Noise) -> tuple[Any, Any, Any]:
+        def weigh(guide: Values, model: Values, for_log_q: Values | None) -> _Weights:
+            def particle(draw: Noise) -> _Weights:
                 run = sampler.run(guide, draw, rows, kept)
-                each, rest = self._split(self.terms(model, run, rows, held))
+                each, rest = self._split(self.terms(model, run, rows, for_log_q))
                 scores = {
                     ("guide", n): run[n].distribution.log_prob(run[n].value) for n in discrete
                 }
@@ -186,22 +181,24 @@ class WeightedBound(WrittenBound):
             return jax.vmap(particle)(draws)
 
         discrete = self.discrete
-        if self.is_doubly:
-            still = self.held(free)
-            by_path, rest, _ = weigh(params, still, still)
+        if self.is_doubly_reparameterised:
+            frozen = self.detached_params(free)
+            by_path, rest, _ = weigh(params, frozen, frozen)
             by_model = None
             if self.problem.param_names:
-                by_model, rest, _ = weigh(still, params, still)
+                by_model, rest, _ = weigh(frozen, params, frozen)
             return scale * _doubly_reparameterised(by_path, by_model).sum() + rest.mean()
         log_weights, rest, scores = weigh(params, params, None)
         bound = _log_mean(log_weights).sum()
         if discrete:
-            bound += jnp.sum(_credits(stop_gradient(log_weights)) * _gradient_of(scores))
+            bound += jnp.sum(_learning_signals(stop_gradient(log_weights)) * _gradient_of(scores))
         return scale * bound + rest.mean()
 
-    def _split(self, terms: Terms) -> tuple[Any, Any]:
+    def _split(self, terms: Terms) -> tuple[jax.Array, jax.Array]:
         return (total(terms), jnp.zeros(())) if self.rows is None else self.rows.split(terms)
 
-    def fault(self, free: Any, noise: Noise, rows: Rows, kept: Values | None = None) -> str | None:
-        draws, fault = super().noise_shape(rows).split(noise, self.particles), super().fault
-        return _first_fault(lambda draw: fault(free, draw, rows), draws)
+    def diagnose(
+        self, free: Params, noise: Noise, rows: Rows, kept: Values | None = None
+    ) -> str | None:
+        draws, diagnose = super().noise_shape(rows).split(noise, self.particles), super().diagnose
+        return first_diagnosis(lambda draw: diagnose(free, draw, rows), draws)

@@ -7,9 +7,11 @@ rates agree (Welandawe et al., 2024). Distances are in standard deviations of th
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+
+from ppl.runtime.types import PyTree
 
 _TOLERANCE = 0.015  # on the standard error of the average
 # Gradients stay noisy if the guide cannot match the posterior, and then the last hundredths of an
@@ -18,13 +20,13 @@ _TOLERANCE = 0.015  # on the standard error of the average
 _PATIENCE, _LOOSEST = 200, 0.04
 _ROUGH_TOLERANCE = 0.1  # for a run whose length the user chose
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 16
-_WILD = 0.25  # If the window means scatter this widely, the rate is lowered at once.
+_WIDEST_SPREAD = 0.25  # If the window means scatter more widely, the rate is lowered at once.
 _LOWEST_RATE = 2.0**-12
-# The ELBO has levelled off if it gains fewer nats than this per step and observed number.
-_LEVEL_SLOPE = 5e-7
+# The ELBO is on a plateau if it gains fewer nats than this per step and observed number.
+_PLATEAU_GAIN = 5e-7
 # The gain must also be below this share of the total gain, since a learning rate that is too low
-# gives a small slope too.
-_LEVEL_SHARE = 0.02
+# gives small gains too.
+_PLATEAU_SHARE = 0.02
 _SHORTEST_QUARTER = 250  # steps
 
 
@@ -53,15 +55,15 @@ def scatter_of(positions: np.ndarray) -> Scatter:
     return Scatter(spread, trend > 0.75 * spread)
 
 
-def has_levelled_off(history: np.ndarray) -> bool:
+def has_plateaued(history: np.ndarray) -> bool:
     """Whether the ELBO has clearly changed little between the last two quarters of a run."""
     steps = len(history) // 4
     if steps < _SHORTEST_QUARTER:
         return False
     changes = history[-steps:] - history[-2 * steps : -steps]
     gain = abs(changes.mean()) + 2 * changes.std() / np.sqrt(steps)
-    climb = history[-steps:].mean() - history[: _SHORTEST_QUARTER // 10].mean()
-    return bool(gain < min(_LEVEL_SLOPE * steps, _LEVEL_SHARE * climb))
+    total_gain = history[-steps:].mean() - history[: _SHORTEST_QUARTER // 10].mean()
+    return bool(gain < min(_PLATEAU_GAIN * steps, _PLATEAU_SHARE * total_gain))
 
 
 @dataclass
@@ -74,36 +76,36 @@ class Schedule:
     total: np.ndarray  # the sum of the iterates' offsets from `origin` in the current window
     adapts: bool = True  # whether the rate may be lowered
     rate: float = 1.0  # as a share of the first rate
-    effort: float = 0.0  # the steps so far, in units of the first window's length
+    duration: float = 0.0  # the steps so far, in units of the first window's length
     filled: int = 0  # steps taken in the current window
     means: list[np.ndarray] = field(default_factory=list)  # of the windows at this rate
     # the converged average at the previous rate, if there was one
-    earlier: np.ndarray | None = None
+    previous_average: np.ndarray | None = None
     error: float = np.inf  # the standard error of `average`
-    drifting: bool = False
-    settled: bool = False
+    drifting: bool = False  # whether the window means follow a trend
+    converged: bool = False
 
     @classmethod
     def starting(cls, point: np.ndarray, window: int, *, adapts: bool = True) -> "Schedule":
         return cls(window, window, point.copy(), np.zeros_like(point), adapts)
 
     @property
-    def room(self) -> int:
+    def steps_left(self) -> int:
         """The number of steps that remain in the current window."""
         return self.window - self.filled
 
     @property
     def tolerance(self) -> float:
-        return min(_TOLERANCE * np.cbrt(max(self.effort / _PATIENCE, 1)), _LOOSEST)
+        return min(_TOLERANCE * np.cbrt(max(self.duration / _PATIENCE, 1)), _LOOSEST)
 
     @property
-    def roughly_settled(self) -> bool:
-        return self.settled or self.error < _ROUGH_TOLERANCE
+    def roughly_converged(self) -> bool:
+        return self.converged or self.error < _ROUGH_TOLERANCE
 
     def average(self) -> np.ndarray | None:
         """The best estimate of the optimum, or None if that is the latest iterate."""
         if len(self.means) < _FEWEST_WINDOWS:
-            return self.earlier
+            return self.previous_average
         return (
             self.means[-1] if self.drifting and self.error > self.tolerance else _mean(self._tail())
         )
@@ -114,17 +116,17 @@ class Schedule:
         They are unstable if they still drift or scatter widely after the largest number of windows.
         """
         self.means.append(self.origin + self.total / self.filled)
-        self.effort += self.filled / (self.shortest * self.rate)
+        self.duration += self.filled / (self.shortest * self.rate)
         self.origin, self.total, self.filled = point.copy(), np.zeros_like(point), 0
         if not self.adapts or len(self.means) < _FEWEST_WINDOWS or len(self.means) % 2:
             return False
-        unsteady = self._adapt(self.judge(measure), measure)
+        is_unstable = self._adapt(self.estimate_error(measure), measure)
         if len(self.means) == _MOST_WINDOWS:
             self.means = [_mean(self.means[i : i + 2]) for i in range(0, _MOST_WINDOWS, 2)]
             self.window *= 2
-        return unsteady
+        return is_unstable
 
-    def judge(self, measure: Measure) -> float:
+    def estimate_error(self, measure: Measure) -> float:
         """Estimate the error of the average, and return the spread of the windows."""
         if len(self.means) < _FEWEST_WINDOWS:
             return np.inf
@@ -134,19 +136,21 @@ class Schedule:
         return spread
 
     def _adapt(self, spread: float, measure: Measure) -> bool:
-        if self.settled:
-            self.settled = self.error < _ROUGH_TOLERANCE
+        """Declare convergence or halve the rate if either is due. Returns as `close_window`."""
+        if self.converged:
+            self.converged = self.error < _ROUGH_TOLERANCE
         elif self.error < self.tolerance and not (self.drifting and spread > self.tolerance):
             average = _mean(self._tail())
-            agrees = self.earlier is not None and (
-                measure([self.earlier, average]).spread
-                < 1.5 * self.tolerance  # half their distance
+            previous = self.previous_average
+            # The spread of two points is half their distance.
+            agrees = previous is not None and (
+                measure([previous, average]).spread < 1.5 * self.tolerance
             )
             # With so little scatter, the bias from the learning rate is negligible.
-            self.settled = agrees or spread < self.tolerance / 3
-            if not self.settled:
+            self.converged = agrees or spread < self.tolerance / 3
+            if not self.converged:
                 self._halve(average)
-        elif len(self.means) == _MOST_WINDOWS and (self.drifting or not spread < _WILD):
+        elif len(self.means) == _MOST_WINDOWS and (self.drifting or not spread < _WIDEST_SPREAD):
             if not self.drifting and self.rate > _LOWEST_RATE:
                 self._halve(None)
             return True
@@ -156,25 +160,28 @@ class Schedule:
         self.rate, self.shortest = self.rate / 2, self.shortest * 2
         # Long windows were needed at the last rate, and will be at this one.
         self.window = self.shortest if average is None else max(self.shortest, self.window)
-        self.means, self.earlier = [], average
+        self.means, self.previous_average = [], average
 
     def _tail(self) -> list[np.ndarray]:
         """The window means after a burn-in, as the first ones still depend on the start."""
         return self.means[len(self.means) // (4 if self.adapts else 2) :]
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, PyTree]:
         """All fields as arrays, for a checkpoint."""
-        size = len(self.origin)
+        size, previous = len(self.origin), self.previous_average
         stacked = {
             "means": np.reshape(self.means, (len(self.means), size)),
-            "earlier": np.zeros((0, size)) if self.earlier is None else self.earlier[None],
+            "previous_average": np.zeros((0, size)) if previous is None else previous[None],
         }
         return {name: np.asarray(value) for name, value in (vars(self) | stacked).items()}
 
     @classmethod
-    def restored(cls, state: dict[str, Any]) -> "Schedule":
-        fields: Any = {name: x.item() if x.ndim == 0 else np.array(x) for name, x in state.items()}
-        fields |= {"means": list(fields["means"]), "earlier": next(iter(fields["earlier"]), None)}
+    def restored(cls, state: dict[str, PyTree]) -> "Schedule":
+        fields: dict[str, PyTree] = {
+            name: x.item() if x.ndim == 0 else np.array(x) for name, x in state.items()
+        }
+        fields["means"] = list(fields["means"])
+        fields["previous_average"] = next(iter(fields["previous_average"]), None)
         return cls(**fields)
 
 

@@ -12,7 +12,6 @@ from ppl.inference.core.target import Target, without_gaps
 from ppl.inference.guides import Guide, MeanField, Start
 from ppl.inference.guides.checks import check_methods
 from ppl.inference.guides.covariances import Diagonal
-from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Minibatches, Purpose, generator
 from ppl.inference.svi.objectives.automatic import GuideBound
 from ppl.inference.svi.objectives.discrete import DiscreteBound
@@ -20,13 +19,15 @@ from ppl.inference.svi.objectives.options import ELBO, IWAE
 from ppl.inference.svi.objectives.weighted import WeightedBound
 from ppl.inference.svi.objectives.written import WrittenBound
 from ppl.inference.svi.open_data import for_any_data
-from ppl.inference.svi.run import Stepper
-from ppl.inference.svi.steppers.descent import Descent, GuideDescent
-from ppl.inference.svi.steppers.flexible import FlexibleDescent
-from ppl.inference.svi.steppers.natural import GuideNewton, NormalStepper
-from ppl.inference.svi.steppers.newton import FIXED_DRAWS, PARTICLES, BoundNewton
-from ppl.inference.svi.steppers.streamed import Streamed
+from ppl.inference.svi.steppers.base import Stepper
+from ppl.inference.svi.steppers.chunked import ChunkedStepper
+from ppl.inference.svi.steppers.first_order import GuideOptaxStepper, OptaxStepper
+from ppl.inference.svi.steppers.natural import GuideNewtonStepper, NormalStepper
+from ppl.inference.svi.steppers.newton import FIXED_DRAWS, PARTICLES, BoundNewtonStepper
+from ppl.inference.svi.steppers.plateaus import NetworkGuideStepper
+from ppl.inference.svi.written.checks import bind_guide
 from ppl.numerics.metrics import LowRankMetric
+from ppl.runtime.types import Model
 from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem, Values
 
@@ -60,22 +61,20 @@ def choose_stepper(problem: Problem, guide: Guide | Problem, options: Options) -
     return _for_automatic(problem, guide, options)
 
 
-def stepper_for_windows(
-    windows: Windows, guide: Guide | Callable[..., object], options: Options
-) -> Stepper:
+def stepper_for_chunks(chunks: Windows, guide: Guide | Model, options: Options) -> Stepper:
     """The stepper for data that are read in chunks."""
-    if options.weighted and not windows.first.plates[windows.plate].batch_size:
+    if options.weighted and not chunks.first.plates[chunks.plate].batch_size:
         raise StructureError(
-            f"On data read in parts, svi.IWAE needs a batch_size on the plate {windows.plate!r}."
+            f"On data read in parts, svi.IWAE needs a batch_size on the plate {chunks.plate!r}."
         )
 
-    def make(window: Problem, weigh: Callable[[Problem], Problem]) -> Stepper:
-        own = checks.bound_guide(guide, window, windows)
+    def make(chunk: Problem, weigh: Callable[[Problem], Problem]) -> Stepper:
+        own = bind_guide(guide, chunk, chunks)
         return choose_stepper(
-            weigh(window), weigh(own) if isinstance(own, Problem) else own, options
+            weigh(chunk), weigh(own) if isinstance(own, Problem) else own, options
         )
 
-    return Streamed(windows, make)
+    return ChunkedStepper(chunks, make)
 
 
 def written_bound(
@@ -97,10 +96,10 @@ def _for_written(problem: Problem, guide: Problem, options: Options) -> Stepper:
     minibatches = Minibatches(seed, problem, guide)
     bound, takes_all_particles = written_bound(problem, guide, minibatches, options)
     if takes_all_particles:
-        return Descent(bound, optimizer, minibatches, 1, seed)
+        return OptaxStepper(bound, optimizer, minibatches, 1, seed)
     if optimizer is None and not bound.is_network and not minibatches.have_dropout:
-        return BoundNewton(bound, minibatches, options.particles or PARTICLES, seed)
-    return Descent(bound, optimizer, minibatches, options.particles or 1, seed)
+        return BoundNewtonStepper(bound, minibatches, options.particles or PARTICLES, seed)
+    return OptaxStepper(bound, optimizer, minibatches, options.particles or 1, seed)
 
 
 def density_for(problem: Problem, guide: Guide, init: Values | None) -> tuple[Density, Guide]:
@@ -130,29 +129,27 @@ def _for_automatic(problem: Problem, guide: Guide, options: Options) -> Stepper:
         return _for_point_mass(density, guide, minibatches, options)
 
     def normal_stepper(particles: int) -> NormalStepper:
-        return NormalStepper(density, defaults.covariance, minibatches, particles, options.seed)
+        return NormalStepper(density, guide, minibatches, particles, options.seed)
 
     if defaults.optimizer is not None:
         count = 1 if weighted else particles or defaults.particles
-        return FlexibleDescent(
-            guide, normal_stepper(PARTICLES), optimizer, count, weighted=weighted
-        )
+        return NetworkGuideStepper(normal_stepper(PARTICLES), optimizer, count, weighted=weighted)
     if weighted:
-        return GuideDescent(
-            guide, normal_stepper(defaults.particles), optimizer, 1, weighted=weighted
+        return GuideOptaxStepper(
+            normal_stepper(defaults.particles), optimizer, 1, weighted=weighted
         )
     normal = normal_stepper(particles or defaults.particles)
     if optimizer is not None or density.parameters.is_network(()) or minibatches.have_dropout:
-        return GuideDescent(guide, normal, optimizer, particles or 1)
-    return GuideNewton(guide, normal) if guide.as_normal is None else normal
+        return GuideOptaxStepper(normal, optimizer, particles or 1)
+    return GuideNewtonStepper(normal) if guide.natural_step is None else normal
 
 
 def _for_point_mass(
     density: Density, guide: Guide, minibatches: Minibatches, options: Options
 ) -> Stepper:
-    checked = not (minibatches or minibatches.are_of_a_window)
+    checked = not (minibatches or minibatches.are_of_a_chunk)
     point = density.start(generator(options.seed, Purpose.START), checked=checked)
     loc, params = density.split(point)
     unit = Diagonal(np.zeros(len(loc))), LowRankMetric.diagonal(np.ones(density.size))
     bound = GuideBound(density, guide, Start(loc, *unit, options.seed), params)
-    return Descent(bound, options.optimizer, minibatches, 1, options.seed)
+    return OptaxStepper(bound, options.optimizer, minibatches, 1, options.seed)

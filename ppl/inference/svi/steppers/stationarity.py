@@ -18,42 +18,72 @@ _SIGN_LENGTHS = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)  # in the parameters' own uni
 _FEW = 4  # This many parameters are also tried with the others held fixed.
 _STANDARD_ERRORS = 4
 _MOST_SCATTER = 1000
-_TOLERANCE = 0.1  # in posterior sds, on average over the parameters
-_SHARE_OF_CLIMB = 0.02
+_MOST_ROUNDS = 16  # of further draws, for a step whose gain is in doubt
+_SHARE_OF_TOTAL_GAIN = 0.02
 
 
-def can_gain(
+Gradients = Callable[[np.ndarray, int], np.ndarray]
+Elbos = Callable[[list[np.ndarray], int], np.ndarray]
+
+
+def can_improve(
     point: np.ndarray,
-    gradients: Callable[[np.ndarray, int], np.ndarray],
-    elbos: Callable[[list[np.ndarray]], np.ndarray],
+    gradients: Gradients,
+    elbos: Elbos,
     history: np.ndarray | None,
+    tolerance: float,
 ) -> bool:
-    """Whether some step from `point` raises the ELBO by significantly more than the tolerance.
+    """Whether some step from `point` raises the ELBO by significantly more than is tolerated.
 
-    `gradients(x, n)` gives the ELBO's gradient on each of n fixed draws. `elbos(points)` gives its
-    value at each point on each of some other, independent fixed draws. For a network, pass the
-    ELBO's `history`: its weights never quite converge, so a small share of the total gain is
-    tolerated.
+    Args:
+        point: Where the optimiser stopped.
+        gradients: `gradients(x, n)` gives the ELBO's gradient on each of n fixed draws.
+        elbos: `elbos(points, i)` gives the ELBO at each point on each draw of the i-th set. These
+            sets are independent of each other, and of the draws for the gradients.
+        history: The ELBO at each step, for a network only. Its weights never quite converge, so a
+            small share of the total gain is tolerated.
+        tolerance: The tolerated distance from the optimum, in posterior sds, on average over the
+            parameters.
     """
     steps = _trial_steps(point, gradients, is_network=history is not None)
-    values = elbos([point, *(point + step for step in steps)])
-    gains = values[1:] - values[0]
-    errors = gains.std(axis=1, ddof=1) / np.sqrt(gains.shape[1])
+    values = elbos([point, *(point + step for step in steps)], 0)
+    gains, errors = _mean_and_error(values[1:] - values[0])
     # Each parameter that is δ posterior sds from its optimum loses δ²/2 nats.
-    allowed = np.array([np.count_nonzero(step) + 3 for step in steps]) * _TOLERANCE**2 / 2
+    allowed = np.array([np.count_nonzero(step) + 3 for step in steps]) * tolerance**2 / 2
     if history is not None:
-        climb = history[-max(len(history) // 4, 1) :].mean() - history[0]
-        allowed = np.maximum(allowed, _SHARE_OF_CLIMB * climb)
+        total_gain = history[-max(len(history) // 4, 1) :].mean() - history[0]
+        allowed = np.maximum(allowed, _SHARE_OF_TOTAL_GAIN * total_gain)
     # A long step can leave a flow impossible to invert in floating point. Its estimates are then
     # rounding errors of any size, which scatter far more than those of a better guide could.
     spreads = values.std(axis=1)
     is_meaningful = ~(spreads[1:] > _MOST_SCATTER * (1 + spreads[0]))
-    return bool(np.any(is_meaningful & (gains.mean(axis=1) - _STANDARD_ERRORS * errors > allowed)))
+    if np.any(is_meaningful & (gains - _STANDARD_ERRORS * errors > allowed)):
+        return True
+    # The gain from correcting a scale is noisy, and one set of draws can miss an error of 50%.
+    in_doubt = is_meaningful & (gains > -allowed) & (gains + 2 * errors > allowed)
+    if history is not None or not in_doubt.any():
+        return False
+    best = np.argmax(np.where(in_doubt, gains, -np.inf))
+    return _gain_exceeds(allowed[best], [point, point + steps[best]], elbos)
 
 
-def _trial_steps(
-    point: np.ndarray, gradients: Callable[[np.ndarray, int], np.ndarray], *, is_network: bool
-) -> list[np.ndarray]:
+def _gain_exceeds(allowed: float, points: list[np.ndarray], elbos: Elbos) -> bool:
+    """Compare two points on new draws, until it is clear whether the gain exceeds `allowed`."""
+    gains = np.zeros(0)
+    for number in range(1, _MOST_ROUNDS + 1):
+        before, after = elbos(points, number)
+        gains = np.append(gains, after - before)
+        gain, error = _mean_and_error(gains)
+        if not abs(gain - allowed) < _STANDARD_ERRORS * error:
+            break
+    return bool(gain - 2 * error > allowed)
+
+
+def _mean_and_error(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return draws.mean(axis=-1), draws.std(axis=-1, ddof=1) / np.sqrt(draws.shape[-1])
+
+
+def _trial_steps(point: np.ndarray, gradients: Gradients, *, is_network: bool) -> list[np.ndarray]:
     each = np.nan_to_num(gradients(point, _GRADIENT_DRAWS).astype(float))
     gradient, positions = each.mean(axis=0), np.arange(len(point))
     # As in Adam, this is about ±1 for a parameter whose gradient has a steady sign.

@@ -12,10 +12,10 @@ from ppl.inference.svi.steppers.newton import FIXED_DRAWS
 from ppl.runtime.program import stage
 
 _PARTS = FIXED_DRAWS // 2  # one for each antithetic pair
-_ROWS_A_COORDINATE = 8  # in each part, so that together they show the curvature
+_ROWS_PER_COORDINATE = 8  # in each part, so that together they show the curvature
 # A row is costly if it computes this many numbers. A sparse Gaussian process computes a thousand.
 _COSTLY = 256
-_PLAIN = 8  # the numbers that an ordinary term computes
+_ORDINARY = 8  # the numbers that an ordinary term computes
 
 
 class Subsample(Density):
@@ -46,7 +46,7 @@ def subsample_of(density: Density, minibatches: Minibatches) -> Subsample | None
     if len(minibatches.sizes) != 1 or density.parameters.is_network(()):
         return None
     ((plate, (size, batch)),) = minibatches.sizes.items()
-    part = max(batch, _ROWS_A_COORDINATE * density.size)
+    part = max(batch, _ROWS_PER_COORDINATE * density.size)
     latents = density.target.problem.latents.values()
     if size < 2 * _PARTS * part or any(plate in site.axes for site in latents):
         return None
@@ -56,7 +56,7 @@ def subsample_of(density: Density, minibatches: Minibatches) -> Subsample | None
         return None
     chosen = generator(minibatches.seed, Purpose.START, 2).choice(size, (_PARTS, part), False)
     return Subsample(
-        density, [{plate: x.astype(rows[plate].dtype)} for x in chosen], work // _PLAIN
+        density, [{plate: x.astype(rows[plate].dtype)} for x in chosen], work // _ORDINARY
     )
 
 

@@ -1,4 +1,4 @@
-"""Preparing a guide that the user wrote for the check against the density."""
+"""Preparing a written guide for the check of its accuracy."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,18 +15,18 @@ from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.core.density import Evaluator
 from ppl.inference.core.target import Target
 from ppl.inference.svi.noise import Noise
-from ppl.inference.svi.written.sampling import Guided, Sampler
+from ppl.inference.svi.written.sampling import GuidePosterior, Sampler
 from ppl.results.posteriors.kinds import REFERENCE_DRAWS
 from ppl.structure.recovery import average_probs
 from ppl.tracing.problem import Problem
 
-# draws of the continuous sites, over which the finite sites' exact probabilities are averaged
+# The finite sites' exact probabilities are averaged over this many draws of the continuous sites.
 _AVERAGED_DRAWS = 200
 _WEIGHTED_DRAWS, _MOST_WEIGHTED_ENTRIES, _BLOCK = 2**14, 2**24, 256
 
 
 def prepare_check(
-    posterior: Guided, sampler: Sampler, log_weight: Callable[[Noise], jax.Array], seed: int
+    posterior: GuidePosterior, sampler: Sampler, log_weight: Callable[[Noise], jax.Array], seed: int
 ) -> Candidate | Accuracy | None:
     """Return the guide's continuous sites as a candidate, or a verdict from its discrete sites.
 
@@ -41,7 +41,7 @@ def prepare_check(
     try:
         target = Target(problem)
     except StructureError:  # the discrete latents cannot be summed out
-        return _by_weights(problem, posterior, sampler, log_weight, seed)
+        return _check_by_importance_sampling(problem, posterior, sampler, log_weight, seed)
     params = {name: posterior.params[name] for name in problem.param_names}
     if finite := [name for name in problem.latents if name in guided and guided[name].discrete]:
         assert target.hidden is not None
@@ -59,9 +59,9 @@ def prepare_check(
     return replace(Candidate.of_posterior(target, params, posterior), points=points)
 
 
-def _by_weights(
+def _check_by_importance_sampling(
     problem: Problem,
-    posterior: Guided,
+    posterior: GuidePosterior,
     sampler: Sampler,
     log_weight: Callable[[Noise], jax.Array],
     seed: int,

@@ -1,7 +1,4 @@
-"""Adds to a user's guide the missing values that the model reads."""
-
-from collections.abc import Callable
-from typing import Any
+"""Extending a written guide to the missing values that the model reads."""
 
 import numpy as np
 
@@ -9,17 +6,18 @@ from ppl import distributions as dist
 from ppl.distributions import constraints
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, param, sample
+from ppl.runtime.types import Model
 from ppl.tracing.missing.gaps import Gap, Gaps
 
 
-class WithGaps(Handler):
+class WithMissingValues(Handler):
     """Gives each continuous missing value a normal of its own, in unconstrained coordinates."""
 
-    def __init__(self, guide: Callable[..., Any], gaps: Gaps) -> None:
+    def __init__(self, guide: Model, gaps: Gaps) -> None:
         super().__init__(guide)
         self.gaps = gaps
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: object, **keywords: object) -> object:
         result = self.function(*arguments, **keywords)
         for gap in self.gaps.values():
             sample(gap.latent, _normal_for(gap))

@@ -1,8 +1,7 @@
-"""Running a guide that the user wrote, on random numbers that NumPy generates."""
+"""Drawing from a written guide with given noise, and the posterior that it defines."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +12,28 @@ from ppl.effects import Handler, Site, Trace
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
 from ppl.inference.core.gaussians import reference_count
-from ppl.inference.svi.checks import core, prepare_guide
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
+from ppl.inference.svi.written.checks import prepare_guide, unwrapped
 from ppl.results.posteriors.kinds import Approximation, Arrays
 from ppl.results.prediction.matching import row_plates
 from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.structure import recovery
 from ppl.structure.dependence.alignment import Reads
 from ppl.tracing.frozen.watching import watch
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, is_learnt
 
-Reparameterisation = tuple[tuple[int, ...], Callable[[Any], Any]]
+Reparameterisation = tuple[tuple[int, ...], Callable[[AnyArray], AnyArray]]
 
 _MOST_PROBS = 2**24
 _MOST_REFERENCE_ENTRIES, _FEWEST_REFERENCE_DRAWS = 2**25, 10
 
 
-def _from_normals(d: Any) -> Reparameterisation | None:
+def _from_normals(d: dist.Distribution) -> Reparameterisation | None:
     """Write a draw as a function of standard normals, or return None if the family has no rule.
 
     Returns the shape of the normals and the function. This avoids compiling JAX's random generator,
@@ -59,36 +59,36 @@ class _Draw(Handler):
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        shares: dict[str, Any],
+        function: Model,
+        sizes: dict[str, int | None],
         noise: Noise | None,
         kept: Values,
     ) -> None:
         super().__init__(function)
-        self.shares, self.noise, self.kept = shares, noise, kept
+        self.sizes, self.noise, self.kept = sizes, noise, kept
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind != "sample" or request.name in self.kept:
             return forward(request)
-        way = None if request.loops else _from_normals(request.distribution)
+        rule = None if request.loops else _from_normals(request.distribution)
         if self.noise is None:
-            self.shares[request.name] = None if way is None else int(np.prod(way[0]))
+            self.sizes[request.name] = None if rule is None else int(np.prod(rule[0]))
             return forward(request.replace(value=_stand_in(request.distribution)))
         normals, keys = self.noise
-        earlier = list(self.shares.values())[: list(self.shares).index(request.name)]
-        if way is not None:
-            first = sum(share or 0 for share in earlier)
-            own = normals[first : first + self.shares[request.name]]
+        earlier = list(self.sizes.values())[: list(self.sizes).index(request.name)]
+        if rule is not None:
+            first = sum(size or 0 for size in earlier)
+            own = normals[first : first + (self.sizes[request.name] or 0)]
             # The noise may end early, if only the first sites are wanted.
-            own = own.reshape(way[0]) if own.size else jnp.zeros(way[0])
-            return forward(request.replace(value=way[1](own)))
+            own = own.reshape(rule[0]) if own.size else jnp.zeros(rule[0])
+            return forward(request.replace(value=rule[1](own)))
         key = keys[earlier.count(None)]
         for loop in request.loops:
             key = jax.random.fold_in(key, loop.position)
         return forward(request.replace(key=key))
 
 
-def _stand_in(distribution: Any) -> Any:
+def _stand_in(distribution: dist.Distribution) -> jax.Array:
     return jnp.zeros(distribution.shape(), int if distribution.support.is_discrete else float)
 
 
@@ -99,15 +99,15 @@ class Sampler:
         self, guide: Problem, params: Values, rows: Rows | None = None, kept: Values | None = None
     ) -> None:
         self.guide = guide
-        self._shares: dict[str, int | None] = {}  # how many normals, or None for a key
+        self._sizes: dict[str, int | None] = {}  # each site's normals, or None for a key
 
-        def rehearse(rows: Rows | None, kept: Values) -> None:
+        def record_sizes(rows: Rows | None, kept: Values) -> None:
             self.run(params, None, rows, kept)
 
-        jax.eval_shape(rehearse, rows, kept or {})
-        shares = list(self._shares.values())
-        self.noise_shape = NoiseShape(sum(share or 0 for share in shares), shares.count(None))
-        self.keyed = [name for name, share in self._shares.items() if share is None]
+        jax.eval_shape(record_sizes, rows, kept or {})
+        sizes = list(self._sizes.values())
+        self.noise_shape = NoiseShape(sum(size or 0 for size in sizes), sizes.count(None))
+        self.keyed = [name for name, size in self._sizes.items() if size is None]
 
     def run(
         self, params: Values, noise: Noise | None, rows: Rows | None, kept: Values | None = None
@@ -120,7 +120,7 @@ class Sampler:
         return self.guide.trace(
             {**own, **(kept or {})},
             batches=rows,
-            handler=lambda function: _Draw(function, self._shares, noise, kept or {}),
+            handler=lambda function: _Draw(function, self._sizes, noise, kept or {}),
         )
 
     def latents(
@@ -128,26 +128,28 @@ class Sampler:
     ) -> dict[str, np.ndarray]:
         """The draws that rows of noise give on all the data, of the sites `names` or of all."""
 
-        def draw(noise: Noise, kept: Values) -> dict[str, Any]:
+        def draw(noise: Noise, kept: Values) -> Values:
             run = self.run(params, noise, None, kept)
-            return {name: run[name].value for name in names or self._shares}
+            return {name: run[name].value for name in names or self._sizes}
 
         if not self.keyed:
             return map_rows_on_host(draw, noise, kept)
         return map_rows(stage(draw, *jax.tree.map(lambda x: x[0], (noise, kept))), noise, kept)
 
-    def independent_noise(self, n: int, seed: Any, up_to: Collection[str] = ()) -> Noise:
+    def independent_noise(
+        self, n: int, seed: int | list[int] | np.random.Generator, up_to: Collection[str] = ()
+    ) -> Noise:
         """Noise for n draws of all sites, or only up to the last of the sites in `up_to`."""
         shape = self.noise_shape
         if up_to:
-            last = max(map(list(self._shares).index, up_to))
-            shares = list(self._shares.values())[: last + 1]
-            shape = NoiseShape(sum(share or 0 for share in shares), shape.keys)
+            last = max(map(list(self._sizes).index, up_to))
+            sizes = list(self._sizes.values())[: last + 1]
+            shape = NoiseShape(sum(size or 0 for size in sizes), shape.keys)
         normals, keys = shape.draw(np.random.default_rng(seed), n, 1)
         return normals[:, 0], keys[:, 0]
 
 
-class Guided(Approximation):
+class GuidePosterior(Approximation):
     """The posterior that a written guide with these params defines.
 
     It is saved as a plain `Approximation`.
@@ -158,7 +160,7 @@ class Guided(Approximation):
         self.problem, self.guide = problem, sampler.guide
         self.amortised = not _has_params_by_row(problem, sampler, params)
         self.params = {**self.guide.constants, **params}
-        self._runs, self._dtype = sampler, float_type()
+        self._guide_sampler, self._dtype = sampler, float_type()
         self._model_params = {name: params[name] for name in problem.param_names}
         size = sum(site.size for site in problem.of_kind("sample", "deterministic").values())
         count = reference_count(sum(site.size for site in problem.latents.values()))
@@ -172,14 +174,16 @@ class Guided(Approximation):
 
     def _draw(self, n: int, seed: int) -> Arrays:
         with precision(self._dtype):
-            latents = self._runs.latents(self.params, self._runs.independent_noise(n, seed), {})
+            latents = self._guide_sampler.latents(
+                self.params, self._guide_sampler.independent_noise(n, seed), {}
+            )
             return _completed(self.problem, latents, self._model_params, n, seed)
 
     def sample_of(self, names: Collection[str], n: int, seed: int) -> Arrays:
         if not set(names) <= set(self.guide.latents):
             return self.sample(n, seed)
-        noise = self._runs.independent_noise(n, seed, up_to=names)
-        return self._runs.latents(self.params, noise, {}, names)
+        noise = self._guide_sampler.independent_noise(n, seed, up_to=names)
+        return self._guide_sampler.latents(self.params, noise, {}, names)
 
     def on_rows(self, new: Problem, kept: Arrays) -> Sampler:
         """The guide on new data, given draws of the latents that keep their posterior."""
@@ -198,7 +202,7 @@ class Guided(Approximation):
         drawn = dict(kept)
         if len(given) < len(self.guide.latents):
             on_new = self.on_rows(new, given)
-            # a different stream from the kept draws'
+            # The stream differs from that of the kept draws.
             noise = on_new.independent_noise(n, [seed, 1])
             drawn |= on_new.latents(self.params, noise, given)
         return drawn | recovery.draw_missing(new, drawn, self._model_params, seed, n)
@@ -218,7 +222,7 @@ def _has_params_by_row(problem: Problem, sampler: Sampler, params: Values) -> bo
     if not suspects:
         return False
 
-    def terms(arrays: Values, noise: Noise) -> dict[str, Any]:
+    def terms(arrays: Values, noise: Noise) -> Values:
         given = jax.tree.unflatten(structure, [arrays.get(str(i), x) for i, x in enumerate(leaves)])
         run = sampler.run({**params, **given}, noise, None)
         return {name: run[name].distribution.log_prob(run[name].value) for name in local}
@@ -238,7 +242,7 @@ def _completed(problem: Problem, latents: Values, params: Values, n: int, seed: 
     if len(latents) < len(problem.latents):
         values |= recovery.draw_missing(problem, latents, params, seed, n)
 
-    def recorded(latents: Values, _: Any) -> dict[str, Any]:
+    def recorded(latents: Values, _: jax.Array) -> Values:
         run = problem.trace({**params, **latents})
         return {name: run[name].value for name in problem.of_kind("deterministic")}
 
@@ -247,12 +251,21 @@ def _completed(problem: Problem, latents: Values, params: Values, n: int, seed: 
     return {name: values[name] for name in problem.sites if name in values}
 
 
-def _closed_forms(problem: Problem, sampler: Sampler, params: Values) -> dict[str, dict[str, Any]]:
+def depends_on_noise(function: Callable[[Noise], PyTree], noise: Noise) -> PyTree:
+    """For each array that a function returns, whether it is computed from the noise."""
+    traced, structure = blocks.trace_block(function, noise)
+    random = blocks.dependents(traced.block, traced.block.inputs)
+    return structure.unflatten([slot in random for slot in traced.block.outputs])
+
+
+def _closed_forms(
+    problem: Problem, sampler: Sampler, params: Values
+) -> dict[str, dict[str, PyTree]]:
     """The marginals, means and sds of the sites whose distributions depend on no other site."""
 
-    def describe(noise: Noise) -> dict[str, dict[str, Any]]:
+    def describe(noise: Noise) -> dict[str, dict[str, PyTree]]:
         run = sampler.run(params, noise, None)
-        found = {}
+        found: dict[str, dict[str, PyTree]] = {}
         for name, site in sampler.guide.latents.items():
             if None not in site.axes:
                 distribution = run[name].distribution
@@ -261,12 +274,10 @@ def _closed_forms(problem: Problem, sampler: Sampler, params: Values) -> dict[st
         return found
 
     noise = sampler.noise_shape.zeros()
-    traced, structure = blocks.trace_block(describe, noise)
-    random = blocks.dependents(traced.block, traced.block.inputs)
-    moves = structure.unflatten([slot in random for slot in traced.block.outputs])
-    fixed = [name for name, flags in moves.items() if not any(jax.tree.leaves(flags))]
+    is_random = depends_on_noise(describe, noise)
+    fixed = [name for name, flags in is_random.items() if not any(jax.tree.leaves(flags))]
 
-    def describe_fixed(noise: Noise) -> dict[str, dict[str, Any]]:
+    def describe_fixed(noise: Noise) -> dict[str, dict[str, PyTree]]:
         return {name: forms for name, forms in describe(noise).items() if name in fixed}
 
     found = stage(describe_fixed, noise).on_host(noise)
@@ -276,16 +287,16 @@ def _closed_forms(problem: Problem, sampler: Sampler, params: Values) -> dict[st
     }
 
 
-def _probs(distribution: dist.Distribution, site: SiteInfo) -> dict[str, Any]:
+def _probs(distribution: dist.Distribution, site: SiteInfo) -> dict[str, jax.Array]:
     """The guide's probabilities for the states that a finite site has in the model."""
-    entries, (low, high) = core(distribution), site.bounds
+    entries, (low, high) = unwrapped(distribution), site.bounds
     if not site.finite or entries.event_shape or (high - low) * site.size > _MOST_PROBS:
         return {}
     log_probs = jax.vmap(lambda state: entries.log_prob(jnp.full(site.shape, state)), out_axes=-1)
     return {"probs": jnp.exp(log_probs(jnp.arange(int(low), int(high) + 1)))}
 
 
-def _moments(distribution: dist.Distribution) -> dict[str, Any]:
+def _moments(distribution: dist.Distribution) -> dict[str, AnyArray]:
     try:
         return {"means": distribution.mean, "sds": jnp.sqrt(distribution.variance)}
     except ModelError:  # the family has none in closed form

@@ -2,27 +2,31 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.inference.core.density import Evaluator
-from ppl.inference.guides import Guide
+from ppl.inference.guides.base import Params
 from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
+from ppl.inference.svi.objectives.base import Bound, Result, first_diagnosis
 from ppl.inference.svi.objectives.dropout import WithDropout
 from ppl.inference.svi.objectives.weighted import WeightedAutomatic, require_all_rows
-from ppl.inference.svi.objectives.written import Bound, Result
-from ppl.inference.svi.run import Breakdown
+from ppl.inference.svi.steppers.base import NonFiniteStep
 from ppl.inference.svi.steppers.natural import NormalStepper
-from ppl.inference.svi.steppers.optimizers import Optimizer, restored_memory, stored_memory
+from ppl.inference.svi.steppers.optimizers import Optimizer, restored_state, stored_state
 from ppl.inference.svi.steppers.schedule import Scatter, Schedule
-from ppl.inference.svi.steppers.stationarity import can_gain
+from ppl.inference.svi.steppers.stationarity import can_improve
 from ppl.runtime.compilation import jit
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
+from ppl.runtime.types import AnyArray, PyTree
+
+if TYPE_CHECKING:
+    import optax
 
 _RATE, _NETWORK_RATE = 0.05, 1e-3  # Adam's default learning rates
 _WINDOW = 100
@@ -30,21 +34,47 @@ _FIXED_WINDOWS, _SHORTEST_WINDOW = 16, 10  # for a run of a given length
 _BLOCK_ENTRIES, _BLOCK_STEPS = 2**19, 512  # noise and rows are drawn for many steps at once
 _MOST_BLOCK_ENTRIES = 2**23
 _STRIDE = 8  # For a deep network, only one iterate in this many enters the average.
-_JUDGING_DRAWS, _STALL_DRAWS = 32, 256
+_DIAGNOSTIC_DRAWS, _STALL_DRAWS = 32, 256
 _NETWORK_COST = 64  # the cost of a term that a network computes, relative to an ordinary term
-_REACHES = (4, 32, 256, 4096, 65536)  # multiples by which a drift of the iterates is extrapolated
+# The multiples by which a drift of the iterates is extrapolated.
+_EXTRAPOLATIONS = (4, 32, 256, 4096, 65536)
 
 
-def _steps(program: Program, state: Any, sums: Any, block: Any, span: Any, rate: Any) -> Any:
-    """Take the steps of a block from `span[0]` up to `span[1]`, or until the ELBO is not finite.
+_State = tuple[Params, "optax.OptState"]  # the free parameters, and the optimiser's state
+_Draws = tuple[Noise, Rows]  # for one step, or for several along a leading axis
+# The next position in a block, the state, the window's total, the ELBOs, and whether all is finite.
+_Carry = tuple[jax.Array, _State, Params, jax.Array, jax.Array | bool]
 
-    `sums` is (origin, total, weights). Each iterate's offset from `origin` is added to `total`,
-    multiplied by its weight unless `weights` is None.
-    """
-    update, (origin, total, weights) = program.unpacked(), sums
 
-    def add(total: Any, free: Any, position: Any) -> Any:
-        def added(_: Any, total: Any) -> Any:
+class _Window(NamedTuple):
+    """The running sum from which the schedule averages the iterates."""
+
+    origin: Params
+    total: Params  # the sum of the iterates' offsets from `origin`
+    weights: AnyArray | None  # of each iterate of a block in that sum; None means 1
+
+
+class _Snapshot(NamedTuple):
+    """All that is needed to repeat the steps of one call."""
+
+    state: _State
+    step: int
+    rate: float
+
+
+def _steps(
+    program: Program,
+    state: _State,
+    window: _Window,
+    block: _Draws,
+    span: jax.Array,
+    rate: jax.Array,
+) -> tuple[_State, Params, jax.Array]:
+    """Take the steps of a block from `span[0]` up to `span[1]`, or until the ELBO is not finite."""
+    update, (origin, total, weights) = program.unpacked(), window
+
+    def add(total: Params, free: Params, position: jax.Array) -> Params:
+        def added(_: object, total: Params) -> Params:
             weight = 1 if weights is None else weights[position]
             return jax.tree.map(lambda sum, x, x0: sum + weight * (x - x0), total, free, origin)
 
@@ -53,21 +83,21 @@ def _steps(program: Program, state: Any, sums: Any, block: Any, span: Any, rate:
         # Unlike `lax.cond`, a loop that runs once or not at all avoids copying `total`.
         return jax.lax.fori_loop(0, (weights[position] > 0).astype(int), added, total)
 
-    def step(carry: Any) -> Any:
+    def step(carry: _Carry) -> _Carry:
         position, state, total, history, _ = carry
         state, elbo = update(state, jax.tree.map(lambda array: array[position], block), rate)
         total = add(total, state[0], position)
         return position + 1, state, total, history.at[position].set(elbo), jnp.isfinite(elbo)
 
     history = jnp.full(len(jax.tree.leaves(block)[0]), jnp.nan)
-    start = span[0], state, total, history, True
+    start: _Carry = span[0], state, total, history, True
     return jax.lax.while_loop(lambda carry: carry[4] & (carry[0] < span[1]), step, start)[1:4]
 
 
 _STEPS, _NETWORK_STEPS = jit(_steps, joint=True), jit(_steps, large_products=True, joint=True)
 
 
-class Descent:
+class OptaxStepper:
     """A stepper that uses an optax optimiser, whose updates the schedule may scale down.
 
     If `weighted` is given, it maximises the importance-weighted bound with that many draws from an
@@ -79,7 +109,7 @@ class Descent:
     def __init__(
         self,
         bound: Bound,
-        optimizer: Any,
+        optimizer: "optax.GradientTransformation | None",
         minibatches: Minibatches,
         particles: int,
         seed: int,
@@ -104,24 +134,23 @@ class Descent:
         bound = WithDropout(bound) if self.minibatches.have_dropout else bound
         self.bound, self.bounds_evidence = bound, bound.bounds_evidence
         self.has_network, self.is_deep = bound.is_network, bound.parameters.is_deep
-        self.cost = getattr(bound, "particles", 1) * (_NETWORK_COST if bound.is_network else 1)
+        self.cost = bound.particles * (_NETWORK_COST if bound.is_network else 1)
         self.point = bound.layout.flatten(self._free(bound.layout.flatten(bound.start)))
         free = self._free(self.point)
         self.optimizer = Optimizer(self._given, free)
-        self._memory = stage(self.optimizer.init, free).on_host(free)  # the optimiser's state
+        self._optimizer_state = stage(self.optimizer.init, free).on_host(free)
         rows = self.minibatches.rows(0)
         self._shape = bound.noise_shape(rows)
         entries = self.particles * (self._shape.normals + 1) + sum(map(len, rows.values()))
         # Each block needs a call, which copies all the params, so larger models get larger blocks.
         room = max(_BLOCK_ENTRIES, min(4 * bound.layout.size, _MOST_BLOCK_ENTRIES))
         self._block_steps = int(np.clip(room // entries, 1, _BLOCK_STEPS))
-        self._blocks: dict[int, Any] = {}  # the inputs of the last two blocks
+        self._blocks: dict[int, _Draws] = {}  # the inputs of the last two blocks
         self._program: Program | None = None
         self._evaluators: dict[bool, Evaluator] = {}
-        # the state, step and rate at which the last chunk began
-        self._before: tuple[Any, int, float] | None = None
+        self._before: _Snapshot | None = None  # at the start of the last call of `take_steps`
 
-    def _free(self, point: np.ndarray) -> Any:
+    def _free(self, point: np.ndarray) -> Params:
         return self.bound.layout.unflatten(point.astype(float_type()))
 
     def start(self) -> Iterator[None]:
@@ -129,26 +158,24 @@ class Descent:
 
     def schedule(self, steps: int | None) -> Schedule:
         if steps is None or self._is_default:
-            # Over whole passes, the noise of the minibatches cancels.
-            one_pass = self.minibatches.steps_per_pass
-            return Schedule.starting(self.point, one_pass * -(-_WINDOW // one_pass))
+            return Schedule.starting(self.point, self.minibatches.in_whole_passes(_WINDOW))
         window = max(steps // _FIXED_WINDOWS, _SHORTEST_WINDOW)
         return Schedule.starting(self.point, window, adapts=False)
 
-    def loss(self, free: Any, noise: Noise, rows: Rows) -> jax.Array:
+    def loss(self, free: Params, noise: Noise, rows: Rows) -> jax.Array:
         """Minus the objective, averaged over the particles along the first axis of `noise`."""
         if self.particles == 1:
             return -self.bound.elbo(free, (noise[0][0], noise[1][0]), rows)
         return -jax.vmap(lambda draw: self.bound.elbo(free, draw, rows))(noise).mean()
 
-    def _update(self, state: Any, inputs: Any, rate: Any) -> tuple[Any, Any]:
-        (free, memory), (noise, rows) = state, inputs
+    def _update(self, state: _State, inputs: _Draws, rate: jax.Array) -> tuple[_State, jax.Array]:
+        (free, optimizer_state), (noise, rows) = state, inputs
         loss = functools.partial(self.loss, noise=noise, rows=rows)
-        value, updates, memory = self.optimizer.update(loss, free, memory)
+        value, updates, optimizer_state = self.optimizer.update(loss, free, optimizer_state)
         free = jax.tree.map(lambda x, change: (x + rate * change).astype(x.dtype), free, updates)
-        return (free, memory), -value
+        return (free, optimizer_state), -value
 
-    def _inputs(self, number: int) -> Any:
+    def _inputs(self, number: int) -> _Draws:
         """The noise and the rows of a block of steps."""
         if number not in self._blocks:
             first, rng = number * self._block_steps, generator(self.seed, Purpose.STEP, number)
@@ -158,7 +185,9 @@ class Descent:
             self._blocks[number] = jax.device_put((noise, rows))
         return self._blocks[number]
 
-    def _run(self, state: Any, step: int, count: int, rate: float, sums: Any = None) -> Any:
+    def _run(
+        self, state: _State, step: int, count: int, rate: float, window: _Window | None = None
+    ) -> tuple[_State, Params, np.ndarray]:
         """Run steps within one block. Returns the state, the window's total and the ELBOs."""
         number, first = divmod(step, self._block_steps)
         block, rate_array = self._inputs(number), np.asarray(rate, float_type())
@@ -166,12 +195,13 @@ class Descent:
             example = jax.tree.map(lambda array: np.asarray(array)[0], block)
             self._program = place(stage(self._update, state, example, rate_array))
         span = np.array([first, first + count], np.int32)
-        sums = sums or (state[0], state[0], None)
+        window = window or _Window(state[0], state[0], None)
         steps = _NETWORK_STEPS if self.bound.is_network else _STEPS
-        state, total, history = steps(self._program, state, sums, block, span, rate_array)
+        state, total, history = steps(self._program, state, window, block, span, rate_array)
         if self.is_deep:
             self._inputs(number + 1)  # while the device works
-        return *jax.device_get((state, total)), np.asarray(history)[first : first + count]
+        state, total = jax.device_get((state, total))
+        return state, total, np.asarray(history)[first : first + count]
 
     def _weights(self, step: int, schedule: Schedule) -> np.ndarray:
         """For each step of this block, the weight of its iterate in the window's average."""
@@ -179,26 +209,30 @@ class Descent:
         counts = (taken % _STRIDE == 0) | (taken == schedule.window)
         return np.where(counts, (taken - 1) % _STRIDE + 1, 0).astype(float_type())
 
-    def take(self, step: int, count: int, schedule: Schedule) -> np.ndarray:
+    def take_steps(self, step: int, count: int, schedule: Schedule) -> np.ndarray:
         count = min(count, self._block_steps - step % self._block_steps)
-        state, layout = (self._free(self.point), self._memory), self.bound.layout
+        state, layout = (self._free(self.point), self._optimizer_state), self.bound.layout
         weights = self._weights(step, schedule) if self.is_deep else None
-        sums = self._free(schedule.origin), self._free(schedule.total), weights
-        (free, memory), total, history = self._run(state, step, count, schedule.rate, sums)
+        window = _Window(self._free(schedule.origin), self._free(schedule.total), weights)
+        snapshot = _Snapshot(state, step, schedule.rate)
+        (free, optimizer_state), total, history = self._run(
+            state, step, count, schedule.rate, window
+        )
         point, finite = layout.flatten(free), np.isfinite(history)
         if not (finite.all() and np.isfinite(point).all()):
             done = count if finite.all() else int(np.argmin(finite))
-            raise self._breakdown((state, step, schedule.rate), step + done, history[:done])
-        self._before = state, step, schedule.rate
-        self.point, self._memory, schedule.total = point, memory, layout.flatten(total)
-        self.evaluations += count * self.particles * getattr(self.bound, "particles", 1)
+            raise self._failure(snapshot, step + done, history[:done])
+        self._before = snapshot
+        self.point, self._optimizer_state = point, optimizer_state
+        schedule.total = layout.flatten(total)
+        self.evaluations += count * self.particles * self.bound.particles
         return history
 
-    def _breakdown(self, chunk: Any, failed: int, history: np.ndarray) -> Breakdown:
+    def _failure(self, latest: _Snapshot, failed: int, history: np.ndarray) -> NonFiniteStep:
         """Replay the last steps, to find the last finite point and the cause of the failure."""
 
         def point_at(step: int) -> np.ndarray:
-            state, first, rate = chunk if step >= chunk[1] or not self._before else self._before
+            state, first, rate = latest if step >= latest.step or not self._before else self._before
             free = self._run(state, first, max(step - first, 0), rate)[0][0]
             return self.bound.layout.flatten(free)
 
@@ -207,14 +241,13 @@ class Descent:
             point, failed = self.point, failed - 1
         number, position = divmod(failed, self._block_steps)
         noise, rows = jax.tree.map(lambda x: np.asarray(x)[position], self._inputs(number))
-        faults = (
-            self.bound.fault(self._free(point), draw, rows) for draw in zip(*noise, strict=True)
-        )
-        cause = next(filter(None, faults), "The update of the params is not finite.")
-        mend = "\nIf the steps were too long, lower the optimiser's learning rate or clip them."
-        return Breakdown(failed, cause + (mend if failed else ""), history)
+        free = self._free(point)
+        cause = first_diagnosis(lambda draw: self.bound.diagnose(free, draw, rows), noise)
+        cause = cause or "The update of the params is not finite."
+        hint = "\nIf the steps were too long, lower the optimiser's learning rate or clip them."
+        return NonFiniteStep(failed, cause + (hint if failed else ""), history)
 
-    def _elbos(self, point: np.ndarray, noise: Any, rows: Any) -> np.ndarray:
+    def _elbos(self, point: np.ndarray, noise: Noise, rows: Rows) -> np.ndarray:
         """The estimate for each draw, with its own minibatch if `rows` has any."""
         free = self._free(point)
         if bool(rows) not in self._evaluators:
@@ -223,69 +256,77 @@ class Descent:
                 lambda free, row: jnp.asarray(self.bound.elbo(free, *row), float),
                 free,
                 example,
-                _JUDGING_DRAWS,
+                _DIAGNOSTIC_DRAWS,
             )
         return self._evaluators[bool(rows)](free, (noise, rows)).astype(float)
 
-    def _on_common_draws(self, points: list[np.ndarray], count: int = _JUDGING_DRAWS) -> np.ndarray:
-        """The ELBO at each point on common random numbers, averaged within antithetic pairs."""
-        noise = self._shape.draw(generator(self.seed, Purpose.JUDGING), count)
-        rows = self.minibatches.stacked(np.arange(count) // 2)
+    def _on_common_draws(
+        self, points: list[np.ndarray], number: int = 0, count: int = _DIAGNOSTIC_DRAWS
+    ) -> np.ndarray:
+        """The ELBO at each point on common random numbers, averaged within antithetic pairs.
+
+        Each `number` gives another set of draws and minibatches.
+        """
+        stream = (2, number) if number else ()
+        noise = self._shape.draw(generator(self.seed, Purpose.DIAGNOSTICS, *stream), count)
+        rows = self.minibatches.stacked(2 * _STALL_DRAWS * number + np.arange(count) // 2)
         elbos = np.array([self._elbos(point, noise, rows) for point in points])
         return elbos.reshape(len(points), -1, 2).mean(axis=2)
 
-    def measure(self, points: list[np.ndarray]) -> Scatter:
+    def scatter(self, points: list[np.ndarray]) -> Scatter:
         """Estimate how far the points scatter, in posterior sds, from the ELBO that they lose.
 
         Params have no natural scale, but a point δ posterior sds from the optimum loses δ²/2 nats.
         """
         size, half = self.bound.layout.size, len(points) // 2
         early, late = np.mean(points[:half], axis=0), np.mean(points[half:], axis=0)
-        onward = [late + reach * (late - early) for reach in (0, *_REACHES)]
-        elbos = self._on_common_draws([np.mean(points, axis=0), *points, *onward])
+        ahead = [late + multiple * (late - early) for multiple in (0, *_EXTRAPOLATIONS)]
+        elbos = self._on_common_draws([np.mean(points, axis=0), *points, *ahead])
         lost = abs(elbos[0].mean() - elbos[1 : 1 + len(points)].mean())
         spread = float(np.nan_to_num(np.sqrt(2 * lost / size), nan=np.inf))
         gains = elbos[1 + len(points) :] - elbos[0]
-        sure = gains.mean(axis=1) - 3 * gains.std(axis=1, ddof=1) / np.sqrt(gains.shape[1])
-        gain = np.max(sure, where=np.isfinite(sure), initial=0)
-        left = np.sqrt(2 * gain / (size if self.bound.is_network else 1))
+        lower = gains.mean(axis=1) - 3 * gains.std(axis=1, ddof=1) / np.sqrt(gains.shape[1])
+        gain = np.max(lower, where=np.isfinite(lower), initial=0)
+        remaining = np.sqrt(2 * gain / (size if self.bound.is_network else 1))
         # The remaining distance to the optimum is an error that averaging does not reduce.
-        return Scatter(max(spread, left * np.sqrt(len(points) - 1)), left > spread)
+        return Scatter(max(spread, remaining * np.sqrt(len(points) - 1)), remaining > spread)
 
-    def is_stalled(self, point: np.ndarray, history: np.ndarray) -> bool:
+    def is_stalled(self, point: np.ndarray, history: np.ndarray, tolerance: float) -> bool:
         """Whether the ELBO can still be increased from where a user's optimiser stopped moving."""
-        if self._is_default or self.minibatches.are_of_a_window:
+        if self._is_default or self.minibatches.are_of_a_chunk:
             return False
-        noise = self._shape.draw(generator(self.seed, Purpose.JUDGING, 1), _JUDGING_DRAWS)
-        draws = noise, self.minibatches.stacked(_STALL_DRAWS + np.arange(_JUDGING_DRAWS) // 2)
+        noise = self._shape.draw(generator(self.seed, Purpose.DIAGNOSTICS, 1), _DIAGNOSTIC_DRAWS)
+        draws = noise, self.minibatches.stacked(_STALL_DRAWS + np.arange(_DIAGNOSTIC_DRAWS) // 2)
         layout, free = self.bound.layout, self._free(point)
 
-        def slope(free: Any, draw: Any) -> jax.Array:
-            slopes = jax.tree.leaves(jax.grad(self.bound.elbo)(free, *draw))
-            return jnp.concatenate([leaf.ravel() for leaf in slopes])
+        def flat_gradient(free: Params, draw: _Draws) -> jax.Array:
+            leaves = jax.tree.leaves(jax.grad(self.bound.elbo)(free, *draw))
+            return jnp.concatenate([leaf.ravel() for leaf in leaves])
 
         example = jax.tree.map(lambda array: array[0], draws)
-        evaluate = Evaluator(slope, free, example, _JUDGING_DRAWS if layout.size < 2**16 else 2)
+        capacity = _DIAGNOSTIC_DRAWS if layout.size < 2**16 else 2
+        evaluate = Evaluator(flat_gradient, free, example, capacity)
 
         def gradients(x: np.ndarray, count: int) -> np.ndarray:
             return evaluate(self._free(x), jax.tree.map(lambda array: array[:count], draws))
 
-        count = _JUDGING_DRAWS if self.has_network else _STALL_DRAWS
+        count = _DIAGNOSTIC_DRAWS if self.has_network else _STALL_DRAWS
         elbos = functools.partial(self._on_common_draws, count=count)
-        is_short = can_gain(point, gradients, elbos, history if self.has_network else None)
+        of_network = history if self.has_network else None
+        is_stalled = can_improve(point, gradients, elbos, of_network, tolerance)
         self.evaluations += evaluate.evaluations
-        return is_short
+        return is_stalled
 
-    def refresh(self, centre: np.ndarray) -> None:
+    def update_curvature(self, point: np.ndarray) -> None:
         """Do nothing, since an optax optimiser uses no measured curvature."""
 
-    def choose(self, average: np.ndarray) -> np.ndarray:
+    def point_to_report(self, average: np.ndarray) -> np.ndarray:
         averaged, latest = self._on_common_draws([average, self.point])
         gain = latest - averaged
         is_worse = gain.mean() > 2 * gain.std(ddof=1) / np.sqrt(len(gain))
         return self.point if is_worse or not np.isfinite(averaged).all() else average
 
-    def estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
+    def elbo_estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
         if not (self.minibatches and self.bound.is_network):
             return self._elbos(point, self.bound.noise_shape({}).draw(rng, count), {})
         # A network's activations for all rows may not fit in memory, so each estimate is an average
@@ -293,7 +334,7 @@ class Descent:
         batches, estimates = self.minibatches.steps_per_pass, []
         for _ in range(max(2, count // batches // 2)):
             first, parts = batches * int(rng.integers(2**31)), []
-            for steps in np.array_split(np.arange(batches), -(-2 * batches // _JUDGING_DRAWS)):
+            for steps in np.array_split(np.arange(batches), -(-2 * batches // _DIAGNOSTIC_DRAWS)):
                 rows = self.minibatches.stacked(first + np.repeat(steps, 2))
                 parts.append(self._elbos(point, self._shape.draw(rng, 2 * len(steps)), rows))
             estimates.append(np.concatenate(parts).reshape(-1, 2).mean(axis=0))
@@ -302,49 +343,48 @@ class Descent:
     def result(self, point: np.ndarray) -> Result:
         return self.bound.result(self.bound.layout.unflatten(point), self.seed)
 
-    def state(self) -> dict[str, Any]:
-        return {"point": self.point, "memory": stored_memory(self._memory)}
+    def state(self) -> dict[str, PyTree]:
+        return {"point": self.point, "optimizer_state": stored_state(self._optimizer_state)}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, PyTree]) -> None:
         self.point = state["point"]
-        self._memory = restored_memory(state["memory"], self._memory)
+        self._optimizer_state = restored_state(state["optimizer_state"], self._optimizer_state)
 
 
-class GuideDescent(Descent):
+class GuideOptaxStepper(OptaxStepper):
     """An optax optimiser on the parameters of any guide, initialised like a normal guide."""
 
     _whitens_params = False  # whether the model's params are standardised too
 
     def __init__(
         self,
-        guide: Guide,
-        starter: NormalStepper,
-        optimizer: Any,
+        normal: NormalStepper,
+        optimizer: "optax.GradientTransformation | None",
         particles: int,
         *,
         weighted: int | None = None,
     ) -> None:
-        self._guide, self._starter, self.density = guide, starter, starter.density
-        centre = self.density.start(generator(starter.seed, Purpose.START), checked=False)
-        bound = starter.bound_for(guide, centre, whitens_params=self._whitens_params)
+        self._normal, self.density = normal, normal.density
+        centre = self.density.start(generator(normal.seed, Purpose.START), checked=False)
+        bound = normal.initial_bound(centre, whitens_params=self._whitens_params)
         super().__init__(
-            bound, optimizer, starter.minibatches, particles, starter.seed, weighted=weighted
+            bound, optimizer, normal.minibatches, particles, normal.seed, weighted=weighted
         )
 
-    def _begin_from_starter(self) -> None:
-        self._begin(self._starter.bound_for(self._guide, whitens_params=self._whitens_params))
+    def _begin_from_normal(self) -> None:
+        self._begin(self._normal.initial_bound(whitens_params=self._whitens_params))
 
     def start(self) -> Iterator[None]:
         if not self.bound.is_network:
-            yield from self._starter.start()
-            self.evaluations += self._starter.evaluations
-            self._begin_from_starter()
+            yield from self._normal.start()
+            self.evaluations += self._normal.evaluations
+            self._begin_from_normal()
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"starter": self._starter.state()}
+    def state(self) -> dict[str, PyTree]:
+        return super().state() | {"normal": self._normal.state()}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, PyTree]) -> None:
         if not self.bound.is_network:
-            self._starter.restore(state["starter"])
-            self._begin_from_starter()
+            self._normal.restore(state["normal"])
+            self._begin_from_normal()
         super().restore(state)

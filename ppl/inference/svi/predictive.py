@@ -1,8 +1,6 @@
-"""A fitted guide on new rows: their log likelihood, and bringing the guide back from a file."""
+"""`svi.log_predictive`: the density of new rows, by importance sampling from a fitted guide."""
 
-import os
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +10,10 @@ from ppl.distributions.arrays import append_axes
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import InferenceError, ModelError, StructureError
-from ppl.inference.svi import checks
 from ppl.inference.svi.noise import Noise, NoiseShape
 from ppl.inference.svi.objectives.rows import RowTerms
-from ppl.inference.svi.written.sampling import Guided, Sampler
-from ppl.results import loading
+from ppl.inference.svi.written.sampling import GuidePosterior, Sampler
 from ppl.results.fit import Fit
-from ppl.results.posteriors.kinds import Approximation
 from ppl.results.prediction.matching import row_plates
 from ppl.results.prediction.sampling import kept_draws, observed_problem
 from ppl.runtime.batching import map_rows
@@ -33,7 +28,7 @@ _BLOCK_ENTRIES = 2**22  # of the noise or the weights that are held at once
 
 
 def log_predictive(
-    fit: Fit, data: Any, *, particles: int = 1000, seed: int | None = None
+    fit: Fit, data: object, *, particles: int = 1000, seed: int | None = None
 ) -> np.ndarray:
     """Estimate the log predictive density of each new row, with the row's latents integrated out.
 
@@ -80,10 +75,12 @@ def log_predictive(
         rows = RowTerms(problem, plate, sampler, params, {})
         guided = [name for name in rows.local if sampler and name in sampler.guide.latents]
 
-        def log_weights(noise: Noise, key: Any, shared: Values) -> Any:
-            run: Any = sampler and sampler.run(params, noise, None, shared)
+        def log_weights(noise: Noise, key: jax.Array, shared: Values) -> jax.Array:
+            run: Mapping[str, Site] = sampler.run(params, noise, None, shared) if sampler else {}
             values = {**shared, **{name: run[name].value for name in guided}}
-            model = problem.trace(values, key=key, in_support=False, handler=_Priors).log_terms()
+            model = problem.trace(
+                values, key=key, in_support=False, handler=_UnscaledPriors
+            ).log_terms()
             # A latent that the guide leaves out is proposed from its prior, whose term cancels.
             counted = {*model} - {*rows.local} | {*guided}
             terms = {("model", name): model[name] for name in model if name in counted}
@@ -91,17 +88,19 @@ def log_predictive(
             return rows.split(terms)[0]
 
         shape = sampler.noise_shape if sampler else NoiseShape(0)
-        return _log_mean(log_weights, shape, kept, problem.plates[plate].size, particles, seed)
+        return _log_mean_weights(
+            log_weights, shape, kept, problem.plates[plate].size, particles, seed
+        )
 
 
-class _Priors(Handler):
+class _UnscaledPriors(Handler):
     """Drops the scales of latents: a weight on the KL term shapes the training, not the prior."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         return forward(request.replace(scale=None) if request.kind == "sample" else request)
 
 
-def _unscaled_terms(site: Site) -> Any:
+def _unscaled_terms(site: Site) -> jax.Array:
     terms = site.distribution.log_prob(site.value)
     if site.mask is None:
         return terms
@@ -126,7 +125,9 @@ def _proposal(
 ) -> tuple[Sampler | None, Values]:
     """The guide on the new rows if they need it, and the params."""
     posterior = fit._posterior
-    guided: Collection[str] = posterior.guide.latents if isinstance(posterior, Guided) else ()
+    guided: Collection[str] = (
+        posterior.guide.latents if isinstance(posterior, GuidePosterior) else ()
+    )
     for name, site in problem.latents.items():
         if name not in kept and not (plate in site.axes and (name in guided or site.finite)):
             raise StructureError(
@@ -134,7 +135,7 @@ def _proposal(
                 f"{plate!r}. Fit one that computes it from the row's data; a saved fit gets its "
                 f"guide back from svi.load(path, model, guide).{at(site.line)}"
             )
-    if not isinstance(posterior, Guided) or set(guided) <= set(kept):
+    if not isinstance(posterior, GuidePosterior) or set(guided) <= set(kept):
         return None, fit.params
     sampler = posterior.on_rows(problem, kept)
     for name, site in sampler.guide.latents.items():
@@ -146,8 +147,13 @@ def _proposal(
     return sampler, posterior.params
 
 
-def _log_mean(
-    log_weights: Callable[..., Any], shape: NoiseShape, kept: Values, rows: int, n: int, seed: int
+def _log_mean_weights(
+    log_weights: Callable[[Noise, jax.Array, Values], jax.Array],
+    shape: NoiseShape,
+    kept: Values,
+    rows: int,
+    n: int,
+    seed: int,
 ) -> np.ndarray:
     """The log of each row's mean weight over n particles, which are taken a block at a time."""
     blocks = -(-n * (shape.normals + rows) // _BLOCK_ENTRIES)
@@ -163,75 +169,8 @@ def _log_mean(
         weights = map_rows(program, *inputs)[: n - first].astype(float)
         for row in np.flatnonzero(~(weights < np.inf).all(axis=0))[:1]:
             raise InferenceError(
-                f"The importance weight of row {row} is not a finite number. Look for a gap or an "
+                f"The importance weight of row {row} is not a finite number. Look for a missing or "
                 "extreme value in that row's data, which the guide cannot read."
             )
         total = np.logaddexp(total, np.logaddexp.reduce(weights, axis=0))
     return total - np.log(n)
-
-
-def load(
-    path: str | os.PathLike[str],
-    model: Callable[..., Any],
-    guide: Callable[..., Any],
-    *,
-    data: Any = None,
-) -> Fit:
-    """Open a saved fit together with its guide function, so that it can encode new rows.
-
-    Args:
-        path: A file that `Fit.save` or the `checkpoint` option wrote.
-        model: The model that was fitted.
-        guide: The guide function that was fitted. For a `guides.Guide`, use `ppl.load` instead.
-        data: The fitted data. They are needed only if they held objects that a file cannot keep.
-
-    Returns:
-        The `Fit`.
-
-    Raises:
-        DataError: In the same cases as `ppl.load`.
-        ModelError: If the model or the guide is not the one that was fitted.
-
-    >>> import pathlib, tempfile, ppl
-    >>> from ppl import distributions as dist
-    >>> from ppl.inference import svi
-    >>> def model(y):
-    ...     with ppl.plate("row", len(y)):
-    ...         ppl.observe("y", dist.Normal(ppl.sample("z", dist.Normal(0, 1)), 1), y)
-    >>> def guide(y):
-    ...     with ppl.plate("row", len(y)):
-    ...         ppl.sample("z", dist.Normal(ppl.param("slope", 0.0) * y, 0.5**0.5))
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "fit.npz")
-    ...     svi.fit(model, guide, {"y": [1.0, -2.0, 0.5]}, seed=0).save(path)
-    ...     fit = svi.load(path, model, guide)
-    >>> round(float(fit.sample(4000, {"y": [6.0]}, seed=0)["z"].mean()), 1)
-    3.0
-    """
-    checks.check_roles(model, guide)
-    fit = loading.load(path, model, data=data)
-    if not callable(guide) or fit.method != "svi":
-        raise ModelError("svi.load is for a fit of a guide of your own. Use ppl.load(path, model).")
-    with precision(fit.dtype):
-        problem = fit._origin.problem
-        written = checks.prepare_guide(guide, problem)
-        checks.check_sites(problem, written)
-        for name in set(fit.params) ^ {*problem.param_names, *written.param_names}:
-            raise _another_guide(f"only one of the two has the param {name!r}")
-        own = {n: fit.params[n] for n in written.param_names if n not in problem.param_names}
-        params = {**fit.params, **loading.restored_params(written, own)}
-        posterior = Guided(problem, Sampler(written, params), params, fit.seed or 0)
-    _require_same_moments(fit._posterior, posterior)
-    return loading.with_parts(fit, fit._origin, posterior, params)
-
-
-def _another_guide(difference: str) -> ModelError:
-    return ModelError(f"This is not the guide that was fitted: {difference}. Pass that guide.")
-
-
-def _require_same_moments(stored: Any, rebuilt: Approximation) -> None:
-    for before, now in zip(stored.exact_moments, rebuilt.exact_moments, strict=True):
-        for name in {**before, **now}:
-            both = name in before and name in now
-            if not (both and np.allclose(before[name], now[name], 1e-3, 1e-3, equal_nan=True)):
-                raise _another_guide(f"it gives site {name!r} another distribution")
