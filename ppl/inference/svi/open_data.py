@@ -31,7 +31,7 @@ _SUPPLIED: ContextVar[Arrays | None] = ContextVar("supplied data", default=None)
 _DATA_KEY = "\0data"  # holds the arrays among the sites' values; no site can have this name
 
 
-def leaf_name(path: tuple[Any, ...]) -> str:
+def leaf_name(path: jax.tree_util.KeyPath) -> str:
     """The name of a leaf of the arguments, such as "y" or "data['y']"."""
     return str(path[0].key) + jax.tree_util.keystr(path[1:])
 

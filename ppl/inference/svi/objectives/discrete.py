@@ -83,7 +83,7 @@ class DiscreteBound(WrittenBound):
         states = placeholders(self.guide, self.discrete, rows)
         states = {name: x.astype(int) for name, x in states.items()}
         reads = reads_for_any_data(terms, states, (self.start, sampler.noise_shape.zeros(), rows))
-        direct: dict[Any, Any] = {
+        direct: dict[Any, dict[str, Pairs]] = {
             term: {name: reads.pairs(term, name) for name in names}
             for term, names in reads.sites.items()
         }

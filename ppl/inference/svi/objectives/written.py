@@ -130,7 +130,10 @@ class WrittenBound:
         return self.parameters.constrain(detached(free, score_weight))
 
     def terms(self, params: Values, guided: Trace, rows: Rows, frozen: Values | None) -> Terms:
-        """The ELBO's terms for one run of the guide. With no `frozen`, just log p and -log q."""
+        """The ELBO's terms for one run of the guide.
+
+        `frozen` comes from `detached_params`. If it is None, the terms are plain log p and -log q.
+        """
         latents = {name: guided[name].value for name in self.guide.latents}
         log_q = {name: guided[name].log_prob for name in latents}
         analytic = set() if frozen is None else self.analytic

@@ -17,7 +17,7 @@ from ppl.runtime.types import PyTree
 from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem
 
-_NEWTON_STEPS = 16  # Newton steps per chunk; an optax optimiser takes one epoch instead
+_NEWTON_STEPS = 16  # Newton steps per chunk; an optax optimiser takes one pass instead
 _DRAWS = 4  # for the ELBO on each chunk
 
 

@@ -35,7 +35,7 @@ from ppl.numerics.hessians import measure
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.types import PyTree
 
-INITIAL_SD = 0.1  # the initial sd of a guide, before any curvature is known
+INITIAL_SD = 0.1  # of a guide, before any curvature is known
 _DIAGNOSTIC_DRAWS = 256
 _LARGE = 1e3  # A coordinate this large cannot be the logarithm of a scale.
 
@@ -48,12 +48,7 @@ class NormalStepper(NewtonStepper):
     """
 
     def __init__(
-        self,
-        density: Density,
-        guide: Guide,
-        minibatches: Minibatches,
-        particles: int,
-        seed: int,
+        self, density: Density, guide: Guide, minibatches: Minibatches, particles: int, seed: int
     ) -> None:
         super().__init__(minibatches, particles, seed)
         self.density, self.guide, self.size = density, guide, density.latent_size
@@ -137,9 +132,8 @@ class NormalStepper(NewtonStepper):
         centre, covariance = self.unpacked(self.point)
         offsets = covariance.offsets(self._fixed_noise(covariance.noise_size))
         points = self._around(centre, offsets)
-        residuals = self._start_density.at(points)[:, 1:] + self.metric.precision_times(
-            points - centre
-        )
+        gradients = self._start_density.at(points)[:, 1:]
+        residuals = gradients + self.metric.precision_times(points - centre)
         squares = residuals * self.metric.covariance_times(residuals)
         return bool(squares.mean() < 0.25 and squares.mean(axis=0).max() < 2)
 
@@ -169,11 +163,7 @@ class NormalStepper(NewtonStepper):
         # The curvature may give a guide that is far too wide, so try the mean-field sds too.
         narrow = LowRankMetric.diagonal(np.append(np.exp(log_sd), self.metric.scales[self.size :]))
         narrow_point = self._packed(centre, self._matching(narrow, self.size))
-        wide_elbo, narrow_elbo = (
-            self.elbo_estimates(point, generator(self.seed, Purpose.START), FIXED_DRAWS).mean()
-            for point in (self.point, narrow_point)
-        )
-        if not wide_elbo > narrow_elbo:
+        if not self._is_better(self.point, narrow_point, Purpose.START, FIXED_DRAWS):
             self.point = narrow_point
 
     def _estimate_metric(self, centre: np.ndarray, covariance: Covariance) -> None:
@@ -223,15 +213,15 @@ class NormalStepper(NewtonStepper):
         """The weight that the minibatch gives to each latent coordinate's own terms."""
         if not self._local:
             return 1.0
-        result, space = np.ones(self.size), self.density.target.space
+        all_weights, space = np.ones(self.size), self.density.target.space
         for name in self._local:
-            own = result[space.slices[name]].reshape(space.shapes[name])
+            own = all_weights[space.slices[name]].reshape(space.shapes[name])
             for axis, plate in enumerate(space.problem.sites[name].axes):
                 if plate is not None and plate in rows:
                     weights = np.zeros(own.shape[axis])
                     weights[rows[plate]] = len(weights) / len(rows[plate])
                     np.moveaxis(own, axis, -1)[...] *= weights
-        return result
+        return all_weights
 
     def scatter(self, points: list[np.ndarray]) -> Scatter:
         centres, covariances = zip(*map(self.unpacked, points), strict=True)
@@ -279,13 +269,7 @@ class GuideNewtonStepper(BoundNewtonStepper):
         first = self.point
         yield from super().start()
         # A flexible family can overfit the fixed draws, so compare both points on new draws.
-        before, after = (
-            self.elbo_estimates(
-                point, generator(self.seed, Purpose.DIAGNOSTICS), _DIAGNOSTIC_DRAWS
-            ).mean()
-            for point in (first, self.point)
-        )
-        if not after > before:
+        if not self._is_better(self.point, first, Purpose.DIAGNOSTICS, _DIAGNOSTIC_DRAWS):
             self.point, self._previous = first, None
             self.update_curvature(first)
 

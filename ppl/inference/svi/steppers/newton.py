@@ -63,6 +63,20 @@ class NewtonStepper(ABC):
     def anchor_here(self) -> Anchor | None:
         """An anchor at the current point, or None if the control variate cannot be used there."""
 
+    @abstractmethod
+    def elbo_estimates(self, point: np.ndarray, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Estimates of the ELBO at a point, in antithetic pairs."""
+
+    def _is_better(
+        self, point: np.ndarray, other: np.ndarray, purpose: Purpose, draws: int
+    ) -> bool:
+        """Whether the ELBO is higher at `point` than at `other`, on the same random numbers."""
+        here, there = (
+            self.elbo_estimates(x, generator(self.seed, purpose), draws).mean()
+            for x in (point, other)
+        )
+        return bool(here > there)
+
     def schedule(self, steps: int | None) -> Schedule:
         if self._sets_anchors and self.anchor is None:  # a resumed run has its own
             self.anchor = self.anchor_here()
@@ -71,7 +85,7 @@ class NewtonStepper(ABC):
     def take_steps(self, step: int, count: int, schedule: Schedule) -> np.ndarray:
         history = np.empty(count)
         for i in range(count):
-            # Moving the anchor once per pass at most adds no more than a batch's work to a step.
+            # The anchor moves at most once per pass, so it adds at most a batch's work per step.
             is_due = (step + i + 1) % max(self.minibatches.steps_per_pass, 50) == 0
             if self.anchor and is_due and self._sets_anchors:
                 self.anchor = self.anchor_here() or self.anchor
