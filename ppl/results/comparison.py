@@ -1,15 +1,18 @@
 """Comparing fits by how well they predict left-out observations."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ppl.errors import ConvergenceWarning, DataError, ModelError
 from ppl.results.fit import Fit
 from ppl.results.reports.table import Table
-from ppl.results.scoring.loo import Loo, all_observations, loo
 from ppl.runtime.user_code.source import warn
 from ppl.tracing.checks.sites import unknown_name
+
+if TYPE_CHECKING:
+    from ppl.results.scoring.loo import Loo
 
 
 def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
@@ -46,15 +49,17 @@ def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
     >>> ppl.compare({"far": far, "near": near}).index
     ('near', 'far')
     """
+    from ppl.results.scoring.loo import loo  # here, to keep `import ppl` quick
+
     if not (isinstance(fits, Mapping) and fits and all(isinstance(f, Fit) for f in fits.values())):
         raise ModelError("compare takes fits by name, as in {'pooled': fit, 'partial': other}.")
     sites = _paired_sites(fits, site)
-    found = {name: loo(name, fit, sites[name]) for name, fit in fits.items()}
+    results = {name: loo(name, fit, sites[name]) for name, fit in fits.items()}
     first, *others = fits
     for name in others:
-        if (counts := [len(found[key].elpd) for key in (first, name)])[0] != counts[1]:
+        if (counts := [len(results[key].elpd) for key in (first, name)])[0] != counts[1]:
             raise _not_comparable(first, name, f"they have {counts[0]:,} and {counts[1]:,} terms")
-    pointwise = np.array([scores.elpd for scores in found.values()])
+    pointwise = np.array([scores.elpd for scores in results.values()])
     elpd, root_n = pointwise.sum(1), np.sqrt(pointwise.shape[1])
     order = np.argsort(-elpd, kind="stable")
     columns = {
@@ -62,10 +67,12 @@ def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
         "se": root_n * pointwise.std(1),
         "elpd_diff": elpd.max() - elpd,
         "diff_se": root_n * (pointwise - pointwise[order[0]]).std(1),
-        "p_loo": np.array([scores.in_sample.sum() for scores in found.values()]) - elpd,
-        "high_k": np.array([scores.is_unreliable.sum() for scores in found.values()]),
+        "p_loo": np.array([scores.in_sample.sum() for scores in results.values()]) - elpd,
+        "high_k": np.array([scores.is_unreliable.sum() for scores in results.values()]),
     }
-    notes = [note for name, scores in found.items() if (note := _doubt(name, scores))]
+    notes = [
+        note for name, scores in results.items() if (note := _reliability_warning(name, scores))
+    ]
     notes += [f"The fit {name!r} has not converged." for name in fits if not fits[name].converged]
     if notes:
         warn(" ".join(notes), ConvergenceWarning)
@@ -78,22 +85,30 @@ def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
     )
 
 
-def _doubt(name: str, scores: Loo) -> str | None:
-    if scores.flaw:
+def _reliability_warning(name: str, scores: "Loo") -> str | None:
+    """Return a sentence on why a fit's score cannot be trusted, or None if it can."""
+    if scores.uncorrected_reason:
         return (
             f"LOO is unreliable for {name!r}, an approximation that is scored uncorrected: "
-            f"{scores.flaw}. Do not rank it by this table: fit it with mcmc.fit."
+            f"{scores.uncorrected_reason}. Do not rank it by this table: fit it with mcmc.fit."
         )
     if count := scores.is_unreliable.sum():
         return (
-            f"LOO is unreliable for {count} of the observations in {name!r}: each sways its "
-            "posterior too much. Hold rows out, and score them with fit.log_likelihood(rows)."
+            f"LOO is unreliable for {count} of the observations in {name!r}: each has too much "
+            "influence on the posterior. Hold rows out, and score them with "
+            "fit.log_likelihood(rows)."
         )
     return None
 
 
 def _paired_sites(fits: Mapping[str, Fit], only: str | None) -> dict[str, list[str]]:
-    """Each fit's observed sites, in one order. Refuses fits of different observations."""
+    """Return the sites to score in each fit, ordered so that their observations line up.
+
+    Raises:
+        DataError: If the fits are not of the same observations.
+    """
+    from ppl.results.scoring.loo import all_observations
+
     first = next(iter(fits))
     sites: dict[str, list[str]] = {}
     for name, fit in fits.items():
@@ -110,15 +125,16 @@ def _paired_sites(fits: Mapping[str, Fit], only: str | None) -> dict[str, list[s
         kinds = {fit._origin.sites[site].discrete for site in observed}
         if name == first:
             expected, expected_kinds = values, kinds
-        elif problem := _difference(expected, values):
-            raise _not_comparable(first, name, problem)
+        elif difference := _difference(expected, values):
+            raise _not_comparable(first, name, difference)
         elif kinds != expected_kinds:
-            problem = "one gives them probabilities and the other densities"
-            raise _not_comparable(first, name, problem)
+            difference = "one gives them probabilities and the other densities"
+            raise _not_comparable(first, name, difference)
     return sites
 
 
 def _difference(expected: np.ndarray, values: np.ndarray) -> str | None:
+    """Describe the first difference between two vectors of observations, if there is one."""
     if len(expected) != len(values):
         return f"they have {len(expected):,} and {len(values):,} terms"
     for i in np.flatnonzero(~np.isclose(expected, values, rtol=1e-6, atol=0))[:1]:
@@ -126,8 +142,8 @@ def _difference(expected: np.ndarray, values: np.ndarray) -> str | None:
     return None
 
 
-def _not_comparable(first: str, other: str, problem: str) -> DataError:
+def _not_comparable(first: str, other: str, difference: str) -> DataError:
     return DataError(
-        f"{first!r} and {other!r} cannot be compared: {problem}. Fit both to the same "
+        f"{first!r} and {other!r} cannot be compared: {difference}. Fit both to the same "
         "observations, in the same order and on the same scale, or choose one with site=."
     )

@@ -1,28 +1,30 @@
-"""Diagnostics that cost nothing until they are read."""
+"""Diagnostics that are computed only if they are read."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+_Value = TypeVar("_Value")
 
 
-class Deferred:
+class Deferred(Generic[_Value]):
     """A value that is computed once, when it is first needed."""
 
-    def __init__(self, compute: Callable[[], Any]) -> None:
+    def __init__(self, compute: Callable[[], _Value]) -> None:
         self._compute = compute
 
     @functools.cached_property
-    def value(self) -> Any:
+    def value(self) -> _Value:
         return self._compute()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"value": self.value}  # what computes it may hold traces of JAX
+    def __getstate__(self) -> dict[str, _Value]:
+        return {"value": self.value}  # the function may hold JAX traces, which cannot be pickled
 
 
 class Resolving(Mapping[str, Any]):
-    """A mapping that gives the value of a `Deferred` entry in its place."""
+    """A read-only mapping that computes a `Deferred` entry when it is looked up."""
 
-    def __init__(self, entries: Mapping[str, Any]) -> None:
+    def __init__(self, entries: Mapping[str, object]) -> None:
         self._entries = entries
 
     def __getitem__(self, key: str) -> Any:
@@ -38,10 +40,10 @@ class Resolving(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+    def __or__(self, other: Mapping[str, object]) -> dict[str, object]:
         return {**self, **other}
 
-    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+    def __ror__(self, other: Mapping[str, object]) -> dict[str, object]:
         return {**other, **self}
 
     def copy(self) -> dict[str, Any]:

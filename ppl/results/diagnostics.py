@@ -1,8 +1,9 @@
 """Convergence diagnostics of Markov chains (Vehtari, Gelman, Simpson, Carpenter & Bürkner, 2021).
 
-Each function takes draws of shape (chain, draw, ...) and returns an array of the trailing shape.
-It holds NaN where there is nothing to judge: an element that never varies or is not finite, or
-chains of fewer than four draws.
+Each public function takes draws of shape (chain, draw, ...) and returns arrays of the trailing
+shape. A diagnostic is NaN where it is undefined: for an element that is constant or not finite, and
+for chains of fewer than four draws. The private functions take arrays of shape (element, chain,
+draw).
 """
 
 import functools
@@ -14,7 +15,7 @@ import numpy as np
 
 _CHUNK_ENTRIES = 2**17  # few enough for the temporaries to stay in the cache
 _FEWEST_DRAWS = 4
-_ROUNDING = 1e-20
+_ROUNDING = 1e-20  # A smaller variance of normal scores is only rounding error.
 _TAILS = (0.05, 0.95)
 
 
@@ -27,7 +28,7 @@ class Convergence(NamedTuple):
 
 
 def convergence(draws: np.ndarray) -> Convergence:
-    """Rank-normalised split R-hat, and the effective sample sizes of the bulk and of the tails.
+    """Return rank-normalised split R-hat, and the bulk and tail effective sample sizes.
 
     >>> draws = np.random.default_rng(0).normal(size=(4, 1000))
     >>> bool(convergence(draws).rhat < 1.01)
@@ -37,30 +38,31 @@ def convergence(draws: np.ndarray) -> Convergence:
 
 
 def nested_rhat(draws: np.ndarray, superchains: int) -> np.ndarray:
-    """R-hat between groups of chains, where chain n began as chain n % superchains did.
+    """Return nested R-hat, which compares groups of chains (Margossian et al., 2024).
 
-    It shows if the starts are forgotten, however short each chain is (Margossian et al., 2024).
+    Chains whose numbers are equal modulo `superchains` started at the same point, and form a group.
+    The groups agree once the chains have forgotten their starts, however short each is.
     """
 
     def nested(chains: np.ndarray) -> list[np.ndarray]:
         groups = _normal_scores(chains).reshape(len(chains), -1, superchains, chains.shape[2])
         means = groups.mean(3)
         within = means.var(1, ddof=1) + groups.var(3, ddof=1).mean(1)
-        return [np.sqrt(1 + _ratio(means.mean(1).var(1, ddof=1), within.mean(1)))]
+        return [np.sqrt(1 + _variance_ratio(means.mean(1).var(1, ddof=1), within.mean(1)))]
 
     return _for_each_element(nested, 1, draws[: len(draws) // superchains * superchains])[0]
 
 
 def ess(draws: np.ndarray) -> np.ndarray:
-    """The effective sample size of the mean."""
-    return _for_each_element(lambda chains: [_ess(_split(chains))], 1, draws)[0]
+    """Return the effective sample size for estimating the mean."""
+    return _for_each_element(lambda chains: [_ess(_split_chains(chains))], 1, draws)[0]
 
 
 def mcse(draws: np.ndarray) -> np.ndarray:
-    """The Monte Carlo standard error of the mean."""
+    """Return the Monte Carlo standard error of the mean."""
 
     def error(chains: np.ndarray) -> list[np.ndarray]:
-        return [chains.std((1, 2), ddof=1) / np.sqrt(_ess(_split(chains)))]
+        return [chains.std((1, 2), ddof=1) / np.sqrt(_ess(_split_chains(chains)))]
 
     return _for_each_element(error, 1, draws)[0]
 
@@ -68,7 +70,7 @@ def mcse(draws: np.ndarray) -> np.ndarray:
 def _for_each_element(
     statistic: Callable[[np.ndarray], list[np.ndarray]], count: int, draws: np.ndarray
 ) -> list[np.ndarray]:
-    """Apply a statistic of arrays (element, chain, draw), a bounded number of elements at once."""
+    """Apply a function that returns `count` statistics, to a bounded number of elements at once."""
     chains, length, *shape = draws.shape
     size = int(np.prod(shape))
     results = np.full((count, size), np.nan)
@@ -87,7 +89,8 @@ def _for_each_element(
 
 
 def _convergence(chains: np.ndarray) -> list[np.ndarray]:
-    halves = _split(chains)
+    """Return the fields of `Convergence`. R-hat is the worse of the bulk and the folded one."""
+    halves = _split_chains(chains)
     ordered = np.sort(chains.reshape(len(chains), -1))
     low, median, high = (_quantile(ordered, q)[:, None, None] for q in (_TAILS[0], 0.5, _TAILS[1]))
     bulk, folded = _normal_scores(halves), _normal_scores(np.abs(halves - median))
@@ -96,13 +99,14 @@ def _convergence(chains: np.ndarray) -> list[np.ndarray]:
 
 
 def _quantile(ordered: np.ndarray, q: float) -> np.ndarray:
+    """Return a quantile of each sorted row, by linear interpolation."""
     below, share = divmod(q * (ordered.shape[1] - 1), 1)
     lower, upper = ordered[:, int(below)], ordered[:, int(below) + 1]
     return lower + share * (upper - lower)
 
 
-def _split(chains: np.ndarray) -> np.ndarray:
-    """Count each half of a chain as a chain, so that a drift shows as disagreement."""
+def _split_chains(chains: np.ndarray) -> np.ndarray:
+    """Treat each half of a chain as a chain, so that a trend shows as disagreement."""
     half = chains.shape[2] // 2
     return np.concatenate([chains[..., :half], chains[..., -half:]], axis=1)
 
@@ -124,7 +128,7 @@ def _normal_scores(chains: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=4)
 def _score_table(count: int) -> np.ndarray:
-    """The scores of the ranks 1, 1.5, 2, ..., `count`, with Blom's offset."""
+    """Return the normal scores of the ranks 1, 1.5, 2, ..., `count`, with Blom's offset."""
     levels = (np.arange(2, count + 2) / 2 - 3 / 8) / (count + 1 / 4)
     lower = np.array(list(map(statistics.NormalDist().inv_cdf, levels.tolist())))
     return np.concatenate([lower, -lower[-2::-1]])
@@ -133,31 +137,39 @@ def _score_table(count: int) -> np.ndarray:
 def _rhat(chains: np.ndarray) -> np.ndarray:
     length = chains.shape[2]
     within = chains.var(2, ddof=1).mean(1)
-    return np.sqrt((length - 1) / length + _ratio(chains.mean(2).var(1, ddof=1), within))
+    return np.sqrt((length - 1) / length + _variance_ratio(chains.mean(2).var(1, ddof=1), within))
 
 
-def _ratio(between: np.ndarray, within: np.ndarray) -> np.ndarray:
-    """Of two variances of normal scores. Chains that stand still leave only rounding in them."""
+def _variance_ratio(between: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """Divide two variances, treating as zero the rounding error that stuck chains leave."""
     return np.where(between > _ROUNDING, between, 0) / np.where(within > _ROUNDING, within, 0)
 
 
 def _ess(chains: np.ndarray) -> np.ndarray:
-    """The effective sample size, by the initial monotone sequence of Geyer (1992)."""
+    """Return the effective sample size, by the initial monotone sequence of Geyer (1992)."""
     total = chains.shape[1] * chains.shape[2]
     correlation = _autocorrelation(chains)
     last = max(0, (chains.shape[2] - 3) // 2)
     even = correlation[:, : 2 * last + 1 : 2]
     pairs = even + correlation[:, 1 : 2 * last + 2 : 2]
+    # Sum the autocorrelations in pairs of lags, up to the first pair that is not positive.
     is_kept = np.logical_and.accumulate(pairs > 0, axis=1)
     is_kept[:, -1] = False
     stop = np.arange(len(chains)), is_kept.sum(1)
-    time = -1 + 2 * np.where(is_kept, np.minimum.accumulate(pairs, axis=1), 0).sum(1)
-    time += np.where((even[stop] > 0) | (pairs[stop] >= 0), even[stop], 0)
-    return np.where(np.isnan(pairs[:, 0]), np.nan, total / np.maximum(time, 1 / np.log10(total)))
+    autocorrelation_time = -1 + 2 * np.where(is_kept, np.minimum.accumulate(pairs, axis=1), 0).sum(
+        1
+    )
+    autocorrelation_time += np.where((even[stop] > 0) | (pairs[stop] >= 0), even[stop], 0)
+    return np.where(
+        np.isnan(pairs[:, 0]), np.nan, total / np.maximum(autocorrelation_time, 1 / np.log10(total))
+    )
 
 
 def _autocorrelation(chains: np.ndarray) -> np.ndarray:
-    """At each lag, over all the chains, against a variance that counts their disagreement."""
+    """Return the autocorrelation at each lag, averaged over the chains.
+
+    The variance includes that between the chains, so chains that disagree seem highly correlated.
+    """
     length, means = chains.shape[2], chains.mean(2)
     padded = 1 << (2 * length - 1).bit_length()
     spectrum = np.fft.rfft(chains - means[..., None], padded)

@@ -1,25 +1,29 @@
-"""The result of every engine."""
+"""`Fit`, the result of every engine.
 
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+Its methods import prediction, scoring, reports and storage when they are first called. Many
+programs use none of those, and importing them would slow `import ppl`.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from ppl.results.deferred import Resolving
 from ppl.results.origin import Origin
-from ppl.results.posteriors.kinds import Posterior, read_only
-from ppl.results.prediction import predictive, sampling
+from ppl.results.posteriors.base import Posterior, read_only
 from ppl.results.record import FitRecord
-from ppl.results.reports import export, plots, summary
 from ppl.results.reports.table import Table
-from ppl.results.scoring import likelihood
-from ppl.results.storage import contents, pickling
 from ppl.runtime.precision import resolve_dtype
+from ppl.runtime.types import FilePath, Model, PyTree
 from ppl.tracing.problem import Problem
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +55,9 @@ class Fit(FitRecord):
     (0.7, (200, 4))
     """
 
-    def sample(self, n: int, data: Any = None, *, seed: int | None = None) -> dict[str, np.ndarray]:
+    def sample(
+        self, n: int, data: object = None, *, seed: int | None = None
+    ) -> dict[str, np.ndarray]:
         """Draw from the joint posterior.
 
         Args:
@@ -68,15 +74,17 @@ class Fit(FitRecord):
             StructureError: If the latents of the new rows can be inferred neither exactly nor by an
                 amortised guide.
         """
+        from ppl.results.prediction import sampling
+
         return sampling.sample(self, n, data, seed)
 
     def predict(
         self,
-        data: Any = None,
+        data: object = None,
         *,
         draws: int = 1000,
         seed: int | None = None,
-        model: Callable[..., Any] | None = None,
+        model: Model | None = None,
         keep_observed: bool = False,
     ) -> dict[str, np.ndarray]:
         """Draw from the posterior predictive distribution.
@@ -104,10 +112,12 @@ class Fit(FitRecord):
             ModelError: If the fit was loaded without its model, or the model cannot be applied to
                 the new rows as it was to the fitted ones.
         """
+        from ppl.results.prediction import predictive
+
         return predictive.predict(self, data, draws, seed, model, keep_observed)
 
     def reconstruct(
-        self, data: Any = None, *, draws: int = 1, seed: int | None = None
+        self, data: object = None, *, draws: int = 1, seed: int | None = None
     ) -> dict[str, np.ndarray]:
         """Infer the latents of some rows, as `sample` does, and draw the observed sites afresh.
 
@@ -126,9 +136,13 @@ class Fit(FitRecord):
             DataError: If the data lack an observed site, or hold a group that was not fitted.
             StructureError: If the latents of the rows cannot be inferred, as in `sample`.
         """
+        from ppl.results.prediction import predictive
+
         return predictive.reconstruct(self, data, draws, seed)
 
-    def log_likelihood(self, data: Any = None, *, seed: int | None = None) -> dict[str, np.ndarray]:
+    def log_likelihood(
+        self, data: object = None, *, seed: int | None = None
+    ) -> dict[str, np.ndarray]:
         """Return the pointwise log likelihood: each observation's log density at each draw.
 
         Args:
@@ -145,6 +159,8 @@ class Fit(FitRecord):
             ModelError: If the fit was loaded without its model.
             InferenceError: If the result would not fit in memory.
         """
+        from ppl.results.scoring import likelihood
+
         return likelihood.log_likelihood(self, data, seed)
 
     def summary(
@@ -168,6 +184,8 @@ class Fit(FitRecord):
         Raises:
             ModelError: If a name is unknown, or a level is out of range.
         """
+        from ppl.results.reports import summary
+
         return summary.summarise(self, names, quantiles)
 
     def to_arviz(self, *, log_likelihood: bool = True, predictive: bool = False) -> Any:
@@ -184,9 +202,11 @@ class Fit(FitRecord):
         Raises:
             Error: If ArviZ is not installed.
         """
+        from ppl.results.reports import export
+
         return export.to_arviz(self, log_likelihood, predictive)
 
-    def plot(self, names: Collection[str] | None = None) -> Any:
+    def plot(self, names: Collection[str] | None = None) -> "Figure":
         """Plot the marginal posteriors, with the chains after MCMC, or else with the objective.
 
         Args:
@@ -200,9 +220,11 @@ class Fit(FitRecord):
             ModelError: If a name is unknown.
             InferenceError: If the fit holds nothing to plot.
         """
+        from ppl.results.reports import plots
+
         return plots.plot(self, names)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the fit and its data to one file, which `ppl.load` opens.
 
         Args:
@@ -212,10 +234,14 @@ class Fit(FitRecord):
         Raises:
             DataError: If the file cannot be written.
         """
+        from ppl.results.storage import contents
+
         contents.save(self, path)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.reduced(self)
+    def __reduce__(self) -> tuple[object, ...]:
+        from ppl.results.storage import pickling
+
+        return pickling.reduce_fit(self)
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -230,15 +256,22 @@ def make_fit(
     *,
     method: str,
     seed: int | None,
-    dtype: Any,
+    dtype: DTypeLike | None,
     converged: bool,
-    diagnostics: Mapping[str, Any],
-    history: Any = None,
-    params: Mapping[str, Any] | None = None,
+    diagnostics: Mapping[str, object],
+    history: ArrayLike | Sequence[float] | None = None,
+    params: Mapping[str, PyTree] | None = None,
     log_evidence: float | None = None,
     evidence_kind: str | None = None,
 ) -> Fit:
-    """Build an engine's result. An `Origin` in place of the problem saves tracing the model."""
+    """Build the `Fit` that an engine returns, with all its arrays copied to the host.
+
+    Args:
+        problem: The model and its data. An engine that has not traced the model passes an `Origin`,
+            which does so only if a result needs it.
+        posterior: What the engine found. The other arguments become the attributes of `Fit`, and a
+            diagnostic may be `Deferred`.
+    """
     windows = None
     if isinstance(problem, Problem) and (windows := problem.windows):
         held = problem.plates[windows.plate].size
@@ -254,7 +287,7 @@ def make_fit(
         seed=seed,
         dtype=resolve_dtype(dtype),
         converged=bool(converged),
-        diagnostics=Resolving({key: _on_host(x) for key, x in diagnostics.items()}),
+        diagnostics=Resolving({key: _diagnostic_on_host(x) for key, x in diagnostics.items()}),
         history=read_only(np.array(() if history is None else history, float)),
         params=MappingProxyType(
             {name: jax.tree.map(_array_on_host, tree) for name, tree in (params or {}).items()}
@@ -264,11 +297,14 @@ def make_fit(
     )
 
 
-def _array_on_host(leaf: Any) -> Any:
+def _array_on_host(leaf: object) -> object:
+    """Return a read-only NumPy copy of an array, and anything else as it is."""
+    # The dtype of a JAX random key is not one of NumPy's.
     is_array = isinstance(leaf, np.ndarray | jax.Array) and isinstance(leaf.dtype, np.dtype)
     return read_only(np.array(leaf)) if is_array else leaf
 
 
-def _on_host(value: Any) -> Any:
+def _diagnostic_on_host(value: object) -> object:
+    """Copy an array to the host, and turn a scalar into a Python number."""
     value = _array_on_host(value)
     return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value

@@ -2,9 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 
@@ -13,12 +12,13 @@ from ppl.effects.site import Plate
 from ppl.errors import DataError, DataWarning, ModelError
 from ppl.results.fit import Fit, make_fit
 from ppl.results.origin import Origin
-from ppl.results.posteriors.kinds import Posterior
+from ppl.results.posteriors.base import Arrays, Posterior
 from ppl.results.storage import identity
 from ppl.results.storage.contents import FIT_FIELDS, fitted_problem, learnt_by_path, stored_model
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
+from ppl.runtime.types import FilePath, Model, PyTree
 from ppl.runtime.user_code.source import warn
 from ppl.tracing.data.binding import Data, bind
 from ppl.tracing.frozen.freezing import stands_for
@@ -28,9 +28,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
 
-def load(
-    path: str | os.PathLike[str], model: Callable[..., Any] | None = None, *, data: Any = None
-) -> Fit:
+def load(path: FilePath, model: Model | None = None, *, data: object = None) -> Fit:
     """Open a saved fit, or the results in a checkpoint. No code in the file is run.
 
     Args:
@@ -59,6 +57,9 @@ def load(
     >>> round(float(fit.mean("mean")), 3)
     1.5
     """
+    # Importing a kind of posterior registers it. The engine that wrote the file may not be in use.
+    from ppl.results.posteriors import kinds, marginals, simulated, thinned  # noqa: F401
+
     content = archive.read(path, "fit", "sites", "plates", "params", "posterior", "model")
     with archive.reading(path):
         sites = {fields["name"]: SiteInfo(**fields) for fields in content["sites"]}
@@ -74,7 +75,11 @@ def load(
     return fit if model is None else _with_model(fit, model, arguments, data)
 
 
-def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any) -> Fit:
+def _with_model(fit: Fit, model: Model, arguments: Data, data: object) -> Fit:
+    """Give a loaded fit its model, after checking that it is the one that was fitted.
+
+    `arguments` are the data in the file. The user's `data`, if given, are used in their place.
+    """
     stored = stored_model(fit)
     if data is not None:
         arguments = bind(model, data)
@@ -96,20 +101,21 @@ def _with_model(fit: Fit, model: Callable[..., Any], arguments: Data, data: Any)
     return with_parts(fit, origin, posterior, params)
 
 
-def _frozen_interventions(model: Any, fitted: Callable[..., Any]) -> Callable[..., Any]:
-    """The `ppl.do`s that `model` adds, as they are now, around the frozen model."""
-    if stands_for(fitted, model):
+def _frozen_interventions(model: Model, fitted: Model) -> Model:
+    """Wrap the frozen model in a copy of each `ppl.do` that `model` adds to it."""
+    if stands_for(fitted, model) or not isinstance(model, Do):
         return fitted
     return Do(_frozen_interventions(model.function, fitted), copy.deepcopy(model.values))
 
 
-def with_parts(fit: Fit, origin: Origin, posterior: Posterior, params: Mapping[str, Any]) -> Fit:
-    """A loaded fit, with the parts that are rebuilt from code."""
+def with_parts(fit: Fit, origin: Origin, posterior: Posterior, params: Mapping[str, PyTree]) -> Fit:
+    """Return a copy of a loaded fit with the parts that need the user's code replaced."""
     fields = {key: getattr(fit, key) for key in (*FIT_FIELDS, "diagnostics")}
     return make_fit(origin, posterior, params=params, **fields)
 
 
 def _warn_of_unimputed_gaps(problem: Problem) -> None:
+    """Warn if the fit was stored by a release that did not impute values that the model reads."""
     if not problem.simulators and (names := read_but_not_imputed(problem)):
         warn(
             f"The model reads the missing values of {names[0]!r}, but this stored fit did not "
@@ -118,11 +124,15 @@ def _warn_of_unimputed_gaps(problem: Problem) -> None:
         )
 
 
-def restored_params(problem: Problem, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Put stored arrays back into the networks that they came from."""
-    inits: dict[str, Any] = {}
+def restored_params(problem: Problem, stored: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """Put stored arrays back into the networks that they came from.
 
-    def arrays(values: Any) -> Any:
+    A file holds only a network's learnt arrays. The rest of it comes from the initial value that
+    the model gives to `ppl.param`, so the model is run once to find that.
+    """
+    inits: dict[str, PyTree] = {}
+
+    def arrays(values: Arrays) -> list[jax.Array]:
         run = problem.trace(values)
         inits.update({name: run[name].value for name in problem.param_names})
         return [x for x in jax.tree.leaves(inits) if isinstance(x, jax.Array)]
@@ -130,15 +140,17 @@ def restored_params(problem: Problem, stored: Mapping[str, Any]) -> dict[str, An
     if not problem.param_names:
         return dict(stored)
     values = problem.probe_values()
+    # Tracing leaves tracers in `inits`. Evaluating the trace gives the arrays that replace them.
     computed = iter(stage(arrays, values).on_host(values))
     inits = jax.tree.map(lambda x: next(computed) if isinstance(x, jax.Array) else x, inits)
     return {
-        name: _filled(name, inits[name], value) if name in inits else value
+        name: _restored_param(name, inits[name], value) if name in inits else value
         for name, value in stored.items()
     }
 
 
-def _filled(name: str, init: Any, stored: Any) -> Any:
+def _restored_param(name: str, init: PyTree, stored: PyTree) -> PyTree:
+    """Return a param's initial value with its learnt arrays replaced by the stored ones."""
     if archive.is_storable(init):
         return stored
     shapes = [{path: x.shape for path, x in xs.items()} for xs in (learnt_by_path(init), stored)]

@@ -1,6 +1,6 @@
-"""What an engine has found, apart from all that can be done with it."""
+"""The base class of `Fit`: what an engine found, and the posterior's moments."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ import numpy as np
 from ppl.distributions import Distribution
 from ppl.errors import InferenceError, ModelError, suggest
 from ppl.results.origin import Origin
-from ppl.results.posteriors.kinds import Arrays, Draws, Posterior, read_only
+from ppl.results.posteriors.base import Arrays, Posterior, read_only
+from ppl.results.posteriors.kinds import Draws
+from ppl.runtime.types import PyTree
 from ppl.tracing.survey import SiteInfo
 
 _MOST_STATES = 10**6
@@ -17,7 +19,11 @@ _MOST_STATES = 10**6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FitRecord:
-    """The fields and the moments of a `Fit`, from which predictions, tables and files are made."""
+    """The fields of a `Fit`, which documents them, and the methods that only read its posterior.
+
+    Prediction, scoring, reports and storage take this class, so that `Fit` can import them without
+    their importing it.
+    """
 
     _origin: Origin
     _posterior: Posterior
@@ -26,10 +32,10 @@ class FitRecord:
     dtype: str
     converged: bool
     diagnostics: Mapping[str, Any]
-    history: np.ndarray  # the objective at each step, higher being better; empty if there is none
-    params: Mapping[str, Any]  # the learnt values of the `param` sites
+    history: np.ndarray
+    params: Mapping[str, PyTree]
     log_evidence: float | None
-    evidence_kind: str | None  # "exact", "bound" or "estimate"
+    evidence_kind: str | None
 
     @property
     def draws(self) -> Arrays:
@@ -45,7 +51,7 @@ class FitRecord:
                 f"A fit by {self.method} has no chains: mcmc.fit gives those. "
                 "For draws from this posterior, use fit.sample(n)."
             )
-        return _ByName(self._posterior.values)
+        return _DrawsByName(self._posterior.values)
 
     def mean(self, name: str) -> np.ndarray:
         """Return the posterior mean of a site, or its value if it is a point estimate.
@@ -126,7 +132,7 @@ class FitRecord:
         return isinstance(name, str) and name in self.params
 
     def _site(self, name: str) -> SiteInfo:
-        """The description of a site that the posterior covers."""
+        """Return the description of a site, or raise an error that says why it has no posterior."""
         sites, names = self._origin.sites, self._posterior.names
         if isinstance(name, str) and name in names:
             return sites[name]
@@ -135,17 +141,20 @@ class FitRecord:
         if not isinstance(name, str) or name not in sites:
             raise ModelError(f"There is no site {name!r}. {suggest(name, [*names, *self.params])}")
         if sites[name].kind == "observe":
-            mend = "see fit.predict()"
+            hint = "see fit.predict()"
             if not sites[name].complete:
-                mend = "fit.predict(keep_observed=True) fills in its missing entries"
-            raise ModelError(f"{name!r} is observed, so it has no posterior: {mend}.")
+                hint = "fit.predict(keep_observed=True) fills in its missing entries"
+            raise ModelError(f"{name!r} is observed, so it has no posterior: {hint}.")
         raise InferenceError(
             f"This fit by {self.method} holds no posterior of the {sites[name].kind} site {name!r}."
             " fit.predict() draws every latent and deterministic site."
         )
 
     def _states(self, name: str) -> np.ndarray:
-        """The values that a finite site can take."""
+        """Return the values that a finite site can take, from the lowest.
+
+        The range of a discrete deterministic site is not declared, so it is taken from the draws.
+        """
         site = self._site(name)
         low, high = site.bounds
         if site.discrete and not site.finite and site.kind == "deterministic":
@@ -159,8 +168,8 @@ class FitRecord:
         return np.arange(int(low), int(high) + 1)
 
 
-class _ByName(Mapping[str, np.ndarray]):
-    """Arrays by site, which offers the nearest name for a misspelt one."""
+class _DrawsByName(Mapping[str, np.ndarray]):
+    """A mapping from sites to their draws, whose KeyError suggests the nearest name."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
@@ -173,14 +182,14 @@ class _ByName(Mapping[str, np.ndarray]):
     def __contains__(self, name: object) -> bool:
         return name in self._arrays
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[str]:
         return iter(self._arrays)
 
     def __len__(self) -> int:
         return len(self._arrays)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ByName, (dict(self._arrays),)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _DrawsByName, (dict(self._arrays),)
 
     def __repr__(self) -> str:
         return repr(dict(self._arrays))

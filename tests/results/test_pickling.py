@@ -142,3 +142,26 @@ def test_fits_cross_between_processes_both_ways():
     theirs, predicted = pickle.loads(done.stdout)
     assert theirs.predict(draws=1)["d"] == 4.0
     assert (predicted["y"] == fit.predict({"x": [10.0], "y": [0.0]}, draws=5, seed=0)["y"]).all()
+
+
+MULTIPLIER = 2.0
+
+
+def looks_up_a_global(y=None):
+    ppl.observe("y", dist.Normal(eval("MULTIPLIER") * ppl.sample("x", dist.Normal(0, 9)), 1), y)
+
+
+def looks_one_up_for_new_data(y=None, scaled=False):
+    x = ppl.sample("x", dist.Normal(0, 9))
+    ppl.observe("y", dist.Normal(eval("MULTIPLIER") * x if scaled else x, 1), y)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"), [(looks_up_a_global, None), (looks_one_up_for_new_data, {"scaled": True})]
+)
+def test_a_global_that_only_eval_reads_is_reported_as_not_sent(model, data):
+    fit = pickle.loads(pickle.dumps(exact.fit(model, 6.0)))
+    with pytest.raises(
+        ppl.ModelError, match=r"^The model reads .*'MULTIPLIER', which was not sent"
+    ):
+        copy.deepcopy(fit).predict(data)

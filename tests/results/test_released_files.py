@@ -1,4 +1,6 @@
 import contextlib
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -25,3 +27,15 @@ def test_a_released_fit_with_dropout_opens_with_its_model():
     assert 0 < (fit.mean("mean") == 0).sum() < 8
     for data in (None, {"x": np.eye(8)}):
         np.testing.assert_allclose(fit.predict(data, draws=1)["mean"][0], fit.mean("mean"))
+
+
+def test_every_kind_of_posterior_opens_in_a_process_that_has_run_no_engine():
+    program = """
+import pathlib, sys, ppl
+assert "ppl.results.prediction.predictive" not in sys.modules  # it would slow every start
+for path in pathlib.Path(sys.argv[1]).glob("*.npz"):
+    print(ppl.load(path)._posterior.kind)
+"""
+    command = [sys.executable, "-c", program, stored.FOLDER]
+    kinds = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert {"thinned draws", "simulated", "finite marginals"} <= set(kinds.splitlines())

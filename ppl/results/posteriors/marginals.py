@@ -1,28 +1,36 @@
-"""Posteriors that are known by their marginals, as message passing finds them.
+"""Posteriors that are given by their marginals, which message passing computes.
 
-Those of exact inference also keep their graph, from which they draw jointly.
+After exact inference they also keep their factor graph, so that they can make joint draws.
 """
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from ppl import distributions as dist
 from ppl.errors import InferenceError
-from ppl.results.posteriors.kinds import Arrays, Posterior, frozen
+from ppl.results.posteriors.base import Arrays, Posterior, read_only_arrays
 from ppl.runtime.limits import require_memory
+from ppl.runtime.types import PyTree
 from ppl.structure.graphs.graph import FactorBatch, FactorGraph, GaussianGraph, SiteLayout
 from ppl.structure.solve import MEMORY_LIMIT, plan_discrete, plan_gaussian
 
-_LARGEST_COVARIANCE = 2000  # elements of a site
+_LARGEST_COVARIANCE = 2000  # The marginal of a site with more elements leaves out correlations.
+
+_Graph = TypeVar("_Graph", FactorGraph, GaussianGraph)
 
 
 class FiniteMarginals(Posterior):
-    """The probabilities of finite sites, states last, each counting up from its `lowest` value.
+    """The marginal probabilities of sites with finitely many states.
 
-    `states` holds the names of a site's states, where it has them.
+    Args:
+        probs: The probabilities of each site, with its states along the last axis.
+        lowest: The value of each site's first state. The others count up from it.
+        states: The names of each site's states, where it has them.
+        graph: The factor graph, or None if the engine gives no joint distribution.
+        memory: The most bytes that drawing from the graph may use.
     """
 
     kind = "finite marginals"
@@ -31,7 +39,7 @@ class FiniteMarginals(Posterior):
         self,
         probs: Arrays,
         lowest: Mapping[str, int],
-        states: Mapping[str, Any],
+        states: Mapping[str, Sequence[str] | None],
         graph: FactorGraph | None = None,
         memory: float = MEMORY_LIMIT,
     ) -> None:
@@ -61,7 +69,7 @@ class FiniteMarginals(Posterior):
         return dist.Categorical(probs, states=self._states.get(name))
 
     def sample(self, n: int, seed: int) -> Arrays:
-        graph = _to_draw_from(self._graph, n)
+        graph = _require_graph(self._graph, n)
         plan = plan_discrete(graph, memory=self._memory)
         states = plan.draw(np.random.default_rng(seed), graph.tables, n)
         return {
@@ -69,27 +77,32 @@ class FiniteMarginals(Posterior):
             for name, site in graph.sites.items()
         }
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return {
             "probs": self._probs,
             "lowest": self._lowest,
             "states": {name: tuple(map(str, x)) for name, x in self._states.items() if x},
-            "graph": self._graph and _fields(self._graph),
+            "graph": self._graph and _graph_state(self._graph),
             "memory": self._memory,
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "FiniteMarginals":
+    def from_state(cls, state: Mapping[str, PyTree]) -> "FiniteMarginals":
         if graph := state["graph"]:
             batches = tuple(FactorBatch(**batch) for batch in graph["batches"])
-            graph = FactorGraph(**{**graph, "batches": batches, "sites": _layouts(graph)})
+            graph = FactorGraph(**{**graph, "batches": batches, "sites": _site_layouts(graph)})
         return cls(**{**state, "graph": graph})
 
 
 class GaussianMarginals(Posterior):
     """The means and standard deviations of jointly Gaussian sites.
 
-    The marginal of a site in `vectors` keeps the covariance between its elements.
+    Args:
+        means: The mean of each site.
+        sds: The standard deviation of each site.
+        graph: The Gaussian graph, or None if the engine gives no joint distribution.
+        memory: The most bytes that solving the graph may use.
+        vectors: The sites whose `marginal` includes the covariance between their elements.
     """
 
     kind = "Gaussian marginals"
@@ -102,7 +115,7 @@ class GaussianMarginals(Posterior):
         memory: float = MEMORY_LIMIT,
         vectors: Collection[str] = (),
     ) -> None:
-        self._means, self._sds = frozen(means), frozen(sds)
+        self._means, self._sds = read_only_arrays(means), read_only_arrays(sds)
         self._graph, self._memory, self._vectors = graph, memory, tuple(vectors)
 
     @property
@@ -129,29 +142,30 @@ class GaussianMarginals(Posterior):
         return dist.MultivariateNormal(mean, covariance_matrix=covariance)
 
     def sample(self, n: int, seed: int) -> Arrays:
-        graph = _to_draw_from(self._graph, n)
+        graph = _require_graph(self._graph, n)
         plan = plan_gaussian(graph, memory=self._memory)
         draws = plan.draw(np.random.default_rng(seed), graph.precision, graph.linear, n)
         draws += graph.reference
         return {name: site.take(draws) for name, site in graph.sites.items()}
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return {
             "means": self._means,
             "sds": self._sds,
-            "graph": self._graph and _fields(self._graph),
+            "graph": self._graph and _graph_state(self._graph),
             "memory": self._memory,
             "vectors": self._vectors,
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "GaussianMarginals":
+    def from_state(cls, state: Mapping[str, PyTree]) -> "GaussianMarginals":
         graph = state["graph"]
-        graph = graph and GaussianGraph(**{**graph, "sites": _layouts(graph)})
+        graph = graph and GaussianGraph(**{**graph, "sites": _site_layouts(graph)})
         return cls(**{**state, "graph": graph})
 
 
-def _to_draw_from(graph: Any, n: int) -> Any:
+def _require_graph(graph: _Graph | None, n: int) -> _Graph:
+    """Return the graph, after checking that there is one and that `n` draws fit in memory."""
     if graph is None:
         raise InferenceError(
             "This fit holds each site's marginal but no joint distribution to draw from. "
@@ -161,12 +175,12 @@ def _to_draw_from(graph: Any, n: int) -> Any:
     return graph
 
 
-def _fields(graph: FactorGraph | GaussianGraph) -> dict[str, Any]:
+def _graph_state(graph: FactorGraph | GaussianGraph) -> dict[str, object]:
     fields = {**vars(graph), "sites": {name: vars(site) for name, site in graph.sites.items()}}
     if isinstance(graph, FactorGraph):
         fields["batches"] = [vars(batch) for batch in graph.batches]
     return fields
 
 
-def _layouts(graph: Mapping[str, Any]) -> dict[str, SiteLayout]:
+def _site_layouts(graph: Mapping[str, PyTree]) -> dict[str, SiteLayout]:
     return {name: SiteLayout(**fields) for name, fields in graph["sites"].items()}

@@ -1,14 +1,15 @@
-"""The posterior of a fit by simulation."""
+"""The posterior that simulation-based inference gives."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from ppl.errors import InferenceError
+from ppl.results.posteriors.base import Arrays, Posterior
 from ppl.results.posteriors.estimator import Estimator
-from ppl.results.posteriors.kinds import Approximation, Arrays, Posterior
+from ppl.results.posteriors.kinds import Approximation
 from ppl.runtime.precision import float_type, precision
+from ppl.runtime.types import PyTree
 from ppl.tracing.coordinates import Coordinates
 from ppl.tracing.problem import Problem
 
@@ -16,9 +17,14 @@ _ATTEMPTS = 50
 
 
 class Simulated(Approximation):
-    """Draws given the `observation`, and from NPE the `estimator` that gives them for any other.
+    """A posterior from approximate Bayesian computation or neural posterior estimation (NPE).
 
-    An estimator needs the `problem` too, to turn coordinates into values.
+    Args:
+        reference: A fixed set of draws given the observation, or a function that makes them.
+        observation: All the observed values, in one vector.
+        estimator: After NPE, the trained flow, which can draw given any observation.
+        problem: The model, which is needed to turn the estimator's unconstrained draws into values
+            of the sites. Without it, draws are resampled from `reference`.
     """
 
     kind = "simulated"
@@ -44,15 +50,15 @@ class Simulated(Approximation):
     def with_problem(self, problem: Problem) -> Posterior:
         return Simulated(self._reference, self.observation, self.estimator, problem)
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> dict[str, object]:
         return {
-            "reference": super().state()["reference"],
+            "reference": {name: draws[0] for name, draws in self.chains.items()},
             "observation": self.observation,
             "estimator": self.estimator and self.estimator.state(),
         }
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Simulated":
+    def from_state(cls, state: Mapping[str, PyTree]) -> "Simulated":
         estimator = state["estimator"] and Estimator.from_state(state["estimator"])
         return cls(state["reference"], state["observation"], estimator)
 
@@ -60,7 +66,7 @@ class Simulated(Approximation):
 def estimated_draws(
     estimator: Estimator, problem: Problem, observation: np.ndarray, n: int, seed: int
 ) -> dict[str, np.ndarray]:
-    """Draw from the flow, and again where a discrete latent falls outside its support."""
+    """Return `n` draws from the flow, rejecting those outside a discrete latent's support."""
     rng, coordinates = np.random.default_rng(seed), Coordinates(problem)
     parts, count = [], 0
     for attempt in range(_ATTEMPTS):

@@ -1,12 +1,17 @@
-"""Answering a new observation with the estimator that NPE has trained."""
+"""Drawing the posterior of a new observation from the estimator that NPE has trained.
+
+The estimator is valid only for the model that was simulated. So most of this module checks that the
+new data change the observed values and nothing else.
+"""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
 from ppl.errors import DataError, DataWarning, InferenceError
+from ppl.results.origin import Origin
+from ppl.results.posteriors.base import Arrays
 from ppl.results.posteriors.scaling import UNLIKE
 from ppl.results.posteriors.simulated import Simulated, estimated_draws
 from ppl.results.storage import identity
@@ -21,25 +26,30 @@ _REFIT = "The estimator has learnt nothing about that: run sbi.fit on the new da
 
 
 def flat_observation(problem: Problem) -> np.ndarray:
-    """All the observed values in one vector, with NaN where one is missing or masked."""
-    return np.concatenate([np.ravel(x) for x in observations(problem).values()], dtype=float)
+    """Return all the observed values in one vector, with NaN where one is missing or masked."""
+    return _flattened(observations(problem))
 
 
-def answer(
-    posterior: Simulated, fitted: Problem, new: Problem, n: int, seed: int
+def _flattened(observed: Arrays) -> np.ndarray:
+    return np.concatenate([np.ravel(x) for x in observed.values()], dtype=float)
+
+
+def sample_for_observation(
+    posterior: Simulated, origin: Origin, new: Problem, n: int, seed: int
 ) -> dict[str, np.ndarray]:
+    """Return `n` draws of the latents given the observation in `new`, without any simulation."""
     estimator = posterior.estimator
     if estimator is None:
         raise InferenceError(
             "ABC gives the posterior of the fitted observation alone. For one that answers new "
             'observations too, use sbi.fit(model, data, method="npe").'
         )
-    _require_same_sites(fitted, new)
+    _require_same_sites(origin.problem, new)
     observation = flat_observation(new)
     if (np.isnan(observation) == estimator.present).any():
         raise DataError(f"The new observation has other entries missing than the fitted. {_REFIT}")
-    _require_same_settings(fitted, new)
-    _require_same_distributions(fitted, new)
+    _require_same_settings(origin, new)
+    _require_same_distributions(origin, new)
     if estimator.is_extrapolating(observation):
         warn(UNLIKE, DataWarning)
     return estimated_draws(estimator, new, observation, n, seed)
@@ -55,44 +65,51 @@ def _require_same_sites(fitted: Problem, new: Problem) -> None:
             )
 
 
-def _require_same_settings(fitted: Problem, new: Problem) -> None:
-    """Only arguments that the observations are made from may change.
+def _require_same_settings(origin: Origin, new: Problem) -> None:
+    """Raise if an argument has changed, unless the observations are computed from it.
 
-    Any other may reach the simulator through its closure, where nothing else would see it.
+    Any other argument may reach the simulator through its closure, where the check of the
+    distributions could not see it.
     """
+    fitted = origin.problem
     before, structure = jax.tree.flatten_with_path(dict(fitted.data.arguments))
     now = dict(jax.tree.flatten_with_path(dict(new.data.arguments))[0])
     for path in now.keys() ^ dict(before).keys():
-        raise _changed(path)
-    observation = flat_observation(fitted)
+        raise _changed_argument(path)
+    observation = _flattened(origin.observations)
     for path, old in before:
-        if identity.data_difference(_digests(old), Data({"leaf": now[path]})) is None:
+        if _digest(old) == _digest(now[path]):
             continue
         if not isinstance(old, np.ndarray | float | int) or np.shape(old) != np.shape(now[path]):
-            raise _changed(path)
+            raise _changed_argument(path)
         leaves = [now[path] if other == path else leaf for other, leaf in before]
         swapped = replace(fitted, data=Data(jax.tree.unflatten(structure, leaves)))
         if np.array_equal(flat_observation(swapped), observation, equal_nan=True):
-            # Other raw data may have the same summaries; a nudge tells if they are read at all.
+            # Different raw data may have the same summaries, so see if any change has an effect.
             leaves = [old + np.ones_like(old) if p == path else leaf for p, leaf in before]
-            nudged = replace(fitted, data=Data(jax.tree.unflatten(structure, leaves)))
-            if np.array_equal(flat_observation(nudged), observation, equal_nan=True):
-                raise _changed(path)
+            perturbed = replace(fitted, data=Data(jax.tree.unflatten(structure, leaves)))
+            if np.array_equal(flat_observation(perturbed), observation, equal_nan=True):
+                raise _changed_argument(path)
 
 
-def _digests(leaf: Any) -> dict[str, str]:
-    return identity.digests(identity.pack_data(Data({"leaf": leaf}))[0])
+def _digest(leaf: object) -> str | None:
+    """Return a hash of an argument, or None if it is of a type that has none."""
+    return identity.data_digests(Data({"leaf": leaf})).get("leaf")
 
 
-def _changed(path: Any) -> DataError:
+def _changed_argument(path: jax.tree_util.KeyPath) -> DataError:
     name = str(path[0].key) + jax.tree_util.keystr(path[1:])
     return DataError(f"The argument {name!r} is not as it was in the simulations. {_REFIT}")
 
 
-def _require_same_distributions(fitted: Problem, new: Problem) -> None:
-    """An argument that is observed may be an input too, as the start of a series is."""
+def _require_same_distributions(origin: Origin, new: Problem) -> None:
+    """Raise if the new data change the distribution of any site.
+
+    An argument that is observed may also be an input, as the first value of a series is.
+    """
+    fitted = origin.problem
     values = fitted.probe_values()
-    for name, value in observations(fitted).items():
+    for name, value in origin.observations.items():
         values[name] = np.nan_to_num(value)
 
     def terms(problem: Problem) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
-"""Running a model forwards, with some entries of its sites known at each draw."""
+"""Running a model forwards for each posterior draw, with some entries of its sites known."""
 
 import hashlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,73 +14,93 @@ from ppl.distributions.simulator import is_simulated
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
-from ppl.results.posteriors.kinds import Arrays
-from ppl.results.prediction.gaussian_processes import Carried
+from ppl.results.posteriors.base import Arrays
+from ppl.results.prediction.gaussian_processes import FittedProcesses
 from ppl.results.prediction.matching import Match, downstream
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.runtime.user_code.source import at
 from ppl.tracing.missing.censoring import beyond_limits
 from ppl.tracing.missing.gaps import with_fillers
 from ppl.tracing.problem import Problem
 from ppl.tracing.simulation import Validated, refuse_invalid_draws
 
-Model = Callable[..., Any]
-
 
 @dataclass(frozen=True)
-class Known:
-    """Draws of sites, `{name: (draws, ...)}`, that hold in the `entries` flagged for each site."""
+class KnownValues:
+    """The values that a forward run uses instead of drawing them.
+
+    Attributes:
+        values: Draws of some sites, as `{name: (draws, ...)}`.
+        entries: For each of those sites, True where its values are to be used. The run draws the
+            other entries.
+    """
 
     values: Arrays = field(default_factory=dict)
     entries: Arrays = field(default_factory=dict)
 
     @classmethod
-    def matched(cls, matches: Mapping[str, Match], posterior: Arrays) -> "Known":
+    def matched(cls, matches: Mapping[str, Match], posterior: Arrays) -> "KnownValues":
+        """Take from the posterior those entries of each site that have a match."""
         values = {name: match.take(posterior[name]) for name, match in matches.items()}
         return cls(values, {name: match.seen for name, match in matches.items()})
 
     @classmethod
-    def whole(cls, values: Arrays) -> "Known":
+    def whole(cls, values: Arrays) -> "KnownValues":
+        """Treat every entry of these sites as known."""
         return cls(values, {name: np.ones(x.shape[1:], bool) for name, x in values.items()})
 
-    def __or__(self, other: "Known") -> "Known":
-        return Known({**self.values, **other.values}, {**self.entries, **other.entries})
+    def __or__(self, other: "KnownValues") -> "KnownValues":
+        return KnownValues({**self.values, **other.values}, {**self.entries, **other.entries})
 
     def has_all(self, name: str) -> bool:
         return name in self.entries and bool(self.entries[name].all())
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Forward runs that share their random numbers, so a site differs only if its parents do."""
+class ForwardRuns:
+    """Forward runs of one problem, which all use the same random numbers.
+
+    So a site differs between two runs only if its parents do, and the runs can be combined.
+    """
 
     problem: Problem
-    carried: Carried
+    processes: FittedProcesses
     draws: int
     seed: int
 
     def run(
         self,
         names: Collection[str],
-        known: Known,
+        known: KnownValues,
         kept: Collection[str] = (),
         uncensored: bool = False,
     ) -> dict[str, np.ndarray]:
-        """Draws of the named sites, in which whatever is not `known` is drawn given its parents.
+        """Draw the named sites, with each entry that is not known drawn given its parents.
 
-        The observed sites in `kept`, and those that `condition` fixed, also keep their data. If
-        `uncensored`, their censored values are drawn from beyond their limits.
+        Args:
+            names: The sites to return.
+            known: The values to use instead of drawing them.
+            kept: The observed sites that keep the values in the data. Those that `condition` fixed
+                always do.
+            uncensored: Whether the censored values of the `kept` sites are drawn from beyond their
+                limits.
+
+        Returns:
+            An array of shape (draws, ...) for each name.
         """
         problem = self.problem
         fresh = [name for name in problem.latents if not known.has_all(name)]
         _refuse_factors(problem, fresh)
         rules: dict[str, list[str]] = {}
 
-        def draw(values: Arrays, fitted: Arrays, key: Any) -> Any:
+        def draw(values: Arrays, fitted: Arrays, key: jax.Array) -> PyTree:
             def handler(model: Model) -> Model:
-                model = self.carried.around(Validated(model, rules), fitted)
-                return _Drawing(model, Known(values, known.entries), kept, uncensored, key)
+                model = self.processes.condition(Validated(model, rules), fitted)
+                return _DrawUnknown(
+                    model, KnownValues(values, known.entries), kept, uncensored, key
+                )
 
             run = problem.trace(key=key, handler=handler)
             notes = {name: run[name].notes for name in [*fresh, *problem.of_kind("observe")]}
@@ -88,7 +108,7 @@ class Runs:
 
         rng = np.random.default_rng([self.seed, 2])
         keys = rng.integers(2**32, size=(self.draws, 2), dtype=np.uint32)
-        rows = dict(known.values), self.carried.draws, keys
+        rows = dict(known.values), self.processes.draws, keys
         values, notes = map_rows(stage(draw, *jax.tree.map(lambda x: x[0], rows)), *rows)
         valid = {name: note["valid"] for name, note in notes.items() if "undefined" not in note}
         refuse_invalid_draws(problem, {name: rules[name] for name in valid}, valid)
@@ -100,9 +120,10 @@ class Runs:
 
 
 def _refuse_factors(problem: Problem, fresh: Collection[str]) -> None:
+    """Raise if a factor depends on a latent that is to be drawn from its prior."""
     factors = problem.of_kind("factor")
-    moved = downstream(problem, fresh, lambda mark: mark(problem.model)) if factors else set()
-    for name in filter(moved.__contains__, factors):
+    affected = downstream(problem, fresh) if factors else set()
+    for name in filter(affected.__contains__, factors):
         raise StructureError(
             f"The factor {name!r} depends on latents that must be drawn afresh here "
             f"({', '.join(map(repr, fresh))}), and a forward draw would ignore it. Fit the model "
@@ -110,8 +131,12 @@ def _refuse_factors(problem: Problem, fresh: Collection[str]) -> None:
         )
 
 
-def _own_key(key: Any, request: Site, purpose: str) -> Any:
-    """The draw's key is random already, so an XOR will do: it is far quicker to compile."""
+def _site_key(key: jax.Array, request: Site, purpose: str) -> jax.Array:
+    """Derive the key for a site from the key of the draw.
+
+    That key is already random, so an XOR with a hash is enough. It compiles far more quickly than
+    `fold_in`.
+    """
     digest = hashlib.blake2b(f"{purpose} {request.name}".encode(), digest_size=8).digest()
     key = key ^ np.frombuffer(digest, "<u4")
     for loop in request.loops:
@@ -119,18 +144,24 @@ def _own_key(key: Any, request: Site, purpose: str) -> Any:
     return key
 
 
-def draw_afresh(request: Site, key: Any) -> Any:
+def draw_afresh(request: Site, key: jax.Array) -> jax.Array:
+    """Draw a whole site from its distribution. `key` is the key of the whole run."""
     try:
-        return request.distribution.sample(_own_key(key, request, "fresh"))
+        return request.distribution.sample(_site_key(key, request, "fresh"))
     except ModelError as error:
         raise request.error(f"it must be drawn afresh here, but: {error}") from None
 
 
-class _Drawing(Handler):
-    """Gives each random site its known entries, and draws the others given those."""
+class _DrawUnknown(Handler):
+    """Sets the known entries of each random site, and draws its other entries given those."""
 
     def __init__(
-        self, model: Model, known: Known, kept: Collection[str], uncensored: bool, key: Any
+        self,
+        model: Model,
+        known: KnownValues,
+        kept: Collection[str],
+        uncensored: bool,
+        key: jax.Array,
     ) -> None:
         super().__init__(model)
         self.known, self.kept, self.uncensored, self.key = known, kept, uncensored, key
@@ -149,31 +180,29 @@ class _Drawing(Handler):
         else:
             value = self._completed(request, with_fillers(request, ~present), present)
         if self.uncensored and request.name in self.kept:
-            value = beyond_limits(request, _own_key(self.key, request, "censored"), value)
+            value = beyond_limits(request, _site_key(self.key, request, "censored"), value)
         if (present is not None or request.mask is not None) and not is_simulated(distribution):
-            # A row that is left out may have gaps in its covariates, and then has no prediction.
+            # A masked or missing row may have NaN covariates too. Its prediction is then NaN.
             notes["undefined"] = ~(distribution.log_prob(value) > -jnp.inf)
         return forward(request.replace(value=value, mask=None, notes=notes))
 
-    def _completed(self, request: Site, value: Any, present: Any) -> Any:
-        """Add the known entries to those `present` in `value`, and draw the rest."""
+    def _completed(self, request: Site, value: AnyArray | None, present: Any) -> AnyArray:
+        """Return a site's value: the entries `present` in `value`, then known ones, then draws."""
         name, distribution = request.name, request.distribution
         if name in self.known.values:
-            own = request.part_of(self.known.values[name])
+            known = request.part_of(self.known.values[name])
+            if self.known.has_all(name) and request.kind == "sample":
+                return known
             if self.known.has_all(name):
-                return (
-                    own
-                    if request.kind == "sample"
-                    else with_fillers(request.replace(value=own), False)
-                )
+                return with_fillers(request.replace(value=known), np.False_)
             entries = request.part_of(self.known.entries[name])
-            own = with_fillers(request.replace(value=own), ~entries)
-            value = own if value is None else jnp.where(present, value, own)
+            known = with_fillers(request.replace(value=known), ~entries)
+            value = known if value is None else jnp.where(present, value, known)
             present = entries if present is None else present | entries
         if value is None or (is_concrete(present) and not present.any()):
             return draw_afresh(request, self.key)
-        # Single numbers get the draws that they would have if no value had been passed.
-        key = _own_key(self.key, request, "missing" if distribution.event_shape else "fresh")
+        # Scalar events use the key of a fresh draw, so passing other entries does not change them.
+        key = _site_key(self.key, request, "missing" if distribution.event_shape else "fresh")
         try:
             return distribution.complete(key, value, present)
         except ModelError as error:

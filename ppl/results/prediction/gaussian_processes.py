@@ -1,33 +1,42 @@
-"""Carrying a fitted Gaussian process over to new inputs."""
+"""Predicting a fitted Gaussian process at new inputs, by conditioning on its fitted values."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions import GaussianProcess
-from ppl.distributions.arrays import Shape, as_float
+from ppl.distributions.arrays import as_float
 from ppl.distributions.base import Wrapper
 from ppl.distributions.processes import given, predictive
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, StructureError
-from ppl.results.posteriors.kinds import Arrays
+from ppl.results.posteriors.base import Arrays
 from ppl.results.prediction.matching import Match, match_site, row_plates
 from ppl.results.record import FitRecord
+from ppl.runtime.types import AnyArray, Model, Shape
 from ppl.runtime.user_code.source import at, warn
 from ppl.tracing.problem import Problem
 
-Model = Callable[..., Any]
 
+class FittedProcesses:
+    """The Gaussian processes of a prediction that are conditioned on their fitted values.
 
-class Carried:
-    """The processes of `new` that are to be drawn given their values in the fit.
+    Args:
+        fit: The fit.
+        new: The model on the data to predict. Its latent processes are conditioned if these are not
+            the fitted data.
+        posterior: Draws of the fitted latents, as `{name: (draws, ...)}`.
+        include_observed: Whether to condition the observed processes too.
+        affected: Sites that are never conditioned, such as those that an intervention affects.
 
-    Those are the latent ones, if the data are new, and with `observed` the observed ones too.
+    Attributes:
+        names: The sites that are conditioned.
+        draws: The posterior draws that `condition` needs, one at a time.
     """
 
     def __init__(
@@ -36,31 +45,33 @@ class Carried:
         new: Problem,
         posterior: Arrays,
         *,
-        observed: bool,
-        moved: Collection[str] = (),
+        include_observed: bool,
+        affected: Collection[str] = (),
     ) -> None:
         self._fitted, self._params = fit._origin.problem, fit.params
-        wanted = {"sample": new.data is not self._fitted.data, "observe": observed}
+        wanted = {"sample": new.data is not self._fitted.data, "observe": include_observed}
         self.names = {
             name
             for name, site in new.of_kind("sample", "observe").items()
-            if site.has_process and wanted[site.kind] and not site.fixed and name not in moved
+            if site.has_process and wanted[site.kind] and not site.fixed and name not in affected
         } & set(self._fitted.sites)
         found = {name: _match_functions(self._fitted, new, name) for name in sorted(self.names)}
         self._matches = {name: match for name, match in found.items() if match is not None}
         self.draws = {name: posterior[name] for name in self._fitted.latents if self._matches}
 
-    def around(self, model: Model, draw: Arrays) -> Model:
-        """The model with each process conditioned, at one of the `draws`."""
+    def condition(self, model: Model, draw: Arrays) -> Model:
+        """Return the model with each process conditioned on its fitted values at one draw."""
         if not self._matches:
             return model
         run = self._fitted.trace({**self._params, **draw}, handler=_NoteProcesses)
-        known = {name: _rearranged(run[name], match) for name, match in self._matches.items()}
-        return _Conditioning(model, known)
+        fitted_values = {
+            name: _fitted_values(run[name], match) for name, match in self._matches.items()
+        }
+        return _ConditionProcesses(model, fitted_values)
 
 
 def _match_functions(fitted: Problem, new: Problem, name: str) -> Match | None:
-    """Where each function in the site's batch is among the fitted ones; None if all are new."""
+    """Match the functions in a site's batch to the fitted ones, or return None if all are new."""
     old, now = (replace(p.sites[name], shape=p.sites[name].shape[:-1]) for p in (fitted, new))
     plates = sorted(row_plates(fitted).intersection(now.axes))
     if not plates or new.data is fitted.data:
@@ -75,14 +86,23 @@ def _match_functions(fitted: Problem, new: Problem, name: str) -> Match | None:
 
 
 class _NoteProcesses(Handler):
+    """Records each site's process in its notes, so that loops stack it over their steps."""
+
     def handle(self, request: Site, forward: Forward) -> Site:
         if isinstance(request.distribution, GaussianProcess):
             request = request.replace(notes={**request.notes, "process": request.distribution})
         return forward(request)
 
 
-def _rearranged(site: Site, match: Match) -> dict[str, Any]:
-    """A fitted process and its offsets from its mean, in the order of the new labels."""
+class _FittedValues(NamedTuple):
+    """What a process is conditioned on, with its functions in the order of the new labels."""
+
+    process: GaussianProcess  # at the fitted inputs, with a mean of 0
+    offset: AnyArray  # the fitted values minus the fitted mean
+    present: AnyArray | None  # False where there is no fitted value; None if all are there
+
+
+def _fitted_values(site: Site, match: Match) -> _FittedValues:
     if "process" not in site.notes:
         raise site.error(
             "its GaussianProcess is wrapped in another distribution, so it cannot be carried to "
@@ -92,65 +112,68 @@ def _rearranged(site: Site, match: Match) -> dict[str, Any]:
     process, shape = site.notes["process"], np.shape(site.value)
     loops = sum(plate.name is None for plate in site.plates)
 
-    def taken(array: Any, steps: int = 0) -> Any:
-        # A parameter lines up with the loops from the left, and with the rest from the right.
+    def rearranged(array: AnyArray, steps: int = 0) -> AnyArray:
+        # A parameter's first `steps` axes are those of loops. Its others broadcast from the right.
         gap = range(steps, steps + len(shape) - np.ndim(array))
         whole: Any = jnp.broadcast_to(jnp.expand_dims(array, tuple(gap)), shape)
         return match.take(whole[None])[0]
 
-    present = None if site.present is None else taken(site.present)
+    present = None if site.present is None else rearranged(site.present)
     if not match.seen.all():
         seen = np.broadcast_to(match.seen[..., None], (*match.shape, shape[-1]))
         present = seen if present is None else present & seen
-    noise = taken(process.noise, loops) if process.noise.ndim > 1 + loops else process.noise
+    noise = rearranged(process.noise, loops) if process.noise.ndim > 1 + loops else process.noise
     origin = jnp.zeros_like(process.x[..., 0, :1])
-    return {
-        "process": process._replace(loc=origin, noise=noise, _ranks=()),
-        "offset": taken(site.value) - taken(process.loc, loops),
-        "present": present,
-    }
+    offset = rearranged(site.value) - rearranged(process.loc, loops)
+    return _FittedValues(process._replace(loc=origin, noise=noise, _ranks=()), offset, present)
 
 
-class _Conditioning(Handler):
-    def __init__(self, model: Model, known: Mapping[str, Any]) -> None:
+class _ConditionProcesses(Handler):
+    """Replaces the prior of each process with its distribution given the fitted values."""
+
+    def __init__(self, model: Model, known: Mapping[str, _FittedValues]) -> None:
         super().__init__(model)
         self.known = known
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.name not in self.known or request.distribution is None:
             return forward(request)
-        known, prior = jax.tree.map(request.part_of, self.known[request.name]), request.distribution
-        before, offset, present = known["process"], known["offset"], known["present"]
+        prior = request.distribution
+        before, offset, present = jax.tree.map(request.part_of, self.known[request.name])
         if before.x.shape[1] != prior.x.shape[1]:
             raise request.error(
                 f"it was fitted on inputs of shape {before.x.shape}, and the new ones have "
                 f"{prior.x.shape}. Give the same columns.",
                 DataError,
             )
-        process: Any = given(prior, before, offset, present)
+        conditional = given(prior, before, offset, present)
         if request.kind == "sample" and before.x.shape == prior.x.shape:
-            unmoved = jnp.all(as_float(before.x) == as_float(prior.x))
-            kept = unmoved if present is None else unmoved & present
-            process = _Kept(process, kept, as_float(prior.loc) + offset)
-        return forward(request.replace(distribution=process))
+            has_same_inputs = jnp.all(as_float(before.x) == as_float(prior.x))
+            kept = has_same_inputs if present is None else has_same_inputs & present
+            with_kept = _KeptAtFittedInputs(conditional, kept, as_float(prior.loc) + offset)
+            return forward(request.replace(distribution=with_kept))
+        return forward(request.replace(distribution=conditional))
 
 
-class _Kept(Wrapper):
-    """A latent process at the fitted inputs keeps its values, noise and all."""
+class _KeptAtFittedInputs(Wrapper):
+    """A latent process that returns its fitted `value` wherever `where` is True.
 
-    def __init__(self, base: GaussianProcess, where: Any, value: Any) -> None:
+    At the fitted inputs a conditional draw would add new noise to values that are already known.
+    """
+
+    def __init__(self, base: GaussianProcess, where: AnyArray, value: AnyArray) -> None:
         self.base, self.where, self.value = base, where, value
         super().__init__(base.batch_shape, base.event_shape)
 
     def draw(self, key: jax.Array, shape: Shape) -> jax.Array:
         return jnp.where(self.where, self.value, self.base.draw(key, shape))
 
-    def log_density(self, value: Any) -> jax.Array:
+    def log_density(self, value: AnyArray) -> jax.Array:
         return self.base.log_density(value)
 
 
-class Predictive(Handler):
-    """Gives the rows of a sparse process their predictive density, in place of the bound on it."""
+class SparsePredictive(Handler):
+    """Gives a sparse process its predictive density, instead of the bound that fitting uses."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         return forward(request.replace(distribution=predictive(request.distribution)))

@@ -1,4 +1,4 @@
-"""A fitted model on new data."""
+"""Binding a fitted model to new data, with the params, constants and codes that it had."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -15,24 +15,28 @@ from ppl.distributions.arrays import namespace
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, Error
+from ppl.results.origin import Origin
+from ppl.results.posteriors.base import Arrays
 from ppl.results.prediction.matching import match_site, row_plates
 from ppl.results.prediction.row_statistics import refuse_recomputed_statistics
 from ppl.results.prediction.unseen_levels import refuse_codes_as_numbers
 from ppl.results.record import FitRecord
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.tracing.data.arrays import as_data_array
 from ppl.tracing.data.binding import Data, bind
 from ppl.tracing.data.groups import Groups, continuing, watching_groups
-from ppl.tracing.observations import observations
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import is_learnt
 
-Model = Callable[..., Any]
 
+def new_arguments(origin: Origin, data: object) -> Data:
+    """Bind new data to the model's parameters, and fill in those that the data leave out.
 
-def new_arguments(fitted: Problem, data: Any) -> Data:
-    """Bind new data. Settings that they leave out stay as fitted, and outcomes become None."""
+    An outcome that is left out becomes None. A setting that is not an array keeps its fitted value.
+    """
+    fitted = origin.problem
     if data is None:
         return fitted.data
     parameters = inspect.signature(fitted.like).parameters
@@ -45,52 +49,66 @@ def new_arguments(fitted: Problem, data: Any) -> Data:
         [p.replace(default=None) if name in named else p for name, p in parameters.items()]
     )
     given = bind(all_optional, data, fitted.data)
-    arguments = _completed(fitted, given.arguments, fitted.data.arguments)
+    arguments = _completed(origin, given.arguments, fitted.data.arguments)
     if any(p.default is p.empty and name not in arguments for name, p in named.items()):
-        return bind(fitted.like, data, fitted.data)  # which says what is missing
+        return bind(fitted.like, data, fitted.data)  # raises an error that names what is missing
     return replace(given, arguments=arguments)
 
 
-def _completed(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+def _completed(
+    origin: Origin, new: Mapping[str, object], old: Mapping[str, object]
+) -> dict[str, object]:
+    """Add the outcomes and settings that `new` lacks, also within nested dicts."""
     completed = dict(new)
     for name, value in old.items():
         if name in new:
-            if isinstance(value, dict) and isinstance(new[name], dict):
-                completed[name] = _completed(fitted, new[name], value)
-        elif _is_outcome(fitted, value):
+            if isinstance(value, dict) and isinstance(given := new[name], dict):
+                completed[name] = _completed(origin, given, value)
+        elif _is_outcome(origin, value):
             completed[name] = None
         elif not any(isinstance(x, np.ndarray | Groups) for x in jax.tree.leaves(value)):
             completed[name] = value
-    # A model may stack the columns of a mapping in the order in which they come.
+    # Keep the fitted order, since a model may stack the columns of a mapping as they come.
     return {name: completed[name] for name in {**old, **completed} if name in completed}
 
 
-def with_blank_outcomes(fitted: Problem, new: Mapping[str, Any], old: Mapping[str, Any]) -> Any:
-    """The arguments with NaN for each outcome that is None, if other columns give its length."""
-    lengths: dict[int, set[int]] = {}
+def with_blank_outcomes(
+    origin: Origin, new: Mapping[str, object], old: Mapping[str, object]
+) -> dict[str, object]:
+    """Replace each outcome that is None with an array of NaN, if its length can be deduced.
+
+    Its length is that of the new columns that were as long as the outcome in the fitted data.
+    """
+    new_lengths: dict[int, set[int]] = {}  # by fitted length
     for name, value in new.items():
-        if all(isinstance(x, np.ndarray | Groups) and x.shape for x in (value, old.get(name))):
-            lengths.setdefault(len(old[name]), set()).add(len(value))
+        before = old.get(name)
+        if _is_column(value) and _is_column(before):
+            new_lengths.setdefault(len(before), set()).add(len(value))
     blank = dict(new)
     for name, value in new.items():
-        before: Any = old.get(name)
+        before = old.get(name)
         if isinstance(value, dict) and isinstance(before, dict):
-            blank[name] = with_blank_outcomes(fitted, value, before)
-        elif value is None and _is_outcome(fitted, before) and np.ndim(before):
-            counts = lengths.get(len(before), set())
-            if len(counts) == 1:
-                blank[name] = as_data_array(np.full((*counts, *before.shape[1:]), np.nan))
+            blank[name] = with_blank_outcomes(origin, value, before)
+        elif value is None and _is_column(before) and _is_outcome(origin, before):
+            lengths = new_lengths.get(len(before), set())
+            if len(lengths) == 1:
+                blank[name] = as_data_array(np.full((*lengths, *before.shape[1:]), np.nan))
     return blank
 
 
-def _is_outcome(fitted: Problem, value: Any) -> bool:
+def _is_column(value: object) -> TypeGuard[np.ndarray | Groups]:
+    return isinstance(value, np.ndarray | Groups) and bool(value.shape)
+
+
+def _is_outcome(origin: Origin, value: object) -> bool:
+    """Return whether a fitted argument holds the values of an observed site."""
     if not isinstance(value, np.ndarray | float) or np.asarray(value).dtype.kind not in "biuf":
         return False
-    if all(site.shape != np.shape(value) for site in fitted.of_kind("observe").values()):
+    if all(site.shape != np.shape(value) for site in origin.problem.of_kind("observe").values()):
         return False
     return any(
         np.shape(value) == observed.shape and ((observed == value) | np.isnan(observed)).all()
-        for observed in observations(fitted).values()
+        for observed in origin.observations.values()
     )
 
 
@@ -100,17 +118,28 @@ def new_problem(
     data: Data,
     checked_as: Callable[[Model], Model] = lambda model: model,
 ) -> Problem:
-    """Check `model` on other data, with all that the fit has learnt apart from its latents."""
+    """Bind the model to new data and check it, with the fit's params, constants and codes.
+
+    Args:
+        fit: The fit.
+        model: The fitted model, perhaps under interventions.
+        data: The new arguments.
+        checked_as: A handler to put around the model while it is checked.
+
+    Raises:
+        DataError: If the model would treat the new rows differently from the fitted ones.
+    """
     fitted = fit._origin.problem
     if data is fitted.data:
-        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the fit gave them
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # the fit has warned
             return prepare(checked_as(AsFitted(model, fit)), data, fitting=False)
     made = _groups_made_by(fitted)
     as_fitted = AsFitted(model, fit, made)
     try:
         problem = prepare(checked_as(as_fitted), data, fitting=False)
     except Error as error:
-        # A statistic may be the cause, as the sd of a single row is, even in a prior.
+        # A recomputed statistic may be the cause. The sd of a single row, for example, is 0, which
+        # is invalid even as the scale of a prior that the prediction does not use.
         blamed = [name for name in fitted.latents if repr(name) in str(error)]
         try:
             refuse_recomputed_statistics(as_fitted, fitted, data, blamed)
@@ -124,13 +153,14 @@ def new_problem(
 
 
 def _groups_made_by(problem: Problem) -> list[Groups]:
+    """Return the `Groups` that the model itself creates when it runs, in order."""
     made: list[Groups] = []
 
     def note(groups: Groups) -> Groups:
         made.append(groups)
         return groups
 
-    def run(values: Any) -> None:
+    def run(values: Arrays) -> None:
         with watching_groups(note):
             problem.trace(values)
 
@@ -139,14 +169,21 @@ def _groups_made_by(problem: Problem) -> list[Groups]:
 
 
 class AsFitted(Handler):
-    """Gives params and constants their fitted values, and the model's own `Groups` their codes."""
+    """Runs a model with the params and constants of a fit, and with its codes for labels.
+
+    Args:
+        model: The model.
+        fit: The fit.
+        groups: The `Groups` that the model created on the fitted data, in order. Those that it
+            creates on new data give the same labels the same codes.
+    """
 
     def __init__(self, model: Model, fit: FitRecord, groups: list[Groups] | None = None) -> None:
         super().__init__(model)
         self.params, self.fitted, self.groups = fit.params, fit._origin.problem, groups or []
         self.recoded: list[Groups] = []  # the groups that the model made in its latest run
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: object, **keywords: object) -> object:
         earlier, self.recoded = iter(self.groups), []
 
         def recode(groups: Groups) -> Groups:
@@ -158,7 +195,7 @@ class AsFitted(Handler):
             return super().__call__(*arguments, **keywords)
 
     def around(self, model: Model) -> "AsFitted":
-        """The same handler on another model."""
+        """Return a copy of this handler that wraps another model."""
         other = copy.copy(self)
         other.function = model
         return other
@@ -170,7 +207,7 @@ class AsFitted(Handler):
             request = request.replace(value=self._constant(request))
         return forward(request)
 
-    def _param(self, request: Site) -> Any:
+    def _param(self, request: Site) -> PyTree:
         learnt = self.params[request.name]
         old, new = (
             [leaf.shape for leaf in jax.tree.leaves(tree) if is_learnt(leaf)]
@@ -184,8 +221,8 @@ class AsFitted(Handler):
             )
         return learnt
 
-    def _constant(self, request: Site) -> Any:
-        """The stored value; but new rows and unseen labels have none, and keep their own."""
+    def _constant(self, request: Site) -> AnyArray:
+        """Return the fitted value. New rows and unseen labels keep the newly computed one."""
         stored, site = self.fitted.constants[request.name], self.fitted.sites[request.name]
         if request.loops or not site.axes:
             return request.part_of(as_data_array(stored) if stored.ndim else stored)

@@ -1,8 +1,9 @@
-"""Refusing a model that would take the code of an unseen level for a number.
+"""Refusing new data if the model would use the code of an unseen label as a number.
 
-That code is arbitrary, so the sites must not change when it does. The model runs twice with a
-spare level, once before the unseen ones and once after them. Within each site all entries are
-equal, so it makes no difference which of them a code picks.
+That code is arbitrary, so no site may change when the code does. To test this, the model is run
+twice with an extra, unused level, which is put once before the unseen levels and once after them.
+All the entries of each latent are set to one value, so a code that is only used as an index makes
+no difference.
 """
 
 import warnings
@@ -19,6 +20,7 @@ from ppl.effects.stack import Forward
 from ppl.errors import DataError
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.data.arrays import as_data_array
 from ppl.tracing.data.groups import Groups
@@ -26,8 +28,7 @@ from ppl.tracing.data.labels import label_text
 from ppl.tracing.preset import AllAlike
 from ppl.tracing.problem import Problem
 
-Model = Callable[..., Any]
-_SPARE = object()
+_SPARE = object()  # the label of the extra level
 
 
 def refuse_codes_as_numbers(
@@ -36,9 +37,15 @@ def refuse_codes_as_numbers(
     new: Problem,
     made: Sequence[tuple[Groups, Groups]],
 ) -> None:
-    """Check each column with unseen levels, among the arguments or `made` by the model.
+    """Raise a `DataError` if any site depends on the numerical code of an unseen level.
 
-    `made` pairs fitted groups with new ones. `model_with(groups)` continues those groups' codes.
+    Args:
+        model_with: A function that returns the model, set to continue the codes of the given
+            groups.
+        fitted: The model on the fitted data.
+        new: The model on the new data. The `Groups` among its arguments are checked.
+        made: Each `Groups` that the model itself creates, as a pair of the fitted and the new one.
+            These are checked too.
     """
     before = dict(jax.tree.flatten_with_path(dict(fitted.data.arguments))[0])
     now = jax.tree.flatten_with_path(dict(new.data.arguments))[0]
@@ -52,7 +59,7 @@ def refuse_codes_as_numbers(
                     _sites_with_spare(model_with, new, [x for _, x in made], groups, position)
                     for position in (len(old.levels), len(groups.levels))
                 )
-        except Exception:  # It looks each level up, or it needs just so many.
+        except Exception:  # The model looks each level up, or needs an exact number of levels.
             continue
         for name in first:
             if _differ(first[name], last[name]):
@@ -73,23 +80,27 @@ def _sites_with_spare(
     groups: Groups,
     position: int,
 ) -> dict[str, np.ndarray]:
-    """The terms or value of each site that keeps its shape, with a spare level at `position`."""
+    """Run the model with an extra level at `position` in `groups`.
+
+    Returns:
+        The log density terms, or the deterministic value, of each site whose shape is unchanged.
+    """
     count = len(groups.levels)
 
-    def widened(value: Any) -> Any:
+    def widened(value: object) -> object:
         if isinstance(value, Groups) and value.levels == groups.levels:
             levels = (*value.levels[:position], _SPARE, *value.levels[position:])
             codes = value._codes + (value._codes >= position)
             return Groups.from_codes(codes, levels, name=value.name)
         if isinstance(value, np.ndarray) and value.shape[:1] == (count,) != groups.shape[:1]:
-            return as_data_array(np.insert(value, position, value[-1], 0))  # an entry per level
+            return as_data_array(np.insert(value, position, value[-1], 0))  # one for each level
         return value
 
     data = replace(problem.data, arguments=jax.tree.map(widened, problem.data.arguments))
-    inner = model_with(list(map(widened, made)))
-    model = AllAlike(_SpareAddsNothing(inner) if _is_sorted(groups.levels) else inner)
+    inner = model_with(jax.tree.map(widened, made))
+    model = AllAlike(_ZeroAtSpareLevel(inner) if _is_sorted(groups.levels) else inner)
 
-    def arrays() -> dict[str, Any]:
+    def arrays() -> dict[str, jax.Array]:
         run = model.run(data, problem.like)
         return {
             name: run[name].value if site.kind == "deterministic" else run[name].log_prob
@@ -104,8 +115,12 @@ def _is_sorted(levels: Sequence[Any]) -> bool:
     return len(set(map(type, levels))) == 1 and list(levels) == sorted(levels)
 
 
-class _SpareAddsNothing(Handler):
-    """Later days may continue a running sum over the levels, so the spare one must not move it."""
+class _ZeroAtSpareLevel(Handler):
+    """Sets each latent to zero at the extra level.
+
+    Sorted levels, such as days, may be summed cumulatively, and the extra one must not alter the
+    sum.
+    """
 
     def handle(self, request: Site, forward: Forward) -> Site:
         site = forward(request)

@@ -1,15 +1,17 @@
-"""The libraries of the `plot` extra, which are imported when first needed."""
+"""Importing the optional libraries of the `plot` extra when they are first needed."""
 
 import importlib
 import warnings
-from typing import Any
+from types import ModuleType
 
 from ppl.errors import Error
 
 
-def require(module: str, purpose: str) -> Any:
+def require(module: str, purpose: str) -> ModuleType:
+    """Import a module, or raise an error that says that `purpose` needs it."""
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # ArviZ's news
+        # ArviZ announces its next major version with a FutureWarning on import.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return importlib.import_module(module)
     except ImportError as error:
         raise Error(

@@ -1,7 +1,7 @@
-"""A first look at a fit."""
+"""Plots of a fit's marginal posteriors, its chains and its objective."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,12 +12,18 @@ from ppl.results.record import FitRecord
 from ppl.results.reports.extras import require
 from ppl.results.reports.summary import chosen_names
 
-_MOST_SITES = 12  # unless they are named
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_SITES = 12  # unless the user names the sites
 _MOST_ELEMENTS = 24
-_AS_TEXT = {"parse_math": False, "usetex": False}  # a label may hold dollar signs
+# A label may contain dollar signs, which Matplotlib would read as mathematics.
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def plot(fit: FitRecord, names: Collection[str] | None) -> Any:
+def plot(fit: FitRecord, names: Collection[str] | None) -> "Figure":
+    """Implement `Fit.plot`."""
     pyplot = require("matplotlib.pyplot", "plot")
     sites = [name for name in chosen_names(fit, names) if not fit._is_param(name)]
     sites = [name for name in sites if fit._origin.sites[name].size]
@@ -26,39 +32,43 @@ def plot(fit: FitRecord, names: Collection[str] | None) -> Any:
     has_history = int(len(fit.history) > 0 and not has_chains)
     if fit._posterior.is_empty or not (shown or has_history):
         raise InferenceError("This fit has nothing to plot: no draws of a site, and no objective.")
-    heights = [2.2] * has_history + [max(1.6, 0.7 + 0.16 * _count(fit, name)) for name in shown]
+    heights = [2.2] * has_history + [
+        max(1.6, 0.7 + 0.16 * _elements_shown(fit, name)) for name in shown
+    ]
     figure = pyplot.figure(figsize=(10 if has_chains else 6.5, sum(heights)), layout="constrained")
     grid = figure.add_gridspec(len(heights), 1 + has_chains, height_ratios=heights)
     if has_history:
-        _objective(figure.add_subplot(grid[0, :]), fit.history)
+        _plot_objective(figure.add_subplot(grid[0, :]), fit.history)
     for row, name in enumerate(shown, has_history):
-        _marginal(figure.add_subplot(grid[row, 0]), fit, name)
+        _plot_marginal(figure.add_subplot(grid[row, 0]), fit, name)
         if isinstance(fit._posterior, Draws):
-            _trace(figure.add_subplot(grid[row, 1]), fit, fit._posterior, name)
+            _plot_trace(figure.add_subplot(grid[row, 1]), fit, fit._posterior, name)
     if len(shown) < len(sites):
         figure.suptitle(f"The first {len(shown)} of {len(sites)} sites: name others in plot(names)")
     return figure
 
 
-def _count(fit: FitRecord, name: str) -> int:
+def _elements_shown(fit: FitRecord, name: str) -> int:
     return min(fit._origin.sites[name].size, _MOST_ELEMENTS)
 
 
-def _title(axes: Any, text: str) -> None:
+def _set_title(axes: "Axes", text: str) -> None:
     axes.set_title(printable(text), loc="left", fontsize="medium", **_AS_TEXT)
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _objective(axes: Any, history: np.ndarray) -> None:
+def _plot_objective(axes: "Axes", history: np.ndarray) -> None:
     axes.plot(history, linewidth=0.8)
     axes.set_xlabel("step")
-    _title(axes, "objective (higher is better)")
+    _set_title(axes, "objective (higher is better)")
+    # The first steps are often far below the rest, and would flatten the curve.
     finite = history[np.isfinite(history)]
     if len(finite) > 100 and (span := finite.max() - np.quantile(finite, 0.1)) > 0:
         axes.set_ylim(max(finite.min(), finite.max() - 2 * span), finite.max() + 0.1 * span)
 
 
-def _marginal(axes: Any, fit: FitRecord, name: str) -> None:
+def _plot_marginal(axes: "Axes", fit: FitRecord, name: str) -> None:
+    """Plot bars for a finite scalar, histograms for a scalar's chains, or else intervals."""
     site, posterior = fit._origin.sites[name], fit._posterior
     if site.finite and not site.shape and len(fit._states(name)) <= _MOST_ELEMENTS:
         labels = site.states or fit._states(name)
@@ -66,18 +76,18 @@ def _marginal(axes: Any, fit: FitRecord, name: str) -> None:
         axes.set_xticks(range(len(labels)), [printable(str(x)) for x in labels], **_AS_TEXT)
     elif isinstance(posterior, Draws) and not site.shape:
         draws = posterior.values[name].astype(float)
-        edges = np.histogram_bin_edges(draws[np.isfinite(draws)], 40)
+        edges = np.histogram_bin_edges(draws[np.isfinite(draws)], 40).tolist()
         for chain in draws:
             axes.hist(chain[np.isfinite(chain)], edges, histtype="step")
         axes.set_yticks([])
         axes.locator_params("x", nbins=5)  # more labels can overlap
     else:
-        return _intervals(axes, fit, name)
-    _title(axes, name)
+        return _plot_intervals(axes, fit, name)
+    _set_title(axes, name)
 
 
-def _intervals(axes: Any, fit: FitRecord, name: str) -> None:
-    site, count = fit._origin.sites[name], _count(fit, name)
+def _plot_intervals(axes: "Axes", fit: FitRecord, name: str) -> None:
+    site, count = fit._origin.sites[name], _elements_shown(fit, name)
     rows, title = np.arange(count), f"{name}: estimate"
     if not (isinstance(fit._posterior, Point) and name in fit._posterior.values):
         limits = fit._posterior.quantiles(name, [0.05, 0.95, 0.25, 0.75]).reshape(4, -1)[:, :count]
@@ -88,11 +98,11 @@ def _intervals(axes: Any, fit: FitRecord, name: str) -> None:
     labels = [printable(element_name(site, fit._origin.plates, row)) for row in range(count)]
     axes.set_yticks(rows, labels, fontsize="small", **_AS_TEXT)
     axes.set_ylim(count - 0.5, -0.5)
-    _title(axes, title + f" (first {count} of {site.size:,})" * (count < site.size))
+    _set_title(axes, title + f" (first {count} of {site.size:,})" * (count < site.size))
 
 
-def _trace(axes: Any, fit: FitRecord, posterior: Draws, name: str) -> None:
-    """The chains of the element that has mixed worst, with divergences marked beneath."""
+def _plot_trace(axes: "Axes", fit: FitRecord, posterior: Draws, name: str) -> None:
+    """Plot the chains of the element with the highest R-hat, and mark divergences beneath them."""
     site, draws = fit._origin.sites[name], posterior.values[name]
     worst = int(np.nan_to_num(posterior.convergence([name])[name].rhat).argmax())
     axes.plot(draws.reshape(*draws.shape[:2], -1)[..., worst].T, linewidth=0.4, alpha=0.7)
@@ -100,4 +110,4 @@ def _trace(axes: Any, fit: FitRecord, posterior: Draws, name: str) -> None:
         steps = np.flatnonzero(posterior.stats["diverging"].any(0))
         axes.vlines(steps, 0, 0.06, color="black", transform=axes.get_xaxis_transform())
     label = element_name(site, fit._origin.plates, worst)
-    _title(axes, f"{label}: chains" + " (highest R-hat)" * (site.size > 1))
+    _set_title(axes, f"{label}: chains" + " (highest R-hat)" * (site.size > 1))

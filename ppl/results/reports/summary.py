@@ -1,10 +1,10 @@
-"""The table that sums up a fit."""
+"""The summary table of a fit."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.errors import InferenceError, ModelError
 from ppl.results import diagnostics, pareto
@@ -14,13 +14,15 @@ from ppl.results.record import FitRecord
 from ppl.results.reports.table import Table
 from ppl.tracing.survey import SiteInfo
 
-Block = tuple[list[str], dict[str, Any]]  # the names of a site's rows, and their columns
+# The part of the table for one site: the names of its rows, and its values in each column.
+Block = tuple[list[str], Mapping[str, ArrayLike]]
 
 _CHAIN_COLUMNS = ("mcse", "ess_bulk", "ess_tail", "r_hat")
 _EVIDENCE = {"exact": "log evidence", "bound": "ELBO", "estimate": "estimated log evidence"}
 
 
 def summarise(fit: FitRecord, names: Collection[str] | None, quantiles: Sequence[float]) -> Table:
+    """Implement `Fit.summary`."""
     levels = np.atleast_1d(quantiles)
     if (
         levels.dtype.kind not in "if"
@@ -48,7 +50,10 @@ def summarise(fit: FitRecord, names: Collection[str] | None, quantiles: Sequence
 
 
 def chosen_names(fit: FitRecord, names: Collection[str] | None) -> list[str]:
-    """The names asked for, or else those of all the sites and params, in the model's order."""
+    """Check the names that the user gave, or else return those of all the sites and params.
+
+    The default order is the model's, followed by the imputed values and then the params.
+    """
     if names is not None:
         names = [names] if isinstance(names, str) else names
         return [name if fit._is_param(name) else fit._site(name).name for name in names]
@@ -58,11 +63,13 @@ def chosen_names(fit: FitRecord, names: Collection[str] | None) -> list[str]:
 
 
 def _column(block: Block, column: str) -> np.ndarray:
+    """Return a block's values in one column, or NaN if it has none there."""
     rows, columns = block
     return np.ravel(columns[column]) if column in columns else np.full(len(rows), np.nan)
 
 
 def _blocks(fit: FitRecord, name: str, headings: dict[str, float]) -> Iterator[Block]:
+    """Yield the block of a site or a param, or nothing for a param that is a network."""
     if fit._is_param(name):
         value = fit.params[name]
         if isinstance(value, np.ndarray | np.number | float):  # not the weights of a network
@@ -70,13 +77,13 @@ def _blocks(fit: FitRecord, name: str, headings: dict[str, float]) -> Iterator[B
         return
     site, posterior = fit._origin.sites[name], fit._posterior
     rows = list(element_names(site, fit._origin.plates))
-    if site.states:  # a mean of named states says nothing: show the chance of each
+    if site.states:  # named states have no meaningful mean, so show each one's probability
         probs = fit.probs(name)
         columns = {"mean": probs, "sd": np.sqrt(np.maximum(probs * (1 - probs), 0))}
         yield [f"{row} = {state}" for row in rows for state in site.states], columns
         return
     columns = {"mean": fit.mean(name)}
-    with contextlib.suppress(InferenceError):  # a point estimate has nothing more
+    with contextlib.suppress(InferenceError):  # a point estimate has no sd or quantiles
         columns["sd"] = fit.sd(name)
         columns.update(zip(headings, posterior.quantiles(name, [*headings.values()]), strict=True))
     if isinstance(posterior, Draws):
@@ -103,6 +110,7 @@ def _title(fit: FitRecord) -> str:
 
 
 def _notes(fit: FitRecord) -> Iterator[str]:
+    """Yield the sentences that are printed beneath the table."""
     if choice := fit.diagnostics.get("choice"):
         yield choice
     if held := fit.diagnostics.get("rows_held"):

@@ -4,44 +4,56 @@ import html
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.errors import printable, suggest
-from ppl.results.posteriors.kinds import frozen
+from ppl.results.posteriors.base import read_only_arrays
 from ppl.results.reports.extras import require
 
-_MOST_ROWS = 200  # that are shown
-_HEAD, _TAIL = 5, 2  # the rows shown of each long block, in a table that has too many
+if TYPE_CHECKING:
+    import pandas
+
+# A table with more rows than this shows only the first and last few rows of each block.
+_MOST_ROWS = 200
+_HEAD, _TAIL = 5, 2
 
 
 class Table:
-    """Rows by name, and columns of numbers. `table["mean"]` is a column.
+    """A table of numbers with named rows and columns. `table["mean"]` gives a column.
 
-    A long table is shown in part; `to_pandas` has all of it. `blocks` gives the lengths of runs of
-    rows that belong together, and `decimals` fixes how many are shown in some columns.
+    A long table is printed only in part, but `to_pandas` gives all of it.
+
+    Args:
+        index: The name of each row.
+        columns: The values of each column, by name.
+        title: The line above the table.
+        notes: The lines beneath it.
+        blocks: The number of rows in each group that belongs together, such as a site's elements.
+        decimals: The number of decimal places for the columns in which it is fixed.
     """
 
     def __init__(
         self,
         index: Sequence[str],
-        columns: Mapping[str, Any],
+        columns: Mapping[str, ArrayLike],
         *,
         title: str,
         notes: Sequence[str] = (),
         blocks: Sequence[int] | None = None,
         decimals: Mapping[str, int] | None = None,
     ) -> None:
-        self.index, self.columns = tuple(index), frozen(columns)
+        self.index, self.columns = tuple(index), read_only_arrays(columns)
         self._title, self._notes = title, tuple(notes)
         self._blocks, self._decimals = blocks or [len(self.index)], decimals or {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "columns": dict(self.columns)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, columns=frozen(state["columns"]))
+        vars(self).update(state, columns=read_only_arrays(state["columns"]))
 
     def __len__(self) -> int:
         return len(self.index)
@@ -51,8 +63,8 @@ class Table:
             raise KeyError(f"There is no column {column!r}. {suggest(column, self.columns)}")
         return self.columns[column]
 
-    def to_pandas(self) -> Any:
-        """The whole table as a data frame, indexed by the names of the rows."""
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return the whole table as a data frame, indexed by the names of the rows."""
         return require("pandas", "to_pandas").DataFrame(dict(self.columns), list(self.index))
 
     def __repr__(self) -> str:
@@ -80,12 +92,16 @@ class Table:
         )
 
     def _cells(self) -> Iterator[list[str]]:
+        """Yield the text of each row that is shown, and a line for each run that is left out."""
         previous = -1
         for row in [*self._shown_rows(), len(self)]:
             if row > previous + 1:
                 yield [f"... {row - previous - 1:,} more", *[""] * len(self.columns)]
             if row < len(self):
-                yield [printable(self.index[row]), *(self._text(c, row) for c in self.columns)]
+                yield [
+                    printable(self.index[row]),
+                    *(self._format_number(c, row) for c in self.columns),
+                ]
             previous = row
 
     def _shown_rows(self) -> Sequence[int]:
@@ -96,13 +112,13 @@ class Table:
         rows = (row for block in blocks for row in sorted({*block[:_HEAD], *block[-_TAIL:]}))
         return list(itertools.islice(rows, _MOST_ROWS))
 
-    def _text(self, column: str, row: int) -> str:
+    def _format_number(self, column: str, row: int) -> str:
         value = float(self.columns[column][row])
         if not math.isfinite(value):
             return "" if math.isnan(value) else str(value)
         if column in self._decimals:
             return f"{value:.{self._decimals[column]}f}"
-        # Enough digits to resolve the row's sd, so that 1e9 + 0.3 does not show as 1e9.
+        # Show enough digits to resolve the row's sd, so that 1e9 + 0.3 does not show as 1e9.
         spread = float(self.columns["sd"][row]) if "sd" in self.columns else math.nan
         scale = spread if 1e-12 * abs(value) < spread < math.inf else abs(value) / 100 or 1
         places = 2 - math.floor(math.log10(scale))

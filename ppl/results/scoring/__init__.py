@@ -1,1 +1,1 @@
-"""Pointwise log likelihoods, and the leave-one-out scores that are made from them."""
+"""Pointwise log likelihoods, and the leave-one-out scores that are computed from them."""

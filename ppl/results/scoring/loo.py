@@ -1,10 +1,9 @@
-"""Leave-one-out scores of all the rows of a fit, in bounded memory."""
+"""Leave-one-out scores for all the observations of a fit, computed in bounded memory."""
 
 import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,75 +12,88 @@ import numpy as np
 from ppl.effects.recording import total
 from ppl.errors import DataError, InferenceError, StructureError
 from ppl.results import diagnostics, pareto
-from ppl.results.fit import Fit
-from ppl.results.posteriors.kinds import Arrays, Draws, Point
+from ppl.results.posteriors.base import Arrays
+from ppl.results.posteriors.kinds import Draws, Point
 from ppl.results.prediction.sampling import flat_chains
-from ppl.results.scoring.likelihood import Pointwise, counted, pointwise, pointwise_on
-from ppl.results.scoring.psis import LeftOut, Scores, is_even, tail_length
+from ppl.results.record import FitRecord
+from ppl.results.scoring.likelihood import Pointwise, is_observed, pointwise, pointwise_on
+from ppl.results.scoring.psis import LooAccumulator, Scores, has_even_weights, tail_length
 from ppl.results.storage.contents import fitted_observations
 from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import resolve_seed
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.elimination import Elimination
 from ppl.structure.graphs.models import placeholders
 from ppl.tracing.chunks import Windows
 from ppl.tracing.observations import observations
 
 _FEWEST_DRAWS, _FEWEST_EFFECTIVE_DRAWS = 100, 20
-_HELD_ENTRIES = 2**23  # of the rows' largest weights
-_CHUNK_ENTRIES = 2**22  # of the log likelihoods that are computed at once
-_MOST_JUDGED = 1000  # elements of a site whose effective sample sizes are averaged
+_HELD_ENTRIES = 2**23  # the most tail weights to hold at once, over all the rows
+_CHUNK_ENTRIES = 2**22  # the most log likelihoods to compute at once
+_MOST_ESS_ELEMENTS = 1000  # the most elements of a site whose effective sample size is computed
 
 
 @dataclass(frozen=True)
 class Loo:
-    """The scores of a fit's observations, site after site."""
+    """The leave-one-out scores of a fit's observations, concatenated over its sites.
+
+    Attributes:
+        elpd: Each observation's log predictive density given the others.
+        in_sample: Its log predictive density given all the observations.
+        is_unreliable: Whether its Pareto k is too high for `elpd` to be trusted.
+        uncorrected_reason: Why an approximation's draws could not be reweighted towards the
+            posterior. It is None if they were, or did not need to be.
+    """
 
     elpd: np.ndarray
     in_sample: np.ndarray
     is_unreliable: np.ndarray
-    flaw: str | None  # of the correction for an approximate posterior
+    uncorrected_reason: str | None
 
 
-def all_observations(name: str, fit: Fit) -> Mapping[str, np.ndarray]:
-    """The observed values, with NaN in the gaps. Data that are read in parts take a pass."""
-    if (windows := _windows(name, fit)) is None:
+def all_observations(name: str, fit: FitRecord) -> Mapping[str, np.ndarray]:
+    """Return the observed values, with NaN where they are missing. `name` is for messages.
+
+    If the data were read in chunks, this reads them all again.
+    """
+    if (windows := _data_chunks(name, fit)) is None:
         return fitted_observations(fit)
     with precision(fit.dtype):
         return windows.joined(map(observations, windows.as_fitted()))
 
 
-def loo(name: str, fit: Fit, sites: list[str]) -> Loo:
-    """PSIS-LOO of the observations of these sites. `name` is the fit's, for messages."""
+def loo(name: str, fit: FitRecord, sites: list[str]) -> Loo:
+    """Score the observations of the given sites by PSIS-LOO. `name` is for messages."""
     if isinstance(fit._posterior, Point):
         raise InferenceError(
             f"LOO needs a posterior, but {name!r} is a point estimate. Use mcmc.fit or laplace.fit."
         )
     with precision(fit.dtype):
-        windows, fitted, seed = _windows(name, fit), fit._origin.problem, resolve_seed(fit.seed)
+        windows, seed = _data_chunks(name, fit), resolve_seed(fit.seed)
         leading, draws = flat_chains(fit, seed)
         if windows:
             draws = _shared_draws(name, windows, draws)
-        log_ratios, flaw = _log_ratios(fit, windows, draws, math.prod(leading))
-        score = functools.partial(_score, name, log_ratios, _efficiency(fit))
+        log_ratios, uncorrected_reason = _log_ratios(fit, windows, draws, math.prod(leading))
+        score = functools.partial(_score, name, log_ratios, _relative_efficiency(fit))
         if windows is None:
-            by_site = score(pointwise(fit, None, seed, by_row=True), observations(fitted))
+            by_site = score(pointwise(fit, None, seed, by_row=True), fit._origin.observations)
         else:
             terms = functools.partial(pointwise_on, fit, draws=draws, count=len(log_ratios))
-            by_site = windows.joined(score(terms(part), observations(part)) for part in windows)
+            by_site = windows.joined(score(terms(chunk), observations(chunk)) for chunk in windows)
     table = np.concatenate([by_site[site].reshape(-1, len(Scores._fields)) for site in sites])
     elpd, in_sample, k = table[~np.isnan(table[:, 0])].T
-    return Loo(elpd, in_sample, k > _highest_k(len(log_ratios)), flaw)
+    return Loo(elpd, in_sample, k > _highest_k(len(log_ratios)), uncorrected_reason)
 
 
 def _highest_k(draws: int) -> float:
-    """Fewer draws need a lighter tail (Vehtari, Simpson, Gelman, Yao & Gabry, 2024)."""
+    """Return the highest Pareto k that is reliable with this many draws (Vehtari et al., 2024)."""
     return min(1 - 1 / math.log10(draws), pareto.UNRELIABLE)
 
 
-def _windows(name: str, fit: Fit) -> Windows | None:
-    """The parts in which the fit's data were read, if they were."""
+def _data_chunks(name: str, fit: FitRecord) -> Windows | None:
+    """Return the chunks in which the fit's data were read, or None if they were held whole."""
     if "rows_held" not in fit.diagnostics:
         return None
     if (windows := fit._origin.windows) is None:
@@ -94,7 +106,11 @@ def _windows(name: str, fit: Fit) -> Windows | None:
 
 
 def _shared_draws(name: str, windows: Windows, draws: Arrays) -> Arrays:
-    """The draws of the latents that all the parts have. The others must be summed out."""
+    """Return the draws of the latents that are common to all the chunks.
+
+    The latents of single rows have draws only for the first chunk, so they must be finite and be
+    summed out.
+    """
     latents = windows.first.latents
     for site in latents.values():
         if windows.plate in site.axes and not site.finite:
@@ -106,58 +122,66 @@ def _shared_draws(name: str, windows: Windows, draws: Arrays) -> Arrays:
 
 
 def _log_ratios(
-    fit: Fit, windows: Windows | None, draws: Arrays, count: int
+    fit: FitRecord, windows: Windows | None, draws: Arrays, count: int
 ) -> tuple[np.ndarray, str | None]:
-    """log p - log q at each draw from q, or else zeros and why there is no correction."""
+    """Return log p - log q at each draw of an approximation q, and None.
+
+    If the ratios are unknown or too variable to use, this returns zeros and the reason. Draws from
+    the posterior itself get zeros and None.
+    """
     log_ratios = fit._posterior.log_ratios
     if log_ratios is None:
         is_approximate = fit.diagnostics.get("pareto_k", 0) != 0
         return np.zeros(count), "its density is not known" if is_approximate else None
     from scipy.special import softmax
 
-    found = log_ratios.values()
-    for number in range(1, windows.count) if windows else ():
-        found += _rows_log_density(windows, number, draws, fit.params, count)
-    found[~np.isfinite(found)] = -np.inf
+    ratios = log_ratios.values()
+    if windows:  # the engine's ratios cover only the first chunk
+        for number in range(1, windows.count):
+            ratios += _chunk_log_density(windows, number, draws, fit.params, count)
+    ratios[~np.isfinite(ratios)] = -np.inf
     with np.errstate(invalid="ignore"):
-        k, shares = pareto.pareto_k(found), softmax(found)
-    is_light = k <= _highest_k(count) or is_even(shares.max(), count)
-    if is_light and 1 / (shares**2).sum() >= _FEWEST_EFFECTIVE_DRAWS:
-        return found, None
-    # Weights that fall on a few draws would score a point estimate, which flatters a large model.
-    flaw = f"it is too far from the posterior (the Pareto k of its weights is {k:.1f})"
-    return np.where(found > -np.inf, 0, found), flaw
+        k, shares = pareto.pareto_k(ratios), softmax(ratios)
+    has_light_tail = k <= _highest_k(count) or has_even_weights(shares.max(), count)
+    if has_light_tail and 1 / (shares**2).sum() >= _FEWEST_EFFECTIVE_DRAWS:
+        return ratios, None
+    # If a few draws took all the weight, the score would be that of a point estimate. It would have
+    # no penalty for complexity, and so would favour the larger model.
+    uncorrected_reason = (
+        f"it is too far from the posterior (the Pareto k of its weights is {k:.1f})"
+    )
+    return np.where(ratios > -np.inf, 0, ratios), uncorrected_reason
 
 
-def _rows_log_density(
-    windows: Any, number: int, draws: Arrays, params: Mapping[str, Any], count: int
+def _chunk_log_density(
+    windows: Windows, number: int, draws: Arrays, params: Mapping[str, PyTree], count: int
 ) -> np.ndarray:
-    """What the rows of one part add to the log joint, at each draw."""
-    part = windows.read(number)
-    own = [name for name in part.latents if name not in draws]
-    hidden = Elimination(part, own) if own else None
+    """Return what the rows of one chunk add to the log joint density, at each draw."""
+    chunk = windows.read(number)
+    summed_out = [name for name in chunk.latents if name not in draws]
+    elimination = Elimination(chunk, summed_out) if summed_out else None
 
-    def log_density(draw: Arrays, _: Any) -> Any:
+    def log_density(draw: Arrays, _: jax.Array) -> AnyArray:
         values = {**params, **draw}
-        terms = part.log_terms({**placeholders(part, own), **values})
-        of_rows = {name for name in terms if windows.plate in part.sites[name].axes}
-        if hidden is None:
+        terms = chunk.log_terms({**placeholders(chunk, summed_out), **values})
+        of_rows = {name for name in terms if windows.plate in chunk.sites[name].axes}
+        if elimination is None:
             return total({name: terms[name] for name in of_rows})
         common = total({name: x for name, x in terms.items() if name not in of_rows})
-        return hidden.log_joint(values) - common
+        return elimination.log_joint(values) - common
 
     rows = draws, np.arange(count)
     return map_rows(stage(log_density, *jax.tree.map(lambda x: x[0], rows)), *rows)
 
 
-def _efficiency(fit: Fit) -> float:
-    """The mean effective sample size of the sites, as a share of the draws, as ArviZ takes it."""
+def _relative_efficiency(fit: FitRecord) -> float:
+    """Return the effective sample size per draw, averaged over all elements as ArviZ does."""
     if not isinstance(fit._posterior, Draws) or fit._posterior.shape[0] == 1:
         return 1.0
     shares, weights = [], []
     for draws in fit._posterior.chains.values():
         flat = draws.reshape(*draws.shape[:2], -1)
-        step = flat.shape[2] // _MOST_JUDGED + 1
+        step = flat.shape[2] // _MOST_ESS_ELEMENTS + 1
         shares.append(diagnostics.ess(flat[..., ::step]) / math.prod(draws.shape[:2]))
         weights.append(np.full(len(shares[-1]), step))
     found = np.nan_to_num(np.concatenate([np.empty(0), *shares]), nan=1.0)
@@ -167,7 +191,10 @@ def _efficiency(fit: Fit) -> float:
 def _score(
     name: str, log_ratios: np.ndarray, efficiency: float, terms: Pointwise, observed: Arrays
 ) -> dict[str, np.ndarray]:
-    """Each site's `Scores` along a last axis, with NaN for the terms that are not there."""
+    """Return each site's `Scores`, stacked along a last axis, with NaN for missing observations.
+
+    The rows are taken in groups whose tails fit in memory, and each group's draws a few at a time.
+    """
     usable = np.flatnonzero(log_ratios > -np.inf)
     if len(usable) < _FEWEST_DRAWS:
         raise InferenceError(
@@ -175,44 +202,49 @@ def _score(
             f"{len(usable)}. Use mcmc.fit, with more draws."
         )
     shapes = jax.eval_shape(terms.function, *terms.at(0))
-    flags = {site: counted(observed[site], x.ndim) for site, x in shapes.items()}
-    positions = np.flatnonzero(np.concatenate([x.ravel() for x in flags.values()]))
-    table = np.full((sum(x.size for x in flags.values()), len(Scores._fields)), np.nan)
+    is_present = {site: is_observed(observed[site], x.ndim) for site, x in shapes.items()}
+    positions = np.flatnonzero(np.concatenate([x.ravel() for x in is_present.values()]))
+    table = np.full((sum(x.size for x in is_present.values()), len(Scores._fields)), np.nan)
     tail = tail_length(len(usable), efficiency)
-    for rows in _even_parts(positions, _HELD_ENTRIES // tail):
-        left_out = LeftOut(len(rows), log_ratios[usable], tail)
-        evaluate = _evaluator(terms, list(flags), rows, len(usable))
-        for draws in _even_parts(usable, _CHUNK_ENTRIES // max(len(rows), terms.width)):
-            left_out.add(_finite(name, evaluate(draws)))
-        table[rows] = np.column_stack(left_out.scores())
-        del left_out  # before the next is made
-    tables = np.split(table, np.cumsum([x.size for x in flags.values()])[:-1])
+    for rows in _split_evenly(positions, _HELD_ENTRIES // tail):
+        accumulator = LooAccumulator(len(rows), log_ratios[usable], tail)
+        evaluate = _evaluator(terms, list(is_present), rows, len(usable))
+        for draws in _split_evenly(usable, _CHUNK_ENTRIES // max(len(rows), terms.draw_size)):
+            accumulator.add(_require_finite(name, evaluate(draws)))
+        table[rows] = np.column_stack(accumulator.scores())
+        del accumulator  # free its memory before the next one is allocated
+    tables = np.split(table, np.cumsum([x.size for x in is_present.values()])[:-1])
     return {
-        site: x.reshape(*flags[site].shape, len(Scores._fields))
-        for site, x in zip(flags, tables, strict=True)
+        site: x.reshape(*is_present[site].shape, len(Scores._fields))
+        for site, x in zip(is_present, tables, strict=True)
     }
 
 
-def _even_parts(items: np.ndarray, most: int) -> list[np.ndarray]:
+def _split_evenly(items: np.ndarray, most: int) -> list[np.ndarray]:
+    """Split the items into the fewest parts of nearly equal length, with at most `most` in each."""
     return np.array_split(items, -(-len(items) // max(most, 1))) if len(items) else []
 
 
 def _evaluator(
     terms: Pointwise, sites: list[str], rows: np.ndarray, count: int
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from the numbers of some draws to the log likelihoods (draw, row) of `rows`."""
+    """Return a function from the numbers of draws to the log likelihoods (draw, row) of `rows`.
 
-    def chosen(*draw: Any) -> Any:
+    `rows` are positions in the flattened terms of the `sites`. A small job runs in NumPy, since
+    compiling would take longer than it saves.
+    """
+
+    def chosen(*draw: PyTree) -> jax.Array:
         by_site = terms.function(*draw)
         return jnp.concatenate([jnp.ravel(by_site[site]) for site in sites])[rows]
 
-    if terms.is_light and count * len(rows) <= _CHUNK_ENTRIES:
+    if terms.runs_in_numpy and count * len(rows) <= _CHUNK_ENTRIES:
         return lambda draws: map_rows_on_host(chosen, *terms.at(draws))
     program = stage(chosen, *terms.at(0))
     return lambda draws: map_rows(program, *terms.at(draws))
 
 
-def _finite(name: str, terms: np.ndarray) -> np.ndarray:
+def _require_finite(name: str, terms: np.ndarray) -> np.ndarray:
     if not np.isfinite(terms).all():
         raise InferenceError(
             f"LOO needs finite log likelihoods, but {name!r} has a draw at which one is "

@@ -1,7 +1,6 @@
-"""The importance ratios that carry an approximation's draws over to the posterior."""
+"""The importance ratios that reweight an approximation's draws towards the posterior."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -11,26 +10,35 @@ from ppl.runtime.batching import map_rows
 from ppl.runtime.jaxpr.work import work_of
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, PyTree
 
-_MOST_WORK_TO_STORE = 2e9  # about a second
+_MOST_WORK_TO_STORE = 2e9  # roughly a second of arithmetic
 
 
 class LogRatios:
-    """log p - log q at each of the fixed draws from q, computed when first needed.
+    """The values of log p - log q at an approximation's fixed draws, computed when first needed.
 
-    `sources()` makes those draws again, or the noise behind them, along a leading axis.
-    `log_weight` is a traceable function of one of them.
+    Args:
+        log_weight: A traceable function that gives log p - log q for one draw.
+        sources: A function that returns the argument of `log_weight` for every draw, stacked along
+            a leading axis. That is either the draws themselves or the noise that they are made
+            from.
     """
 
-    def __init__(self, log_weight: Callable[[Any], Any], sources: Callable[[], Any]) -> None:
+    def __init__(
+        self, log_weight: Callable[[PyTree], AnyArray], sources: Callable[[], PyTree]
+    ) -> None:
         self._log_weight, self._sources, self._dtype = log_weight, sources, float_type()
         self._values: np.ndarray | None = None
 
     @classmethod
     def if_local(
-        cls, log_weight: Callable[[Any], Any], sources: Callable[[], Any]
+        cls, log_weight: Callable[[PyTree], AnyArray], sources: Callable[[], PyTree]
     ) -> "LogRatios | None":
-        """None if other processes hold some of the rows, as they would all have to take part."""
+        """Return the ratios, or None if the rows are divided among several processes.
+
+        All the processes would have to compute them together, and only one may ask for them.
+        """
         return cls(log_weight, sources) if hosts.count() == 1 else None
 
     @classmethod
@@ -42,13 +50,15 @@ class LogRatios:
         return ratios
 
     def values(self) -> np.ndarray:
+        """Return a copy of the ratios, in the order of the draws."""
         return np.array(self._computed(np.inf), float)
 
     def state(self) -> np.ndarray | None:
-        """What a file keeps: nothing, if computing them would hold up the saving."""
+        """Return the ratios for a file, or None if computing them would make saving slow."""
         return self._computed(_MOST_WORK_TO_STORE)
 
     def _computed(self, most_work: float) -> np.ndarray | None:
+        """Return the ratios, or None if they are not known yet and would cost over `most_work`."""
         if self._values is None:
             with precision(self._dtype):
                 sources = self._sources()

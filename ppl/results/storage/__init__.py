@@ -1,1 +1,1 @@
-"""What a file or a pickle keeps of a fit, and how its model is recognised again."""
+"""Saving and pickling a fit, and recognising its model when it is loaded."""

@@ -1,11 +1,9 @@
-"""What a file keeps of a fit, and how its model is recognised."""
+"""The sections of a saved fit, and finding the fitted model among the user's code."""
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,11 +12,13 @@ from ppl.effects import Handler, layers
 from ppl.effects.handlers import Do
 from ppl.effects.site import Plate
 from ppl.errors import DataError, DataWarning, ModelError
-from ppl.results.posteriors.kinds import Approximation, Draws, Point, Posterior
+from ppl.results.posteriors.base import Arrays, Posterior
+from ppl.results.posteriors.kinds import Approximation, Draws, Point
 from ppl.results.record import FitRecord
 from ppl.results.storage import identity
 from ppl.runtime import archive
 from ppl.runtime.precision import precision
+from ppl.runtime.types import AnyArray, FilePath, Model, PyTree
 from ppl.tracing.data.binding import Data
 from ppl.tracing.frozen.freezing import freeze
 from ppl.tracing.frozen.unread import without_unread
@@ -34,12 +34,12 @@ _SITE_FIELDS = (
 FIT_FIELDS = ("method", "seed", "dtype", "converged", "history", "log_evidence", "evidence_kind")
 
 
-def save(fit: FitRecord, path: str | os.PathLike[str]) -> None:
+def save(fit: FitRecord, path: FilePath) -> None:
     archive.write(path, {**results(fit), "model": stored_model(fit)})
 
 
-def results(fit: FitRecord) -> dict[str, Any]:
-    """The sections of a file that `load` needs when it has no model."""
+def results(fit: FitRecord) -> dict[str, object]:
+    """Return the sections of a file that `load` needs even when it is given no model."""
     origin, posterior = fit._origin, fit._posterior
     diagnostics = {key: x for key, x in fit.diagnostics.items() if archive.is_storable(x)}
     return {
@@ -51,41 +51,43 @@ def results(fit: FitRecord) -> dict[str, Any]:
     }
 
 
-def _plate_fields(plate: Plate) -> dict[str, Any]:
+def _plate_fields(plate: Plate) -> dict[str, object]:
     labels = plate.labels and tuple(map(identity.storable_label, plate.labels))
     return {"name": plate.name, "size": plate.size, "labels": labels}
 
 
-def _storable_param(tree: Any) -> Any:
-    """A param as it is; or, of a network or the like, its learnt arrays by their paths."""
+def _storable_param(tree: PyTree) -> PyTree:
+    """Return a param as it is if a file can hold it, and otherwise only its learnt arrays."""
     return tree if archive.is_storable(tree) else learnt_by_path(tree)
 
 
-def learnt_by_path(tree: Any) -> dict[str, Any]:
+def learnt_by_path(tree: PyTree) -> dict[str, AnyArray]:
+    """Return the learnt arrays of a network or another pytree, keyed by their paths in it."""
     leaves = jax.tree.flatten_with_path(tree)[0]
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if is_learnt(leaf)}
 
 
-def stored_model(fit: FitRecord) -> Mapping[str, Any]:
+def stored_model(fit: FitRecord) -> Mapping[str, PyTree]:
+    """Return the section of a file that describes the fit's model and data."""
     if fit._origin.stored is not None:
         return fit._origin.stored
     with precision(fit.dtype):
-        return describe_model(readers(fit), fit.params, _some_draws(fit._posterior))
+        return describe_model(model_and_guide(fit), fit.params, _fingerprint_draws(fit._posterior))
 
 
-def fitted_fingerprint(fit: FitRecord) -> Mapping[str, Any]:
-    """What identifies the model of a fit that has it. Call it in the precision of the fit."""
-    return identity.fingerprint(fit._origin.problem, fit.params, _some_draws(fit._posterior))
+def fitted_fingerprint(fit: FitRecord) -> identity.Fingerprint:
+    """Return the fingerprint of a fit's model. Call it in the precision of the fit."""
+    return identity.fingerprint(fit._origin.problem, fit.params, _fingerprint_draws(fit._posterior))
 
 
-def readers(fit: FitRecord) -> list[Problem]:
-    """The fit's model, and its guide if it has one: the functions that read its data."""
+def model_and_guide(fit: FitRecord) -> list[Problem]:
+    """Return the fit's model, and its guide if it has one. Both may read the data."""
     guide = getattr(fit._posterior, "guide", None)
     return [fit._origin.problem, *([guide] if isinstance(guide, Problem) else [])]
 
 
-def _some_draws(posterior: Posterior) -> list[dict[str, np.ndarray]]:
-    """A few draws, from the kinds of posterior that have them at hand."""
+def _fingerprint_draws(posterior: Posterior) -> list[dict[str, np.ndarray]]:
+    """Return up to three posterior draws, or none if they would have to be computed specially."""
     if isinstance(posterior, Point):
         return [dict(posterior.values)]
     if isinstance(posterior, Approximation):
@@ -100,19 +102,23 @@ def _some_draws(posterior: Posterior) -> list[dict[str, np.ndarray]]:
     ]
 
 
-def fitted_observations(fit: FitRecord) -> Mapping[str, np.ndarray]:
-    if fit._origin.stored is not None:
-        return fit._origin.stored["observed"]
+def fitted_observations(fit: FitRecord) -> Arrays:
+    """Return the fitted value of each observed site, with NaN where it is missing or masked."""
     with precision(fit.dtype):
-        return observations(fit._origin.problem)
+        return fit._origin.observations
 
 
 def describe_model(
-    problems: Sequence[Problem], params: Mapping[str, Any], draws: Sequence[Mapping[str, Any]] = ()
-) -> dict[str, Any]:
-    """What a file keeps of a model, and of the data that it or its guide reads.
+    problems: Sequence[Problem], params: Mapping[str, PyTree], draws: Sequence[Arrays] = ()
+) -> dict[str, object]:
+    """Return the section of a file that describes a model, and holds the data that are read.
 
-    The model is the first of the `problems`. Call this in the precision of the fit.
+    Call this in the precision of the fit.
+
+    Args:
+        problems: The model, followed by its guide if it has one.
+        params: The learnt params.
+        draws: A few posterior draws, at which the model's fingerprint is also taken.
     """
     problem = problems[0]
     data, left_out = identity.pack_data(without_unread(problems))
@@ -125,8 +131,12 @@ def describe_model(
     }
 
 
-def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Problem:
-    """The problem that was fitted: that of `model`, or of a model that it intervenes on."""
+def fitted_problem(model: object, data: Data, fingerprint: identity.Fingerprint) -> Problem:
+    """Return the problem that was fitted, from `model` or from a model inside its `ppl.do`.
+
+    Raises:
+        ModelError: If neither has the given fingerprint.
+    """
     if not callable(model):
         raise ModelError(f"The model must be a function, but is {model!r:.80}.")
     if isinstance(model, Do):
@@ -134,9 +144,9 @@ def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Pr
             return fitted_problem(model.function, data, fingerprint)
         except ModelError:
             pass  # the intervention may have been part of the fit
-    problem, change = _compared(model, data, fingerprint)
+    problem, change = _problem_if_fitted(model, data, fingerprint)
     if problem is None and layers.may_have_layers():
-        problem, _ = _compared(_LayersAsGiven(freeze(model)), data, fingerprint)
+        problem, _ = _problem_if_fitted(_LayersAsGiven(freeze(model)), data, fingerprint)
     if problem is None:
         raise ModelError(
             f"This is not the model that was fitted: {change}. Pass that model, or load the "
@@ -146,17 +156,20 @@ def fitted_problem(model: Any, data: Data, fingerprint: Mapping[str, Any]) -> Pr
 
 
 class _LayersAsGiven(Handler):
-    """Runs a network as the first release fitted it: with one dropout mask, and learnt state."""
+    """Runs networks as the first release did, so that the fits that it stored are recognised.
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    That release used one fixed dropout mask, and learnt a layer's state as if it were a weight.
+    """
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> object:
         with layers.as_given():
             return self.function(*arguments, **keywords)
 
 
-def _compared(
-    model: Any, data: Data, fingerprint: Mapping[str, Any]
+def _problem_if_fitted(
+    model: Model, data: Data, fingerprint: identity.Fingerprint
 ) -> tuple[Problem | None, str | None]:
-    """The model's problem if it is the fitted one, and otherwise how it differs."""
+    """Return the model's problem and None if it is the fitted one, or else None and why not."""
     try:
         problem = _prepared_as_fitted(model, data, fingerprint["sites"])
         change = identity.model_difference(fingerprint, problem, strict=False)
@@ -165,11 +178,12 @@ def _compared(
     return None if change else problem, change
 
 
-def _prepared_as_fitted(model: Any, data: Data, sites: Collection[str]) -> Problem:
-    """The model with latents for its missing values only if the fit, of these `sites`, has them.
+def _prepared_as_fitted(model: Model, data: Data, sites: Collection[str]) -> Problem:
+    """Prepare the model, imputing its missing values only if the fit did.
 
-    It has none if a deterministic site that reads them was added later, or if it was stored by a
-    release that imputed nothing.
+    `sites` are the fit's sites. They may lack the latents for missing values that the model has: a
+    deterministic site that reads those values may have been added since, or the fit may have been
+    stored by a release that did not impute.
     """
     prepared = functools.partial(prepare, model, data, needs_density=False)
     with warnings.catch_warnings(action="ignore", category=DataWarning):

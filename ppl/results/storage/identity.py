@@ -1,21 +1,24 @@
-"""Telling whether a model and its data are those that a file was made from.
+"""Checking whether a model and its data are those that a file was made from.
 
-A saved fit must outlive the JAX that traced it, so `ppl.load` knows a model by what it does: its
-sites, and its terms at some values of the latents. A checkpoint also compares the traced programs.
+A saved fit must still open under a later JAX, which may trace the model differently. So a model is
+identified by a fingerprint of what it computes: its sites, and the terms of its log density at a
+few values of the latents. A checkpoint is stricter, and also compares the traced programs.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 import numpy as np
 
 from ppl.errors import suggest
+from ppl.results.posteriors.base import Arrays
 from ppl.runtime import archive
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, PyTree, Shape
 from ppl.structure.dependence.sampled import Sampled
 from ppl.tracing.data.arrays import as_data_array
 from ppl.tracing.data.binding import Data
@@ -26,37 +29,51 @@ from ppl.tracing.stand_ins import OnInputs
 
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
 _ARBITRARY_PROBES = 2
+# If a model computes an array of more entries than this, only a sample of its terms is evaluated.
 _MOST_ENTRIES, _SAMPLED_TERMS = 2**26, 200
 
+# An argument of the model in the form that a file holds: a tag for its type, and its content.
+Packed = tuple[str, PyTree]
 
-def storable_label(label: Any) -> Any:
+
+class Fingerprint(TypedDict):
+    """What identifies a model on its data. Files hold it, so its keys must not change."""
+
+    sites: dict[str, tuple[str, Shape]]  # the kind and the shape of each site
+    params: list[str]
+    probes: list[dict[str, np.ndarray]]  # the values of the latents at which the model was run
+    sums: dict[str, list[list[float]]]  # for each site, its two `_checksums` at each probe
+    sampled: bool  # whether the sums are over only a sample of the terms
+
+
+def storable_label(label: object) -> object:
     return label if archive.is_storable(label) else str(label)
 
 
-def pack_data(data: Data) -> tuple[dict[str, Any], list[str]]:
-    """The arguments in a form for a file, and the names of those that have none."""
+def pack_data(data: Data) -> tuple[dict[str, Packed], list[str]]:
+    """Return the arguments in a form that a file can hold, and the names of those it cannot."""
     packed = {name: _pack(value) for name, value in data.arguments.items()}
     kept = {name: form for name, form in packed.items() if archive.is_storable(form)}
     return kept, [name for name in packed if name not in kept]
 
 
-def _pack(value: Any) -> tuple[str, Any]:
+def _pack(value: object) -> Packed:
     if isinstance(value, Unread):
         return "unread", value._name
     if isinstance(value, Groups):
         return "groups", {"codes": value._codes, "levels": value.levels, "name": str(value.name)}
     if isinstance(value, dict):
         return "dict", {key: _pack(part) for key, part in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value).__name__, [_pack(part) for part in value]
     return "value", value
 
 
-def unpack_data(packed: Mapping[str, Any]) -> Data:
+def unpack_data(packed: Mapping[str, Packed]) -> Data:
     return Data({name: _unpack(*form) for name, form in packed.items()})
 
 
-def _unpack(kind: str, body: Any) -> Any:
+def _unpack(kind: str, body: PyTree) -> object:
     if kind == "unread":
         return Unread(body)
     if kind == "groups":
@@ -68,12 +85,17 @@ def _unpack(kind: str, body: Any) -> Any:
     return as_data_array(body) if isinstance(body, np.ndarray) else body
 
 
-def digests(packed: Mapping[str, Any]) -> dict[str, str]:
-    """A hash of each packed argument."""
+def digests(packed: Mapping[str, object]) -> dict[str, str]:
+    """Return a hash of each value, which must be of a type that a file can hold."""
     return {name: _digest(form) for name, form in packed.items()}
 
 
-def _digest(form: Any) -> str:
+def data_digests(data: Data) -> dict[str, str]:
+    """Return a hash of each argument that a file can hold."""
+    return digests(pack_data(data)[0])
+
+
+def _digest(form: object) -> str:
     arrays: dict[str, np.ndarray] = {}
     digest = hashlib.sha256(json.dumps(archive.encode(form, arrays)).encode())
     for array in arrays.values():
@@ -84,31 +106,35 @@ def _digest(form: Any) -> str:
 
 
 def data_difference(stored: Mapping[str, str], data: Data) -> str | None:
-    """Say how the data differ from those with the stored digests, if they do."""
-    now = digests(pack_data(data)[0])
+    """Describe how the data differ from those with the `stored` hashes, or return None."""
+    now = data_digests(data)
     changed = [name for name in {**stored, **now} if stored.get(name) != now.get(name)]
     return f"the argument {changed[0]!r} differs" if changed else None
 
 
-def stored_data_difference(packed: Mapping[str, Any], data: Data) -> str | None:
-    """Say how the data differ from those in a file, in the parts that the file has kept."""
+def stored_data_difference(packed: Mapping[str, Packed], data: Data) -> str | None:
+    """Describe how the data differ from the parts that a file has kept, or return None."""
     return data_difference(digests(packed), masked_like(unpack_data(packed), data))
 
 
 def fingerprint(
-    problem: Problem, params: Mapping[str, Any], draws: Sequence[Mapping[str, Any]] = ()
-) -> dict[str, Any]:
-    """What identifies a model on its data. Call it in the precision of the fit.
+    problem: Problem, params: Mapping[str, PyTree], draws: Sequence[Arrays] = ()
+) -> Fingerprint:
+    """Return the fingerprint of a model on its data. Call it in the precision of the fit.
 
-    Learnt `params` stand in for initial values, which may be random, or zeros that hide a term.
-    `draws` of the posterior show a change where it matters, however far that is from the probes.
+    Args:
+        problem: The model and its data.
+        params: The learnt params. They replace the initial values, which may be random, or may be
+            zeros that hide a term.
+        draws: Posterior draws to use as further probes. They reveal a change in the region that
+            matters, however far that is from the arbitrary probes.
     """
-    arrays = {name: params.get(name) for name in problem.param_names}
-    arrays = {name: value for name, value in arrays.items() if isinstance(value, np.ndarray)}
+    learnt = {name: params.get(name) for name in problem.param_names}
+    arrays = {name: value for name, value in learnt.items() if isinstance(value, np.ndarray)}
     probes = [_probe(problem, number) | arrays for number in range(_ARBITRARY_PROBES)]
     for draw in draws:
         probes.append(probes[0] | {name: x for name, x in draw.items() if name in problem.latents})
-    sums, is_sampled = _sums_at(problem, probes)
+    sums, is_sampled = _checksums_at(problem, probes)
     return {
         "sites": _site_table(problem),
         "params": sorted(problem.param_names),
@@ -118,29 +144,35 @@ def fingerprint(
     }
 
 
-def _sums_at(
-    problem: Problem, probes: list[Any], is_sampled: bool | None = None
+def _checksums_at(
+    problem: Problem, probes: Sequence[Arrays], is_sampled: bool | None = None
 ) -> tuple[dict[str, list[list[float]]], bool]:
-    """Each site's sums, and whether they are of some terms only, as in a model with huge arrays."""
+    """Return each site's checksums at each probe, and whether only some terms were used.
 
-    def outcomes(values: Any) -> dict[str, Any]:
+    By default that depends on the size of the model's arrays. `is_sampled` overrides it.
+    """
+
+    def terms_and_values(values: Arrays) -> dict[str, AnyArray]:
         run = problem.trace(values, handler=OnInputs)
         recorded = problem.of_kind("deterministic", "constant")
         return run.log_terms() | {name: run[name].value for name in recorded}
 
-    program = stage(outcomes, probes[0])
+    program = stage(terms_and_values, probes[0])
     if is_sampled is None:
         is_sampled = any(x.size > _MOST_ENTRIES for x in program.code.types)
-    evaluate = Sampled(outcomes, probes[0], _SAMPLED_TERMS) if is_sampled else program.on_host
+    evaluate = (
+        Sampled(terms_and_values, probes[0], _SAMPLED_TERMS) if is_sampled else program.on_host
+    )
     runs = [evaluate(probe) for probe in probes]
-    return {name: [_sums(run[name]) for run in runs] for name in runs[0]}, is_sampled
+    return {name: [_checksums(run[name]) for run in runs] for name in runs[0]}, is_sampled
 
 
-def _site_table(problem: Problem) -> dict[str, tuple[Any, ...]]:
+def _site_table(problem: Problem) -> dict[str, tuple[str, Shape]]:
     return {name: (site.kind, site.shape) for name, site in problem.sites.items()}
 
 
-def _probe(problem: Problem, number: int) -> dict[str, Any]:
+def _probe(problem: Problem, number: int) -> dict[str, np.ndarray]:
+    """Return arbitrary but repeatable values of the latents, which differ for each `number`."""
     values = dict(problem.probe_values(1 - 1.7 * number))
     for name, site in problem.latents.items():
         if site.finite:  # visit several states, so that more than one branch is seen
@@ -150,17 +182,22 @@ def _probe(problem: Problem, number: int) -> dict[str, Any]:
     return jax.tree.map(np.asarray, values)
 
 
-def _sums(terms: np.ndarray) -> list[float]:
-    """Two sums of the finite terms: one that heeds their order, and one that gives the scale."""
+def _checksums(terms: np.ndarray) -> list[float]:
+    """Return a weighted sum of the terms, and the sum of their absolute values.
+
+    The first changes if terms change places. The second gives the scale of its rounding error. A
+    term that is huge or not finite counts as 0.5.
+    """
     flat = np.asarray(terms, float).ravel()
     flat = np.where(np.abs(flat) < 1e200, flat, 0.5)
     return [float(flat @ (2 + np.cos(np.arange(flat.size)))), float(np.abs(flat).sum())]
 
 
-def model_difference(stored: Mapping[str, Any], problem: Problem, *, strict: bool) -> str | None:
-    """Say how a model differs from the stored fingerprint, if it does.
+def model_difference(stored: Fingerprint, problem: Problem, *, strict: bool) -> str | None:
+    """Describe how a model differs from a stored fingerprint, or return None if it does not.
 
-    Unless `strict`, it may have further deterministic sites, which do not change the posterior.
+    Unless `strict`, the model may have gained deterministic sites, since they do not change the
+    posterior.
     """
     before, now = stored["sites"], _site_table(problem)
     for name in {**before, **now}:
@@ -174,8 +211,8 @@ def model_difference(stored: Mapping[str, Any], problem: Problem, *, strict: boo
             )
     if stored["params"] != sorted(problem.param_names):
         return f"the params were {stored['params']}, and are {sorted(problem.param_names)}"
-    sums = _sums_at(problem, stored["probes"], stored.get("sampled", False))[0]
-    # Near the mode, residuals cancel, and so lose more digits.
+    sums = _checksums_at(problem, stored["probes"], stored.get("sampled", False))[0]
+    # At a posterior draw the residuals are small differences of large numbers, which lose digits.
     is_draw = np.arange(len(stored["probes"]))[:, None] >= _ARBITRARY_PROBES
     tolerance = _TOLERANCE[float_type().name] ** np.where(is_draw, 0.6, 1)
     for name in filter(stored["sums"].__contains__, problem.sites):

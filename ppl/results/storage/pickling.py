@@ -1,41 +1,45 @@
-"""Sending a fit to another process, with its model as it was fitted."""
+"""Pickling a fit, together with its model as it was when it was fitted."""
 
 import dataclasses
 import functools
 import io
 import pickle
-from typing import Any
+import sys
 
 import numpy as np
 
 from ppl.errors import ModelError
-from ppl.results.posteriors.kinds import Posterior
+from ppl.results.posteriors.base import Posterior
 from ppl.results.record import FitRecord
-from ppl.results.storage.contents import readers
+from ppl.results.storage.contents import model_and_guide
 from ppl.runtime.internals import Equation
 from ppl.runtime.precision import precision
 from ppl.runtime.user_code.pickler import Pickler
 from ppl.tracing.chunks import Windows
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.groups import Groups
+from ppl.tracing.frozen.freezing import Frozen
 from ppl.tracing.frozen.unread import masked_like, without_unread
 
 
-def reduced(fit: FitRecord) -> tuple[Any, ...]:
-    """What any pickler rebuilds a fit from: bytes that hold its functions too."""
-    kept = Data({})
+def reduce_fit(fit: FitRecord) -> tuple[object, ...]:
+    """Implement `Fit.__reduce__`, by pickling the fit's fields into bytes with our own pickler.
+
+    The standard pickler cannot send a lambda or a function of `__main__`, but it can send bytes.
+    """
+    read_data = Data({})
     if fit._origin.has_model:
         with precision(fit.dtype):
-            kept = without_unread(readers(fit))
+            read_data = without_unread(model_and_guide(fit))
     try:
         try:
-            return _rebuilt, (type(fit), _pickled(fit, kept))
-        except _HoldsProgram:  # then the posterior crosses in the form that a file keeps
+            return _unpickle_fit, (type(fit), _pickle_fields(fit, read_data))
+        except _HoldsProgram:  # so send the posterior in the form that a file holds
             stored = Posterior.kinds[fit._posterior.kind].from_state(fit._posterior.state())
             with precision(fit.dtype):
                 posterior = stored.with_problem(fit._origin.problem)
             fit = dataclasses.replace(fit, _posterior=posterior)
-            return _rebuilt, (type(fit), _pickled(fit, kept))
+            return _unpickle_fit, (type(fit), _pickle_fields(fit, read_data))
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
         raise ModelError(
             f"This fit cannot be pickled, as its model or data hold something that cannot be: "
@@ -43,35 +47,67 @@ def reduced(fit: FitRecord) -> tuple[Any, ...]:
         ) from None
 
 
-def _pickled(fit: FitRecord, kept: Data) -> bytes:
+def _pickle_fields(fit: FitRecord, read_data: Data) -> bytes:
     file = io.BytesIO()
-    _FitPickler(file, kept).dump([getattr(fit, x.name) for x in dataclasses.fields(fit)])
+    _FitPickler(file, read_data).dump([getattr(fit, x.name) for x in dataclasses.fields(fit)])
     return file.getvalue()
 
 
-def _rebuilt(kind: type[FitRecord], fields: bytes) -> FitRecord:
+def _unpickle_fit(kind: type[FitRecord], fields: bytes) -> FitRecord:
     return kind(*pickle.loads(fields))
 
 
 class _HoldsProgram(pickle.PicklingError):
-    """JAX's own form of a program refers to the state of its tracing, which cannot be sent."""
+    """The fit holds a traced program, which refers to JAX's state and so cannot be pickled."""
 
 
 class _FitPickler(Pickler):
-    """Keeps as much of the data as a saved fit does."""
+    """A pickler that, like a saved fit, leaves out the data that the model does not read."""
 
-    def __init__(self, file: io.BytesIO, kept: Data) -> None:
+    def __init__(self, file: io.BytesIO, read_data: Data) -> None:
         super().__init__(file)
-        self._kept = kept
+        self._read_data = read_data
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, Data):
-            return masked_like(self._kept, value).__reduce_ex__(self.proto)
-        if isinstance(value, Groups):  # without the index of its frame, which may identify people
+            return masked_like(self._read_data, value).__reduce_ex__(self.proto)
+        if isinstance(value, Groups):  # leave out its frame's index, which may identify people
             rebuild = functools.partial(Groups.from_codes, name=value.name)
             return rebuild, (np.asarray(value._codes), value.levels)
         if isinstance(value, Equation):
             raise _HoldsProgram("a program that JAX has traced")
-        if isinstance(value, Windows):  # a stream or a huge file stays behind
+        if isinstance(value, Windows):  # a stream or a huge file is not sent
             return type(None), ()
+        if isinstance(value, Frozen):
+            return object.__new__, (_UnpickledModel,), value.__getstate__()
         return super().reducer_override(value)
+
+
+class _UnpickledModel(Frozen):
+    """A model or a guide that came out of a pickle, and explains any variable that it lacks.
+
+    A pickle holds the globals that a function's code names, but not those that it finds by `eval`.
+    Sending every global instead would disclose data that the model never read.
+    """
+
+    def __call__(self, /, *arguments: object, **keywords: object) -> object:
+        already_handling = sys.exception()
+        try:
+            return super().__call__(*arguments, **keywords)
+        except Exception as error:
+            # The check for changes runs the model too, and raises an error of its own in response.
+            cause: BaseException | None = error
+            while cause is not None and cause is not already_handling:
+                if isinstance(cause, NameError) and cause.name:
+                    raise _not_sent(cause.name) from None
+                cause = cause.__context__
+            raise
+
+
+def _not_sent(name: str) -> ModelError:
+    return ModelError(
+        f"The model reads the variable {name!r}, which was not sent with this pickled fit. A "
+        "pickle holds only the globals that the code names directly, and not those that it looks "
+        f"up with eval. Name {name} directly or pass it in the data, and fit again; or use "
+        "fit.save and ppl.load(path, model)."
+    )

@@ -1,12 +1,13 @@
-"""Whether a model gives the beginning of new data the terms that it gave the fitted data.
+"""Checking that a model gives the start of new data the same density as the fitted data.
 
-If not, as under other values of an input that drives the states, the fitted states do not apply.
+The observations may be the same while an input that drives the hidden states is different. The
+fitted states then do not apply, and the new data do not continue the fitted series.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,33 +16,35 @@ from ppl.distributions.arrays import append_axes, broadcast
 from ppl.distributions.nesting import unwrapped
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.results.posteriors.kinds import Arrays
+from ppl.results.origin import Origin
+from ppl.results.posteriors.base import Arrays
 from ppl.results.prediction.matching import Match
 from ppl.runtime.program import stage
+from ppl.runtime.types import Model
 from ppl.tracing.missing.gaps import with_fillers
 from ppl.tracing.problem import Problem
 from ppl.tracing.stand_ins import OnInputs
 
 
-def has_same_beginning(
-    fitted: Problem, observed: Arrays, new: Problem, matches: Mapping[str, Match]
-) -> bool:
-    """Compare the terms of the matched sites, at the fit's `observed` values and arbitrary latents.
+def prefix_terms_agree(origin: Origin, new: Problem, matches: Mapping[str, Match]) -> bool:
+    """Return whether the matched sites have the same log density terms in both problems.
 
-    Only the sites with an unlabelled axis count. The others keep their posterior in any case.
+    The terms are evaluated at the fitted observations and at arbitrary values of the latents. A
+    latent whose axes are all labelled is skipped, since it keeps its posterior in any case.
     """
+    fitted = origin.problem
     sites = {name: site for name, site in fitted.sites.items() if not site.is_gap}
-    values = {**fitted.probe_values(), **observed}
+    values = {**fitted.probe_values(), **origin.observations}
     old = {name: np.asarray(values[name], float) for name in matches}
-    now = {k: np.where(m.seen, m.take(old[k][None])[0], np.nan) for k, m in matches.items()}
-    before = _terms(replace(new, data=fitted.data, sites=sites), old)
-    for name, terms in _terms(new, now).items():
+    now = {name: match.align(old[name]) for name, match in matches.items()}
+    before = _terms_at(replace(new, data=fitted.data, sites=sites), old)
+    for name, terms in _terms_at(new, now).items():
         match, site = matches[name], fitted.sites[name]
         is_labelled = [bool(axis and fitted.plates[axis].labels) for axis in site.axes]
         if site.kind == "sample" and is_labelled == [True] * len(site.shape):
             continue
         if site.shape[terms.ndim :] != new.sites[name].shape[terms.ndim :]:
-            continue  # a larger event has another density
+            continue  # the densities of events of different sizes cannot be compared
         aligned = append_axes(before[name], len(site.shape) - terms.ndim)
         aligned = match.take(np.broadcast_to(aligned, site.shape)[None])[0]
         terms = append_axes(terms, len(site.shape) - terms.ndim)
@@ -51,18 +54,21 @@ def has_same_beginning(
     return True
 
 
-def _terms(problem: Problem, values: Arrays) -> dict[str, np.ndarray]:
-    def terms(_: Any) -> dict[str, Any]:
-        run = problem.trace(handler=lambda model: _FinestTerms(OnInputs(model), values))
+def _terms_at(problem: Problem, values: Arrays) -> dict[str, np.ndarray]:
+    def terms(_: jax.Array) -> dict[str, jax.Array]:
+        run = problem.trace(handler=lambda model: _NoteStepTerms(OnInputs(model), values))
         return {name: run[name].notes["terms"] for name in values}
 
     return stage(terms, 0.0).on_host(0.0)
 
 
-class _FinestTerms(Handler):
-    """Gives the sites these values, with fillers for NaN, and notes a term for each step."""
+class _NoteStepTerms(Handler):
+    """Sets sites to the given values, and records their terms, with one for each step of a chain.
 
-    def __init__(self, model: Callable[..., Any], values: Arrays) -> None:
+    An entry that is NaN or has no given value is set to an arbitrary point of the support.
+    """
+
+    def __init__(self, model: Model, values: Arrays) -> None:
         super().__init__(model)
         self.values = values
 
