@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from ppl.errors import ModelError, StructureError
 from ppl.inference.accuracy.assessment import assess, has_network, warning
@@ -18,13 +17,14 @@ from ppl.inference.core.driver import Outcome, RunOptions
 from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.gaussians import normal_posterior, point_posterior
 from ppl.inference.core.maximization import fit_mode
-from ppl.inference.core.optimum import Peak
+from ppl.inference.core.optimum import Optimum
 from ppl.inference.core.sharding import prepared
 from ppl.inference.core.target import Target, without_gaps
 from ppl.inference.guides.covariances import Dense
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.precision import float_type
-from ppl.tracing.problem import Problem
+from ppl.runtime.types import Devices, FilePath, Model
+from ppl.tracing.problem import Problem, Values
 
 __all__ = ["fit"]
 
@@ -32,15 +32,15 @@ _MOST_COORDINATES = 5000
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
-    init: Mapping[str, Any] | None = None,
+    init: Values | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    checkpoint: FilePath | None = None,
+    devices: "Devices | None" = None,
 ) -> Fit:
     """Approximate the posterior by a normal that has the same mode and the same curvature there.
 
@@ -81,14 +81,14 @@ def fit(
     """
     with prepared(model, data, dtype, devices) as problem:
         density = Density(_target(problem), init)
-        _require_workable_size(density)
+        _check_size(density)
         return fit_mode(
             density,
             functools.partial(_report, density),
             RunOptions(seed, progress, checkpoint),
             method="laplace",
             settings={"init": density.init},
-            estimate=False,
+            is_estimate=False,
         )
 
 
@@ -101,40 +101,44 @@ def _target(problem: Problem) -> Target:
 
 
 def _report(
-    density: Density, seed: int, peak: Peak, history: list[float], diagnostics: Mapping[str, Any]
+    density: Density,
+    seed: int,
+    optimum: Optimum,
+    history: list[float],
+    diagnostics: Mapping[str, object],
 ) -> Outcome:
-    """The normal at a peak, and a warning if it is far from the posterior."""
-    target, params = density.target, density.params_at(peak.point)
-    mode, covariance = peak.point[: density.latent_size], _covariance(density, peak)
-    evidence = complaint = None
+    """The normal at an optimum, with a warning if it is far from the posterior."""
+    target, params = density.target, density.params_at(optimum.point)
+    mode, covariance = optimum.point[: density.latent_size], _covariance(density, optimum)
+    evidence = message = None
     if covariance is None:
         posterior = point_posterior(target, mode, params, seed)
     else:
         posterior = normal = normal_posterior(target, mode, covariance, params, seed)
-    if covariance is not None and peak.flaw is None:
-        evidence = peak.value - covariance.log_density_of(np.zeros((1, len(mode))))[0]
+    if covariance is not None and optimum.failure is None:
+        evidence = optimum.value - covariance.log_density_of(np.zeros((1, len(mode))))[0]
         if not has_network(target.problem):
-            candidate = Candidate.of_normal(density, peak.point, covariance, normal)
-            accuracy = assess(replace(candidate, has_one_mode=peak.is_only_mode), seed)
+            candidate = Candidate.of_normal(density, optimum.point, covariance, normal)
+            accuracy = assess(replace(candidate, has_one_mode=optimum.is_only_mode), seed)
             diagnostics = {**diagnostics, **accuracy.diagnostics}
-            complaint = accuracy.problem and warning("laplace.fit", accuracy, target.problem)
+            message = accuracy.problem and warning("laplace.fit", accuracy, target.problem)
     result = make_fit(
         target.problem,
         posterior,
         method="laplace",
         seed=seed,
         dtype=float_type(),
-        converged=peak.flaw is None and not complaint,
+        converged=optimum.failure is None and not message,
         diagnostics={**diagnostics, **posterior.verdict},
         history=history,
         params=params,
         log_evidence=evidence,
         evidence_kind=None if evidence is None else "estimate",
     )
-    return Outcome(result, complaint)
+    return Outcome(result, message)
 
 
-def _require_workable_size(density: Density) -> None:
+def _check_size(density: Density) -> None:
     if density.size and not density.latent_size:
         raise ModelError(
             "The model has params but no continuous latent for laplace.fit to approximate. Use "
@@ -147,13 +151,13 @@ def _require_workable_size(density: Density) -> None:
         )
 
 
-def _covariance(density: Density, peak: Peak) -> Dense | None:
+def _covariance(density: Density, optimum: Optimum) -> Dense | None:
     """The latents' covariance given the params; None if the curvature is not known."""
-    if peak.axes is None or not np.isfinite(peak.axes).all():
+    if optimum.axes is None or not np.isfinite(optimum.axes).all():
         return None
     # With the params first, the factor's last block is that of the latents given them.
     count = density.size - density.latent_size
-    upper: Any = np.linalg.qr(np.roll(peak.axes, count, axis=1), mode="r")
+    upper = np.asarray(np.linalg.qr(np.roll(optimum.axes, count, axis=1), mode="r"))
     factor = upper.T[count:, count:]
     return Dense(factor * np.where(np.diag(factor) < 0, -1, 1))
 

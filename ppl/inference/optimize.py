@@ -1,8 +1,6 @@
 """Point estimates: the posterior mode, or the maximum of the likelihood."""
 
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from jax.typing import DTypeLike
 
@@ -13,30 +11,31 @@ from ppl.inference.core.driver import Outcome, RunOptions
 from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.gaussians import point_posterior
 from ppl.inference.core.maximization import fit_mode
-from ppl.inference.core.optimum import Peak
+from ppl.inference.core.optimum import Optimum
 from ppl.inference.core.sharding import prepared
 from ppl.inference.core.target import Target, without_gaps
 from ppl.results.fit import Fit, make_fit
+from ppl.runtime.types import Devices, FilePath, Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks.sites import unknown_name
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.supports.limits import for_point_estimates
 
 __all__ = ["fit"]
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     objective: str = "map",
     estimate: Collection[str] | None = None,
-    init: Mapping[str, Any] | None = None,
+    init: Values | None = None,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    checkpoint: FilePath | None = None,
+    devices: "Devices | None" = None,
 ) -> Fit:
     """Find maximum a posteriori or maximum likelihood estimates by numerical optimisation.
 
@@ -85,12 +84,13 @@ def fit(
         return fit_point(density, options, method="optimize", settings=settings, dtype=dtype)
 
 
-def require_objective(objective: Any) -> None:
+def require_objective(objective: object) -> None:
     if objective not in ("map", "mle"):
         raise ModelError(f"objective must be 'map' or 'mle', but is {objective!r:.60}.")
 
 
-def chosen_estimates(problem: Problem, estimate: Any) -> list[str] | None:
+def chosen_estimates(problem: Problem, estimate: object) -> list[str] | None:
+    """Validate the `estimate` option, and return its latents in the model's order."""
     if estimate is None:
         return None
     if not isinstance(estimate, Collection):
@@ -123,16 +123,16 @@ def fit_point(
     target = density.target
 
     def report(
-        seed: int, peak: Peak, history: list[float], diagnostics: Mapping[str, object]
+        seed: int, optimum: Optimum, history: list[float], diagnostics: Mapping[str, object]
     ) -> Outcome:
-        params = density.params_at(peak.point)
+        params = density.params_at(optimum.point)
         estimate = make_fit(
             target.problem,
-            point_posterior(target, peak.point[: density.latent_size], params, seed),
+            point_posterior(target, optimum.point[: density.latent_size], params, seed),
             method=method,
             seed=seed,
             dtype=dtype,
-            converged=peak.flaw is None,
+            converged=optimum.failure is None,
             diagnostics=diagnostics,
             history=history,
             params=params,
@@ -146,7 +146,7 @@ def fit_point(
         method=method,
         settings=settings,
         most_steps=most_steps,
-        estimate=True,
+        is_estimate=True,
     )
 
 

@@ -1,15 +1,12 @@
 """Finding a direction along which a log density does not fall, without forming its Hessian."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from ppl.numerics.hessians import measure
-
-Gradient = Callable[[np.ndarray], np.ndarray]
+from ppl.numerics.evaluation import Gradient
+from ppl.numerics.hessians import curvature_times, measure
 
 _MOST_ITERATIONS = 1000
-_LOOK_EVERY = 10  # iterations
+_TEST_EVERY = 10  # iterations
 # the norm at which the iterate counts as zero; a standard normal is this small once in 1,000
 _VANISHED = 1e-3
 _NEARLY_FLAT = 1e-5  # a curvature, after each coordinate is rescaled to a curvature of about 1
@@ -18,7 +15,7 @@ _NEARLY_FLAT = 1e-5  # a curvature, after each coordinate is rescaled to a curva
 def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarray | None:
     """Return a direction in which the density does not fall from `mode`, or None.
 
-    The conjugate gradient method minimises dᵀHd from a random d. This takes d to zero if the
+    The conjugate gradient method minimizes dᵀHd from a random d. This takes d to zero if the
     Hessian H is nonsingular, and otherwise leaves the part of d in its null space. The direction is
     in rescaled coordinates. `eps` is the floating-point precision of the gradient.
     """
@@ -26,9 +23,7 @@ def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarr
 
     def times(direction: np.ndarray, step: float = eps**0.25) -> np.ndarray:
         length = np.linalg.norm(direction)
-        shift = step * scale * direction / length
-        change = gradient(mode - shift).astype(float) - gradient(mode + shift)
-        return change * scale * length / (2 * step)
+        return curvature_times(gradient, mode, scale * direction / length, step) * scale * length
 
     def is_flat(direction: np.ndarray) -> bool:
         near, far = (direction @ times(direction, step) for step in (eps**0.2, 1.0))
@@ -51,6 +46,6 @@ def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarr
         search = residual + residual @ residual / (previous @ previous) * search
         if np.linalg.norm(point) < _VANISHED:
             return None
-        if (iteration < _LOOK_EVERY or iteration % _LOOK_EVERY == 0) and is_flat(point):
+        if (iteration < _TEST_EVERY or iteration % _TEST_EVERY == 0) and is_flat(point):
             return point
     return point if is_flat(point) else None

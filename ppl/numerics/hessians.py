@@ -1,15 +1,17 @@
-"""Approximating a Hessian by finite differences of the gradient, in O(D k) time and memory.
+"""Measuring the Hessian of a log density by finite differences of its gradient.
 
-D is the dimension, and k is the number of eigenvectors that are kept.
+Differences are taken along axes that roughly whiten the density, which keeps them accurate on badly
+scaled problems. A `root` is a square root of a covariance, and its columns are such axes. The
+"curvature" is always minus the Hessian, which is positive definite at a mode.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from ppl.numerics.evaluation import Evaluate, Gradient, Objective
 from ppl.numerics.metrics import LowRankMetric
-
-Gradient = Callable[[np.ndarray], np.ndarray]
 
 _STEP = 1e-2  # of a finite difference, in units in which the curvature is about 1
 _EXACT_UP_TO = 128  # In more dimensions than this, only the extreme eigenvectors are found.
@@ -18,12 +20,103 @@ _PROBES = 8
 _MOST_ROUNDS = 12
 _MOST_RESCALING = 1e3  # in one round
 _FLATTEST = 1e-10
+_MOST_REFINEMENTS = 4  # of a dense root
+
+
+class CentralDifferences(NamedTuple):
+    """A log density on both sides of a point, along each of some axes.
+
+    Attributes:
+        points: A step ahead along each axis, and then a step behind along each.
+        log_densities: The log density at each of those points.
+        ahead: The gradients at the first half of the points.
+        behind: The gradients at the second half.
+        step: The step, as a multiple of an axis.
+    """
+
+    points: np.ndarray
+    log_densities: np.ndarray
+    ahead: np.ndarray
+    behind: np.ndarray
+    step: float
+
+    @property
+    def products(self) -> np.ndarray:
+        """The curvature times each axis, as rows."""
+        return _central_difference(self.ahead, self.behind, self.step)
+
+
+def central_differences(
+    evaluate: Evaluate, x: np.ndarray, axes: np.ndarray, step: float
+) -> CentralDifferences:
+    """Evaluate the density on both sides of `x` along each row of `axes`, in one batch."""
+    points = np.concatenate([x + step * axes, x - step * axes])
+    values, gradients = evaluate(points)
+    return CentralDifferences(points, values, gradients[: len(axes)], gradients[len(axes) :], step)
+
+
+def curvature_times(gradient: Gradient, x: np.ndarray, axis: np.ndarray, step: float) -> np.ndarray:
+    """The curvature at `x` times one vector, by a central difference."""
+    return _central_difference(gradient(x + step * axis), gradient(x - step * axis), step)
+
+
+def _central_difference(ahead: np.ndarray, behind: np.ndarray, step: float) -> np.ndarray:
+    return (behind.astype(float) - ahead) / (2 * step)
+
+
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """A nonsingular root of a finite covariance, even a badly scaled or indefinite one."""
+    scales = np.sqrt(np.abs(np.diag(covariance))) + 1e-150
+    variances, axes = np.linalg.eigh(covariance / scales / scales[:, None])
+    return scales[:, None] * axes * np.sqrt(np.maximum(variances, 1e-12))
+
+
+def principal_axes(root: np.ndarray, curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rotate a root so that `curvature`, which is measured in its coordinates, becomes diagonal.
+
+    Returns the diagonal, and the rotated root.
+    """
+    eigenvalues, rotation = np.linalg.eigh((curvature + curvature.T) / 2)
+    return eigenvalues, root @ rotation
+
+
+def rounding_error(x: np.ndarray, root: np.ndarray, eps: float) -> float:
+    """The largest rounding error of a coordinate of `x`, in units of its standard deviation.
+
+    Far from the origin, a step must be much longer than this to survive rounding.
+    """
+    return float((eps * np.abs(x) / np.linalg.norm(root, axis=1)).max(initial=0))
+
+
+def covariance_root_at(
+    objective: Objective, x: np.ndarray, gradient: np.ndarray, guess: np.ndarray
+) -> tuple[np.ndarray | None, bool]:
+    """Return a root of the inverse of |curvature| at `x`, and whether the density is concave there.
+
+    It takes forward differences from `gradient`, starting along the axes of a `guess` at the
+    covariance. The root is None if they leave the support.
+    """
+    if not np.isfinite(guess).all():
+        return None, False
+    root, eps = square_root(guess), float(np.finfo(gradient.dtype).eps)
+    for _ in range(_MOST_REFINEMENTS):
+        step = max(0.1 * eps**0.2, 1e3 * rounding_error(x, root, eps))
+        results = [objective(x + step * axis) for axis in root.T]
+        if not all(value > -np.inf for value, _ in results):
+            return None, False
+        changes = np.array([gradient - ahead for _, ahead in results]).reshape(root.shape)
+        curvatures, root = principal_axes(root, changes @ root / step)
+        root = root / np.sqrt(np.maximum(np.abs(curvatures), 1e-6))
+        if (np.abs(curvatures) > 1e-4).all() and (np.abs(curvatures) < 1e4).all():
+            return root, bool((curvatures > 0).all())
+    return root, False
 
 
 def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) -> LowRankMetric:
-    """Return the metric whose precision approximates minus the Hessian at `x`.
+    """Return the metric whose precision approximates the curvature at `x`.
 
-    `scale` is a first guess at each coordinate's scale.
+    It takes O(D k) time and memory, for D coordinates and k eigenvectors kept. `scale` is a first
+    guess at each coordinate's scale.
     """
     rng, here = np.random.default_rng(0), gradient(x)
 
@@ -35,14 +128,16 @@ def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) 
         return direction * _MOST_RESCALING
 
     with np.errstate(all="ignore"):
-        scale = _equilibrate(product, np.ones(len(x)) if scale is None else scale, x, rng)
-        return LowRankMetric.from_curvatures(
-            scale, *_lanczos(lambda v: product(scale, v), len(x), rng)
-        )
+        scales = _equilibrate(product, np.ones(len(x)) if scale is None else scale, x, rng)
+        directions, curvatures = _lanczos(lambda v: product(scales, v), len(x), rng)
+        return LowRankMetric.from_curvatures(scales, directions, curvatures)
 
 
 def _equilibrate(
-    product: Callable[..., np.ndarray], scale: np.ndarray, x: np.ndarray, rng: np.random.Generator
+    product: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    scale: np.ndarray,
+    x: np.ndarray,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """Rescale the axes until the Hessian's rows have a length of about 1 (Ruiz, 2001)."""
     size = len(scale)
@@ -59,7 +154,9 @@ def _equilibrate(
     return scale
 
 
-def _lanczos(product: Gradient, size: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _lanczos(
+    product: Callable[[np.ndarray], np.ndarray], size: int, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
     """Find the extreme eigenvectors of a symmetric linear map by the Lanczos method.
 
     Returns the eigenvectors as rows, and the length of the image of each.
@@ -75,6 +172,5 @@ def _lanczos(product: Gradient, size: int, rng: np.random.Generator) -> tuple[np
         images[i] = product(basis[i])
     projected = basis @ images.T
     rotation = np.linalg.eigh(projected + projected.T)[1].T
-    # The image's length is at least |eigenvalue|, so it is the safer curvature for an inexact
-    # vector.
+    # An image's length is at least |eigenvalue|, so it is the safer estimate for an inexact vector.
     return rotation @ basis, np.maximum(np.linalg.norm(rotation @ images, axis=1), _FLATTEST)

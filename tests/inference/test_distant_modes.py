@@ -11,7 +11,7 @@ from ppl.inference import laplace, mcmc, optimize
 from ppl.inference.mode_search import approximations
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.peaks import Peak
-from ppl.inference.mode_search.scans import scan_outward
+from ppl.inference.mode_search.rays import starts_along_rays
 from ppl.numerics.metrics import LowRankMetric
 
 
@@ -100,5 +100,5 @@ def test_the_scan_of_a_correlated_normal_takes_one_batch_and_starts_no_climb():
         return -((x @ precision) * x).sum(1) / 2, -x @ precision
 
     peak = Peak(np.zeros(2), 0.0, np.zeros(2), LowRankMetric.diagonal(np.ones(2)))
-    assert len(scan_outward(evaluate, peak, Layout([slice(0, 2)], []))) == 0
+    assert len(starts_along_rays(evaluate, peak, Layout([slice(0, 2)], []))) == 0
     assert len(batches) == 1

@@ -16,12 +16,12 @@ from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
 from ppl.inference.mode_search.approximations import search_budget
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
-from ppl.inference.mode_search.maximizations import Evaluate
 from ppl.numerics.bfgs import Ascent
+from ppl.numerics.evaluation import Evaluate
 from ppl.results.posteriors.kinds import Posterior
 from ppl.tracing.problem import Problem
 
-_STREAM = 97  # a random stream that no run uses
+_RANDOM_STREAM = 97  # a random stream that no run uses
 _DRAWS = 256  # draws that show which modes the approximation covers
 # Settings for finding the mode in which the approximation lies.
 _SCREENED, _TOLERANCE, _MOST_STEPS = 16, 1e-3, 100
@@ -48,8 +48,7 @@ def assess(candidate: Candidate, seed: int, spent: int = 0) -> Accuracy:
     can_search = is_affordable(gradients.work, candidate.target.dimension, spent)
     if accuracy.problem or not (candidate.seeks_modes and can_search):
         return accuracy
-    rng, budget = np.random.default_rng([_STREAM, seed]), search_budget(gradients.work, spent)
-    return _with_modes(accuracy, candidate, gradients, rng, budget)
+    return _with_modes(accuracy, candidate, gradients, seed, spent)
 
 
 def modes_missed_by(problem: Problem, posterior: Posterior, seed: int) -> str | None:
@@ -62,36 +61,33 @@ def modes_missed_by(problem: Problem, posterior: Posterior, seed: int) -> str | 
     if not is_affordable(gradients.work, target.dimension):
         return None
     candidate = Candidate(target, {}, coordinate_draws(target, {}, posterior))
-    rng, budget = np.random.default_rng([_STREAM, seed]), search_budget(gradients.work, 0)
-    return _with_modes(Accuracy(None), candidate, gradients, rng, budget).problem
+    return _with_modes(Accuracy(None), candidate, gradients, seed, spent=0).problem
 
 
 def _with_modes(
-    accuracy: Accuracy,
-    candidate: Candidate,
-    gradients: Gradients,
-    rng: np.random.Generator,
-    budget: float,
+    accuracy: Accuracy, candidate: Candidate, gradients: Gradients, seed: int, spent: int
 ) -> Accuracy:
+    """Add to `accuracy` the result of a search for modes that the approximation misses."""
     target, params, evaluations = candidate.target, candidate.params, accuracy.evaluations
+    rng = np.random.default_rng([_RANDOM_STREAM, seed])
 
     def evaluate(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         nonlocal evaluations
         evaluations += len(points)
-        results = gradients.evaluate(points)
-        return np.where(np.isfinite(results).all(axis=1), results[:, 0], -np.inf), results[:, 1:]
+        return gradients.evaluate(points)
 
     draws = candidate.draw(rng, _DRAWS)
-    own = _nearest_peak(evaluate, draws)
+    nearest = _nearest_maximum(evaluate, draws)
     disperse, is_copy = Starts(target, None, params).disperse, LabelCopies(target, params)
     layout = Layout.of(target.problem, target.space.slices)
-    modes = find_modes(evaluate, disperse, rng, own.x[None], is_copy, layout, budget)
-    values = Quantities(target, params, _SCREENED)
-    missed, home = missed_modes(target, modes, draws, values), modes.reached[0]
-    if not missed and home and own.converged and home.value > own.value + 1:
+    budget = search_budget(gradients.work, spent)
+    modes = find_modes(evaluate, disperse, rng, nearest.x[None], is_copy, layout, budget)
+    missed = missed_modes(target, modes, draws, Quantities(target, params, _SCREENED))
+    reached = modes.reached[0]
+    if not missed and reached and nearest.converged and reached.value > nearest.value + 1:
         # The search takes long steps, and has left the approximation's mode for a higher one.
-        gaps = np.abs(home.x - own.x) / draws.std(axis=0)
-        name = max(target.space.slices, key=lambda x: gaps[target.space.slices[x]].max(initial=0))
+        distances, slices = np.abs(reached.x - nearest.x) / draws.std(axis=0), target.space.slices
+        name = max(slices, key=lambda name: distances[slices[name]].max(initial=0))
         missed = (
             f"The posterior has another mode, higher than the fit's, which differs in {name!r}."
         )
@@ -101,18 +97,18 @@ def _with_modes(
     )
 
 
-def _nearest_peak(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
+def _nearest_maximum(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
     """Maximize from a good draw, in units of the draws' sds, so that no step leaves its mode."""
     start, scale = draws[np.argmax(evaluate(draws[:_SCREENED])[0])], draws.std(axis=0)
 
-    def objective(white: np.ndarray) -> tuple[float, np.ndarray]:
-        values, gradients = evaluate((start + scale * white)[None])
+    def objective(z: np.ndarray) -> tuple[float, np.ndarray]:
+        values, gradients = evaluate((start + scale * z)[None])
         return float(values[0]), gradients[0] * scale.astype(gradients.dtype)
 
     origin = np.zeros(len(start))
     with np.errstate(all="ignore"):
-        ascent = Ascent(origin, *objective(origin), _TOLERANCE).run(objective, _MOST_STEPS)
-    return replace(ascent, x=start + scale * ascent.x if ascent.converged else start)
+        result = Ascent(origin, *objective(origin), _TOLERANCE).run(objective, _MOST_STEPS)
+    return replace(result, x=start + scale * result.x if result.converged else start)
 
 
 def warning(engine: str, accuracy: Accuracy, problem: Problem) -> str:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.effects import condition
-from ppl.inference.accuracy.whitening import Evaluate, Whitening
+from ppl.inference.accuracy.whitening import metric_of_covariance
 from ppl.inference.core.density import Density, Evaluator, with_gradient
 from ppl.inference.core.gaussians import paired_normals
 from ppl.inference.core.target import Target
 from ppl.inference.guides.covariances import Covariance
+from ppl.numerics.evaluation import Evaluate, values_and_gradients
+from ppl.numerics.metrics import Metric
 from ppl.results.deferred import Resolving
 from ppl.results.posteriors.kinds import Approximation, Posterior
 from ppl.runtime.batching import map_rows_on_host
@@ -24,6 +26,7 @@ _CAPACITY = 32  # points for each call of a compiled density
 
 
 def misplaced_mass_of(posterior: Approximation) -> Callable[[], float]:
+    """Return a function that reads this diagnostic, which is costly to compute, or gives NaN."""
     return lambda: Resolving(posterior.verdict).get("misplaced_mass", np.nan)
 
 
@@ -60,22 +63,19 @@ class Gradients:
 
     @classmethod
     def compiled(cls, target: Target, params: Values) -> "Gradients":
+        """Compile the target's density, with its params fixed."""
+
         def at_point(_: None, point: jax.Array) -> jax.Array:
             return with_gradient(lambda x: target.log_density(x, params), point)
 
         evaluator = Evaluator(at_point, (), np.zeros(target.dimension), _CAPACITY)
-        return cls(lambda points: evaluator((), points), shared_work(evaluator.work))
+        work = shared_work(evaluator.work)
+        return cls(lambda points: values_and_gradients(evaluator((), points)), work)
 
     @classmethod
     def of_density(cls, density: Density, point: np.ndarray) -> "Gradients":
         """Reuse a density that an engine has compiled, with its params fixed as in `point`."""
-        size = density.latent_size
-
-        def evaluate(points: np.ndarray) -> np.ndarray:
-            params = np.broadcast_to(point[size:], (len(points), len(point) - size))
-            return density.at(np.hstack([points, params]))[:, : 1 + size]
-
-        return cls(evaluate, density.work)
+        return cls(density.given_params(point), density.work)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Candidate:
     """An approximation to check, over the unconstrained coordinates of a target.
 
     `draw(rng, n)` gives n points, independent or in adjacent antithetic pairs. `means` and `sds`
-    hold the moments of the sites for which they are known exactly. Without a `whitening`, one is
+    hold the moments of the sites for which they are known exactly. Without a `metric`, one is
     estimated from the draws, and without `gradients` the target is compiled.
     """
 
@@ -92,7 +92,7 @@ class Candidate:
     draw: Callable[[np.random.Generator, int], np.ndarray]
     means: Mapping[str, np.ndarray] = field(default_factory=dict)
     sds: Mapping[str, np.ndarray] = field(default_factory=dict)
-    whitening: Whitening | None = None
+    metric: Metric | None = None
     gradients: Gradients | None = None
     # Estimates the total variation distance to the posterior by importance sampling, if the
     # approximation has a density.
@@ -112,8 +112,8 @@ class Candidate:
             return point[: density.latent_size] + offsets
 
         means, sds, _ = posterior.exact_moments
-        whitening, gradients = Whitening.of(covariance), Gradients.of_density(density, point)
-        return cls(density.target, density.params_at(point), draw, means, sds, whitening, gradients)
+        metric, gradients = metric_of_covariance(covariance), Gradients.of_density(density, point)
+        return cls(density.target, density.params_at(point), draw, means, sds, metric, gradients)
 
     @classmethod
     def of_posterior(cls, target: Target, params: Values, posterior: Approximation) -> "Candidate":

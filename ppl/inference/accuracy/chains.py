@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl.inference.accuracy.whitening import Evaluate, Whitening
 from ppl.inference.core.gaussians import paired_normals
+from ppl.numerics.evaluation import Evaluate
+from ppl.numerics.host_hmc import ChainStates, acceptance_probabilities, leapfrog
+from ppl.numerics.metrics import Metric
 
 _TARGET_ACCEPTANCE = 0.75
 # on a standard normal, a trajectory this long gives an independent draw
@@ -22,102 +24,98 @@ _ROUNDS_BEFORE_JUMPS = 4  # chains that are still far from the posterior would a
 
 
 class Chains:
-    """Hamiltonian Monte Carlo on many chains at once, alternating between some whitenings.
+    """Hamiltonian Monte Carlo on many chains at once, alternating between some metrics.
 
     Adjacent chains get opposite momenta, so that on a symmetric posterior the errors of their means
-    cancel. Different pairs are independent, except that they share the step size.
+    cancel. Different pairs are independent, except that they share the step size. If `may_jump`,
+    the chains also make independence proposals, which are called jumps here.
     """
 
     def __init__(
         self,
         evaluate: Evaluate,
         starts: np.ndarray,
-        whitenings: Sequence[Whitening],
+        metrics: Sequence[Metric],
         rng: np.random.Generator,
         may_jump: bool = True,
     ) -> None:
-        self._evaluate, self._whitenings, self._rng = evaluate, whitenings, rng
-        self.positions, self._results = starts.copy(), self._at(starts)
+        self._density, self._metrics, self._rng = evaluate, metrics, rng
         self._centre, self._dimension = starts.mean(axis=0), starts.shape[1]
-        self._jumps = may_jump and self._dimension <= _MOST_JUMPING_DIMENSIONS
-        self._leave_impossible_starts()
+        self._may_jump = may_jump and self._dimension <= _MOST_JUMPING_DIMENSIONS
+        self._states = self._first_states(starts)
         self._most_steps = int(4 + 3 * self._dimension**0.25)
-        self._step_sizes = [self._first_step_size(whitening) for whitening in whitenings]
+        self._step_sizes = [self._first_step_size(metric) for metric in metrics]
         self.rounds = 0
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self._states.positions
 
     def advance(self) -> None:
         """Move every chain by one trajectory."""
-        turn = self.rounds % len(self._whitenings)
+        turn = self.rounds % len(self._metrics)
         step_size = self._step_sizes[turn]
         steps = int(min(np.ceil(_QUARTER_PERIOD / (0.8 * step_size)), self._most_steps))
-        acceptance = self._trajectory(self._whitenings[turn], step_size, steps)
+        acceptance = self._hmc_move(self._metrics[turn], step_size, steps)
         self._step_sizes[turn] = min(step_size * np.exp(acceptance - _TARGET_ACCEPTANCE), 1.2)
-        if self._jumps and self.rounds >= _ROUNDS_BEFORE_JUMPS:
+        if self._may_jump and self.rounds >= _ROUNDS_BEFORE_JUMPS:
             self._jump()
         self.rounds += 1
 
-    def _at(self, points: np.ndarray) -> np.ndarray:
-        results = self._evaluate(points).astype(float)
-        results[~np.isfinite(results).all(axis=1)] = [-np.inf] + [0.0] * points.shape[1]
-        return results
+    def _evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient is zero outside the support, so that a trajectory can cross a gap in it."""
+        values, gradients = self._density(points)
+        return values, np.where((values > -np.inf)[:, None], gradients, 0)
 
-    def _leave_impossible_starts(self) -> None:
-        is_possible = self._results[:, 0] > -np.inf
-        if is_possible.any():
-            donors = self._rng.choice(np.flatnonzero(is_possible), int(np.sum(~is_possible)))
-            self.positions[~is_possible] = self.positions[donors]
-            self._results[~is_possible] = self._results[donors]
+    def _first_states(self, starts: np.ndarray) -> ChainStates:
+        """A chain whose start lies outside the support takes the start of another."""
+        states, sources = ChainStates.at(self._evaluate, starts), np.arange(len(starts))
+        is_outside = ~(states.log_densities > -np.inf)
+        if not is_outside.all():
+            sources[is_outside] = self._rng.choice(sources[~is_outside], int(is_outside.sum()))
+        return ChainStates(*(array[sources] for array in states))
 
-    def _first_step_size(self, whitening: Whitening) -> float:
+    def _first_step_size(self, metric: Metric) -> float:
         step_size = 1.2 * self._dimension**-0.25
         for _ in range(_MOST_STEP_TRIALS):
-            if self._trajectory(whitening, step_size, 1) > 0.5:
+            if self._hmc_move(metric, step_size, 1) > 0.5:
                 break
             step_size /= 3
         return step_size
 
-    def _for_pairs(self, values: np.ndarray) -> np.ndarray:
-        return np.repeat(values, 2, axis=0)
-
-    def _trajectory(self, whitening: Whitening, step_size: float, steps: int) -> float:
-        """Take one Metropolis-adjusted trajectory, and return the mean chance of acceptance."""
+    def _hmc_move(self, metric: Metric, step_size: float, steps: int) -> float:
+        """Take one Metropolis-adjusted trajectory, and return the mean acceptance probability."""
         rng, pairs = self._rng, len(self.positions) // 2
         is_short = rng.random(pairs) < _SHORT_STEP_SHARE
-        shares = np.where(is_short, 10 ** rng.uniform(-1.5, 0, pairs), rng.uniform(0.6, 1, pairs))
-        sizes = step_size * self._for_pairs(shares)[:, None]
+        jitter = np.where(is_short, 10 ** rng.uniform(-1.5, 0, pairs), rng.uniform(0.6, 1, pairs))
+        sizes = step_size * _for_both_of_each_pair(jitter)
         momenta = paired_normals(rng, *self.positions.shape)
-        before = self._results[:, 0] - 0.5 * np.sum(momenta**2, axis=1)
-        positions, force = self.positions, whitening.gradients(self._results[:, 1:])
-        for _ in range(steps):
-            momenta = momenta + 0.5 * sizes * force
-            positions = positions + sizes * whitening.offsets(momenta)
-            results = self._at(positions)
-            force = whitening.gradients(results[:, 1:])
-            momenta = momenta + 0.5 * sizes * force
-        after = results[:, 0] - 0.5 * np.sum(momenta**2, axis=1)
-        chances = self._accept(positions, results, after - before)
-        is_full = ~self._for_pairs(is_short)
-        return float(chances[is_full].mean() if is_full.any() else chances.mean())
+        end, log_ratios, _ = leapfrog(self._evaluate, self._states, momenta, metric, sizes, steps)
+        probabilities = self._accept_or_reject(end, log_ratios)
+        is_full = ~_for_both_of_each_pair(is_short)
+        return float(probabilities[is_full].mean() if is_full.any() else probabilities.mean())
 
     def _jump(self) -> None:
         """Propose from a Cauchy distribution, to reach heavy tails that trajectories seldom do."""
-        whitening, rng, pairs = self._whitenings[0], self._rng, len(self.positions) // 2
-        white = paired_normals(rng, *self.positions.shape)
-        white /= self._for_pairs(np.abs(rng.standard_normal((pairs, 1))))
-        factor = whitening.offsets(np.eye(self._dimension))
-        current = np.linalg.solve(factor.T, (self.positions - self._centre).T).T
+        metric, rng, pairs = self._metrics[0], self._rng, len(self.positions) // 2
+        proposed = paired_normals(rng, *self.positions.shape)
+        proposed /= _for_both_of_each_pair(np.abs(rng.standard_normal((pairs, 1))))
+        current = metric.whiten(self.positions - self._centre)
 
-        def log_proposal(white: np.ndarray) -> np.ndarray:
-            return -0.5 * (self._dimension + 1) * np.log1p(np.sum(white**2, axis=1))
+        def log_proposal(z: np.ndarray) -> np.ndarray:
+            return -0.5 * (self._dimension + 1) * np.log1p(np.sum(z**2, axis=1))
 
-        positions = self._centre + white @ factor
-        results = self._at(positions)
-        gain = results[:, 0] - self._results[:, 0] + log_proposal(current) - log_proposal(white)
-        self._accept(positions, results, gain)
+        proposal = ChainStates.at(self._evaluate, self._centre + metric.unwhiten(proposed))
+        gains = proposal.log_densities - self._states.log_densities
+        self._accept_or_reject(proposal, gains + log_proposal(current) - log_proposal(proposed))
 
-    def _accept(self, positions: np.ndarray, results: np.ndarray, gain: np.ndarray) -> np.ndarray:
-        chances = np.nan_to_num(np.exp(np.minimum(gain, 0)))
-        moves = self._for_pairs(self._rng.random(len(chances) // 2)) < chances
-        self.positions = np.where(moves[:, None], positions, self.positions)
-        self._results = np.where(moves[:, None], results, self._results)
-        return chances
+    def _accept_or_reject(self, proposal: ChainStates, log_ratios: np.ndarray) -> np.ndarray:
+        """Make the Metropolis step, with one uniform for each pair. Returns the probabilities."""
+        probabilities = acceptance_probabilities(log_ratios)
+        uniforms = _for_both_of_each_pair(self._rng.random(len(probabilities) // 2))
+        self._states = self._states.moved_to(proposal, uniforms < probabilities)
+        return probabilities
+
+
+def _for_both_of_each_pair(values: np.ndarray) -> np.ndarray:
+    return np.repeat(values, 2, axis=0)

@@ -18,12 +18,13 @@ from ppl.inference.accuracy.chains import Chains
 from ppl.inference.accuracy.comparison import GOOD, Errors, Moments, compare, tail_allowance
 from ppl.inference.accuracy.quantities import Quantities
 from ppl.inference.accuracy.report import Accuracy, verdict_on
-from ppl.inference.accuracy.whitening import Whitening
+from ppl.inference.accuracy.whitening import adjusted_to_curvature, metric_of_draws
 from ppl.inference.core.gaussians import paired_normals
 from ppl.inference.mixtures import Relabeller
+from ppl.numerics.metrics import Metric
 from ppl.runtime.precision import float_type
 
-_STREAM = 98  # a random stream that no run uses
+_RANDOM_STREAM = 98  # a random stream that no run uses
 _LARGEST_DIMENSION = 250_000  # the check holds about a thousand vectors at a time
 _FEWEST_CHAINS, _MOST_CHAINS = 32, 256
 # Limits on the draws that are taken from the approximation itself.
@@ -32,7 +33,7 @@ _PROBES = 32  # points at which a normal must reproduce the gradient
 _FARTHEST_PROBE = 4.0  # the probes are draws scaled outward by up to this factor
 _NORMAL_TOLERANCE = 0.1  # on the relative error of the gradients there
 _CLOSE_MASS = 0.1  # a total variation distance, about that of a normal shifted by 0.25 sd
-_FEWEST_ROUNDS, _SURE_ROUNDS, _MOST_ROUNDS = 4, 8, 64
+_FEWEST_ROUNDS, _RELIABLE_ROUNDS, _MOST_ROUNDS = 4, 8, 64
 _WORK_OF_A_ROUND = 2**22  # arithmetic operations of one gradient for every chain
 _WORK_OF_ALL_ROUNDS = 2**28
 _HOST_WORK = 30  # the cost of the NumPy arithmetic per coordinate, on top of the gradient
@@ -48,21 +49,24 @@ def check(candidate: Candidate, seed: int) -> Accuracy:
             f"{_LARGEST_DIMENSION:,} can be checked against the density."
         )
     with np.errstate(all="ignore"):
-        return _Check(candidate, np.random.default_rng([_STREAM, seed])).run()
+        return _Check(candidate, np.random.default_rng([_RANDOM_STREAM, seed])).run()
 
 
 class _Check:
+    """One check of one approximation. It counts the gradients that it evaluates."""
+
     def __init__(self, candidate: Candidate, rng: np.random.Generator) -> None:
         gradients = candidate.gradients or Gradients.compiled(candidate.target, candidate.params)
         self.candidate, self.rng, self.evaluations = candidate, rng, 0
         self._gradients, self.dimension = gradients, candidate.target.dimension
         self.work = gradients.work + _HOST_WORK * self.dimension
-        self.chains = _power_of_two(_WORK_OF_A_ROUND / self.work, _FEWEST_CHAINS, _MOST_CHAINS)
-        self.quantities = Quantities(candidate.target, candidate.params, self.chains)
+        self.chain_count = _power_of_two(_WORK_OF_A_ROUND / self.work, _FEWEST_CHAINS, _MOST_CHAINS)
+        self.quantities = Quantities(candidate.target, candidate.params, self.chain_count)
 
-    def evaluate(self, points: np.ndarray) -> np.ndarray:
+    def evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.evaluations += len(points)
-        return self._gradients.evaluate(points).astype(float)
+        values, gradients = self._gradients.evaluate(points)
+        return values.astype(float), gradients.astype(float)
 
     def run(self) -> Accuracy:
         count = _power_of_two(_DRAWN_ENTRIES / self.quantities.size, _FEWEST_DRAWS, _MOST_DRAWS)
@@ -71,35 +75,36 @@ class _Check:
             return Accuracy("the approximation's draws are infinite, or on the edge of a support.")
         self.draws, self.values = draws, self.quantities(draws)
         known = map(self.quantities.flatten, (self.candidate.means, self.candidate.sds))
-        self.own = Moments.of_sample(self.values, *known)
-        whitening, centre = self.candidate.whitening or Whitening.of_draws(draws), draws.mean(0)
-        corrected = whitening.corrected(self.evaluate, centre)
-        if (mean := self._mean_if_normal(centre, corrected)) is None:
-            return self._by_chains([whitening, corrected])
-        normal = mean + corrected.offsets(paired_normals(self.rng, *draws.shape))
+        self.approximate = Moments.of_sample(self.values, *known)
+        metric, centre = self.candidate.metric or metric_of_draws(draws), draws.mean(0)
+        adjusted = adjusted_to_curvature(metric, self.evaluate, centre)
+        if (mean := self._mean_if_normal(centre, adjusted)) is None:
+            return self._by_chains([metric, adjusted])
+        normal = mean + adjusted.unwhiten(paired_normals(self.rng, *draws.shape))
         moments = Moments.of_sample(normal), Moments.of_sample(self.quantities(normal))
         return self._verdict(self._errors(*moments, count // 2, count // 2))
 
     def _errors(self, coordinates: Moments, values: Moments, groups: int, size: int) -> Errors:
         """Compare with the moments of `size` posterior draws in `groups` independent groups."""
-        allowance = tail_allowance(self.values, self.own.sd, size)
+        allowance = tail_allowance(self.values, self.approximate.sd, size)
         # The unconstrained coordinates have light tails. So if they differ too, the error is real
         # and not due to a heavy tail that the reference draws missed.
-        differs = np.max(compare(self._own_coordinates, coordinates, groups).least - GOOD, 0) > 0
+        differs = np.max(compare(self._coordinate_moments, coordinates, groups).least - GOOD, 0) > 0
         slices = self.candidate.target.space.slices
-        blamed = self.quantities.flatten(
+        by_entry = self.quantities.flatten(
             {name: differs[span].any() for name, span in slices.items()}
         )
-        is_blamed = np.where(np.isnan(blamed), differs.any(), blamed)
-        allowance = np.where(is_blamed, 0, allowance)
-        return compare(self.own, values, groups, allowance, self.quantities.site_sizes)
+        # A deterministic site has no coordinates of its own, so those of any latent count for it.
+        is_real_error = np.where(np.isnan(by_entry), differs.any(), by_entry)
+        allowance = np.where(is_real_error, 0, allowance)
+        return compare(self.approximate, values, groups, allowance, self.quantities.site_sizes)
 
     @functools.cached_property
-    def _own_coordinates(self) -> Moments:
+    def _coordinate_moments(self) -> Moments:
         return Moments.of_sample(self.draws)
 
-    def _mean_if_normal(self, centre: np.ndarray, whitening: Whitening) -> np.ndarray | None:
-        """The posterior mean if the posterior is the normal of `whitening`, or else None.
+    def _mean_if_normal(self, centre: np.ndarray, metric: Metric) -> np.ndarray | None:
+        """The posterior mean if the posterior is the normal that `metric` whitens, else None.
 
         The mismatch of gradients under a wider distribution is a Fisher distance, which bounds the
         errors of means and sds (Huggins, Campbell, Kasprzak and Broderick, 2018). That needs a
@@ -107,31 +112,31 @@ class _Check:
         """
 
         def newton_steps(gradients: np.ndarray) -> np.ndarray:
-            return whitening.offsets(whitening.gradients(gradients))
+            return metric.unwhiten(metric.whiten_gradients(gradients))
 
-        mode = centre + newton_steps(self.evaluate(centre[None])[0, 1:])
+        mode = centre + newton_steps(self.evaluate(centre[None])[1][0])
         widths = np.repeat(np.linspace(1, _FARTHEST_PROBE, _PROBES // 2), 2)[:, None]
-        offsets = whitening.offsets(paired_normals(self.rng, _PROBES, self.dimension))
-        results = self.evaluate(np.vstack([mode, mode + widths * offsets]))
+        offsets = metric.unwhiten(paired_normals(self.rng, _PROBES, self.dimension))
+        values, gradients = self.evaluate(np.vstack([mode, mode + widths * offsets]))
         # On a normal, a Newton step from any point lands on the mode.
-        misses = offsets + newton_steps(results[1:, 1:]) / widths
-        relative = np.sqrt(np.sum(misses**2, axis=0) / np.sum(offsets**2, axis=0))
+        residuals = offsets + newton_steps(gradients[1:]) / widths
+        relative = np.sqrt(np.sum(residuals**2, axis=0) / np.sum(offsets**2, axis=0))
         # The trapezoid rule is exact for a normal, but not across a discontinuity.
-        rises = np.sum((results[1:, 1:] + results[0, 1:]) * widths * offsets, axis=1) / 2
-        rounding = 8 * np.finfo(float_type()).eps * abs(results[0, 0])
-        unexplained = np.abs(results[1:, 0] - results[0, 0] - rises) - rounding
+        increases = np.sum((gradients[1:] + gradients[0]) * widths * offsets, axis=1) / 2
+        rounding = 8 * np.finfo(float_type()).eps * abs(values[0])
+        unexplained = np.abs(values[1:] - values[0] - increases) - rounding
         is_smooth = np.all(unexplained < _NORMAL_TOLERANCE * widths[:, 0] ** 2)
         return mode if is_smooth and np.all(relative < _NORMAL_TOLERANCE) else None
 
-    def _by_chains(self, whitenings: list[Whitening]) -> Accuracy:
+    def _by_chains(self, metrics: list[Metric]) -> Accuracy:
         # In a mixture, a jump may land on a label-switched mode, which would look like an error.
         may_jump = not Relabeller(self.candidate.target.problem).mixtures
-        chains = Chains(self.evaluate, self.draws[: self.chains], whitenings, self.rng, may_jump)
+        chains = Chains(self.evaluate, self.draws[: self.chain_count], metrics, self.rng, may_jump)
         for errors, stuck in self._stages(chains):
             # Very short chains may still oscillate, so only a gross error ends the check early.
-            if errors.far_off.any() and (errors.is_gross or chains.rounds > _SURE_ROUNDS):
+            if errors.far_off.any() and (errors.is_gross or chains.rounds > _RELIABLE_ROUNDS):
                 break
-            if errors.is_surely_close and stuck is None and chains.rounds >= _SURE_ROUNDS:
+            if errors.is_surely_close and stuck is None and chains.rounds >= _RELIABLE_ROUNDS:
                 break
         # Chains barely move in a funnel, which a flow may fit well. Importance weights can then
         # confirm the approximation instead.
@@ -149,13 +154,17 @@ class _Check:
         Each stage yields the errors, and a site in which the chains have not left their starts or
         None.
         """
-        affordable = _WORK_OF_ALL_ROUNDS / (self.work * self.chains)
-        longest = _power_of_two(affordable, 2 * _SURE_ROUNDS, _MOST_ROUNDS)
-        starts, variance, pairs = chains.positions, self._own_coordinates.sd**2, self.chains // 2
+        affordable = _WORK_OF_ALL_ROUNDS / (self.work * self.chain_count)
+        longest = _power_of_two(affordable, 2 * _RELIABLE_ROUNDS, _MOST_ROUNDS)
+        starts, variance, pairs = (
+            chains.positions,
+            self._coordinate_moments.sd**2,
+            self.chain_count // 2,
+        )
         for _ in range(_FEWEST_ROUNDS // 2):
             chains.advance()
         while (rounds := chains.rounds) < longest:
-            coordinates, values, moved = _PairTally(), _PairTally(), np.zeros(self.dimension)
+            coordinates, values, moved = _PairMoments(), _PairMoments(), np.zeros(self.dimension)
             for _ in range(rounds):
                 chains.advance()
                 coordinates.add(chains.positions)
@@ -164,15 +173,15 @@ class _Check:
             errors = self._errors(coordinates.moments(), values.moments(), pairs, pairs * rounds)
             yield errors, self._stuck_site(moved / (variance + chains.positions.var(axis=0)))
 
-    def _stuck_site(self, forgotten: np.ndarray) -> str | None:
+    def _stuck_site(self, decorrelation: np.ndarray) -> str | None:
         """A site whose chains have hardly left their starts, or None.
 
-        `forgotten` is 1 minus each coordinate's correlation with its starting value.
+        `decorrelation` is 1 minus each coordinate's correlation with its starting value.
         """
         # The least of many noisy values lies below their mean by chance alone.
-        chance = (1 + np.sqrt(2 * np.log(self.dimension))) / np.sqrt(self.chains // 2)
-        position = int(np.argmin(np.nan_to_num(forgotten)))
-        if forgotten[position] > 0.8 * np.exp(-chance):
+        chance = (1 + np.sqrt(2 * np.log(self.dimension))) / np.sqrt(self.chain_count // 2)
+        position = int(np.argmin(np.nan_to_num(decorrelation)))
+        if decorrelation[position] > 0.8 * np.exp(-chance):
             return None
         slices = self.candidate.target.space.slices
         return next(name for name, span in slices.items() if position < span.stop)
@@ -184,7 +193,7 @@ class _Check:
         )
 
 
-class _PairTally:
+class _PairMoments:
     """Running moments of each pair of chains."""
 
     def __init__(self) -> None:

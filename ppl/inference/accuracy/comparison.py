@@ -20,7 +20,7 @@ RARE = 1e-4  # probabilities below this are not distinguished
 
 _FALSE_ALARM_RATE = 0.002  # over all the entries together
 # A sample misses a tail in which this many draws are expected with probability e⁻¹¹.
-_SURELY_SEEN = 11
+_EXPECTED_IN_TAIL = 11
 _LARGEST_ALLOWANCE = np.log(1000)
 _ROUNDINGS = 100  # an entry whose sd is within this many rounding errors is treated as constant
 
@@ -128,7 +128,7 @@ def tail_allowance(draws: np.ndarray, sd: np.ndarray, sample_size: int) -> np.nd
 
     `draws` show the distribution, and the sample in question has `sample_size` independent draws.
     """
-    beyond = int(np.ceil(len(draws) * min(_SURELY_SEEN / sample_size, 0.1)))
+    beyond = int(np.ceil(len(draws) * min(_EXPECTED_IN_TAIL / sample_size, 0.1)))
     ends = [beyond, len(draws) - 1 - beyond]
     bulk = np.clip(draws, *np.partition(draws, ends, axis=0)[ends])
     return np.nan_to_num(np.log(sd / bulk.std(axis=0))).clip(0, _LARGEST_ALLOWANCE)
@@ -165,17 +165,17 @@ def compare(
     # Bonferroni's correction prevents false alarms in thousands of dimensions.
     sizes = np.array(site_sizes or [len(unit)])
     levels = _FALSE_ALARM_RATE / (2 * len(sizes) * np.maximum(sizes, 1))
-    reach = -special.ndtri(levels) if groups is None else -special.stdtrit(groups - 1, levels)
-    least = np.abs(signed) - np.repeat(reach, sizes) * standard_error
+    critical = -special.ndtri(levels) if groups is None else -special.stdtrit(groups - 1, levels)
+    least = np.abs(signed) - np.repeat(critical, sizes) * standard_error
     chance = np.repeat(np.sqrt(2 * np.log(np.maximum(sizes, 1))), sizes)
     likely = np.maximum(np.abs(signed) - chance * standard_error, 0)
     # how far the reference log sd may be too low
     shortfall = np.minimum(allowance, np.maximum(ratio, 0))
     least = np.stack([least[0] * np.exp(-shortfall), least[1] - shortfall])
     # A constant, such as the corner of a Cholesky factor, has nothing to compare.
-    counts = (posterior.sd > resolution) & np.isfinite(standard_error).all(axis=0)
+    varies = (posterior.sd > resolution) & np.isfinite(standard_error).all(axis=0)
     return Errors(
-        *(np.where(counts, array, 0) for array in (signed, likely, least, standard_error))
+        *(np.where(varies, array, 0) for array in (signed, likely, least, standard_error))
     )
 
 

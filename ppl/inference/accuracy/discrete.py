@@ -18,17 +18,20 @@ _EDGE_SHARE = 0.001
 _LEAST_EFFECTIVE_DRAWS = 200
 
 
-def check_probabilities(problem: Problem, own: Arrays, better: Arrays, floor: float) -> Accuracy:
+def check_probabilities(
+    problem: Problem, approximate: Arrays, reference: Arrays, floor: float
+) -> Accuracy:
     """Compare the probabilities of finite sites' states, which run along the last axis.
 
-    `own` are the approximation's, and `better` the reference. Probabilities below `floor` are not
-    distinguished.
+    Probabilities below `floor` are not distinguished.
     """
-    approximate, posterior = (
-        Moments.of_probabilities(np.concatenate([probs[name].ravel() for name in own]), floor)
-        for probs in (own, better)
-    )
-    return _verdict(problem, compare(approximate, posterior), {x: own[x].shape[-1] for x in own})
+    widths = {name: probs.shape[-1] for name, probs in approximate.items()}
+
+    def moments(probs: Arrays) -> Moments:
+        flat = np.concatenate([probs[name].ravel() for name in widths])
+        return Moments.of_probabilities(flat, floor)
+
+    return _verdict(problem, compare(moments(approximate), moments(reference)), widths)
 
 
 def check_by_weights(problem: Problem, draws: Arrays, log_weights: np.ndarray) -> Accuracy:

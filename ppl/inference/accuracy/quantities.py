@@ -67,7 +67,7 @@ class Quantities:
         ]
         return np.concatenate([part.ravel() for part in parts], dtype=float)
 
-    def site_at(self, position: int) -> str:
+    def _site_at(self, position: int) -> str:
         return self._names[int(np.searchsorted(self._ends, position, side="right"))]
 
     @property
@@ -77,7 +77,7 @@ class Quantities:
 
     def label(self, position: int) -> str:
         """The name of one entry, as in "level[north]"."""
-        problem, name = self._target.problem, self.site_at(position)
+        problem, name = self._target.problem, self._site_at(position)
         start = self._ends[self._names.index(name)] - problem.sites[name].size
         return element_name(problem.sites[name], problem.plates, position - start)
 

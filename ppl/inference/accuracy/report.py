@@ -13,7 +13,10 @@ _MOST_NAMED = 4  # sites in a message
 
 @dataclass(frozen=True)
 class Accuracy:
-    """`problem` is a sentence that names the sites at fault, or None if the check was passed."""
+    """The result of a check.
+
+    `problem` is a sentence that names the sites at fault, or None if the check was passed.
+    """
 
     problem: str | None
     mean_error: float = np.nan  # the largest, in posterior sds
@@ -23,6 +26,7 @@ class Accuracy:
 
     @classmethod
     def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
+        """The result of a check that found these errors, summarized by the largest ones."""
         sizes = np.where(errors.far_off, errors.size, errors.likely)
         worst = np.argmax(sizes[1])
         ratio = np.exp(np.copysign(sizes[1, worst], errors.signed[1, worst]))
@@ -30,6 +34,7 @@ class Accuracy:
 
     @classmethod
     def unconfirmed(cls, problem: Problem, reason: str) -> "Accuracy":
+        """The result for an approximation that cannot be checked, which counts as a failure."""
         names = ", ".join(map(repr, list(problem.latents)[:_MOST_NAMED]))
         return cls(f"the marginals of {names} could not be checked. {reason}")
 

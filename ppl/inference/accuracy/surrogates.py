@@ -12,6 +12,7 @@ import numpy as np
 from ppl.inference.accuracy.candidates import Candidate, Gradients, conditioned
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.core.target import Target
+from ppl.numerics.evaluation import values_and_gradients
 from ppl.tracing.chunks import Windows
 from ppl.tracing.problem import Problem
 
@@ -28,14 +29,15 @@ def with_surrogate(candidate: Candidate, cheap: Gradients, exact: Gradients) -> 
     centre, scale, dimension = draws.mean(axis=0), draws.std(axis=0), draws.shape[1]
     has_curvature = dimension <= _MOST_FOR_CURVATURE and bool(np.all(scale > 0))
     points = np.vstack([centre, centre + np.diag(scale)]) if has_curvature else centre[None]
-    gaps = exact.evaluate(points)[:, 1:] - cheap.evaluate(points)[:, 1:].astype(float)
-    hessian = (gaps[1:] - gaps[0]) / scale[:, None] if has_curvature else None
+    errors = exact.evaluate(points)[1] - cheap.evaluate(points)[1].astype(float)
+    hessian = (errors[1:] - errors[0]) / scale[:, None] if has_curvature else None
 
-    def evaluate(points: np.ndarray) -> np.ndarray:
+    def evaluate(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         offsets = points - centre
-        bend = 0 * offsets if hessian is None else offsets @ (hessian + hessian.T) / 2
-        value = np.sum((gaps[0] + bend / 2) * offsets, axis=1)
-        return cheap.evaluate(points) + np.column_stack([value, gaps[0] + bend])
+        hvp = 0 * offsets if hessian is None else offsets @ (hessian + hessian.T) / 2
+        values, gradients = cheap.evaluate(points)
+        values = values + np.sum((errors[0] + hvp / 2) * offsets, axis=1)
+        return values_and_gradients(np.column_stack([values, gradients + (errors[0] + hvp)]))
 
     # The correction is valid only near the centre, so it cannot be used to weigh other modes.
     return replace(candidate, gradients=Gradients(evaluate, cheap.work), seeks_modes=False)
@@ -52,15 +54,16 @@ def for_windows(candidate: Candidate, windows: Windows) -> Candidate | Accuracy:
         reason = "The data are read in parts, and rows have both shared and own latents."
         return candidate if all(is_local) else Accuracy.unconfirmed(windows.first, reason)
 
-    def on(window: Problem) -> Gradients:
-        held = conditioned(window, candidate.points)
-        return Gradients.compiled(Target(windows.weighted(held)), candidate.params)
+    def gradients_on(chunk: Problem) -> Gradients:
+        fixed = conditioned(chunk, candidate.points)
+        return Gradients.compiled(Target(windows.weighted(fixed)), candidate.params)
 
-    def on_all_rows(points: np.ndarray) -> np.ndarray:
-        parts = (
-            windows.share(n) * on(x).evaluate(points).astype(float) for n, x in enumerate(windows)
-        )
-        return np.asarray(sum(parts))
+    def on_all_rows(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        totals = np.zeros((len(points), 1 + points.shape[1]))
+        for number, chunk in enumerate(windows):
+            results = np.column_stack(gradients_on(chunk).evaluate(points))
+            totals += windows.share(number) * results.astype(float)
+        return values_and_gradients(totals)
 
-    first = on(windows.first)
+    first = gradients_on(windows.first)
     return with_surrogate(candidate, first, Gradients(on_all_rows, first.work * windows.count))

@@ -1,72 +1,51 @@
-"""Linear changes of coordinates in which the posterior should look like a standard normal."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Metrics under which the posterior should look like a standard normal."""
 
 import numpy as np
 
 from ppl.inference.guides.covariances import Covariance, Dense, LowRank
+from ppl.numerics.evaluation import Evaluate
 from ppl.numerics.hessians import measure
-from ppl.numerics.metrics import LowRankMetric
-
-# Gives a row for each point: the log density, and then its gradient.
-Evaluate = Callable[[np.ndarray], np.ndarray]
+from ppl.numerics.host_metrics import CholeskyMetric, ComposedMetric
+from ppl.numerics.metrics import LowRankMetric, Metric
 
 _DRAWS_PER_COORDINATE = 10  # with fewer, a sample covariance is too noisy to whiten by
 # the smallest scale relative to a coordinate's size; less would be lost to rounding
-_FINEST = 1e-13
+_SMALLEST_RELATIVE_SCALE = 1e-13
 
 
-@dataclass(frozen=True)
-class Whitening:
-    """A square root L of a covariance. Its functions take a vector, or rows of vectors."""
+def metric_of_covariance(covariance: Covariance) -> Metric:
+    """The metric that whitens a normal approximation."""
+    if isinstance(covariance, Dense):
+        return CholeskyMetric(np.asarray(covariance.factor))
+    if not isinstance(covariance, LowRank):
+        return LowRankMetric.diagonal(np.asarray(covariance.sd))
+    scales = np.exp(covariance.log_own)
+    _, widths, directions = np.linalg.svd(covariance.loadings / scales, full_matrices=False)
+    return LowRankMetric(scales, directions, np.sqrt(1 + widths**2))
 
-    offsets: Callable[[np.ndarray], np.ndarray]  # L z
-    gradients: Callable[[np.ndarray], np.ndarray]  # Lᵀ g, the gradient with respect to z
 
-    @classmethod
-    def of(cls, covariance: Covariance) -> "Whitening":
-        if isinstance(covariance, Dense):
-            return cls.of_factor(covariance.factor)
-        if not isinstance(covariance, LowRank):
-            return cls.of_metric(LowRankMetric.diagonal(covariance.sd))
-        own = np.exp(covariance.log_own)
-        _, widths, directions = np.linalg.svd(covariance.loadings / own, full_matrices=False)
-        return cls.of_metric(LowRankMetric(own, directions, np.sqrt(1 + widths**2)))
+def metric_of_draws(draws: np.ndarray) -> Metric:
+    """The metric from the covariance of some draws, or from their sds if they are too few."""
+    count, dimension = draws.shape
+    centre = draws.mean(axis=0)
+    scale = np.maximum(draws.std(axis=0), _SMALLEST_RELATIVE_SCALE * np.abs(centre) + 1e-100)
+    if count < _DRAWS_PER_COORDINATE * dimension:
+        return LowRankMetric.diagonal(scale)
+    standard = (draws - centre) / scale
+    correlation = standard.T @ standard / count
+    np.fill_diagonal(correlation, 1 + 1e-8)
+    return CholeskyMetric(scale[:, None] * np.linalg.cholesky(correlation))
 
-    @classmethod
-    def of_factor(cls, factor: np.ndarray) -> "Whitening":
-        return cls(lambda white: white @ factor.T, lambda gradient: gradient @ factor)
 
-    @classmethod
-    def of_metric(cls, metric: LowRankMetric) -> "Whitening":
-        return cls(metric.unwhiten, metric.whiten_gradients)
+def adjusted_to_curvature(metric: Metric, evaluate: Evaluate, centre: np.ndarray) -> Metric:
+    """Adjust a metric to the curvature of the log density at `centre`.
 
-    @classmethod
-    def of_draws(cls, draws: np.ndarray) -> "Whitening":
-        """From the covariance of some draws, or from their sds if there are too few for that."""
-        count, dimension = draws.shape
-        centre = draws.mean(axis=0)
-        scale = np.maximum(draws.std(axis=0), _FINEST * np.abs(centre) + 1e-100)
-        if count < _DRAWS_PER_COORDINATE * dimension:
-            return cls.of_metric(LowRankMetric.diagonal(scale))
-        standard = (draws - centre) / scale
-        correlation = standard.T @ standard / count
-        np.fill_diagonal(correlation, 1 + 1e-8)
-        return cls.of_factor(scale[:, None] * np.linalg.cholesky(correlation))
+    The adjustment finds the directions of low curvature that a mean-field guide ignores. Along
+    those, chains would otherwise move too slowly to reveal the error.
+    """
 
-    def corrected(self, evaluate: Evaluate, centre: np.ndarray) -> "Whitening":
-        """This whitening, adjusted to the curvature of the log density at `centre`.
+    def gradient(z: np.ndarray) -> np.ndarray:
+        _, gradients = evaluate((centre + metric.unwhiten(z))[None])
+        return metric.whiten_gradients(gradients[0])
 
-        The adjustment finds the directions of low curvature that a mean-field guide ignores. Along
-        those, chains would otherwise move too slowly to reveal the error.
-        """
-
-        def gradient(white: np.ndarray) -> np.ndarray:
-            return self.gradients(evaluate((centre + self.offsets(white))[None])[0, 1:])
-
-        metric = measure(gradient, np.zeros(len(centre)))
-        return Whitening(
-            lambda white: self.offsets(metric.unwhiten(white)),
-            lambda gradient: metric.whiten_gradients(self.gradients(gradient)),
-        )
+    return ComposedMetric(metric, measure(gradient, np.zeros(len(centre))))

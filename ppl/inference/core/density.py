@@ -1,17 +1,18 @@
 """A log density and its gradient, compiled once and then called from NumPy on any points."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from ppl.errors import ModelError
 from ppl.inference.core.parameters import Parameters
-from ppl.inference.core.starts import Starts
+from ppl.inference.core.starts import Starts, init_as_dict
 from ppl.inference.core.target import Target
+from ppl.numerics.evaluation import Evaluate, values_and_gradients
 from ppl.results.origin import element_name
 from ppl.runtime.compilation import jit, on_this_thread
 from ppl.runtime.jaxpr.fusion import for_one_kernel
@@ -20,17 +21,21 @@ from ppl.runtime.jaxpr.work import shared_work, work_of
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.tracing.checks.sites import unknown_name
 from ppl.tracing.problem import Values
+
+Vector = TypeVar("Vector", np.ndarray, jax.Array)
 
 # One compiled call takes at most this many points, and this many numbers in total.
 _CAPACITY, _CAPACITY_ENTRIES = 16, 2**17
 
 
-def _first_rows(program: Program, shared: Any, rows: Any, count: Any) -> jax.Array:
+def _first_rows(program: Program, shared: PyTree, rows: PyTree, count: jax.Array) -> jax.Array:
+    """Run a program on the first `count` rows. The results for the other rows are zero."""
     function, arrays = program.unpacked(), jax.tree.leaves(rows)
 
-    def at(position: Any) -> jax.Array:
+    def at(position: jax.Array) -> jax.Array:
         return function(shared, [row_of(array, position) for array in arrays])
 
     (output,) = (program.code.types[slot] for slot in program.code.block.outputs)
@@ -38,22 +43,31 @@ def _first_rows(program: Program, shared: Any, rows: Any, count: Any) -> jax.Arr
     return jax.lax.fori_loop(0, count, lambda i, results: with_row(results, i, at(i)), empty)
 
 
-_IN_ONE_KERNEL, _IN_MANY_KERNELS = jit(_first_rows, one_kernel=True), jit(_first_rows, joint=True)
+_FUSED, _UNFUSED = jit(_first_rows, one_kernel=True), jit(_first_rows, joint=True)
 
 
 class Evaluator:
-    """`function(shared, row)`, which returns an array, compiled to run on any number of rows."""
+    """`function(shared, row)`, which returns an array, compiled to run on any number of rows.
 
-    def __init__(self, function: Callable[..., Any], shared: Any, row: Any, capacity: int) -> None:
+    `shared` and `row` are examples of the arguments. One compiled call takes up to `capacity` rows.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[PyTree, PyTree], AnyArray],
+        shared: PyTree,
+        row: PyTree,
+        capacity: int,
+    ) -> None:
         program = stage(function, shared, row)
         fused = for_one_kernel(program)
-        self._run = _IN_MANY_KERNELS if fused is None else _IN_ONE_KERNEL
+        self._run = _UNFUSED if fused is None else _FUSED
         with on_this_thread():
             self._program = place(fused or program)
         self._capacity = capacity
         self.evaluations, self.work = 0, work_of(program)  # `work` is the cost of one row
 
-    def __call__(self, shared: Any, rows: Any) -> np.ndarray:
+    def __call__(self, shared: PyTree, rows: PyTree) -> np.ndarray:
         arrays, layout = jax.tree.flatten(rows)
         count, parts = len(arrays[0]), []
         for first in range(0, count, self._capacity):
@@ -75,7 +89,7 @@ class Evaluator:
         return padded
 
 
-def with_gradient(function: Callable[..., Any], point: Any) -> jax.Array:
+def with_gradient(function: Callable[[jax.Array], ArrayLike], point: AnyArray) -> jax.Array:
     """A function's value at `point` and its gradient there, concatenated into one vector."""
     value, gradient = jax.value_and_grad(lambda x: jnp.asarray(function(x), float))(point)
     return jnp.concatenate([value[None], gradient])
@@ -86,46 +100,57 @@ def value_and_gradient(result: np.ndarray) -> tuple[float, np.ndarray]:
     return float(result[0]) if np.isfinite(result).all() else -np.inf, result[1:]
 
 
-def checked_init(init: Any, known: Any, what: str = "continuous latent or param") -> dict[str, Any]:
-    if init is not None and not isinstance(init, Mapping):
-        raise ModelError(f"init takes a mapping from site names to values, not {init!r:.60}.")
-    for name in init or ():
+def checked_init(
+    init: object, known: Collection[str], what: str = "continuous latent or param"
+) -> dict[str, PyTree]:
+    """Validate the `init` option, whose names must be `known`. `what` describes those names."""
+    values = init_as_dict(init)
+    for name in values:
         if name not in known:
             raise unknown_name(name, "init", known, what)
-    return dict(init or {})
+    return values
 
 
 class Density:
     """A target's log density as a function of one flat vector.
 
     The vector holds the unconstrained coordinates of the latents, followed by the unconstrained
-    ("free") params. `options` are passed to `Target.log_density`.
+    ("free") params. `jacobian` and `priors` are as for `Target.log_density`.
     """
 
     def __init__(
-        self, target: Target, init: Values | None, *, capacity: int = _CAPACITY, **options: Any
+        self,
+        target: Target,
+        init: Values | None,
+        *,
+        capacity: int = _CAPACITY,
+        jacobian: bool = True,
+        priors: bool = True,
     ) -> None:
         problem = target.problem
         self.init = checked_init(init, [*target.space.shapes, *problem.param_names])
         self.target, self.parameters = target, Parameters(problem, init=self.init)
         self.latent_size = target.dimension
         self.size = self.latent_size + self.parameters.layout.size
-        self._options = options
+        self._jacobian, self._priors = jacobian, priors
         self._capacity = int(np.clip(_CAPACITY_ENTRIES // max(self.size, 1), 1, capacity))
         self._evaluators: dict[bool, Evaluator] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_evaluators": {}}  # they hold arrays on a device, and can be remade
 
     @property
     def evaluations(self) -> int:
         return sum(evaluator.evaluations for evaluator in self._evaluators.values())
 
-    def log_density(self, x: Any, free: Values, batches: Values | None = None) -> Any:
+    def log_density(self, x: AnyArray, free: Values, batches: Values | None = None) -> jax.Array:
+        """The log density at the latents' coordinates and the free params. It can be traced."""
         params = self.parameters.constrain(free)
-        return self.target.log_density(x, params, batches=batches or None, **self._options)
+        return self.target.log_density(
+            x, params, batches=batches or None, jacobian=self._jacobian, priors=self._priors
+        )
 
-    def split(self, point: Any) -> tuple[Any, dict[str, Any]]:
+    def split(self, point: Vector) -> tuple[Vector, dict[str, PyTree]]:
         """Split a point into the latents' coordinates and the unconstrained params."""
         if self.size == self.latent_size:
             return point, self.parameters.start
@@ -145,7 +170,7 @@ class Density:
     def _evaluator(self, batches: Values) -> Evaluator:
         if bool(batches) not in self._evaluators:
 
-            def evaluate(batches: Values, point: Any) -> jax.Array:
+            def evaluate(batches: Values, point: jax.Array) -> jax.Array:
                 return with_gradient(lambda x: self.log_density(*self.split(x), batches), point)
 
             self._evaluators[bool(batches)] = Evaluator(
@@ -154,10 +179,25 @@ class Density:
         return self._evaluators[bool(batches)]
 
     def objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density and its gradient at one point."""
         return value_and_gradient(self.at(point[None])[0])
 
+    def evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density and its gradient at each row of `points`."""
+        return values_and_gradients(self.at(points))
+
+    def given_params(self, point: np.ndarray) -> Evaluate:
+        """Like `evaluate`, but over the latents alone, with the params fixed as in `point`."""
+        size = self.latent_size
+
+        def evaluate(latents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            params = np.broadcast_to(point[size:], (len(latents), self.size - size))
+            return values_and_gradients(self.at(np.hstack([latents, params]))[:, : 1 + size])
+
+        return evaluate
+
     @functools.cached_property
-    def starts(self) -> Starts:
+    def starts(self) -> Starts[Target]:
         parameters = self.parameters
         latents = {k: value for k, value in self.init.items() if k not in parameters.names}
         return Starts(self.target, latents, parameters.values(parameters.start))
@@ -171,13 +211,13 @@ class Density:
 
         return np.concatenate([self.starts.draw(objective, rng)[0], free])
 
-    def params_at(self, point: np.ndarray) -> dict[str, Any]:
+    def params_at(self, point: np.ndarray) -> dict[str, PyTree]:
         return self.parameters.values(self.split(point)[1])
 
     def fault_at(self, point: np.ndarray) -> str:
         return self.target.fault_at(point[: self.latent_size], self.params_at(point))
 
-    def at_edges(self, point: np.ndarray, distance: float) -> np.ndarray:
+    def at_boundary(self, point: np.ndarray, distance: float) -> np.ndarray:
         """Which coordinates are beyond `distance`, on a side where their support is bounded."""
         return (np.abs(point) > distance) & (self._finite_bounds >= np.where(point < 0, 1, 2))
 

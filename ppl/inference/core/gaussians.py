@@ -1,13 +1,15 @@
 """Posteriors made from a normal, or from a point, in a target's unconstrained coordinates."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl import distributions as dist
 from ppl.distributions import constraints
+from ppl.distributions.bijectors import Bijector, Exp, Identity, biject_to
 from ppl.inference.core.pareto_k import judge, normals
 from ppl.inference.core.target import Target
 from ppl.inference.guides.covariances import Covariance
@@ -15,12 +17,21 @@ from ppl.results.posteriors.kinds import REFERENCE_DRAWS, Approximation, Point, 
 from ppl.results.scoring.ratios import LogRatios
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray
 from ppl.tracing.problem import Values
 
 _REFERENCE_ENTRIES = 20_000_000
 _AVERAGED_DRAWS = 200  # for the probabilities of the sites that were summed out
 _NODES = 96  # of Gauss-Hermite quadrature
 _POSITIVE = constraints.positive, constraints.nonnegative
+
+
+class ClosedForms(NamedTuple):
+    """The means, sds and marginal distributions of the sites for which they need no draws."""
+
+    means: dict[str, np.ndarray]
+    sds: dict[str, np.ndarray]
+    marginals: dict[str, dist.Distribution]
 
 
 def paired_normals(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -75,14 +86,13 @@ def image_posterior(
     noise_size: int,
     params: Values,
     seed: int,
-    log_weight: Callable[[Any], Any] | None = None,
-    **known: Any,
+    log_weight: Callable[[jax.Array], AnyArray] | None = None,
+    known: ClosedForms | None = None,
 ) -> Approximation:
     """The posterior of the latents when their coordinates are a function of normal noise.
 
     `points` maps rows of standard normal noise to unconstrained coordinates. `log_weight` maps one
-    row of noise to log p - log q. `known` holds the means, sds and marginals that have a closed
-    form.
+    row of noise to log p - log q.
     """
     dtype = float_type()
 
@@ -105,7 +115,15 @@ def image_posterior(
     if target.hidden is not None:
         hidden_size = sum(target.problem.sites[name].size for name in target.hidden.names)
         probs = target.probs(points(balanced(_AVERAGED_DRAWS)), params)
-    posterior = Approximation(sampler, lambda: draws(reference_noise(), seed), probs=probs, **known)
+    means, sds, marginals = known or ClosedForms({}, {}, {})
+    posterior = Approximation(
+        sampler,
+        lambda: draws(reference_noise(), seed),
+        means=means,
+        sds=sds,
+        probs=probs,
+        marginals=marginals,
+    )
     if log_weight and target.dimension:
         posterior.log_ratios = LogRatios.if_local(log_weight, reference_noise)
     return posterior
@@ -119,14 +137,14 @@ def normal_posterior(
     def points(noise: np.ndarray) -> np.ndarray:
         return loc + covariance.offsets(noise)
 
-    def log_weight(noise: Any) -> Any:
+    def log_weight(noise: jax.Array) -> AnyArray:
         offsets = covariance.offsets(noise[None])
         return target.log_density(loc + offsets[0], params) - covariance.log_density(offsets)[0]
 
     with np.errstate(all="ignore"):
         known = _closed_forms(target, loc, covariance, params)
     size = covariance.noise_size
-    posterior = image_posterior(target, points, size, params, seed, log_weight, **known)
+    posterior = image_posterior(target, points, size, params, seed, log_weight, known)
     if target.dimension:
         posterior.verdict = judge(target.problem, log_weight, normals(size), seed)
     return posterior
@@ -134,18 +152,19 @@ def normal_posterior(
 
 def _closed_forms(
     target: Target, loc: np.ndarray, covariance: Covariance, params: Values
-) -> dict[str, Any]:
+) -> ClosedForms:
     """The means, sds and marginals of the sites whose bijectors act elementwise."""
-    means, sds, marginals, spread = {}, {}, {}, covariance.sd
+    means, sds, marginals = known = ClosedForms({}, {}, {})
+    all_sds = covariance.sd
     bijectors = _entrywise_bijectors(target, params)
     for name, bijector in bijectors.items():
         part, shape = target.space.slices[name], target.space.shapes[name]
-        centre, sd = loc[part].reshape(shape), spread[part].reshape(shape)
+        centre, sd = loc[part].reshape(shape), all_sds[part].reshape(shape)
         is_vector = len(shape) == 1 and shape[0] > 0
         normal = covariance.marginal(centre, part) if is_vector else dist.Normal(centre, sd)
-        if isinstance(bijector, dist.bijectors.Identity):
+        if isinstance(bijector, Identity):
             means[name], sds[name], marginals[name] = centre, sd, normal
-        elif isinstance(bijector, dist.bijectors.Exp):
+        elif isinstance(bijector, Exp):
             means[name] = np.exp(centre + sd**2 / 2)
             sds[name] = means[name] * np.sqrt(np.expm1(sd**2))
             is_joint = not isinstance(normal, dist.Normal)
@@ -155,10 +174,13 @@ def _closed_forms(
         else:
             means[name], sds[name] = _quadrature(bijector, centre, sd)
             marginals[name] = dist.Transformed(normal, bijector)
-    return {"means": means, "sds": sds, "marginals": marginals}
+    return known
 
 
-def _quadrature(bijector: Any, centre: np.ndarray, sd: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _quadrature(
+    bijector: Bijector, centre: np.ndarray, sd: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and sd of a normal variable after an elementwise bijector."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
     points, weights = centre + np.multiply.outer(nodes, sd), weights / weights.sum()
     values = stage(bijector.forward, points).on_host(points)
@@ -166,25 +188,25 @@ def _quadrature(bijector: Any, centre: np.ndarray, sd: np.ndarray) -> tuple[np.n
     return mean, np.sqrt(np.tensordot(weights, (values - mean) ** 2, 1))
 
 
-def _entrywise_bijectors(target: Target, params: Values) -> dict[str, Any]:
+def _entrywise_bijectors(target: Target, params: Values) -> dict[str, Bijector]:
     """The bijector of each latent whose support is a fixed interval."""
-    bijectors: dict[str, Any] = {}
+    bijectors: dict[str, Bijector] = {}
     others = []
     for name in target.space.shapes:
         site = target.problem.sites[name]
         if site.is_real:
-            bijectors[name] = dist.bijectors.Identity()
+            bijectors[name] = Identity()
         elif site.support.removesuffix(" throughout") in map(str, _POSITIVE):
-            bijectors[name] = dist.bijectors.Exp()
+            bijectors[name] = Exp()
         elif not site.support_moves and None not in site.axes:
             others.append(name)
 
-    def intervals(x: Any) -> dict[str, Any]:
+    def intervals(x: jax.Array) -> dict[str, tuple[ArrayLike, ArrayLike]]:
         run = target.space.trace(x, target.space.completed(params))
         supports = {n: constraints.elementwise(run[n].distribution.support) for n in others}
         return {n: s.bounds for n, s in supports.items() if type(s) is constraints.Interval}
 
     origin = np.zeros(target.dimension)
     for name, bounds in (stage(intervals, origin).on_host(origin) if others else {}).items():
-        bijectors[name] = dist.bijectors.biject_to(constraints.interval(*bounds))
+        bijectors[name] = biject_to(constraints.interval(*bounds))
     return bijectors

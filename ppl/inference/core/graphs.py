@@ -1,6 +1,5 @@
 """Building the graph for message passing from a model and its data."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from ppl.effects.handlers import Do
 from ppl.errors import StructureError
 from ppl.results.origin import Origin
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.structure.graphs.graph import FactorGraph
 from ppl.structure.graphs.models import factor_graph, quadratic_form
@@ -20,7 +20,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
 
-def derive(model: Callable[..., Any], data: Any) -> tuple[Origin, FactorGraph | QuadraticForm]:
+def derive(model: Model, data: object) -> tuple[Origin, FactorGraph | QuadraticForm]:
     """Return the model's sites, and its factor graph or, if it is Gaussian, its quadratic form.
 
     Call it in the precision of the run. Any other model is a `StructureError`.
@@ -53,6 +53,7 @@ def _require_one_kind(problem: Problem) -> None:
 
 
 def _network_sites(model: Any, fixed: dict[str, int]) -> dict[str, SiteInfo]:
+    """The sites of a network that was read from a file, inside any `condition` and `do`."""
     kinds: dict[str, str] = {}
     while hasattr(model, "function"):
         given = [name for name, value in model.values.items() if value is not None]

@@ -1,8 +1,7 @@
-"""Finding the highest mode of a density, and checking that it is a proper maximum."""
+"""Finding the best mode of a density from several starts, and reporting it as a fit."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,9 +9,10 @@ from ppl.errors import ModelError
 from ppl.inference.accuracy.assessment import has_network
 from ppl.inference.core.density import Density
 from ppl.inference.core.driver import Outcome, RunOptions, drive
-from ppl.inference.core.optimum import Peak, examine, funnel
+from ppl.inference.core.optimum import Optimum, check_optimum, funnel_message
 from ppl.inference.mode_search import density_modes, is_affordable
-from ppl.numerics.bfgs import DENSE_LIMIT, Ascent
+from ppl.numerics.bfgs import Ascent
+from ppl.numerics.quasi_newton import DENSE_LIMIT
 from ppl.results.fit import Fit
 from ppl.runtime.types import PyTree
 from ppl.tracing.supports.limits import with_walls_named
@@ -20,206 +20,224 @@ from ppl.tracing.supports.limits import with_walls_named
 _MOST_STARTS = 4
 _MOST_STEPS = 5000
 _TOLERANCE = 1e-10
-_SAME_HEIGHT = 1e-2
+_SAME_VALUE = 1e-2  # two runs agree if their log densities differ by less
 # After this many steps, a run is abandoned if a coordinate is this far out in a funnel.
-_LOST, _PATIENT_STEPS = 16.0, 200
+_FUNNEL_STEPS, _FUNNEL_DISTANCE = 200, 16.0
 
-# Makes an engine's result from the seed, the mode, the history and the diagnostics.
-Report = Callable[[int, Peak, list[float], Mapping[str, object]], Outcome]
+# Makes an engine's result from the seed, the optimum, the history and the diagnostics.
+Report = Callable[[int, Optimum, list[float], Mapping[str, object]], Outcome]
+
+
+@dataclass
+class _SearchResult:
+    """What the search for modes found."""
+
+    has_one_mode: bool = False  # whether only one mode has real mass
+    found_better_mode: bool = False
+    next_start: np.ndarray | None = None  # that mode, until a run has started from it
 
 
 class Climb:
     """BFGS from random starts until two runs agree, and then from the best mode of a wider search.
 
-    With `by_mass`, the best mode is the one with the most mass rather than the highest.
+    The runs take place one after another, to high precision, and move the params too. The search
+    is rough, and holds the params fixed. With `by_mass`, the best mode is the one with the most
+    mass rather than the highest.
     """
 
     def __init__(
         self, density: Density, seed: int, *, tolerance: float, most_steps: int, by_mass: bool
     ) -> None:
-        self.density, self.seed = density, seed
-        self.tolerance, self.most_steps, self.by_mass = tolerance, most_steps, by_mass
-        self.ascents: list[Ascent] = []
-        self.histories: list[list[float]] = []
-        # the results of the mode search, once it has run
-        self.searched: dict[str, Any] | None = None
-        self._begin()
+        self.density, self.seed, self.by_mass = density, seed, by_mass
+        self._tolerance, self._most_steps = tolerance, most_steps
+        self.runs: list[Ascent] = []
+        self._histories: list[list[float]] = []
+        self._search: _SearchResult | None = None
+        self._start_run(self._random_start())
 
     @property
     def step(self) -> int:
-        return sum(ascent.steps for ascent in self.ascents)
+        return sum(run.steps for run in self.runs)
 
     @property
     def finished(self) -> bool:
-        is_searched = self.searched is not None and not self.searched["starts"]
-        return is_searched and self._has_ended(self.ascents[-1])
+        is_last_run = self._search is not None and self._search.next_start is None
+        return is_last_run and self._has_ended(self.runs[-1])
 
     @property
     def has_one_mode(self) -> bool:
-        """Whether the mode search has run, and found only one mode with real mass."""
-        return self.searched is not None and self.searched["has_one_mode"]
+        """Whether the search for modes has run, and found only one with real mass."""
+        return self._search is not None and self._search.has_one_mode
 
     @property
-    def _is_chosen(self) -> bool:
-        """Whether the user has said where to start."""
+    def best(self) -> Ascent:
+        return self.runs[self._best_position()]
+
+    @property
+    def history(self) -> list[float]:
+        """The log density after each step of the best run."""
+        return self._histories[self._best_position()]
+
+    def advance(self, most: int) -> None:
+        """Take up to `most` steps of the current run, or else make the search for modes."""
+        if self._has_ended(self.runs[-1]):
+            if self._search is not None and self._search.next_start is not None:
+                self._start_run(self._search.next_start)
+                self._search.next_start = None
+            elif self._has_enough_random_starts:
+                self._search = self._search_for_modes()
+                return
+            else:
+                self._start_run(self._random_start())
+        run = self.runs[-1]
+        for _ in range(most):
+            with np.errstate(all="ignore"):
+                run.step(self.density.objective)
+            self._histories[-1].append(run.value)
+            if self._has_ended(run):
+                break
+
+    def status(self) -> str:
+        return f"log density {self.runs[-1].value:.6g}"
+
+    def state(self) -> dict[str, PyTree]:
+        return {
+            "runs": [vars(run) for run in self.runs],
+            "histories": [np.array(history) for history in self._histories],
+            "search": self._search and vars(self._search),
+        }
+
+    def restore(self, state: Mapping[str, PyTree]) -> None:
+        self.runs = [Ascent(**fields) for fields in state["runs"]]
+        self._histories = [history.tolist() for history in state["histories"]]
+        self._search = state["search"] and _SearchResult(**state["search"])
+
+    @property
+    def _start_is_given(self) -> bool:
+        """Whether the user has said where to start, or only params are estimated."""
         density = self.density
         return not density.latent_size or bool(density.init.keys() & density.target.space.shapes)
 
     @property
     def _has_enough_random_starts(self) -> bool:
-        heights = np.sort([ascent.value for ascent in self.ascents if ascent.converged])
-        agree = len(heights) > 1 and heights[-1] - heights[-2] < _SAME_HEIGHT
-        hopeless = len(self.ascents) > 1 and not len(heights)
-        return bool(self._is_chosen or agree or hopeless or len(self.ascents) == _MOST_STARTS)
+        values = np.sort([run.value for run in self.runs if run.converged])
+        two_agree = len(values) > 1 and values[-1] - values[-2] < _SAME_VALUE
+        all_failed = len(self.runs) > 1 and not len(values)
+        is_at_limit = len(self.runs) == _MOST_STARTS
+        return bool(self._start_is_given or two_agree or all_failed or is_at_limit)
 
-    @property
-    def best(self) -> Ascent:
-        return self.ascents[self._best_position()]
+    def _random_start(self) -> np.ndarray:
+        return self.density.start(np.random.default_rng([0, len(self.runs), self.seed]))
 
-    @property
-    def history(self) -> list[float]:
-        return self.histories[self._best_position()]
+    def _start_run(self, point: np.ndarray) -> None:
+        self.runs.append(Ascent(point, *self.density.objective(point), self._tolerance))
+        self._histories.append([])
 
-    def advance(self, most: int) -> None:
-        if self._has_ended(self.ascents[-1]):
-            if self.searched is not None:
-                self._begin(self.searched["starts"].pop())
-            elif self._has_enough_random_starts:
-                return self._search()
-            else:
-                self._begin()
-        ascent = self.ascents[-1]
-        for _ in range(most):
-            with np.errstate(all="ignore"):
-                ascent.step(self.density.objective)
-            self.histories[-1].append(ascent.value)
-            if self._has_ended(ascent):
-                break
-
-    def status(self) -> str:
-        return f"log density {self.ascents[-1].value:.6g}"
-
-    def state(self) -> dict[str, Any]:
-        histories = [np.array(history) for history in self.histories]
-        ascents = [vars(ascent) for ascent in self.ascents]
-        return {"ascents": ascents, "histories": histories, "searched": self.searched}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.ascents = [Ascent(**fields) for fields in state["ascents"]]
-        self.histories = [history.tolist() for history in state["histories"]]
-        self.searched = state.get("searched")
-
-    def _begin(self, point: np.ndarray | None = None) -> None:
-        if point is None:
-            point = self.density.start(np.random.default_rng([0, len(self.ascents), self.seed]))
-        self.ascents.append(Ascent(point, *self.density.objective(point), self.tolerance))
-        self.histories.append([])
-
-    def _search(self) -> None:
+    def _search_for_modes(self) -> _SearchResult:
         """Look for a better mode from dispersed starts, with the params fixed at their best."""
-        density, best = self.density, self.best.x
-        self.searched = {"starts": [], "has_one_mode": False, "has_moved": False}
+        density, best = self.density, self.best
         if (
-            self._is_chosen
+            self._start_is_given
             or not is_affordable(density.work, density.latent_size)
             or has_network(density.target.problem)
         ):
-            return
-        modes = density_modes(density, self.seed, best)
-        better = modes.best if self.by_mass else modes.highest
-        is_there = better is not None and abs(better.value - self.best.value) < _SAME_HEIGHT
-        if better is not None and not (is_there and self.best.converged):
-            self.searched["starts"] = [np.concatenate([better.x, best[density.latent_size :]])]
-            self.searched["has_moved"] = True
-        self.searched["has_one_mode"] = (
-            len(modes.peaks) == 1 and density.size == density.latent_size
-        )
+            return _SearchResult()
+        modes = density_modes(density, self.seed, best.x)
+        has_one_mode = len(modes.peaks) == 1 and density.size == density.latent_size
+        found = modes.best if self.by_mass else modes.highest
+        if found is None or (best.converged and abs(found.value - best.value) < _SAME_VALUE):
+            return _SearchResult(has_one_mode)
+        start = np.concatenate([found.x, best.x[density.latent_size :]])
+        return _SearchResult(has_one_mode, found_better_mode=True, next_start=start)
 
-    def _has_ended(self, ascent: Ascent) -> bool:
-        if ascent.finished or ascent.steps >= self.most_steps:
+    def _has_ended(self, run: Ascent) -> bool:
+        if run.finished or run.steps >= self._most_steps:
             return True
-        if ascent.steps < _PATIENT_STEPS:
+        if run.steps < _FUNNEL_STEPS:
             return False
-        return funnel(self.density, ascent, self.density.at_edges(ascent.x, _LOST)) is not None
+        at_boundary = self.density.at_boundary(run.x, _FUNNEL_DISTANCE)
+        return funnel_message(self.density, run, at_boundary) is not None
 
     def _best_position(self) -> int:
-        def merit(ascent: Ascent) -> tuple[bool, float]:
-            has_volume = self.by_mass and ascent.root is not None
-            volume = np.linalg.slogdet(ascent.root)[1] if has_volume else 0.0
-            return ascent.converged, ascent.value + volume
+        def merit(run: Ascent) -> tuple[bool, float]:
+            if self.by_mass and run.root is not None:
+                return run.converged, run.value + np.linalg.slogdet(run.root)[1]
+            return run.converged, run.value
 
-        count = len(self.ascents)
-        if self.searched and self.searched["has_moved"] and not self.searched["starts"]:
-            if not self.ascents[-1].converged:
+        count, search = len(self.runs), self._search
+        if search is not None and search.found_better_mode and search.next_start is None:
+            if not self.runs[-1].converged:
                 count -= 1
             # The search estimates masses by sampling, which is more reliable than `merit`.
             elif self.by_mass:
                 return count - 1
-        return max(range(count), key=lambda i: merit(self.ascents[i]))
+        return max(range(count), key=lambda i: merit(self.runs[i]))
 
 
 class _ModeRun:
-    """A maximisation as a `Run` for the driver, which ends by checking the optimum."""
+    """A maximization as a `Run` for the driver, which ends by checking the optimum."""
 
     total = None
 
-    def __init__(self, climb: Climb, report: Report, method: str) -> None:
-        self._climb, self._report, self._method = climb, report, method
+    def __init__(self, optimizer: Climb, report: Report, method: str) -> None:
+        self._optimizer, self._report, self._method = optimizer, report, method
         self._earlier_evaluations = 0
 
     @property
     def step(self) -> int:
-        return self._climb.step
+        return self._optimizer.step
 
     @property
     def finished(self) -> bool:
-        return self._climb.finished
+        return self._optimizer.finished
 
     @property
     def _evaluations(self) -> int:
-        return self._earlier_evaluations + self._climb.density.evaluations
+        return self._earlier_evaluations + self._optimizer.density.evaluations
 
     def advance(self, most: int) -> None:
-        self._climb.advance(most)
+        self._optimizer.advance(most)
 
     def status(self) -> str:
-        return self._climb.status()
+        return self._optimizer.status()
 
     def state(self) -> PyTree:
-        return self._climb.state() | {"evaluations": self._evaluations}
+        return self._optimizer.state() | {"evaluations": self._evaluations}
 
     def restore(self, state: PyTree) -> None:
-        self._climb.restore(state)
-        self._earlier_evaluations = state["evaluations"] - self._climb.density.evaluations
+        self._optimizer.restore(state)
+        self._earlier_evaluations = state["evaluations"] - self._optimizer.density.evaluations
 
     def fit_so_far(self) -> Fit:
-        return self._outcome_at(self._unchecked_peak()).fit
+        return self._outcome_at(self._unchecked_optimum()).fit
 
     def conclude(self) -> Outcome:
-        peak = self._checked_peak() if self.finished else self._unchecked_peak()
-        fit, warning, _ = self._outcome_at(peak)
-        if peak.flaw:
-            warning = f"{self._method}.fit has not found a proper optimum: {peak.flaw}"
-        problem = self._climb.density.target.problem
+        optimum = self._checked_optimum() if self.finished else self._unchecked_optimum()
+        fit, warning, _ = self._outcome_at(optimum)
+        if optimum.failure:
+            warning = f"{self._method}.fit has not found a proper optimum: {optimum.failure}"
+        problem = self._optimizer.density.target.problem
         return Outcome(fit, with_walls_named(warning, problem) if warning else None)
 
-    def _unchecked_peak(self) -> Peak:
-        return Peak(self._climb.best.x, self._climb.best.value, None, "it was interrupted.")
+    def _unchecked_optimum(self) -> Optimum:
+        best = self._optimizer.best
+        return Optimum(best.x, best.value, None, "it was interrupted.")
 
-    def _checked_peak(self) -> Peak:
-        climb = self._climb
-        dense = climb.by_mass or climb.density.size <= DENSE_LIMIT
-        peak = examine(climb.density, climb.best, dense=dense, edges_count=not climb.by_mass)
-        return replace(peak, is_only_mode=climb.has_one_mode)
+    def _checked_optimum(self) -> Optimum:
+        density, best = self._optimizer.density, self._optimizer.best
+        is_estimate = not self._optimizer.by_mass
+        dense = not is_estimate or density.size <= DENSE_LIMIT
+        optimum = check_optimum(density, best, dense=dense, allow_boundary=is_estimate)
+        return replace(optimum, is_only_mode=self._optimizer.has_one_mode)
 
-    def _outcome_at(self, peak: Peak) -> Outcome:
+    def _outcome_at(self, optimum: Optimum) -> Outcome:
         diagnostics = {
             "gradient_evaluations": self._evaluations,
-            "log_density": peak.value,
-            "optimizer_converged": peak.flaw is None,
-            "starts": len(self._climb.ascents),
+            "log_density": optimum.value,
+            "optimizer_converged": optimum.failure is None,
+            "starts": len(self._optimizer.runs),
         }
-        return self._report(self._climb.seed, peak, self._climb.history, diagnostics)
+        return self._report(self._optimizer.seed, optimum, self._optimizer.history, diagnostics)
 
 
 def fit_mode(
@@ -229,12 +247,12 @@ def fit_mode(
     *,
     method: str,
     settings: Mapping[str, object],
-    estimate: bool,
+    is_estimate: bool,
     most_steps: int | None = None,
 ) -> Fit:
     """Maximize the density and return the fit, with a warning if the optimum is not proper.
 
-    `estimate` says that the mode is wanted as a point estimate, rather than as the centre of a
+    `is_estimate` says that the mode is wanted as a point estimate, rather than as the centre of a
     normal approximation. `options`, `method` and `settings` are passed to `drive`.
     """
     if not density.size:
@@ -245,7 +263,9 @@ def fit_mode(
     limit = most_steps or _MOST_STEPS
 
     def start(seed: int) -> _ModeRun:
-        climb = Climb(density, seed, tolerance=_TOLERANCE, most_steps=limit, by_mass=not estimate)
-        return _ModeRun(climb, report, method)
+        optimizer = Climb(
+            density, seed, tolerance=_TOLERANCE, most_steps=limit, by_mass=not is_estimate
+        )
+        return _ModeRun(optimizer, report, method)
 
     return drive(start, density.target.problem, options, method=method, settings=settings)

@@ -1,8 +1,8 @@
 """The params of a model and its guide, as unconstrained numbers to learn."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -10,34 +10,37 @@ import numpy as np
 
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.constraints import Constraint, elementwise, real
+from ppl.effects import Site
 from ppl.effects.layers import weight_flags
 from ppl.errors import ModelError
 from ppl.runtime.internals import is_traced
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, PyTree, Shape
 from ppl.runtime.user_code.source import Line, at
 from ppl.tracing.checks.sites import offender
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import is_learnt
 
-_FEW = 500  # This many params are cheap to fit with second-order methods, whatever they represent.
+# This many params are cheap to fit with second-order methods, whatever they represent.
+_FEW_PARAMS = 500
 
 
 class Layout:
     """Converts between a pytree of arrays and one flat vector."""
 
-    def __init__(self, example: Any) -> None:
+    def __init__(self, example: PyTree) -> None:
         leaves, self.structure = jax.tree.flatten(example)
         self.shapes = [np.shape(leaf) for leaf in leaves]
         self._edges = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in self.shapes)])
         self.size = int(self._edges[-1])
 
-    def flatten(self, tree: Any) -> np.ndarray:
+    def flatten(self, tree: PyTree) -> np.ndarray:
         return np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(tree))])
 
-    def unflatten(self, vector: Any) -> Any:
-        split: Any = np.split if isinstance(vector, np.ndarray) else jnp.split
-        parts = split(vector, self._edges[1:-1])
+    def unflatten(self, vector: AnyArray) -> PyTree:
+        xp: ModuleType = np if isinstance(vector, np.ndarray) else jnp
+        parts = xp.split(vector, self._edges[1:-1])
         return jax.tree.unflatten(
             self.structure,
             [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=False)],
@@ -46,12 +49,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class _Param:
-    value: Any
+    value: PyTree
     constraint: Constraint
     line: Line
 
     @property
-    def is_free(self) -> bool:
+    def is_unconstrained(self) -> bool:
         return elementwise(self.constraint) == real
 
 
@@ -73,20 +76,22 @@ class Parameters:
         self.start = {name: _free_form(name, param) for name, param in self._params.items()}
         self.layout = Layout(self.start)
 
-    def constrain(self, free: Values) -> dict[str, Any]:
+    def constrain(self, free: Values) -> dict[str, PyTree]:
         """The values of the params. It can be traced."""
         return {name: _constrained(param, free[name]) for name, param in self._params.items()}
 
-    def values(self, free: Values) -> dict[str, Any]:
+    def values(self, free: Values) -> dict[str, PyTree]:
         """The values of the params, in NumPy."""
         free = jax.tree.map(lambda leaf: np.array(leaf, float_type()), dict(free))
-        bent = {name: free[name] for name, param in self._params.items() if not param.is_free}
+        bounded = {
+            name: free[name] for name, param in self._params.items() if not param.is_unconstrained
+        }
 
-        def bend(bent: Values) -> dict[str, Any]:
-            constraints = {name: self._params[name].constraint for name in bent}
-            return {name: jax.tree.map(biject_to(constraints[name]), bent[name]) for name in bent}
+        def constrain(free: Values) -> dict[str, PyTree]:
+            constraints = {name: self._params[name].constraint for name in free}
+            return {name: jax.tree.map(biject_to(constraints[name]), free[name]) for name in free}
 
-        learnt = free | (stage(bend, bent).on_host(bent) if bent else {})
+        learnt = free | (stage(constrain, bounded).on_host(bounded) if bounded else {})
         return {name: _merged(param, learnt[name]) for name, param in self._params.items()}
 
     def bounds(self, name: str) -> tuple[float, float]:
@@ -94,12 +99,12 @@ class Parameters:
         low, high = self._params[name].constraint.bounds
         return float(np.min(low)), float(np.max(high))
 
-    def is_network(self, shapes: Collection[tuple[int, ...]]) -> bool:
+    def is_network(self, shapes: Collection[Shape]) -> bool:
         """Whether some params look like a network's weights. `shapes` are those of the latents."""
         for tree in self.start.values():
             for leaf in jax.tree.leaves(tree):
                 in_module = leaf is not tree and leaf.ndim > 1
-                is_large = self.layout.size > _FEW and leaf.size > _FEW / 5
+                is_large = self.layout.size > _FEW_PARAMS and leaf.size > _FEW_PARAMS / 5
                 if leaf.shape not in shapes and (in_module or is_large):
                     return True
         return False
@@ -108,7 +113,9 @@ class Parameters:
     def is_deep(self) -> bool:
         """Whether the params are a deep network: many weights, in several layers."""
         modules = [tree for tree in self.start.values() if not isinstance(tree, np.ndarray)]
-        return self.layout.size > _FEW and sum(x.ndim > 1 for x in jax.tree.leaves(modules)) > 1
+        return (
+            self.layout.size > _FEW_PARAMS and sum(x.ndim > 1 for x in jax.tree.leaves(modules)) > 1
+        )
 
     def owner(self, position: int) -> str:
         """The name of the param that holds this entry of the flat vector."""
@@ -117,13 +124,13 @@ class Parameters:
         return next(name for name in leaves if any(position in leaf for leaf in leaves[name]))
 
 
-def _constrained(param: _Param, free: Any) -> Any:
+def _constrained(param: _Param, free: PyTree) -> PyTree:
     return _merged(
-        param, free if param.is_free else jax.tree.map(biject_to(param.constraint), free)
+        param, free if param.is_unconstrained else jax.tree.map(biject_to(param.constraint), free)
     )
 
 
-def _merged(param: _Param, learnt: Any) -> Any:
+def _merged(param: _Param, learnt: PyTree) -> PyTree:
     """The param with these arrays in place of its learnt leaves."""
     arrays = iter(jax.tree.leaves(learnt))
     return jax.tree.map(
@@ -133,14 +140,14 @@ def _merged(param: _Param, learnt: Any) -> Any:
     )
 
 
-def _free_form(name: str, param: _Param) -> Any:
+def _free_form(name: str, param: _Param) -> PyTree:
     learnt = jax.tree.map(
         lambda x, is_weight: np.asarray(x, float) if is_weight else None,
         param.value,
         weight_flags(param.value),
     )
     free = learnt
-    if not param.is_free:
+    if not param.is_unconstrained:
         inverse = biject_to(param.constraint).inverse
         free = stage(lambda tree: jax.tree.map(inverse, tree), learnt).on_host(learnt)
     for value, unconstrained in zip(*map(jax.tree.leaves, (learnt, free)), strict=True):
@@ -154,8 +161,8 @@ def _free_form(name: str, param: _Param) -> Any:
     return free
 
 
-def _started_at(name: str, param: _Param, given: Any) -> _Param:
-    def shaped(old: Any, new: Any) -> Any:
+def _started_at(name: str, param: _Param, given: object) -> _Param:
+    def shaped(old: np.ndarray, new: object) -> np.ndarray:
         return np.broadcast_to(np.asarray(new, float), old.shape) if is_learnt(old) else old
 
     try:
@@ -196,12 +203,12 @@ def _declared(problem: Problem) -> dict[str, _Param]:
 
 
 def _read(
-    problem: Problem, latents: Values, params: Mapping[str, Any] | None = None
+    problem: Problem, latents: Values, params: Values | None = None
 ) -> tuple[dict[str, _Param], list[str]]:
     """Run the function on the host. Also list the params whose constraints it computes."""
-    sites: dict[str, Any] = {}
+    sites: dict[str, Site] = {}
 
-    def traced_leaves(latents: Values) -> list[Any]:
+    def traced_leaves(latents: Values) -> list[jax.Array]:
         run = problem.trace({**latents, **(params or {})})
         sites.update({name: run[name] for name in problem.param_names})
         parts = [(site.value, site.constraint) for site in sites.values()]
@@ -214,7 +221,7 @@ def _read(
             lambda leaf: next(computed) if is_traced(leaf) else leaf, (site.value, site.constraint)
         )
         found[name] = _Param(value, constraint, site.line)
-    moving = [
+    with_computed_constraint = [
         n for n, site in sites.items() if any(map(is_traced, jax.tree.leaves(site.constraint)))
     ]
-    return found, moving
+    return found, with_computed_constraint

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,37 +11,41 @@ from ppl.inference.core.density import Evaluator
 from ppl.results import pareto
 from ppl.results.deferred import Deferred
 from ppl.runtime.precision import float_type, precision
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.tracing.problem import Problem
 
 Verdict = dict[str, Deferred]
-Noise = Callable[[np.random.Generator, int], Any]  # returns the given number of independent draws
+# Returns the given number of independent draws of the noise from which an approximation samples.
+Noise = Callable[[np.random.Generator, int], PyTree]
+# A traceable function from one such draw to log p - log q.
+LogWeight = Callable[[PyTree], AnyArray]
 
 _MOST_TERMS = 2**23  # A model with more terms is too costly to evaluate a hundred times.
 _BLOCK_ENTRIES, _BLOCK_DRAWS = 2**21, 1024
-_STREAM = 99  # a random stream that no run uses
+_RANDOM_STREAM = 99  # a random stream that no run uses
 
 
 def normals(size: int) -> Noise:
+    """Noise that is a standard normal vector of this size."""
     return lambda rng, count: rng.standard_normal((count, size))
 
 
 def judge(
-    problem: Problem, log_weight: Callable[[Any], Any], noise: Noise, seed: int, *, cost: int = 0
+    problem: Problem, log_weight: LogWeight, noise: Noise, seed: int, *, cost: int = 0
 ) -> Verdict:
     """Return the Pareto k-hat and the misplaced mass of an approximation q, computed lazily.
 
-    `log_weight` is a traceable function from one draw of the noise to log p - log q. `cost` is the
-    cost of one draw from q, in units of one term of the model, for a q that is itself expensive.
+    `cost` is that of one draw from q, counted in log density terms, if q is itself expensive.
     """
     dtype, terms = float_type(), cost + sum(site.size for site in problem.sites.values())
 
     # The diagnostics are NaN in two cases. In a distributed fit, the other processes may have
     # exited when they are read. With data read in chunks, each weight would take a full pass.
-    is_shared = bool(problem.own_rows or problem.windows)
+    is_unavailable = bool(problem.own_rows or problem.windows)
 
     @functools.cache
     def estimates() -> tuple[float, float]:
-        if terms > _MOST_TERMS or is_shared:
+        if terms > _MOST_TERMS or is_unavailable:
             return np.nan, np.nan
         with precision(dtype), np.errstate(all="ignore"):
             log_weights = pareto.enough_weights(weigher(log_weight, noise, seed), terms)
@@ -54,9 +57,9 @@ def judge(
     }
 
 
-def weigher(log_weight: Callable[[Any], Any], noise: Noise, seed: int) -> Callable[[int], Any]:
+def weigher(log_weight: LogWeight, noise: Noise, seed: int) -> Callable[[int], np.ndarray]:
     """Return a compiled function from a count to the log weights of that many new draws."""
-    rng = np.random.default_rng([_STREAM, seed])
+    rng = np.random.default_rng([_RANDOM_STREAM, seed])
     example = jax.tree.map(lambda array: array[0], noise(rng, 1))
     entries = sum(map(np.size, jax.tree.leaves(example)))
     block = int(np.clip(_BLOCK_ENTRIES // (entries + 1), 1, _BLOCK_DRAWS))

@@ -1,14 +1,16 @@
 """Preparing a model for an engine that takes `devices`, and choosing what to shard across them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+
+from numpy.typing import DTypeLike
 
 from ppl.errors import ModelError, StructureError
 from ppl.runtime import hosts
 from ppl.runtime.devices import has_rows, mesh, mesh_of, placement
 from ppl.runtime.precision import precision
 from ppl.runtime.program import Program
+from ppl.runtime.types import Devices, Model
 from ppl.tracing.checks.dropout import refuse_dropout
 from ppl.tracing.checks.rows import row_count
 from ppl.tracing.chunks import prepare_in_windows
@@ -22,10 +24,10 @@ _LARGE = 2**17
 
 @contextlib.contextmanager
 def prepared(
-    model: Callable[..., Any],
-    data: Any,
-    dtype: Any,
-    devices: Any,
+    model: Model,
+    data: object,
+    dtype: DTypeLike | None,
+    devices: "Devices | None",
     *,
     in_windows: bool = False,
     with_dropout: bool = False,
@@ -38,7 +40,7 @@ def prepared(
     with placement(mesh=mesh_of(devices), rows=0), precision(dtype):
         if hosts.count() == 1:
             problem = (prepare_in_windows if in_windows else prepare)(model, data)
-        elif len({device.process_index for device in devices}) < len(devices):
+        elif len({device.process_index for device in devices or ()}) < len(devices or ()):
             raise ModelError(
                 "Across processes, devices must list one device of each. Start a process for "
                 "each device, as Slurm's --ntasks-per-node does."
@@ -53,11 +55,12 @@ def prepared(
 
 def parting(program: Program, members: int) -> contextlib.AbstractContextManager[None]:
     """Shard the `members` (chains or particles) across devices, unless rows suit better."""
-    devices, parted = mesh(), [x.size for x in program.constants if has_rows(x)]
-    is_by_rows = devices is not None and parted and (members < devices.size or sum(parted) > _LARGE)
+    devices, sizes = mesh(), [x.size for x in program.constants if has_rows(x)]
+    is_by_rows = devices is not None and sizes and (members < devices.size or sum(sizes) > _LARGE)
     return placement() if is_by_rows or hosts.count() > 1 else placement(rows=0)
 
 
-def require_one_process(what: str, mend: str) -> None:
+def require_one_process(what: str, hint: str) -> None:
+    """Refuse a fit across several processes. `what` cannot do it, and `hint` says what can."""
     if hosts.count() > 1:
-        raise StructureError(f"{what} cannot be spread over several processes. {mend}")
+        raise StructureError(f"{what} cannot be spread over several processes. {hint}")

@@ -1,16 +1,17 @@
 """The differentiable log posterior density on which the gradient-based engines work."""
 
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import numpy as np
 
+from ppl.effects import Trace
 from ppl.effects.recording import total
 from ppl.errors import StructureError
 from ppl.runtime import hosts
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import at
 from ppl.structure import recovery
 from ppl.structure.elimination import Elimination
@@ -22,7 +23,7 @@ from ppl.tracing.unconstrained import Space
 class _KeptSpace(Space):
     """The coordinates of the latents that are not eliminated."""
 
-    def completed(self, given: Values | None) -> dict[str, Any]:
+    def completed(self, given: Values | None) -> dict[str, PyTree]:
         """Add to `given` a placeholder for each eliminated site, so that the model can run."""
         others = [name for name in self.problem.latents if name not in self.shapes]
         return {**placeholders(self.problem, others), **(given or {})}
@@ -52,33 +53,52 @@ class Target:
 
     def log_density(
         self,
-        x: Any,
+        x: AnyArray,
         params: Values | None = None,
         *,
         jacobian: bool = True,
-        batches: Any = None,
+        batches: Values | None = None,
         priors: bool = True,
-    ) -> Any:
-        """The log density at `x`. If not `priors`, the kept latents' priors are left out."""
+    ) -> jax.Array:
+        """The log density at the unconstrained coordinates `x`. It can be traced.
 
-        def share(inputs: tuple[Any, Values | None]) -> Any:
+        Args:
+            x: One vector.
+            params: The values of the params.
+            jacobian: Whether to add the log Jacobian of the map to the constrained values.
+            batches: The rows of each minibatched plate. By default all rows are used.
+            priors: Whether to include the priors of the kept latents.
+        """
+
+        def own_share(inputs: tuple[AnyArray, Values | None]) -> AnyArray:
             own = self._on_own_rows(*inputs, jacobian, batches, priors)
             if hosts.count() == 1:
                 return own
-            return own - (1 - 1 / hosts.count()) * self._common(*inputs, jacobian, priors)
+            return own - (1 - 1 / hosts.count()) * self._shared_terms(*inputs, jacobian, priors)
 
-        return hosts.summed(share, (x, params))
+        return hosts.summed(own_share, (x, params))
 
-    def _common(self, x: Any, params: Values | None, jacobian: bool, priors: bool) -> Any:
+    def _shared_terms(
+        self, x: AnyArray, params: Values | None, jacobian: bool, priors: bool
+    ) -> AnyArray:
         """The terms of the log density that are repeated in every process of a distributed fit."""
         run = self.space.trace(x, self.space.completed(params))
         without = {*self.problem.own_rows, *(() if priors else self.space.shapes)}
+        return self._total(run, without, jacobian)
+
+    def _total(self, run: Trace, without: Collection[str], jacobian: bool) -> AnyArray:
+        """The sum of a run's log densities, leaving out the sites in `without`."""
         value = total({k: terms for k, terms in run.log_terms().items() if k not in without})
         return value + self.space.log_jacobian(run) if jacobian else value
 
     def _on_own_rows(
-        self, x: Any, params: Values | None, jacobian: bool, batches: Any, priors: bool
-    ) -> Any:
+        self,
+        x: AnyArray,
+        params: Values | None,
+        jacobian: bool,
+        batches: Values | None,
+        priors: bool,
+    ) -> AnyArray:
         without = () if priors else tuple(self.space.shapes)
         if self.hidden is not None:
             free = self.space.split(x)
@@ -92,10 +112,8 @@ class Target:
         if priors:
             return self.space.log_density(x, params, jacobian=jacobian, batches=batches)
 
-        def likelihood(inputs: tuple[Any, Values | None]) -> Any:
-            run = self.space.trace(*inputs, batches=batches)
-            value = total({k: terms for k, terms in run.log_terms().items() if k not in without})
-            return value + self.space.log_jacobian(run) if jacobian else value
+        def likelihood(inputs: tuple[AnyArray, Values | None]) -> AnyArray:
+            return self._total(self.space.trace(*inputs, batches=batches), without, jacobian)
 
         return self.problem.differentiable(likelihood, (x, params))
 
@@ -111,7 +129,7 @@ class Target:
                 self.hidden, len(points), seed, params, unconstrained=free
             )
 
-        def others(x: Any, hidden: Values) -> dict[str, Any]:
+        def others(x: jax.Array, hidden: Values) -> dict[str, AnyArray]:
             values = self.space.constrain(x, {**(params or {}), **hidden})
             return {name: value for name, value in values.items() if name not in hidden}
 
@@ -167,11 +185,11 @@ def _require_shareable(problem: Problem, kept: Collection[str]) -> None:
     """
     for name, site in problem.latents.items():
         if name in kept and name in problem.own_rows:
-            fault = "is continuous and has an entry for each row. Use vbem.fit or em.fit, or"
+            obstacle = "is continuous and has an entry for each row. Use vbem.fit or em.fit, or"
         elif name not in kept and name not in problem.own_rows:
-            fault = (
+            obstacle = (
                 "must be summed out over the rows of all processes. Fix it with ppl.condition, or"
             )
         else:
             continue
-        raise StructureError(f"Site {name!r} {fault} fit it in one process.{at(site.line)}")
+        raise StructureError(f"Site {name!r} {obstacle} fit it in one process.{at(site.line)}")

@@ -4,8 +4,7 @@ No local diagnostic can detect a mode that was never visited. So `find_modes` ma
 dispersed starts and estimates the mass of each distinct mode by sampling. `density_modes` applies
 it to a `Density`.
 
-In this package, a climb is one BFGS maximization, a peak is a local maximum, and a mode is a peak
-with the mass around it. Rivals are the modes with non-negligible mass, if there are several.
+In this package a maximum is a local one, and a mode is a maximum together with the mass around it.
 """
 
 from ppl.inference.mode_search.approximations import density_modes, is_affordable, missed_modes

@@ -15,29 +15,37 @@ _MOST_NAMED = 3
 
 def is_distorted(
     modes: Modes,
-    given: np.ndarray,
-    due: np.ndarray,
+    weights: np.ndarray,
+    true_weights: np.ndarray,
     values: Callable[[np.ndarray], np.ndarray] = lambda points: points,
 ) -> bool:
-    """Whether weighting the modes by `given` instead of `due` distorts some mean or sd."""
+    """Whether weighting the modes by `weights` instead of `true_weights` distorts a mean or sd.
+
+    `values` maps unconstrained points to the quantities that are judged.
+    """
     draws = [values(mode.draws) for mode in modes.rivals]
     means, variances = np.array([x.mean(0) for x in draws]), np.array([x.var(0) for x in draws])
-    sd, due_sd = (np.sqrt(x @ (variances + (means - x @ means) ** 2)) for x in (given, due))
-    is_shifted = np.abs((given - due) @ means) > _MOST_SHIFT * np.minimum(sd, due_sd)
-    is_misscaled = np.maximum(sd, due_sd) > _MOST_WIDENING * np.minimum(sd, due_sd)
-    varies = due_sd > 100 * np.finfo(float_type()).eps * np.abs(means).max(0)
+    sd, true_sd = (
+        np.sqrt(w @ (variances + (means - w @ means) ** 2)) for w in (weights, true_weights)
+    )
+    is_shifted = np.abs((weights - true_weights) @ means) > _MOST_SHIFT * np.minimum(sd, true_sd)
+    is_misscaled = np.maximum(sd, true_sd) > _MOST_WIDENING * np.minimum(sd, true_sd)
+    varies = true_sd > 100 * np.finfo(float_type()).eps * np.abs(means).max(0)
     return bool(((is_shifted | is_misscaled) & varies).any())
 
 
 def differing_sites(slices: Mapping[str, slice], one: Peak, others: Sequence[Peak]) -> str:
-    """The names of the few sites in which other peaks differ most from one, quoted and listed."""
-    gaps = np.max([np.abs(x.x - one.x) / (x.metric.scales + one.metric.scales) for x in others], 0)
-    sizes = {name: gaps[part].max(initial=0) for name, part in slices.items()}
+    """The names of the few sites in which other maxima differ most from one, quoted and listed."""
+    distances = np.max(
+        [np.abs(x.x - one.x) / (x.metric.scales + one.metric.scales) for x in others], 0
+    )
+    sizes = {name: distances[part].max(initial=0) for name, part in slices.items()}
     ranked = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_NAMED]
     return ", ".join(repr(name) for name in ranked if sizes[name] >= sizes[ranked[0]] / 5)
 
 
 def unfinished_search(modes: Modes, slices: Mapping[str, slice], result: str) -> str:
+    """The warning for a search that was incomplete. `result` is a word for what was fitted."""
     sites = differing_sites(slices, modes.peaks[0], modes.peaks[1:])
     return (
         f"The posterior has at least {len(modes.rivals)} separate modes, which differ in {sites}. "
@@ -46,4 +54,5 @@ def unfinished_search(modes: Modes, slices: Mapping[str, slice], result: str) ->
 
 
 def percent(share: float) -> str:
+    """A rough percentage, for a message."""
     return "under 1%" if share < 0.01 else "over 99%" if share > 0.99 else f"about {share:.0%}"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,15 +10,19 @@ from ppl.inference.core.target import Target
 from ppl.inference.mode_search.peaks import Peak
 from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
+from ppl.runtime.types import AnyArray
 from ppl.tracing.problem import Values
 
-_DRAWS = 8  # draws around a peak, to estimate the sd of each latent
+if TYPE_CHECKING:
+    from ppl.inference.mixtures import Relabeller
+
+_DRAWS = 8  # draws around a maximum, to estimate the sd of each latent
 
 
 class LabelCopies:
-    """Tests whether a point is a label-switched copy of a peak (an `IsCopy`).
+    """Tests whether a point is a label-switched copy of a maximum (an `IsCopy`).
 
-    The model is not traced until two peaks are equally high. If the search runs in other
+    The model is not traced until two maxima are equally high. If the search runs in other
     coordinates, `to_target` maps them to the target's.
     """
 
@@ -30,28 +34,30 @@ class LabelCopies:
     ) -> None:
         self.target, self.params, self.to_target = target, params, to_target
 
-    def __call__(self, x: np.ndarray, peak: Peak) -> bool:
-        return bool(hosts.gathered(self._is_copy_on_own_rows(x, peak)).all())
+    def __call__(self, x: np.ndarray, maximum: Peak) -> bool:
+        return bool(hosts.gathered(self._is_copy_on_own_rows(x, maximum)).all())
 
-    def _is_copy_on_own_rows(self, x: np.ndarray, peak: Peak) -> bool:
+    def _is_copy_on_own_rows(self, x: np.ndarray, maximum: Peak) -> bool:
         if not self._relabeller.mixtures:
             return False
-        own, wanted = self._values(x), self._values(peak.x)
-        aligned = self._relabeller.align(own, wanted)
-        if all(np.array_equal(aligned[name], own[name]) for name in own):
+        values, reference = self._values(x), self._values(maximum.x)
+        aligned = self._relabeller.align(values, reference)
+        if all(np.array_equal(aligned[name], values[name]) for name in values):
             return False
-        offsets = peak.metric.unwhiten(np.random.default_rng(0).standard_normal((_DRAWS, len(x))))
-        around = [self._values(peak.x + offset) for offset in offsets]
+        offsets = maximum.metric.unwhiten(
+            np.random.default_rng(0).standard_normal((_DRAWS, len(x)))
+        )
+        around = [self._values(maximum.x + offset) for offset in offsets]
         return all(
             (abs(aligned[name] - value) <= np.std([near[name] for near in around], 0) + 1e-12).all()
-            for name, value in wanted.items()
+            for name, value in reference.items()
         )
 
     def _values(self, x: np.ndarray) -> dict[str, np.ndarray]:
         return self._constrain.on_host(self.to_target(x))
 
     @functools.cached_property
-    def _relabeller(self) -> Any:
+    def _relabeller(self) -> "Relabeller":
         from ppl.inference.mixtures import Relabeller  # most fits never need it
 
         return Relabeller(self.target.problem)
@@ -60,7 +66,7 @@ class LabelCopies:
     def _constrain(self) -> Program:
         space = self.target.space
 
-        def values(x: np.ndarray) -> dict[str, Any]:
+        def values(x: np.ndarray) -> dict[str, AnyArray]:
             run = space.trace(x, space.completed(self.params))
             return {name: run[name].value for name in space.shapes}
 

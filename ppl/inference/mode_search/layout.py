@@ -25,6 +25,7 @@ class Layout:
         return layout
 
     def is_bounded(self, dimension: int) -> np.ndarray:
+        """A mask of the coordinates of the bounded sites."""
         mask = np.zeros(dimension, bool)
         for part in self.bounded:
             mask[part] = True

@@ -8,45 +8,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.maximizations import Evaluate
 from ppl.inference.mode_search.peaks import Peak
+from ppl.numerics.evaluation import Evaluate
 
-# Shells are tried both inward and outward, since a peak's width may be the spike's or the slab's.
+# Shells are tried both inward and outward, as the measured width may be the spike's or the slab's.
 _DOUBLINGS = np.arange(-9, 11)
 _MOST_SITES = 4
-_DEEP = 6.0  # a chain seldom crosses a valley in the log mass that is this deep
-_OUTWEIGHS = 4.0  # nats
+_DEEP_VALLEY = 6.0  # a chain seldom crosses a valley in the log mass that is this deep
+_DOMINANT = 4.0  # a difference in log mass at which one part has far more than the other
 
 
 class Slab(NamedTuple):
+    """A wide component of the density, and the site in which it was found."""
+
     site: str
     is_dominant: bool  # whether the slab has far more mass than the spike
 
 
 def find_slab(
-    evaluate: Evaluate, peak: Peak, slices: Mapping[str, slice], rng: np.random.Generator
+    evaluate: Evaluate, maximum: Peak, slices: Mapping[str, slice], rng: np.random.Generator
 ) -> Slab | None:
-    """Find a site in which the mass of ever wider shells around a peak falls and rises again.
+    """Find a site in which the mass of ever wider shells around a maximum falls and rises again.
 
     The shells are probed in two opposite directions, and the lower density counts, so that another
     mode on one side is not taken for a slab. In a scalar site no such valley is deep.
     """
     largest = sorted(slices, key=lambda name: slices[name].start - slices[name].stop)
     for name in largest[:_MOST_SITES]:
-        part, offset = slices[name], np.zeros(len(peak.x))
+        part, offset = slices[name], np.zeros(len(maximum.x))
         size = part.stop - part.start
         if size < 2:
             break
-        offset[part] = peak.metric.scales[part] * rng.choice([-1.0, 1.0], size)
+        offset[part] = maximum.metric.scales[part] * rng.choice([-1.0, 1.0], size)
         offsets = 2.0 ** _DOUBLINGS[:, None] * offset
-        values = evaluate(peak.x + np.concatenate([offsets, -offsets]))[0].reshape(2, -1).min(0)
+        values = evaluate(maximum.x + np.concatenate([offsets, -offsets]))[0].reshape(2, -1).min(0)
         shells = values + size * np.log(2) * _DOUBLINGS  # their log masses, up to a constant
         inner, outer = np.maximum.accumulate(shells), np.maximum.accumulate(shells[::-1])[::-1]
-        is_valley = shells < np.minimum(inner, outer) - _DEEP
+        is_valley = shells < np.minimum(inner, outer) - _DEEP_VALLEY
         if is_valley.any():
             valley = is_valley.argmax()
             excess = outer[valley] - inner[valley]
-            margin = _OUTWEIGHS + size / 8  # in many dimensions the shells can miss a maximum
+            margin = _DOMINANT + size / 8  # in many dimensions the shells can miss a maximum
             if excess > -margin:
                 return Slab(name, bool(excess > margin))
     return None

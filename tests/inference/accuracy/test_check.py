@@ -11,9 +11,10 @@ from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.accuracy.chains import Chains
 from ppl.inference.accuracy.check import check
 from ppl.inference.accuracy.comparison import Moments, compare
-from ppl.inference.accuracy.whitening import Whitening
+from ppl.inference.accuracy.whitening import metric_of_draws
 from ppl.inference.core.gaussians import paired_normals
 from ppl.inference.core.target import Target
+from ppl.numerics.evaluation import values_and_gradients
 from ppl.tracing.preparation import prepare
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -133,12 +134,12 @@ def test_a_soft_direction_spread_over_thousands_of_coordinates_is_found():
 
 def test_the_chains_keep_the_posterior():
     def evaluate(points):  # the log of a Gamma(2, 1) variable
-        return np.hstack([2 * points - np.exp(points), 2 - np.exp(points)])
+        return values_and_gradients(np.hstack([2 * points - np.exp(points), 2 - np.exp(points)]))
 
     rng = np.random.default_rng(0)
     starts = np.log(rng.gamma(2, size=(20_000, 1)))
     with np.errstate(all="ignore"):
-        chains = Chains(evaluate, starts, [Whitening.of_draws(3 * starts)], rng)
+        chains = Chains(evaluate, starts, [metric_of_draws(3 * starts)], rng)
         for _ in range(10):
             chains.advance()
     assert np.mean(chains.positions == starts) < 0.01
