@@ -1,10 +1,11 @@
 """Exact inference, for models whose latents are all finite or all linear-Gaussian."""
 
 import numbers
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from ppl.errors import DataError, InferenceError, ModelError, suggest
 from ppl.inference.core.analysis import ModelAnalysis
@@ -16,6 +17,7 @@ from ppl.results.posteriors.kinds import Posterior
 from ppl.results.posteriors.marginals import FiniteMarginals, GaussianMarginals
 from ppl.runtime.precision import precision
 from ppl.runtime.randomness import resolve_seed
+from ppl.runtime.types import Model
 from ppl.structure.graphs.graph import FactorGraph, GaussianGraph
 from ppl.structure.graphs.quadratic import QuadraticForm
 from ppl.structure.solve import MEMORY_LIMIT, DiscretePlan, plan_discrete, plan_gaussian, prune
@@ -23,19 +25,26 @@ from ppl.structure.solve.gaussian import GaussianPlan, Solution
 
 __all__ = ["fit", "most_probable"]
 
-_MOST_EXPANSIONS = 4
-_TOLERATED_CANCELLATION = 1e3  # nats a variable between the reference point and the mean
+_MOST_EXPANSIONS = 4  # how often a Gaussian density is expanded around a new reference point
+# The most by which the log density may rise from the reference point to the mean, per variable.
+_TOLERATED_CANCELLATION = 1e3
+
+
+class _Result(NamedTuple):
+    posterior: Posterior
+    log_evidence: float
+    width: int  # the size of the largest clique less one, or that of the largest Gaussian block
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     sites: Collection[str] | None = None,
     memory: float = MEMORY_LIMIT,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> Fit:
     """Compute the posterior and the log evidence exactly.
 
@@ -97,13 +106,13 @@ def fit(
 
 
 def most_probable(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     memory: float = MEMORY_LIMIT,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> dict[str, np.ndarray]:
     """Find the joint state of the latents that has the highest posterior probability or density.
 
@@ -122,7 +131,10 @@ def most_probable(
         The value of each latent, by name.
 
     Raises:
-        Error: In the same cases as `exact.fit`.
+        ModelError: If the model or an option holds a mistake.
+        DataError: If the data do not suit the model, or the evidence has probability zero.
+        StructureError: If `exact.fit` would refuse the model.
+        InferenceError: If a Gaussian posterior is improper.
 
     >>> import ppl
     >>> from ppl import distributions as dist
@@ -150,7 +162,7 @@ def most_probable(
     }
 
 
-def _checked_memory(memory: Any) -> float:
+def _checked_memory(memory: object) -> float:
     if isinstance(memory, bool) or not isinstance(memory, numbers.Real) or not float(memory) > 0:
         raise ModelError(f"memory must be a number of bytes, such as 8e9, but is {memory!r:.60}.")
     return float(memory)
@@ -171,9 +183,7 @@ def _chosen_sites(origin: Origin, sites: Collection[str] | None) -> list[str]:
     return names
 
 
-def _sum_out(
-    origin: Origin, graph: FactorGraph, names: list[str], memory: float
-) -> tuple[Posterior, float, int]:
+def _sum_out(origin: Origin, graph: FactorGraph, names: list[str], memory: float) -> _Result:
     plan = plan_discrete(graph, memory=memory)
     log_partition, flat = plan.solve(graph.tables)
     log_evidence = log_partition + graph.log_constant
@@ -186,12 +196,13 @@ def _sum_out(
         block = flat[starts[site.start] : starts[site.start + site.size]]
         probs[name] = block.reshape((*site.shape, count))
         lowest[name], states[name] = site.lowest, info.states
-    return FiniteMarginals(probs, lowest, states, graph, memory), log_evidence, plan.width
+    return _Result(FiniteMarginals(probs, lowest, states, graph, memory), log_evidence, plan.width)
 
 
 def _require_possible(
     origin: Origin, graph: FactorGraph, plan: DiscretePlan, log_weight: float
 ) -> None:
+    """If `log_weight` is not finite, raise an error that says which term or evidence causes it."""
     if np.isfinite(log_weight):
         return
     for batch in graph.batches:
@@ -204,7 +215,10 @@ def _require_possible(
                 "every state of the latents."
             )
     if not graph.log_constant < np.inf:
-        raise ModelError(f"The terms that hold no latent sum to {graph.log_constant}. Mend them.")
+        raise ModelError(
+            f"The terms that hold no latent sum to {graph.log_constant}. Give valid parameters to "
+            "the observations and factors that depend on no latent."
+        )
     given = [
         repr(name) for name, site in origin.sites.items() if site.kind in ("observe", "factor")
     ]
@@ -219,9 +233,7 @@ def _require_possible(
     )
 
 
-def _integrate_out(
-    origin: Origin, form: QuadraticForm, names: list[str], memory: float
-) -> tuple[Posterior, float, int]:
+def _integrate_out(origin: Origin, form: QuadraticForm, names: list[str], memory: float) -> _Result:
     graph, solution = _solve_gaussian(origin, form, memory)
     mean, sd = graph.reference + solution.mean, np.sqrt(solution.variance)
     means = {name: graph.sites[name].take(mean) for name in names}
@@ -233,7 +245,7 @@ def _integrate_out(
     ]
     posterior = GaussianMarginals(means, sds, graph, memory, vectors)
     width = plan_gaussian(graph, memory=memory).width
-    return posterior, solution.log_partition + graph.log_constant, width
+    return _Result(posterior, solution.log_partition + graph.log_constant, width)
 
 
 def _solve_gaussian(
@@ -246,8 +258,8 @@ def _solve_gaussian(
         solution = plan.solve(graph.precision, graph.linear)
         _require_proper(origin, graph, plan, solution)
         log_evidence = solution.log_partition + graph.log_constant
-        gained = graph.linear @ solution.mean / 2
-        if not remaining or gained <= _TOLERATED_CANCELLATION * (1 + graph.size):
+        rise = graph.linear @ solution.mean / 2
+        if not remaining or rise <= _TOLERATED_CANCELLATION * (1 + graph.size):
             break
         mean = graph.reference + solution.mean
         graph = form.graph({}, {name: site.take(mean) for name, site in graph.sites.items()})
@@ -266,7 +278,7 @@ def _require_proper(
     least = np.finfo(dtype).eps ** 0.75
     if (solution.retained > least).all():
         return
-    # A failed factorisation is NaN all over; a slightly stiffer one shows where it failed.
+    # A failed factorisation is NaN everywhere. With a slightly larger diagonal it shows where.
     on_diagonal = graph.rows == graph.columns
     diagonal = np.bincount(graph.rows, graph.precision * on_diagonal, graph.size)
     retained = plan.solve(graph.precision * (1 + least * on_diagonal), graph.linear).retained

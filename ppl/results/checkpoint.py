@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -17,6 +18,7 @@ from ppl.runtime.jaxpr.digests import digest
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
 from ppl.runtime.randomness import resolve_seed
+from ppl.runtime.types import FilePath, PyTree
 from ppl.runtime.user_code.source import warn
 from ppl.tracing.problem import Problem
 from ppl.tracing.unknowns import site_digests
@@ -25,25 +27,38 @@ from ppl.tracing.unknowns import site_digests
 _STATE_VERSION = 3
 
 
+class _Code(TypedDict):
+    """What tells a model from one that differs only away from the points of its fingerprint."""
+
+    jax: str  # the version that traced it
+    sites: Mapping[str, str]  # a hash of the program of each site
+    batches: Mapping[str, int | None]  # each plate's batch size
+    rows: object  # a hash of all the rows, if the data are read in chunks
+
+
 class Checkpoint:
     """The file in which a run keeps its work. It does nothing if `path` is None.
 
     Make it in the precision of the run. `settings` holds every option that changes the results.
-    Code in it, such as a `Program` or a guide's `Problem`, is known by a hash of what it computes.
-    `state` is what the engine last saved, or None if the run is fresh, and `seed` is the run's.
+    Code among them, such as a `Program` or a guide's `Problem`, is compared by a hash of what it
+    computes.
+
+    Attributes:
+        state: What the engine last saved, or None if the run is fresh.
+        seed: The seed of the run, which is the stored one if the run is resumed.
     """
 
     def __init__(
         self,
-        path: str | os.PathLike[str] | None,
+        path: FilePath | None,
         problem: Problem | Origin,
         *,
         method: str,
-        settings: Mapping[str, Any],
+        settings: Mapping[str, object],
         seed: int | None,
     ) -> None:
         self.seed = hosts.agreed(resolve_seed(seed))
-        self.state: Any = None
+        self.state: PyTree = None
         self.path = None if path is None else archive.as_path(path).absolute()
         if self.path is None and hosts.count() == 1:
             return
@@ -51,11 +66,11 @@ class Checkpoint:
             problem = problem.problem
         self._has_failed = False
         guides = [x for x in jax.tree.leaves(settings) if isinstance(x, Problem)]
-        self._readers = [problem, *guides]
+        self._problems = [problem, *guides]
         self._call = {
             "method": method,
             "dtype": float_type().name,
-            **jax.tree.map(_plain, settings, is_leaf=lambda x: isinstance(x, Program)),
+            **jax.tree.map(_storable, settings, is_leaf=lambda x: isinstance(x, Program)),
             **({"rows": problem.windows.size} if problem.windows else {}),
         }
         if hosts.count() > 1:
@@ -66,7 +81,7 @@ class Checkpoint:
                 self._open(self.path, problem, None if seed is None else self.seed)
 
     def _compare_processes(self, problem: Problem, seed: int | None) -> None:
-        """All must make one call. The file then stands for the rows of all, by their digests."""
+        """Check that all processes make the same call, and record a hash of each one's rows."""
         found = self.path and self.path.exists()
         for name, hashed in identity.digests(
             {**self._call, "seed": seed, "checkpoint": found}
@@ -80,7 +95,7 @@ class Checkpoint:
             own = identity.digests(identity.pack_data(problem.data)[0])
             self._call["the rows of each process"] = hosts.gathered_text(str(own))
 
-    def _open(self, path: Any, problem: Problem, seed: int | None) -> None:
+    def _open(self, path: Path, problem: Problem, seed: int | None) -> None:
         if path.exists():
             self._resume(path, problem, seed)
         elif not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
@@ -90,9 +105,9 @@ class Checkpoint:
             )
         if hosts.is_first():
             files.remove_leftovers(path)
-            self._model = contents.describe_model(self._readers, {})
+            self._model = contents.describe_model(self._problems, {})
 
-    def save(self, fit: Fit, state: Any) -> None:
+    def save(self, fit: Fit, state: PyTree) -> None:
         """Write the results so far, and the state: nested dicts and lists of arrays and numbers.
 
         If the file cannot be written, the run goes on, and tries again the next time.
@@ -115,14 +130,15 @@ class Checkpoint:
                 DataWarning,
             )
 
-    def _resume(self, path: Any, problem: Problem, seed: int | None) -> None:
+    def _resume(self, path: Path, problem: Problem, seed: int | None) -> None:
         loading.load(path)  # so that damage to the results is found too
         stored = archive.read(path, "model", "run")
         with archive.reading(path):
-            reason, fingerprint = self._obstacle(stored, seed), stored["model"]["fingerprint"]
-            is_own = hosts.is_first()  # the file describes the model on that process's rows
-            reason = reason or (is_own and _data_obstacle(stored["model"], problem)) or None
-        if is_own and not reason:
+            reason, fingerprint = self._call_obstacle(stored, seed), stored["model"]["fingerprint"]
+            # The file describes the model on the rows of the first process.
+            is_first = hosts.is_first()
+            reason = reason or (is_first and _data_obstacle(stored["model"], problem)) or None
+        if is_first and not reason:
             change = identity.model_difference(fingerprint, problem, strict=True)
             reason = change and f"it comes from another model: {change}"
             with archive.reading(path):
@@ -135,7 +151,7 @@ class Checkpoint:
         with archive.reading(path):
             self.seed, self.state = stored["run"]["seed"], archive.read(path, "state")["state"]
 
-    def _obstacle(self, stored: Mapping[str, Any], seed: int | None) -> str | None:
+    def _call_obstacle(self, stored: Mapping[str, PyTree], seed: int | None) -> str | None:
         if "run" not in stored:
             return "it is a saved fit and not a checkpoint"
         run = stored["run"]
@@ -151,8 +167,8 @@ class Checkpoint:
         return None
 
 
-def _plain(setting: Any) -> Any:
-    """A setting in a form for a file. An object that has none is known by a hash."""
+def _storable(setting: object) -> object:
+    """A setting in a form that a file can hold. An object with no such form becomes a hash."""
     if archive.is_storable(setting):
         return setting
     if hasattr(setting, "__array__"):
@@ -160,8 +176,7 @@ def _plain(setting: Any) -> Any:
     return f"<code {digest(_code_of(setting) if isinstance(setting, Problem) else setting)}>"
 
 
-def _code_of(problem: Problem) -> dict[str, Any]:
-    """What tells a model from one that differs only away from the points of its fingerprint."""
+def _code_of(problem: Problem) -> _Code:
     return {
         "jax": jax.__version__,
         "sites": site_digests(problem),
@@ -170,7 +185,7 @@ def _code_of(problem: Problem) -> dict[str, Any]:
     }
 
 
-def _code_obstacle(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+def _code_obstacle(before: _Code, now: _Code) -> str | None:
     if before["rows"] != now["rows"]:
         return "it comes from other data: some rows after the first part differ"
     if before["batches"] != now["batches"]:
@@ -183,6 +198,6 @@ def _code_obstacle(before: Mapping[str, Any], now: Mapping[str, Any]) -> str | N
     return None
 
 
-def _data_obstacle(model: Mapping[str, Any], problem: Problem) -> str | None:
+def _data_obstacle(model: Mapping[str, PyTree], problem: Problem) -> str | None:
     change = identity.stored_data_difference(model["data"], problem.data)
     return change and f"it comes from other data: {change}"
