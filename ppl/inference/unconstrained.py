@@ -1,7 +1,7 @@
 """`ppl.unconstrained`: a model's posterior as a density on one flat vector."""
 
 import functools
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ppl.errors import StructureError
-from ppl.inference.core.target import Target
 from ppl.runtime.jaxpr.blocks import dependents, trace_block
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.preparation import prepare
+
+if TYPE_CHECKING:
+    from ppl.inference.core.target import Target
 
 
 class Unconstrained:
@@ -22,7 +25,7 @@ class Unconstrained:
     The vector holds the continuous latents in the model's order. Finite latents are summed out.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: "Target") -> None:
         self._target = target
 
     @property
@@ -66,7 +69,7 @@ class Unconstrained:
         return {name for name in slots if not reached.isdisjoint(jax.tree.leaves(slots[name]))}
 
 
-def unconstrained(model: Callable[..., object], data: object = None) -> Unconstrained:
+def unconstrained(model: Model, data: object = None) -> Unconstrained:
     """Return the model's density on a flat vector, in the caller's JAX precision.
 
     Finite latents are summed out, as they are for NUTS.
@@ -90,6 +93,8 @@ def unconstrained(model: Callable[..., object], data: object = None) -> Unconstr
     >>> target.dimension, float(target.log_density([0.0])), float(target.constrain([0.0])["scale"])
     (1, -1.0, 1.0)
     """
+    from ppl.inference.core.target import Target  # deferred, since `import ppl` loads this module
+
     problem = prepare(model, data, needs_rows=False)
     for name, site in problem.latents.items():
         if site.discrete and not site.finite:
@@ -100,6 +105,6 @@ def unconstrained(model: Callable[..., object], data: object = None) -> Unconstr
             )
     target = Target(problem)
     if target.hidden is not None:
-        # Planning the sum now reports a model that is too tangled here, and not inside a sampler.
+        # If the sum is too costly, planning it here raises the error outside the user's sampler.
         jax.eval_shape(target.log_density, np.zeros(target.dimension))
     return Unconstrained(target)

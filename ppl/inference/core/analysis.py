@@ -1,15 +1,19 @@
-"""The facts about a model and its data that decide which engines apply."""
+"""The facts about a model and its data that decide which engines apply.
+
+Every engine imports this module, so the analyses themselves are imported only when they run.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import jax
 import numpy as np
 
-from ppl.inference.mixtures.components import state_count
-from ppl.structure.findings import Finding, find_discrete, find_gaussian
 from ppl.tracing.problem import Problem
+
+if TYPE_CHECKING:
+    from ppl.structure.findings import Finding
 
 Result = TypeVar("Result")
 
@@ -18,9 +22,10 @@ _MOST_STATES_COUNTED = 256
 
 
 class ModelAnalysis:
-    """Each fact is computed on first use, since most need a trace of the model.
+    """The structure and size of a problem.
 
-    Use it in the precision of the run.
+    Each fact is computed on first use, since most need a trace of the model. Use it in the
+    precision of the run.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -45,27 +50,35 @@ class ModelAnalysis:
         return "" if has_unknowns else "There is no latent or param."
 
     @cached_property
-    def discrete(self) -> Finding:
+    def discrete(self) -> "Finding":
         """The finite latents, and whether they can be summed out."""
+        from ppl.structure.findings import find_discrete
+
         return find_discrete(self.problem)
 
     @cached_property
-    def gaussian(self) -> tuple[Finding, str]:
+    def gaussian(self) -> tuple["Finding", str]:
         """The linear-Gaussian latents, and why the others are not, or "" if all of them are."""
+        from ppl.structure.findings import find_gaussian
+
         return find_gaussian(self.problem)
 
     @property
-    def gaussian_part(self) -> Finding:
+    def gaussian_part(self) -> "Finding":
         """The linear-Gaussian latents, for a report.
 
         With discrete latents, finding them takes a matrix for each row, so large models are
         skipped.
         """
+        from ppl.structure.findings import Finding
+
         return Finding(()) if self.has_discrete and not self.is_small else self.gaussian[0]
 
     @cached_property
     def size(self) -> int:
         """About how many numbers one pass over the data and the latents' states reads."""
+        from ppl.inference.mixtures.components import state_count
+
         sites = self.problem.sites.values()
         arguments = jax.tree.leaves(dict(self.problem.data.arguments))
         given = sum(x.size for x in arguments if isinstance(x, np.ndarray | jax.Array))

@@ -1,15 +1,19 @@
-"""`ppl.fit`: a posterior by whichever engine suits the model."""
+"""`ppl.fit`: a posterior by whichever engine suits the model.
+
+`import ppl` loads this module, so it imports the analyses and the engines only when they are used.
+"""
 
 import contextlib
 import inspect
 import itertools
-import os
 import sys
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, cast
+
+from jax.typing import DTypeLike
 
 from ppl.errors import (
     Error,
@@ -19,7 +23,6 @@ from ppl.errors import (
     StructureError,
     printable_lines,
 )
-from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.selection.choices import EXACT_FINITE, Choice
 from ppl.inference.selection.engines import engine
 from ppl.results.fit import Fit
@@ -27,24 +30,27 @@ from ppl.runtime import archive
 from ppl.runtime.devices import mesh_of
 from ppl.runtime.precision import precision
 from ppl.runtime.stepping import watching_for_interrupts
+from ppl.runtime.types import Devices, FilePath, Model
 from ppl.runtime.user_code.source import Warned, held_warnings, warn
-from ppl.structure.graphs.networks import network_graph
-from ppl.structure.solve import plan_discrete
 from ppl.tracing.chunks import prepare_in_windows
+from ppl.tracing.problem import Values
+
+if TYPE_CHECKING:
+    from ppl.inference.core.analysis import ModelAnalysis
 
 _CLOSE = 0.15  # an approximation's error in a mean, counted in sds, and its relative error in an sd
 
 
 def fit(
-    model: Callable[..., Any],
-    data: Any = None,
+    model: Model,
+    data: object = None,
     *,
     seed: int | None = None,
     progress: bool | None = None,
-    dtype: Any = None,
-    init: Mapping[str, Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    devices: Sequence[Any] | None = None,
+    dtype: DTypeLike | None = None,
+    init: Values | None = None,
+    checkpoint: FilePath | None = None,
+    devices: "Devices | None" = None,
 ) -> Fit:
     """Fit a model with an engine that is chosen from its structure and size.
 
@@ -82,25 +88,25 @@ def fit(
     ppl.fit chose exact.fit, because all the latents are linear-Gaussian, and the exact answer is
     affordable.
     """
-    options = {"seed": seed, "progress": progress, "dtype": dtype}
+    options: dict[str, object] = {"seed": seed, "progress": progress, "dtype": dtype}
     options |= {"init": init, "checkpoint": checkpoint, "devices": devices}
     attempts: list[_Attempt] = []
-    files = _Checkpoints(checkpoint)
+    checkpoints = _Checkpoints(checkpoint)
     choices = _choices(model, data, dtype)
-    if len({device.process_index for device in _listed(devices)}) > 1:
+    if _spans_processes(devices):
         choices = itertools.islice(choices, 1)  # after a failure, processes may not be in step
     for choice in choices:
         if attempts and not attempts[-1].may_be_followed_by(choice):
             continue
         if attempts:
-            files.set_aside(attempts[-1])
+            checkpoints.set_aside(attempts[-1])
         if progress:
             print(printable_lines(_sentence(choice, attempts)), file=sys.stderr)
         attempts.append(_attempt(choice, model, data, options, attempts))
         if attempts[-1].is_final:
             break
     chosen = _best(attempts)
-    files.restore(chosen)
+    checkpoints.restore(chosen)
     return _conclude(chosen, attempts)
 
 
@@ -119,7 +125,10 @@ class _Attempt:
 
     @property
     def is_final(self) -> bool:
-        """Nobody asked for an approximation, so one must be closer than `converged` demands."""
+        """Whether no further engine should be tried.
+
+        Nobody asked for an approximation, so one must be closer than `converged` demands.
+        """
         if self.is_interrupted or self.fit is None:
             return self.is_interrupted
         found = self.fit.diagnostics
@@ -135,6 +144,7 @@ class _Attempt:
 
     @property
     def shortfall(self) -> str:
+        """The start of a sentence on why this attempt was not good enough."""
         if isinstance(self.outcome, OtherRunError):
             return "The checkpoint is from a later engine"
         if self.fit is None:
@@ -150,9 +160,9 @@ def _sentence(choice: Choice, earlier: Sequence[_Attempt]) -> str:
 
 def _attempt(
     choice: Choice,
-    model: Callable[..., Any],
-    data: Any,
-    options: Mapping[str, Any],
+    model: Model,
+    data: object,
+    options: Mapping[str, object],
     earlier: Sequence[_Attempt],
 ) -> _Attempt:
     run = engine(choice.engine).fit
@@ -171,15 +181,18 @@ def _attempt(
     return _Attempt(_sentence(choice, earlier), outcome, held, interrupted.is_set())
 
 
-def _listed(devices: Sequence[Any] | None) -> Sequence[Any]:
+def _spans_processes(devices: "Devices | None") -> bool:
     mesh = mesh_of(devices)
-    return [] if mesh is None else list(mesh.devices.flat)
+    return mesh is not None and len({device.process_index for device in mesh.devices.flat}) > 1
 
 
 class _Checkpoints:
-    """Each engine needs the checkpoint's path to itself, and the chosen fit's file must remain."""
+    """One checkpoint path, shared by engines that run in turn.
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+    Each engine needs the path to itself, and the chosen fit's file must be there in the end.
+    """
+
+    def __init__(self, path: FilePath | None) -> None:
         self._path = None if path is None else archive.as_path(path)
         self._is_own = self._path is not None and not self._path.exists()
         self._kept: tuple[_Attempt, bytes] | None = None
@@ -212,23 +225,26 @@ def _conclude(chosen: _Attempt, attempts: Sequence[_Attempt]) -> Fit:
         warn(message, category)
     if isinstance(chosen.outcome, Error):
         raise chosen.outcome
-    story = [attempt.sentence for attempt in attempts]
+    sentences = [attempt.sentence for attempt in attempts]
     if chosen is not attempts[-1]:
-        story.append(f"{attempts[-1].shortfall}, so this is the fit by {chosen.outcome.method}.")
-    # A copy would compute all the deferred diagnostics.
-    own: Any = chosen.outcome.diagnostics
-    diagnostics = ChainMap({"choice": " ".join(story)}, own)
+        sentences.append(
+            f"{attempts[-1].shortfall}, so this is the fit by {chosen.outcome.method}."
+        )
+    # A copy would compute all the deferred diagnostics. A ChainMap writes only to its first map.
+    own = cast(MutableMapping[str, object], chosen.outcome.diagnostics)
+    diagnostics = ChainMap[str, object]({"choice": " ".join(sentences)}, own)
     return replace(chosen.outcome, diagnostics=MappingProxyType(diagnostics))
 
 
-def _choices(model: Callable[..., Any], data: Any, dtype: Any) -> Iterator[Choice]:
+def _choices(model: Model, data: object, dtype: DTypeLike | None) -> Iterator[Choice]:
     """The engines to try in turn. The later ones are worked out only if they are needed."""
     if data is None and _is_narrow_network(model):
         yield EXACT_FINITE
         return
-    from ppl.inference.selection import suitability  # it imports several engines
+    from ppl.inference.core.analysis import ModelAnalysis
+    from ppl.inference.selection import suitability
 
-    with _quietly(dtype):
+    with _choosing(dtype):
         analysis = ModelAnalysis(prepare_in_windows(model, data, needs_density=False))
         choices = suitability.choices(analysis)
         choice = next(choices, None)
@@ -236,18 +252,18 @@ def _choices(model: Callable[..., Any], data: Any, dtype: Any) -> Iterator[Choic
             raise _refusal(analysis)
     while choice is not None:
         yield choice
-        with _quietly(dtype):
+        with _choosing(dtype):
             choice = next(choices, None)
 
 
 @contextlib.contextmanager
-def _quietly(dtype: Any) -> Iterator[None]:
-    """The engine that runs gives the warnings about the data, so choosing it does not."""
+def _choosing(dtype: DTypeLike | None) -> Iterator[None]:
+    """Enter the run's precision, and drop warnings about the data, which the engine repeats."""
     with precision(dtype), held_warnings():
         yield
 
 
-def _refusal(analysis: ModelAnalysis) -> Error:
+def _refusal(analysis: "ModelAnalysis") -> Error:
     if analysis.nothing_to_fit:
         return ModelError(f"{analysis.nothing_to_fit} Declare one with ppl.sample.")
     if analysis.problem.simulators:
@@ -259,8 +275,11 @@ def _refusal(analysis: ModelAnalysis) -> Error:
     )
 
 
-def _is_narrow_network(model: Any) -> bool:
+def _is_narrow_network(model: Model) -> bool:
     """Whether it carries a graph that can be eliminated. Tracing would cost more than the query."""
+    from ppl.structure.graphs.networks import network_graph
+    from ppl.structure.solve import plan_discrete
+
     try:
         return bool((found := network_graph(model)) and plan_discrete(found[0]))
     except StructureError:

@@ -17,9 +17,9 @@ class Choice(NamedTuple):
         return "mcmc" if self.engine == "gibbs" else self.engine
 
     def __str__(self) -> str:
-        homes = {"kernel": "mcmc", "guide": "guides"}
+        modules = {"kernel": "mcmc", "guide": "guides"}
         options = ", ".join(
-            f"{key}={homes[key]}.{type(x).__name__}()" if key in homes else f"{key}={x}"
+            f"{key}={modules[key]}.{type(x).__name__}()" if key in modules else f"{key}={x}"
             for key, x in self.options.items()
         )
         return f"{self.module}.fit{f'({options})' if options else ''}, because {self.reason}."

@@ -1,8 +1,10 @@
 """The list of engines. Each is imported only when it is asked for."""
 
 import importlib
+from typing import TYPE_CHECKING
 
-from ppl.inference.core.engine import Engine
+if TYPE_CHECKING:
+    from ppl.inference.core.engine import Engine
 
 # For each engine, in the order of `ppl.explain`'s report, the module that defines its `ENGINE`.
 _MODULES = {
@@ -22,6 +24,6 @@ _MODULES = {
 ENGINE_NAMES = tuple(_MODULES)
 
 
-def engine(name: str) -> Engine:
+def engine(name: str) -> "Engine":
     """Import and return the engine of this name."""
     return importlib.import_module(f"ppl.inference.{_MODULES[name]}").ENGINE

@@ -1,22 +1,27 @@
-"""A report on a model: its sites, its structure, and the engines that suit it."""
+"""A report on a model: its sites, its structure, and the engines that suit it.
+
+`import ppl` loads this module, so it imports the analyses and the engines only when they are used.
+"""
 
 import textwrap
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ppl.errors import ModelError, printable, suggest
-from ppl.inference.core.analysis import ModelAnalysis
-from ppl.inference.core.engine import Verdict
 from ppl.inference.selection.engines import ENGINE_NAMES, engine
 from ppl.runtime.precision import precision
-from ppl.structure.dependence.dependencies import SiteGraph, site_graph
-from ppl.structure.findings import Finding
+from ppl.runtime.types import Model
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
-__all__ = ["Report", "Verdict", "explain"]
+if TYPE_CHECKING:
+    from ppl.inference.core.engine import Verdict
+    from ppl.structure.dependence.dependencies import SiteGraph
+    from ppl.structure.findings import Finding
+
+__all__ = ["Report", "explain"]
 
 _MOST_ROWS = 40
 _MOST_NAMES = 6
@@ -29,20 +34,23 @@ Sites = str | Collection[str]
 class Report:
     """What `explain` found. Print it, or read its parts.
 
-    `structure` holds sentences on the latents' graphs. `engines` maps the name of each engine to
-    a `Verdict`, and `updates` maps "gibbs" and "vbem" to the updates derived for them.
-    `rewrites` says how NUTS changes the density before it samples. `recommended` names the engine
-    that `ppl.fit` picks, or is None, and `choice` says why.
+    Attributes:
+        structure: Sentences on the latents' graphs.
+        engines: For each engine's name, whether it `applies`, and the `reason`.
+        updates: For "gibbs" and "vbem", a line for each update that is derived for them.
+        rewrites: How NUTS changes the density before it samples.
+        recommended: The name of the engine that `ppl.fit` tries first, or None.
+        choice: A sentence on why it does.
     """
 
     structure: tuple[str, ...]
-    engines: Mapping[str, Verdict]
+    engines: Mapping[str, "Verdict"]
     updates: Mapping[str, tuple[str, ...]]
     rewrites: tuple[str, ...]
     recommended: str | None
     choice: str
     _sites: Mapping[str, SiteInfo] = field(repr=False)
-    _graph: SiteGraph = field(repr=False)
+    _graph: "SiteGraph" = field(repr=False)
 
     @property
     def parents(self) -> Mapping[str, tuple[str, ...]]:
@@ -52,15 +60,24 @@ class Report:
     def independent(self, a: Sites, b: Sites, given: Sites = (), *, observed: bool = True) -> bool:
         """Whether the graph shows `a` and `b` to be independent given `given` (d-separation).
 
-        Each is a site's name or several. The model's other observed sites count as given too,
-        unless `observed` is false. False means that the graph does not rule a dependence out.
+        Args:
+            a: The name of a site, or several names.
+            b: The other site or sites.
+            given: The sites to condition on.
+            observed: Whether to condition on the model's other observed sites too.
+
+        Returns:
+            True if they are independent. False means that the graph does not rule a dependence out.
+
+        Raises:
+            ModelError: If a name is unknown, or appears in two parts of the query.
         """
         first, second, known = (self._named(sites) for sites in (a, b, given))
         if twice := first & second or (first | second) & known:
             raise ModelError(f"Site {min(twice)!r} is named in two parts of the query. Keep one.")
         data = {name for name, site in self._sites.items() if site.has_data and observed}
         data -= first | second
-        # A site with gaps tells of its parents, but what reads it may still vary through them.
+        # A partly observed site is evidence on its parents, but its missing entries block no path.
         whole = {name for name in data - self._graph.masked if self._sites[name].complete}
         return self._graph.separated(first, second, known | whole, data)
 
@@ -96,7 +113,7 @@ class Report:
             yield f"and {len(self.parents) - _MOST_ROWS} more", "", "", "", ""
 
 
-def explain(model: Callable[..., Any], data: Any = None) -> Report:
+def explain(model: Model, data: object = None) -> Report:
     """Report a model's sites, its structure and the engines that apply, without fitting it.
 
     Args:
@@ -125,23 +142,25 @@ def explain(model: Callable[..., Any], data: Any = None) -> Report:
     >>> report.independent("rain", "sprinkler"), report.independent("rain", "sprinkler", "wet")
     (True, False)
     """
-    from ppl.inference.selection.suitability import choices  # it imports several engines
+    from ppl.inference.core.analysis import ModelAnalysis
+    from ppl.inference.selection.suitability import choices
+    from ppl.structure.dependence.dependencies import site_graph
 
     with precision(None):
         problem = prepare(model, data, fitting=False)
-        graph, found = site_graph(problem), ModelAnalysis(problem)
-        engines = {name: engine(name).verdict(found) for name in ENGINE_NAMES}
+        graph, analysis = site_graph(problem), ModelAnalysis(problem)
+        engines = {name: engine(name).verdict(analysis) for name in ENGINE_NAMES}
         structure = ["It is not examined, since no engine could use it."]
         if problem.simulators:
             structure = [f"Simulated, with no density: {_listed(problem.simulators)}."]
-        elif not found.nothing_to_fit:
-            structure = list(_structure(problem, found.discrete, found.gaussian_part))
+        elif not analysis.nothing_to_fit:
+            structure = list(_structure(problem, analysis.discrete, analysis.gaussian_part))
         updates = {
-            name: engine(name).describe(found)
+            name: engine(name).describe(analysis)
             for name in ("gibbs", "vbem", "mcmc")
             if engines[name].applies
         }
-        rewrites, choice = updates.pop("mcmc", ()), next(choices(found), None)
+        rewrites, choice = updates.pop("mcmc", ()), next(choices(analysis), None)
     sentence = f"ppl.fit picks {choice}" if choice else "ppl.fit has no engine to pick."
     recommended = choice.engine if choice else None
     return Report(
@@ -149,7 +168,7 @@ def explain(model: Callable[..., Any], data: Any = None) -> Report:
     )
 
 
-def _structure(problem: Problem, discrete: Finding, gaussian: Finding) -> Iterator[str]:
+def _structure(problem: Problem, discrete: "Finding", gaussian: "Finding") -> Iterator[str]:
     for kind, found in (("Discrete", discrete), ("Linear-Gaussian", gaussian)):
         if found.names:
             condition = " given the rest" if len(found.names) < len(problem.latents) else ""
@@ -190,6 +209,8 @@ def _wrapped(text: str, label: str, hanging: int = 0) -> str:
         if part.startswith("  at "):
             lines.append(margin + part.strip())
         else:
-            indents = {"initial_indent": margin if lines else label, "subsequent_indent": margin}
-            lines += textwrap.wrap(part.strip(), _WIDTH, **indents)  # type: ignore[arg-type]
+            first = margin if lines else label
+            lines += textwrap.wrap(
+                part.strip(), _WIDTH, initial_indent=first, subsequent_indent=margin
+            )
     return "\n".join(lines)
