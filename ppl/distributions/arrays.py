@@ -1,9 +1,13 @@
-"""Taking in values: kept as NumPy at full precision, and cast only when they are used."""
+"""Converting parameters and values to arrays, and small helpers for their shapes.
+
+Values that are not JAX arrays stay NumPy arrays at their full precision until a computation uses
+them. The same distribution can thus serve a float32 session and a float64 fit.
+"""
 
 import operator
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +28,16 @@ _Array = TypeVar("_Array", bound=AnyArray)
 
 
 def as_array(value: object) -> AnyArray:
-    """Return a JAX array as it is, and anything else as a NumPy array of numbers."""
+    """Return a JAX array unchanged, and anything else as a NumPy array of numbers.
+
+    A list that contains traced values becomes a JAX array.
+
+    Raises:
+        ModelError: If the value is not numeric.
+    """
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, list | tuple) and _holds_tracer(value):
+    if isinstance(value, list | tuple) and not is_concrete(value):
         return jnp.asarray(value)
     if value is None:
         raise ModelError("Expected numbers, but got None.")
@@ -35,28 +45,27 @@ def as_array(value: object) -> AnyArray:
         array = np.asarray(value)
         if array.dtype.kind in "US":
             raise TypeError("text is not a number")
-        return array if array.dtype.kind in "biuf" else array.astype(float, casting=_rule(array))
+        if array.dtype.kind in "biuf":
+            return array
+        # Python objects may be numbers. Complex numbers and dates are not, and fail "same_kind".
+        return array.astype(float, casting="unsafe" if array.dtype.kind in "OV" else "same_kind")
     except (TypeError, ValueError) as error:
         raise ModelError(f"Expected numbers, but got {value!r:.80}.") from error
 
 
-def _rule(array: np.ndarray) -> Literal["unsafe", "same_kind"]:
-    return "unsafe" if array.dtype.kind in "OV" else "same_kind"
-
-
-def _holds_tracer(values: object) -> bool:
-    return any(map(is_traced, jax.tree.leaves(values)))
-
-
 def is_concrete(*values: object) -> bool:
-    """Say whether the numbers in `values` are known now, rather than being traced."""
-    return not _holds_tracer(values)
+    """Return whether all the arrays in `values` have known numbers, so that none is traced."""
+    return not any(map(is_traced, jax.tree.leaves(values)))
 
 
 def namespace(*values: ArrayInput) -> tuple[Any, ...]:
-    """Return NumPy if all `values` are concrete and else jax.numpy, then the values as its arrays.
+    """Choose one array library for the values, and convert them all to it.
 
-    NumPy spares the compilation that each eager JAX operation costs.
+    The library is NumPy if all the values are concrete, and `jax.numpy` otherwise. Each eager JAX
+    operation would cost a compilation, which NumPy avoids.
+
+    Returns:
+        The library's module, followed by each value as an array of that library.
     """
     if is_concrete(*values):
         return np, *(np.asarray(as_array(value)) for value in values)
@@ -64,19 +73,20 @@ def namespace(*values: ArrayInput) -> tuple[Any, ...]:
 
 
 def _to_jax(value: AnyArray) -> Array:
+    """Convert an array to JAX. Integers too large for int32 become floats, and do not wrap."""
     if isinstance(value, jax.Array):
         return value
-    is_small = value.dtype.kind in "biu" and np.abs(value).max(initial=0) < 2**31
-    return jnp.asarray(value.view(), None if is_small else float)
+    fits_int32 = value.dtype.kind in "biu" and np.abs(value).max(initial=0) < 2**31
+    return jnp.asarray(value.view(), None if fits_int32 else float)
 
 
 def float_dtype() -> np.dtype:
-    """The floating type of the caller's JAX precision."""
+    """Return float64 if JAX's 64-bit mode is enabled, and float32 otherwise."""
     return np.dtype(jax.dtypes.canonicalize_dtype(float))
 
 
 def as_float(value: ArrayInput) -> Array:
-    """Cast to the caller's JAX precision, with a warning if that loses more than last digits."""
+    """Convert to a JAX array of `float_dtype()`, with a `DataWarning` if that loses data."""
     value, dtype = as_array(value), float_dtype()
     if isinstance(value, jax.Array):
         return value if value.dtype == dtype else value.astype(dtype)
@@ -89,11 +99,17 @@ def as_float(value: ArrayInput) -> Array:
             DataWarning,
             stacklevel=2,
         )
-    # JAX remembers each NumPy array's first precision by its identity; a view is a new identity.
+    # JAX caches the conversion of a NumPy array by its identity, in the precision of its first use.
+    # A view is a new object, and so is converted afresh.
     return jnp.asarray(rounded.view())
 
 
 def _loses_data(exact: np.ndarray, rounded: np.ndarray) -> bool:
+    """Return whether rounding to float32 has changed the values enough to matter.
+
+    That is so if an integer has changed, a number has overflowed, or the rounding error exceeds a
+    thousandth of the range of the values.
+    """
     if exact.dtype.kind != "f":
         return bool(np.any(rounded.astype(np.float64) != exact))
     finite = np.isfinite(exact)
@@ -102,9 +118,9 @@ def _loses_data(exact: np.ndarray, rounded: np.ndarray) -> bool:
         return True
     if exact.size < 2:
         return False
-    spread = np.ptp(exact)
-    varies = spread > 1e-13 * np.abs(exact).max()  # by more than float64's own rounding
-    return bool(varies and np.abs(rounded - exact).max() > 1e-3 * spread)
+    value_range = np.ptp(exact)
+    varies = value_range > 1e-13 * np.abs(exact).max()  # by more than float64's own rounding
+    return bool(varies and np.abs(rounded - exact).max() > 1e-3 * value_range)
 
 
 def floats(*values: ArrayInput) -> tuple[Array, ...]:
@@ -113,7 +129,7 @@ def floats(*values: ArrayInput) -> tuple[Array, ...]:
 
 
 def as_index(value: ArrayInput) -> Array:
-    """Cast states, which may arrive as floats or booleans, to integers."""
+    """Convert states, which may arrive as floats or booleans, to a JAX array of integers."""
     value = as_array(value)
     if isinstance(value, jax.Array):
         return value if jnp.issubdtype(value.dtype, jnp.signedinteger) else value.astype(int)
@@ -121,7 +137,7 @@ def as_index(value: ArrayInput) -> Array:
 
 
 def as_shape(shape: ShapeInput) -> Shape:
-    """Return a tuple of Python ints; a lone size stands for one axis."""
+    """Return a shape as a tuple of Python integers. A single size stands for one axis."""
     try:
         sizes: Any = shape if isinstance(shape, tuple | list) or np.ndim(shape) else (shape,)
         result = tuple(operator.index(size) for size in sizes)
@@ -133,13 +149,13 @@ def as_shape(shape: ShapeInput) -> Shape:
 
 
 def broadcast(value: _Array, *shapes: Shape) -> _Array | Array:
-    """Broadcast `value` against the shapes, adding no operation where it already fits."""
+    """Broadcast `value` against the shapes. If it already fits, no operation is traced."""
     shape = np.broadcast_shapes(np.shape(value), *shapes)
     return value if np.shape(value) == shape else jnp.broadcast_to(value, shape)
 
 
 def last_axes(count: int) -> Shape:
-    """The indices of the last `count` axes."""
+    """Return the negative indices of the last `count` axes."""
     return tuple(range(-count, 0))
 
 
@@ -163,7 +179,7 @@ def append_axes(value: Any, count: int) -> AnyArray:
 
 
 def describe(value: object) -> str:
-    """Show a few numbers as themselves, and many or traced ones by their shape."""
+    """Format a value for a message. A large or traced array is shown by its shape alone."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
         return repr(value)
     if not is_concrete(value) or np.size(value) > 6:

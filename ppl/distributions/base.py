@@ -1,7 +1,6 @@
-"""The base class of distributions, and `Independent`, which its methods build."""
+"""The base class of distributions, and the wrappers that its methods return."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,6 @@ from ppl.distributions.arrays import (
     ShapeInput,
     all_last,
     append_axes,
-    as_array,
     as_float,
     as_shape,
     broadcast,
@@ -23,17 +21,16 @@ from ppl.distributions.arrays import (
     namespace,
     sum_last,
 )
+from ppl.distributions.batched import Batched
 from ppl.distributions.constraints import Constraint
-from ppl.distributions.pytree import Pytree, Static, derived
+from ppl.distributions.pytree import derived
 from ppl.distributions.subclasses import guard_closed_forms
 from ppl.errors import ModelError
 from ppl.runtime.settings import usual_promotion
-from ppl.runtime.types import AnyArray, PyTree, Shape
-
-Parameters = Iterator[tuple[str, AnyArray | float, Constraint]]
+from ppl.runtime.types import AnyArray, Shape
 
 
-class Distribution(Pytree):
+class Distribution(Batched):
     """The base class of distributions: a batch of independent members, over events of one shape.
 
     A subclass defines `support`, `draw` and `log_density`, and names its parameters in
@@ -68,87 +65,12 @@ class Distribution(Pytree):
     [-0.5, -inf]
     """
 
-    arg_constraints: ClassVar[dict[str, Constraint]] = {}
     reparameterised: bool = False  # whether gradients flow through `sample`
-    batch_shape: Shape = ()
-    event_shape: Shape = ()
-    _ranks: tuple[tuple[str, int], ...] = ()  # of the attributes that hold the first batch axis
     _has_own_density: ClassVar[bool] = False  # whether a subclass overrides its parent's density
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         guard_closed_forms(cls, Distribution)
-
-    def __init__(
-        self, batch_shape: ShapeInput = (), event_shape: ShapeInput = (), **parameters: ArrayInput
-    ) -> None:
-        """Store the parameters as attributes, and broadcast their batch shapes together."""
-        self.event_shape = as_shape(event_shape)
-        shapes = {"the rest": as_shape(batch_shape)}
-        for name, value in parameters.items():
-            value = self._read(name, value)
-            vars(self)[name] = value
-            event_dim = self.arg_constraints.get(name, constraints.real).event_dim
-            shapes[name] = value.shape[: value.ndim - event_dim]
-        self.batch_shape = self._common_shape(**shapes)
-        self._ranks = tuple(
-            (name, _rank(value))
-            for name, value in sorted(vars(self).items())
-            if (name in parameters and len(shapes[name]) == len(self.batch_shape) > 0)
-            or (
-                isinstance(value, Distribution)
-                and len(value.batch_shape) >= len(self.batch_shape) > 0
-            )
-        )
-
-    @classmethod
-    def _unflatten(cls, static: Static, children: Iterable[PyTree]) -> Self:
-        """Inside a vmap over the first batch axis, leave that axis out of `batch_shape`."""
-        rebuilt = super()._unflatten(static, children)
-        ranks = [(name, _rank(vars(rebuilt)[name], rank), rank) for name, rank in rebuilt._ranks]
-        lost = max((before - now for _, now, before in ranks), default=0)
-        if lost > 0:
-            rebuilt.batch_shape = rebuilt.batch_shape[lost:]
-            rebuilt._ranks = tuple((name, now) for name, now, before in ranks if now < before)
-        return rebuilt
-
-    def _read(self, name: str, value: object) -> AnyArray:
-        """Take in a parameter as an array with enough axes."""
-        try:
-            value = as_array(value)
-        except ModelError as error:
-            mend = " Draw it first with `ppl.sample`." if isinstance(value, Distribution) else ""
-            raise ModelError(f"{type(self).__name__}'s {name}: {error}{mend}") from None
-        event_dim = self.arg_constraints.get(name, constraints.real).event_dim
-        if value.ndim < event_dim:
-            kind = "vector" if event_dim == 1 else "matrix"
-            raise ModelError(
-                f"{type(self).__name__}'s {name} must be a {kind} or a batch of them, "
-                f"but has shape {value.shape}."
-            )
-        return value
-
-    def _common_shape(self, **shapes: Shape) -> Shape:
-        try:
-            return np.broadcast_shapes(*shapes.values())
-        except ValueError:
-            listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items() if shape)
-            raise ModelError(
-                f"{type(self).__name__}'s parameters have shapes that do not broadcast: {listed}."
-            ) from None
-
-    def _one_of(self, **choices: ArrayInput | None) -> dict[str, Any]:
-        """Return the one given among parameters that are alternatives."""
-        given = {name: value for name, value in choices.items() if value is not None}
-        if len(given) != 1:
-            raise ModelError(
-                f"{type(self).__name__} takes exactly one of {' and '.join(choices)}, "
-                f"but got {' and '.join(given) or 'none'}."
-            )
-        return given
-
-    def _is_child(self, name: str, value: object) -> bool:
-        return name in self.arg_constraints or super()._is_child(name, value)
 
     @derived
     def support(self) -> Constraint:
@@ -157,12 +79,19 @@ class Distribution(Pytree):
 
     @property
     def _domain(self) -> Constraint:
-        """Where `log_density` holds: the support, and any edge at which it has a limit."""
+        """The set on which `log_density` is valid.
+
+        This is the support, together with any boundary at which the density has a limit, such as 0
+        for a gamma distribution.
+        """
         return self.support
 
     @property
     def _reach(self) -> Constraint:
-        """The values that can be drawn, which for a point mass is less than its `support`."""
+        """The smallest constraint that is known to contain every draw.
+
+        It differs from `support` only for a point mass, whose `support` is the whole real line.
+        """
         return self.support
 
     @property
@@ -171,41 +100,48 @@ class Distribution(Pytree):
         return None
 
     def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
-        """Whether `log_prob` at a value is a mass rather than a density."""
+        """Return whether `log_prob(value)` is the probability of a point, and not a density."""
         return self._reach.is_discrete
 
-    @property
-    def event_dim(self) -> int:
-        """The number of event axes."""
-        return len(self.event_shape)
-
-    def shape(self, sample_shape: ShapeInput = ()) -> Shape:
-        """The shape of what `sample` returns."""
-        return as_shape(sample_shape) + self.batch_shape + self.event_shape
-
-    def parameters(self) -> Parameters:
-        """Yield each parameter as it was given: its name, its value and what it must be."""
-        for name, constraint in self.arg_constraints.items():
-            if vars(self).get(name) is not None:
-                yield name, vars(self)[name], constraint
-        for name, value in vars(self).items():
-            if isinstance(value, Distribution):
-                yield from prefixed(name, value.parameters())
-
     def draw(self, key: Array, shape: Shape) -> Array:
-        """Draw an event for each entry of `shape`, which ends with the batch shape."""
+        """Draw from the distribution. A subclass defines this, and users call `sample`.
+
+        Args:
+            key: A JAX random key.
+            shape: The shape of the array of independent events. It ends with the batch shape.
+
+        Returns:
+            An array of shape `shape + event_shape`.
+
+        Raises:
+            ModelError: If the subclass defines neither this nor `sample`.
+        """
         if type(self).sample is Distribution.sample:
             raise self._undefined("sampler (`draw`)")
         return self.sample(key, shape[: len(shape) - len(self.batch_shape)])
 
     def log_density(self, value: AnyArray) -> Array:
-        """The formula of `log_prob`, for values known to be in the support."""
+        """Evaluate the log density. A subclass defines this, and users call `log_prob`.
+
+        Args:
+            value: A NumPy or JAX array of events, all of which lie in the support.
+
+        Returns:
+            One number for each event.
+
+        Raises:
+            ModelError: If the subclass defines neither this nor `log_prob`.
+        """
         if type(self).log_prob is Distribution.log_prob:
             raise self._undefined("density (`log_density`)")
         return self.log_prob(value)
 
     def _formula(self, value: AnyArray) -> Array:
-        """What `log_prob` applies inside the support."""
+        """Evaluate the density that `log_prob` uses inside the support.
+
+        If a subclass overrides only `log_prob`, its `log_density` is redirected to that override.
+        This method then keeps the parent's formula, so that `super().log_prob` does not recurse.
+        """
         return self.log_density(value)
 
     @usual_promotion()
@@ -245,51 +181,61 @@ class Distribution(Pytree):
             ModelError: If the shape of the value does not match.
         """
         value = self._as_events(value)
-        domain, split = self._domain, value.ndim - self.event_dim
+        domain, batch_ndim = self._domain, value.ndim - self.event_dim
         inside = domain.check(value)
         if is_concrete(inside) and np.all(inside):
-            return broadcast(self._formula(value), self.batch_shape, value.shape[:split])
-        # The formula sees only harmless values, so that masked entries leave gradients finite.
-        xp, value, filler, _ = namespace(value, domain.feasible_like(value), inside)
-        safe = xp.where(append_axes(inside, domain.event_dim), value, filler)
+            return broadcast(self._formula(value), self.batch_shape, value.shape[:batch_ndim])
+        # Values outside the support are replaced before the formula sees them. Masking its result
+        # alone would leave NaN in the gradients.
+        xp, value, placeholder, _ = namespace(value, domain.feasible_like(value), inside)
+        valid_value = xp.where(append_axes(inside, domain.event_dim), value, placeholder)
         inside = all_last(inside, self.event_dim - domain.event_dim)
-        outside = jnp.where(xp.isnan(value).any(last_axes(self.event_dim)), jnp.nan, -jnp.inf)
-        return broadcast(jnp.where(inside, self._formula(safe), outside), self.batch_shape)
-
-    def _as_events(self, value: ArrayInput) -> AnyArray:
-        value = as_array(value)
-        split = value.ndim - self.event_dim
-        try:
-            np.broadcast_shapes(value.shape[:split], self.batch_shape)
-            if split >= 0 and value.shape[split:] == self.event_shape:
-                return value
-        except ValueError:
-            pass
-        raise ModelError(
-            f"A value of shape {value.shape} does not fit {type(self).__name__} with batch shape "
-            f"{self.batch_shape} and event shape {self.event_shape}."
+        if_outside = jnp.where(xp.isnan(value).any(last_axes(self.event_dim)), jnp.nan, -jnp.inf)
+        return broadcast(
+            jnp.where(inside, self._formula(valid_value), if_outside), self.batch_shape
         )
 
     @derived
     def allows_partial(self) -> bool:
-        """Whether an event may be partly missing, rather than only as a whole."""
+        """Whether `partial_log_density` can score an event with only some entries missing."""
         return not self.event_shape
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
-        """The log density of the entries marked `present`; the others hold any finite filler."""
+        """Evaluate the marginal log density of the entries that are present.
+
+        Args:
+            value: An array of events. A missing entry may hold any finite number.
+            present: A boolean array of the same shape, which is False at the missing entries.
+
+        Returns:
+            One number for each event. It is 0 for an event that is wholly missing, and NaN for a
+            partly missing event whose marginal density is not known.
+        """
         xp, present = namespace(present)
-        whole, some = (f(present, last_axes(self.event_dim)) for f in (xp.all, xp.any))
-        xp, value, filler, _ = namespace(value, self.support.feasible_like(value), whole)
-        density = self.log_density(xp.where(append_axes(whole, self.event_dim), value, filler))
-        absent = special.nan_unless(~some, 0.0) if self.event_shape else 0.0
-        return broadcast(jnp.where(whole, density, absent), self.batch_shape)
+        all_present, any_present = (f(present, last_axes(self.event_dim)) for f in (xp.all, xp.any))
+        xp, value, placeholder, _ = namespace(value, self.support.feasible_like(value), all_present)
+        density = self.log_density(
+            xp.where(append_axes(all_present, self.event_dim), value, placeholder)
+        )
+        if_incomplete = special.nan_unless(~any_present, 0.0) if self.event_shape else 0.0
+        return broadcast(jnp.where(all_present, density, if_incomplete), self.batch_shape)
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
-        """Fill the absent entries of `value` with a draw given the present ones."""
-        fresh = self._draw_like(key, value)
-        return jnp.where(present, jnp.asarray(value).astype(fresh.dtype), fresh)
+        """Fill in missing entries, by drawing from their distribution given the present ones.
+
+        Args:
+            key: A JAX random key.
+            value: An array of events. A missing entry may hold any finite number.
+            present: A boolean array of the same shape, which is False at the missing entries.
+
+        Returns:
+            The events, with the present entries unchanged.
+        """
+        draws = self._draw_like(key, value)
+        return jnp.where(present, jnp.asarray(value).astype(draws.dtype), draws)
 
     def _draw_like(self, key: Array, value: AnyArray) -> Array:
+        """Draw an independent event for each event in `value`."""
         leading = np.shape(value)[: np.ndim(value) - self.event_dim]
         return self.expand(np.broadcast_shapes(leading, self.batch_shape)).sample(key)
 
@@ -320,8 +266,9 @@ class Distribution(Pytree):
         return expanded
 
     def _expanded(self, shape: Shape) -> "Distribution":
+        """Implement `expand`, for a shape that has been checked."""
         if type(self).sample is not Distribution.sample:
-            return Expanded(self, shape)  # its own `sample` may not heed `batch_shape`
+            return Expanded(self, shape)  # its own `sample` may ignore `batch_shape`
         return self._replace(batch_shape=shape)
 
     def independent(self, n: int = 1) -> "Distribution":
@@ -349,62 +296,74 @@ class Distribution(Pytree):
         raise self._undefined("variance")
 
     def entropy(self) -> Array:
-        """The entropy of each event, in nats."""
+        """Return the entropy of each member of the batch, in nats."""
         raise self._undefined("entropy")
 
     def cdf(self, value: ArrayInput) -> Array:
-        """P(X <= value)."""
+        """Evaluate the cumulative distribution function.
+
+        Args:
+            value: Any real numbers, which broadcast with the batch.
+
+        Returns:
+            P(X <= value).
+
+        Raises:
+            ModelError: If the distribution has no CDF, as when its events are vectors.
+        """
         if type(self).log_cdf is Distribution.log_cdf:
             raise self._undefined("cdf")
         return jnp.exp(self.log_cdf(value))
 
     def log_cdf(self, value: ArrayInput) -> Array:
-        """log P(X <= value)."""
+        """Evaluate the logarithm of the CDF, which stays accurate far into the lower tail.
+
+        Args:
+            value: Any real numbers, which broadcast with the batch.
+
+        Returns:
+            log P(X <= value).
+
+        Raises:
+            ModelError: If the distribution has no CDF, as when its events are vectors.
+        """
         return special.safe_log(as_float(self.cdf(value)))
 
     def log_sf(self, value: ArrayInput) -> Array:
-        """log P(X > value)."""
+        """Evaluate the logarithm of the survival function, which is the upper tail.
+
+        Args:
+            value: Any real numbers, which broadcast with the batch.
+
+        Returns:
+            log P(X > value).
+
+        Raises:
+            ModelError: If the distribution has no CDF, as when its events are vectors.
+        """
         return special.log1mexp(self.log_cdf(value))
 
     def icdf(self, q: ArrayInput) -> Array:
-        """The quantile function: the least value whose `cdf` reaches `q`."""
+        """Evaluate the quantile function, which is the inverse of the CDF.
+
+        Args:
+            q: Probabilities from 0 to 1, which broadcast with the batch.
+
+        Returns:
+            The least value whose `cdf` is at least `q`, or NaN if `q` is not a probability.
+
+        Raises:
+            ModelError: If the distribution has no quantile function.
+        """
         raise self._undefined("icdf")
-
-    def _per_entry(self, value: ArrayInput) -> Array:
-        return broadcast(as_float(value), self.shape())
-
-    def _per_event(self, value: ArrayInput) -> Array:
-        return broadcast(as_float(value), self.batch_shape)
 
     def _undefined(self, what: str) -> ModelError:
         why = " It overrides its parent's density, so it must define this too."
         return ModelError(f"{type(self).__name__} has no {what}.{why * self._has_own_density}")
 
-    def __repr__(self) -> str:
-        shown = [
-            f"{name}={describe(value)}"
-            for name, value in vars(self).items()
-            if name[0] != "_" and value is not None and not name.endswith("_shape")
-        ]
-        shapes = {"batch_shape": self.batch_shape, "event_shape": self.event_shape}
-        shown += [f"{name}={shape}" for name, shape in shapes.items() if shape]
-        return f"{type(self).__name__}({', '.join(shown)})"
-
-
-def _rank(value: object, default: int = 0) -> int:
-    if isinstance(value, Distribution):
-        return len(value.batch_shape)
-    return getattr(value, "ndim", default)
-
-
-def prefixed(prefix: str, parameters: Parameters) -> Parameters:
-    """Name the parameters of a nested distribution after the attribute that holds it."""
-    for name, value, constraint in parameters:
-        yield f"{prefix}.{name}", value, constraint
-
 
 def require_distribution(owner: object, name: str, value: object) -> None:
-    """Refuse an argument that should be a distribution and is not."""
+    """Raise a `ModelError` if `value`, the argument `name` of `owner`, is not a distribution."""
     if not isinstance(value, Distribution):
         raise ModelError(
             f"{type(owner).__name__}'s {name} must be a distribution, but is {describe(value):.80}."
@@ -412,7 +371,7 @@ def require_distribution(owner: object, name: str, value: object) -> None:
 
 
 class Wrapper(Distribution):
-    """A distribution made from a `base`, whose support and sampler it keeps unless it says so."""
+    """A distribution made from another, `base`, whose support and moments it has by default."""
 
     base: Distribution
 
@@ -476,33 +435,40 @@ class Independent(Wrapper):
         return self.base.allows_partial
 
     @property
-    def _taken(self) -> Shape:
+    def _reinterpreted_shape(self) -> Shape:
+        """The shape of the axes that have moved from the batch into the event."""
         return self.event_shape[: self.reinterpreted_batch_ndims]
 
-    def _total(self, terms: Array) -> Array:
-        return sum_last(broadcast(terms, self._taken), self.reinterpreted_batch_ndims)
+    def _sum_reinterpreted(self, terms: Array) -> Array:
+        """Sum the terms of the base distribution over the reinterpreted axes."""
+        return sum_last(broadcast(terms, self._reinterpreted_shape), self.reinterpreted_batch_ndims)
 
     def _expanded(self, shape: Shape) -> Self:
-        return self._replace(batch_shape=shape, base=self.base.expand(shape + self._taken))
+        return self._replace(
+            batch_shape=shape, base=self.base.expand(shape + self._reinterpreted_shape)
+        )
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        return self.base.expand(shape + self._taken).sample(key)
+        return self.base.expand(shape + self._reinterpreted_shape).sample(key)
 
     def log_density(self, value: AnyArray) -> Array:
-        return self._total(self.base.log_density(value))
+        return self._sum_reinterpreted(self.base.log_density(value))
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
-        return self._total(self.base.partial_log_density(value, present))
+        return self._sum_reinterpreted(self.base.partial_log_density(value, present))
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         return self.base.complete(key, value, present)
 
     def entropy(self) -> Array:
-        return self._total(self.base.entropy())
+        return self._sum_reinterpreted(self.base.entropy())
 
 
 class Expanded(Wrapper):
-    """The larger batch of a distribution that overrides `sample`, made by repeating its draws."""
+    """A larger batch of a distribution that overrides `sample`.
+
+    Such a method may ignore `batch_shape`, so the new members are obtained as extra draws.
+    """
 
     def __init__(self, base: Distribution, shape: Shape) -> None:
         self.base = base

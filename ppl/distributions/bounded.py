@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from ppl.distributions import constraints, samplers, special
 from ppl.distributions.arrays import ArrayInput, as_float, broadcast, floats
-from ppl.distributions.base import Distribution, Parameters
+from ppl.distributions.base import Distribution
+from ppl.distributions.batched import Parameters
 from ppl.distributions.tails import beta_tails
 from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail
 from ppl.runtime.types import AnyArray, Shape
@@ -99,13 +100,14 @@ class Beta(Univariate):
         super().__init__(concentration1=concentration1, concentration0=concentration0)
 
     @property
-    def _checked(self) -> tuple[Array, Array]:
+    def _checked_parameters(self) -> tuple[Array, Array]:
+        """The two concentrations, with NaN in place of any that is not positive."""
         a, b = floats(self.concentration1, self.concentration0)
         return special.if_positive(a), special.if_positive(b)
 
     @property
     def _as_dirichlet(self) -> "Dirichlet":
-        return Dirichlet(jnp.stack(jnp.broadcast_arrays(*self._checked), -1))
+        return Dirichlet(jnp.stack(jnp.broadcast_arrays(*self._checked_parameters), -1))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return special.clip_unit(self._as_dirichlet.draw(key, shape)[..., 0])
@@ -118,16 +120,16 @@ class Beta(Univariate):
         return special.xlogy(a - 1, value) + special.xlog1py(b - 1, -value) + normaliser
 
     def _tails(self, value: Array) -> Tails:
-        return beta_tails(*self._checked, value, 1 - value)
+        return beta_tails(*self._checked_parameters, value, 1 - value)
 
     @property
     def mean(self) -> Array:
-        a, b = self._checked
+        a, b = self._checked_parameters
         return self._per_entry(a / (a + b))
 
     @property
     def variance(self) -> Array:
-        a, b = self._checked
+        a, b = self._checked_parameters
         return self.mean * (b / (a + b)) / (a + b + 1)
 
     def entropy(self) -> Array:
@@ -136,16 +138,16 @@ class Beta(Univariate):
 
 @jax.jit
 def _log_large_beta(x: Array, a: Array, b: Array) -> Array:
-    """The beta log density as a binomial probability, which does not cancel at huge a and b."""
+    """Return the beta log density through a binomial probability, which suits huge a and b."""
     edge = (x == 0) | (x == 1)
     inner = jnp.where(edge, 0.5, x)
     binomial = special.log_binomial(
         special.if_positive(a), special.if_positive(b), inner, 1 - inner
     )
     inside = binomial + jnp.log(a / (a + b) * b) - jnp.log(inner) - jnp.log1p(-inner)
-    near, far = jnp.where(x == 0, a, b), jnp.where(x == 0, b, a)
-    limit = special.xlogy(near - 1, jnp.zeros_like(x)) + jnp.log(near * far) + 0 * inside
-    return jnp.where(edge, limit, inside)
+    own, other = jnp.where(x == 0, a, b), jnp.where(x == 0, b, a)
+    at_edge = special.xlogy(own - 1, jnp.zeros_like(x)) + jnp.log(own * other) + 0 * inside
+    return jnp.where(edge, at_edge, inside)
 
 
 class Dirichlet(Distribution):
@@ -177,9 +179,9 @@ class Dirichlet(Distribution):
         value, concentration = floats(value, self.concentration)
         total = concentration.sum(-1)
         if special.is_large(self.concentration, if_traced=False):
-            # Independent gamma variables, given that their sum is 1.
+            # This is the density of independent gamma variables, given that their sum is 1.
             parts = special.log_gamma_density(value, concentration, total[..., None]).sum(-1)
-            return parts - special.log_poisson_peak(total) - jnp.log(total)
+            return parts - special.log_poisson_at_mean(total) - jnp.log(total)
         normaliser = special.log_gamma(total) - special.log_gamma(concentration).sum(-1)
         return special.xlogy(concentration - 1, value).sum(-1) + normaliser
 
@@ -256,26 +258,31 @@ class VonMises(Univariate):
 
 
 def _wrap(angle: Array) -> Array:
+    """Return the equivalent angle between -π and π."""
     turns = jnp.round(angle / (2 * math.pi))
     return jnp.clip(angle - 2 * math.pi * turns, -math.pi, math.pi)
 
 
 def _log_von_mises(offset: Array, concentration: Array) -> Array:
-    # The slope of the scaled Bessel function is taken from the right at its kink, 0.
-    nudged = concentration + jnp.finfo(concentration.dtype).eps * 2 * (concentration == 0)
-    normaliser = jnp.log(2 * math.pi * lax.bessel_i0e(nudged))
+    # The scaled Bessel function has a kink at 0. A tiny shift selects its right derivative.
+    shifted = concentration + jnp.finfo(concentration.dtype).eps * 2 * (concentration == 0)
+    normaliser = jnp.log(2 * math.pi * lax.bessel_i0e(shifted))
     return -2 * concentration * jnp.sin(offset / 2) ** 2 - normaliser
 
 
 @jax.jit
 def _log_arc(start: Array, end: Array, concentration: Array) -> Array:
-    """The log probability of an arc, by tanh-sinh quadrature between the density's extremes."""
+    """Return the log probability of the angles from `start` to `end`, measured from the mode.
+
+    The arc is cut at the extremes of the density, and each piece is integrated by tanh-sinh
+    quadrature.
+    """
     t = np.arange(-3.2, 3.21, 1 / 20)
     logit = np.pi * np.sinh(t)
     log_weights = np.log(np.pi * np.cosh(t) / 20) - np.logaddexp(0, logit) - np.logaddexp(0, -logit)
-    turns = as_float(np.array([-np.inf, -np.pi, 0, np.pi, np.inf]))
+    extremes = as_float(np.array([-np.inf, -np.pi, 0, np.pi, np.inf]))
     start, end = start[..., None], end[..., None]
-    cuts = jnp.where(turns <= start, start, jnp.where(turns >= end, end, turns))
+    cuts = jnp.where(extremes <= start, start, jnp.where(extremes >= end, end, extremes))
     lengths = jnp.diff(cuts)[..., None]
     nodes = cuts[..., :-1, None] + lengths * as_float(1 / (1 + np.exp(-logit)))
     density = _log_von_mises(nodes, concentration[..., None, None])
@@ -284,18 +291,21 @@ def _log_arc(start: Array, end: Array, concentration: Array) -> Array:
 
 @jax.jit
 def _draw_angles(key: Array, concentration: Array) -> Array:
-    """Best and Fisher's (1979) rejection sampler, in half angles so that no step cancels."""
+    """Draw centred von Mises angles by Best and Fisher's (1979) rejection sampler.
+
+    It is written in half angles, which avoids cancellation at large concentrations.
+    """
     # The wrapped Cauchy envelope has tan(θ / 2) = width × a standard Cauchy variable.
     kappa = concentration
-    reach = 1 / (jnp.hypot(0.5, kappa) + kappa) / 4 + 0.5  # κ (r - 1) in the paper's terms
-    width = jnp.sqrt(reach / (reach + 2 * kappa))
+    offset = 1 / (jnp.hypot(0.5, kappa) + kappa) / 4 + 0.5  # κ (r - 1) in the paper's terms
+    width = jnp.sqrt(offset / (offset + 2 * kappa))
 
     def propose(state: tuple[Array, ...]) -> tuple[Array, ...]:
         key, angle, done = state
-        key, fresh = jax.random.split(key)
-        u, v = special.open_uniform(fresh, (2, *kappa.shape))
+        key, subkey = jax.random.split(key)
+        u, v = special.open_uniform(subkey, (2, *kappa.shape))
         half = jnp.arctan(width * jnp.tan(math.pi * (u - 0.5)))
-        c = reach + 2 * kappa * jnp.sin(half) ** 2
+        c = offset + 2 * kappa * jnp.sin(half) ** 2
         rejected = jnp.log(c / v) + 1 - c < 0  # false for NaN, so that the loop ends
         return key, jnp.where(done, angle, 2 * half), done | ~rejected
 

@@ -1,4 +1,4 @@
-"""Distributions over a few states."""
+"""Distributions over a finite set of states."""
 
 from collections.abc import Hashable, Sequence
 
@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from ppl.distributions import constraints, special
 from ppl.distributions.arrays import ArrayInput, as_float, as_index, broadcast, floats
-from ppl.distributions.base import Distribution, Parameters
+from ppl.distributions.base import Distribution
+from ppl.distributions.batched import Parameters
 from ppl.distributions.pytree import derived
 from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail
 from ppl.errors import ModelError
@@ -17,7 +18,7 @@ from ppl.runtime.types import AnyArray, Shape
 
 
 class Trials(Univariate):
-    """Holds the chance of a success, given as `probs` or as `logits`."""
+    """The base of distributions with a success probability, given as `probs` or as `logits`."""
 
     arg_constraints = {"probs": constraints.unit_interval, "logits": constraints.extended_real}
 
@@ -27,7 +28,7 @@ class Trials(Univariate):
 
     @derived
     def logits(self) -> AnyArray:
-        log_success, log_failure = self._log_chances
+        log_success, log_failure = self._log_outcome_probs
         return log_success - log_failure
 
     @property
@@ -35,7 +36,7 @@ class Trials(Univariate):
         return "logits" in vars(self)
 
     @property
-    def _chances(self) -> tuple[Array, Array]:
+    def _outcome_probs(self) -> tuple[Array, Array]:
         """The probabilities of success and of failure."""
         if self._has_logits:
             return as_float(self.probs), jax.nn.sigmoid(-as_float(self.logits))
@@ -44,19 +45,20 @@ class Trials(Univariate):
         return probs, 1 - probs
 
     @property
-    def _log_chances(self) -> tuple[Array, Array]:
+    def _log_outcome_probs(self) -> tuple[Array, Array]:
+        """The log probabilities of success and of failure."""
         if self._has_logits:
             logits = as_float(self.logits)
             return -special.softplus(-logits), -special.softplus(logits)
-        probs, _ = self._chances
+        probs, _ = self._outcome_probs
         return special.safe_log(probs), special.xlog1py(jnp.ones((), probs.dtype), -probs)
 
     def _log_sequence(self, successes: Array, failures: Array) -> Array:
-        """The log probability of one sequence of trials."""
+        """Return the log probability of one particular sequence with these counts."""
         if self._has_logits:
-            log_success, log_failure = self._log_chances
+            log_success, log_failure = self._log_outcome_probs
             return special.times(successes, log_success) + special.times(failures, log_failure)
-        probs, _ = self._chances
+        probs, _ = self._outcome_probs
         return special.xlogy(successes, probs) + special.xlog1py(failures, -probs)
 
 
@@ -78,7 +80,7 @@ class Bernoulli(Trials):
         super().__init__(**self._one_of(probs=probs, logits=logits))
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        success, failure = self._chances
+        success, failure = self._outcome_probs
         u = special.open_uniform(key, shape)
         return as_counts(special.nan_unless(success >= 0, u >= failure))
 
@@ -89,28 +91,28 @@ class Bernoulli(Trials):
         return self._log_sequence(value, 1 - value)
 
     def _tails(self, value: Array) -> Tails:
-        return self._log_chances[::-1]
+        return self._log_outcome_probs[::-1]
 
     @property
     def mean(self) -> Array:
-        return self._per_entry(self._chances[0])
+        return self._per_entry(self._outcome_probs[0])
 
     @property
     def variance(self) -> Array:
-        return self.mean * self._chances[1]
+        return self.mean * self._outcome_probs[1]
 
     def entropy(self) -> Array:
-        return self._per_event(-self._log_sequence(*self._chances))
+        return self._per_event(-self._log_sequence(*self._outcome_probs))
 
 
 def as_counts(draws: Array) -> Array:
-    """Cast draws to integers. NaN, from an invalid parameter, and overflow become -1."""
+    """Cast draws to integers. A draw that is too large, or is NaN, becomes -1."""
     limit = 2.0 ** (jnp.iinfo(jax.dtypes.canonicalize_dtype(int)).bits - 1)
     return jnp.where(draws < limit, draws, -1).astype(int)
 
 
 class Weighted(Distribution):
-    """Holds the probabilities of several states, given as `probs` or as `logits`."""
+    """The base of distributions with a probability for each state, as `probs` or as `logits`."""
 
     arg_constraints = {"probs": constraints.simplex, "logits": constraints.logits}
 
@@ -124,18 +126,20 @@ class Weighted(Distribution):
 
     @property
     def log_probs(self) -> Array:
-        """The normalised log probabilities, states last."""
+        """The normalised log probability of each state, along the last axis."""
         if "logits" in vars(self):
             return jax.nn.log_softmax(as_float(self.logits))
         return special.safe_log(self._probs)
 
     @property
     def _probs(self) -> Array:
+        """The normalised probabilities, or NaN if those that were given are invalid."""
         probs = as_float(self.probs)
         return special.normalise(probs) if "probs" in vars(self) else probs
 
     @property
     def _size(self) -> int:
+        """The number of states."""
         return (self.probs if "probs" in vars(self) else self.logits).shape[-1]
 
 
@@ -192,7 +196,7 @@ class Categorical(Weighted, Univariate):
     def draw(self, key: Array, shape: Shape) -> Array:
         cumulative = jnp.cumsum(self._probs, -1)
         u = special.open_uniform(key, shape) * cumulative[..., -1]
-        if cumulative.ndim == 1 and self._size > 32:  # spares a table of draws × states
+        if cumulative.ndim == 1 and self._size > 32:  # avoids an array of draws × states
             state = jnp.searchsorted(cumulative, u)
         else:
             state = (cumulative < u[..., None]).sum(-1)
@@ -246,7 +250,7 @@ class OrderedLogistic(Categorical):
         return self.cutpoints.shape[-1] + 1
 
     def _intervals(self) -> tuple[Array, Array, Array]:
-        """Each state's lower and upper cutpoint, and log(1 - exp(lower - upper))."""
+        """Return each state's lower and upper cutpoint, and log(1 - exp(lower - upper))."""
         cutpoints = as_float(self.cutpoints)
         gaps = jnp.diff(cutpoints)
         cutpoints = special.nan_unless((gaps >= 0).all(-1, keepdims=True), cutpoints)
@@ -259,7 +263,7 @@ class OrderedLogistic(Categorical):
 
     @staticmethod
     def _log_between(predictor: Array, lower: Array, upper: Array, log_gap: Array) -> Array:
-        # σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)), a product that cannot cancel.
+        # σ(b) - σ(a) = σ(b) σ(-a) (1 - exp(a - b)). The product avoids cancellation.
         return log_gap - special.softplus(predictor - upper) - special.softplus(lower - predictor)
 
     @property
@@ -304,6 +308,7 @@ class DiscreteUniform(Univariate):
 
     @property
     def _count(self) -> Array:
+        """The number of possible values, or NaN if the bounds are invalid."""
         low, high = floats(self.low, self.high)
         valid = (low % 1 == 0) & (high % 1 == 0) & (high >= low)
         return special.nan_unless(valid, high - low + 1)

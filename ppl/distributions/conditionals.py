@@ -1,4 +1,4 @@
-"""The density of each entry of an event given its other entries, for leaving one out."""
+"""The density of each entry of an event given the others, for leave-one-out validation."""
 
 import math
 
@@ -24,15 +24,27 @@ from ppl.runtime.types import AnyArray
 _Elliptical = (
     GaussianProcess | MultivariateNormal | LowRankMultivariateNormal | MultivariateStudentT
 )
-_MOST_DROPPED = 256  # entries of an event that has no formula, as each costs a whole density
+# The largest event that is handled without a formula, since each entry then costs a whole density.
+_MAX_ENTRIES = 256
 
 
 def row_log_densities(
     distribution: Distribution, value: AnyArray, present: AnyArray | None
 ) -> Array | None:
-    """The term of each row, if the rows lie inside the event; None if the events are the rows.
+    """Return a log density for each row of data, where the rows are the entries of an event.
 
-    They lie inside a Gaussian process, and inside any site that is a single event.
+    That is so for a Gaussian process, and for any site that is a single event. Each row's density
+    is conditional on the other rows, except in a Markov chain, where it is conditional on the
+    previous one.
+
+    Args:
+        distribution: The distribution of an observed site.
+        value: The observed value.
+        present: A mask that is False at missing entries, or None if there are none.
+
+    Returns:
+        The log densities. None means that whole events serve as the rows, either because the site
+        has many events or because the conditional densities are not available.
     """
     is_single = math.prod(distribution.batch_shape) == 1
     if not distribution.event_shape or not (is_single or _is_process(distribution)):
@@ -58,6 +70,7 @@ def _of_independent(base: Distribution, value: AnyArray, present: AnyArray | Non
 def _given_the_others(
     distribution: Distribution, value: AnyArray, present: AnyArray | None
 ) -> Array | None:
+    """Return the conditional log density of each entry, or None if it is not available."""
     if has_family(distribution, Independent):
         distribution = distribution.base
     if (
@@ -79,15 +92,18 @@ def _given_the_others(
         x = distribution._inverse(value)
         terms = _given_the_others(distribution.base, x, present)
         return None if terms is None else terms - distribution.bijector.log_det_jacobian(x)
-    return _by_dropping(distribution, value, present)
+    return _from_marginals(distribution, value, present)
 
 
 def _precision_form(
     distribution: _Elliptical, value: AnyArray, present: AnyArray | None
 ) -> tuple[Array, Array, Array]:
-    """Σ⁻¹ times the offset from the centre, the diagonal of Σ⁻¹, and the squared distance.
+    """Return the three quantities that give every conditional of a normal or t vector at once.
 
-    These give all the conditionals at once (Bürkner, Gabry & Vehtari, 2021).
+    The formulas are those of Bürkner, Gabry and Vehtari (2021).
+
+    Returns:
+        Σ⁻¹ (x - loc), the diagonal of Σ⁻¹, and the squared Mahalanobis distance of x.
     """
     offset = distribution._offset(value)
     offset = offset if present is None else jnp.where(present, offset, 0)
@@ -103,6 +119,7 @@ def _cholesky_factor(
     distribution: GaussianProcess | MultivariateNormal | MultivariateStudentT,
     present: AnyArray | None,
 ) -> Array:
+    """Return the Cholesky factor of Σ, in which missing rows are those of the identity."""
     if isinstance(distribution, GaussianProcess):
         return distribution._factor(present)
     factor = distribution._factor
@@ -114,32 +131,33 @@ def _cholesky_factor(
 def _low_rank_form(
     distribution: LowRankMultivariateNormal, offset: Array, present: AnyArray | None
 ) -> tuple[Array, Array]:
-    """By Woodbury's identity, so that no matrix over the rows is built."""
+    """Return Σ⁻¹ offset and the diagonal of Σ⁻¹ by Woodbury's identity, without forming Σ."""
     factor, diagonal = floats(distribution.cov_factor, distribution.cov_diag)
     scaled = factor * jnp.where(True if present is None else present, 1 / diagonal, 0)[..., None]
     root = lax.linalg.cholesky(linalg.matmul(factor.mT, scaled) + jnp.eye(factor.shape[-1]))
-    white = linalg.matmul(scaled, linalg.inverse_lower(root).mT)
-    weights = offset / diagonal - linalg.matvec(white, linalg.matvec(white.mT, offset))
-    return weights, 1 / diagonal - (white**2).sum(-1)
+    whitened = linalg.matmul(scaled, linalg.inverse_lower(root).mT)
+    weights = offset / diagonal - linalg.matvec(whitened, linalg.matvec(whitened.mT, offset))
+    return weights, 1 / diagonal - (whitened**2).sum(-1)
 
 
 def _of_student(
     distribution: MultivariateStudentT, value: AnyArray, present: AnyArray | None
 ) -> Array:
+    """Return the conditional log densities of a t vector, each of which is a univariate t."""
     weights, precisions, distance = _precision_form(distribution, value, present)
     count = distribution.event_shape[0] if present is None else present.sum(-1, keepdims=True)
     df = as_float(distribution.df)[..., None]
-    of_others = jnp.maximum(distance - weights**2 / precisions, 0)
-    scale = jnp.sqrt((df + of_others) / (df + count - 1) / precisions)
+    distance_of_others = jnp.maximum(distance - weights**2 / precisions, 0)
+    scale = jnp.sqrt((df + distance_of_others) / (df + count - 1) / precisions)
     return StudentT(df + count - 1, 0.0, scale).log_density(weights / precisions)
 
 
-def _by_dropping(
+def _from_marginals(
     distribution: Distribution, value: AnyArray, present: AnyArray | None
 ) -> Array | None:
-    """The density of all the entries, over that of all but one."""
+    """Return each conditional as the joint density divided by the marginal of the others."""
     shape = distribution.shape()
-    if math.prod(shape) > _MOST_DROPPED or math.prod(distribution.batch_shape) > 1:
+    if math.prod(shape) > _MAX_ENTRIES or math.prod(distribution.batch_shape) > 1:
         return None
     present = jnp.broadcast_to(True if present is None else present, shape)
     positions = jnp.arange(math.prod(shape))

@@ -1,4 +1,4 @@
-"""What every constraint can do."""
+"""The base class of constraints."""
 
 import math
 from types import ModuleType
@@ -17,22 +17,56 @@ Bound: TypeAlias = AnyArray | float
 
 
 class Constraint(Pytree):
-    """A set of values, whose `str` reads after "must be". Its bounds may be traced."""
+    """A set of values, such as the support of a distribution or the range of a parameter.
+
+    Its bounds may depend on latents. Its `str` completes the phrase "must be" in messages. A
+    subclass defines `check` and `feasible_like`. To serve as the support of a latent, it also needs
+    an attribute `bijector`, which maps unconstrained numbers onto the set.
+
+    Attributes:
+        event_dim: The number of axes of one member of the set: 0 for numbers, 1 for vectors and 2
+            for matrices.
+        is_discrete: Whether the set contains only integers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.simplex.event_dim, str(constraints.simplex)
+    (1, 'non-negative and sum to 1')
+    """
 
     event_dim: int = 0
     is_discrete: bool = False
 
     def check(self, value: ArrayInput) -> AnyArray:
-        """Say which events of `value` are in the set. Concrete values need only NumPy."""
+        """Test which events are in the set. Calling the constraint does the same.
+
+        Args:
+            value: An array whose last `event_dim` axes make up one event.
+
+        Returns:
+            A boolean for each event. If nothing is traced, the test usually runs in NumPy.
+
+        Raises:
+            ModelError: If the subclass does not define this method.
+        """
         raise ModelError(f"The constraint {type(self).__name__} defines no `check`.")
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
-        """Return a point inside the set, with the shape of `value`."""
+        """Return an arbitrary value that is in the set, for use as a placeholder.
+
+        Args:
+            value: An array, of which only the shape is used.
+
+        Returns:
+            An array of that shape, broadcast with the bounds of the set.
+
+        Raises:
+            ModelError: If the subclass does not define this method.
+        """
         raise ModelError(f"The constraint {type(self).__name__} defines no `feasible_like`.")
 
     @property
     def bounds(self) -> tuple[Any, Any]:
-        """The lowest and highest that each entry can be; infinite where there is no limit."""
+        """The lower and upper bound of each entry, which are infinite where there is none."""
         return -math.inf, math.inf
 
     def __call__(self, value: ArrayInput) -> AnyArray:
@@ -55,5 +89,6 @@ class Constraint(Pytree):
         return hash(type(self))
 
 
-def filled(xp: ModuleType, point: ArrayInput, like: ArrayInput) -> AnyArray:
+def broadcast_like(xp: ModuleType, point: ArrayInput, like: ArrayInput) -> AnyArray:
+    """Broadcast `point` against the shape of `like`, using the array library `xp`."""
     return xp.broadcast_to(point, np.broadcast_shapes(np.shape(point), np.shape(like)))

@@ -1,5 +1,27 @@
 """Sets of values: the supports of distributions and the ranges of their parameters.
 
+A constraint can be given to `ppl.param` and to `dist.Flat`, and describes the support of a
+distribution of your own. These sets take no arguments:
+
+Attributes:
+    real: Finite numbers.
+    positive: Finite numbers above 0.
+    nonnegative: Finite numbers of 0 or more.
+    unit_interval: Numbers from 0 to 1, both included.
+    circular: Angles from -π to π, where the two ends are the same point.
+    boolean: The integers 0 and 1.
+    integer: All integers. As in the other discrete sets, their dtype may be a floating one.
+    nonnegative_integer: The integers from 0 up.
+    positive_integer: The integers from 1 up.
+    real_vector: Vectors of finite numbers.
+    simplex: Vectors of non-negative numbers that sum to 1, within 2e-5.
+    ordered_vector: Strictly increasing vectors.
+    positive_ordered_vector: Strictly increasing vectors of positive numbers.
+    real_matrix: Matrices of finite numbers.
+    lower_cholesky: Lower triangular matrices with a positive diagonal.
+    corr_cholesky: The lower Cholesky factors of correlation matrices.
+    positive_definite: Symmetric, positive definite matrices.
+
 >>> from ppl.distributions import constraints
 >>> constraints.positive.check([2.0, -1.0])
 array([ True, False])
@@ -21,9 +43,9 @@ from ppl.distributions.arrays import (
     last_axes,
     namespace,
 )
-from ppl.distributions.constraint import Bound, Constraint, filled
+from ppl.distributions.constraint import Bound, Constraint, broadcast_like
 from ppl.distributions.matrix_constraints import CorrCholesky, LowerCholesky, PositiveDefinite
-from ppl.distributions.special import SLACK
+from ppl.distributions.special import SUM_TOLERANCE
 from ppl.runtime.types import AnyArray
 
 __all__ = [
@@ -84,7 +106,7 @@ def _as_bound(value: ArrayInput | None, infinity: float) -> Bound | None:
 
 
 class Interval(Constraint):
-    """Finite numbers between two bounds. A bound of None is no limit."""
+    """Finite numbers between two bounds. A bound of None means that the side is unbounded."""
 
     def __init__(
         self,
@@ -108,7 +130,8 @@ class Interval(Constraint):
     def check(self, value: ArrayInput) -> AnyArray:
         xp, value, low, high = namespace(value, *self.bounds)
         if xp is np and np.float32 in (value.dtype, low.dtype, high.dtype):
-            # A value that was rounded to float32 is compared with bounds rounded alike.
+            # If any of them is float32, compare them all in float32. Otherwise a value at a bound
+            # could be rounded to just outside it.
             with np.errstate(over="ignore"):
                 value, low, high = (x.astype(np.float32) for x in (value, low, high))
         inside = xp.isfinite(value)
@@ -122,10 +145,10 @@ class Interval(Constraint):
         xp, low, high = namespace(*self.bounds)
         has_low, has_high = xp.isfinite(low), xp.isfinite(high)
         low, high = xp.where(has_low, low, 0.0), xp.where(has_high, high, 0.0)
-        # The step grows with the bound, so that rounding cannot swallow it.
+        # The distance from the bound grows with its size, so that rounding cannot remove it.
         above, below = low + 1 + 1e-3 * abs(low), high - 1 - 1e-3 * abs(high)
         one_sided = xp.where(has_low, above, xp.where(has_high, below, 0.0))
-        return filled(xp, xp.where(has_low & has_high, (low + high) / 2, one_sided), value)
+        return broadcast_like(xp, xp.where(has_low & has_high, (low + high) / 2, one_sided), value)
 
     def __str__(self) -> str:
         low, high = (describe(bound) for bound in self.bounds)
@@ -151,7 +174,7 @@ class Circular(Interval):
 
 
 class WithAtoms(Interval):
-    """An interval over which some mass is spread, and some sits at single points."""
+    """The support of a distribution that has both a density and point masses, or atoms."""
 
 
 class IntegerInterval(Interval):
@@ -161,12 +184,12 @@ class IntegerInterval(Interval):
 
     def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
-        whole = xp.floor(value) == value if xp.issubdtype(value.dtype, np.inexact) else True
-        return super().check(value) & whole
+        is_whole = xp.floor(value) == value if xp.issubdtype(value.dtype, np.inexact) else True
+        return super().check(value) & is_whole
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
         xp, low, high = namespace(*self.bounds)
-        return filled(xp, xp.minimum(xp.maximum(low, 0), high).astype(int), value)
+        return broadcast_like(xp, xp.minimum(xp.maximum(low, 0), high).astype(int), value)
 
     def __str__(self) -> str:
         low, high = (describe(bound) for bound in self.bounds)
@@ -179,7 +202,7 @@ class IntegerInterval(Interval):
 
 
 class ExtendedReal(Interval):
-    """Numbers from a lower bound upwards, infinity included: logits and limits."""
+    """Numbers above a lower bound, with infinity allowed, as for logits and truncation limits."""
 
     def check(self, value: ArrayInput) -> AnyArray:
         _, value, low = namespace(value, self.bounds[0])
@@ -200,7 +223,7 @@ class LogNonnegative(Interval):
 
 
 class Independent(Constraint):
-    """Arrays whose every entry or event is in `base`."""
+    """Arrays with `axes` more event axes than `base`, along which every element is in `base`."""
 
     def __init__(self, base: Constraint, axes: int) -> None:
         self.base, self.axes = base, axes
@@ -229,10 +252,10 @@ class Simplex(Constraint):
 
     def check(self, value: ArrayInput) -> AnyArray:
         _, value = namespace(value)
-        return (value >= 0).all(-1) & (abs(value.sum(-1) - 1) <= SLACK)
+        return (value >= 0).all(-1) & (abs(value.sum(-1) - 1) <= SUM_TOLERANCE)
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
-        return filled(np, 1 / np.shape(value)[-1], value)
+        return broadcast_like(np, 1 / np.shape(value)[-1], value)
 
     def __str__(self) -> str:
         return "non-negative and sum to 1"
@@ -255,7 +278,15 @@ class Logits(Constraint):
 
 
 class Multinomial(Constraint):
-    """Vectors of counts with a given total."""
+    """Vectors of non-negative integers with a given sum.
+
+    Args:
+        total: The sum. It may be an array, with an entry for each vector.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.multinomial(3).check([[1, 2], [1, 1]]).tolist()
+    [True, False]
+    """
 
     event_dim = 1
     is_discrete = True
@@ -274,7 +305,7 @@ class Multinomial(Constraint):
     def feasible_like(self, value: ArrayInput) -> AnyArray:
         xp, total = namespace(self.total)
         first = np.arange(np.shape(value)[-1]) == 0
-        return filled(xp, total.astype(int)[..., None] * first, value)
+        return broadcast_like(xp, total.astype(int)[..., None] * first, value)
 
     def __str__(self) -> str:
         return f"counts that sum to {describe(self.total)}"
@@ -291,7 +322,7 @@ class OrderedVector(Constraint):
         return inside.all(-1) & (value[..., 1:] > value[..., :-1]).all(-1)
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
-        return filled(np, np.arange(1.0, np.shape(value)[-1] + 1), value)
+        return broadcast_like(np, np.arange(1.0, np.shape(value)[-1] + 1), value)
 
     def __str__(self) -> str:
         return "strictly increasing"
@@ -307,7 +338,15 @@ class PositiveOrderedVector(OrderedVector):
 
 
 class ZeroSum(Constraint):
-    """Arrays that sum to zero along each of their last `event_dim` axes."""
+    """Arrays that sum to zero along each of their last axes.
+
+    Args:
+        event_dim: The number of those axes.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.zero_sum(1).check([[1, -1], [1, 1]]).tolist()
+    [True, False]
+    """
 
     def __init__(self, event_dim: int = 1) -> None:
         self.event_dim = event_dim
@@ -315,10 +354,10 @@ class ZeroSum(Constraint):
     def check(self, value: ArrayInput) -> AnyArray:
         xp, value = namespace(value)
         axes = last_axes(self.event_dim)
-        slack = SLACK * abs(value).max(axes, keepdims=True)
+        tolerance = SUM_TOLERANCE * abs(value).max(axes, keepdims=True)
         inside = xp.isfinite(value)
         for axis in axes:
-            inside = inside & (abs(value.mean(axis, keepdims=True)) <= slack)
+            inside = inside & (abs(value.mean(axis, keepdims=True)) <= tolerance)
         return inside.all(axes)
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
@@ -329,47 +368,150 @@ class ZeroSum(Constraint):
 
 
 def interval(lower_bound: ArrayInput, upper_bound: ArrayInput) -> Constraint:
-    """Numbers between two bounds, both included."""
+    """Return the set of numbers between two bounds, both included.
+
+    Args:
+        lower_bound: The lower bound. It may be an array, and may depend on latents.
+        upper_bound: The upper bound, likewise.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.interval(0, 2).check([0, 3]).tolist()
+    [True, False]
+    """
     return Interval(lower_bound, upper_bound)
 
 
 def open_interval(lower_bound: ArrayInput, upper_bound: ArrayInput) -> Constraint:
-    """Numbers strictly between two bounds."""
+    """Return the set of numbers strictly between two bounds.
+
+    Args:
+        lower_bound: The lower bound. It may be an array, and may depend on latents.
+        upper_bound: The upper bound, likewise.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.open_interval(0, 2).check([0, 1]).tolist()
+    [False, True]
+    """
     return Interval(lower_bound, upper_bound, open_low=True, open_high=True)
 
 
 def greater_than(lower_bound: ArrayInput) -> Constraint:
-    """Numbers strictly above a bound."""
+    """Return the set of finite numbers strictly above a bound.
+
+    Args:
+        lower_bound: The lower bound. It may be an array, and may depend on latents.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.greater_than(1).check([1, 2]).tolist()
+    [False, True]
+    """
     return Interval(lower_bound, open_low=True)
 
 
 def greater_than_eq(lower_bound: ArrayInput) -> Constraint:
-    """Numbers at or above a bound."""
+    """Return the set of finite numbers at or above a bound.
+
+    Args:
+        lower_bound: The lower bound. It may be an array, and may depend on latents.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.greater_than_eq(1).check([0, 1]).tolist()
+    [False, True]
+    """
     return Interval(lower_bound)
 
 
 def less_than(upper_bound: ArrayInput) -> Constraint:
-    """Numbers strictly below a bound."""
+    """Return the set of finite numbers strictly below a bound.
+
+    Args:
+        upper_bound: The upper bound. It may be an array, and may depend on latents.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.less_than(1).check([0, 1]).tolist()
+    [True, False]
+    """
     return Interval(high=upper_bound, open_high=True)
 
 
 def less_than_eq(upper_bound: ArrayInput) -> Constraint:
-    """Numbers at or below a bound."""
+    """Return the set of finite numbers at or below a bound.
+
+    Args:
+        upper_bound: The upper bound. It may be an array, and may depend on latents.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.less_than_eq(1).check([1, 2]).tolist()
+    [True, False]
+    """
     return Interval(high=upper_bound)
 
 
 def integer_interval(lower_bound: ArrayInput, upper_bound: ArrayInput) -> Constraint:
-    """Whole numbers between two bounds, both included."""
+    """Return the set of integers between two bounds, both included.
+
+    Args:
+        lower_bound: The lower bound. It may be an array, and may depend on latents.
+        upper_bound: The upper bound, likewise.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.integer_interval(1, 6).check([6, 2.5]).tolist()
+    [True, False]
+    """
     return IntegerInterval(lower_bound, upper_bound)
 
 
 def integer_greater_than(lower_bound: ArrayInput) -> Constraint:
-    """Whole numbers from a bound upwards, the bound included."""
+    """Return the set of integers from a bound upwards. Despite the name, the bound is included.
+
+    Args:
+        lower_bound: The lower bound. It may be an array, and may depend on latents.
+
+    Returns:
+        A `Constraint` on single numbers.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.integer_greater_than(2).check([1, 2]).tolist()
+    [False, True]
+    """
     return IntegerInterval(lower_bound)
 
 
 def independent(base_constraint: Constraint, reinterpreted_batch_ndims: int) -> Constraint:
-    """Take further trailing axes into the event of a constraint."""
+    """Return the set of arrays whose elements all satisfy a constraint.
+
+    Args:
+        base_constraint: The constraint on each element.
+        reinterpreted_batch_ndims: The number of axes to add to the event of that constraint.
+
+    Returns:
+        A `Constraint` whose `check` gives one result for each such array.
+
+    >>> from ppl.distributions import constraints
+    >>> constraints.independent(constraints.positive, 1).check([[1, 2], [1, -2]]).tolist()
+    [True, False]
+    """
     axes = reinterpreted_batch_ndims
     if isinstance(base_constraint, Independent):
         return Independent(base_constraint.base, base_constraint.axes + axes)
@@ -377,7 +519,7 @@ def independent(base_constraint: Constraint, reinterpreted_batch_ndims: int) -> 
 
 
 def elementwise(constraint: Constraint) -> Constraint:
-    """Undo `independent`."""
+    """Return the constraint that `independent` was applied to, or else the constraint itself."""
     return constraint.base if isinstance(constraint, Independent) else constraint
 
 

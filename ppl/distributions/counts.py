@@ -15,25 +15,26 @@ from ppl.errors import ModelError
 from ppl.runtime.internals import is_traced
 from ppl.runtime.types import AnyArray, Shape
 
-MOST_STATES = 1_000_000  # the longest sum that stands in for a closed form
+MAX_TOTAL_COUNT = 1_000_000  # the most terms that BetaBinomial sums for its CDF or entropy
 
 
 class Count(Univariate):
-    """A count whose entropy has no closed form."""
+    """A distribution of a count whose entropy has no closed form, and is found by summation."""
 
     def entropy(self) -> Array:
-        """Sum over the counts near the mean, with a stride where the distribution is very wide."""
-        mean, spread = lax.stop_gradient((self.mean, jnp.sqrt(self.variance)))
+        """Sum over the counts around the mean, using every kth count if there are many."""
+        mean, sd = lax.stop_gradient((self.mean, jnp.sqrt(self.variance)))
         points = 4096
-        first = jnp.maximum(jnp.floor(mean - 12 * spread), 0)
-        reach = 40 * jnp.maximum(spread, spread**2 / jnp.maximum(mean, 1e-30)) + 40
-        stride = jnp.ceil((mean + reach - first) / points)
+        first = jnp.maximum(jnp.floor(mean - 12 * sd), 0)
+        upper_margin = 40 * jnp.maximum(sd, sd**2 / jnp.maximum(mean, 1e-30)) + 40
+        stride = jnp.ceil((mean + upper_margin - first) / points)
         steps = jnp.arange(points).reshape(-1, *[1] * len(self.batch_shape))
         log_mass = self.log_prob(first + stride * steps)
         mass = stride * jnp.exp(log_mass)
-        # A stride is exact only for a smooth bump, in which case the masses still sum to 1.
-        exact = jnp.abs(mass.sum(0) - 1) < jnp.finfo(mass.dtype).eps ** 0.5
-        return special.nan_unless(exact, -special.times(mass, log_mass).sum(0))
+        # Skipping counts is accurate only if the probabilities vary smoothly. They then still sum
+        # to 1, which serves as the check.
+        is_accurate = jnp.abs(mass.sum(0) - 1) < jnp.finfo(mass.dtype).eps ** 0.5
+        return special.nan_unless(is_accurate, -special.times(mass, log_mass).sum(0))
 
 
 class Poisson(Count):
@@ -77,7 +78,7 @@ class Poisson(Count):
         log_rate = as_float(self.log_rate)
         if large:
             return special.log_poisson_from_log_rate(count, log_rate)
-        # The selection keeps a count of 0 possible at a log rate of -inf.
+        # The `where` avoids 0 × -inf, so that a count of 0 has probability 1 at a rate of 0.
         power = count * jnp.where(count > 0, log_rate, 0)
         return power - jnp.exp(log_rate) - lax.lgamma(count + 1)
 
@@ -125,44 +126,46 @@ class Binomial(Trials, Count):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         total = jnp.broadcast_to(as_float(self.total_count), shape)
-        return as_counts(samplers.draw_binomial(key, total, *self._chances))
+        return as_counts(samplers.draw_binomial(key, total, *self._outcome_probs))
 
     def log_density(self, value: AnyArray) -> Array:
         total, successes = checked_total(self.total_count), as_float(value)
         failures = total - successes
         if not special.is_large(self.total_count):
-            orders = lax.lgamma(total + 1) - lax.lgamma(successes + 1) - lax.lgamma(failures + 1)
-            return self._log_sequence(successes, failures) + orders
+            log_coefficient = (
+                lax.lgamma(total + 1) - lax.lgamma(successes + 1) - lax.lgamma(failures + 1)
+            )
+            return self._log_sequence(successes, failures) + log_coefficient
         if not self._has_logits:
-            return special.log_binomial(successes, failures, *self._chances)
+            return special.log_binomial(successes, failures, *self._outcome_probs)
         return _log_binomial_from_logits(successes, failures, as_float(self.logits))
 
     def _tails(self, value: Array) -> Tails:
         failures = jnp.maximum(checked_total(self.total_count) - value, 1)
-        return beta_tails(value + 1, failures, *self._chances)[::-1]
+        return beta_tails(value + 1, failures, *self._outcome_probs)[::-1]
 
     @property
     def mean(self) -> Array:
-        return self._per_entry(checked_total(self.total_count) * self._chances[0])
+        return self._per_entry(checked_total(self.total_count) * self._outcome_probs[0])
 
     @property
     def variance(self) -> Array:
-        return self.mean * self._chances[1]
+        return self.mean * self._outcome_probs[1]
 
 
 def checked_total(total_count: ArrayInput) -> Array:
-    """A number of trials as a float, or NaN if it is not a count."""
+    """Return a number of trials as a float, or NaN if it is not a non-negative integer."""
     total = as_float(total_count)
     return special.nan_unless((total >= 0) & (jnp.floor(total) == total), total)
 
 
 @jax.jit
 def _log_binomial_from_logits(successes: Array, failures: Array, logits: Array) -> Array:
-    # Beyond ±60 a chance could underflow, and the log probability is linear in the logit.
-    held = jnp.clip(logits, -60, 60)
-    beyond = -special.times(jnp.where(logits < 0, successes, failures), jnp.abs(logits - held))
-    chances = jax.nn.sigmoid(held), jax.nn.sigmoid(-held)
-    return special.log_binomial(successes, failures, *chances) + beyond
+    # Beyond ±60 a probability could underflow. There the log probability is linear in the logit.
+    clipped = jnp.clip(logits, -60, 60)
+    beyond = -special.times(jnp.where(logits < 0, successes, failures), jnp.abs(logits - clipped))
+    probs = jax.nn.sigmoid(clipped), jax.nn.sigmoid(-clipped)
+    return special.log_binomial(successes, failures, *probs) + beyond
 
 
 class Geometric(Trials):
@@ -184,26 +187,26 @@ class Geometric(Trials):
         super().__init__(**self._one_of(probs=probs, logits=logits))
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        wait = jnp.log(special.open_uniform(key, shape)) / self._log_chances[1]
+        wait = jnp.log(special.open_uniform(key, shape)) / self._log_outcome_probs[1]
         return as_counts(jnp.floor(jnp.abs(wait)))
 
     def log_density(self, value: AnyArray) -> Array:
         return self._log_sequence(*floats(1, value))
 
     def _tails(self, value: Array) -> Tails:
-        return from_log_sf((value + 1) * self._log_chances[1])
+        return from_log_sf((value + 1) * self._log_outcome_probs[1])
 
     @property
     def mean(self) -> Array:
-        success, failure = self._chances
+        success, failure = self._outcome_probs
         return self._per_entry(failure / success)
 
     @property
     def variance(self) -> Array:
-        return self.mean / self._chances[0]
+        return self.mean / self._outcome_probs[0]
 
     def entropy(self) -> Array:
-        return self._per_event(-self._log_sequence(*self._chances) / self._chances[0])
+        return self._per_event(-self._log_sequence(*self._outcome_probs) / self._outcome_probs[0])
 
 
 class NegativeBinomial2(Count):
@@ -286,25 +289,26 @@ class BetaBinomial(Univariate):
         return constraints.integer_interval(0, self.total_count)
 
     @property
-    def _chance(self) -> Beta:
+    def _prior(self) -> Beta:
+        """The distribution of the probability of success."""
         return Beta(self.concentration1, self.concentration0)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        chance_key, count_key = jax.random.split(key)
-        chances = jnp.unstack(self._chance._as_dirichlet.draw(chance_key, shape), axis=-1)
-        return as_counts(samplers.draw_binomial(count_key, as_float(self.total_count), *chances))
+        probs_key, count_key = jax.random.split(key)
+        probs = jnp.unstack(self._prior._as_dirichlet.draw(probs_key, shape), axis=-1)
+        return as_counts(samplers.draw_binomial(count_key, as_float(self.total_count), *probs))
 
     def log_density(self, value: AnyArray) -> Array:
         value, total = as_float(value), checked_total(self.total_count)
         counts = jnp.stack(jnp.broadcast_arrays(value, total - value), -1)
-        return special.log_dirichlet_multinomial(counts, self._chance._as_dirichlet.concentration)
+        return special.log_dirichlet_multinomial(counts, self._prior._as_dirichlet.concentration)
 
     def _all_states(self, rank: int) -> tuple[Array, Array]:
-        """Every count and its log probability, along a new first axis."""
-        if is_traced(self.total_count) or self.total_count.max() > MOST_STATES:
+        """Return every count and its log probability, along an axis before `rank` others."""
+        if is_traced(self.total_count) or self.total_count.max() > MAX_TOTAL_COUNT:
             raise ModelError(
                 "BetaBinomial's cdf and entropy sum over every count, so they need a total_count "
-                f"that is not traced and is at most {MOST_STATES:,}."
+                f"that is not traced and is at most {MAX_TOTAL_COUNT:,}."
             )
         counts = jnp.arange(int(self.total_count.max()) + 1).reshape(-1, *[1] * rank)
         return counts, self.log_prob(counts)
@@ -320,12 +324,12 @@ class BetaBinomial(Univariate):
 
     @property
     def mean(self) -> Array:
-        return self._per_entry(checked_total(self.total_count) * self._chance.mean)
+        return self._per_entry(checked_total(self.total_count) * self._prior.mean)
 
     @property
     def variance(self) -> Array:
         total, a, b = floats(self.total_count, self.concentration1, self.concentration0)
-        return self._per_entry(total * (total + a + b) * self._chance.variance)
+        return self._per_entry(total * (total + a + b) * self._prior.variance)
 
     def entropy(self) -> Array:
         _, log_mass = self._all_states(len(self.batch_shape))

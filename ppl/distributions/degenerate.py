@@ -1,4 +1,4 @@
-"""The two extremes: a density that is flat everywhere, and all mass at one point."""
+"""Two degenerate distributions: an improper flat density, and a point mass."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +14,8 @@ from ppl.distributions.arrays import (
     is_concrete,
     last_axes,
 )
-from ppl.distributions.base import Distribution, Parameters
+from ppl.distributions.base import Distribution
+from ppl.distributions.batched import Parameters
 from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 from ppl.errors import ModelError
@@ -67,7 +68,10 @@ class Flat(Distribution):
 
 
 def limit_parameters(low: Bound | None, high: Bound | None, may_be_equal: bool) -> Parameters:
-    """Yield two limits, of which either may be None or infinite, with the order they must keep."""
+    """Yield a lower and an upper limit as parameters, with constraints that keep them in order.
+
+    Either limit may be None or infinite.
+    """
     if low is not None:
         yield "low", low, constraints.extended_real
     if high is not None:
@@ -107,8 +111,8 @@ class Delta(Distribution):
 
     @property
     def _reach(self) -> Constraint:
-        whole = np.all(np.asarray(self.v) % 1 == 0) if is_concrete(self.v) else self._is_integer
-        kind = constraints.IntegerInterval if whole else constraints.WithAtoms
+        is_whole = np.all(np.asarray(self.v) % 1 == 0) if is_concrete(self.v) else self._is_integer
+        kind = constraints.IntegerInterval if is_whole else constraints.WithAtoms
         return constraints.independent(kind(self.v, self.v), self.event_dim)
 
     def _is_atom(self, value: ArrayInput) -> AnyArray | bool:

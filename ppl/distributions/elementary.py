@@ -19,13 +19,16 @@ from ppl.runtime.types import AnyArray
 
 
 def _hazard_tails(log_hazard: Array) -> Tails:
-    """The tails where P(X > x) = exp(-H), from log H, right where H itself underflows."""
+    """Return both log tails from the log of the cumulative hazard H, where P(X > x) = exp(-H).
+
+    The lower tail stays accurate even where H itself would underflow.
+    """
     below = special.log1mexp(-jnp.exp(jnp.clip(log_hazard, -40, 10)))
     return jnp.where(log_hazard < -40, log_hazard, below), -jnp.exp(log_hazard)
 
 
 def _log_hazard(log_below: Array, log_above: Array) -> Array:
-    """The inverse of `_hazard_tails`."""
+    """Return the log cumulative hazard from both log tails. This inverts `_hazard_tails`."""
     tiny = log_below < -40
     return jnp.where(tiny, log_below, jnp.log(-jnp.where(tiny, -1, log_above)))
 
@@ -53,7 +56,9 @@ class Laplace(LocationScale):
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         lower = log_below < log_above
-        return self._place(jnp.where(lower, log_below + special.LOG_2, -log_above - special.LOG_2))
+        return self._shift_and_scale(
+            jnp.where(lower, log_below + special.LOG_2, -log_above - special.LOG_2)
+        )
 
 
 class Logistic(LocationScale):
@@ -78,7 +83,7 @@ class Logistic(LocationScale):
         return -special.softplus(-z), -special.softplus(z)
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
-        return self._place(log_below - log_above)
+        return self._shift_and_scale(log_below - log_above)
 
 
 class Gumbel(LocationScale):
@@ -104,7 +109,7 @@ class Gumbel(LocationScale):
         return _hazard_tails(-z)[::-1]
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
-        return self._place(-_log_hazard(log_above, log_below))
+        return self._shift_and_scale(-_log_hazard(log_above, log_below))
 
 
 class Weibull(Univariate):
@@ -131,7 +136,7 @@ class Weibull(Univariate):
         super().__init__(scale=scale, concentration=concentration)
 
     @property
-    def _checked(self) -> tuple[Array, ...]:
+    def _checked_parameters(self) -> tuple[Array, ...]:
         return tuple(map(special.if_positive, floats(self.scale, self.concentration)))
 
     def log_density(self, value: AnyArray) -> Array:
@@ -142,25 +147,25 @@ class Weibull(Univariate):
         return special.xlogy(shape - 1, value) - hazard + (jnp.log(shape) - shape * log_scale)
 
     def _tails(self, value: Array) -> Tails:
-        scale, shape = self._checked
+        scale, shape = self._checked_parameters
         return _hazard_tails(shape * (jnp.log(value) - jnp.log(scale)))
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
-        scale, shape = self._checked
+        scale, shape = self._checked_parameters
         return special.clip_positive(scale * jnp.exp(_log_hazard(log_below, log_above) / shape))
 
     @property
     def mean(self) -> Array:
-        scale, shape = self._checked
+        scale, shape = self._checked_parameters
         return self._per_entry(scale * jnp.exp(lax.lgamma(1 + 1 / shape)))
 
     @property
     def variance(self) -> Array:
-        _, shape = self._checked
+        _, shape = self._checked_parameters
         return self.mean**2 * jnp.expm1(lax.lgamma(1 + 2 / shape) - 2 * lax.lgamma(1 + 1 / shape))
 
     def entropy(self) -> Array:
-        scale, shape = self._checked
+        scale, shape = self._checked_parameters
         return self._per_event(np.euler_gamma * (1 - 1 / shape) + jnp.log(scale / shape) + 1)
 
 
@@ -189,7 +194,7 @@ class Pareto(Univariate):
         return constraints.greater_than_eq(self.scale)
 
     @property
-    def _checked(self) -> tuple[Array, ...]:
+    def _checked_parameters(self) -> tuple[Array, ...]:
         return tuple(map(special.if_positive, floats(self.scale, self.alpha)))
 
     def log_density(self, value: AnyArray) -> Array:
@@ -198,23 +203,23 @@ class Pareto(Univariate):
         return jnp.log(alpha) + alpha * (jnp.log(scale) - log_value) - log_value
 
     def _tails(self, value: Array) -> Tails:
-        scale, alpha = self._checked
+        scale, alpha = self._checked_parameters
         return from_log_sf(-alpha * jnp.log1p((value - scale) / scale))
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
-        scale, alpha = self._checked
+        scale, alpha = self._checked_parameters
         return special.clip_positive(scale * jnp.exp(-log_above / alpha))
 
     @property
     def mean(self) -> Array:
-        scale, alpha = self._checked
+        scale, alpha = self._checked_parameters
         return self._per_entry(scale * alpha / jnp.maximum(alpha - 1, 0))
 
     @property
     def variance(self) -> Array:
-        _, alpha = self._checked
+        _, alpha = self._checked_parameters
         return self.mean**2 / (alpha * jnp.maximum(alpha - 2, 0))
 
     def entropy(self) -> Array:
-        scale, alpha = self._checked
+        scale, alpha = self._checked_parameters
         return self._per_event(jnp.log(scale / alpha) + 1 + 1 / alpha)

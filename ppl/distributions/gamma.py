@@ -57,6 +57,8 @@ class Exponential(Univariate):
 
 
 class _ShapeAndRate(Univariate):
+    """What the gamma and inverse gamma distributions share."""
+
     arg_constraints = {"concentration": constraints.positive, "rate": constraints.positive}
     support = constraints.positive
     reparameterised = True
@@ -67,12 +69,13 @@ class _ShapeAndRate(Univariate):
         super().__init__(concentration=concentration, rate=rate)
 
     @property
-    def _checked(self) -> tuple[Array, Array]:
+    def _checked_parameters(self) -> tuple[Array, Array]:
         concentration, rate = floats(self.concentration, self.rate)
         return special.if_positive(concentration), special.if_positive(rate)
 
     def _log_draw(self, key: Array, shape: Shape) -> Array:
-        concentration, rate = self._checked
+        """Draw the logarithm of a gamma variable with these parameters."""
+        concentration, rate = self._checked_parameters
         return samplers.log_gamma_draw(key, concentration, shape) - jnp.log(rate)
 
 
@@ -97,12 +100,12 @@ class Gamma(_ShapeAndRate):
         return special.log_gamma_density(*floats(value, self.concentration, self.rate))
 
     def _tails(self, value: Array) -> Tails:
-        concentration, rate = self._checked
+        concentration, rate = self._checked_parameters
         return gamma_tails(concentration, rate * value)
 
     @property
     def mean(self) -> Array:
-        concentration, rate = self._checked
+        concentration, rate = self._checked_parameters
         return self._per_entry(concentration / rate)
 
     @property
@@ -110,7 +113,7 @@ class Gamma(_ShapeAndRate):
         return self.mean / as_float(self.rate)
 
     def entropy(self) -> Array:
-        concentration, rate = self._checked
+        concentration, rate = self._checked_parameters
         return self._per_event(special.gamma_entropy(concentration) - jnp.log(rate))
 
 
@@ -161,20 +164,20 @@ class InverseGamma(_ShapeAndRate):
         return normaliser - (concentration + 1) * jnp.log(value) - rate / value
 
     def _tails(self, value: Array) -> Tails:
-        concentration, rate = self._checked
+        concentration, rate = self._checked_parameters
         return gamma_tails(concentration, rate / value)[::-1]
 
     @property
     def mean(self) -> Array:
-        concentration, rate = self._checked
+        concentration, rate = self._checked_parameters
         return self._per_entry(jnp.where(concentration <= 1, jnp.inf, rate / (concentration - 1)))
 
     @property
     def variance(self) -> Array:
-        concentration, _ = self._checked
+        concentration, _ = self._checked_parameters
         return jnp.where(concentration <= 2, jnp.inf, self.mean**2 / (concentration - 2))
 
     def entropy(self) -> Array:
-        concentration, rate = self._checked
+        concentration, rate = self._checked_parameters
         standard = special.gamma_entropy(concentration) - 2 * lax.digamma(concentration)
         return self._per_event(standard + jnp.log(rate))

@@ -17,18 +17,19 @@ from jax import Array
 
 from ppl.distributions import constraints, linalg
 from ppl.distributions.arrays import ArrayInput, as_array, as_float, describe
-from ppl.distributions.base import Parameters
+from ppl.distributions.batched import Parameters
 from ppl.distributions.pytree import Pytree
 from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray
 
 __all__ = ["Kernel", "Linear", "Matern", "Periodic", "RationalQuadratic", "SquaredExponential"]
 
-_FEW_COLUMNS = 16  # beyond these, distances come from one matrix product
+# With more columns than this, distances are computed by one matrix product.
+_MAX_LOOPED_COLUMNS = 16
 
 
 def as_inputs(x: ArrayInput) -> AnyArray:
-    """Inputs as a matrix with a row for each."""
+    """Return the inputs of a process as a matrix with one row for each input."""
     x = as_array(x)
     if x.ndim not in (1, 2):
         raise ModelError(
@@ -50,28 +51,52 @@ class Kernel(Pytree):
     [[2.0, 3.0], [3.0, 5.0]]
     """
 
-    __array_ufunc__ = None  # so that NumPy leaves `array * kernel` to us
+    __array_ufunc__ = None  # makes NumPy defer to `__rmul__` for `array * kernel`
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        is_users = not cls.__module__.startswith(f"{__package__}.")
-        if is_users and "matrix" in vars(cls) and "variances" not in vars(cls):
+        is_user_defined = not cls.__module__.startswith(f"{__package__}.")
+        if is_user_defined and "matrix" in vars(cls) and "variances" not in vars(cls):
             cls.variances = Kernel._diagonal  # type: ignore[method-assign]
 
     def _diagonal(self, x: Array) -> Array:
-        """The variances from `matrix` itself, since a parent's would describe another kernel."""
+        """Compute the variances from `matrix`, for a subclass that overrides only that.
+
+        The `variances` that it would inherit describe its parent's kernel.
+        """
         return jax.vmap(lambda row: self.matrix(row[None], row[None])[0, 0])(x)
 
     def matrix(self, x: Array, other: Array) -> Array:
-        """The covariance of each row of `x` with each row of `other`."""
+        """Compute the covariances between two sets of inputs. A subclass defines this.
+
+        Args:
+            x: Inputs of shape (n, columns).
+            other: Inputs of shape (m, columns).
+
+        Returns:
+            A matrix of shape (n, m).
+
+        Raises:
+            ModelError: If the subclass does not define this method.
+        """
         raise ModelError(f"The kernel {type(self).__name__} defines no `matrix`.")
 
     def variances(self, x: Array) -> Array:
-        """The diagonal of `matrix(x, x)`."""
+        """Compute the diagonal of `matrix(x, x)`. A subclass may define this, to save work.
+
+        Args:
+            x: Inputs of shape (n, columns).
+
+        Returns:
+            A vector of length n.
+
+        Raises:
+            ModelError: If the subclass defines neither this method nor `matrix`.
+        """
         raise ModelError(f"The kernel {type(self).__name__} defines no `variances`.")
 
     def __call__(self, x: ArrayInput, other: ArrayInput | None = None) -> Array:
-        """The covariance matrix of the inputs `x`, or that between them and `other`."""
+        """Return the covariance matrix of the inputs `x`, or that between them and `other`."""
         x = as_float(as_inputs(x))
         other = x if other is None else as_float(as_inputs(other))
         if x.shape[1] != other.shape[1]:
@@ -82,11 +107,29 @@ class Kernel(Pytree):
         return self.matrix(x, other)
 
     def on(self, columns: int | Sequence[int]) -> "Kernel":
-        """The same kernel, reading only these columns of the inputs."""
+        """Apply the kernel to some columns of the inputs only.
+
+        Args:
+            columns: A column number or a list of them, counted from 0.
+
+        Returns:
+            A kernel that ignores the other columns.
+
+        Raises:
+            ModelError: If the columns are not integers.
+
+        >>> from ppl.distributions import kernels
+        >>> kernels.Linear().on([0, 2])
+        OnColumns(kernel=Linear(amplitude=1), columns=(0, 2))
+        """
         return _OnColumns(self, columns)
 
     def parameters(self) -> Parameters:
-        """Yield the name and value of each parameter, and what it must be."""
+        """List the parameters, including those of any kernel that this one is made from.
+
+        Yields:
+            The name of each parameter, its value, and the constraint that it must satisfy.
+        """
         for value in vars(self).values():
             if isinstance(value, Kernel):
                 yield from value.parameters()
@@ -104,8 +147,8 @@ class Kernel(Pytree):
         return f"{type(self).__name__.lstrip('_')}({', '.join(shown)})"
 
 
-class _Basic(Kernel):
-    """A kernel with positive parameters, of which some may differ from column to column."""
+class _Parametric(Kernel):
+    """A kernel with non-negative parameters, some of which may have a value for each column."""
 
     amplitude: AnyArray
 
@@ -126,10 +169,11 @@ class _Basic(Kernel):
 
     def parameters(self) -> Parameters:
         for name in self._names:
-            rule = constraints.nonnegative if name == "amplitude" else constraints.positive
-            yield f"{type(self).__name__}.{name}", vars(self)[name], rule
+            constraint = constraints.nonnegative if name == "amplitude" else constraints.positive
+            yield f"{type(self).__name__}.{name}", vars(self)[name], constraint
 
     def _by_column(self, name: str, x: Array) -> Array:
+        """Return a parameter with one entry for each column of `x`."""
         value = as_float(vars(self)[name])
         if value.shape not in ((), (1,), x.shape[1:]):
             raise ModelError(
@@ -143,23 +187,29 @@ class _Basic(Kernel):
 
 
 def _sum_over_columns(term: Callable[[int, Array], Array], x: Array, other: Array) -> Array:
-    """Add up a function of each column's differences, with no array of all of them."""
+    """Sum `term(column, differences)` over the columns.
+
+    Looping over the columns avoids an array of shape (rows, rows, columns).
+    """
     terms = (term(i, x[:, None, i] - other[None, :, i]) for i in range(x.shape[1]))
     return functools.reduce(operator.add, terms)
 
 
-class _Radial(_Basic):
-    """A function of the distance between two inputs, counted in length scales."""
+class _Radial(_Parametric):
+    """A kernel that depends only on the distance between two inputs, measured in length scales."""
 
     def correlation(self, squared_distance: Array) -> Array:
+        """Return the correlation at a squared distance."""
         raise NotImplementedError
 
     def matrix(self, x: Array, other: Array) -> Array:
         scale = self._by_column("length_scale", x)
-        if x.shape[1] <= _FEW_COLUMNS:
-            squared = _sum_over_columns(lambda i, gap: gap**2 * scale[i] ** -2, x, other)
+        if x.shape[1] <= _MAX_LOOPED_COLUMNS:
+            squared = _sum_over_columns(
+                lambda i, difference: difference**2 * scale[i] ** -2, x, other
+            )
         else:
-            centre = jnp.nanmean(other, 0)  # so that little cancels below
+            centre = jnp.nanmean(other, 0)  # centring reduces the cancellation below
             left, right = (x - centre) / scale, (other - centre) / scale
             norms = (left**2).sum(1)[:, None] + (right**2).sum(1)
             squared = norms - 2 * linalg.matmul(left, right.T)
@@ -215,7 +265,7 @@ class Matern(_Radial):
         self.nu = float(nu)
 
     def correlation(self, squared_distance: Array) -> Array:
-        is_zero = squared_distance == 0  # where the root has no derivative
+        is_zero = squared_distance == 0  # the square root has no derivative there
         r = jnp.where(is_zero, 0, jnp.sqrt(2 * self.nu * jnp.where(is_zero, 1, squared_distance)))
         polynomials: dict[float, Array | int] = {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}
         return polynomials[self.nu] * jnp.exp(-r)
@@ -253,7 +303,7 @@ class RationalQuadratic(_Radial):
         return jnp.exp(-alpha * jnp.log1p(squared_distance / (2 * alpha)))
 
 
-class Periodic(_Basic):
+class Periodic(_Parametric):
     """The periodic kernel, whose functions repeat exactly.
 
     At a distance d, the covariance is amplitude² exp(-2 sin²(π d / period) / length_scale²). With
@@ -279,13 +329,13 @@ class Periodic(_Basic):
     def matrix(self, x: Array, other: Array) -> Array:
         scale, period = self._by_column("length_scale", x), self._by_column("period", x)
 
-        def term(column: int, gap: Array) -> Array:
-            return (jnp.sin(np.pi * gap / period[column]) / scale[column]) ** 2
+        def term(column: int, difference: Array) -> Array:
+            return (jnp.sin(np.pi * difference / period[column]) / scale[column]) ** 2
 
         return as_float(self.amplitude) ** 2 * jnp.exp(-2 * _sum_over_columns(term, x, other))
 
 
-class Linear(_Basic):
+class Linear(_Parametric):
     """The linear kernel, amplitude² x·x′, whose functions are planes through the origin.
 
     Args:
@@ -306,7 +356,9 @@ class Linear(_Basic):
         return as_float(self.amplitude) ** 2 * (x**2).sum(1)
 
 
-class _Constant(_Basic):
+class _Constant(_Parametric):
+    """The kernel that a number stands for in a sum or a product of kernels."""
+
     variance: AnyArray
 
     def parameters(self) -> Parameters:
@@ -341,13 +393,15 @@ class _Product(_Sum):
 
 
 class _OnColumns(Kernel):
+    """A kernel that is applied to some columns of the inputs only."""
+
     def __init__(self, kernel: Kernel, columns: int | Sequence[int]) -> None:
         numbers = np.atleast_1d(columns)
         if numbers.dtype.kind not in "iu" or numbers.ndim > 1:
             raise ModelError(f"A kernel's `on` takes column numbers, but got {columns!r:.60}.")
         self.kernel, self.columns = kernel, tuple(numbers.tolist())
 
-    def _taken(self, x: Array) -> Array:
+    def _select(self, x: Array) -> Array:
         if not all(-x.shape[1] <= column < x.shape[1] for column in self.columns):
             raise ModelError(
                 f"A kernel reads the columns {list(self.columns)}, but the inputs have "
@@ -356,7 +410,7 @@ class _OnColumns(Kernel):
         return jnp.stack([x[:, column] for column in self.columns], axis=1)
 
     def matrix(self, x: Array, other: Array) -> Array:
-        return self.kernel.matrix(self._taken(x), self._taken(other))
+        return self.kernel.matrix(self._select(x), self._select(other))
 
     def variances(self, x: Array) -> Array:
-        return self.kernel.variances(self._taken(x))
+        return self.kernel.variances(self._select(x))

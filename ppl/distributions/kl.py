@@ -50,7 +50,7 @@ def kl_divergence(p: Distribution, q: Distribution) -> Array:
 
 
 def has_closed_form(p: Distribution | None, q: Distribution | None) -> bool:
-    """Say whether `kl_divergence` can do this pair."""
+    """Return whether `kl_divergence` has a formula for this pair."""
     return _find_rule(p, q) is not None
 
 
@@ -77,25 +77,28 @@ def _independent(p: Independent, q: Independent) -> Array:
 
 def _normal(p: Normal | LogNormal, q: Normal | LogNormal) -> Array:
     p_loc, q_loc, q_scale = floats(p.loc, q.loc, q.scale)
-    return _scales(p, q) + 0.5 * ((p_loc - q_loc) / q_scale) ** 2
+    return _centred_normal(p, q) + 0.5 * ((p_loc - q_loc) / q_scale) ** 2
 
 
-def _scales(p: Normal | LogNormal | HalfNormal, q: Normal | LogNormal | HalfNormal) -> Array:
+def _centred_normal(
+    p: Normal | LogNormal | HalfNormal, q: Normal | LogNormal | HalfNormal
+) -> Array:
+    """Return the divergence between two normal distributions that have the same mean."""
     log_ratio = jnp.log(as_float(p.scale)) - jnp.log(as_float(q.scale))
     return 0.5 * jnp.expm1(2 * log_ratio) - log_ratio
 
 
 def _laplace(p: Laplace, q: Laplace) -> Array:
     p_loc, p_scale, q_loc, q_scale = floats(p.loc, p.scale, q.loc, q.scale)
-    gap = jnp.abs(p_loc - q_loc)
-    mean_distance = p_scale * jnp.exp(-gap / p_scale) + gap
+    distance = jnp.abs(p_loc - q_loc)
+    mean_distance = p_scale * jnp.exp(-distance / p_scale) + distance
     return mean_distance / q_scale + jnp.log(q_scale) - jnp.log(p_scale) - 1
 
 
 def _gamma(p: Gamma | Exponential | InverseGamma, q: Gamma | Exponential | InverseGamma) -> Array:
     a, b, c, d = floats(*(x for g in (p, q) for x in (getattr(g, "concentration", 1), g.rate)))
-    shapes = (a - c) * lax.digamma(a) - special.log_gamma(a) + special.log_gamma(c)
-    return shapes + c * (jnp.log(b) - jnp.log(d)) + a * (d / b - 1)
+    shape_terms = (a - c) * lax.digamma(a) - special.log_gamma(a) + special.log_gamma(c)
+    return shape_terms + c * (jnp.log(b) - jnp.log(d)) + a * (d / b - 1)
 
 
 def _dirichlet(p: Dirichlet, q: Dirichlet) -> Array:
@@ -107,13 +110,16 @@ def _dirichlet(p: Dirichlet, q: Dirichlet) -> Array:
     return ((a - b) * expected_logs).sum(-1) - log_beta(a) + log_beta(b)
 
 
-def _relative_entropy(chance: Array, log_p: Array, log_q: Array) -> Array:
+def _relative_entropy(prob: Array, log_p: Array, log_q: Array) -> Array:
+    """Return p log(p / q) for each state, which is 0 where p is 0."""
     impossible = log_p == -jnp.inf
-    return chance * (jnp.where(impossible, 0, log_p) - jnp.where(impossible, 0, log_q))
+    return prob * (jnp.where(impossible, 0, log_p) - jnp.where(impossible, 0, log_q))
 
 
 def _bernoulli(p: Bernoulli, q: Bernoulli) -> Array:
-    success, failure = map(_relative_entropy, p._chances, p._log_chances, q._log_chances)
+    success, failure = map(
+        _relative_entropy, p._outcome_probs, p._log_outcome_probs, q._log_outcome_probs
+    )
     return success + failure
 
 
@@ -136,8 +142,8 @@ def _is_normal_vector(d: Distribution) -> bool:
     return family_of(d) in (MultivariateNormal, LowRankMultivariateNormal)
 
 
-def _root(d: _NormalVector) -> Array:
-    """A square root of a normal vector's covariance."""
+def _covariance_factor(d: _NormalVector) -> Array:
+    """Return the lower Cholesky factor of a normal vector's covariance."""
     if isinstance(d, Independent):
         return jnp.sqrt(d.variance)[..., None] * jnp.eye(d.event_shape[0])
     return d._factor if isinstance(d, MultivariateNormal) else d.scale_tril
@@ -147,24 +153,27 @@ def _normal_vectors(p: _NormalVector, q: _NormalVector) -> Array:
     if isinstance(q, Independent):
         trace = (p.variance / q.variance).sum(-1)
     else:
-        trace = (linalg.solve_lower_matrix(_root(q), _root(p)) ** 2).sum((-2, -1))
+        trace = (linalg.solve_lower_matrix(_covariance_factor(q), _covariance_factor(p)) ** 2).sum(
+            (-2, -1)
+        )
     return 0.5 * trace - q.log_density(p.mean) - p.entropy()
 
 
 def _wishart(p: Wishart | InverseWishart, q: Wishart | InverseWishart) -> Array:
-    # Inverting both matrices changes nothing, and swaps the roles of the scales.
-    under, over = (q, p) if isinstance(p, Wishart) else (p, q)
-    ratio = linalg.solve_lower_matrix(under._factor, over._factor)
+    # Inverting the random matrix leaves the divergence unchanged. It turns an inverse Wishart into
+    # a Wishart with the inverse scale, so the two scales exchange roles.
+    denominator, numerator = (q, p) if isinstance(p, Wishart) else (p, q)
+    ratio = linalg.solve_lower_matrix(denominator._factor, numerator._factor)
     trace = (ratio**2).sum((-2, -1))
-    scales = p._df / 2 * (trace - p._size) - q._df * linalg.log_diagonal_sum(ratio)
-    shapes = (p._df - q._df) / 2 * p._standard_log_det()
-    return scales + shapes + p._log_normaliser() - q._log_normaliser()
+    scale_terms = p._df / 2 * (trace - p._size) - q._df * linalg.log_diagonal_sum(ratio)
+    df_terms = (p._df - q._df) / 2 * p._standard_log_det()
+    return scale_terms + df_terms + p._log_normaliser() - q._log_normaliser()
 
 
 _RULES: list[tuple[set[type], _Rule]] = [
     ({Normal}, _normal),
     ({LogNormal}, _normal),
-    ({HalfNormal}, _scales),
+    ({HalfNormal}, _centred_normal),
     ({Laplace}, _laplace),
     ({Gamma, Chi2, Exponential}, _gamma),
     ({InverseGamma}, _gamma),

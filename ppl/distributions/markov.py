@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +24,15 @@ from ppl.distributions.arrays import (
     last_axes,
     namespace,
 )
-from ppl.distributions.base import Distribution, Parameters, prefixed, require_distribution
+from ppl.distributions.base import Distribution, require_distribution
+from ppl.distributions.batched import Parameters, prefixed
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.degenerate import Delta
 from ppl.distributions.pytree import Static
 from ppl.distributions.special import nan_unless
-from ppl.distributions.supports import hull, kind_of
+from ppl.distributions.supports import bounding_box, interval_class
 from ppl.errors import ModelError
-from ppl.runtime.internals import eval_jaxpr
+from ppl.runtime.internals import ClosedJaxpr, Jaxpr, eval_jaxpr
 from ppl.runtime.types import AnyArray, PyTree, Shape
 
 
@@ -75,6 +75,8 @@ class MarkovChain(Distribution):
         if self.length < 1:
             raise ModelError("MarkovChain's length counts the initial state, so it is 1 or more.")
         self.initial, self.step, self.inputs = initial, step, self._read_inputs(inputs)
+        # The batch shape of the state that `step` sees. Any further batch axes run over independent
+        # copies of the chain.
         self._own_shape, self._discrete = initial.batch_shape, initial._reach.is_discrete
         self._inspect_step()
         super().__init__(self._own_shape, (self.length, *initial.event_shape))
@@ -90,71 +92,75 @@ class MarkovChain(Distribution):
         return inputs
 
     def _inspect_step(self) -> None:
-        """Trace `step`, without running it, for the state's shape, kind and support."""
-        traced, following, reach = self._trace_step()
-        shape = self._common_shape(initial=self._own_shape, step=following.batch_shape)
-        if (shape, reach.is_discrete) != (self._own_shape, self._discrete):
-            self._own_shape, self._discrete = shape, reach.is_discrete
-            traced, following, reach = self._trace_step()
-        if self._common_shape(state=shape, step=following.batch_shape) != shape:
+        """Trace `step` to find the state's shape, whether it is discrete, and its support."""
+        traced, transition, step_support = self._trace_step()
+        shape = self._common_shape(initial=self._own_shape, step=transition.batch_shape)
+        if (shape, step_support.is_discrete) != (self._own_shape, self._discrete):
+            self._own_shape, self._discrete = shape, step_support.is_discrete
+            traced, transition, step_support = self._trace_step()
+        if self._common_shape(state=shape, step=transition.batch_shape) != shape:
             raise ModelError(
                 f"MarkovChain's step turns states of batch shape {shape} into a distribution of "
-                f"batch shape {following.batch_shape}. The two must agree."
+                f"batch shape {transition.batch_shape}. The two must agree."
             )
-        if following.event_shape != self.initial.event_shape:
+        if transition.event_shape != self.initial.event_shape:
             raise ModelError(
                 f"MarkovChain's initial has event shape {self.initial.event_shape}, but its step "
-                f"returns {following.event_shape}. For vector states give both `.independent(1)`."
+                f"returns {transition.event_shape}. For vector states give both `.independent(1)`."
             )
-        is_point = isinstance(self.initial, Delta)
-        if self._discrete != self.initial.support.is_discrete and not is_point:
+        starts_at_point = isinstance(self.initial, Delta)
+        if self._discrete != self.initial.support.is_discrete and not starts_at_point:
             raise ModelError("MarkovChain's initial and step must both be discrete, or neither.")
-        # With one support throughout, no state needs a mask of its own.
-        self._later_support = reach
-        self._is_plain = self._has_fixed_support and reach == self.initial.support
-        self._portable_step = None
+        # If every state has the same support, one check of the whole chain is enough.
+        self._step_support = step_support
+        self._has_one_support = self._has_fixed_support and step_support == self.initial.support
+        self._traced_step = None
         if not is_concrete(traced.consts):
-            structure = jax.tree.structure(following)
-            self._portable_step = jax.tree_util.Partial(
-                _Replay(traced.jaxpr, structure), list(traced.consts)
+            structure = jax.tree.structure(transition)
+            self._traced_step = jax.tree_util.Partial(
+                _TracedStep(traced.jaxpr, structure), list(traced.consts)
             )
 
-    def _trace_step(self) -> tuple[Any, Distribution, Constraint]:
-        """The jaxpr of a step, its abstract result, and a support that holds for every state."""
+    def _trace_step(self) -> tuple[ClosedJaxpr, Distribution, Constraint]:
+        """Return the jaxpr of `step`, its abstract result, and a support valid for all states."""
         found = []
 
-        def run(state: Array, entry: PyTree) -> Distribution:
-            following = self._following(state, entry)
-            found.append(_without_traced_bounds(following._reach))
-            self._has_fixed_support = found[0] == following.support
-            return following
+        def run(state: Array, step_input: PyTree) -> Distribution:
+            transition = self._following(state, step_input)
+            found.append(_without_traced_bounds(transition._reach))
+            self._has_fixed_support = found[0] == transition.support
+            return transition
 
-        traced, following = jax.make_jaxpr(run, return_shape=True)(*self._abstract_arguments())
-        return traced, following, found[0]
+        traced, transition = jax.make_jaxpr(run, return_shape=True)(*self._abstract_arguments())
+        return traced, transition, found[0]
 
     def _abstract_arguments(self) -> tuple[jax.ShapeDtypeStruct, PyTree]:
+        """Return the shapes and dtypes of a state and of one step's input."""
+
         def abstract(shape: Shape, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
 
         state = abstract(self._state_shape, int if self._discrete else float)
         return state, jax.tree.map(lambda x: abstract(x.shape[1:], x.dtype), self.inputs)
 
-    def _following(self, state: Array, entry: PyTree) -> Distribution:
+    def _following(self, state: Array, step_input: PyTree) -> Distribution:
+        """Return the distribution of the next state, given a state and that step's input."""
         try:
-            following = self.step(state) if self.inputs is None else self.step(state, entry)
+            transition = self.step(state) if self.inputs is None else self.step(state, step_input)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise ModelError(
                 "MarkovChain's step gave a traced value to NumPy or to Python's `if` or `[]`. "
                 "Write `jnp.asarray(table)[state]` for a table, and `jnp.where` for a choice."
             ) from error
-        require_distribution(self, "step's result", following)
-        return following
+        require_distribution(self, "step's result", transition)
+        return transition
 
     def _flatten(self) -> tuple[list[PyTree], Static]:
-        # Tracers inside a Python closure could not leave a scan or a vmap; leaves can.
-        if self._portable_step is None:
+        # A traced value that `step` closes over cannot be returned from `scan` or `vmap`. So `step`
+        # is replaced by its trace, in which such values are leaves of the pytree.
+        if self._traced_step is None:
             return super()._flatten()
-        return self._replace(step=self._portable_step, _portable_step=None)._flatten()
+        return self._replace(step=self._traced_step, _traced_step=None)._flatten()
 
     def _is_child(self, name: str, value: object) -> bool:
         return name == "inputs" or super()._is_child(name, value)
@@ -170,29 +176,31 @@ class MarkovChain(Distribution):
 
     @property
     def support(self) -> Constraint:
-        if self._is_plain:
-            return constraints.independent(self._later_support, 1)
+        if self._has_one_support:
+            return constraints.independent(self._step_support, 1)
         first = _without_traced_bounds(self.initial._reach)
-        return constraints.independent(hull([first, self._later_support]), 1)
+        return constraints.independent(bounding_box([first, self._step_support]), 1)
 
     @property
     def reparameterised(self) -> bool:  # type: ignore[override]
-        following = jax.eval_shape(self._following, *self._abstract_arguments())
-        return self.initial.reparameterised and following.reparameterised
+        transition = jax.eval_shape(self._following, *self._abstract_arguments())
+        return self.initial.reparameterised and transition.reparameterised
 
     def parameters(self) -> Parameters:
         yield from prefixed("initial", self.initial.parameters())
         low, high = self.support.bounds
-        is_small = self._discrete and not self.initial.event_shape and high - low < 1000
-        listed = self._parameters_by_state(low, high) if is_small else self._fixed_parameters()
+        has_few_states = self._discrete and not self.initial.event_shape and high - low < 1000
+        listed = (
+            self._parameters_by_state(low, high) if has_few_states else self._fixed_parameters()
+        )
         yield from prefixed("step", listed)
 
     def _parameters_by_state(self, low: int, high: int) -> Parameters:
-        """The step's parameters at every state, along a first axis."""
+        """Yield the step's parameters at every state, stacked along a new first axis."""
         described: list[tuple[str, Constraint]] = []
 
-        def values(state: AnyArray, entry: PyTree) -> list[AnyArray | float]:
-            listed = self._following(jnp.full(self._own_shape, state), entry).parameters()
+        def values(state: AnyArray, step_input: PyTree) -> list[AnyArray | float]:
+            listed = self._following(jnp.full(self._own_shape, state), step_input).parameters()
             kept = [parameter for parameter in listed if is_concrete(parameter[2])]
             described[:] = [(name, constraint) for name, _, constraint in kept]
             return [value for _, value, _ in kept]
@@ -203,7 +211,11 @@ class MarkovChain(Distribution):
             yield name, table, constraint
 
     def _fixed_parameters(self) -> Parameters:
-        """Those of the step's parameters that are the same whatever the state and the input."""
+        """Return the step's parameters that depend on neither the state nor the input.
+
+        The step is traced twice with different arguments. Such a parameter is either concrete, or
+        the same object both times.
+        """
         fixed = []
 
         def compare(*arguments: tuple[Array, PyTree]) -> None:
@@ -219,16 +231,18 @@ class MarkovChain(Distribution):
         return as_index(value) if self._discrete else as_float(value)
 
     def _copy_axes(self, shape: Shape) -> list[int]:
-        """The axes of a batch shape that run over copies of the chain."""
+        """Return the axes of a batch shape that run over independent copies of the chain."""
         extra = len(shape) - len(self._own_shape)
         return [
             k for k, size in enumerate(shape) if k < extra or size != self._own_shape[k - extra]
         ]
 
     def _draw_one(self, key: Array) -> Array:
-        def advance(state: Array, drive: tuple[Array, PyTree]) -> tuple[Array, Array]:
-            following = self._following(state, drive[1]).expand(self._own_shape)
-            return (self._as_states(following.sample(drive[0])),) * 2
+        """Draw one copy of the chain."""
+
+        def advance(state: Array, key_and_input: tuple[Array, PyTree]) -> tuple[Array, Array]:
+            transition = self._following(state, key_and_input[1]).expand(self._own_shape)
+            return (self._as_states(transition.sample(key_and_input[0])),) * 2
 
         keys = jax.random.split(key, self.length)
         first = self._as_states(self.initial.expand(self._own_shape).sample(keys[0]))
@@ -246,15 +260,18 @@ class MarkovChain(Distribution):
             draws.reshape(*copies, *rest, *self.event_shape), range(len(axes)), axes
         )
 
-    def _terms_of_one(self, value: Array) -> tuple[Array, Array]:
-        """The log density of the first state, and those of the later ones along a first axis."""
+    def _log_densities_of_one(self, value: Array) -> tuple[Array, Array]:
+        """For one copy of the chain, return the log densities of the first and later states.
+
+        The later ones are along a new first axis.
+        """
 
         def score(distribution: Distribution, state: Array) -> Array:
-            density = distribution.log_density if self._is_plain else distribution.log_prob
+            density = distribution.log_density if self._has_one_support else distribution.log_prob
             return broadcast(density(state), self._own_shape)
 
-        def transition(state: Array, following: Array, entry: PyTree) -> Array:
-            return score(self._following(state, entry), following)
+        def transition(state: Array, next_state: Array, step_input: PyTree) -> Array:
+            return score(self._following(state, step_input), next_state)
 
         states = jnp.moveaxis(value, len(self._own_shape), 0)
         later = jax.vmap(transition)(states[:-1], states[1:], self.inputs)
@@ -263,7 +280,10 @@ class MarkovChain(Distribution):
     def _for_each_copy(
         self, function: Callable[..., Array], value: AnyArray, *others: AnyArray
     ) -> Array:
-        """Map a function of one chain over `value`, and `others` that have its batch axes."""
+        """Apply a function of one chain to every copy in `value`.
+
+        The `others` must have the batch axes of `value`, and are mapped along with it.
+        """
         value = broadcast(self._as_states(value), self._own_shape + self.event_shape)
         shape = value.shape[: value.ndim - self.event_dim]
         axes = self._copy_axes(shape)
@@ -278,29 +298,36 @@ class MarkovChain(Distribution):
 
     def log_density(self, value: AnyArray) -> Array:
         def total(value: Array) -> Array:
-            first, later = self._terms_of_one(value)
+            first, later = self._log_densities_of_one(value)
             return first + later.sum(0)
 
         return self._for_each_copy(total, value)
 
     def step_log_densities(self, value: AnyArray) -> Array:
-        """The log density of each state given the one before it, along a last axis."""
+        """Return the log density of each state given the previous one, with time last."""
 
         def steps(value: Array) -> Array:
-            first, later = self._terms_of_one(value)
+            first, later = self._log_densities_of_one(value)
             return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, -1)
 
         return self._for_each_copy(steps, value)
 
     def _kept_steps(self, value: AnyArray, present: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """Which states are there, along a last axis; and whether nothing is missing before them."""
+        """Summarise which entries of a chain are present.
+
+        Returns:
+            A mask of the states that are wholly present, with time as its last axis. Also, for each
+            chain, whether those states come first and all the later ones are wholly missing.
+        """
         xp, present = namespace(present)
         present = xp.broadcast_to(present, np.broadcast_shapes(present.shape, np.shape(value)))
-        kept, some = (f(present, last_axes(self.initial.event_dim)) for f in (xp.all, xp.any))
-        return kept, (kept == some).all(-1) & (kept[..., 1:] <= kept[..., :-1]).all(-1)
+        kept, any_present = (
+            f(present, last_axes(self.initial.event_dim)) for f in (xp.all, xp.any)
+        )
+        return kept, (kept == any_present).all(-1) & (kept[..., 1:] <= kept[..., :-1]).all(-1)
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
-        """A chain that ends early has a density. One with an inner gap has none in closed form."""
+        """Score a chain whose last states are missing. A gap within the chain gives NaN."""
         kept, ends_early = self._kept_steps(value, present)
         terms = jnp.where(kept, self.step_log_densities(value), 0.0).sum(-1)
         return (
@@ -312,42 +339,47 @@ class MarkovChain(Distribution):
         return self.redraw(key, value, self._kept_steps(value, present)[0])
 
     def redraw(self, key: Array, value: AnyArray, kept: AnyArray) -> Array:
-        """Draw in turn each state that is not `kept`, which has time as its last axis."""
+        """Keep the states marked in `kept`, and draw each of the others given the previous one.
+
+        `kept` has time as its last axis.
+        """
 
         def choose(key: Array, distribution: Distribution, state: Array, is_kept: Array) -> Array:
-            fresh = self._as_states(distribution.expand(self._own_shape).sample(key))
-            return jnp.where(append_axes(is_kept, self.initial.event_dim), state, fresh)
+            drawn = self._as_states(distribution.expand(self._own_shape).sample(key))
+            return jnp.where(append_axes(is_kept, self.initial.event_dim), state, drawn)
 
         def advance(state: Array, step: tuple[Array, PyTree, Array, Array]) -> tuple[Array, Array]:
-            own_key, entry, known, is_kept = step
-            return (choose(own_key, self._following(state, entry), known, is_kept),) * 2
+            step_key, step_input, known, is_kept = step
+            return (choose(step_key, self._following(state, step_input), known, is_kept),) * 2
 
-        def one(value: Array, kept: Array, number: Array) -> Array:
-            keys = jax.random.split(jax.random.fold_in(key, jnp.min(number)), self.length)
+        def redraw_one(value: Array, kept: Array, copy_index: Array) -> Array:
+            keys = jax.random.split(jax.random.fold_in(key, jnp.min(copy_index)), self.length)
             states, kept = (jnp.moveaxis(x, len(self._own_shape), 0) for x in (value, kept))
             first = choose(keys[0], self.initial, states[0], kept[0])
             _, later = lax.scan(advance, first, (keys[1:], self.inputs, states[1:], kept[1:]))
             return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, len(self._own_shape))
 
         shape = np.shape(kept)[:-1]
-        return self._for_each_copy(one, value, kept, np.arange(math.prod(shape)).reshape(shape))
+        return self._for_each_copy(
+            redraw_one, value, kept, np.arange(math.prod(shape)).reshape(shape)
+        )
 
 
 def _without_traced_bounds(support: Constraint) -> Constraint:
-    """Widen a support to bounds that are plain numbers."""
+    """Widen a support so that its bounds are concrete scalars. A traced bound is dropped."""
     if not any(np.ndim(b) or not is_concrete(b) for b in jax.tree.leaves(support)):
         return support
     low, high = (
         extreme(np.asarray(bound)) if is_concrete(bound) else None
         for extreme, bound in zip((np.min, np.max), support.bounds, strict=True)
     )
-    return constraints.independent(kind_of([support])(low, high), support.event_dim)
+    return constraints.independent(interval_class([support])(low, high), support.event_dim)
 
 
-class _Replay:
-    """Runs a traced step on the arrays that it captured."""
+class _TracedStep:
+    """A step function in traced form, which takes the arrays that it captured as an argument."""
 
-    def __init__(self, jaxpr: Any, structure: PyTreeDef) -> None:
+    def __init__(self, jaxpr: Jaxpr, structure: PyTreeDef) -> None:
         self.jaxpr, self.structure = jaxpr, structure
 
     def __call__(self, captured: list[Array], *arguments: PyTree) -> Distribution:

@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from ppl.distributions import constraints, linalg, samplers, special
 from ppl.distributions.arrays import ArrayInput, as_float, as_shape, float_dtype
-from ppl.distributions.base import Distribution, Parameters
+from ppl.distributions.base import Distribution
+from ppl.distributions.batched import Parameters
 from ppl.distributions.multivariate import square_size
 from ppl.distributions.pytree import derived
 from ppl.errors import ModelError
@@ -17,9 +18,11 @@ from ppl.runtime.types import AnyArray, Shape
 
 
 def _bartlett(key: Array, dfs: Array, shape: Shape, floor: float) -> Array:
-    """Draw lower triangles with normal entries, and chi variables on the diagonal.
+    """Draw the triangular factors of Bartlett's decomposition.
 
-    No diagonal entry is less than `floor` times the size of the rest of its row.
+    The entries below the diagonal are standard normal, and those on it are chi variables with `dfs`
+    degrees of freedom. To keep the matrix invertible, a diagonal entry is at least `floor` times
+    the sum of the other absolute values in its row.
     """
     size = dfs.shape[-1]
     chi_key, normal_key = jax.random.split(key)
@@ -60,46 +63,52 @@ class LKJCholesky(Distribution):
         return self.event_shape[0]
 
     @property
-    def _halves(self) -> tuple[Array, Array]:
-        """Each row is a unit vector whose squared last entry is Beta with these parameters."""
+    def _beta_parameters(self) -> tuple[Array, Array]:
+        """The two parameters of the beta distribution of each row's squared diagonal entry.
+
+        Each row is a unit vector, so the other entries share the rest of its squared length
+        equally.
+        """
         rows = np.arange(self.dimension)
         concentration = special.if_positive(as_float(self.concentration))[..., None]
         return concentration + as_float((self.dimension - 1 - rows) / 2), as_float(rows / 2)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         rows = _bartlett(
-            key, 2 * self._halves[0], shape, float(np.finfo(float_dtype()).tiny) ** 0.25
+            key, 2 * self._beta_parameters[0], shape, float(np.finfo(float_dtype()).tiny) ** 0.25
         )
         return rows / jnp.linalg.norm(rows, axis=-1, keepdims=True)
 
     def _log_normaliser(self) -> Array:
-        own, others = self._halves
-        return (special.log_gamma_ratio(own, others) - others * special.LOG_PI).sum(-1)
+        alpha, beta = self._beta_parameters
+        return (special.log_gamma_ratio(alpha, beta) - beta * special.LOG_PI).sum(-1)
 
     def log_density(self, value: AnyArray) -> Array:
-        powers = 2 * self._halves[0] - 2
+        powers = 2 * self._beta_parameters[0] - 2
         log_diagonal = jnp.log(linalg.diagonal(as_float(value)))
         return (powers * log_diagonal)[..., 1:].sum(-1) + self._log_normaliser()
 
     @property
     def mean(self) -> Array:
-        own, others = self._halves
-        logs = special.log_gamma_ratio(own, 0.5) - special.log_gamma_ratio(own + others, 0.5)
+        alpha, beta = self._beta_parameters
+        logs = special.log_gamma_ratio(alpha, 0.5) - special.log_gamma_ratio(alpha + beta, 0.5)
         return self._per_entry(jnp.exp(logs)[..., None] * jnp.eye(self.dimension))
 
     @property
     def variance(self) -> Array:
-        own, others = (half[..., None] for half in self._halves)
-        squares = own * jnp.eye(self.dimension) + 0.5 * jnp.tri(self.dimension, k=-1)
-        return squares / (own + others) - self.mean**2
+        alpha, beta = (x[..., None] for x in self._beta_parameters)
+        squares = alpha * jnp.eye(self.dimension) + 0.5 * jnp.tri(self.dimension, k=-1)
+        return squares / (alpha + beta) - self.mean**2
 
     def entropy(self) -> Array:
-        own, others = self._halves
-        expected = ((own - 1) * (lax.digamma(own) - lax.digamma(own + others))).sum(-1)
+        alpha, beta = self._beta_parameters
+        expected = ((alpha - 1) * (lax.digamma(alpha) - lax.digamma(alpha + beta))).sum(-1)
         return self._per_event(-expected - self._log_normaliser())
 
 
 class _WishartFamily(Distribution):
+    """What the Wishart and inverse Wishart distributions share."""
+
     arg_constraints = {
         "concentration": constraints.positive,
         "scale_matrix": constraints.positive_definite,
@@ -144,6 +153,7 @@ class _WishartFamily(Distribution):
 
     @property
     def _factor(self) -> Array:
+        """The lower Cholesky factor of the scale matrix, or NaN if the parameter is invalid."""
         factor = as_float(self.scale_tril)
         return linalg.checked_factor(factor) if "scale_tril" in vars(self) else factor
 
@@ -156,24 +166,29 @@ class _WishartFamily(Distribution):
         df = as_float(self.concentration)
         return special.nan_unless(df > self._size - 1, df)
 
-    def _standard_root(self, key: Array, shape: Shape) -> Array:
+    def _draw_standard_factor(self, key: Array, shape: Shape) -> Array:
         """Draw the Cholesky factor of a Wishart matrix with the identity scale."""
-        # Any smaller diagonal would square to a singular matrix.
+        # With a smaller diagonal, the product of the factor and its transpose would round to a
+        # singular matrix.
         floor = 4 * float(np.finfo(float_dtype()).eps) ** 0.5
         return _bartlett(key, self._df[..., None] - jnp.arange(self._size), shape, floor)
 
     def _log_normaliser(self) -> Array:
-        """That of the identity scale."""
+        """Return the log normalising constant of a Wishart distribution with the identity scale."""
         half = self._df / 2
         return -half * self._size * special.LOG_2 - special.log_multivariate_gamma(half, self._size)
 
     def _standard_log_det(self) -> Array:
-        """E log det W, where W is Wishart with the identity scale."""
+        """Return E log det W, where W is Wishart with the identity scale."""
         halves = (self._df[..., None] - jnp.arange(self._size)) / 2
         return (lax.digamma(halves) + special.LOG_2).sum(-1)
 
     def _log_standard_density(self, root: Array) -> Array:
-        """The identity-scale Wishart density at root rootᵀ, entry by entry so nothing cancels."""
+        """Return the log density at root rootᵀ of a Wishart with the identity scale.
+
+        It sums the densities of the entries in Bartlett's decomposition, which avoids cancellation
+        at huge degrees of freedom.
+        """
         squares = linalg.diagonal(root) ** 2
         halves = (self._df[..., None] - jnp.arange(self._size)) / 2
         chi = special.log_gamma_density(squares, halves, as_float(0.5))
@@ -209,7 +224,7 @@ class Wishart(_WishartFamily):
     """
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        standard = self._standard_root(key, shape)
+        standard = self._draw_standard_factor(key, shape)
         return linalg.outer_square(linalg.matmul(self._factor, standard))
 
     def log_density(self, value: AnyArray) -> Array:
@@ -234,8 +249,8 @@ class Wishart(_WishartFamily):
     def entropy(self) -> Array:
         df, size = self._df, self._size
         standard = (df * size - (df - size - 1) * self._standard_log_det()) / 2
-        stretch = (size + 1) * linalg.log_diagonal_sum(self._factor)
-        return self._per_event(standard - self._log_normaliser() + stretch)
+        log_jacobian = (size + 1) * linalg.log_diagonal_sum(self._factor)
+        return self._per_event(standard - self._log_normaliser() + log_jacobian)
 
 
 class InverseWishart(_WishartFamily):
@@ -255,18 +270,18 @@ class InverseWishart(_WishartFamily):
     """
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        standard = self._standard_root(key, shape)
+        standard = self._draw_standard_factor(key, shape)
         return linalg.outer_square(linalg.solve_lower_matrix(standard, self._factor.mT).mT)
 
     def log_density(self, value: AnyArray) -> Array:
         df, factor, size = self._df, self._factor, self._size
         root = lax.linalg.cholesky(as_float(value))
         log_det, log_det_scale = (2 * linalg.log_diagonal_sum(f) for f in (root, factor))
-        white = linalg.solve_lower_matrix(root, factor)
+        whitened = linalg.solve_lower_matrix(root, factor)
         if special.is_large(self.concentration, if_traced=False):
-            return self._log_standard_density(white) + (size + 1) * (log_det_scale / 2 - log_det)
+            return self._log_standard_density(whitened) + (size + 1) * (log_det_scale / 2 - log_det)
         normaliser = self._log_normaliser() + df / 2 * log_det_scale
-        return -(df + size + 1) / 2 * log_det - (white**2).sum((-2, -1)) / 2 + normaliser
+        return -(df + size + 1) / 2 * log_det - (whitened**2).sum((-2, -1)) / 2 + normaliser
 
     @property
     def mean(self) -> Array:
@@ -276,13 +291,13 @@ class InverseWishart(_WishartFamily):
     @property
     def variance(self) -> Array:
         scale, excess = as_float(self.scale_matrix), self._df[..., None, None] - self._size
-        spread = (excess + 1) * scale**2 + (excess - 1) * _diagonal_products(scale)
+        numerator = (excess + 1) * scale**2 + (excess - 1) * _diagonal_products(scale)
         return self._per_entry(
-            spread / (excess * (excess - 1) ** 2 * special.if_positive(excess - 3))
+            numerator / (excess * (excess - 1) ** 2 * special.if_positive(excess - 3))
         )
 
     def entropy(self) -> Array:
         df, size = self._df, self._size
         standard = (df * size - (df + size + 1) * self._standard_log_det()) / 2
-        stretch = (size + 1) * linalg.log_diagonal_sum(self._factor)
-        return self._per_event(standard - self._log_normaliser() + stretch)
+        log_jacobian = (size + 1) * linalg.log_diagonal_sum(self._factor)
+        return self._per_event(standard - self._log_normaliser() + log_jacobian)

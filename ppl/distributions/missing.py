@@ -1,4 +1,4 @@
-"""The prior of missing values that have become latents."""
+"""The priors of missing values that are treated as latents."""
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,14 @@ from ppl.runtime.types import AnyArray, Shape
 
 
 class Missing(Flat):
-    """It is flat because the observed site that the values belong to gives them their density.
+    """The prior of missing values, which is flat because their observed site scores them.
 
-    `centre` and `spread` say roughly where they lie, in unconstrained coordinates.
+    Args:
+        support: The set in which the values lie.
+        shape: The shape of the values.
+        centre: Their approximate location in unconstrained coordinates, for starting a run.
+        spread: Their approximate standard deviation in the same coordinates.
+        states: The names of the states, if the values are categorical.
     """
 
     def __init__(
@@ -36,13 +41,14 @@ class Missing(Flat):
     @property
     def stand_in(self) -> Distribution:
         """A proper distribution on the same support, from which a run can start."""
-        return _Rough(self)
+        return _StartingDistribution(self)
 
 
 class MissingStates(Missing):
-    """As `Missing`, for finite states with an entry for every row, of which some are `idle`.
+    """The prior of missing categorical values, with an entry for every row.
 
-    Nothing reads those, so they are uniform and add nothing to the evidence.
+    The entries marked `idle` are never read by the model. They get a normalised uniform prior, so
+    that summing them out does not change the evidence.
     """
 
     def __init__(self, support: Constraint, idle: AnyArray) -> None:
@@ -54,8 +60,8 @@ class MissingStates(Missing):
         return jnp.where(self.idle, -np.log(high - low + 1), 0.0)
 
 
-class _Rough(Distribution):
-    """Uniform over finite states, and otherwise normal in unconstrained coordinates."""
+class _StartingDistribution(Distribution):
+    """A proper distribution that is uniform if discrete, and else normal when unconstrained."""
 
     def __init__(self, missing: Missing) -> None:
         self.values, self.free = missing.support, Normal(missing.centre, missing.spread)
@@ -78,6 +84,6 @@ class _Rough(Distribution):
             low, high = self.support.bounds
             return sum_last(jnp.full(np.shape(value), -jnp.log(high - low + 1)), self.event_dim)
         bijector = biject_to(self.support)
-        free = bijector.inverse(value)
-        terms = sum_last(self.free.log_density(free), bijector.domain.event_dim)
-        return terms - bijector.log_det_jacobian(free)
+        unconstrained = bijector.inverse(value)
+        terms = sum_last(self.free.log_density(unconstrained), bijector.domain.event_dim)
+        return terms - bijector.log_det_jacobian(unconstrained)

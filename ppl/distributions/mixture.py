@@ -1,4 +1,4 @@
-"""Mixtures: draw a component, then draw from it."""
+"""Mixtures, in which a component is chosen at random and the value is drawn from it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -19,14 +19,15 @@ from ppl.distributions.arrays import (
     last_axes,
     namespace,
 )
-from ppl.distributions.base import Distribution, Parameters, prefixed, require_distribution
+from ppl.distributions.base import Distribution, require_distribution
+from ppl.distributions.batched import Parameters, prefixed
 from ppl.distributions.categorical import Bernoulli, Categorical, pick
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.counts import Poisson
 from ppl.distributions.gamma import Exponential, Gamma
 from ppl.distributions.normal import LogNormal
 from ppl.distributions.pytree import derived
-from ppl.distributions.supports import hull
+from ppl.distributions.supports import bounding_box
 from ppl.distributions.univariate import (
     LocationScale,
     Tails,
@@ -38,7 +39,8 @@ from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray, Shape
 
 _Result = TypeVar("_Result")
-_SIMPLE = (LocationScale, LogNormal, Gamma, Exponential, Poisson)  # every parameter is one number
+# Families in which every parameter of one member is a single number.
+_SCALAR_FAMILIES = (LocationScale, LogNormal, Gamma, Exponential, Poisson)
 
 
 class Mixture(Univariate):
@@ -57,7 +59,7 @@ class Mixture(Univariate):
 
     arg_constraints = {"weights": constraints.simplex}
     weights: AnyArray | Categorical
-    components: Any
+    components: Any  # a tuple of distributions, or one with the components as its last batch axis
 
     def __init__(
         self, weights: ArrayInput | Categorical, components: Distribution | Sequence[Distribution]
@@ -83,6 +85,7 @@ class Mixture(Univariate):
         super().__init__(batch_shape, self._parts[0].event_shape)
 
     def _check_list(self) -> Shape:
+        """Check a list of components, and return their common batch shape."""
         for part in self.components:
             require_distribution(self, "component", part)
         if len({part.event_shape for part in self.components}) > 1:
@@ -124,17 +127,18 @@ class Mixture(Univariate):
 
     @property
     def _shares_support(self) -> bool:
+        """Whether all the components are known to have the same support."""
         supports = [part._reach for part in self._parts]
         varies = not self._is_list and any(np.ndim(bound) for bound in supports[0].bounds)
         return not varies and all(support == supports[0] for support in supports[1:])
 
     @property
     def support(self) -> Constraint:
-        """The least interval that holds the supports of all components."""
+        """The smallest interval that contains the supports of all the components."""
         if self._shares_support:
             return self._parts[0]._reach
         axis = None if self._is_list else -1 - self.event_dim
-        return hull([part._reach for part in self._parts], axis)
+        return bounding_box([part._reach for part in self._parts], axis)
 
     @property
     def _domain(self) -> Constraint:
@@ -142,24 +146,34 @@ class Mixture(Univariate):
         return domains[0] if self._shares_support and len(set(domains)) == 1 else self.support
 
     def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
-        atoms = self._each(lambda part, x: part._is_atom(x) & (part.log_prob(x) > -jnp.inf), value)
+        atoms = self._for_each_component(
+            lambda part, x: part._is_atom(x) & (part.log_prob(x) > -jnp.inf), value
+        )
         return self._stacked(atoms).any(-1)
 
-    def _each(self, compute: Callable[..., _Result], *values: ArrayInput) -> list[_Result]:
-        """compute(component, *values) for each component, or for the whole batch of them."""
+    def _for_each_component(
+        self, compute: Callable[..., _Result], *values: ArrayInput
+    ) -> list[_Result]:
+        """Return `compute(component, *values)` for each component in the list.
+
+        If the components are one batch, there is one call, and the values gain an axis for them.
+        """
         if not self._is_list:
             where = (..., None, *[slice(None)] * self.event_dim)
             values = tuple(as_array(value)[where] for value in values)
         return [compute(part, *values) for part in self._parts]
 
     def _stacked(self, results: list[Array], event_dim: int = 0) -> Array:
-        """Put what `_each` gave in one array, with the components before the event axes."""
+        """Stack the components' results in one array, along an axis before the event axes."""
         if self._is_list:
             return jnp.stack(jnp.broadcast_arrays(*results), -1 - event_dim)
         return broadcast(results[0], (self.mixing._size, *[1] * event_dim))
 
     def _mix(self, log_terms: list[Array]) -> Array:
-        # Left as they are, traced weights get the slope p(x | k) / p(x) rather than 1 less.
+        """Return the logarithm of the weighted sum of the components' probabilities."""
+        # Traced weights are not renormalised, which would subtract 1 from each of their
+        # derivatives.
+        # The derivative with respect to weight k is thus p(x | k) / p(x).
         if isinstance(self.weights, Categorical) or is_concrete(self.weights):
             weights = self.mixing._probs
         else:
@@ -172,20 +186,24 @@ class Mixture(Univariate):
         return special.log_mix(weights, self._stacked(log_terms))
 
     def _log_densities(self, value: AnyArray) -> list[Array]:
+        """Return the components' log densities, checking their supports only if those differ."""
         if self._shares_support:
-            return self._each(lambda part, x: part.log_density(x), value)
-        return self._each(lambda part, x: part.log_prob(x), value)
+            return self._for_each_component(lambda part, x: part.log_density(x), value)
+        return self._for_each_component(lambda part, x: part.log_prob(x), value)
 
     def _as_pair(self) -> "Mixture":
-        """Split a simple batch of two components into a list: short last axes do not vectorise."""
+        """Turn a batch of two scalar components into a list of two, where that is possible.
+
+        This is faster, because XLA does not vectorise well over a short last axis.
+        """
         batch = self.components
-        if self._is_list or self.mixing._size != 2 or not isinstance(batch, _SIMPLE):
+        if self._is_list or self.mixing._size != 2 or not isinstance(batch, _SCALAR_FAMILIES):
             return self
 
         def member(k: int) -> Distribution:
             arrays = {name: as_array(x) for name, x, _ in batch.parameters()}
-            own = {name: x[..., k % x.shape[-1]] for name, x in arrays.items() if x.ndim}
-            return batch._replace(batch_shape=batch.batch_shape[:-1], _ranks=(), **own)
+            parameters = {name: x[..., k % x.shape[-1]] for name, x in arrays.items() if x.ndim}
+            return batch._replace(batch_shape=batch.batch_shape[:-1], _ranks=(), **parameters)
 
         return self._replace(components=(member(0), member(1)))
 
@@ -195,27 +213,30 @@ class Mixture(Univariate):
     def _log_density(self, value: AnyArray) -> Array:
         terms = self._log_densities(value)
         if isinstance(constraints.elementwise(self.support), constraints.WithAtoms):
-            # At a point of positive mass, a density counts for nothing.
-            atoms = self._each(lambda part, x: part._is_atom(x), value)
+            # Where any component has a point mass, the components with only a density contribute
+            # nothing.
+            atoms = self._for_each_component(lambda part, x: part._is_atom(x), value)
             on_atom = (self._stacked(atoms) & (self._stacked(terms) > -jnp.inf)).any(-1)
             on_atom = on_atom if self._is_list else on_atom[..., None]
             pairs = zip(terms, atoms, strict=True)
             terms = [jnp.where(on_atom > atom, -jnp.inf, term) for term, atom in pairs]
-        if "logits" in vars(self.mixing):  # weights that could underflow stay logarithms
+        if "logits" in vars(self.mixing):  # stay on the log scale, as weights could underflow
             return jax.nn.logsumexp(self.mixing.log_probs + self._stacked(terms), -1)
         return self._mix(terms)
 
     def _partial_terms(self, value: AnyArray, present: AnyArray) -> list[Array]:
+        """Return the components' marginal log densities of the present entries."""
+
         def marginal(part: Distribution, value: AnyArray, present: AnyArray) -> Array:
             if self._shares_support:
                 return part.partial_log_density(value, present)
             entries = constraints.elementwise(part.support)
             xp, value, present, inside = namespace(value, present, entries.check(value))
-            stray = present & ~append_axes(inside, entries.event_dim)
-            density = part.partial_log_density(value, present & ~stray)
-            return jnp.where(xp.any(stray, last_axes(self.event_dim)), -jnp.inf, density)
+            outside = present & ~append_axes(inside, entries.event_dim)
+            density = part.partial_log_density(value, present & ~outside)
+            return jnp.where(xp.any(outside, last_axes(self.event_dim)), -jnp.inf, density)
 
-        return self._each(marginal, value, present)
+        return self._for_each_component(marginal, value, present)
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         if not self.event_shape:
@@ -223,13 +244,16 @@ class Mixture(Univariate):
         return self._per_event(self._mix(self._partial_terms(value, present)))
 
     def _select(self, index: Array, draws: list[Array]) -> Array:
+        """Take each value from the draws of the component that `index` names."""
         stacked = jnp.moveaxis(self._stacked(draws, self.event_dim), -1 - self.event_dim, -1)
         return pick(stacked, append_axes(index, self.event_dim))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         index_key, *keys = jax.random.split(key, len(self._parts) + 1)
-        wide = shape if self._is_list else (*shape, self.mixing._size)
-        draws = [part.expand(wide).sample(k) for part, k in zip(self._parts, keys, strict=True)]
+        draw_shape = shape if self._is_list else (*shape, self.mixing._size)
+        draws = [
+            part.expand(draw_shape).sample(k) for part, k in zip(self._parts, keys, strict=True)
+        ]
         return self._select(self.mixing.draw(index_key, shape), draws)
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
@@ -239,17 +263,20 @@ class Mixture(Univariate):
         value, present = (broadcast(as_array(x), self.shape()) for x in (value, present))
         logits = self.mixing.log_probs + self._stacked(self._partial_terms(value, present))
         # Only one component's draw is kept, so they can share a key.
-        filled = self._each(lambda part, x, kept: part.complete(fill_key, x, kept), value, present)
+        filled = self._for_each_component(
+            lambda part, x, kept: part.complete(fill_key, x, kept), value, present
+        )
         return self._select(Categorical(logits=logits).sample(index_key), filled)
 
-    def _tails_anywhere(self, value: ArrayInput) -> Tails:
+    def _tails_at_any_value(self, value: ArrayInput) -> Tails:
         if self.event_shape:
             raise self._undefined("cdf for vectors")
-        pairs = self._each(log_tails, value)
+        pairs = self._for_each_component(log_tails, value)
         below, above = (self._per_event(self._mix([pair[k] for pair in pairs])) for k in (0, 1))
         return from_smaller_tail(jnp.where(below < above, below, above), below < above)
 
     def _average(self, moments: Array) -> Array:
+        """Return the weighted average of the components' moments."""
         weights = append_axes(self.mixing._probs, self.event_dim)
         return self._per_entry(special.times(weights, moments).sum(-1 - self.event_dim))
 
@@ -259,8 +286,10 @@ class Mixture(Univariate):
 
     @property
     def variance(self) -> Array:
-        spreads = self._each(lambda part, mean: part.variance + (part.mean - mean) ** 2, self.mean)
-        return self._average(self._stacked(spreads, self.event_dim))
+        moments = self._for_each_component(
+            lambda part, mean: part.variance + (part.mean - mean) ** 2, self.mean
+        )
+        return self._average(self._stacked(moments, self.event_dim))
 
 
 class ZeroInflated(Univariate):
@@ -298,40 +327,42 @@ class ZeroInflated(Univariate):
 
     @property
     def _gate(self) -> Bernoulli:
+        """The distribution of whether a draw is an extra zero."""
         return Bernoulli(vars(self).get("gate"), vars(self).get("gate_logits"))
 
     @property
     def support(self) -> Constraint:
-        return hull([self.base._reach, constraints.integer_interval(0, 0)])
+        return bounding_box([self.base._reach, constraints.integer_interval(0, 0)])
 
     def draw(self, key: Array, shape: Shape) -> Array:
         gate_key, base_key = jax.random.split(key)
-        shut = self._gate.draw(gate_key, shape)
-        return jnp.where(shut == 1, 0, self.base.expand(shape).sample(base_key))
+        is_extra_zero = self._gate.draw(gate_key, shape)
+        return jnp.where(is_extra_zero == 1, 0, self.base.expand(shape).sample(base_key))
 
     def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         return (as_float(value) == 0) | self.base._is_atom(value)
 
     def _mix(self, at_zero: AnyArray, log_base: Array) -> Array:
-        """log(gate × at_zero + (1 - gate) × exp(log_base))."""
+        """Return log(gate × at_zero + (1 - gate) × exp(log_base))."""
         log_zero = jnp.where(at_zero, 0.0, -jnp.inf)
         if "gate" in vars(self):
-            return special.log_mix_pair(*self._gate._chances, log_zero, log_base)
-        log_shut, log_open = self._gate._log_chances
-        return special.logaddexp(log_shut + log_zero, log_open + log_base)
+            return special.log_mix_pair(*self._gate._outcome_probs, log_zero, log_base)
+        log_gate, log_not_gate = self._gate._log_outcome_probs
+        return special.logaddexp(log_gate + log_zero, log_not_gate + log_base)
 
     def log_density(self, value: AnyArray) -> Array:
         xp, value = namespace(value)
         zero = value == 0
         if self.base.support.is_discrete:
             return self._mix(zero, self.base.log_prob(value))
-        density = self.base.log_prob(xp.where(zero, np.inf, value))  # outside every support
+        # The base's density must not count at 0. Infinity is outside every support, so gives -inf.
+        density = self.base.log_prob(xp.where(zero, np.inf, value))
         if isinstance(self.base.support, constraints.WithAtoms):
-            is_shared = zero & self.base._is_atom(value)
-            density = jnp.where(is_shared, self.base.log_prob(value), density)
+            base_has_mass = zero & self.base._is_atom(value)
+            density = jnp.where(base_has_mass, self.base.log_prob(value), density)
         return self._mix(zero, density)
 
-    def _tails_anywhere(self, value: ArrayInput) -> Tails:
+    def _tails_at_any_value(self, value: ArrayInput) -> Tails:
         value = as_float(value)
         below, above = log_tails(self.base, value)
         below, above = self._mix(value >= 0, below), self._mix(value < 0, above)
@@ -340,9 +371,9 @@ class ZeroInflated(Univariate):
 
     @property
     def mean(self) -> Array:
-        return self._per_entry(self._gate._chances[1] * self.base.mean)
+        return self._per_entry(self._gate._outcome_probs[1] * self.base.mean)
 
     @property
     def variance(self) -> Array:
-        shut, open_ = self._gate._chances
-        return self._per_entry(open_ * (self.base.variance + shut * self.base.mean**2))
+        gate, not_gate = self._gate._outcome_probs
+        return self._per_entry(not_gate * (self.base.variance + gate * self.base.mean**2))

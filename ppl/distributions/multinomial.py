@@ -50,8 +50,10 @@ class Multinomial(Weighted):
         counts, log_probs = as_float(value), self.log_probs
         if special.is_large(self.total_count):
             return special.log_multinomial(counts, log_probs)
-        orders = lax.lgamma(checked_total(self.total_count) + 1) - lax.lgamma(counts + 1).sum(-1)
-        return special.times(counts, log_probs).sum(-1) + orders
+        log_coefficient = lax.lgamma(checked_total(self.total_count) + 1) - lax.lgamma(
+            counts + 1
+        ).sum(-1)
+        return special.times(counts, log_probs).sum(-1) + log_coefficient
 
     @property
     def mean(self) -> Array:
@@ -103,5 +105,5 @@ class DirichletMultinomial(Distribution):
     @property
     def variance(self) -> Array:
         total, concentration = floats(self.total_count, self.concentration)
-        spread = total * (total + concentration.sum(-1))
-        return self._per_entry(spread[..., None] * Dirichlet(concentration).variance)
+        multiplier = total * (total + concentration.sum(-1))
+        return self._per_entry(multiplier[..., None] * Dirichlet(concentration).variance)

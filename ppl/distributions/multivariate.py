@@ -28,7 +28,7 @@ from ppl.runtime.types import AnyArray, Shape
 
 
 def square_size(owner: Distribution, name: str) -> int:
-    """The number of rows of a parameter that must be square."""
+    """Return the number of rows of a matrix parameter, after checking that it is square."""
     shape = vars(owner)[name].shape
     if shape[-1] != shape[-2]:
         raise ModelError(f"{type(owner).__name__}'s {name} must be square, but has shape {shape}.")
@@ -36,7 +36,7 @@ def square_size(owner: Distribution, name: str) -> int:
 
 
 class _Elliptical(Distribution):
-    """A vector centred on `loc` and spread by a covariance or scale matrix."""
+    """A distribution of vectors with a centre, `loc`, and a covariance or scale matrix."""
 
     support = constraints.real_vector
     reparameterised = True
@@ -44,10 +44,12 @@ class _Elliptical(Distribution):
     loc: AnyArray
 
     def _set_up(self, loc: ArrayInput, **parameters: Any) -> None:
+        """Store the parameters. A scalar `loc` becomes a vector of length 1, which broadcasts."""
         loc = self._read("centre", loc)
         super().__init__(loc=loc if loc.ndim else loc[None], **parameters)
 
     def _set_size(self, size: int, source: str) -> None:
+        """Set the event shape from the parameter named `source`, and check `loc` against it."""
         if self.loc.shape[-1] not in (1, size):
             raise ModelError(
                 f"{type(self).__name__}'s loc has shape {self.loc.shape}, but its {source} of "
@@ -64,27 +66,39 @@ class _Elliptical(Distribution):
 
 
 def _marginal_form(factor: Array, offset: Array, present: AnyArray) -> tuple[Array, Array, Array]:
-    """For the present entries: the squared distance, log sqrt det Σ, and Σ⁻¹ times the offset."""
-    covariance, which = linalg.outer_square(factor), None
+    """Return the terms of the marginal normal density of the present entries.
+
+    Args:
+        factor: The lower Cholesky factor of the covariance of all the entries.
+        offset: The value minus the mean.
+        present: A mask that is False at the missing entries.
+
+    Returns:
+        With Σ the covariance of the present entries: their squared Mahalanobis distance, half of
+        log det Σ, and Σ⁻¹ times their offset.
+    """
+    covariance, pattern_index = linalg.outer_square(factor), None
     if factor.ndim == 2 and is_concrete(present) and np.ndim(present) > 1:
         # Rows with the same entries missing share a factorisation.
         rows = np.asarray(present).reshape(-1, factor.shape[-1])
-        patterns, which = np.unique(rows, axis=0, return_inverse=True)
+        patterns, pattern_index = np.unique(rows, axis=0, return_inverse=True)
         factors = lax.linalg.cholesky(linalg.restrict(covariance, patterns))
-        factor = factors[0] if len(patterns) == 1 else factors[which.reshape(present.shape[:-1])]
+        factor = (
+            factors[0] if len(patterns) == 1 else factors[pattern_index.reshape(present.shape[:-1])]
+        )
     else:
         factor = lax.linalg.cholesky(linalg.restrict(covariance, present))
-    white = linalg.solve_lower(factor, jnp.where(present, offset, 0))
-    weights = linalg.solve_lower(factor, white, transpose=True)
-    return (white**2).sum(-1), linalg.log_diagonal_sum(factor), weights
+    whitened = linalg.solve_lower(factor, jnp.where(present, offset, 0))
+    weights = linalg.solve_lower(factor, whitened, transpose=True)
+    return (whitened**2).sum(-1), linalg.log_diagonal_sum(factor), weights
 
 
-def _regress(factor: Array, offset: Array, present: AnyArray) -> Array:
-    """The conditional mean of a centred normal vector, given its present entries."""
+def _conditional_mean(factor: Array, offset: Array, present: AnyArray) -> Array:
+    """Return the mean of a centred normal vector, given its present entries."""
     return linalg.matvec(linalg.outer_square(factor), _marginal_form(factor, offset, present)[2])
 
 
-def _count(present: AnyArray) -> Array:
+def _count_present(present: AnyArray) -> Array:
     return as_float(as_array(present).sum(-1))
 
 
@@ -142,6 +156,7 @@ class MultivariateNormal(_Elliptical):
 
     @property
     def _factor(self) -> Array:
+        """The lower Cholesky factor of the covariance, or NaN if the parameter is invalid."""
         factor = as_float(self.scale_tril)
         return linalg.checked_factor(factor) if "scale_tril" in vars(self) else factor
 
@@ -154,31 +169,36 @@ class MultivariateNormal(_Elliptical):
         if "precision_matrix" in vars(self):
             precision = as_float(self.precision_matrix)
             distance = (offset * linalg.matvec(precision, offset)).sum(-1)
-            log_volume = -linalg.log_diagonal_sum(linalg.cholesky(precision))
+            half_log_det = -linalg.log_diagonal_sum(linalg.cholesky(precision))
         else:
             factor = self._factor
             distance = (linalg.solve_lower(factor, offset) ** 2).sum(-1)
-            log_volume = linalg.log_diagonal_sum(factor)
-        return -0.5 * distance - (log_volume + self.event_shape[0] * special.LOG_SQRT_2PI)
+            half_log_det = linalg.log_diagonal_sum(factor)
+        return -0.5 * distance - (half_log_det + self.event_shape[0] * special.LOG_SQRT_2PI)
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
-        distance, log_volume, _ = _marginal_form(self._factor, self._offset(value), present)
+        distance, half_log_det, _ = _marginal_form(self._factor, self._offset(value), present)
         return self._per_event(
-            -0.5 * distance - log_volume - _count(present) * special.LOG_SQRT_2PI
+            -0.5 * distance - half_log_det - _count_present(present) * special.LOG_SQRT_2PI
         )
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
-        # Matheron's rule: move a free draw by the regression on its miss of the present entries.
-        value, free = as_float(value), self._draw_like(key, value)
-        return jnp.where(present, value, free + _regress(self._factor, value - free, present))
+        # Matheron's rule: take an unconditional draw, and correct it by regressing on its residuals
+        # at the present entries.
+        value, unconditional = as_float(value), self._draw_like(key, value)
+        return jnp.where(
+            present,
+            value,
+            unconditional + _conditional_mean(self._factor, value - unconditional, present),
+        )
 
     @property
     def variance(self) -> Array:
         return self._per_entry((self._factor**2).sum(-1))
 
     def entropy(self) -> Array:
-        log_volume = linalg.log_diagonal_sum(self._factor)
-        return self._per_event(log_volume + self.event_shape[0] * NORMAL_ENTROPY)
+        half_log_det = linalg.log_diagonal_sum(self._factor)
+        return self._per_event(half_log_det + self.event_shape[0] * NORMAL_ENTROPY)
 
 
 class LowRankMultivariateNormal(_Elliptical):
@@ -229,14 +249,20 @@ class LowRankMultivariateNormal(_Elliptical):
     def _woodbury(
         self, offset: Array, present: AnyArray | bool = True
     ) -> tuple[Array, Array, Array]:
-        """The squared distance, log sqrt det Σ, and the most likely values of the factors."""
+        """Return the terms of the density of the present entries, by Woodbury's identity.
+
+        Returns:
+            The squared Mahalanobis distance, half of log det Σ, and the conditional mean of the
+            latent factors.
+        """
         factor, diagonal = floats(self.cov_factor, self.cov_diag)
         weight = jnp.where(present, 1 / diagonal, 0)
         inner = linalg.matmul(factor.mT * weight[..., None, :], factor)
         root = lax.linalg.cholesky(inner + jnp.eye(factor.shape[-1]))
-        white = linalg.solve_lower(root, linalg.matvec(factor.mT, weight * offset))
-        scores = linalg.solve_lower(root, white, transpose=True)
-        # A sum of squares, where the textbook difference would cancel for a small diagonal.
+        whitened = linalg.solve_lower(root, linalg.matvec(factor.mT, weight * offset))
+        scores = linalg.solve_lower(root, whitened, transpose=True)
+        # The distance is a sum of squares. The textbook formula is a difference, which would cancel
+        # if the diagonal were small.
         residual = offset - linalg.matvec(factor, scores)
         distance = (weight * residual**2).sum(-1) + (scores**2).sum(-1)
         log_diagonal = jnp.where(present, jnp.log(diagonal), 0).sum(-1)
@@ -249,19 +275,21 @@ class LowRankMultivariateNormal(_Elliptical):
         return loc + linalg.matvec(factor, shared) + jnp.sqrt(diagonal) * own
 
     def log_density(self, value: AnyArray) -> Array:
-        distance, log_volume, _ = self._woodbury(self._offset(value))
-        return -0.5 * distance - (log_volume + self.event_shape[0] * special.LOG_SQRT_2PI)
+        distance, half_log_det, _ = self._woodbury(self._offset(value))
+        return -0.5 * distance - (half_log_det + self.event_shape[0] * special.LOG_SQRT_2PI)
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
-        distance, log_volume, _ = self._woodbury(self._offset(value), present)
+        distance, half_log_det, _ = self._woodbury(self._offset(value), present)
         return self._per_event(
-            -0.5 * distance - log_volume - _count(present) * special.LOG_SQRT_2PI
+            -0.5 * distance - half_log_det - _count_present(present) * special.LOG_SQRT_2PI
         )
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
-        value, free = as_float(value), self._draw_like(key, value)
-        _, _, scores = self._woodbury(value - free, present)
-        return jnp.where(present, value, free + linalg.matvec(as_float(self.cov_factor), scores))
+        value, unconditional = as_float(value), self._draw_like(key, value)
+        _, _, scores = self._woodbury(value - unconditional, present)
+        return jnp.where(
+            present, value, unconditional + linalg.matvec(as_float(self.cov_factor), scores)
+        )
 
     @property
     def variance(self) -> Array:
@@ -269,8 +297,8 @@ class LowRankMultivariateNormal(_Elliptical):
         return self._per_entry((factor**2).sum(-1) + special.if_positive(diagonal))
 
     def entropy(self) -> Array:
-        _, log_volume, _ = self._woodbury(jnp.zeros(self.event_shape))
-        return self._per_event(log_volume + self.event_shape[0] * NORMAL_ENTROPY)
+        _, half_log_det, _ = self._woodbury(jnp.zeros(self.event_shape))
+        return self._per_event(half_log_det + self.event_shape[0] * NORMAL_ENTROPY)
 
 
 class MultivariateStudentT(_Elliptical):
@@ -309,13 +337,14 @@ class MultivariateStudentT(_Elliptical):
         return linalg.matvec(self._factor, jax.random.normal(key, shape + self.event_shape))
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        noise_key, stretch_key = jax.random.split(key)
-        stretch = student.draw_student_stretch(stretch_key, as_float(self.df), shape)
-        return as_float(self.loc) + stretch[..., None] * self._noise(noise_key, shape)
+        noise_key, multiplier_key = jax.random.split(key)
+        multiplier = student.draw_student_multiplier(multiplier_key, as_float(self.df), shape)
+        return as_float(self.loc) + multiplier[..., None] * self._noise(noise_key, shape)
 
-    def _log_density(self, distance: Array, log_volume: Array, size: Array | int) -> Array:
+    def _log_density(self, distance: Array, half_log_det: Array, size: Array | int) -> Array:
+        """Return the log density of `size` entries, from their squared Mahalanobis distance."""
         df = as_float(self.df)
-        normaliser = student.log_student_normaliser(df, size) - log_volume
+        normaliser = student.log_student_normaliser(df, size) - half_log_det
         return -0.5 * (df + size) * jnp.log1p(distance / df) + normaliser
 
     def log_density(self, value: AnyArray) -> Array:
@@ -324,19 +353,23 @@ class MultivariateStudentT(_Elliptical):
         return self._log_density(distance, linalg.log_diagonal_sum(factor), self.event_shape[0])
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
-        distance, log_volume, _ = _marginal_form(self._factor, self._offset(value), present)
-        return self._per_event(self._log_density(distance, log_volume, _count(present)))
+        distance, half_log_det, _ = _marginal_form(self._factor, self._offset(value), present)
+        return self._per_event(self._log_density(distance, half_log_det, _count_present(present)))
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
-        noise_key, stretch_key = jax.random.split(key)
+        noise_key, multiplier_key = jax.random.split(key)
         offset, df = broadcast(self._offset(value), self.shape()), as_float(self.df)
         distance, _, _ = _marginal_form(self._factor, offset, present)
-        # Given the present entries, the stretch has more degrees of freedom and a new scale.
-        later_df = df + _count(present)
-        stretch = student.draw_student_stretch(stretch_key, later_df, distance.shape)
-        stretch *= jnp.sqrt((df + distance) / later_df)
-        free = stretch[..., None] * self._noise(noise_key, distance.shape)
-        filled = as_float(self.loc) + free + _regress(self._factor, offset - free, present)
+        # Given the present entries, the multiplier has more degrees of freedom and a new scale.
+        conditional_df = df + _count_present(present)
+        multiplier = student.draw_student_multiplier(multiplier_key, conditional_df, distance.shape)
+        multiplier *= jnp.sqrt((df + distance) / conditional_df)
+        unconditional = multiplier[..., None] * self._noise(noise_key, distance.shape)
+        filled = (
+            as_float(self.loc)
+            + unconditional
+            + _conditional_mean(self._factor, offset - unconditional, present)
+        )
         return jnp.where(present, as_float(value), filled)
 
     @property
@@ -381,7 +414,8 @@ class ZeroSumNormal(Distribution):
         return constraints.zero_sum(self.event_dim)
 
     @property
-    def _freedom(self) -> int:
+    def _free_dimension(self) -> int:
+        """The dimension of the subspace of arrays that sum to zero."""
         return math.prod(size - 1 for size in self.event_shape)
 
     @property
@@ -395,7 +429,7 @@ class ZeroSumNormal(Distribution):
 
     def log_density(self, value: AnyArray) -> Array:
         value, scale = floats(value, self.scale)
-        normaliser = self._freedom * (jnp.log(scale) + special.LOG_SQRT_2PI)
+        normaliser = self._free_dimension * (jnp.log(scale) + special.LOG_SQRT_2PI)
         return -0.5 * sum_last(value**2, self.event_dim) / scale**2 - normaliser
 
     @property
@@ -404,7 +438,11 @@ class ZeroSumNormal(Distribution):
 
     @property
     def variance(self) -> Array:
-        return self._per_entry(self._entry_scale**2 * self._freedom / math.prod(self.event_shape))
+        return self._per_entry(
+            self._entry_scale**2 * self._free_dimension / math.prod(self.event_shape)
+        )
 
     def entropy(self) -> Array:
-        return self._per_event(self._freedom * (jnp.log(as_float(self.scale)) + NORMAL_ENTROPY))
+        return self._per_event(
+            self._free_dimension * (jnp.log(as_float(self.scale)) + NORMAL_ENTROPY)
+        )

@@ -9,7 +9,7 @@ _Part = TypeVar("_Part")
 
 
 def parts_of(distribution: object, kind: type[_Part]) -> list[_Part]:
-    """The distributions of a class among this one and those that it is made from."""
+    """Return every distribution of the class `kind` within this one, which may be itself."""
     if isinstance(distribution, kind):
         return [distribution]
     inner: Iterable[object] = (
@@ -21,13 +21,13 @@ def parts_of(distribution: object, kind: type[_Part]) -> list[_Part]:
 
 
 def unwrapped(distribution: Distribution) -> Distribution:
-    """The distribution under any `.independent`, whose events are the smallest that there are."""
+    """Return the distribution without any `.independent` wrappers around it."""
     while isinstance(distribution, Independent):
         distribution = distribution.base
     return distribution
 
 
 def is_made_from(distribution: Distribution, kind: type) -> bool:
-    """Whether it is of a class, perhaps under wrappers that reshape, transform or limit it."""
+    """Return whether this is a `kind`, or a reshaping, transformation or limiting of one."""
     inner = distribution._wrapped
     return isinstance(distribution, kind) or (inner is not None and is_made_from(inner, kind))

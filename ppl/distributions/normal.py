@@ -32,7 +32,7 @@ class Normal(LocationScale):
     _standard_entropy = NORMAL_ENTROPY
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        return self._place(jax.random.normal(key, shape))
+        return self._shift_and_scale(jax.random.normal(key, shape))
 
     def log_density(self, value: AnyArray) -> Array:
         z = self._standardise(value)
@@ -42,7 +42,7 @@ class Normal(LocationScale):
         return log_normal_cdf(z), log_normal_cdf(-z)
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
-        return self._place(normal_quantile(log_below, log_above))
+        return self._shift_and_scale(normal_quantile(log_below, log_above))
 
 
 class HalfNormal(Univariate):
@@ -121,6 +121,7 @@ class LogNormal(Univariate):
 
     @property
     def _logarithm(self) -> Normal:
+        """The normal distribution of the logarithm."""
         return Normal(self.loc, self.scale)
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -171,9 +172,9 @@ class SkewNormal(LocationScale):
         Univariate.__init__(self, loc=loc, scale=scale, skewness=skewness)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        folded, free = jax.random.normal(key, (2, *shape))
+        first, second = jax.random.normal(key, (2, *shape))
         skewness = as_float(self.skewness)
-        return self._place((skewness * jnp.abs(folded) + free) / jnp.hypot(1, skewness))
+        return self._shift_and_scale((skewness * jnp.abs(first) + second) / jnp.hypot(1, skewness))
 
     def _standard_log_density(self, z: Array) -> Array:
         return _log_skew_density(z, as_float(self.skewness))
@@ -196,16 +197,17 @@ class SkewNormal(LocationScale):
         distance, log_weights = _half_line_rule(1 / jnp.hypot(1, skewness))
         log_cdfs = (log_normal_cdf(sign * skewness[..., None] * distance) for sign in (1, -1))
         weights = 2 * jnp.exp(log_weights - 0.5 * distance**2 - special.LOG_SQRT_2PI)
-        surprise = -sum(weights * jnp.exp(log_cdf) * log_cdf for log_cdf in log_cdfs)
-        return NORMAL_ENTROPY - special.LOG_2 + jnp.sum(surprise, -1)
+        terms = -sum(weights * jnp.exp(log_cdf) * log_cdf for log_cdf in log_cdfs)
+        return NORMAL_ENTROPY - special.LOG_2 + jnp.sum(terms, -1)
 
 
 def _log_skew_density(z: Array, skewness: Array) -> Array:
+    """Return the log density of the standard skew normal distribution."""
     return -0.5 * (z * z) + log_normal_cdf(skewness * z) + (special.LOG_2 - special.LOG_SQRT_2PI)
 
 
 def _half_line_rule(length: Array) -> tuple[Array, Array]:
-    """Nodes and log weights on (0, ∞) for an integrand that decays over about this length."""
+    """Return quadrature nodes and log weights on (0, ∞), for a decay over about `length`."""
     step = 1 / 8
     t = np.arange(-3.5, 4.2, step)  # a double-exponential rule (Takahasi and Mori 1974)
     log_nodes = as_float(t - np.exp(-t)) + jnp.log(length)[..., None]
@@ -214,9 +216,14 @@ def _half_line_rule(length: Array) -> tuple[Array, Array]:
 
 @jax.jit
 def _skew_tails(z: Array, skewness: Array) -> Tails:
-    """Integrate the light tail numerically; the heavy one is the rest of a half normal's."""
-    rising = skewness >= 0  # mirror the others, so that the light tail is the lower one
-    z, skewness = jnp.where(rising, z, -z), jnp.where(rising, skewness, -skewness)
+    """Return both log tails of the standard skew normal distribution.
+
+    The light tail is integrated numerically from -|z|. For positive z and skewness, the CDF is that
+    integral plus the CDF of a half normal.
+    """
+    # Reflect the cases of negative skewness, so that the light tail is always the lower one.
+    is_right_skewed = skewness >= 0
+    z, skewness = jnp.where(is_right_skewed, z, -z), jnp.where(is_right_skewed, skewness, -skewness)
     left = z <= 0
     start = jnp.where(left, z, -z)
     steepness = jnp.hypot(1, skewness)
@@ -228,4 +235,4 @@ def _skew_tails(z: Array, skewness: Array) -> Tails:
     right_above = half_above + special.log1mexp(jnp.where(left, -1, light - half_above))
     lower = left | (right_below < right_above)
     smaller = jnp.where(left, light, jnp.where(lower, right_below, right_above))
-    return from_smaller_tail(smaller, lower == rising)
+    return from_smaller_tail(smaller, lower == is_right_skewed)

@@ -19,7 +19,8 @@ from ppl.distributions.arrays import (
     last_axes,
     namespace,
 )
-from ppl.distributions.base import Distribution, Parameters, prefixed
+from ppl.distributions.base import Distribution
+from ppl.distributions.batched import Parameters, prefixed
 from ppl.distributions.bijectors import Bijector
 from ppl.distributions.kernels import Kernel, as_inputs
 from ppl.distributions.multivariate import MultivariateNormal
@@ -27,10 +28,11 @@ from ppl.distributions.normal import NORMAL_ENTROPY
 from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray, Shape
 
-_MOST_INPUTS = 10_000  # a matrix is then 0.8 GB, and a gradient needs several
+_MAX_INPUTS = 10_000  # the covariance matrix then takes 0.8 GB, and a gradient needs several
 _JITTER = {"float64": 1e-8, "float32": 1e-4}
-_MOST_NODES = 200
-_ADAPTATIONS, _MOST_SHRINKING = 3, 4  # of the nodes, and by each adaptation
+_MAX_NODES = 200
+_ADAPTATIONS = 3  # how many times the quadrature nodes are moved towards the integrand
+_MAX_SHRINKAGE = 4  # the largest factor by which one adaptation narrows their spacing
 
 
 class GaussianProcess(Distribution):
@@ -107,20 +109,30 @@ class GaussianProcess(Distribution):
         mean: ArrayInput | None = None,
         noise: ArrayInput = 0.0,
     ) -> "GaussianProcess":
-        """The process at the inputs `x`, given its `value` at its own, where NaN means unknown.
+        """Return the distribution of the process at other inputs, given its values at its own.
 
-        `mean` is the prior mean at `x`, which is needed unless it is constant. Without `noise`, the
-        result describes the function alone.
+        Args:
+            value: The values at this process's inputs. NaN marks one that is unknown.
+            x: The other inputs, of shape (rows,) or (rows, columns).
+            mean: The prior mean at `x`. It is needed if the mean differs from row to row.
+            noise: The standard deviation of the noise at `x`. With the default of 0, the result
+                describes the function alone.
+
+        Returns:
+            A `GaussianProcess` at `x`, with the conditional mean and covariance.
+
+        Raises:
+            ModelError: If the shapes do not match, or `mean` is needed and not given.
         """
         xp, value = namespace(self._as_events(value))
         is_complete = xp is np and not np.isnan(value).any()
         present = None if is_complete else ~xp.isnan(value)
-        return given(self._at(x, mean, noise), self, value, present)
+        return given(self._prior_at(x, mean, noise), self, value, present)
 
-    def _at(
+    def _prior_at(
         self, x: ArrayInput, mean: ArrayInput | None, noise: ArrayInput = 0.0
     ) -> "GaussianProcess":
-        """The prior of the same function at other inputs."""
+        """Return the prior of the same function at other inputs."""
         if mean is None and self.loc.shape[-1] > 1:
             raise ModelError(
                 "The mean of this GaussianProcess differs from row to row, so pass its values at "
@@ -130,19 +142,23 @@ class GaussianProcess(Distribution):
         return GaussianProcess(self.kernel, x, mean=mean, noise=noise, jitter=self.jitter)
 
     def _factor(self, present: AnyArray | None = None) -> Array:
-        """The Cholesky factor of the covariance, in which absent rows are those of the identity."""
-        if len(self.x) > _MOST_INPUTS:
+        """Return the Cholesky factor of the covariance, including the noise or the jitter.
+
+        The rows that are not `present` are those of the identity matrix.
+        """
+        if len(self.x) > _MAX_INPUTS:
             raise ModelError(
-                f"A GaussianProcess takes up to {_MOST_INPUTS:,} inputs, but has {len(self.x):,}, "
+                f"A GaussianProcess takes up to {_MAX_INPUTS:,} inputs, but has {len(self.x):,}, "
                 "and its cost grows as their cube. Fit it with dist.SparseGaussianProcess, or "
                 "predict at fewer inputs at a time."
             )
+        # The jitter is relative to the prior's variance, since a conditional variance may be 0.
         prior = self.kernel
         while isinstance(prior, _Conditioned):
             prior = prior.kernel
         jitter = _JITTER[float_dtype().name] if self.jitter is None else self.jitter
-        least = jitter * jnp.nanmean(prior.variances(as_float(self.x)))
-        nugget = jnp.maximum(as_float(self.noise) ** 2, least)
+        min_variance = jitter * jnp.nanmean(prior.variances(as_float(self.x)))
+        nugget = jnp.maximum(as_float(self.noise) ** 2, min_variance)
         covariance = self.kernel(self.x) + nugget[..., None] * jnp.eye(len(self.x))
         if present is not None:
             covariance = linalg.restrict(covariance, present)
@@ -153,18 +169,18 @@ class GaussianProcess(Distribution):
         return offset if present is None else jnp.where(present, offset, 0)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        white = jax.random.normal(key, shape + self.event_shape)
-        return as_float(self.loc) + linalg.matvec(self._factor(), white)
+        whitened = jax.random.normal(key, shape + self.event_shape)
+        return as_float(self.loc) + linalg.matvec(self._factor(), whitened)
 
     def log_density(self, value: AnyArray) -> Array:
         return self.partial_log_density(value, None)
 
     def partial_log_density(self, value: AnyArray, present: AnyArray | None) -> Array:
         factor = self._factor(present)
-        white = linalg.solve_lower(factor, self._offset(value, present))
+        whitened = linalg.solve_lower(factor, self._offset(value, present))
         count = len(self.x) if present is None else present.sum(-1)
-        volume = linalg.log_diagonal_sum(factor) + count * special.LOG_SQRT_2PI
-        return -0.5 * (white**2).sum(-1) - volume
+        log_normaliser = linalg.log_diagonal_sum(factor) + count * special.LOG_SQRT_2PI
+        return -0.5 * (whitened**2).sum(-1) - log_normaliser
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         normal = MultivariateNormal(self.loc, scale_tril=self._factor()).expand(self.batch_shape)
@@ -184,11 +200,12 @@ class GaussianProcess(Distribution):
         return self.kernel(self.x) + as_float(self.noise)[..., None] ** 2 * jnp.eye(len(self.x))
 
     def entropy(self) -> Array:
-        volume = linalg.log_diagonal_sum(self._factor())
-        return self._per_event(volume + len(self.x) * NORMAL_ENTROPY)
+        log_normaliser = linalg.log_diagonal_sum(self._factor())
+        return self._per_event(log_normaliser + len(self.x) * NORMAL_ENTROPY)
 
 
 def _per_row(name: str, value: ArrayInput, x: AnyArray) -> AnyArray:
+    """Check that a parameter is one number or has one for each input, and give it a last axis."""
     value = as_array(value)
     if value.shape[-1:] not in ((), (1,), (len(x),)) or (len(x) > 1 and value.shape == (len(x), 1)):
         raise ModelError(
@@ -201,52 +218,64 @@ def _per_row(name: str, value: ArrayInput, x: AnyArray) -> AnyArray:
 def given(
     prior: GaussianProcess, known: GaussianProcess, value: AnyArray, present: AnyArray | None
 ) -> GaussianProcess:
-    """`prior`, given the `present` entries of the `value` of the same function at other inputs."""
+    """Condition a Gaussian process on values of the same function at other inputs.
+
+    Args:
+        prior: The process at the new inputs.
+        known: The process at the inputs where it is known.
+        value: Its values there.
+        present: A mask that is False at missing values, or None if there are none.
+    """
     factor = known._factor(present)
     kernel = _Conditioned(prior.kernel, known.x, factor, present)
-    white = linalg.solve_lower(factor, known._offset(value, present))
-    weights = linalg.solve_lower(factor, white, transpose=True)
-    loc = as_float(prior.loc) + linalg.matvec(kernel.crossed(prior.x), weights)
+    whitened = linalg.solve_lower(factor, known._offset(value, present))
+    weights = linalg.solve_lower(factor, whitened, transpose=True)
+    loc = as_float(prior.loc) + linalg.matvec(kernel.cross_covariance(prior.x), weights)
     batch = np.broadcast_shapes(prior.batch_shape, loc.shape[:-1])
     return prior._replace(kernel=kernel, loc=loc, batch_shape=batch, _ranks=())
 
 
 class _Conditioned(Kernel):
-    """The covariance that is left once a process is known at the inputs `x`."""
+    """The conditional covariance of a process, given its values at the inputs `x`."""
 
     def __init__(
         self, kernel: Kernel, x: AnyArray, factor: Array, present: AnyArray | None
     ) -> None:
         self.kernel, self.x, self.factor, self.present = kernel, x, factor, present
 
-    def crossed(self, x: ArrayInput) -> Array:
+    def cross_covariance(self, x: ArrayInput) -> Array:
+        """Return the prior covariance between `x` and the known inputs, or 0 for missing ones."""
         covariance = self.kernel(x, self.x)
         if self.present is None:
             return covariance
         return jnp.where(self.present[..., None, :], covariance, 0)
 
-    def _explained(self, x: Array) -> Array:
-        return linalg.solve_lower(self.factor[..., None, :, :], self.crossed(x))
+    def _whitened_cross_covariance(self, x: Array) -> Array:
+        return linalg.solve_lower(self.factor[..., None, :, :], self.cross_covariance(x))
 
     def matrix(self, x: Array, other: Array) -> Array:
-        left = self._explained(x)
-        right = left if other is x else self._explained(other)
+        left = self._whitened_cross_covariance(x)
+        right = left if other is x else self._whitened_cross_covariance(other)
         return self.kernel.matrix(x, other) - linalg.matmul(left, right.mT)
 
     def variances(self, x: Array) -> Array:
-        return jnp.maximum(self.kernel.variances(x) - (self._explained(x) ** 2).sum(-1), 0)
+        return jnp.maximum(
+            self.kernel.variances(x) - (self._whitened_cross_covariance(x) ** 2).sum(-1), 0
+        )
 
 
 class Whitened(constraints.Constraint):
-    """All real vectors, searched in coordinates in which a process's prior is standard normal.
+    """The support of a Gaussian process: all real vectors, with a whitening bijector.
 
-    In its own, the prior is almost singular, and bends sharply with the kernel's parameters.
+    Engines thus work in coordinates in which the prior is standard normal. In the original
+    coordinates it is almost singular, and its curvature changes sharply with the kernel's
+    parameters.
     """
 
     event_dim = 1
 
     def __init__(self, process: GaussianProcess) -> None:
-        self.bijector = _Colouring(process)
+        self.bijector = _Unwhitening(process)
 
     def check(self, value: ArrayInput) -> AnyArray:
         return constraints.real_vector.check(value)
@@ -258,7 +287,9 @@ class Whitened(constraints.Constraint):
         return "finite at every input"
 
 
-class _Colouring(Bijector):
+class _Unwhitening(Bijector):
+    """Maps standard normal coordinates to the values of a process."""
+
     domain = codomain = constraints.real_vector
 
     def __init__(self, process: GaussianProcess) -> None:
@@ -315,14 +346,16 @@ class SparseGaussianProcess(Distribution):
                 "value, the inputs of the rows, and a function such as "
                 "lambda f: dist.Bernoulli(logits=f)."
             )
-        if not isinstance(nodes, int) or not 2 <= nodes <= _MOST_NODES:
-            raise ModelError(f"nodes must be from 2 to {_MOST_NODES}, but is {describe(nodes)}.")
-        prior, factor = process._at(x, mean), process._factor()
-        white = linalg.solve_lower(factor, process._offset(process._as_events(value)))
-        # One small inverse and a product are far quicker than a solve for many rows.
-        explained = linalg.matmul(prior.kernel(prior.x, process.x), linalg.inverse_lower(factor).mT)
-        self.f_mean = as_float(prior.loc) + linalg.matvec(explained, white)
-        variance = prior.kernel.variances(as_float(prior.x)) - (explained**2).sum(-1)
+        if not isinstance(nodes, int) or not 2 <= nodes <= _MAX_NODES:
+            raise ModelError(f"nodes must be from 2 to {_MAX_NODES}, but is {describe(nodes)}.")
+        prior, factor = process._prior_at(x, mean), process._factor()
+        whitened = linalg.solve_lower(factor, process._offset(process._as_events(value)))
+        # With many rows, one small inverse and a matrix product are much faster than a solve.
+        projection = linalg.matmul(
+            prior.kernel(prior.x, process.x), linalg.inverse_lower(factor).mT
+        )
+        self.f_mean = as_float(prior.loc) + linalg.matvec(projection, whitened)
+        variance = prior.kernel.variances(as_float(prior.x)) - (projection**2).sum(-1)
         self.f_sd = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).tiny))
         self._likelihood, self._nodes, self._is_predictive = likelihood, nodes, False
         self._at_mean = likelihood(self.f_mean)
@@ -348,7 +381,7 @@ class SparseGaussianProcess(Distribution):
         return self._likelihood(f).sample(second)
 
     def _at_nodes(self, quantity: Callable[[Distribution], Array]) -> tuple[Array, np.ndarray]:
-        """A quantity at each Gauss-Hermite node, along the first axis, and the nodes' weights."""
+        """Return a quantity at each Gauss-Hermite node, along a new first axis, and the weights."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(self._nodes)
         values = jax.vmap(lambda z: quantity(self._likelihood(self.f_mean + self.f_sd * z)))
         results = values(as_float(nodes))
@@ -369,31 +402,37 @@ class SparseGaussianProcess(Distribution):
 
 
 def _log_expectation(log_function: Callable[[Array], Array], count: int) -> Array:
-    """log E exp(log_function(z)) for a standard normal z, entry by entry.
+    """Return log E exp(log_function(z)) for a standard normal z, separately for each entry.
 
-    The nodes move to where the integrand lies (Naylor and Smith, 1982), as a peak that is narrower
-    than their spacing would fall between them.
+    It uses adaptive Gauss-Hermite quadrature with `count` nodes (Naylor and Smith, 1982). Fixed
+    nodes could miss a peak that is narrower than their spacing.
     """
     nodes, weights = np.polynomial.hermite_e.hermegauss(count)
     log_weights = np.log(weights / weights.sum()) + nodes**2 / 2
 
-    def at(node: Array, log_weight: Array, centre: Array, spread: Array) -> list[Array]:
-        z = centre + spread * node
-        return jnp.broadcast_arrays(z, log_function(z) - z**2 / 2 + log_weight + jnp.log(spread))
+    def at(node: Array, log_weight: Array, centre: Array, scale: Array) -> list[Array]:
+        z = centre + scale * node
+        return jnp.broadcast_arrays(z, log_function(z) - z**2 / 2 + log_weight + jnp.log(scale))
 
     over_nodes: Callable[..., list[Array]] = jax.vmap(at, (0, 0, None, None))
     at_nodes = functools.partial(over_nodes, *floats(nodes, log_weights))
-    centre, spread = floats(0.0, 1.0)
+    centre, scale = floats(0.0, 1.0)
     for _ in range(_ADAPTATIONS):
-        z, terms = at_nodes(centre, spread)
-        shares = jax.nn.softmax(terms, axis=0)
-        mean = (shares * z).sum(0)
-        sd = jnp.maximum(jnp.sqrt((shares * (z - mean) ** 2).sum(0)), spread / _MOST_SHRINKING)
-        centre, spread = jnp.where(sd > 0, mean, centre), jnp.where(sd > 0, sd, spread)  # not NaN
-    return jax.nn.logsumexp(at_nodes(centre, spread)[1], axis=0)
+        z, terms = at_nodes(centre, scale)
+        posterior_weights = jax.nn.softmax(terms, axis=0)
+        mean = (posterior_weights * z).sum(0)
+        sd = jnp.maximum(
+            jnp.sqrt((posterior_weights * (z - mean) ** 2).sum(0)), scale / _MAX_SHRINKAGE
+        )
+        # If the integrand is 0 at every node, then `sd` is NaN, and the nodes stay where they are.
+        centre, scale = jnp.where(sd > 0, mean, centre), jnp.where(sd > 0, sd, scale)
+    return jax.nn.logsumexp(at_nodes(centre, scale)[1], axis=0)
 
 
 def predictive(distribution: Distribution) -> Distribution:
-    """A sparse process whose `log_prob` is that of its draws, not a bound. Others stay as is."""
+    """Make the `log_prob` of a sparse process its predictive density instead of a lower bound.
+
+    Any other distribution is returned unchanged.
+    """
     is_sparse = isinstance(distribution, SparseGaussianProcess)
     return distribution._replace(_is_predictive=True) if is_sparse else distribution

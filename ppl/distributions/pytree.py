@@ -1,4 +1,4 @@
-"""The base that makes distributions, constraints and bijectors pytrees."""
+"""The base class that lets distributions, constraints and bijectors pass through JAX."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -18,7 +18,11 @@ if TYPE_CHECKING:
 else:
 
     class derived:
-        """A property that gives way to an instance's attribute of the same name."""
+        """A property that an instance attribute of the same name overrides.
+
+        It suits alternative parameters, such as `probs` and `logits`: the one that was given is
+        stored, and the other is computed when it is read.
+        """
 
         def __init__(self, compute: Callable[..., object]) -> None:
             self.compute, self.__doc__ = compute, compute.__doc__
@@ -28,9 +32,11 @@ else:
 
 
 class Pytree:
-    """Subclasses are pytrees. Attributes that hold arrays are children, and the rest are static.
+    """A class whose subclasses are all registered as JAX pytrees.
 
-    Rebuilding skips the constructor, since JAX also rebuilds with placeholders for leaves.
+    Attributes that hold arrays are the children, which JAX traces. The others are static. An object
+    is rebuilt without calling its constructor, because JAX sometimes supplies placeholders in place
+    of arrays, and a constructor would reject those.
     """
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -38,6 +44,7 @@ class Pytree:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def _is_child(self, name: str, value: object) -> bool:
+        """Return whether JAX should trace this attribute rather than treat it as static."""
         return _holds_arrays(value)
 
     def _flatten(self) -> tuple[list[PyTree], Static]:
@@ -57,6 +64,7 @@ class Pytree:
         return rebuilt
 
     def _replace(self, **changes: object) -> Self:
+        """Return a shallow copy with some attributes changed, without running the constructor."""
         changed = copy.copy(self)
         vars(changed).update(changes)
         return changed

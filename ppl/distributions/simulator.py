@@ -1,4 +1,4 @@
-"""A distribution that is known only by running it."""
+"""A distribution that can be simulated but has no density."""
 
 import contextlib
 import functools
@@ -24,7 +24,8 @@ from ppl.runtime.types import AnyArray, Shape
 
 NO_DENSITY = "Fit such a model with ppl.inference.sbi.fit, which only simulates."
 _KEY = np.zeros(2, np.uint32)
-_TRIAL_VALUES = (0.5, 1.0, 0.1)  # of every latent input, to learn a NumPy function's shape
+# The values tried for the latent inputs, to find the shape of a NumPy function's result.
+_TRIAL_VALUES = (0.5, 1.0, 0.1)
 
 
 class Simulator(Distribution):
@@ -82,16 +83,18 @@ class Simulator(Distribution):
         return self._call.shape_on_trial(self._traced) if shape is None else shape
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        whole, call = self.shape(), self._call
-        own = call.shape_in_jax(self._traced)
-        if own is None:
+        site_shape, call = self.shape(), self._call
+        result_shape = call.shape_in_jax(self._traced)
+        if result_shape is None:
             keys = jax.random.split(key, math.prod(shape) // max(math.prod(self.batch_shape), 1))
             run: Callable[..., Array] = functools.partial(
-                host_call, functools.partial(call.on_host, whole), whole
+                host_call, functools.partial(call.on_host, site_shape), site_shape
             )
         else:
-            call.repeats(own, whole)
-            keys = jax.random.split(key, math.prod(shape + self.event_shape) // math.prod(own))
+            call.repeats(result_shape, site_shape)
+            keys = jax.random.split(
+                key, math.prod(shape + self.event_shape) // math.prod(result_shape)
+            )
             run = call
         draws = jax.vmap(lambda key: run(key, *self._traced))(jax.random.key_data(keys))
         return draws.reshape(shape + self.event_shape)
@@ -104,26 +107,35 @@ class Simulator(Distribution):
 
 
 def at_site(simulator: Simulator, plates: Shape, observed: Shape | None) -> Simulator:
-    """Fit a simulator into plates. An observed value gives the shape, which spares a trial."""
+    """Give a simulator the batch shape of its site's plates.
+
+    If the site is observed, the shape of its value is used, so that no trial call is needed.
+    """
     shape = simulator._result_shape() if observed is None else observed
     event = shape[len(plates) :] if shape[: len(plates)] == plates else shape
     return simulator._replace(batch_shape=plates, event_shape=event)
 
 
 def is_simulated(distribution: object) -> bool:
-    """Whether a distribution is a simulator or is made from one, and so has no density."""
+    """Return whether a distribution is a simulator or is made from one, and so has no density."""
     return bool(parts_of(distribution, Simulator))
 
 
 def inputs_of(simulator: Simulator) -> list[ArrayLike]:
-    """The numbers among a simulator's inputs."""
+    """Return the simulator's numeric inputs, both traced and concrete."""
     numbers = (np.ndarray, np.number, jax.Array, int, float)
     fixed = [leaf for leaf in simulator._call.fixed.values() if isinstance(leaf, numbers)]
     return [*simulator._traced, *(x for x in fixed if np.result_type(x).kind in "biuf")]
 
 
 class _Call:
-    """A user's function with its concrete inputs in place, which thus may give sizes."""
+    """A user's simulator, with its concrete inputs already bound.
+
+    Those inputs are never traced, so the simulator can use them as sizes or in conditions.
+
+    Stored fits identify a NumPy simulator by a hash that covers the code of `on_host`, `__call__`
+    and `_keys_from`, including their docstrings, and the names of this class and its attributes.
+    """
 
     def __init__(
         self, function: Callable[..., object], structure: PyTreeDef, fixed: dict[int, object]
@@ -132,6 +144,7 @@ class _Call:
         self.name = getattr(function, "__name__", type(function).__name__)
 
     def _raw(self, key: AnyArray, traced: Sequence[AnyArray]) -> object:
+        """Call the function with its traced and its concrete inputs, and return its result."""
         rest, positions = iter(traced), range(self.structure.num_leaves)
         leaves = [self.fixed[i] if i in self.fixed else next(rest) for i in positions]
         return self.function(key, *self.structure.unflatten(leaves))
@@ -140,15 +153,17 @@ class _Call:
         return jnp.asarray(self._raw(key, traced), float)
 
     def shape_in_jax(self, traced: Sequence[AnyArray]) -> Shape | None:
-        """The shape of the result, or None if JAX cannot stand in for calling the function.
+        """Return the shape of the result, or None if the function must run in NumPy.
 
-        Tracing would freeze any randomness that does not come from the key. So the function must
-        read its key or close over latents, and two traces must hold the same numbers.
+        Tracing would freeze any randomness that does not come from the key. So the function is
+        traced only if it reads its key or closes over latents, and two traces contain the same
+        constants.
         """
         try:
             first, second = (blocks.trace_block(self, _KEY, *traced)[0] for _ in range(2))
         except Exception:
-            return None  # if the fault is not NumPy's meeting a tracer, it comes again on the host
+            # Usually NumPy was given a tracer. Any other error is raised again on the host.
+            return None
         (result,) = first.block.outputs
         reads_key = result in blocks.dependents(first.block, first.block.inputs[:1])
         if not reads_key and is_concrete(first.constants):
@@ -160,6 +175,7 @@ class _Call:
         return first.types[result].shape if numbers[0] == numbers[1] else None
 
     def _in_numpy(self, key: AnyArray, inputs: Sequence[AnyArray]) -> np.ndarray:
+        """Call the function on concrete inputs, and check that it returns concrete numbers."""
         try:
             result = self._raw(key, inputs)
             if is_concrete(result):
@@ -181,7 +197,7 @@ class _Call:
         )
 
     def shape_on_trial(self, traced: Sequence[AnyArray]) -> Shape:
-        """Call the function at made-up values of the latents."""
+        """Find the shape of the result by calling the function at made-up values of the latents."""
         failure: Exception | None = None
         for value in _TRIAL_VALUES:
             inputs = [
@@ -223,7 +239,7 @@ class _Call:
         return np.reshape(results, whole)
 
     def repeats(self, shape: Shape, whole: Shape) -> int:
-        """How many results of this shape fill a site."""
+        """Return how many results of this shape fill a site of the shape `whole`."""
         split = len(whole) - len(shape)
         if split < 0 or whole[split:] != shape or 0 in shape:
             raise ModelError(

@@ -1,4 +1,4 @@
-"""Student's t and Cauchy distributions, whole and folded."""
+"""Student's t and Cauchy distributions, and the distributions of their absolute values."""
 
 import math
 
@@ -15,37 +15,38 @@ from ppl.runtime.types import AnyArray, Shape
 
 
 def log_student_normaliser(df: Array, dimension: Array | int) -> Array:
-    """The log density of a standard t distribution at its centre."""
+    """Return the log density of a standard t distribution at its centre."""
     return special.log_gamma_ratio(df / 2, dimension / 2) - dimension / 2 * jnp.log(math.pi * df)
 
 
 def student_entropy(df: Array, dimension: int) -> Array:
-    """The entropy of a standard t distribution."""
+    """Return the entropy of a standard t distribution."""
     half = dimension / 2
+    # Differentiating the ratio gives a difference of digamma functions without cancellation.
     _, digammas = jax.jvp(lambda x: special.log_gamma_ratio(x, half), [df / 2], [jnp.ones_like(df)])
     return (df / 2 + half) * digammas - log_student_normaliser(df, dimension)
 
 
-def draw_student_stretch(key: Array, df: Array, shape: Shape) -> Array:
+def draw_student_multiplier(key: Array, df: Array, shape: Shape) -> Array:
     """Draw sqrt(df / χ²), the factor that turns a normal variable into a t variable."""
-    log_stretch = 0.5 * (jnp.log(df / 2) - samplers.log_gamma_draw(key, df / 2, shape))
-    return jnp.exp(jnp.minimum(log_stretch, math.log(jnp.finfo(df.dtype).max) - 10))
+    log_multiplier = 0.5 * (jnp.log(df / 2) - samplers.log_gamma_draw(key, df / 2, shape))
+    return jnp.exp(jnp.minimum(log_multiplier, math.log(jnp.finfo(df.dtype).max) - 10))
 
 
 def student_variance(df: Array) -> Array:
-    """The variance of a standard t distribution: infinite up to df = 2, and undefined up to 1."""
+    """Return the variance of a standard t: NaN if df <= 1, and infinite if 1 < df <= 2."""
     return special.nan_unless(df > 1, jnp.where(df > 2, df / jnp.where(df > 2, df - 2, 1), jnp.inf))
 
 
 @jax.jit
 def _folded_tails(distance: Array, df: Array) -> Tails:
-    """The tails of |T|, for a positive distance."""
+    """Return both log tails of |T| at a positive distance, for a standard t variable T."""
     log_odds = 2 * jnp.log(distance) - jnp.log(df)
-    # Further out the odds would overflow, and each tail is a plain power of them.
-    held = jnp.clip(log_odds, -60, 60)
+    # More extreme odds would overflow. There the smaller tail is a power of the odds.
+    clipped = jnp.clip(log_odds, -60, 60)
     half = jnp.full_like(df, 0.5)
-    below, above = beta_tails(half, df / 2, jax.nn.sigmoid(held), jax.nn.sigmoid(-held))
-    beyond = jnp.where(log_odds < 0, 0.5, -df / 2) * (log_odds - held)
+    below, above = beta_tails(half, df / 2, jax.nn.sigmoid(clipped), jax.nn.sigmoid(-clipped))
+    beyond = jnp.where(log_odds < 0, 0.5, -df / 2) * (log_odds - clipped)
     return from_smaller_tail(jnp.where(below < above, below, above) + beyond, below < above)
 
 
@@ -69,30 +70,30 @@ class StudentT(LocationScale):
         Univariate.__init__(self, df=df, loc=loc, scale=scale)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        noise_key, stretch_key = jax.random.split(key)
-        stretch = draw_student_stretch(stretch_key, as_float(self.df), shape)
-        return self._place(jax.random.normal(noise_key, shape) * stretch)
+        noise_key, multiplier_key = jax.random.split(key)
+        multiplier = draw_student_multiplier(multiplier_key, as_float(self.df), shape)
+        return self._shift_and_scale(jax.random.normal(noise_key, shape) * multiplier)
 
     def log_density(self, value: AnyArray) -> Array:
         df = as_float(self.df)
         normaliser = log_student_normaliser(df, 1) - jnp.log(as_float(self.scale))
         z = self._standardise(value) * lax.rsqrt(df)
         # Ordinary data in float64 are far from overflow, and can skip the guard against it.
-        tame = (
+        cannot_overflow = (
             z.dtype == np.float64
             and is_concrete(value)
             and np.all(np.abs(np.asarray(value)) < 1e50)
         )
-        spread = jnp.log1p(z * z) if tame else special.log1p_square(z)
-        return -0.5 * (df + 1) * spread + normaliser
+        log_kernel = jnp.log1p(z * z) if cannot_overflow else special.log1p_square(z)
+        return -0.5 * (df + 1) * log_kernel + normaliser
 
     def _standard_tails(self, z: Array) -> Tails:
         df = as_float(self.df)
-        # At the centre the folded form has no gradient, and the CDF is a straight line.
+        # The tails of |T| have no gradient at 0, so near 0 the CDF is taken to be linear.
         central = jnp.abs(z) < 1e-8
         _, outside = _folded_tails(jnp.where(central, 1, jnp.abs(z)), df)
-        rise = 2 * jnp.exp(log_student_normaliser(df, 1)) * jnp.where(central, z, 0)
-        tail = jnp.where(central, jnp.log1p(rise), outside) - special.LOG_2
+        linear_term = 2 * jnp.exp(log_student_normaliser(df, 1)) * jnp.where(central, z, 0)
+        tail = jnp.where(central, jnp.log1p(linear_term), outside) - special.LOG_2
         return from_smaller_tail(tail, central | (z < 0))
 
     @property
@@ -133,28 +134,28 @@ class Cauchy(LocationScale):
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         lower = log_below < log_above
         distance = 1 / jnp.tan(math.pi * jnp.exp(jnp.where(lower, log_below, log_above)))
-        return self._place(jnp.where(lower, -distance, distance))
+        return self._shift_and_scale(jnp.where(lower, -distance, distance))
 
 
 class _Folded(Univariate):
-    """The absolute value of `_whole`, which is symmetric about zero."""
+    """The distribution of |X|, where X follows `_unfolded`, which is symmetric about zero."""
 
     support = constraints.nonnegative
     reparameterised = True
     scale: AnyArray
 
     @property
-    def _whole(self) -> LocationScale:
+    def _unfolded(self) -> LocationScale:
         raise NotImplementedError
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        return jnp.abs(self._whole.draw(key, shape))
+        return jnp.abs(self._unfolded.draw(key, shape))
 
     def log_density(self, value: AnyArray) -> Array:
-        return self._whole.log_density(value) + special.LOG_2
+        return self._unfolded.log_density(value) + special.LOG_2
 
     def entropy(self) -> Array:
-        return self._per_event(self._whole.entropy() - special.LOG_2)
+        return self._per_event(self._unfolded.entropy() - special.LOG_2)
 
 
 class HalfStudentT(_Folded):
@@ -176,7 +177,7 @@ class HalfStudentT(_Folded):
         super().__init__(df=df, scale=scale)
 
     @property
-    def _whole(self) -> StudentT:
+    def _unfolded(self) -> StudentT:
         return StudentT(self.df, 0.0, self.scale)
 
     def _tails(self, value: Array) -> Tails:
@@ -186,11 +187,11 @@ class HalfStudentT(_Folded):
     def mean(self) -> Array:
         df = as_float(self.df)
         standard = 2 * jnp.exp(log_student_normaliser(df, 1)) * df / jnp.maximum(df - 1, 0)
-        return self._per_entry(self._whole._checked_scale * standard)
+        return self._per_entry(self._unfolded._checked_scale * standard)
 
     @property
     def variance(self) -> Array:
-        return self._whole.variance - self.mean**2
+        return self._unfolded.variance - self.mean**2
 
 
 class HalfCauchy(_Folded):
@@ -210,18 +211,18 @@ class HalfCauchy(_Folded):
         super().__init__(scale=scale)
 
     @property
-    def _whole(self) -> Cauchy:
+    def _unfolded(self) -> Cauchy:
         return Cauchy(0.0, self.scale)
 
     def _tails(self, value: Array) -> Tails:
-        z = value / self._whole._checked_scale
+        z = value / self._unfolded._checked_scale
         angle = jnp.where(z < 1, jnp.arctan(z), jnp.arctan2(1, z))
         return from_smaller_tail(jnp.log(angle * (2 / math.pi)), z < 1)
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         lower = log_below < log_above
-        slope = jnp.tan(math.pi / 2 * jnp.exp(jnp.where(lower, log_below, log_above)))
-        return self._whole._place(jnp.where(lower, slope, 1 / slope))
+        tangent = jnp.tan(math.pi / 2 * jnp.exp(jnp.where(lower, log_below, log_above)))
+        return self._unfolded._shift_and_scale(jnp.where(lower, tangent, 1 / tangent))
 
     @property
     def mean(self) -> Array:

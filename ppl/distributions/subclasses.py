@@ -1,7 +1,8 @@
-"""What a subclass of a distribution may inherit.
+"""Deciding which closed forms a user's subclass of a distribution may inherit.
 
-A subclass that only adds to its parent is treated as the parent. One that changes the density
-loses the parent's sampler, moments and CDF, which would describe another distribution.
+A subclass that only adds members to its parent is treated as the parent. One that changes the
+density does not inherit the parent's sampler, moments and CDF, because they would describe another
+distribution.
 """
 
 import functools
@@ -20,7 +21,8 @@ _CLOSED_FORMS = (
     *("draw", "mean", "variance", "entropy", "log_cdf", "log_sf", "icdf"),
     *("allows_partial", "partial_log_density", "complete"),
 )
-# True while a subclass's own code runs. That code may build on its parent's closed forms.
+# True while a method of the user's subclass runs. Such a method may use its parent's closed forms,
+# as when a density refers to `self.variance`.
 _IN_OWN_CODE = ContextVar("in_own_code", default=False)
 _Family = TypeVar("_Family")
 _Arguments = ParamSpec("_Arguments")
@@ -28,7 +30,10 @@ _Result = TypeVar("_Result")
 
 
 def family_of(distribution: object) -> type:
-    """The distribution's class, passing over any subclass that overrides nothing."""
+    """Return the class of a distribution, skipping any subclasses that override nothing.
+
+    Code that relies on the formulas of a family uses this rather than `isinstance`.
+    """
     classes = type(distribution).__mro__
     for position, candidate in enumerate(classes):
         names = [name for name in vars(candidate) if not name.startswith("__")]
@@ -43,23 +48,28 @@ def has_family(distribution: object, family: type[_Family]) -> TypeGuard[_Family
 
 
 def guard_closed_forms(cls: Any, root: type) -> None:
-    """If `cls` overrides a density, let the closed forms that it inherits check that they hold.
+    """If a user's class overrides a density, guard the closed forms that it inherits.
 
-    `root` is the base class of all distributions, whose methods assume no particular density.
+    Each guard applies the inherited closed form only if the new density is the same computation as
+    the parent's.
+
+    Args:
+        cls: A class that has just been defined.
+        root: The base class of all distributions, whose methods assume no particular density.
     """
     classes = [c for c in cls.__mro__ if c is not root]
-    authors = [c for c in classes if any(name in vars(c) for name in _DENSITIES)]
-    if len(authors) < 2 or authors[0].__module__.startswith(f"{__package__}."):
+    with_density = [c for c in classes if any(name in vars(c) for name in _DENSITIES)]
+    if len(with_density) < 2 or with_density[0].__module__.startswith(f"{__package__}."):
         return
-    if authors[0] is not cls and issubclass(authors[0], authors[1]):
+    if with_density[0] is not cls and issubclass(with_density[0], with_density[1]):
         return  # the class that overrode the density already has the guards
-    own = {name for c in classes[: classes.index(authors[0]) + 1] for name in vars(c)}
-    parent = authors[1]
+    own = {name for c in classes[: classes.index(with_density[0]) + 1] for name in vars(c)}
+    parent = with_density[1]
     cls._has_own_density = True
     for name in own.intersection(_DENSITIES + _CLOSED_FORMS):
         if callable(method := getattr(cls, name)):
             setattr(cls, name, _as_own_code(method))
-    if "log_density" not in own:  # engines call `log_density`, so it must lead to the override
+    if "log_density" not in own:  # engines call it, so it must lead to the overriding `log_prob`
         cls._formula, cls.log_density = cls.log_density, lambda self, value: self.log_prob(value)
     for name in set(_CLOSED_FORMS) - own:
         inherited, general = (_lookup(c, name) for c in (cls, root))
@@ -74,10 +84,13 @@ def _no_cdf(distribution: Any, value: ArrayInput) -> NoReturn:
 
 
 def _lookup(cls: type, name: str) -> object:
+    """Return an attribute as it is stored in the class, without invoking its descriptor."""
     return next(vars(c)[name] for c in cls.__mro__ if name in vars(c))
 
 
 def _as_own_code(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Wrap a method so that the guards allow the inherited closed forms while it runs."""
+
     @functools.wraps(method)
     def marked(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         token = _IN_OWN_CODE.set(True)
@@ -90,7 +103,7 @@ def _as_own_code(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
 
 def _guard(inherited: object, general: object, parent: type) -> object:
-    """An attribute that is `inherited` while the density is the parent's, and else `general`."""
+    """Return an attribute that is `inherited` if the density is the parent's, or `general`."""
 
     def choose(distribution: object) -> object:
         holds = _IN_OWN_CODE.get() or _has_density_of(distribution, parent)
@@ -102,7 +115,7 @@ def _guard(inherited: object, general: object, parent: type) -> object:
 
 @_as_own_code
 def _has_density_of(distribution: Any, parent: Any) -> bool:
-    """Whether the overriding density traces to the very program of the parent's."""
+    """Return whether the overriding density traces to exactly the same program as the parent's."""
     value = jax.ShapeDtypeStruct(distribution.shape(), jax.dtypes.canonicalize_dtype(float))
 
     def program(density: Callable[..., jax.Array]) -> object:
@@ -110,5 +123,5 @@ def _has_density_of(distribution: Any, parent: Any) -> bool:
 
     try:
         return bool(program(type(distribution).log_density) == program(parent.log_density))
-    except TypeError:  # it needs concrete parameters, so nothing can be shown
+    except TypeError:  # the density cannot be traced, so equality cannot be shown
         return False

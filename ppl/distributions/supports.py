@@ -1,4 +1,4 @@
-"""The supports of distributions that are put together from others."""
+"""Combining the supports of the distributions that a mixture or a chain is made from."""
 
 import functools
 from collections.abc import Sequence
@@ -11,23 +11,29 @@ from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 
 
-def hull(supports: Sequence[Constraint], axis: int | None = None) -> Constraint:
-    """The least box that holds all the supports, and all their members along a batch `axis`."""
+def bounding_box(supports: Sequence[Constraint], axis: int | None = None) -> Constraint:
+    """Return the smallest interval for each entry that contains all the supports.
 
-    def extreme(side: int, name: str) -> Bound | None:
+    Args:
+        supports: Constraints with the same number of event axes.
+        axis: A batch axis of the bounds, counted from the end. If it is given, the result also
+            covers all the members along that axis.
+    """
+
+    def outermost(side: int, name: str) -> Bound | None:
         ends = [support.bounds[side] for support in supports]
-        if any(is_endless(end) for end in ends):
+        if any(is_unbounded(end) for end in ends):
             return None
         xp, *ends = namespace(*ends)
         end = functools.reduce(getattr(xp, f"{name}imum"), ends)
         return end if axis is None or end.ndim < -axis else getattr(xp, name)(end, axis)
 
-    box = kind_of(supports)(extreme(0, "min"), extreme(1, "max"))
+    box = interval_class(supports)(outermost(0, "min"), outermost(1, "max"))
     return constraints.independent(box, supports[0].event_dim)
 
 
-def kind_of(supports: Sequence[Constraint]) -> type[constraints.Interval]:
-    """The class of interval that can stand for all the supports."""
+def interval_class(supports: Sequence[Constraint]) -> type[constraints.Interval]:
+    """Return the kind of interval that covers the supports: discrete, continuous or mixed."""
     if all(support.is_discrete for support in supports):
         return constraints.IntegerInterval
     has_atoms = any(
@@ -37,6 +43,6 @@ def kind_of(supports: Sequence[Constraint]) -> type[constraints.Interval]:
     return constraints.WithAtoms if has_atoms else constraints.Interval
 
 
-def is_endless(bound: Bound) -> bool:
-    """Say whether a bound is known to be no limit at all."""
+def is_unbounded(bound: Bound) -> bool:
+    """Return whether a bound is known to be infinite in every entry."""
     return is_concrete(bound) and bool(np.all(np.isinf(np.asarray(bound))))

@@ -7,12 +7,13 @@ from jax import Array
 
 from ppl.distributions import bijectors, constraints
 from ppl.distributions.arrays import ArrayInput, as_float, broadcast, namespace, sum_last
-from ppl.distributions.base import Distribution, Parameters, require_distribution
+from ppl.distributions.base import Distribution, require_distribution
+from ppl.distributions.batched import Parameters
 from ppl.distributions.bijectors import Bijector
-from ppl.distributions.bijectors.image import Image, log_stretch
+from ppl.distributions.bijectors.image import Image, log_det_of_free_entries
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.subclasses import family_of
-from ppl.distributions.supports import is_endless
+from ppl.distributions.supports import is_unbounded
 from ppl.distributions.univariate import Tails, Univariate, log_tails, quantile
 from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray, Shape
@@ -68,6 +69,7 @@ class Transformed(Univariate):
 
     @property
     def _steps(self) -> tuple[Bijector, ...]:
+        """The bijectors that are applied in turn."""
         return getattr(self.bijector, "parts", (self.bijector,))
 
     @property
@@ -85,38 +87,42 @@ class Transformed(Univariate):
     def draw(self, key: Array, shape: Shape) -> Array:
         return self.bijector(self.base.expand(shape).sample(key))
 
-    def _log_stretch(self, x: Array) -> Array:
+    def _log_det_jacobian(self, x: Array) -> Array:
+        """Return the log Jacobian determinant of the bijector, summed over each event of `x`."""
         if self.event_dim and isinstance(constraints.elementwise(self.support), Image):
-            return log_stretch(self.bijector, self.base.support, x)
-        spare = self.base.event_dim - self.bijector.domain.event_dim
+            return log_det_of_free_entries(self.bijector, self.base.support, x)
+        extra_axes = self.base.event_dim - self.bijector.domain.event_dim
         return sum_last(
-            broadcast(self.bijector.log_det_jacobian(x), self.base.event_shape[:spare]), spare
+            broadcast(self.bijector.log_det_jacobian(x), self.base.event_shape[:extra_axes]),
+            extra_axes,
         )
 
     def _inverse(self, value: ArrayInput) -> Array:
         x = self.bijector.inverse(value)
         low, high = self.base.support.bounds
-        # Rounding may carry a value at the edge of the support just past the base's.
-        if not is_endless(low):
+        # Rounding may map a value at the edge of the support to just outside the base's support.
+        if not is_unbounded(low):
             x = jnp.where(x < as_float(low), as_float(low), x)
-        if not is_endless(high):
+        if not is_unbounded(high):
             x = jnp.where(x > as_float(high), as_float(high), x)
         return x
 
     def log_density(self, value: AnyArray) -> Array:
         x = self._inverse(value)
-        return self.base.log_density(x) - self._log_stretch(x)
+        return self.base.log_density(x) - self._log_det_jacobian(x)
 
     def _inverse_of_present(self, value: ArrayInput, present: AnyArray) -> Array:
-        xp, value, filler, present = namespace(value, self.support.feasible_like(value), present)
-        return self._inverse(xp.where(present, value, filler))
+        xp, value, placeholder, present = namespace(
+            value, self.support.feasible_like(value), present
+        )
+        return self._inverse(xp.where(present, value, placeholder))
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:
         if not self.allows_partial:
             return super().partial_log_density(value, present)
         x = self._inverse_of_present(value, present)
-        stretch = sum_last(jnp.where(present, self.bijector.log_det_jacobian(x), 0), self.event_dim)
-        return self._per_event(self.base.partial_log_density(x, present) - stretch)
+        log_det = sum_last(jnp.where(present, self.bijector.log_det_jacobian(x), 0), self.event_dim)
+        return self._per_event(self.base.partial_log_density(x, present) - log_det)
 
     def complete(self, key: Array, value: AnyArray, present: AnyArray) -> Array:
         if not self.allows_partial:
@@ -126,10 +132,11 @@ class Transformed(Univariate):
         return jnp.where(present, as_float(value), self.bijector(filled))
 
     def _oriented(self, below: Array, above: Array) -> Tails:
+        """Exchange the two tails wherever the bijector is decreasing."""
         if self.event_shape:
             raise self._undefined("cdf for vectors")
-        rising = self.bijector.increasing
-        return jnp.where(rising, below, above), jnp.where(rising, above, below)
+        increasing = self.bijector.increasing
+        return jnp.where(increasing, below, above), jnp.where(increasing, above, below)
 
     def _tails(self, value: Array) -> Tails:
         return self._oriented(*log_tails(self.base, self.bijector.inverse(value)))
@@ -138,6 +145,10 @@ class Transformed(Univariate):
         return self.bijector(quantile(self.base, *self._oriented(log_below, log_above)))
 
     def _affine_scale(self, wanted: str) -> Array:
+        """Return the overall scale of an affine bijector. Any other bijector raises an error.
+
+        `wanted` names the quantity that was asked for, for the message.
+        """
         scale = as_float(1.0)
         for part in self._steps:
             if not isinstance(part, bijectors.Affine) or family_of(part) is not bijectors.Affine:
@@ -155,5 +166,7 @@ class Transformed(Univariate):
         return self._per_entry(self._affine_scale("variance") ** 2 * self.base.variance)
 
     def entropy(self) -> Array:
-        self._affine_scale("entropy")  # under which the stretch is the same everywhere
-        return self.base.entropy() + self._per_event(self._log_stretch(jnp.zeros(self.shape())))
+        self._affine_scale("entropy")  # an affine map has the same Jacobian everywhere
+        return self.base.entropy() + self._per_event(
+            self._log_det_jacobian(jnp.zeros(self.shape()))
+        )

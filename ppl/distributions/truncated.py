@@ -1,4 +1,4 @@
-"""Distributions cut off at limits: truncation drops what lies beyond, and censoring records it."""
+"""Truncation, which discards the values beyond a limit, and censoring, which clips them."""
 
 from typing import Any
 
@@ -14,19 +14,25 @@ from ppl.distributions.arrays import (
     is_concrete,
     namespace,
 )
-from ppl.distributions.base import Distribution, Parameters, prefixed, require_distribution
+from ppl.distributions.base import Distribution, require_distribution
+from ppl.distributions.batched import Parameters, prefixed
 from ppl.distributions.categorical import as_counts
 from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.degenerate import limit_parameters
-from ppl.distributions.supports import is_endless
+from ppl.distributions.supports import is_unbounded
 from ppl.distributions.univariate import Tails, Univariate, from_smaller_tail, log_tails, quantile
 from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray, Shape
 
+_MAX_COUNTS = 20_000  # the number of counts summed for the moments of a discrete distribution
+
 
 def _log_between(start: Tails, end: Tails) -> Array:
-    """log P(start < X <= end), as a difference of whichever tails are smaller."""
+    """Return log P(start < X <= end), from the log tails at the two points.
+
+    It subtracts the lower tails or the upper ones, whichever are smaller and so more accurate.
+    """
     upper = start[1] < end[0]
     larger, smaller = jnp.where(upper, start[1], end[0]), jnp.where(upper, end[1], start[0])
     return larger + special.log1mexp(smaller - jnp.where(larger == -jnp.inf, 0, larger))
@@ -81,89 +87,109 @@ class _Limited(Univariate):
     def _domain(self) -> Constraint:
         return self._within_limits(self.base._domain)
 
-    def _within_limits(self, whole: Constraint) -> Constraint:
-        low, open_low = _tighter(whole.bounds[0], self.low, 1, self._discrete)
-        high, open_high = _tighter(whole.bounds[1], self.high, -1, self._discrete)
+    def _within_limits(self, constraint: Constraint) -> Constraint:
+        """Intersect a constraint with the limits."""
+        low, open_low = _tighter(constraint.bounds[0], self.low, 1, self._discrete)
+        high, open_high = _tighter(constraint.bounds[1], self.high, -1, self._discrete)
         if self._discrete:
             return constraints.integer_interval(low, high)
-        open_low = open_low and getattr(whole, "open_low", False)
-        open_high = open_high and getattr(whole, "open_high", False)
+        open_low = open_low and getattr(constraint, "open_low", False)
+        open_high = open_high and getattr(constraint, "open_high", False)
         interval = constraints.WithAtoms if self._has_atoms else self._interval
         return interval(low, high, open_low=open_low, open_high=open_high)
 
-    def _before(self, limit: ArrayInput) -> Array:
-        """The largest value that lies below a limit, where the limit has a mass of its own."""
+    def _just_below(self, limit: ArrayInput) -> Array:
+        """Return a value at which the CDF is P(X < limit), which excludes any mass at the limit."""
         limit = as_float(limit)
         if self._discrete:
             return jnp.ceil(limit) - 1
         if not self._has_atoms:
             return limit
-        size, floats_of = lax.stop_gradient(jnp.abs(limit)), jnp.finfo(limit.dtype)
-        step = jnp.maximum(2 * floats_of.eps * size, floats_of.tiny)
+        size, precision = lax.stop_gradient(jnp.abs(limit)), jnp.finfo(limit.dtype)
+        step = jnp.maximum(2 * precision.eps * size, precision.tiny)
         return limit - jnp.where(jnp.isfinite(limit), step, 0)
 
     def _limit_tails(self) -> tuple[Tails, Tails]:
-        """The base's tails just below the lower limit, and at the upper one."""
-        none, everything = floats(-np.inf, 0.0)
+        """Return the base's log tails just below the lower limit, and at the upper limit."""
+        log_zero, log_one = floats(-np.inf, 0.0)
         start = (
-            (none, everything) if self.low is None else log_tails(self.base, self._before(self.low))
+            (log_zero, log_one)
+            if self.low is None
+            else log_tails(self.base, self._just_below(self.low))
         )
-        return start, (everything, none) if self.high is None else log_tails(self.base, self.high)
+        return start, (log_one, log_zero) if self.high is None else log_tails(self.base, self.high)
 
-    def _within_bounds(self, value: ArrayInput, tails: Tails) -> Tails:
-        """These tails inside the support, whose lower end may have a mass of its own."""
+    def _tails_clipped_to_support(self, value: ArrayInput, tails: Tails) -> Tails:
+        """Return `tails` within the support, and the exact probabilities 0 and 1 outside it.
+
+        The lower bound counts as within the support, because it may have a point mass.
+        """
         value, low, high = floats(value, *self.support.bounds)
         below = jnp.where(value < low, -jnp.inf, jnp.where(value >= high, 0.0, tails[0]))
         above = jnp.where(value < low, 0.0, jnp.where(value >= high, -jnp.inf, tails[1]))
         return self._per_event(below), self._per_event(above)
 
     def _log_mass(self) -> Array:
+        """Return the log probability that a draw from the base lies within the limits."""
         start, end = self._limit_tails()
         if self.low is None or self.high is None:
             return end[0] if self.low is None else start[1]
         return _log_between(start, end)
 
-    def _nodes(self) -> tuple[Array, Array]:
-        """Points and weights, along a new first axis, for averages over the part within limits."""
+    def _quadrature(self) -> tuple[Array, Array]:
+        """Return points and weights, along a new first axis, for averaging within the limits."""
         inner = Truncated(self.base, self.low, self.high).expand(self.batch_shape)
         column = (-1, *[1] * len(self.batch_shape))
         if self._discrete:
             first = inner.icdf(1e-15)
-            points = first + jnp.arange(_MOST_COUNTS).reshape(column)
+            points = first + jnp.arange(_MAX_COUNTS).reshape(column)
             weights = jnp.exp(inner.log_prob(points))
             return points, special.nan_unless(weights.sum(0) > 1 - 1e-4, weights)
-        # The tanh-sinh rule over quantiles, which absorbs any singularity at the ends.
+        # Integrate over quantiles by the tanh-sinh rule, which tolerates singularities at the ends.
         step = 1 / 512 if self._has_atoms else 1 / 16  # a point mass puts a kink in the quantiles
         t = np.arange(-3.5, 3.5 + step / 2, step).reshape(column)
         log_q, log_rest = (-np.logaddexp(0, sign * np.pi * np.sinh(t)) for sign in (-1, 1))
         weights = np.exp(log_q + log_rest) * np.pi * np.cosh(t) * step
         return quantile(inner, *floats(log_q, log_rest)), as_float(weights)
 
-    def _moment(self, power: int, centre: Array | float, order: str) -> Array:
-        """E (X - centre) ** power within the limits, unless a tail too heavy for it is kept."""
-        points, weights = self._nodes()
+    def _moment(self, power: int, centre: Array | float, base_moment: str) -> Array:
+        """Return E (X - centre) ** power, given that X lies within the limits.
+
+        If a side is unbounded, the moment exists only if the base's does. `base_moment` names that
+        attribute of the base.
+        """
+        points, weights = self._quadrature()
         moment = (weights * (points - centre) ** power).sum(0)
         has_low, has_high = (jnp.isfinite(as_float(bound)) for bound in self.support.bounds)
         if is_concrete(has_low, has_high) and np.all(has_low & has_high):
             return moment
-        endless = jnp.where(has_low, jnp.inf, jnp.where(has_high, (-1) ** power * jnp.inf, jnp.nan))
-        exists = (has_low & has_high) | jnp.isfinite(getattr(self.base, order))
-        return jnp.where(exists, moment, endless)
-
-
-_MOST_COUNTS = 20_000  # the widest discrete distribution whose moments are summed
+        if_divergent = jnp.where(
+            has_low, jnp.inf, jnp.where(has_high, (-1) ** power * jnp.inf, jnp.nan)
+        )
+        exists = (has_low & has_high) | jnp.isfinite(getattr(self.base, base_moment))
+        return jnp.where(exists, moment, if_divergent)
 
 
 def _tighter(
     bound: Bound, limit: AnyArray | None, direction: int, discrete: bool
 ) -> tuple[Bound, bool]:
-    """The tighter of a support's bound and a limit, and whether that is always the bound."""
+    """Combine a bound of the base's support with a limit on the same side.
+
+    Args:
+        bound: The bound of the support.
+        limit: The limit, or None if there is none.
+        direction: 1 for the lower side, and -1 for the upper side.
+        discrete: Whether to round the limit inwards to an integer.
+
+    Returns:
+        The tighter of the two, and whether that is known to be `bound` in every entry.
+    """
     if limit is None:
         return bound, True
     if discrete:
         xp, limit = namespace(limit)
         limit = xp.ceil(limit) if direction > 0 else xp.floor(limit)
-    if is_endless(bound):
+    if is_unbounded(bound):
         return limit, False
     xp, bound, limit = namespace(bound, limit)
     loose = direction * limit <= direction * bound
@@ -201,11 +227,11 @@ class Truncated(_Limited):
         smaller = jnp.where(below < above, below, above) - self._log_mass()
         return from_smaller_tail(smaller, below < above)
 
-    def _tails_anywhere(self, value: ArrayInput) -> Tails:
+    def _tails_at_any_value(self, value: ArrayInput) -> Tails:
         if not self._has_atoms:
-            return super()._tails_anywhere(value)
+            return super()._tails_at_any_value(value)
         value, low, high = floats(value, *self.support.bounds)
-        return self._within_bounds(value, self._tails(jnp.clip(value, low, high)))
+        return self._tails_clipped_to_support(value, self._tails(jnp.clip(value, low, high)))
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         (start, end), mass = self._limit_tails(), self._log_mass()
@@ -226,7 +252,7 @@ class Truncated(_Limited):
     def entropy(self) -> Array:
         if self._has_atoms:
             raise self._undefined("entropy for a base with both a density and point masses")
-        points, weights = self._nodes()
+        points, weights = self._quadrature()
         log_density = self.log_prob(points)
         return -(weights * jnp.where(jnp.isinf(log_density), 0, log_density)).sum(0)
 
@@ -257,11 +283,12 @@ class Censored(_Limited):
         return self._clip(value).astype(value.dtype)
 
     def _at_limits(self, value: ArrayInput) -> tuple[Array, Array]:
-        value, low, high, least, most = floats(
+        """Return masks of the values that are left censored and right censored."""
+        value, low, high, base_low, base_high = floats(
             value, *self.support.bounds, *self.base.support.bounds
         )
-        # A limit at or beyond the edge of the base's support gathers no mass.
-        return (value <= low) & (low > least), (value >= high) & (high < most)
+        # A limit at or beyond the edge of the base's support censors nothing.
+        return (value <= low) & (low > base_low), (value >= high) & (high < base_high)
 
     def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         return jnp.logical_or(*self._at_limits(value)) | self.base._is_atom(value)
@@ -272,20 +299,21 @@ class Censored(_Limited):
         if self.low is not None:
             density = jnp.where(at_low, log_tails(self.base, low)[0], density)
         if self.high is not None:
-            beyond = log_tails(self.base, self._before(high))[1]
+            beyond = log_tails(self.base, self._just_below(high))[1]
             density = jnp.where(at_high, jnp.where(at_low, 0.0, beyond), density)
         return density
 
-    def _tails_anywhere(self, value: ArrayInput) -> Tails:
-        return self._within_bounds(value, log_tails(self.base, as_float(value)))
+    def _tails_at_any_value(self, value: ArrayInput) -> Tails:
+        return self._tails_clipped_to_support(value, log_tails(self.base, as_float(value)))
 
     def _quantile(self, log_below: Array, log_above: Array) -> Array:
         return self._clip(quantile(self.base, log_below, log_above))
 
-    def _clipped_moment(self, power: int, centre: Array | float, order: str) -> Array:
+    def _clipped_moment(self, power: int, centre: Array | float, base_moment: str) -> Array:
+        """Return E (X - centre) ** power, including the point masses at the limits."""
         start, end = self._limit_tails()
         low, high = floats(*self.support.bounds)
-        inside = jnp.exp(self._log_mass()) * self._moment(power, centre, order)
+        inside = jnp.exp(self._log_mass()) * self._moment(power, centre, base_moment)
         under = special.times(jnp.exp(start[0]), (low - centre) ** power)
         return inside + under + special.times(jnp.exp(end[1]), (high - centre) ** power)
 

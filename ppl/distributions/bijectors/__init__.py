@@ -36,7 +36,7 @@ __all__ = [
     "biject_to",
 ]
 
-_ONTO: dict[type, type[Bijector]] = {
+_BIJECTOR_CLASSES: dict[type, type[Bijector]] = {
     constraints.Circular: Circular,
     constraints.CorrCholesky: CorrCholesky,
     constraints.LowerCholesky: LowerCholesky,
@@ -70,8 +70,8 @@ def biject_to(constraint: constraints.Constraint) -> Bijector:
         return constraint.bijector
     if isinstance(constraint, Image):
         return OntoImage(constraint, biject_to(constraint.base))
-    if type(constraint) in _ONTO:
-        return _ONTO[type(constraint)]()
+    if type(constraint) in _BIJECTOR_CLASSES:
+        return _BIJECTOR_CLASSES[type(constraint)]()
     if isinstance(constraint, constraints.Independent):
         return Independent(biject_to(constraint.base), constraint.axes)
     if isinstance(constraint, constraints.ZeroSum):

@@ -1,4 +1,4 @@
-"""The bijector protocol, and bijectors made of others."""
+"""The base class of bijectors, and bijectors that are made from others."""
 
 from collections.abc import Sequence
 
@@ -15,9 +15,14 @@ from ppl.runtime.types import AnyArray, Shape
 
 
 class Bijector(Pytree):
-    """An invertible map from `domain` onto `codomain`.
+    """The base class of bijectors, which are differentiable, invertible maps.
 
-    A subclass gives those two, `forward`, `inverse` and `log_det_jacobian`.
+    A subclass defines `forward`, `inverse` and `log_det_jacobian`. Calling a bijector applies
+    `forward`.
+
+    Attributes:
+        domain: The constraint on the input. By default it is the real line.
+        codomain: The constraint on the output, with the same default.
 
     >>> from ppl.distributions import bijectors
     >>> float(bijectors.Affine(1.0, 2.0)(3.0))
@@ -28,32 +33,86 @@ class Bijector(Pytree):
     codomain: Constraint = constraints.real
 
     def forward(self, x: ArrayInput) -> Array:
-        """Map a point of the domain into the codomain."""
+        """Apply the map.
+
+        Args:
+            x: Points of the domain.
+
+        Returns:
+            The corresponding points of the codomain.
+
+        Raises:
+            ModelError: If the subclass does not define this method.
+        """
         raise self._undefined("forward")
 
     def inverse(self, y: ArrayInput) -> Array:
-        """Map a point of the codomain back."""
+        """Apply the inverse map.
+
+        Args:
+            y: Points of the codomain.
+
+        Returns:
+            The corresponding points of the domain.
+
+        Raises:
+            ModelError: If the subclass does not define this method.
+        """
         raise self._undefined("inverse")
 
     def log_det_jacobian(self, x: ArrayInput) -> Array:
-        """log |det ∂forward/∂x|, one number for each event of `x`."""
+        """Compute the log of the absolute determinant of the Jacobian of `forward`.
+
+        Args:
+            x: Points of the domain.
+
+        Returns:
+            One number for each event of `x`.
+
+        Raises:
+            ModelError: If the subclass does not define this method.
+        """
         raise self._undefined("log_det_jacobian")
 
     def forward_shape(self, shape: Shape) -> Shape:
-        """The shape that `forward` makes of this one."""
+        """Work out the shape of the result of `forward`.
+
+        Args:
+            shape: The shape of its argument.
+
+        Returns:
+            The shape of its result. By default it is the same.
+        """
         return tuple(shape)
 
     def inverse_shape(self, shape: Shape) -> Shape:
-        """The shape that `inverse` makes of this one."""
+        """Work out the shape of the result of `inverse`.
+
+        Args:
+            shape: The shape of its argument.
+
+        Returns:
+            The shape of its result. By default it is the same.
+        """
         return tuple(shape)
 
     @property
     def increasing(self) -> AnyArray | bool:
-        """Where a scalar map rises rather than falls."""
+        """For a map of single numbers, whether it is increasing. A transformed CDF needs this."""
         raise self._undefined("increasing")
 
     def image(self, support: Constraint) -> Constraint:
-        """The set onto which `support` is mapped."""
+        """Work out the set onto which `forward` maps a given set.
+
+        Args:
+            support: A constraint, such as the support of a distribution.
+
+        Returns:
+            The constraint that the mapped values satisfy.
+
+        Raises:
+            ModelError: If the bijector cannot transform that set.
+        """
         if constraints.elementwise(support) != constraints.elementwise(self.domain):
             raise ModelError(
                 f"{self!r} maps values that are {self.domain}, but these are {support}."
@@ -72,7 +131,7 @@ class Bijector(Pytree):
 
 
 class Identity(Bijector):
-    """y = x.
+    """The identity map, y = x.
 
     >>> from ppl.distributions import bijectors
     >>> float(bijectors.Identity()(3.0))
@@ -124,10 +183,10 @@ class Compose(Bijector):
 
     @property
     def increasing(self) -> AnyArray | bool:
-        rising: AnyArray | bool = True
+        increasing: AnyArray | bool = True
         for part in self.parts:
-            rising = rising == part.increasing
-        return rising
+            increasing = increasing == part.increasing
+        return increasing
 
     def forward(self, x: ArrayInput) -> Array:
         y = self.parts[0].forward(x)
@@ -144,9 +203,9 @@ class Compose(Bijector):
     def log_det_jacobian(self, x: ArrayInput) -> Array:
         total, event_dim = jnp.zeros(()), self.domain.event_dim
         for part in self.parts:
-            spare = event_dim - part.domain.event_dim
-            total = total + sum_last(part.log_det_jacobian(x), spare)
-            x, event_dim = part.forward(x), spare + part.codomain.event_dim
+            extra_axes = event_dim - part.domain.event_dim
+            total = total + sum_last(part.log_det_jacobian(x), extra_axes)
+            x, event_dim = part.forward(x), extra_axes + part.codomain.event_dim
         return total
 
     def forward_shape(self, shape: Shape) -> Shape:
@@ -166,7 +225,7 @@ class Compose(Bijector):
 
 
 class Independent(Compose):
-    """A bijector whose event takes in `axes` more trailing axes."""
+    """A bijector that treats `axes` more trailing axes as one event, and sums its Jacobian."""
 
     def __init__(self, base: Bijector, axes: int) -> None:
         super().__init__([base])

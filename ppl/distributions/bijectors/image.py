@@ -1,4 +1,4 @@
-"""What a map of single numbers makes of a set of vectors or matrices, such as a scaled simplex."""
+"""The image of a set of vectors or matrices under an entrywise map, such as a scaled simplex."""
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Image(Constraint):
 
 
 class OntoImage(Bijector):
-    """A bijector onto the base of an image, followed by the image's own mapping."""
+    """Maps unconstrained numbers onto an `Image`: first onto its base, then through its mapping."""
 
     def __init__(self, codomain: Image, onto_base: Bijector) -> None:
         self.codomain: Image = codomain
@@ -55,8 +55,10 @@ class OntoImage(Bijector):
         return self._onto_base.inverse(self.codomain.mapping.inverse(y))
 
     def log_det_jacobian(self, x: ArrayInput) -> Array:
-        stretch = log_stretch(self.codomain.mapping, self.codomain.base, self._onto_base(x))
-        return self._onto_base.log_det_jacobian(x) + stretch
+        log_det = log_det_of_free_entries(
+            self.codomain.mapping, self.codomain.base, self._onto_base(x)
+        )
+        return self._onto_base.log_det_jacobian(x) + log_det
 
     def forward_shape(self, shape: Shape) -> Shape:
         return self._onto_base.forward_shape(shape)
@@ -65,12 +67,16 @@ class OntoImage(Bijector):
         return self._onto_base.inverse_shape(shape)
 
 
-def log_stretch(bijector: Bijector, support: Constraint, x: Array) -> Array:
-    """log |det Jacobian| for each event of `support`, over the entries that are free to vary."""
+def log_det_of_free_entries(bijector: Bijector, support: Constraint, x: Array) -> Array:
+    """Return the log Jacobian determinant of each event, over the entries that can vary freely."""
     if isinstance(bijector, Compose):
         total = jnp.zeros(())
         for part in bijector.parts:
-            total, support, x = total + log_stretch(part, support, x), part.image(support), part(x)
+            total, support, x = (
+                total + log_det_of_free_entries(part, support, x),
+                part.image(support),
+                part(x),
+            )
         return total
     terms = bijector.log_det_jacobian(x)
     if not bijector.domain.event_dim:
@@ -79,7 +85,10 @@ def log_stretch(bijector: Bijector, support: Constraint, x: Array) -> Array:
 
 
 def _free_entries(support: Constraint, shape: Shape) -> np.ndarray:
-    """Those over which a density is taken. The rest follow from them, as a simplex's last does."""
+    """Return a mask of the entries over which the density of an event is defined.
+
+    The other entries are determined by these, as the last entry of a simplex is.
+    """
     support = constraints.elementwise(support)
     if isinstance(support, Image):
         return _free_entries(support.base, shape)

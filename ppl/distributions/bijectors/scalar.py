@@ -35,14 +35,14 @@ def _is_plain_interval(constraint: Constraint) -> TypeGuard[constraints.Interval
 
 
 class Monotone(Bijector):
-    """A rising or falling map of single numbers, which carries intervals to intervals."""
+    """An increasing or decreasing map of single numbers, which maps intervals to intervals."""
 
     @derived
     def increasing(self) -> AnyArray | bool:
         return True
 
     def _map_bound(self, bound: Bound) -> Bound:
-        """As `forward`, but right at infinity, and in NumPy for concrete numbers."""
+        """Apply the map to a bound, which may be infinite. A concrete bound stays concrete."""
         with jax.ensure_compile_time_eval():
             return self.forward(bound)
 
@@ -53,8 +53,8 @@ class Monotone(Bijector):
         entries = constraints.elementwise(support)
         if not _is_plain_interval(entries) and (entries.is_discrete or not entries.event_dim):
             raise ModelError(f"{self!r} cannot transform values that are {support}.")
-        _, low, least = namespace(entries.bounds[0], self.domain.bounds[0])
-        if is_concrete(low, least) and np.any(low < least):
+        _, low, domain_low = namespace(entries.bounds[0], self.domain.bounds[0])
+        if is_concrete(low, domain_low) and np.any(low < domain_low):
             raise ModelError(f"{self!r} maps values that are {self.domain}, not {entries}.")
         image = (
             self._interval_image(entries)
@@ -64,6 +64,7 @@ class Monotone(Bijector):
         return constraints.independent(image, support.event_dim - entries.event_dim)
 
     def _interval_image(self, entries: constraints.Interval) -> Constraint:
+        """Return the image of an interval."""
         with np.errstate(all="ignore"):
             ends = [self._map_bound(bound) for bound in entries.bounds]
         opens = [entries.open_low or entries.low is None, entries.open_high or entries.high is None]
@@ -78,20 +79,26 @@ class Monotone(Bijector):
         return constraints.Interval(low, high, open_low=all(opens), open_high=all(opens))
 
     def _joint_image(self, events: Constraint) -> Constraint:
-        """The image of a set of vectors or matrices whose entries are tied to each other."""
+        """Return the image of a set of vectors or matrices whose entries constrain each other."""
         box = self._interval_image(constraints.Interval(*events.bounds))
-        is_alike = all(np.shape(x)[-1:] in ((), (1,)) for x in jax.tree.leaves(self))
-        is_rising = is_concrete(self.increasing) and bool(np.all(self.increasing))
-        if isinstance(events, constraints.OrderedVector) and is_alike and is_rising:
+        is_same_for_all_entries = all(np.shape(x)[-1:] in ((), (1,)) for x in jax.tree.leaves(self))
+        is_increasing = is_concrete(self.increasing) and bool(np.all(self.increasing))
+        if (
+            isinstance(events, constraints.OrderedVector)
+            and is_same_for_all_entries
+            and is_increasing
+        ):
             for ordered in (constraints.ordered_vector, constraints.positive_ordered_vector):
                 ends = zip(box.bounds, ordered.bounds, strict=True)
-                if all(is_concrete(ours) and np.all(ours == theirs) for ours, theirs in ends):
+                if all(
+                    is_concrete(actual) and np.all(actual == required) for actual, required in ends
+                ):
                     return ordered
         return Image(events, self, box)
 
 
 class Affine(Monotone):
-    """y = loc + scale × x.
+    """A shift and a change of scale, y = loc + scale × x.
 
     Args:
         loc: The shift.
@@ -124,13 +131,14 @@ class Affine(Monotone):
         if is_concrete(bound, self.scale) and np.all(np.isinf(bound)):
             return bound * np.sign(np.asarray(self.scale))
         xp, bound, loc, scale = namespace(bound, self.loc, self.scale)
-        endless = xp.isinf(bound)  # kept out of the product, where it would make gradients NaN
-        mapped = loc + scale * xp.where(endless, 0, bound)
-        return xp.where(endless, xp.where(scale > 0, bound, -bound), mapped)
+        # An infinite bound is kept out of the product, where it would make the gradient NaN.
+        is_infinite = xp.isinf(bound)
+        mapped = loc + scale * xp.where(is_infinite, 0, bound)
+        return xp.where(is_infinite, xp.where(scale > 0, bound, -bound), mapped)
 
 
 class Exp(Monotone):
-    """y = exp(x).
+    """The exponential, y = exp(x), which maps the real line onto the positive numbers.
 
     >>> from ppl.distributions import bijectors
     >>> float(bijectors.Exp()(0.0))
@@ -154,7 +162,7 @@ class Exp(Monotone):
 
 
 class Log(Monotone):
-    """y = log(x).
+    """The logarithm, y = log(x), which maps the positive numbers onto the real line.
 
     >>> from ppl.distributions import bijectors
     >>> float(bijectors.Log()(1.0))
@@ -174,7 +182,7 @@ class Log(Monotone):
 
 
 class Softplus(Monotone):
-    """y = log(1 + exp(x)).
+    """The softplus function, y = log(1 + exp(x)), which is positive and close to x for large x.
 
     >>> from ppl.distributions import bijectors
     >>> round(float(bijectors.Softplus()(0.0)), 3)
@@ -195,7 +203,7 @@ class Softplus(Monotone):
 
 
 class Sigmoid(Monotone):
-    """y = 1 / (1 + exp(-x)), kept strictly between 0 and 1.
+    """The logistic function, y = 1 / (1 + exp(-x)), kept strictly between 0 and 1.
 
     >>> from ppl.distributions import bijectors
     >>> float(bijectors.Sigmoid()(0.0))
@@ -221,7 +229,7 @@ class Sigmoid(Monotone):
 
 
 class Power(Monotone):
-    """y = x ** exponent, for positive x.
+    """A power of a positive number, y = x ** exponent.
 
     Args:
         exponent: The power. It may be negative, but not 0.
@@ -258,7 +266,11 @@ class Power(Monotone):
 
 
 class Bounded(Bijector):
-    """Maps the real line onto an interval, any entry of whose bounds may be infinite."""
+    """Maps the real line onto an interval, whose bounds may be infinite in some entries.
+
+    An entry with two finite bounds uses the logistic function, and one with a single finite bound
+    uses the exponential.
+    """
 
     def __init__(self, codomain: Constraint) -> None:
         self.codomain = codomain
@@ -266,39 +278,46 @@ class Bounded(Bijector):
     def _by_case(
         self,
         both: Callable[[Array, Array], Array],
-        above: Callable[[Array], Array],
-        below: Callable[[Array], Array],
+        only_low: Callable[[Array], Array],
+        only_high: Callable[[Array], Array],
         neither: Callable[[], Array],
     ) -> Array:
-        """Apply, to the bounds, the function for each entry's kind of interval."""
+        """Compute each entry with the function that suits its bounds.
+
+        The functions are for entries with both bounds, only a lower one, only an upper one, and
+        neither. Each takes the bounds that are finite.
+        """
         ends = self.codomain.bounds
         has_low, has_high = (xp.isfinite(end) for xp, end in map(namespace, ends))
         low, high = (
-            as_float(end) if _always(has) else jnp.where(has, as_float(end), 0)
+            as_float(end) if _is_known_true(has) else jnp.where(has, as_float(end), 0)
             for end, has in zip(ends, (has_low, has_high), strict=True)
         )
-        return _choose(
+        return _lazy_where(
             has_low,
-            lambda: _choose(has_high, lambda: both(low, high), lambda: above(low)),
-            lambda: _choose(has_high, lambda: below(high), neither),
+            lambda: _lazy_where(has_high, lambda: both(low, high), lambda: only_low(low)),
+            lambda: _lazy_where(has_high, lambda: only_high(high), neither),
         )
 
     def _width(self, low: Array, high: Array) -> Array | float:
+        """Return the width of the interval where it is finite, and 1 elsewhere."""
         xp, *ends = namespace(*self.codomain.bounds)
-        return _choose(xp.isfinite(ends[0]) & xp.isfinite(ends[1]), lambda: high - low, lambda: 1.0)
+        return _lazy_where(
+            xp.isfinite(ends[0]) & xp.isfinite(ends[1]), lambda: high - low, lambda: 1.0
+        )
 
-    def _growth(self, x: Array) -> Array:
-        """exp(x) where one side is open, which must not overflow in the entries that ignore it."""
+    def _one_sided_exp(self, x: Array) -> Array:
+        """Return exp(x) where only one bound is finite, and 1, which cannot overflow, elsewhere."""
         xp, *ends = namespace(*self.codomain.bounds)
         one_sided = xp.isfinite(ends[0]) != xp.isfinite(ends[1])
-        return jnp.exp(_choose(one_sided, lambda: x, lambda: 0.0))
+        return jnp.exp(_lazy_where(one_sided, lambda: x, lambda: 0.0))
 
     def forward(self, x: ArrayInput) -> Array:
         x = as_float(x)
         return self._by_case(
             lambda low, high: jnp.minimum(low + (high - low) * Sigmoid().forward(x), high),
-            lambda low: low + self._growth(x),
-            lambda high: high - self._growth(x),
+            lambda low: low + self._one_sided_exp(x),
+            lambda high: high - self._one_sided_exp(x),
             lambda: x,
         )
 
@@ -322,14 +341,14 @@ class Bounded(Bijector):
         return broadcast(result, *map(np.shape, self.codomain.bounds))
 
 
-def _always(condition: AnyArray) -> bool:
+def _is_known_true(condition: AnyArray) -> bool:
     return is_concrete(condition) and bool(np.all(condition))
 
 
-def _choose(
+def _lazy_where(
     condition: AnyArray, if_true: Callable[[], Array], if_false: Callable[[], _Other]
 ) -> Array | _Other:
-    """`where` over two functions, which skips the one that a concrete condition never picks."""
-    if _always(condition):
+    """Like `jnp.where`, but skip a branch that a concrete condition never selects."""
+    if _is_known_true(condition):
         return if_true()
-    return if_false() if _always(~condition) else jnp.where(condition, if_true(), if_false())
+    return if_false() if _is_known_true(~condition) else jnp.where(condition, if_true(), if_false())

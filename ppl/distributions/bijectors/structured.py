@@ -82,17 +82,21 @@ class StickBreaking(Bijector):
 
     @staticmethod
     def _pieces_left(breaks: int) -> np.ndarray:
+        """Return the number of pieces that come after each break."""
         return np.arange(breaks, 0.0, -1)
 
-    def _log_shares(self, x: ArrayInput) -> tuple[Array, Array]:
-        """What each break takes and leaves of the stick. Zeros give equal pieces."""
+    def _log_fractions(self, x: ArrayInput) -> tuple[Array, Array]:
+        """Return the log fractions of the remaining stick that each break takes and leaves.
+
+        The logits are offset so that x = 0 gives equal probabilities.
+        """
         x = as_float(x)
         logit = x - as_float(np.log(self._pieces_left(x.shape[-1])))
         log_left = -special.softplus(logit)
         return logit + log_left, log_left
 
     def forward(self, x: ArrayInput) -> Array:
-        log_taken, log_left = self._log_shares(x)
+        log_taken, log_left = self._log_fractions(x)
         y = jnp.exp(_pad(log_taken, 0, 1) + _pad(jnp.cumsum(log_left, -1), 1, 0))
         return jnp.maximum(y, jnp.finfo(y.dtype).tiny)
 
@@ -102,7 +106,7 @@ class StickBreaking(Bijector):
         return jnp.log(y[..., :-1]) - jnp.log(rest / as_float(self._pieces_left(rest.shape[-1])))
 
     def log_det_jacobian(self, x: ArrayInput) -> Array:
-        log_taken, log_left = self._log_shares(x)
+        log_taken, log_left = self._log_fractions(x)
         return (log_taken + as_float(self._pieces_left(log_left.shape[-1])) * log_left).sum(-1)
 
     def forward_shape(self, shape: Shape) -> Shape:
@@ -113,9 +117,9 @@ class StickBreaking(Bijector):
 
 
 class ZeroSum(Bijector):
-    """Lengthens each of the last `axes` axes by one so that it sums to zero.
+    """Maps an array to one that is longer by 1, and sums to zero, along each of its last axes.
 
-    It is a Householder reflection: it keeps distances, and so volume within that subspace.
+    It is a Householder reflection, so it preserves distances, and its log Jacobian is 0.
 
     Args:
         axes: The number of last axes along which the result sums to zero.
@@ -156,7 +160,7 @@ class ZeroSum(Bijector):
 
 
 class _Triangular(Bijector):
-    """Lays a vector out, row by row, as the lower triangle of a matrix."""
+    """A bijector that arranges a vector, row by row, as the lower triangle of a matrix."""
 
     domain = constraints.real_vector
     _offset = 0  # -1 leaves the diagonal out
@@ -173,18 +177,18 @@ class _Triangular(Bijector):
         rows = shape[-1] + self._offset
         return (*shape[:-2], rows * (rows + 1) // 2)
 
-    def _fill(self, x: ArrayInput) -> Array:
+    def _to_matrix(self, x: ArrayInput) -> Array:
         x = as_float(x)
         size = self.forward_shape(x.shape)[-1]
         source = np.zeros((size, size), int)
         source[np.tril_indices(size, self._offset)] = np.arange(1, x.shape[-1] + 1)
         return _pad(x, 1, 0)[..., source]
 
-    def _read(self, matrix: Array) -> Array:
+    def _to_vector(self, matrix: Array) -> Array:
         return matrix[(..., *np.tril_indices(matrix.shape[-1], self._offset))]
 
     def _positions(self, x: ArrayInput) -> tuple[int, np.ndarray, np.ndarray]:
-        """The matrix's size, and the row and column of each entry of the vector."""
+        """Return the size of the matrix, and the row and column of each entry of the vector."""
         size = self.forward_shape(np.shape(x))[-1]
         rows, columns = np.tril_indices(size, self._offset)
         return size, rows, columns
@@ -203,14 +207,14 @@ class LowerCholesky(_Triangular):
     codomain: constraints.Constraint = constraints.lower_cholesky
 
     def forward(self, x: ArrayInput) -> Array:
-        matrix = self._fill(x)
+        matrix = self._to_matrix(x)
         diagonal = np.eye(matrix.shape[-1], dtype=bool)
         return jnp.where(diagonal, jnp.exp(jnp.where(diagonal, matrix, 0)), matrix)
 
     def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         diagonal = np.eye(y.shape[-1], dtype=bool)
-        return self._read(jnp.where(diagonal, jnp.log(jnp.where(diagonal, y, 1)), y))
+        return self._to_vector(jnp.where(diagonal, jnp.log(jnp.where(diagonal, y, 1)), y))
 
     def log_det_jacobian(self, x: ArrayInput) -> Array:
         _, rows, columns = self._positions(x)
@@ -259,15 +263,16 @@ class CorrCholesky(_Triangular):
     _offset = -1
 
     def forward(self, x: ArrayInput) -> Array:
-        matrix = self._fill(x)
-        # Each entry takes the share tanh of its row's remaining length, and leaves 1 / cosh.
+        matrix = self._to_matrix(x)
+        # Each entry takes the fraction tanh(x) of the remaining length of its row, and leaves the
+        # fraction 1 / cosh(x).
         log_left = _pad(-jnp.cumsum(_log_cosh(matrix[..., :-1]), -1), 1, 0)
         return (jnp.tanh(matrix) + jnp.eye(matrix.shape[-1])) * jnp.exp(log_left)
 
     def inverse(self, y: ArrayInput) -> Array:
         y = as_float(y)
         after = _pad(jnp.cumsum(y[..., :0:-1] ** 2, -1)[..., ::-1], 0, 1)
-        return jnp.arcsinh(self._read(y) / jnp.sqrt(self._read(after)))
+        return jnp.arcsinh(self._to_vector(y) / jnp.sqrt(self._to_vector(after)))
 
     def log_det_jacobian(self, x: ArrayInput) -> Array:
         _, rows, columns = self._positions(x)
@@ -275,10 +280,11 @@ class CorrCholesky(_Triangular):
 
 
 class Circular(Bijector):
-    """A point of the plane to its angle, so that a sampler meets no wall at ±π.
+    """Maps a point of the plane to its angle, so that a sampler can cross ±π freely.
 
-    The radius is a spare coordinate. `log_det_jacobian` includes a log-normal density for it,
-    which integrates to 1 and leaves the angle's distribution alone. Zero maps to the angle 0.
+    The radius is an auxiliary variable. `log_det_jacobian` includes a log-normal density for it,
+    which integrates to 1 and so does not change the distribution of the angle. The angle is
+    measured around (-1, 0), so that the origin maps to the angle 0.
     """
 
     domain = constraints.real_vector
