@@ -111,10 +111,8 @@ def _against_gibbs(graph: FactorGraph, probs: np.ndarray, rng: np.random.Generat
     means = totals[..., possible].transpose(2, 1, 0).reshape(possible.sum(), -1) / half
     # So few draws cannot tell a rare state from one that never occurs.
     floor = RARE + 2 / (len(means) * half)
-    own, sampled = (
-        Moments.of_probabilities(probs.ravel(), floor),
-        Moments.of_probabilities(means.mean(0, float), floor),
-    )
+    own = Moments.of_probabilities(probs.ravel(), floor)
+    sampled = Moments.of_probabilities(means.mean(0, float), floor)
     error = np.maximum(means.std(0, ddof=1), np.maximum(own.sd, sampled.sd) / np.sqrt(2 * half))
     error = error / np.sqrt(len(means))
     log_sd_error = error * np.abs(0.5 - sampled.mean) / sampled.sd**2

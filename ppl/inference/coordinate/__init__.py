@@ -5,5 +5,5 @@ which sites get point estimates (Neal & Hinton, 1998).
 
 In this package `q` is the approximate posterior, and a "unit" is one of its independent factors. A
 "point" is a site or param that gets a point estimate. A "local" unit belongs to the rows of the
-data, and a "shared" one to all of them.
+data, with an entry for each, and a "shared" unit is common to all the rows.
 """

@@ -113,10 +113,8 @@ class FullBatch:
 
     def _stopping_rule(self, step: int, strict: bool | None) -> StoppingRule:
         is_strict = strict is None or (strict and step < _STRICT_WORK // self.work)
-        tolerance, small_gain = (
-            0 if strict is None else _TOLERANCE,
-            0 if is_strict else self._small_gain,
-        )
+        tolerance = 0 if strict is None else _TOLERANCE
+        small_gain = 0 if is_strict else self._small_gain
         scalar = float_type().type
         return StoppingRule(scalar(tolerance), scalar(small_gain), scalar(self.loose_tolerance))
 

@@ -52,12 +52,10 @@ class MultiStart:
         restarts: int | None,
         has_init: bool,
     ) -> None:
-        self.method, self.initializer, self.seed, self.fixed_steps = (
-            method,
-            initializer,
-            seed,
-            steps,
-        )
+        self.method = method
+        self.initializer = initializer
+        self.seed = seed
+        self.fixed_steps = steps
         can_differ = initializer.has_local_optima and not has_init
         affordable = int(np.clip(_WORK_OF_ALL_STARTS // method.work, 1, _MOST_STARTS))
         self._wanted = restarts or (affordable if can_differ and steps is None else 1)

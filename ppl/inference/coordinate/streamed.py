@@ -30,11 +30,9 @@ class Streamed(Stochastic):
 
     def __init__(self, derived: DerivedUpdates, windows: Windows, seed: int) -> None:
         super().__init__(derived, seed, windows.count)
-        self._windows, self._steps_per_window, self._visit_number = (
-            windows,
-            self._batches.steps_per_pass,
-            -1,
-        )
+        self._windows = windows
+        self._steps_per_window = self._batches.steps_per_pass
+        self._visit_number = -1
 
     def _load_window(self, number: int, *, whole: bool = False) -> None:
         window = self._windows.weighted(self._windows.read(number))

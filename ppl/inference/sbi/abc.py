@@ -52,10 +52,8 @@ class Proposal(NamedTuple):
 
     @classmethod
     def around(cls, points: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> Self:
-        centres, pool = (
-            points[systematic_resample(weights, _COMPONENTS, rng)],
-            points[:_MOST_NEIGHBOURS],
-        )
+        centres = points[systematic_resample(weights, _COMPONENTS, rng)]
+        pool = points[:_MOST_NEIGHBOURS]
         sd, dimension = np.maximum(pool.std(0), 1e-12), points.shape[1]
         count = max(len(pool) // 10, 20 * dimension)
         nearest = cdist(centres / sd, pool / sd).argsort(1)[:, :count]

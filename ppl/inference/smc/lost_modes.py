@@ -87,10 +87,8 @@ class ModeRecovery:
             particles = self.mover.at(proposal.sample(len(particles.x), rng), 1.0)
         jumps = np.zeros(len(particles.x))
         for _ in range(_MOST_SWEEPS):
-            before, particles = (
-                particles,
-                self.mover.independence_move(particles, 1.0, [proposal], rng),
-            )
+            before = particles
+            particles = self.mover.independence_move(particles, 1.0, [proposal], rng)
             jumps += (particles.x != before.x).any(1)
             if np.mean(jumps < 3) < _MOST_STUCK / 4:
                 break
@@ -109,10 +107,8 @@ class ModeRecovery:
     def _evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         padded = np.resize(points, (len(points) + -len(points) % _ROWS, points.shape[1]))
         parts = [self.mover.at(rows, 1.0) for rows in np.split(padded, len(padded) // _ROWS)]
-        values, gradients = (
-            np.hstack([x.log_density for x in parts]),
-            np.vstack([x.gradient for x in parts]),
-        )
+        values = np.hstack([x.log_density for x in parts])
+        gradients = np.vstack([x.gradient for x in parts])
         return values[: len(points)], gradients[: len(points)].astype(float_type())
 
     def _disperse(self, count: int, rng: np.random.Generator, tied: bool = False) -> np.ndarray:

@@ -44,10 +44,10 @@ class NormalMixture(NamedTuple):
 
 def _m_step(points: np.ndarray, responsibilities: np.ndarray) -> NormalMixture:
     """Fit the components, shrinking the correlations of those with few points toward 0."""
-    responsibilities, dimension = (
-        responsibilities[responsibilities.sum(1) >= min(4, responsibilities.sum(1).max())],
-        points.shape[1],
-    )
+    responsibilities = responsibilities[
+        responsibilities.sum(1) >= min(4, responsibilities.sum(1).max())
+    ]
+    dimension = points.shape[1]
     counts = responsibilities.sum(1)[:, None, None]
     means = responsibilities @ points / counts[:, 0]
     offsets = points - means[:, None]

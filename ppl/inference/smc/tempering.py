@@ -115,10 +115,8 @@ class Tempering:
                 f"{_MOST_STAGES:,} stages. "
                 "Give the latents priors nearer to the posterior, or use mcmc.fit."
             )
-        rng, log_likelihoods = (
-            np.random.default_rng([self.step, self.seed]),
-            self.particles.log_likelihood,
-        )
+        rng = np.random.default_rng([self.step, self.seed])
+        log_likelihoods = self.particles.log_likelihood
         increment = next_increment(log_likelihoods, 1 - self.beta)
         beta = 1.0 if increment == 1 - self.beta else self.beta + increment
         highest = increment * log_likelihoods.max()
