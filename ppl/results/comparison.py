@@ -70,9 +70,7 @@ def compare(fits: Mapping[str, Fit], *, site: str | None = None) -> Table:
         "p_loo": np.array([scores.in_sample.sum() for scores in results.values()]) - elpd,
         "high_k": np.array([scores.is_unreliable.sum() for scores in results.values()]),
     }
-    notes = [
-        note for name, scores in results.items() if (note := _reliability_warning(name, scores))
-    ]
+    notes = [note for name in results if (note := _reliability_warning(name, results[name]))]
     notes += [f"The fit {name!r} has not converged." for name in fits if not fits[name].converged]
     if notes:
         warn(" ".join(notes), ConvergenceWarning)

@@ -114,7 +114,7 @@ def enough_weights(draw: Callable[[int], AnyArray], terms: int) -> np.ndarray:
             log_weights = np.append(log_weights, draw(count))
 
 
-def verdict(diagnostics: Mapping[str, Any]) -> str:
+def interpret(diagnostics: Mapping[str, Any]) -> str:
     """Return the sentence in which a fit's summary interprets its Pareto k-hat.
 
     If the diagnostics include `unreliable_rows`, each row has its own k-hat, and `pareto_k` is

@@ -64,7 +64,7 @@ def test_thin_far_tails_are_told_from_a_wrong_bulk(df, words):
     share = pareto.misplaced_mass(stats.t.logpdf(draws, df) - q.logpdf(draws))
     p = stats.t.pdf(grid, df) / (1 - 2 * stats.t.sf(3.5, df))
     assert share == pytest.approx(np.trapezoid(abs(p - q.pdf(grid)), grid) / 2, rel=1e-3)
-    assert re.search(words, pareto.verdict({"pareto_k": 0.9, "misplaced_mass": share}))
+    assert re.search(words, pareto.interpret({"pareto_k": 0.9, "misplaced_mass": share}))
 
 
 def test_an_approximation_that_is_far_too_wide_is_not_called_good():
@@ -74,7 +74,7 @@ def test_an_approximation_that_is_far_too_wide_is_not_called_good():
     with far_off():
         fit = laplace.fit(cubed, seed=0)
     assert fit.diagnostics["pareto_k"] < 0.5 and "misses that this is far off" in str(fit)
-    assert "sds may be off" in pareto.verdict({**fit.diagnostics, "check_passed": None})
+    assert "sds may be off" in pareto.interpret({**fit.diagnostics, "check_passed": None})
 
 
 @pytest.mark.slow

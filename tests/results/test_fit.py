@@ -9,6 +9,7 @@ from ppl import distributions as dist
 from ppl.results import diagnostics
 from ppl.results.posteriors.kinds import Approximation, Draws, Point
 from tests.results.fits import LEVELS, ROWS, fit_at, fit_of, noisy_radon_fit, radon
+from tests.test_imports import MODULES, imported_by
 
 ODD_LABELS = {**ROWS, "county": ["<b>&", "$\\frac{$", "a\x1b[2J\n", "<b>&"]}
 
@@ -139,3 +140,9 @@ def test_plots_show_labelled_elements_and_the_objective():
     assert figure.axes[0].lines[0].get_ydata().tolist() == [-9, -3, -2]
     assert figure.axes[3].lines[0].get_xdata().tolist() == LEVELS.tolist()
     pyplot.close("all")
+
+
+def test_the_packages_beneath_fit_do_not_import_it():
+    beneath = [path for name, path in MODULES.items() if name.startswith("ppl.results.")]
+    beneath = [path for path in beneath if path.parent.name != "results"]
+    assert beneath and not [path for path in beneath if "ppl.results.fit" in imported_by(path)]

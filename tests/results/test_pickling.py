@@ -165,3 +165,17 @@ def test_a_global_that_only_eval_reads_is_reported_as_not_sent(model, data):
         ppl.ModelError, match=r"^The model reads .*'MULTIPLIER', which was not sent"
     ):
         copy.deepcopy(fit).predict(data)
+
+
+def test_a_global_that_only_a_simulators_eval_reads_is_reported_as_not_sent():
+    def simulate(key, x):
+        return eval("MULTIPLIER") * float(x)
+
+    def model(y=None):
+        x = ppl.sample("x", dist.Normal(0, 1))
+        ppl.observe("y", dist.Simulator(simulate, x, shape=()), y)
+
+    with warnings.catch_warnings(action="ignore", category=ppl.ConvergenceWarning):
+        fit = sbi.fit(model, 1.0, seed=0, method="abc", simulations=200)
+    with pytest.raises(ppl.ModelError, match="'MULTIPLIER', which was not sent"):
+        pickle.loads(pickle.dumps(fit)).predict(draws=2)

@@ -17,6 +17,7 @@ from ppl.errors import ModelError, StructureError
 from ppl.results.posteriors.base import Arrays
 from ppl.results.prediction.gaussian_processes import FittedProcesses
 from ppl.results.prediction.matching import Match, downstream
+from ppl.results.storage.unpickled import explaining_unsent_variables
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray, Model, PyTree
@@ -109,7 +110,8 @@ class ForwardRuns:
         rng = np.random.default_rng([self.seed, 2])
         keys = rng.integers(2**32, size=(self.draws, 2), dtype=np.uint32)
         rows = dict(known.values), self.processes.draws, keys
-        values, notes = map_rows(stage(draw, *jax.tree.map(lambda x: x[0], rows)), *rows)
+        with explaining_unsent_variables(problem.written):  # a simulator in NumPy first runs here
+            values, notes = map_rows(stage(draw, *jax.tree.map(lambda x: x[0], rows)), *rows)
         valid = {name: note["valid"] for name, note in notes.items() if "undefined" not in note}
         refuse_invalid_draws(problem, {name: rules[name] for name in valid}, valid)
         for name in filter(values.__contains__, notes):

@@ -188,7 +188,7 @@ def _whitening_at(
         raise InferenceError("Their density is not finite at its mode.")
     curvatures, axes = np.linalg.eigh(products) if is_dense else ((probes * products).mean(0), 1.0)
     if not (curvatures > 0).all():
-        raise InferenceError("Their density has no smooth peak.")
+        raise InferenceError("Their density has no smooth mode.")
     return _Whitening(mode, (axes / np.sqrt(curvatures)).astype(mode.dtype))
 
 

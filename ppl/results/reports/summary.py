@@ -122,7 +122,7 @@ def _notes(fit: FitRecord) -> Iterator[str]:
     if fit.diagnostics.get("optimizer_replaced"):
         yield "The optimiser stopped short of the optimum, so the default steps were used instead."
     if "pareto_k" in fit.diagnostics:
-        yield pareto.verdict(fit.diagnostics)
+        yield pareto.interpret(fit.diagnostics)
     if failed := fit.diagnostics.get("failed_simulations"):
         yield f"Failed simulations: {failed:,} of {fit.diagnostics['simulations']:,}."
     if not fit.converged:

@@ -123,17 +123,15 @@ def pointwise_on(
     gaps = {name: gap for name, gap in problem.gaps.items() if gap.imputed.any()}
     row_latents = _finite_row_latents(problem, gaps)
     lacking = problem.latents.keys() - draws
+    numbers = np.arange(count)  # an argument with an entry for each draw, even with no latents
     has_observed_process = processes is not None and not processes.names.isdisjoint(observed)
-    if (
-        (row_latents or lacking)
-        and not has_observed_process
-        and not any(observed[x].event_dim for x in gaps)
-    ):
+    has_imputed_vectors = any(observed[name].event_dim for name in gaps)
+    if (row_latents or lacking) and not (has_observed_process or has_imputed_vectors):
         # If the latents are too closely linked to sum out, use their draws, provided they exist.
         with contextlib.nullcontext() if lacking else contextlib.suppress(StructureError):
             shared = {name: x for name, x in draws.items() if name not in row_latents}
             summed = _zero_at_gaps(recovery.left_out_terms(problem, shared, params), gaps)
-            result = Pointwise(lambda draw, _: summed(draw), (shared, np.arange(count)), False)
+            result = Pointwise(lambda draw, _: summed(draw), (shared, numbers), runs_in_numpy=False)
             jax.eval_shape(result.function, *result.at(0))
             return result
 
@@ -146,9 +144,8 @@ def pointwise_on(
         run = problem.trace({**params, **values}, handler=handler)
         return {name: _pointwise_terms(run[name]) for name in observed}
 
-    return Pointwise(
-        terms, (dict(draws), processes.draws if processes else {}, np.arange(count)), True
-    )
+    arguments = dict(draws), processes.draws if processes else {}, numbers
+    return Pointwise(terms, arguments, runs_in_numpy=True)
 
 
 def _finite_row_latents(problem: Problem, gaps: Gaps) -> set[str]:
@@ -187,9 +184,8 @@ class _MaskImputed(Handler):
         gap, base = self.gaps[request.name], unwrapped(request.distribution)
         seen = ~request.part_of(gap.missing) & (True if request.mask is None else request.mask)
         request = request.replace(mask=seen)
-        if isinstance(
-            base, MarkovChain
-        ):  # a step is scored given the last, even if that is imputed
+        if isinstance(base, MarkovChain):
+            # A step is scored given the one before it, even if that one was imputed.
             terms = _scaled_and_masked(request, base.step_log_densities(request.value))
             shape = request.distribution.batch_shape
             if not (self.by_row and math.prod(shape) == 1 and not request.loops):

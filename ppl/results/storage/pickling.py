@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import io
 import pickle
-import sys
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ppl.errors import ModelError
 from ppl.results.posteriors.base import Posterior
 from ppl.results.record import FitRecord
 from ppl.results.storage.contents import model_and_guide
+from ppl.results.storage.unpickled import UnpickledModel
 from ppl.runtime.internals import Equation
 from ppl.runtime.precision import precision
 from ppl.runtime.user_code.pickler import Pickler
@@ -79,35 +79,5 @@ class _FitPickler(Pickler):
         if isinstance(value, Windows):  # a stream or a huge file is not sent
             return type(None), ()
         if isinstance(value, Frozen):
-            return object.__new__, (_UnpickledModel,), value.__getstate__()
+            return object.__new__, (UnpickledModel,), value.__getstate__()
         return super().reducer_override(value)
-
-
-class _UnpickledModel(Frozen):
-    """A model or a guide that came out of a pickle, and explains any variable that it lacks.
-
-    A pickle holds the globals that a function's code names, but not those that it finds by `eval`.
-    Sending every global instead would disclose data that the model never read.
-    """
-
-    def __call__(self, /, *arguments: object, **keywords: object) -> object:
-        already_handling = sys.exception()
-        try:
-            return super().__call__(*arguments, **keywords)
-        except Exception as error:
-            # The check for changes runs the model too, and raises an error of its own in response.
-            cause: BaseException | None = error
-            while cause is not None and cause is not already_handling:
-                if isinstance(cause, NameError) and cause.name:
-                    raise _not_sent(cause.name) from None
-                cause = cause.__context__
-            raise
-
-
-def _not_sent(name: str) -> ModelError:
-    return ModelError(
-        f"The model reads the variable {name!r}, which was not sent with this pickled fit. A "
-        "pickle holds only the globals that the code names directly, and not those that it looks "
-        f"up with eval. Name {name} directly or pass it in the data, and fit again; or use "
-        "fit.save and ppl.load(path, model)."
-    )
