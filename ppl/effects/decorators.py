@@ -1,11 +1,11 @@
-"""The marks on a user's functions."""
+"""The decorators that mark a function as a model or as a guide."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ppl.errors import ModelError
+from ppl.runtime.types import Model
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Model)
 
 
 def model(function: Function) -> Function:
@@ -54,8 +54,8 @@ def guide(function: Function) -> Function:
     return _mark(function, "guide")
 
 
-def role(function: Any) -> str | None:
-    """Whether a function was marked as a "model" or as a "guide"."""
+def role(function: object) -> str | None:
+    """Return "model" or "guide" if the function has that mark, and otherwise None."""
     return getattr(function, "_ppl_role", None)
 
 

@@ -10,34 +10,35 @@ import numpy as np
 from ppl.distributions.arrays import is_concrete, namespace
 from ppl.effects import shapes
 from ppl.effects.recording import duplicate_error
+from ppl.effects.shapes import Numbers
 from ppl.effects.site import Site
 from ppl.effects.stack import Forward, Handler
 from ppl.effects.states import encode_states
 from ppl.errors import ModelError, suggest
 from ppl.runtime.randomness import key_for_name, key_words, resolve_seed
+from ppl.runtime.types import AnyArray, Model, PyTree
 
-Function = Callable[..., Any]
 _HAS_TERMS = ("sample", "observe", "factor")
 
 
 class ByName(Handler):
-    """Acts on the sites of given names, and refuses a name that the run never meets."""
+    """A handler that acts on the sites with the given names, and raises if one never appears."""
 
     kinds: tuple[str, ...]
 
-    def __init__(self, function: Function, names: Collection[str]) -> None:
+    def __init__(self, function: Model, names: Collection[str]) -> None:
         super().__init__(function)
         self.names = (names,) if isinstance(names, str) else tuple(names)
         self._wanted = frozenset(self.names)
         self._met: dict[str, str] = {}
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         run = copy.copy(self)  # each call has its own record, so threads can share the handler
         run._met = {}
         result = Handler.__call__(run, *arguments, **keywords)
         for name in self.names:
             if run._met.get(name) not in self.kinds:
-                raise self._unmet_error(name, run._met)
+                raise self._absent_site_error(name, run._met)
         return result
 
     def handle(self, request: Site, forward: Forward) -> Site:
@@ -48,24 +49,30 @@ class ByName(Handler):
         return forward(request)
 
     def act(self, request: Site, forward: Forward) -> Site:
-        """Handle a site that was named."""
+        """Handle one of the named sites. A subclass overrides this."""
         return forward(request)
 
-    def _unmet_error(self, name: str, met: dict[str, str]) -> ModelError:
+    def _absent_site_error(self, name: str, seen: dict[str, str]) -> ModelError:
         verb = type(self).__name__.lower()
-        if name in met:
+        if name in seen:
             return ModelError(
-                f"{verb} names {name!r}, which is a {met[name]} site, but it acts only on these "
+                f"{verb} names {name!r}, which is a {seen[name]} site, but it acts only on these "
                 f"kinds: {', '.join(self.kinds)}."
             )
-        return ModelError(f"{verb} names {name!r}, but there is no such site. {suggest(name, met)}")
+        return ModelError(
+            f"{verb} names {name!r}, but there is no such site. {suggest(name, seen)}"
+        )
 
 
-class _Giving(ByName):
-    takes_draws = False  # whether its numbers come from ppl, and so are positions among the states
+class _WithValues(ByName):
+    """A handler that gives values to the named sites."""
 
-    def __init__(self, function: Function, values: Mapping[str, Any]) -> None:
-        if not hasattr(values, "keys"):  # a pandas frame of cases will do
+    # If true, numbers given for a site with named states are always positions among those states,
+    # because they are ppl's own draws.
+    numbers_are_positions = False
+
+    def __init__(self, function: Model, values: Mapping[str, PyTree]) -> None:
+        if not hasattr(values, "keys"):  # a pandas frame, with a column per site, is accepted too
             raise ModelError(
                 f"{type(self).__name__.lower()} takes a mapping from site names to values, "
                 f"but got {values!r:.80}."
@@ -73,14 +80,15 @@ class _Giving(ByName):
         self.values = dict(values)
         super().__init__(function, self.values)
 
-    def value_for(self, request: Site) -> Any:
+    def value_for(self, request: Site) -> AnyArray:
+        """Return the given value as numbers, for the current loop step and minibatch."""
         value = self.values[request.name]
         if states := getattr(request.distribution, "states", None):
-            value = encode_states(request.name, states, value, self.takes_draws)
+            value = encode_states(request.name, states, value, self.numbers_are_positions)
         return request.part_of(shapes.numbers(request, value))
 
 
-class Condition(_Giving):
+class Condition(_WithValues):
     kinds = ("sample", "observe")
 
     def act(self, request: Site, forward: Forward) -> Site:
@@ -94,7 +102,7 @@ class Condition(_Giving):
         return forward(observed.replace(kind="observe", fixed=True, in_support=False))
 
 
-def condition(function: Function, values: Mapping[str, Any]) -> Function:
+def condition(function: Model, values: Mapping[str, PyTree]) -> Callable[..., Any]:
     """Treat the named sites of a model as observed.
 
     They keep these values in `simulate` and `predict`, unlike sites declared with `observe`.
@@ -120,7 +128,7 @@ def condition(function: Function, values: Mapping[str, Any]) -> Function:
     return Condition(function, values)
 
 
-class Do(_Giving):
+class Do(_WithValues):
     kinds = ("sample", "observe", "deterministic", "param", "constant")
 
     def act(self, request: Site, forward: Forward) -> Site:
@@ -143,6 +151,7 @@ class Do(_Giving):
 
 
 def _as_states(request: Site, value: np.ndarray) -> np.ndarray:
+    """Check that `do` sets a discrete site to values in its support, and cast them to integers."""
     support = request.distribution.support
     inside = support.check(np.broadcast_to(value, request.distribution.shape()))
     if is_concrete(inside) and not np.all(inside):
@@ -150,7 +159,7 @@ def _as_states(request: Site, value: np.ndarray) -> np.ndarray:
     return value.astype(int)
 
 
-def do(function: Function, values: Mapping[str, Any]) -> Function:
+def do(function: Model, values: Mapping[str, PyTree]) -> Callable[..., Any]:
     """Intervene: set the named sites, and cut them off from their causes (Pearl, 2009).
 
     Unlike `condition`, this says nothing about the sites that come before them.
@@ -177,9 +186,9 @@ def do(function: Function, values: Mapping[str, Any]) -> Function:
     return Do(function, values)
 
 
-class Substitute(_Giving):
+class Substitute(_WithValues):
     kinds = ("sample", "observe", "param", "constant")
-    takes_draws = True
+    numbers_are_positions = True
 
     def act(self, request: Site, forward: Forward) -> Site:
         if request.kind == "param":
@@ -192,7 +201,7 @@ class Substitute(_Giving):
         return forward(request.replace(value=value))
 
 
-def substitute(function: Function, values: Mapping[str, Any]) -> Function:
+def substitute(function: Model, values: Mapping[str, PyTree]) -> Callable[..., Any]:
     """Run a model with given values at the named sites, while its latents stay latents.
 
     Args:
@@ -215,7 +224,7 @@ def substitute(function: Function, values: Mapping[str, Any]) -> Function:
 
 
 class _Replay(Handler):
-    def __init__(self, function: Function, earlier: Mapping[str, Site]) -> None:
+    def __init__(self, function: Model, earlier: Mapping[str, Site]) -> None:
         super().__init__(function)
         self.earlier = earlier
 
@@ -228,7 +237,7 @@ class _Replay(Handler):
         return forward(request)
 
 
-def replay(function: Function, trace: Mapping[str, Site]) -> Function:
+def replay(function: Model, trace: Mapping[str, Site]) -> Callable[..., Any]:
     """Run a model with the values that its latents and params had in an earlier run.
 
     Args:
@@ -255,12 +264,12 @@ def replay(function: Function, trace: Mapping[str, Site]) -> Function:
 class _Seed(Handler):
     sees_blocked = True
 
-    def __init__(self, function: Function, key: Any) -> None:
+    def __init__(self, function: Model, key: AnyArray) -> None:
         super().__init__(function)
         self.key = key
-        self._drawn: set[tuple[Any, ...]] = set()
+        self._drawn: set[tuple[object, ...]] = set()
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         return Handler.__call__(_Seed(self.function, self.key), *arguments, **keywords)
 
     def handle(self, request: Site, forward: Forward) -> Site:
@@ -275,7 +284,7 @@ class _Seed(Handler):
         return forward(request.replace(key=key))
 
 
-def seed(function: Function, key_or_int: Any) -> Function:
+def seed(function: Model, key_or_int: AnyArray | int) -> Callable[..., Any]:
     """Supply the random numbers with which a model draws the sites that have no value.
 
     A site's random numbers depend only on the seed, the site's name and its step in any loop.
@@ -296,10 +305,11 @@ def seed(function: Function, key_or_int: Any) -> Function:
     >>> bool(draw() == draw())
     True
     """
-    is_key = isinstance(key_or_int, jax.Array | np.ndarray)
-    if is_key and key_or_int.shape == () and jax.numpy.issubdtype(key_or_int.dtype, np.integer):
+    if not isinstance(key_or_int, jax.Array | np.ndarray):
+        return _Seed(function, key_words(resolve_seed(key_or_int)))
+    if key_or_int.shape == () and jax.numpy.issubdtype(key_or_int.dtype, np.integer):
         return _Seed(function, jax.random.key(key_or_int))
-    return _Seed(function, key_or_int if is_key else key_words(resolve_seed(key_or_int)))
+    return _Seed(function, key_or_int)
 
 
 class Block(ByName):
@@ -312,7 +322,7 @@ class Block(ByName):
         return forward(request.replace(hidden=True))
 
 
-def block(function: Function, names: Collection[str] | None = None) -> Function:
+def block(function: Model, names: Collection[str] | None = None) -> Callable[..., Any]:
     """Hide sites from the handlers outside this one. `seed` still draws them.
 
     Args:
@@ -338,7 +348,7 @@ def block(function: Function, names: Collection[str] | None = None) -> Function:
 
 
 class _Mask(Handler):
-    def __init__(self, function: Function, keep: Any) -> None:
+    def __init__(self, function: Model, keep: Numbers) -> None:
         super().__init__(function)
         self.keep = keep
 
@@ -348,7 +358,7 @@ class _Mask(Handler):
         return forward(request)
 
 
-def mask(function: Function, mask: Any) -> Function:
+def mask(function: Model, mask: Numbers) -> Callable[..., Any]:
     """Leave some terms of a model out of the log joint density.
 
     Args:
@@ -373,9 +383,10 @@ def mask(function: Function, mask: Any) -> Function:
 
 
 class _Scale(Handler):
-    def __init__(self, function: Function, weight: Any) -> None:
+    def __init__(self, function: Model, weight: Numbers) -> None:
         super().__init__(function)
-        if is_concrete(weight) and not np.all(np.isfinite(weight) & np.greater_equal(weight, 0)):
+        known = np.asarray(weight if is_concrete(weight) else 0)
+        if not np.all(np.isfinite(known) & (known >= 0)):
             raise ModelError(f"scale takes finite weights of 0 or more, but got {weight!r:.80}.")
         self.weight = weight
 
@@ -389,7 +400,7 @@ class _Scale(Handler):
         return forward(request)
 
 
-def scale(function: Function, scale: Any) -> Function:
+def scale(function: Model, scale: Numbers) -> Callable[..., Any]:
     """Multiply a model's terms of the log joint density by weights.
 
     Args:
@@ -414,7 +425,8 @@ def scale(function: Function, scale: Any) -> Function:
     return _Scale(function, scale)
 
 
-def _for_site(request: Site, array: Any) -> Any:
+def _for_site(request: Site, array: Numbers) -> AnyArray:
+    """Convert a mask or a weight to an array, for the current loop step and minibatch."""
     array = shapes.numbers(request, array)
     return request.part_of(array) if array.ndim else array
 
@@ -422,7 +434,7 @@ def _for_site(request: Site, array: Any) -> Any:
 class _Scope(Handler):
     sees_blocked = True
 
-    def __init__(self, function: Function, prefix: str) -> None:
+    def __init__(self, function: Model, prefix: str) -> None:
         super().__init__(function)
         self.prefix = prefix
 
@@ -430,7 +442,7 @@ class _Scope(Handler):
         return forward(request.replace(name=f"{self.prefix}/{request.name}"))
 
 
-def scope(function: Function, prefix: str) -> Function:
+def scope(function: Model, prefix: str) -> Callable[..., Any]:
     """Prefix the names of a model's sites and plates, so that another model can call it twice.
 
     Args:

@@ -1,25 +1,27 @@
-"""What the layers of Flax and Equinox need, to be called in a model.
+"""Adapting the layers of Flax and Equinox for use in a model.
 
-Dropout acts within `training`, which gives it a fresh key, and is off everywhere else. ppl imports
-neither library: a program that has not imported one has none of its layers.
+Dropout is active only within `training`, which gives it a fresh key, and is off everywhere else.
+ppl imports neither library: if the user's program has not imported one, it has none of its layers.
 """
 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
 from ppl.runtime.precision import float_type
 from ppl.runtime.randomness import is_key, key_for_name
+from ppl.runtime.types import AnyArray, PyTree
 
-_STEP_KEY: ContextVar[Any] = ContextVar("key of a training step", default=None)
+_STEP_KEY: ContextVar[AnyArray | None] = ContextVar("key of a training step", default=None)
 _AS_GIVEN = ContextVar("whether layers are left as they are", default=False)
-# The nodes of a pytree that hold arrays, but no weights.
+# By module, the classes of pytree nodes whose arrays are not weights.
 _STATE_NODES = {"equinox.nn": ("State", "StateIndex"), "paramax": ("NonTrainable",)}
 
 
@@ -28,8 +30,8 @@ def may_have_layers() -> bool:
 
 
 @contextlib.contextmanager
-def training(key: Any) -> Iterator[None]:
-    """Within this, the dropout layers of a model draw their masks from `key`."""
+def training(key: AnyArray | None) -> Iterator[None]:
+    """Within this block, the dropout layers of a model draw their masks from `key`."""
     token = _STEP_KEY.set(key)
     try:
         yield
@@ -39,7 +41,7 @@ def training(key: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_given() -> Iterator[None]:
-    """Within this, dropout keeps its own keys, and every floating array counts as a weight."""
+    """Within this block, dropout keeps its own keys, and every float array is a weight."""
     token = _AS_GIVEN.set(True)
     try:
         yield
@@ -47,8 +49,11 @@ def as_given() -> Iterator[None]:
         _AS_GIVEN.reset(token)
 
 
-def weight_flags(network: Any) -> Any:
-    """For each leaf, whether it is a floating array other than state, such as a running mean."""
+def weight_flags(network: PyTree) -> PyTree:
+    """Return a pytree like `network` that says which of its leaves are weights.
+
+    A weight is any floating-point array other than state, such as a running mean.
+    """
     nnx = sys.modules.get("flax.nnx")
     state_nodes = tuple(
         getattr(sys.modules[module], name)
@@ -57,14 +62,14 @@ def weight_flags(network: Any) -> Any:
         for name in names
     )
 
-    def is_state(node: Any) -> bool:
+    def is_state(node: PyTree) -> bool:
         if _AS_GIVEN.get():
             return False
         if nnx and isinstance(node, nnx.Variable):
             return not isinstance(node, nnx.Param)
         return isinstance(node, state_nodes)
 
-    def flags(path: Any, node: Any) -> Any:
+    def flags(path: KeyPath, node: PyTree) -> PyTree:
         # Flax Linen keeps its statistics in a dict under this name.
         is_statistic = jax.tree_util.DictKey("batch_stats") in path
         if (is_state(node) or is_statistic) and not _AS_GIVEN.get():
@@ -75,8 +80,8 @@ def weight_flags(network: Any) -> Any:
     return jax.tree.map_with_path(flags, network, is_leaf=is_state)
 
 
-def ready_to_call(name: str, network: Any) -> Any:
-    """A copy of a network with its dropout on or off, and its state in the precision of the fit."""
+def ready_to_call(name: str, network: PyTree) -> PyTree:
+    """Copy a network, with its dropout switched on or off and its state in the fit's precision."""
     if _AS_GIVEN.get() or jax.tree_util.all_leaves([network]):
         return network
     key = _STEP_KEY.get()
@@ -88,10 +93,10 @@ def ready_to_call(name: str, network: Any) -> Any:
     return network
 
 
-def _ready_in_nnx(network: Any, key: Any) -> Any:
+def _ready_in_nnx(network: PyTree, key: AnyArray | None) -> PyTree:
     nnx = sys.modules["flax.nnx"]
 
-    def prepare(path: Any, node: Any) -> Any:
+    def prepare(path: str, node: PyTree) -> PyTree:
         if isinstance(node, nnx.RNNCellBase) and hasattr(node, "param_dtype"):
             node.param_dtype = float_type()  # Its initial state has this type.
         for kind, rate in ((nnx.Dropout, "rate"), (nnx.MultiHeadAttention, "dropout_rate")):
@@ -104,58 +109,81 @@ def _ready_in_nnx(network: Any, key: Any) -> Any:
     return _map_nodes(prepare, network, (nnx.RNNCellBase, nnx.Dropout, nnx.MultiHeadAttention))
 
 
-def _map_nodes(change: Callable[[Any, Any], Any], tree: Any, kinds: Any, above: Any = ()) -> Any:
-    """Copy a pytree, and pass each node of these `kinds`, however nested, through `change`."""
+def _map_nodes(
+    change: Callable[[str, PyTree], PyTree],
+    tree: PyTree,
+    kinds: type | tuple[type, ...],
+    above: KeyPath = (),
+) -> PyTree:
+    """Copy a pytree, and apply `change(path, node)` to each node of these `kinds`, at any depth."""
 
-    def is_inner(node: Any) -> bool:
+    def is_inner(node: PyTree) -> bool:
         return node is not tree and isinstance(node, kinds)
 
-    def visit(path: Any, node: Any) -> Any:
+    def visit(path: KeyPath, node: PyTree) -> PyTree:
         return _map_nodes(change, node, kinds, (*above, *path)) if is_inner(node) else node
 
     copy = jax.tree.map_with_path(visit, tree, is_leaf=is_inner)
     return change(jax.tree_util.keystr(above), copy) if isinstance(tree, kinds) else copy
 
 
-def _with_fresh_keys(tree: Any, key: Any) -> Any:
-    def renewed(path: Any, leaf: Any) -> Any:
+def _with_fresh_keys(tree: PyTree, key: AnyArray) -> PyTree:
+    """Replace each random key in a pytree by one that is derived from `key` and its path."""
+
+    def renewed(path: KeyPath, leaf: PyTree) -> PyTree:
         own = key_for_name(key, jax.tree_util.keystr(path))
         return jax.random.split(own, leaf.shape) if is_key(leaf) else leaf
 
     return jax.tree.map_with_path(renewed, tree)
 
 
-def _ready_in_equinox(network: Any, step_key: Any) -> Any:
+def _ready_in_equinox(network: PyTree, step_key: AnyArray | None) -> PyTree:
     equinox = sys.modules["equinox"]
 
-    def prepare(path: Any, layer: Any) -> Any:
+    def prepare(path: str, layer: PyTree) -> PyTree:
         if step_key is None:
             return equinox.tree_at(lambda layer: layer.p, layer, 0.0)
-        return jax.tree_util.Partial(_dropped_in_equinox, layer, key_for_name(step_key, path))
+        return jax.tree_util.Partial(_call_equinox_dropout, layer, key_for_name(step_key, path))
 
     return _map_nodes(prepare, network, equinox.nn.Dropout)
 
 
-def _dropped_in_equinox(layer: Any, step_key: Any, x: Any, *, key: Any = None, **rest: Any) -> Any:
-    return layer(x, key=step_key if key is None else _joined(step_key, key), **rest)
+def _call_equinox_dropout(
+    layer: Callable[..., jax.Array],
+    step_key: AnyArray,
+    x: jax.Array,
+    *,
+    key: AnyArray | None = None,
+    **rest: object,
+) -> jax.Array:
+    """Call an Equinox dropout layer with the step's key, combined with any that the user passed."""
+    return layer(x, key=step_key if key is None else _combined_key(step_key, key), **rest)
 
 
-def _joined(step_key: Any, own_key: Any) -> Any:
-    """A key that differs between steps, and between calls to which the user gives unlike keys."""
+def _combined_key(step_key: AnyArray, own_key: AnyArray) -> AnyArray:
+    """Combine two keys, so that the result changes with the step and with the user's key."""
     return functools.reduce(jax.random.fold_in, jax.random.key_data(own_key), step_key)
 
 
-def linen_layers_ready() -> contextlib.AbstractContextManager[Any]:
-    """As `ready_to_call`, for Flax Linen. Its layers are not in a param, so are met as they run."""
+def linen_layers_ready() -> contextlib.AbstractContextManager[object]:
+    """Do for Flax Linen what `ready_to_call` does for the other libraries.
+
+    Linen's layers are not part of a param's value, so they are intercepted as they are called.
+    """
     linen = sys.modules.get("flax.linen")
     return linen.intercept_methods(_call_in_linen) if linen else contextlib.nullcontext()
 
 
-def _call_in_linen(method: Callable[..., Any], arguments: Any, keywords: Any, context: Any) -> Any:
+def _call_in_linen(
+    method: Callable[..., PyTree],
+    arguments: Sequence[object],
+    keywords: Mapping[str, PyTree],
+    context: Any,
+) -> PyTree:
     linen, layer, key = sys.modules["flax.linen"], context.module, _STEP_KEY.get()
     if context.method_name != "__call__" or layer.scope is None or _AS_GIVEN.get():
         return method(*arguments, **keywords)
-    # A layer that has a scope is `apply`'s own copy, so the user's stays as it is.
+    # A layer that has a scope is a copy made by `apply`, so changing it leaves the user's alone.
     if isinstance(layer, linen.RNN) and hasattr(layer.cell, "param_dtype"):
         object.__setattr__(layer.cell, "param_dtype", float_type())
     elif isinstance(layer, linen.Dropout) and key is None:
@@ -169,8 +197,11 @@ def _call_in_linen(method: Callable[..., Any], arguments: Any, keywords: Any, co
     return method(*arguments, **keywords)
 
 
-def _with_linen_key(keywords: Any, name: str, layer: Any, stream: str) -> dict[str, Any]:
+def _with_linen_key(
+    keywords: Mapping[str, PyTree], name: str, layer: Any, stream: str
+) -> dict[str, PyTree]:
+    """Add the step's key to a Linen layer's keywords, combined with any key that it already has."""
     key, own = key_for_name(_STEP_KEY.get(), str(layer.path)), keywords.get(name)
     if own is None and layer.has_rng(stream):
         own = layer.make_rng(stream)
-    return {**keywords, name: key if own is None else _joined(key, own)}
+    return {**keywords, name: key if own is None else _combined_key(key, own)}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.tree_util import KeyPath
 
 from ppl.distributions import Distribution
 from ppl.effects.layers import ready_to_call, weight_flags
@@ -11,12 +12,15 @@ from ppl.effects.params import in_precision
 from ppl.effects.primitives import sample_weight
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import at
 
 
 def sample_weights(
-    name: str, network: Any, distribution: Distribution | Callable[[str, Any], Distribution | None]
-) -> Any:
+    name: str,
+    network: PyTree,
+    distribution: Distribution | Callable[[str, AnyArray], Distribution | None],
+) -> PyTree:
     """Put a prior on the weights of a neural network, or on the arrays of any other pytree.
 
     Each floating-point array becomes a latent site. State such as batch statistics stays as it is.
@@ -51,7 +55,7 @@ def sample_weights(
         )
     is_function = callable(distribution) and not isinstance(distribution, type)
 
-    def latent(path: Any, leaf: Any, is_weight: bool) -> Any:
+    def latent(path: KeyPath, leaf: PyTree, is_weight: bool) -> PyTree:
         if not is_weight:
             return in_precision(leaf)
         site = ".".join([name, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
@@ -64,6 +68,7 @@ def sample_weights(
 
 
 def _as_one_event(site: str, distribution: Any, shape: tuple[int, ...]) -> Any:
+    """Expand a prior to the shape of an array, and treat the whole array as a single event."""
     if not isinstance(distribution, Distribution):
         return distribution  # for `sample` to refuse
     own, batch = distribution.shape(), shape[: len(shape) - len(distribution.event_shape)]

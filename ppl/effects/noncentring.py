@@ -13,6 +13,10 @@ from ppl.effects.site import Site
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError
 from ppl.runtime.jaxpr.blocks import dependents, trace_block
+from ppl.runtime.types import Model, PyTree
+
+# A distribution with no location or scale, and the map from its draws to the original's.
+_Standardised = tuple[dist.Distribution, Callable[[Array], Array]]
 
 
 class Noncentre(ByName):
@@ -27,8 +31,8 @@ class Noncentre(ByName):
         return forward(request.replace(kind="deterministic", value=value, distribution=None))
 
 
-def _standardise(request: Site, given: Any) -> tuple[dist.Distribution, Callable[[Any], Any]]:
-    """A distribution free of location and scale, and the map from its draws to those of `given`."""
+def _standardise(request: Site, given: Any) -> _Standardised:
+    """Split a distribution into a standard one and the map that restores its location and scale."""
     family = family_of(given)
     if family is dist.Independent:
         standard, restore = _standardise(request, given.base)
@@ -54,14 +58,12 @@ def _standardise(request: Site, given: Any) -> tuple[dist.Distribution, Callable
     return standard.expand(given.batch_shape), lambda z: given.loc + given.scale * z
 
 
-def _standardise_chain(
-    request: Site, chain: dist.MarkovChain
-) -> tuple[dist.Distribution, Callable[[Array], Array]]:
-    """The chain's standardised innovations, and the recursion that turns them into its states."""
+def _standardise_chain(request: Site, chain: dist.MarkovChain) -> _Standardised:
+    """Split a Markov chain into standardised innovations and the recursion for its states."""
     batch = chain._own_shape
     first, restore_first = _standardise(request, chain.initial.expand(batch))
 
-    def step(state: Array, entry: Any = None) -> tuple[dist.Distribution, Callable[[Any], Any]]:
+    def step(state: Array, entry: PyTree = None) -> _Standardised:
         return _standardise(request, chain._following(state, entry).expand(batch))
 
     block = trace_block(lambda *given: step(*given)[0], *chain._abstract_arguments())[0].block
@@ -69,8 +71,8 @@ def _standardise_chain(
         raise request.error("noncentre needs steps whose degrees of freedom ignore the state.")
 
     def restore_one(innovations: Array) -> Array:
-        def advance(state: Array, drive: tuple[Array, Any]) -> tuple[Array, Array]:
-            return (step(state, drive[1])[1](drive[0]).astype(state.dtype),) * 2
+        def advance(state: Array, inputs_of_step: tuple[Array, PyTree]) -> tuple[Array, Array]:
+            return (step(state, inputs_of_step[1])[1](inputs_of_step[0]).astype(state.dtype),) * 2
 
         innovations = jnp.moveaxis(innovations, len(batch), 0)
         start = restore_first(innovations[0])
@@ -82,7 +84,7 @@ def _standardise_chain(
 
 
 def can_noncentre(request: Site) -> bool:
-    """Whether `noncentre` takes this site."""
+    """Whether `noncentre` supports this site's distribution."""
     try:
         _standardise(request, request.distribution)
     except ModelError:
@@ -90,7 +92,7 @@ def can_noncentre(request: Site) -> bool:
     return True
 
 
-def noncentre(function: Callable[..., Any], names: Collection[str]) -> Callable[..., Any]:
+def noncentre(function: Model, names: Collection[str]) -> Callable[..., Any]:
     """Give the named latents the non-centred parameterisation, which removes a hierarchy's funnel.
 
     Each is computed as loc + scale · `name_raw`, where `name_raw` is a new, standardised latent.

@@ -1,7 +1,5 @@
 """The statement that declares a point parameter."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +8,18 @@ from ppl.distributions import Distribution, constraints
 from ppl.effects.layers import ready_to_call
 from ppl.effects.primitives import _site
 from ppl.effects.stack import send
+from ppl.runtime.types import PyTree
 
 
-def param(name: str, init: Any, constraint: constraints.Constraint = constraints.real) -> Any:
-    """Declare a parameter that has no prior, and is learnt as a point estimate.
+def param(name: str, init: PyTree, constraint: constraints.Constraint = constraints.real) -> PyTree:
+    """Declare a parameter that has no prior, and is fitted as a point estimate.
 
     Plates do not change its shape, and all the steps of a loop share it.
 
     Args:
         name: The name under which `fit.params` reports it.
         init: The starting value: a number, an array or any pytree, such as a neural network. Its
-            floating-point arrays are learnt, except for state such as batch statistics.
+            floating-point arrays are fitted, except for state such as batch statistics.
         constraint: The continuous set, from `dist.constraints`, in which the value must stay. By
             default it is the real line.
 
@@ -47,16 +46,22 @@ def param(name: str, init: Any, constraint: constraints.Constraint = constraints
     return ready_to_call(name, site.value)
 
 
-def in_precision(leaf: Any) -> Any:
-    """A network may be built in another precision than the fit's, which a convolution refuses."""
+def in_precision(leaf: PyTree) -> PyTree:
+    """Cast a floating-point array to the current precision, and return any other leaf unchanged.
+
+    A network may have been built in another precision, and a convolution refuses mixed types.
+    """
     if not (isinstance(leaf, np.ndarray | jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)):
         return leaf
     have, wanted = map(jax.dtypes.canonicalize_dtype, (leaf.dtype, float))
     return leaf if have == wanted else leaf.astype(wanted)
 
 
-def _learnable(init: Any, outermost: bool = True) -> Any:
-    """Make arrays of the numbers in plain containers. Those inside a network are its settings."""
+def _learnable(init: PyTree, outermost: bool = True) -> PyTree:
+    """Convert the numbers in plain dicts, lists and tuples to float arrays, so they are estimated.
+
+    Numbers inside any other object, such as a network, are its settings and stay as they are.
+    """
     if type(init) is dict:
         return {key: _learnable(part, False) for key, part in init.items()}
     if type(init) in (list, tuple):
@@ -69,8 +74,8 @@ def _learnable(init: Any, outermost: bool = True) -> Any:
     return init.astype(float) if is_whole else init
 
 
-def _entries(nested: Any) -> list[Any]:
-    """The Python numbers in nested lists, with None in place of anything else."""
+def _entries(nested: object) -> list[float | None]:
+    """Flatten nested lists to their Python numbers, with None in place of anything else."""
     if isinstance(nested, list | tuple):
         return [entry for part in nested for entry in _entries(part)]
     return [nested if isinstance(nested, int | float) else None]

@@ -3,33 +3,36 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from ppl.effects.site import Plate, Site
+from ppl.effects.site import Label, Plate, Site
 from ppl.effects.stack import Handler, active_handlers, handling, send
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line, is_traced
+from ppl.runtime.types import AnyArray
 from ppl.runtime.user_code.source import at
 
 
-class _Inside(Handler):
-    """Marks the handler stack while a plate is open."""
+class _OpenPlate(Handler):
+    """A handler that changes nothing, and only records on the stack that a plate is open."""
 
     def __init__(self, axis: Plate) -> None:
         self.axis = axis
 
 
 def open_plates() -> tuple[Plate, ...]:
-    """The plates that the model is now inside, outermost first."""
-    return tuple(handler.axis for handler in active_handlers() if isinstance(handler, _Inside))
+    """Return the plates that the model is currently inside, outermost first."""
+    return tuple(handler.axis for handler in active_handlers() if isinstance(handler, _OpenPlate))
 
 
 @contextlib.contextmanager
-def plate(name: str, size_or_labels: Any, batch_size: int | None = None) -> Iterator[Any]:
+def plate(
+    name: str, size_or_labels: int | AnyArray | Iterable[Label], batch_size: int | None = None
+) -> Iterator[AnyArray]:
     """Repeat the sites inside a `with` block along a named axis.
 
     Nested plates give their axes in order, outermost first. A plate may be entered again.
@@ -68,11 +71,12 @@ def plate(name: str, size_or_labels: Any, batch_size: int | None = None) -> Iter
             f"other, use a second plate with another name.{at(line)}"
         )
     axis = dataclasses.replace(request.plates[-1], name=request.name, minibatch=request.value)
-    with handling(_Inside(axis)):
+    with handling(_OpenPlate(axis)):
         yield np.arange(axis.size) if axis.minibatch is None else axis.minibatch
 
 
-def _describe(name: str, size_or_labels: Any, batch_size: Any) -> Plate:
+def _describe(name: str, size_or_labels: Any, batch_size: int | None) -> Plate:
+    """Validate the arguments of `plate`, and return the axis that they describe."""
     if not isinstance(name, str) or not name:
         raise ModelError("its name must come first, as a string.")
     if is_traced(size_or_labels):
@@ -80,23 +84,22 @@ def _describe(name: str, size_or_labels: Any, batch_size: Any) -> Plate:
             "its size must be known before the model runs. Compute it from the data with Python "
             "or NumPy (len, np.max), not with jax.numpy or from a latent."
         )
-    if batch_size is not None and not (_is_whole(batch_size) and batch_size > 0):
+    if batch_size is not None and not (_is_integer(batch_size) and batch_size > 0):
         raise ModelError(f"batch_size must be a positive whole number, but is {batch_size!r}.")
-    labels = None if _is_whole(size_or_labels) else _labels(size_or_labels)
+    labels = None if _is_integer(size_or_labels) else _labels(size_or_labels)
     size = int(size_or_labels) if labels is None else len(labels)
     if size < 0:
         raise ModelError(f"its size is {size}, but cannot be negative.")
-    is_batched = batch_size is not None and batch_size < size
-    return Plate(name, size, labels, int(batch_size) if is_batched else None)
+    return Plate(name, size, labels, int(batch_size) if batch_size and batch_size < size else None)
 
 
-def _is_whole(value: Any) -> bool:
+def _is_integer(value: object) -> bool:
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape == () and value.dtype.kind in "iu"
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _labels(given: Any) -> tuple[Any, ...]:
+def _labels(given: Any) -> tuple[Label, ...]:
     given = np.asarray(given) if isinstance(given, jax.Array) else given
     try:
         if isinstance(given, str):

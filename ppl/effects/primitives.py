@@ -13,10 +13,11 @@ from ppl.effects.site import Site
 from ppl.effects.stack import send
 from ppl.errors import ModelError
 from ppl.runtime.internals import calling_line
+from ppl.runtime.types import AnyArray
 from ppl.runtime.user_code.source import at
 
 
-def sample(name: str, distribution: Distribution) -> Any:
+def sample(name: str, distribution: Distribution) -> AnyArray:
     """Declare a latent variable, and return its value.
 
     Args:
@@ -39,12 +40,12 @@ def sample(name: str, distribution: Distribution) -> Any:
     return send(_random_site(name, "sample", distribution)).value
 
 
-def sample_weight(name: str, distribution: Distribution) -> Any:
-    """As `sample`, for an array of a network, whose marginals engines need not get right."""
+def sample_weight(name: str, distribution: Distribution) -> AnyArray:
+    """Like `sample`, for one of a network's arrays. Engines need not get its marginals right."""
     return send(_random_site(name, "sample", distribution).replace(is_weight=True)).value
 
 
-def observe(name: str, distribution: Distribution, value: Any, mask: Any = None) -> Any:
+def observe(name: str, distribution: Distribution, value: object, mask: object = None) -> AnyArray:
     """Declare that data were drawn from a distribution, which adds a term to the likelihood.
 
     Args:
@@ -75,7 +76,7 @@ def observe(name: str, distribution: Distribution, value: Any, mask: Any = None)
     return send(request if mask is None else shapes.with_mask(request, mask)).value
 
 
-def factor(name: str, log_weight: Any) -> None:
+def factor(name: str, log_weight: object) -> None:
     """Add an arbitrary term to the log joint density.
 
     Args:
@@ -99,7 +100,7 @@ def factor(name: str, log_weight: Any) -> None:
     send(request.replace(value=spread, written=(value.shape, shape)))
 
 
-def deterministic(name: str, value: Any) -> Any:
+def deterministic(name: str, value: object) -> AnyArray:
     """Record a quantity derived from other sites, so that fits and predictions report it.
 
     Args:
@@ -122,7 +123,7 @@ def deterministic(name: str, value: Any) -> Any:
     return send(_recorded(name, "deterministic", value)).value
 
 
-def constant(name: str, value: Any) -> Any:
+def constant(name: str, value: object) -> AnyArray:
     """Record a statistic of the data, such as a mean to centre on, for predictions to reuse.
 
     Without it, a prediction would compute the statistic afresh from the new rows.
@@ -146,6 +147,7 @@ def constant(name: str, value: Any) -> Any:
 
 
 def _site(name: str, kind: str, **fields: Any) -> Site:
+    """Start a request for a site, with the open plates, their scale and the user's line."""
     line, plates = calling_line(), open_plates()
     if not isinstance(name, str) or not name:
         raise ModelError(f"ppl.{kind} takes a name first, but got {name!r:.80}.{at(line)}")
@@ -153,7 +155,8 @@ def _site(name: str, kind: str, **fields: Any) -> Site:
     return Site(name, kind, plates=plates, scale=None if scale == 1 else scale, line=line, **fields)
 
 
-def _random_site(name: str, kind: str, distribution: Distribution, value: Any = None) -> Site:
+def _random_site(name: str, kind: str, distribution: Distribution, value: object = None) -> Site:
+    """Start a request for a random site, with its distribution expanded to the plates."""
     request = _site(name, kind)
     if not isinstance(distribution, Distribution):
         raise request.error(
@@ -170,7 +173,11 @@ def _random_site(name: str, kind: str, distribution: Distribution, value: Any = 
     return request.replace(distribution=expanded, written=(distribution, expanded))
 
 
-def _recorded(name: str, kind: str, value: Any) -> Site:
+def _recorded(name: str, kind: str, value: object) -> Site:
+    """Make a request for a deterministic or constant site.
+
+    It belongs to the open plates only if the leading axes of its value match them.
+    """
     request = _site(name, kind)
     value = shapes.numbers(request, value)
     lengths = tuple(plate.length for plate in request.plates)

@@ -1,14 +1,18 @@
 """Recording the sites of one run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 
 from ppl.effects.site import Plate, Site
 from ppl.effects.stack import Forward, Handler
 from ppl.errors import ModelError, suggest
+from ppl.runtime.types import Model, PyTree
 from ppl.runtime.user_code.source import at
+
+_Key = TypeVar("_Key")
 
 
 class Trace(Mapping[str, Site]):
@@ -49,7 +53,7 @@ class Trace(Mapping[str, Site]):
         kinds = ("sample", "observe", "factor")
         return {name: site.log_prob for name, site in self.items() if site.kind in kinds}
 
-    def log_joint(self) -> Any:
+    def log_joint(self) -> jax.Array:
         """Return the log joint density of the run, which is the sum of all its terms."""
         return total(self.log_terms())
 
@@ -57,8 +61,8 @@ class Trace(Mapping[str, Site]):
         return f"Trace({', '.join(f'{name}: {site.kind}' for name, site in self.items())})"
 
 
-def total(terms: Mapping[Any, Any]) -> Any:
-    """Add up arrays of terms."""
+def total(terms: Mapping[_Key, PyTree]) -> jax.Array:
+    """Return the sum of all the entries of all the arrays."""
     sums = [jnp.sum(array) if jnp.ndim(array) else array for array in terms.values()]
     return sum(sums[1:], sums[0]) if sums else jnp.zeros(())
 
@@ -73,7 +77,7 @@ def duplicate_error(site: Site) -> Exception:
 class Recorder(Handler):
     """Collects the sites of a single run."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Model) -> None:
         super().__init__(function)
         self.sites: dict[str, Site] = {}
         self.plates: dict[str, Plate] = {}
@@ -84,6 +88,7 @@ class Recorder(Handler):
         return site
 
     def record(self, site: Site) -> None:
+        """Store a finished site. Inside a loop, that is postponed until the loop has stacked it."""
         earlier = self.sites.get(site.name)
         if site.kind == "plate":
             self._record_plate(site)
@@ -95,6 +100,7 @@ class Recorder(Handler):
             raise duplicate_error(site)
 
     def _record_plate(self, site: Site) -> None:
+        """Store a plate, and check that it agrees with any earlier one of the same name."""
         (now,) = site.plates
         before = self.plates.setdefault(site.name, now)
         for what in ("size", "batch_size", "labels"):
@@ -109,13 +115,13 @@ class Recorder(Handler):
 
 
 class _Tracing(Handler):
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Trace:
+    def __call__(self, /, *arguments: object, **keywords: object) -> Trace:
         recorder = Recorder(self.function)
         result = recorder(*arguments, **keywords)
         return Trace(recorder.sites, recorder.plates, result)
 
 
-def trace(function: Callable[..., Any]) -> Callable[..., Trace]:
+def trace(function: Model) -> Callable[..., Trace]:
     """Record the sites of a model as it runs.
 
     Args:

@@ -2,28 +2,32 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.distributions.arrays import append_axes, as_float, broadcast, is_concrete, namespace
 from ppl.errors import ModelError
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import Line, at
+
+Label = Hashable  # of a row or a group: usually text, a number or a date
 
 
 @dataclass(frozen=True, eq=False)
 class Plate:
-    """An axis of a site: a plate, or with no name the steps of a `scan` or `vmap`."""
+    """One axis of a site: a plate or, if it has no name, the steps of a `scan` or `vmap`."""
 
     name: str | None
     size: int
-    labels: tuple[Any, ...] | None = None
+    labels: tuple[Label, ...] | None = None
     batch_size: int | None = None
-    minibatch: Any = None  # the rows in use, unless all are
-    weight: float = 1.0  # how many rows each stands for, where the data are read in parts
+    minibatch: Any = None  # the positions of the rows in use, or None if all are
+    weight: float = 1.0  # how many rows each one stands for, if the data are read in chunks
 
     @property
     def length(self) -> int:
@@ -31,7 +35,9 @@ class Plate:
         return self.size if self.minibatch is None else len(self.minibatch)
 
     def scale(self, length: int | None = None) -> float:
-        """The factor on the terms of so many rows, by default of those in use."""
+        """The factor that scales the terms of `length` rows, by default those in use, up to all
+        rows.
+        """
         length = self.length if length is None else length
         return self.weight * self.size / length if length else 1.0
 
@@ -68,31 +74,34 @@ class Site:
     value: Any = None
     mask: Any = None  # False where a term is left out
     scale: Any = None  # multiplies the terms
-    key: Any = None  # for drawing a value, if no handler gives one
+    key: AnyArray | None = None  # for drawing a value, if no handler gives one
     plates: tuple[Plate, ...] = ()
     fixed: bool = False  # set by `condition` or `do`, so never simulated
     line: Line = None
     # The rest serve ppl's own handlers.
-    init: Any = field(default=None, repr=False)
-    constraint: Any = field(default=None, repr=False)
-    written: Any = field(default=None, repr=False)  # the distribution, or shape, before plates
-    hidden: bool = field(default=False, repr=False)  # by `block`
-    in_support: bool = field(default=False, repr=False)  # known, so not tested again
+    init: PyTree = field(default=None, repr=False)  # a param's starting value
+    constraint: Any = field(default=None, repr=False)  # a param's constraint
+    # The distribution, or a factor's shape, before and after it was expanded to the plates.
+    written: Any = field(default=None, repr=False)
+    hidden: bool = field(default=False, repr=False)  # hidden from outer handlers by `block`
+    in_support: bool = field(default=False, repr=False)  # the value is known to be in the support
     is_weight: bool = False  # one of a network's arrays, from `sample_weights`
     complete: bool = field(default=False, repr=False)  # known to have no missing entries
-    recorded: Any = field(default=None, repr=False)  # the data, if `value` has their gaps filled
+    recorded: Any = field(default=None, repr=False)  # the data, if `value` holds imputed entries
     censored: Any = field(default=None, repr=False)  # see `censoring.Uncensored`
-    loops: tuple[Any, ...] = field(default=(), repr=False)  # those left so far, outermost first
-    notes: Mapping[str, Any] = field(default_factory=dict, repr=False)  # arrays that loops stack
-    stacked_log_prob: Any = field(default=None, repr=False)
+    # The enclosing loops that the request has passed through so far, outermost first.
+    loops: tuple[Any, ...] = field(default=(), repr=False)
+    # Arrays that a handler attaches to the site. A loop stacks them over its steps.
+    notes: Mapping[str, PyTree] = field(default_factory=dict, repr=False)
+    stacked_log_prob: Any = field(default=None, repr=False)  # `log_prob`, as a loop computed it
 
     def replace(self, **changes: Any) -> "Site":
-        """A copy with some fields changed."""
+        """Return a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     @property
     def has_own_scale(self) -> bool:
-        """Whether anything but its plates scales its terms."""
+        """Whether its terms are scaled by anything other than its plates."""
         by_plates = math.prod(plate.scale() for plate in self.plates)
         return self.scale is not None and not (
             type(self.scale) is float and self.scale == by_plates
@@ -126,7 +135,7 @@ class Site:
             present = xp.broadcast_to(mask & known, np.shape(self.value))
         return None if present is not None and is_concrete(present) and present.all() else present
 
-    def _log_density(self) -> Any:
+    def _log_density(self) -> jax.Array:
         distribution, value, present = self.distribution, self.value, self.present
         if present is None:
             formula = distribution.log_density if self.in_support else distribution.log_prob
@@ -140,7 +149,7 @@ class Site:
         return jnp.where(inside, terms, -jnp.inf)
 
     def filled_value(self) -> Any:
-        """The value, with a point of the support in place of each absent entry."""
+        """Return the value with a point of the support in place of each masked or missing entry."""
         present = self.present
         if present is None:
             return self.value
@@ -149,7 +158,7 @@ class Site:
         return xp.where(present, value, filler)
 
     def part_of(self, whole: Any) -> Any:
-        """Take from a value for the whole site the part for the current step and minibatch."""
+        """Select, from an array for the whole site, the part for the current step and minibatch."""
         for loop in self.loops:
             whole = loop.current(self, whole)
         for axis, plate in enumerate(self.plates):
@@ -158,5 +167,5 @@ class Site:
         return whole
 
     def error(self, problem: str, kind: type[Exception] = ModelError) -> Exception:
-        """An error about this site, with its name and its line."""
+        """Return an exception whose message gives this site's name and line, and the `problem`."""
         return kind(f"Site {self.name!r}: {problem}{at(self.line)}")

@@ -10,10 +10,12 @@ from ppl.effects.site import Site
 from ppl.errors import ModelError
 from ppl.runtime.internals import trace_state
 from ppl.runtime.settings import usual_promotion
+from ppl.runtime.types import Model
 
 Forward = Callable[[Site], Site]
 
-# Each handler, outermost first, with JAX's trace state outside it and inside it.
+# Each handler, outermost first, with JAX's trace state outside it and inside it. The two differ
+# only for the handler of a loop. Comparing them reveals a site inside a plain JAX transformation.
 _STACK: ContextVar[tuple[tuple["Handler", object, object], ...]] = ContextVar("stack", default=())
 
 
@@ -40,9 +42,9 @@ class Handler:
     3.0
     """
 
-    sees_blocked = False
+    sees_blocked = False  # whether it handles even the sites that `block` has hidden
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Model) -> None:
         if not callable(function):
             raise ModelError(
                 f"{type(self).__name__} wraps a function, but got {function!r:.80}. "
@@ -51,10 +53,10 @@ class Handler:
         self.function = function
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Model:
         return self.function  # `inspect.signature` follows it, so data still bind by name
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *arguments: object, **keywords: object) -> Any:
         with handling(self):
             return self.function(*arguments, **keywords)
 
@@ -73,7 +75,10 @@ class Handler:
 
 @contextlib.contextmanager
 def handling(handler: Handler, outside: object = None) -> Iterator[None]:
-    """Make `handler` the innermost. A loop gives the trace state that it was started in."""
+    """Make `handler` the innermost handler.
+
+    A loop passes the trace state from `outside` its body.
+    """
     inside = trace_state()
     entry = handler, inside if outside is None else outside, inside
     token = _STACK.set((*_STACK.get(), entry))
@@ -85,7 +90,7 @@ def handling(handler: Handler, outside: object = None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
-    """Hide the caller's handlers, as an engine does when it runs a model for its own ends."""
+    """Hide the caller's handlers, so that an engine's own runs of a model do not reach them."""
     token = _STACK.set(())
     try:
         with linen_layers_ready():
@@ -95,7 +100,7 @@ def isolated() -> Iterator[None]:
 
 
 def active_handlers() -> list[Handler]:
-    """The handlers in force, outermost first."""
+    """Return the active handlers, outermost first."""
     return [handler for handler, _, _ in _STACK.get()]
 
 

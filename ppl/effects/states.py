@@ -1,19 +1,26 @@
 """Reading the values that a user gives for a site whose states have names."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from ppl.distributions.arrays import is_concrete
 from ppl.errors import DataError, suggest
+from ppl.runtime.types import AnyArray, PyTree
 
 
-def encode_states(name: str, states: Sequence[Any], value: Any, by_position: bool = False) -> Any:
-    """Replace the names of a site's states by their positions, and what is missing by NaN.
+def encode_states(
+    name: str, states: Sequence[object], value: PyTree, by_position: bool = False
+) -> AnyArray:
+    """Replace the names of a site's states by their positions, and missing entries by NaN.
 
-    A number is a position, unless it is itself the name of a state and not `by_position`.
+    Args:
+        name: The site's name, for messages.
+        states: The names of its states.
+        value: The names or numbers that the user gave.
+        by_position: Whether numbers are always positions. If not, a number that is also the name of
+            a state may mean that state.
     """
     if isinstance(value, jax.Array) or not is_concrete(value):
         return value
@@ -29,15 +36,15 @@ def encode_states(name: str, states: Sequence[Any], value: Any, by_position: boo
     return codes
 
 
-def _is_missing(entry: Any) -> bool:
-    """None, or a value that does not equal itself, as NaN and the NA of pandas do not."""
+def _is_missing(entry: object) -> bool:
+    """Whether an entry is None, or does not equal itself, as with NaN and `pandas.NA`."""
     is_equal = entry == entry
     return entry is None or not (isinstance(is_equal, bool | np.bool_) and is_equal)
 
 
-def _from_names(name: str, states: Sequence[Any], given: np.ndarray) -> np.ndarray:
+def _from_names(name: str, states: Sequence[object], given: np.ndarray) -> np.ndarray:
     positions = {str(state): number for number, state in enumerate(states)}
-    if given.dtype == bool:  # its states may be listed as True, False, so a flag is no number
+    if given.dtype == bool:  # match by name, as True may be listed before False
         positions = {state.capitalize(): number for state, number in positions.items()}
     texts, inverse = np.unique(given.astype(str), return_inverse=True)
     for text in texts.tolist():
@@ -46,8 +53,8 @@ def _from_names(name: str, states: Sequence[Any], given: np.ndarray) -> np.ndarr
     return np.array([positions[text] for text in texts.tolist()], int)[inverse].reshape(given.shape)
 
 
-def _from_numbers(name: str, states: Sequence[Any], given: np.ndarray) -> np.ndarray:
-    """Numbers may be names or positions. If they can be both, the two readings must agree."""
+def _from_numbers(name: str, states: Sequence[object], given: np.ndarray) -> np.ndarray:
+    """Read numbers as positions or as the names of states, and raise if they are ambiguous."""
     named = {_as_number(state): position for position, state in enumerate(states)}
     numbers = np.unique(given[~np.isnan(given)]).tolist()
     misread = [x for x in numbers if named.get(x, x) != x]
@@ -64,8 +71,8 @@ def _from_numbers(name: str, states: Sequence[Any], given: np.ndarray) -> np.nda
     )
 
 
-def _as_number(state: Any) -> float | None:
+def _as_number(state: object) -> float | None:
     try:
-        return None if isinstance(state, bool | np.bool_) else float(state)
+        return None if isinstance(state, bool | np.bool_) else float(str(state))
     except (TypeError, ValueError):
         return None

@@ -1,18 +1,34 @@
 """Read Bayesian networks in the Bayesian Interchange Format (BIF)."""
 
+from __future__ import annotations
+
 import functools
 import math
-import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ppl.errors import suggest
 from ppl.formats.network import Network, Variable, normalised, parents_first
-from ppl.formats.source import Source, quoted, weight
+from ppl.formats.source import Source, parse_entry, quoted
+from ppl.runtime.types import FilePath
 
-# Writers disagree on commas and on the bar after the child, so both are optional. A run of
-# numbers is one token, which makes large tables several times faster to parse.
+if TYPE_CHECKING:
+    from lark import Lark, Tree
+
+    class Token(str):
+        """Lark's token as the parser returns it, always with its position in the text."""
+
+        type: str
+        line: int
+        start_pos: int
+        end_pos: int
+
+        def update(self, value: str) -> Token: ...
+
+
+# Programs differ in whether they write commas, and the bar after the child, so both are optional.
+# A run of numbers is one token, which makes large tables several times faster to parse.
 GRAMMAR = r"""
 start: (_network | variable | probability)*
 _network: "network" title "{" _PROPERTY* "}"
@@ -43,7 +59,7 @@ TOKEN_WORDS = {
 States = dict[str, dict[str, int]]  # variable -> state -> its position
 
 
-def read_bif(path: str | os.PathLike[str]) -> Network:
+def read_bif(path: FilePath) -> Network:
     """Read a Bayesian network from a file in the Bayesian Interchange Format.
 
     Args:
@@ -93,7 +109,7 @@ def read_bif(path: str | os.PathLike[str]) -> Network:
 
 
 @functools.cache
-def _parser() -> Any:
+def _parser() -> Lark:
     import lark
 
     return lark.Lark(GRAMMAR, parser="lalr", maybe_placeholders=False)
@@ -119,13 +135,13 @@ def _parse(source: Source) -> Any:
         raise source.error(error.line, problem) from None
 
 
-def _name(token: Any) -> str:
+def _name(token: Token) -> str:
     return str(token).strip('"')
 
 
-def _joined(source: Source, tokens: list[Any]) -> list[Any]:
-    """Take bare words with only spaces between them as one name, as pgmpy writes such names."""
-    names: list[Any] = []
+def _joined(source: Source, tokens: list[Token]) -> list[Token]:
+    """Join unquoted words that only spaces separate into one name, as pgmpy writes such names."""
+    names: list[Token] = []
     for before, token in zip([None, *tokens], tokens, strict=False):
         gap = source.text[before.end_pos : token.start_pos] if before else ","
         if not gap.isspace() or "\n" in gap or '"' in f"{before}{token}":
@@ -135,23 +151,29 @@ def _joined(source: Source, tokens: list[Any]) -> list[Any]:
     return names
 
 
-def _names(source: Source, tokens: list[Any], count: int) -> list[Any]:
-    """So many names, if spaces either part them all or lie inside them."""
+def _names(source: Source, tokens: list[Token], count: int) -> list[Token]:
+    """Read tokens as `count` names, by taking the spaces either all as separators or all as text.
+
+    If neither reading gives that count, the tokens are returned as they are.
+    """
     if len(tokens) == count:
         return tokens
     joined = _joined(source, tokens)
     return joined if len(joined) == count else tokens
 
 
-def _header(source: Source, parts: list[Any], states: States) -> list[Any]:
-    """The child and the parents that a probability block names."""
+def _header(source: Source, parts: list[Token | Tree[Token]], states: States) -> list[Token]:
+    """Return the child and the parents that a probability block names.
+
+    Spaces may separate names or be part of them. The reading with fewer unknown names is chosen.
+    """
     tokens = [part for part in parts if isinstance(part, str)]
     readings = tokens, _joined(source, tokens)
     return min(readings[::-1], key=lambda names: sum(_name(x) not in states for x in names))
 
 
-def _declared_states(source: Source, blocks: list[Any]) -> tuple[States, dict[str, int]]:
-    """Each variable's states, and the line on which it is declared."""
+def _declared_states(source: Source, blocks: list[list[Token]]) -> tuple[States, dict[str, int]]:
+    """Return each variable's states, and the line on which it is declared."""
     states: States = {}
     lines = {}
     for tokens in blocks:
@@ -166,7 +188,7 @@ def _declared_states(source: Source, blocks: list[Any]) -> tuple[States, dict[st
             raise source.error(
                 size.line,
                 f"{quoted(name)} declares {size} states but lists {len(labels)}. Correct the "
-                "count, part the states with commas, or put double quotes around each.",
+                "count, separate the states with commas, or put double quotes around each.",
             )
         states[name], lines[name] = {}, token.line
         for position, label in enumerate(labels):
@@ -176,15 +198,15 @@ def _declared_states(source: Source, blocks: list[Any]) -> tuple[States, dict[st
     return states, lines
 
 
-def _variable(source: Source, header: list[Any], entries: list[Any], states: States) -> Variable:
-    """Build a variable from its probability block: its name, its parents' and the entries."""
+def _variable(source: Source, header: list[Token], entries: list[Any], states: States) -> Variable:
+    """Build a variable from the header and the entries of its probability block."""
     name, *parents = scope = [_name(token) for token in header]
     for token, member in zip(header, scope, strict=True):
         if member not in states:
             problem = f"{quoted(member)} is not a declared variable. {suggest(member, states)}"
             raise source.error(token.line, problem)
-    if refusal := source.refusal([len(states[member]) for member in [*parents, name]]):
-        raise source.error(header[0].line, refusal)
+    if reason := source.reserve_table([len(states[member]) for member in [*parents, name]]):
+        raise source.error(header[0].line, reason)
     if len(set(scope)) < len(scope):
         raise source.error(header[0].line, f"the block of {quoted(name)} names a variable twice.")
 
@@ -196,7 +218,10 @@ def _variable(source: Source, header: list[Any], entries: list[Any], states: Sta
 
 
 class _Rows:
-    """A conditional table being filled, with the line that gave each row (0 for none yet)."""
+    """A conditional probability table that is being filled in.
+
+    `lines` holds the line of the file that gave each row, or 0 if none has yet.
+    """
 
     def __init__(self, source: Source, name: str, parents: list[str], states: States) -> None:
         self.source, self.name, self.parents, self.states = source, name, parents, states
@@ -205,7 +230,8 @@ class _Rows:
         self.table = np.zeros((*self.lines.shape, self.size))
         self.default: tuple[int, np.ndarray] | None = None
 
-    def add(self, tokens: list[Any]) -> None:
+    def add(self, tokens: list[Token]) -> None:
+        """Add one entry of a probability block: a default row, a whole table or a single row."""
         kind, line = tokens[0].type, tokens[0].line
         if kind == "DEFAULT":
             if self.default:
@@ -227,6 +253,7 @@ class _Rows:
             self.table[row], self.lines[row] = self._numbers(tokens, self.size), line
 
     def complete(self, line: int) -> np.ndarray:
+        """Return the table, with the default row in place of any that is missing."""
         missing = self.lines == 0
         if self.default:
             self.lines[missing], self.table[missing] = self.default
@@ -238,6 +265,7 @@ class _Rows:
         return self.table
 
     def locate(self, row: tuple[int, ...]) -> tuple[int, str]:
+        """Return the line that gave a row, and a description of the row for messages."""
         given = ", ".join(
             f"{parent} = {list(self.states[parent])[state]}"
             for parent, state in zip(self.parents, row, strict=True)
@@ -260,12 +288,12 @@ class _Rows:
             row.append(known[label])
         return tuple(row)
 
-    def _numbers(self, tokens: list[Any], count: int) -> np.ndarray:
+    def _numbers(self, tokens: list[Token], count: int) -> np.ndarray:
         numbers = []
         for token in (token for token in tokens if token.type == "NUMBERS"):
             for line, text in enumerate(token.split("\n"), token.line):
                 for word in text.replace(",", " ").split():
-                    numbers.append(weight(word))
+                    numbers.append(parse_entry(word))
                     if math.isnan(numbers[-1]):
                         raise self.source.error(line, f"{quoted(word)} is not a probability.")
         if len(numbers) != count:

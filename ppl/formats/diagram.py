@@ -3,9 +3,8 @@
 import html
 import shutil
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -15,12 +14,13 @@ from ppl.errors import DataWarning, Error, ModelError
 from ppl.results.reports.extras import require
 from ppl.results.reports.table import printable
 from ppl.runtime.precision import precision
+from ppl.runtime.types import Model
 from ppl.structure.dependence.dependencies import parents
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
-_LOOKS = {
+_STYLES = {
     "sample": "shape=ellipse",
     "observe": "shape=ellipse, style=filled, fillcolor=gray85",
     "deterministic": "shape=box, style=rounded",
@@ -30,7 +30,7 @@ _SET_BY_DO = "shape=box, peripheries=2"
 _TERM = 'shape=square, style=filled, fillcolor=black, width=0.15, label=""'
 _NO_GRAPHVIZ = "To see this as a picture, install Graphviz, whose `dot` program lays it out."
 
-Node = tuple[tuple[str, ...], str]  # the captions of the boxes around it, and its statement
+Node = tuple[tuple[str, ...], str]  # the captions of the boxes around it, and its DOT statement
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +41,7 @@ class Diagram:
     _text: str
 
     def svg(self) -> str:
-        """The picture as SVG. This needs the Graphviz program."""
+        """Return the picture as SVG. This needs the Graphviz program."""
         graphviz = require("graphviz", "Drawing a diagram")
         try:
             return graphviz.pipe_string("dot", "svg", self.dot, encoding="utf-8")
@@ -51,13 +51,13 @@ class Diagram:
     def __repr__(self) -> str:
         return self._text
 
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         if shutil.which("dot"):
             return {"image/svg+xml": self.svg()}
         return {"text/html": f"<pre>{html.escape(self._text)}</pre><p>{_NO_GRAPHVIZ}</p>"}
 
 
-def draw(model: Callable[..., Any], data: Any = None, *, kind: str = "plate") -> Diagram:
+def draw(model: Model, data: object = None, *, kind: str = "plate") -> Diagram:
     """Draw a model as a graph, in which the observed sites are shaded.
 
     Args:
@@ -87,24 +87,25 @@ def draw(model: Callable[..., Any], data: Any = None, *, kind: str = "plate") ->
         raise ModelError(f"kind must be 'plate' or 'factor', but is {kind!r:.60}.")
     with precision(None), warnings.catch_warnings(action="ignore", category=DataWarning):
         problem = prepare(model, data, fitting=False)
-        causes = _causes(problem)
+        graph = _find_parents(problem)
     # Nodes are numbered, so that a site's name appears only inside a quoted label.
-    ids = {name: f"site{number}" for number, name in enumerate(causes)}
-    nodes, edges = (_plate_diagram if kind == "plate" else _factor_graph)(problem, causes, ids)
+    ids = {name: f"site{number}" for number, name in enumerate(graph)}
+    nodes, edges = (_plate_diagram if kind == "plate" else _factor_graph)(problem, graph, ids)
     lines = ['node [fontname="Helvetica"]', 'fontname="Helvetica"', *_boxed(nodes), *edges]
     dot = "\n".join(["digraph {", *(f"  {line}" for line in lines), "}\n"])
-    return Diagram(dot, "\n".join(_in_words(problem, name, causes[name]) for name in causes))
+    return Diagram(dot, "\n".join(_in_words(problem, name, graph[name]) for name in graph))
 
 
-def _causes(problem: Problem) -> Mapping[str, tuple[str, ...]]:
+def _find_parents(problem: Problem) -> Mapping[str, tuple[str, ...]]:
+    """Return the parents of each site."""
     try:
-        return parents(replace(problem, model=_Interventions(problem.model)))
-    except ModelError:  # the model needs a value that `do` has set to stay a plain number
+        return parents(replace(problem, model=_TraceInterventions(problem.model)))
+    except ModelError:  # the model needs a value set by `do` to be concrete, as for a size
         return parents(problem)
 
 
-class _Interventions(Handler):
-    """Makes the values set by `do` traced, so that they keep the arrows out of them."""
+class _TraceInterventions(Handler):
+    """Turns the values set by `do` into traced arrays, so that their children can be found."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind == "deterministic" and request.fixed:
@@ -113,21 +114,21 @@ class _Interventions(Handler):
 
 
 def _plate_diagram(
-    problem: Problem, causes: Mapping[str, tuple[str, ...]], ids: Mapping[str, str]
+    problem: Problem, graph: Mapping[str, tuple[str, ...]], ids: Mapping[str, str]
 ) -> tuple[list[Node], list[str]]:
     nodes = []
-    for name in causes:
+    for name in graph:
         site = problem.sites[name]
         nodes.append((_boxes(site), _node(ids[name], site, site.family)))
-    return nodes, [f"{ids[cause]} -> {ids[name]}" for name in causes for cause in causes[name]]
+    return nodes, [f"{ids[parent]} -> {ids[name]}" for name in graph for parent in graph[name]]
 
 
 def _factor_graph(
-    problem: Problem, causes: Mapping[str, tuple[str, ...]], ids: Mapping[str, str]
+    problem: Problem, graph: Mapping[str, tuple[str, ...]], ids: Mapping[str, str]
 ) -> tuple[list[Node], list[str]]:
-    """A square for each term of the log joint, joined to the sites that it reads."""
+    """Draw a square for each term of the log joint, joined to the sites that the term reads."""
     nodes, edges = [], ["edge [dir=none]", "nodesep=0.7"]
-    for name in causes:
+    for name in graph:
         site, term = problem.sites[name], ids[name]
         boxes = _boxes(site)
         if site.kind != "factor":
@@ -137,22 +138,23 @@ def _factor_graph(
             nodes.append((boxes, f"{term} [{_TERM}, xlabel={_quoted(site.family or name)}]"))
         if site.kind in ("sample", "observe"):
             edges.append(f"{term} -> {ids[name]}")
-        edges += [f"{ids[cause]} -> {term}" for cause in causes[name]]
+        edges += [f"{ids[parent]} -> {term}" for parent in graph[name]]
     return nodes, edges
 
 
 def _node(identifier: str, site: SiteInfo, caption: str = "") -> str:
-    looks = _SET_BY_DO if site.fixed and site.kind == "deterministic" else _LOOKS[site.kind]
-    return f"{identifier} [label={_quoted(site.name, caption)}, {looks}]"
+    style = _SET_BY_DO if site.fixed and site.kind == "deterministic" else _STYLES[site.kind]
+    return f"{identifier} [label={_quoted(site.name, caption)}, {style}]"
 
 
 def _boxes(site: SiteInfo) -> tuple[str, ...]:
+    """Return the captions of the plates and loops around a site, outermost first."""
     pairs = zip(site.axes, site.shape, strict=False)
     return tuple(f"{'loop' if axis is None else axis} ({size})" for axis, size in pairs)
 
 
 def _boxed(nodes: list[Node], path: str = "cluster") -> Iterator[str]:
-    """Nest the nodes in their boxes. Boxes cannot cross, so a crossed plate is drawn twice."""
+    """Nest the nodes in their boxes. Boxes cannot overlap, so a crossed plate is drawn twice."""
     inside: dict[str, list[Node]] = {}
     for boxes, statement in nodes:
         if boxes:
@@ -167,13 +169,14 @@ def _boxed(nodes: list[Node], path: str = "cluster") -> Iterator[str]:
 
 
 def _quoted(*lines: str) -> str:
-    """A DOT string that shows these lines as they are. DOT reads entities and backslashes."""
+    """Quote lines of text as a DOT string, escaping the entities and backslashes that DOT reads."""
     escaped = (html.escape(printable(line), quote=False) for line in lines if line)
     return '"' + r"\n".join(x.replace("\\", r"\\").replace('"', r"\"") for x in escaped) + '"'
 
 
-def _in_words(problem: Problem, name: str, causes: tuple[str, ...]) -> str:
-    site, given = problem.sites[name], f"({', '.join(causes)})" if causes else ""
+def _in_words(problem: Problem, name: str, own_parents: tuple[str, ...]) -> str:
+    """Describe a site in one line of the diagram's text form."""
+    site, given = problem.sites[name], f"({', '.join(own_parents)})" if own_parents else ""
     if site.family:
         text = f"{name} ~ {site.family}{given}" + ", observed" * (site.kind == "observe")
     else:

@@ -1,4 +1,4 @@
-"""A network of tables, as the file readers return it: a model like any other."""
+"""`Network`, the model that the file readers return, which is defined by tables."""
 
 import functools
 import graphlib
@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,16 +15,21 @@ from ppl.distributions import Categorical
 from ppl.effects import factor, sample
 from ppl.errors import DataWarning
 from ppl.formats.source import Source
+from ppl.runtime.types import AnyArray
 from ppl.runtime.user_code.source import warn
 from ppl.structure.graphs.graph import FactorBatch, FactorGraph, SiteLayout
 
-ROUNDING = 1e-4  # a row this close to summing to 1 is renormalised silently
-TOLERANCE = 0.02  # and this close, as 0.33 0.33 0.33 is, with a warning
+ROUNDING = 1e-4  # a row whose sum is this close to 1 is renormalised silently
+TOLERANCE = 0.02  # one that is this close, as 0.33 0.33 0.33 is, is renormalised with a warning
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
-    """A finite variable. `table` has an axis per parent, then one of its own that sums to 1."""
+    """A finite variable and its conditional probability table.
+
+    `table` has an axis for each parent, and then an axis for the variable, along which it sums to
+    1.
+    """
 
     name: str
     states: tuple[str, ...] | None
@@ -59,8 +63,8 @@ class Network:
     variables: tuple[Variable, ...]
     potentials: tuple[Potential, ...] = ()
 
-    def __call__(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def __call__(self) -> dict[str, AnyArray]:
+        values: dict[str, AnyArray] = {}
         for variable in self.variables:
             probs = _look_up(variable.table, [values[parent] for parent in variable.parents])
             values[variable.name] = sample(
@@ -81,7 +85,9 @@ class Network:
         """The model's factor graph, which spares engines from deriving it by tracing."""
         ids = {variable.name: i for i, variable in enumerate(self.variables)}
 
-        def batch(name: str, scope: tuple[str, ...], table: Any, child: int | None) -> FactorBatch:
+        def batch(
+            name: str, scope: tuple[str, ...], table: np.ndarray, child: int | None
+        ) -> FactorBatch:
             return FactorBatch(np.array([[ids[each] for each in scope]]), table[None], name, child)
 
         with np.errstate(divide="ignore"):
@@ -109,14 +115,17 @@ class Network:
         return f"<Network {self.name!r} of {len(self.variables):,} variables>"
 
 
-def _look_up(table: np.ndarray, states: list[Any]) -> Any:
+def _look_up(table: np.ndarray, states: list[AnyArray]) -> AnyArray:
     return jnp.asarray(table)[tuple(states)] if states else table
 
 
 def normalised(
     source: Source, table: np.ndarray, locate: Callable[[tuple[int, ...]], tuple[int, str]]
 ) -> np.ndarray:
-    """Rescale each row to sum to 1. `locate` gives the line of a row and words that name it."""
+    """Rescale each row to sum to 1, with a warning or an error if one was far from it.
+
+    `locate(row)` returns the line of the file that gave a row, and a description of that row.
+    """
     with np.errstate(over="ignore"):
         sums = table.sum(axis=-1)
     worst = tuple(map(int, np.unravel_index(np.argmax(np.abs(sums - 1)), sums.shape)))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppl.errors import DataError
+from ppl.runtime.types import FilePath
 
 MAX_BYTES = 100_000_000  # after decompression
 MAX_ENTRIES = 50_000_000  # in all tables together: 400 MB
@@ -16,9 +17,12 @@ MAX_SCOPE = 32  # variables in one table
 
 
 class Source:
-    """A file being read. It counts the table entries that the file asks for."""
+    """A model file that is being read.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    It keeps count of the table entries that the file declares.
+    """
+
+    def __init__(self, path: FilePath) -> None:
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"Expected the path of a file, not a {type(path).__name__}.")
         self.path = Path(path)
@@ -47,8 +51,8 @@ class Source:
     def error(self, line: int, problem: str) -> DataError:
         return DataError(f"{self.path}, line {line}: {problem}")
 
-    def refusal(self, shape: Sequence[int]) -> str | None:
-        """Count a table that is about to be allocated; say why if it goes past a limit."""
+    def reserve_table(self, shape: Sequence[int]) -> str | None:
+        """Count a table that is about to be allocated. If it exceeds a limit, return the reason."""
         if len(shape) > MAX_SCOPE:
             return f"a table over {len(shape):,} variables is past the limit of {MAX_SCOPE}."
         self._entries += math.prod(shape)
@@ -65,7 +69,7 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
-def weight(word: str) -> float:
+def parse_entry(word: str) -> float:
     """Return the value of a table entry, or NaN unless it is a finite number of at least 0."""
     try:
         value = float(word)

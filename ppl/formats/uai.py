@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import numbers
-import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,14 +21,15 @@ from ppl.formats.network import (
     normalised,
     parents_first,
 )
-from ppl.formats.source import Source, quoted, weight
+from ppl.formats.source import Source, parse_entry, quoted
 from ppl.formats.uai_dialects import DIALECTS, dialect_of, in_standard_order
+from ppl.runtime.types import FilePath
 
-Evidence = str | os.PathLike[str] | Mapping[Any, int]
+Evidence = FilePath | Mapping[int, int] | Mapping[str, int]
 
 
 def read_uai(
-    path: str | os.PathLike[str], evidence: Evidence | None = None, *, dialect: str | None = None
+    path: FilePath, evidence: Evidence | None = None, *, dialect: str | None = None
 ) -> Callable[[], Any]:
     """Read a Markov network or a Bayesian network from a file in the UAI format.
 
@@ -69,7 +69,10 @@ def read_uai(
 
 
 class _Words:
-    """The file as a row of words. Line breaks only end comments, so only an error counts them."""
+    """Reads a file as a sequence of words.
+
+    Line breaks matter only for ending comments, so line numbers are computed only for messages.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -86,7 +89,7 @@ class _Words:
         return int(np.searchsorted(self._line_ends[:-1], position, side="right")) + 1
 
     def error(self, problem: str, position: int | None = None) -> DataError:
-        """An error at a word: by default the last one taken."""
+        """Return an error at the line of a word, which by default is the last one taken."""
         line = self.line(self.position - 1 if position is None else position)
         return self.source.error(line, problem)
 
@@ -105,15 +108,15 @@ class _Words:
         return value
 
     def count(self, what: str, low: int = 0) -> int:
-        """A number of things to come, each of which takes at least one more word."""
+        """Read how many items follow, and check that the rest of the file can hold them."""
         value = self.integer(what, low)
         if value > len(self.words) - self.position:
             raise self.error(f"{what} is {value:,}, more than the rest of the file can hold.")
         return value
 
     def reserve(self, shape: tuple[int, ...]) -> None:
-        if refusal := self.source.refusal(shape):
-            raise self.error(refusal)
+        if reason := self.source.reserve_table(shape):
+            raise self.error(reason)
 
     def finish(self) -> None:
         if self.position < len(self.words):
@@ -169,7 +172,7 @@ def _read_table(words: _Words, index: int, shape: tuple[int, ...]) -> np.ndarray
             f"{math.prod(shape):,} joint states."
         )
     entries = words.take(size, f"the last entry of table {index}")
-    table = np.fromiter(map(weight, entries), float, size)
+    table = np.fromiter(map(parse_entry, entries), float, size)
     if np.isnan(table).any():
         first = int(np.isnan(table).argmax())
         problem = f"{quoted(entries[first])} in table {index} is not a finite number of at least 0."
@@ -188,35 +191,48 @@ def _markov_network(
             Potential(f"f{i}", scope, np.asarray(np.log(table)))
             for i, (scope, table) in enumerate(zip(scopes, tables, strict=True))
         ]
-    # Sites need a distribution. This term cancels the uniform ones, so the evidence is Z itself.
+    # Each site needs a distribution, so it is given a uniform one. This term cancels their
+    # densities, so that the evidence is the partition function Z itself.
     potentials.append(Potential("state_count", (), np.asarray(np.log(sizes).sum())))
     return Network(name, tuple(variables), tuple(potentials))
 
 
-def _short_rows(table: np.ndarray, by: float) -> np.ndarray:
-    """The rows that sum to less than 1 as evidence leaves them: with zeros, or only one state."""
+def _rows_with_evidence(table: np.ndarray, by: float) -> np.ndarray:
+    """Find the rows that sum to less than 1 - `by` in a way that evidence could explain.
+
+    Some files include evidence by setting the other states' entries to 0, or by removing them.
+    """
     with np.errstate(over="ignore"):
         return (table.sum(-1) < 1 - by) & ((table == 0).any(-1) | (table.shape[-1] == 1))
 
 
 def _holds_evidence(table: np.ndarray) -> bool:
-    """Whether rounding cannot explain its short rows, as it never does a row of one number."""
+    """Whether a table has rows whose sums are too small to be explained by rounding.
+
+    A row with a single non-zero entry has the stricter tolerance, since rounding would leave it at
+    1.
+    """
     if not table.ndim:
         return False
     is_single = np.count_nonzero(table, axis=-1) == 1
-    return bool((_short_rows(table, TOLERANCE) | (_short_rows(table, ROUNDING) & is_single)).any())
+    return bool(
+        (
+            _rows_with_evidence(table, TOLERANCE)
+            | (_rows_with_evidence(table, ROUNDING) & is_single)
+        ).any()
+    )
 
 
 def _without_evidence(
     scopes: list[tuple[str, ...]], tables: list[np.ndarray]
 ) -> tuple[list[np.ndarray], tuple[Potential, ...]]:
-    """Part each table into a conditional distribution and a factor for the sums of short rows."""
+    """Split each table into a conditional distribution and a potential for the rows' sums."""
     conditionals, potentials = list(tables), []
     for index, (scope, table) in enumerate(zip(scopes, tables, strict=True)):
-        if not scope or not (is_short := _short_rows(table, ROUNDING)).any():
+        if not scope or not (has_evidence := _rows_with_evidence(table, ROUNDING)).any():
             continue
         with np.errstate(all="ignore"):
-            sums = np.where(is_short, table.sum(-1), 1)[..., None]
+            sums = np.where(has_evidence, table.sum(-1), 1)[..., None]
             conditionals[index] = np.where(sums > 0, table / sums, 1 / table.shape[-1])
             potentials.append(Potential(f"f{index}", scope[:-1], np.asarray(np.log(sums[..., 0]))))
     return conditionals, tuple(potentials)
@@ -230,7 +246,7 @@ def _conditionals(
     starts: list[int],
 ) -> tuple[Variable, ...]:
     """Read each table as the distribution of the last variable in its scope."""
-    mend = "If the tables are not conditional distributions, change BAYES to MARKOV."
+    hint = "If the tables are not conditional distributions, change BAYES to MARKOV."
     variables: dict[str, Variable] = {}
     start_of: dict[str, int] = {}
 
@@ -241,24 +257,24 @@ def _conditionals(
     for index, (scope, table, start) in enumerate(zip(scopes, tables, starts, strict=True)):
         if not scope or scope[-1] in variables:
             owner = f"is a second one for {scope[-1]}" if scope else "has no variable"
-            raise words.error(f"table {index} {owner}. {mend}", start)
+            raise words.error(f"table {index} {owner}. {hint}", start)
         name = scope[-1]
         start_of[name] = start
         try:
             table = normalised(words.source, table, functools.partial(locate, name, table.shape))
         except DataError as error:
-            raise DataError(f"{error} {mend}") from None
+            raise DataError(f"{error} {hint}") from None
         variables[name] = Variable(name, None, scope[:-1], table)
     for index in range(count):
         if f"x{index}" not in variables:
-            raise words.error(f"no table has x{index} as its last variable. {mend}", 2 + index)
+            raise words.error(f"no table has x{index} as its last variable. {hint}", 2 + index)
     in_order = [variables[f"x{index}"] for index in range(count)]
     return parents_first(words.source, in_order, lambda name: words.line(start_of[name]))
 
 
 def _read_evidence(words: _Words, sizes: dict[str, int]) -> dict[str, int]:
-    # One case is a count and then pairs: an odd number of words. Older files put the number
-    # of cases first.
+    # A file holds a count and then pairs, which is an odd number of words. An older format puts the
+    # number of cases first.
     if len(words.words) % 2 == 0 and words.words[:1] == ["1"] and len(words.words) > 1:
         words.take(1, "the number of cases")
     values: dict[str, int] = {}
@@ -276,7 +292,9 @@ def _read_evidence(words: _Words, sizes: dict[str, int]) -> dict[str, int]:
     return values
 
 
-def _check_evidence(evidence: Mapping[Any, int], sizes: dict[str, int]) -> dict[str, int]:
+def _check_evidence(
+    evidence: Mapping[int, int] | Mapping[str, int], sizes: dict[str, int]
+) -> dict[str, int]:
     values: dict[str, int] = {}
     for key, state in evidence.items():
         name = key if isinstance(key, str) else f"x{key}"

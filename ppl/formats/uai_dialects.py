@@ -1,7 +1,7 @@
-"""The order in which the writers of BAYES files list a table's entries.
+"""The orders in which different programs list a table's entries in a UAI file of type BAYES.
 
-In the standard the last variable of a scope varies fastest. pyAgrum 3 lets the child vary fastest
-and then the parents from the first; pgmpy 1 lets the first variable vary fastest.
+In the standard, the last variable of a table's scope varies fastest. In pyAgrum 3 the child varies
+fastest, and then the parents from first to last. In pgmpy 1 the first variable varies fastest.
 """
 
 import re
@@ -30,7 +30,7 @@ def in_standard_order(table: np.ndarray, dialect: str) -> np.ndarray:
 
 
 def dialect_of(source: Source, tables: list[np.ndarray]) -> str:
-    """Tell pgmpy's files by the sums of their rows, and pyAgrum's by their layout."""
+    """Recognise pgmpy's files by the sums of their rows, and pyAgrum's by their layout."""
     if not _are_conditionals(tables, "standard") and _are_conditionals(tables, "pgmpy"):
         return "pgmpy"
     if all(np.array_equal(x, in_standard_order(x, "pyagrum")) for x in tables):
@@ -52,6 +52,7 @@ def dialect_of(source: Source, tables: list[np.ndarray]) -> str:
 
 
 def _are_conditionals(tables: list[np.ndarray], dialect: str) -> bool:
+    """Whether every row sums to 1 when the tables are read in this dialect."""
     with np.errstate(over="ignore"):
         sums = (in_standard_order(table, dialect).sum(-1) for table in tables if table.ndim)
         return all((np.abs(x - 1) <= TOLERANCE).all() for x in sums)

@@ -1,1 +1,1 @@
-"""From a model and its data to checked, pure functions."""
+"""Tracing a model with its data, checking it, and turning it into pure functions."""

@@ -1,10 +1,9 @@
-"""A model on one part of its rows at a time, for engines that take minibatches."""
+"""Fitting data that are too large for memory, one chunk of rows at a time."""
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, StructureError
 from ppl.runtime.jaxpr.digests import digest
+from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks import rows
 from ppl.tracing.data.binding import Data
@@ -24,9 +24,12 @@ from ppl.tracing.supports.limits import tightest, with_limits
 
 
 class _Resized(Handler):
-    """For a model that sizes its plate by the number of all the rows, not by len(...)."""
+    """Shrinks the plate of all the rows to the length of one chunk.
 
-    def __init__(self, model: Callable[..., Any], size: int, length: int) -> None:
+    This serves a model that gives its plate the total number of rows, rather than `len(y)`.
+    """
+
+    def __init__(self, model: Model, size: int, length: int) -> None:
         super().__init__(model)
         self.size, self.length = size, length
 
@@ -40,18 +43,28 @@ class _Resized(Handler):
 
 
 class Windows:
-    """Each window is an ordinary, checked problem. `first` is the one that a fit describes."""
+    """The data as a sequence of chunks, each of which is an ordinary, checked `Problem`.
 
-    def __init__(self, model: Callable[..., Any], parts: Parts) -> None:
+    The attributes `plate` and `half` exist once `check_rows` has run.
+
+    Attributes:
+        size: The number of rows in all the chunks together.
+        count: The number of chunks.
+        first: The first chunk, which is the one that a fit's sites describe.
+        plate: The name of the plate of the rows.
+        half: The problem on half the rows of the first chunk.
+    """
+
+    def __init__(self, model: Model, parts: Parts) -> None:
         self._model, self._parts = freeze(model), parts
         self.size, self.count = parts.size, parts.count
-        self._checked: dict[int, Problem] = {}  # without their data
-        self._digests: dict[int, str] = {}  # of each part, as it was first read
-        self._limits: dict[str, Limits] = {}  # that all the rows put on the latents
+        self._checked: dict[int, Problem] = {}  # the chunks already checked, without their data
+        self._digests: dict[int, str] = {}  # a hash of each chunk, as it was first read
+        self._limits: dict[str, Limits] = {}  # the limits on the latents from all the rows
         self.first = self._prepare(0, parts.read(0))
 
     def check_rows(self) -> None:
-        """Find the plate of the rows, and make sure that each row has terms of its own."""
+        """Find the plate of the rows, and check that the log density is a sum over them."""
         length = self._parts.length(0)
         model_on = functools.partial(self.resized, self._model)
         self._of_rows, self.half = rows.sites_of_rows(self.first, length, model_on)
@@ -69,40 +82,46 @@ class Windows:
         if not names:
             raise StructureError("No site of the model reads the rows of the data.")
         if any(site.support_moves for site in self.first.of_kind("observe").values()):
-            self._limits = tightest((window.limits for window in self), but=self._of_rows)
+            self._limits = tightest((chunk.limits for chunk in self), but=self._of_rows)
             self._checked = {k: with_limits(x, self._limits) for k, x in self._checked.items()}
             self.first = with_limits(self.first, self._limits)
 
-    def resized(self, function: Callable[..., Any], length: int) -> Callable[..., Any]:
+    def resized(self, function: Model, length: int) -> Model:
+        """Adapt a model or a guide to a chunk of `length` rows."""
         return _Resized(function, self.size, length)
 
     def share(self, number: int) -> float:
+        """Return the fraction of all the rows that a chunk holds."""
         return self._parts.length(number) / self.size
 
     def weighted(self, problem: Problem) -> Problem:
-        """Let the rows of a window, for a model or a guide, stand for all the rows."""
+        """Scale up a chunk's terms, in a model or a guide, so that they stand for all the rows."""
         if (plate := problem.plates.get(self.plate)) is None:
             return problem
-        heavy = replace(plate, weight=self.size / plate.size)
-        return replace(problem, plates={**problem.plates, self.plate: heavy})
+        scaled = replace(plate, weight=self.size / plate.size)
+        return replace(problem, plates={**problem.plates, self.plate: scaled})
 
     def digest(self) -> str:
-        """A hash of all the rows, which takes a pass over them."""
+        """Return a hash of all the rows. This takes a whole pass over the data."""
         parts = map(self._parts.read, range(self.count))
         return digest([_digest_of(part) for part in parts])
 
     def as_fitted(self) -> Iterator[Problem]:
-        """The windows again. It refuses rows that are not those of the first reading."""
-        for number, window in enumerate(self):
-            if _digest_of(window.data) != self._digests[number]:
+        """Yield the chunks again, and raise if their rows differ from the first reading."""
+        for number, chunk in enumerate(self):
+            if _digest_of(chunk.data) != self._digests[number]:
                 raise DataError(
                     "The data were read in parts, and reading them again gives other rows than the "
                     "fitted ones. Fit a stream or a file whose rows are the same at every pass."
                 )
-            yield window
+            yield chunk
 
     def joined(self, parts: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
-        """Put together arrays by site, one set for each window, in the order of all the rows."""
+        """Combine per-chunk arrays into arrays over all the rows, in the data's original order.
+
+        `parts` holds one mapping from site names to arrays for each chunk. A site outside the plate
+        of the rows is taken from the first chunk.
+        """
         whole: dict[str, np.ndarray] = {}
         for number, arrays in enumerate(parts):
             index = self._parts.row(number, np.arange(self._parts.length(number)))
@@ -115,13 +134,14 @@ class Windows:
                     whole[name] = np.empty(
                         (*array.shape[:axis], self.size, *array.shape[axis + 1 :])
                     )
-                whole[name][(*[slice(None)] * axis, index)] = array
+                np.moveaxis(whole[name], axis, 0)[index] = np.moveaxis(array, axis, 0)
         return whole
 
     def __iter__(self) -> Iterator[Problem]:
         return map(self.read, range(self.count))
 
     def read(self, number: int) -> Problem:
+        """Read a chunk, and check that it has the same shared sites as the first one."""
         data = self._parts.read(number)
         if number not in self._digests:
             self._digests[number] = _digest_of(data)
@@ -135,7 +155,9 @@ class Windows:
         return problem
 
     def _prepare(self, number: int, data: Data) -> Problem:
-        def in_the_whole(match: re.Match[str]) -> str:
+        """Prepare a chunk. In any `DataError`, row numbers are converted to those of the whole."""
+
+        def row_in_whole_data(match: re.Match[str]) -> str:
             position = int(match[1])
             return f"row {self._parts.row(number, position) if position < length else position}"
 
@@ -143,33 +165,44 @@ class Windows:
         try:
             return prepare_part(self.resized(self._model, length), data)
         except DataError as error:
-            raise DataError(re.sub(r"\brow (\d+)", in_the_whole, str(error))) from None
+            raise DataError(re.sub(r"\brow (\d+)", row_in_whole_data, str(error))) from None
 
 
 def _digest_of(data: Data) -> str:
     return digest(list(data.arguments.items()))
 
 
-def prepare_in_windows(model: Callable[..., Any], data: Any, **options: Any) -> Problem:
-    """As `prepare`. If the data are too large to hold, it is of the first of its `windows`."""
+def prepare_in_windows(model: Model, data: object, *, needs_density: bool = True) -> Problem:
+    """Like `prepare`, but data that are too large for memory are read in chunks.
+
+    The result is then the problem on the first chunk, with an attribute that reads the others.
+    """
     parts = parts_of(model, data)
     if parts is None or parts.count == 1:
-        return prepare(model, data if parts is None else parts.read(0), **options)
-    if not isinstance(parts, FileParts):
-        windows = Windows(model, parts)
-    elif (windows := _if_batched(model, parts)) is None:  # type: ignore[assignment]
-        return prepare(model, data, **options)
-    windows.check_rows()
-    return replace(windows.first, windows=windows)
+        return prepare(model, data if parts is None else parts.read(0), needs_density=needs_density)
+    chunks = (
+        _chunks_if_minibatched(model, parts)
+        if isinstance(parts, FileParts)
+        else Windows(model, parts)
+    )
+    if chunks is None:
+        return prepare(model, data, needs_density=needs_density)
+    chunks.check_rows()
+    return replace(chunks.first, windows=chunks)
 
 
-def _if_batched(model: Callable[..., Any], parts: FileParts) -> Windows | None:
-    """A model that does not ask for minibatches gets all of a file, like any other array."""
+def _chunks_if_minibatched(model: Model, parts: FileParts) -> Windows | None:
+    """Divide a file into chunks only if the model asks for minibatches of its rows.
+
+    Otherwise return None, and the model gets the whole file like any other array.
+    """
     try:
-        windows = Windows(model, parts)
+        chunks = Windows(model, parts)
     except DataError:
         raise
-    except (Error, IndexError):  # it may need all the rows; if not, the error comes again
+    # The model may need all the rows. If the cause is another, the error is raised again when the
+    # whole file is prepared.
+    except (Error, IndexError):
         return None
-    plates = windows.first.plates.values()
-    return windows if any(x.batch_size and x.size == parts.length(0) for x in plates) else None
+    plates = chunks.first.plates.values()
+    return chunks if any(x.batch_size and x.size == parts.length(0) for x in plates) else None

@@ -1,42 +1,49 @@
-"""What a model computes from its data alone, taken where it meets a latent or enters a site."""
+"""Finding the values that a model computes from its data alone.
+
+Each such value is taken at the point where it is combined with a latent or is passed to a site.
+Predictions compare them between data sets, to detect a statistic, such as a column's mean, that
+would change with the new rows.
+"""
 
 import collections
 import functools
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.effects import Handler, Site, Trace, trace
 from ppl.effects.stack import Forward, isolated
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import Block, Loop, Operation
 from ppl.runtime.jaxpr.evaluation import run_on_host
+from ppl.runtime.types import AnyArray, Model
 from ppl.runtime.user_code.source import Line
 from ppl.tracing.data.binding import Data
 from ppl.tracing.unknowns import UnknownParams
 
-Model = Callable[..., Any]
-# What reads a value, as which operand, and how many such readings came before. Unlike a slot, it
-# is the same in a trace on another number of rows.
+# Identifies one use of a value by three things: the name of the operation that reads it, which
+# operand it is, and how many such uses came earlier. Unlike a slot number, this stays the same when
+# the model is traced on a different number of rows.
 Place = tuple[str, int, int]
 _RESHAPING = ("broadcast_in_dim", "reshape", "convert_element_type")
 
 
 class Average(NamedTuple):
-    """A sum of so many `terms`, and the `division` that makes a mean of it."""
+    """A mean in the traced program: how many `terms` are summed, and the `division` after."""
 
     terms: int
     division: Operation
 
 
-class _Blank(Handler):
-    """Gives each site that has no value a blank one, which depends on `scalar`."""
+class _Placeholders(Handler):
+    """Gives each site that has no value a placeholder, which depends on `scalar`."""
 
-    def __init__(self, model: Model, scalar: Any) -> None:
+    def __init__(self, model: Model, scalar: ArrayLike) -> None:
         super().__init__(model)
         self.scalar = scalar
 
@@ -47,19 +54,22 @@ class _Blank(Handler):
         return forward(request)
 
 
-def run_blank(model: Model, data: Data, like: Model, scalar: Any) -> Trace:
+def run_blank(model: Model, data: Data, like: Model, scalar: ArrayLike) -> Trace:
     """Run a model with all its latents and params computed from one scalar."""
     with isolated():
-        return data.call(trace(UnknownParams(_Blank(model, scalar), scalar)), like)
+        return data.call(trace(UnknownParams(_Placeholders(model, scalar), scalar)), like)
 
 
 class DataInputs:
-    """One trace of a model on some data. The arrays in its `sites` are stale tracers."""
+    """One trace of a model on some data, from which the data-only values can be read.
+
+    The arrays in `sites` are expired tracers, and must not be used.
+    """
 
     def __init__(self, model: Model, data: Data, like: Model) -> None:
         self.sites: dict[str, Site] = {}
 
-        def arrays(scalar: Any) -> dict[str, Any]:
+        def arrays(scalar: ArrayLike) -> dict[str, list[AnyArray]]:
             run = run_blank(model, data, like, scalar)
             self.sites = {name: site for name, site in run.items() if site.kind != "param"}
             return {
@@ -73,25 +83,25 @@ class DataInputs:
         self._lines: dict[Place, Callable[[], Line]] = {}
 
     def of(self, names: Collection[str]) -> dict[Place, np.ndarray]:
-        """The values that the named sites are computed from, and that no latent affects."""
+        """Return the values that the named sites are computed from and that no latent affects."""
         traced = self._traced
-        block = self._behind(names)
+        block = self._needed_by(names)
         loops = list(_loops(block))
         of_steps = [slot for loop in loops for slot in (*loop.body.inputs, *loop.outputs)]
-        moving = blocks.dependents(block, [*block.inputs, *of_steps])
-        fixed = tuple(op for op in block.operations() if moving.isdisjoint(op.outputs))
+        dependent = blocks.dependents(block, [*block.inputs, *of_steps])
+        fixed = tuple(op for op in block.operations() if dependent.isdisjoint(op.outputs))
         slots: dict[Place, int] = {}
         counts: collections.Counter[tuple[str, int]] = collections.Counter()
 
         def note(reader: str, operands: Collection[int], line: Callable[[], Line]) -> None:
             for number, slot in enumerate(operands):
-                if slot not in moving and slot not in traced.literals:
+                if slot not in dependent and slot not in traced.literals:
                     place = reader, number, counts[reader, number]
                     counts[reader, number] += 1
                     slots[place], self._lines[place] = slot, line
 
         for operation in block.operations():
-            if not moving.isdisjoint(operation.outputs):
+            if not dependent.isdisjoint(operation.outputs):
                 note(operation.name, operation.inputs, functools.partial(_line, [operation]))
         for loop in loops:
             line = functools.partial(_line, list(loop.body.operations()))
@@ -103,12 +113,12 @@ class DataInputs:
         return {place: x for place, x in values if isinstance(x, np.ndarray)}
 
     def line(self, place: Place) -> Line:
-        """The user's line that reads the value at a place that `of` has returned."""
+        """Return the line of the user's code that reads the value at a place returned by `of`."""
         return self._lines[place]()
 
     def averages(self, names: Collection[str]) -> list[Average]:
-        """The means, of latents too, that the named sites are computed from outside any loop."""
-        steps = [step for step in self._behind(names).steps if isinstance(step, Operation)]
+        """List the means, of data or of latents, that the named sites use outside any loop."""
+        steps = [step for step in self._needed_by(names).steps if isinstance(step, Operation)]
         counts, found = {}, []
         for step in steps:
             source, result = step.inputs[:1], step.outputs[0]
@@ -121,13 +131,14 @@ class DataInputs:
         return found
 
     def result(self, operation: Operation) -> np.ndarray:
-        """The value of an operation outside any loop, with the scalar at an arbitrary point."""
+        """Evaluate an operation that is outside any loop, at an arbitrary value of the latents."""
         traced = self._traced
         work = blocks.prune(replace(traced.block, outputs=operation.outputs))
         scalar = np.asarray(0.7, traced.types[work.inputs[0]].dtype)
         return run_on_host(work, traced.types, traced.constants, [scalar])[0]
 
-    def _behind(self, names: Collection[str]) -> Block:
+    def _needed_by(self, names: Collection[str]) -> Block:
+        """Return the part of the program that the named sites depend on."""
         outputs = tuple(slot for name in names for slot in self._outputs[name])
         return blocks.prune(replace(self._traced.block, outputs=outputs))
 

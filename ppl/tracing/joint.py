@@ -1,21 +1,20 @@
 """The log joint as a function of named values."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 
 from ppl.effects.recording import total
 from ppl.errors import ModelError
 from ppl.runtime.settings import usual_promotion
+from ppl.runtime.types import Model
 from ppl.tracing.checks.sites import unknown_name
 from ppl.tracing.preparation import prepare
+from ppl.tracing.problem import Values
 
 
 @usual_promotion()
-def log_joint(
-    model: Callable[..., Any], data: Any = None
-) -> Callable[[Mapping[str, Any]], jax.Array]:
+def log_joint(model: Model, data: object = None) -> Callable[[Values], jax.Array]:
     """Return a model's log joint density as a pure function of its latents.
 
     The values are in the model's own parameterisation, so there is no Jacobian term. For a density
@@ -46,11 +45,11 @@ def log_joint(
     inputs = [*problem.latents, *problem.param_names]
 
     @usual_promotion()
-    def log_density(values: Mapping[str, Any]) -> jax.Array:
+    def log_density(values: Values) -> jax.Array:
         if not isinstance(values, Mapping):
             raise ModelError(f"The log joint takes a mapping of values, but got {values!r:.80}.")
         for name in values:
-            # Deterministic sites are passed over, so that a draw from a fit can be given whole.
+            # Deterministic sites are ignored, so that a whole draw from a fit can be passed.
             if name not in inputs and name not in problem.of_kind("deterministic"):
                 raise unknown_name(name, "The log joint's argument", inputs, "latent or param")
         for name in problem.latents:

@@ -1,7 +1,6 @@
 """The observed values of a problem."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -10,14 +9,15 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.runtime.jaxpr.blocks import dependents
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray
 from ppl.tracing.missing.gaps import with_fillers
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 
 
 def observations(problem: Problem) -> dict[str, np.ndarray]:
-    """The value of each observed site, with NaN where it is missing or masked."""
+    """Return the value of each observed site, with NaN where it is missing or masked."""
 
-    def values_of(values: Any) -> dict[str, Any]:
+    def values_of(values: Values) -> dict[str, tuple[AnyArray, AnyArray | None]]:
         run = problem.trace(values)
         return {name: (run[name].value, run[name].present) for name in problem.of_kind("observe")}
 
@@ -33,27 +33,30 @@ def observations(problem: Problem) -> dict[str, np.ndarray]:
 
 
 def given_values(problem: Problem) -> dict[str, np.ndarray]:
-    """As `observations`, for a problem with no latents for its gaps, and perhaps with no values."""
+    """Like `observations`, for a problem whose missing values have not been made latents.
+
+    A site that has no data is NaN throughout.
+    """
     observed = problem.of_kind("observe")
 
-    def values_of(latents: Any) -> dict[str, Any]:
+    def values_of(latents: Values) -> dict[str, Values]:
         run = problem.trace(latents, handler=_NoteValues)
         return {name: run[name].notes for name in observed}
 
     latents = replace(problem, model=_NoteValues(problem.model)).probe_values()
     program = stage(values_of, latents)
     code, found = program.code, program.on_host(latents)
-    moving = dependents(code.block, code.block.inputs)
-    moves = code.result.unflatten([slot in moving for slot in code.block.outputs])
-    # A mask that the latents decide leaves nothing out for certain.
+    dependent = dependents(code.block, code.block.inputs)
+    depends = code.result.unflatten([slot in dependent for slot in code.block.outputs])
+    # If a mask depends on latents, any entry might count, so all of them are kept.
     return {
-        name: np.where(x["present"] | moves[name]["present"], x["value"], np.nan)
+        name: np.where(x["present"] | depends[name]["present"], x["value"], np.nan)
         for name, x in ((name, found[name]) for name in observed)
     }
 
 
 class _NoteValues(Handler):
-    """Notes what each observed site is given, and lets the model run on without the gaps."""
+    """Notes each observed site's data, and fills its missing entries for the model's use."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind != "observe":

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -30,7 +29,7 @@ from ppl.tracing.survey import Survey, site_infos, survey
 
 def prepare(
     model: Model,
-    data: Any,
+    data: object,
     *,
     fitting: bool = True,
     needs_density: bool = True,
@@ -38,12 +37,18 @@ def prepare(
     imputes: bool = True,
     like: Model | None = None,
 ) -> Problem:
-    """Bind the data, find the sites, and run the checks. Call it in the precision of the run.
+    """Bind the data to a model, find its sites, and run the checks.
 
-    Unless `fitting`, observed values may be None or empty. For a guide, pass the model's bound data
-    and the model as `like`. A fit that `needs_density` refuses a simulator, and one that
-    `needs_rows` refuses data that are all missing. Missing observations that the model reads
-    become latents, if it `imputes`.
+    Call this in the precision in which the model will run.
+
+    Args:
+        model: The model or the guide.
+        data: The user's data. For a guide, pass the model's bound `Data`.
+        fitting: Whether the problem is to be fitted. If not, observed values may be None or empty.
+        needs_density: Whether a fit must refuse simulators, which have no density.
+        needs_rows: Whether a fit must refuse data in which every observation is missing.
+        imputes: Whether the missing observations that the model reads become latents.
+        like: For a guide, its model, whose parameters name the data.
     """
     bound = bind(like or model, data)
     if ambiguous := bound.ambiguous:
@@ -59,11 +64,11 @@ def prepare(
             warn_of_lookalikes(name, plate.labels or ())
     if fitting and needs_density:
         site_checks.check_densities_exist(found)
-    problem = unimputed = _surveyed(model, bound, like or model, found)
+    problem = unimputed = _problem_from_survey(model, bound, like or model, found)
     if found.is_concrete:
         if gaps := imputes and find_gaps(problem, found):
             found = survey(Imputing(model, gaps), bound, like)
-            problem = _surveyed(model, bound, problem.like, found, gaps)
+            problem = _problem_from_survey(model, bound, problem.like, found, gaps)
         site_checks.check_model(found, bound)
         if imputes and like is None and not problem.simulators:
             refuse_misread_gaps(problem)
@@ -79,7 +84,7 @@ def prepare(
 
 
 def _with_limits(problem: Problem, found: Survey) -> Problem:
-    """Check the factors, and give latents the supports that factors and observations leave them."""
+    """Check the factors, and restrict the latents to the values that the data leave possible."""
     if problem.of_kind("factor"):
         check_factors(problem, found)
         problem = with_ordered_limits(problem)
@@ -88,7 +93,10 @@ def _with_limits(problem: Problem, found: Survey) -> Problem:
 
 
 def prepare_part(model: Model, data: Data) -> Problem:
-    """As `prepare`, for some of the rows. All parts must have the same latents."""
+    """Like `prepare`, for data that are only some of the rows.
+
+    It refuses to impute missing values, because every part must have the same latents.
+    """
     problem = prepare(model, data)
     for name, gap in problem.gaps.items():
         if gap.imputed.any():
@@ -99,17 +107,19 @@ def prepare_part(model: Model, data: Data) -> Problem:
             )
     if not problem.gaps:
         return problem
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # they have been given
+    # The first call has already issued the warnings.
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
         return prepare(model, data, imputes=False)
 
 
-def _surveyed(
+def _problem_from_survey(
     model: Model,
     data: Data,
     like: Model,
     found: Survey,
     gaps: Gaps | None = None,
 ) -> Problem:
+    """Build the `Problem` that a survey describes."""
     return Problem(
         model=Imputing(model, gaps) if gaps else model,
         data=data,
@@ -118,7 +128,7 @@ def _surveyed(
         param_names=tuple(name for name, site in found.sites.items() if site.kind == "param"),
         constants=_constants(found),
         data_decide=frozenset(
-            name for name, moves in found.moves.items() if moves.get("value") is False
+            name for name, depends in found.depends.items() if depends.get("value") is False
         ),
         written=model,
         like=like,
@@ -127,12 +137,13 @@ def _surveyed(
 
 
 def _bounded_by_latents(found: Survey) -> list[str]:
-    """The observed sites with a bound, such that the latents decide whether they are within it."""
+    """List the observed sites whose values may leave a bounded support as the latents change."""
     return [
         name
-        for name, moves in found.moves.items()
-        if moves.get("inside") and found.sites[name].kind == "observe"
-        if any(moves["bounds"]) or any(np.isfinite(x).any() for x in found.notes()[name]["bounds"])
+        for name, depends in found.depends.items()
+        if depends.get("inside") and found.sites[name].kind == "observe"
+        if any(depends["bounds"])
+        or any(np.isfinite(x).any() for x in found.notes()[name]["bounds"])
     ]
 
 
@@ -142,7 +153,11 @@ def _constants(found: Survey) -> dict[str, np.ndarray]:
 
 
 def _with_shield(problem: Problem, found: Survey) -> Problem:
-    """Shield the gradients if covariates have gaps, provided that the gaps reach no term."""
+    """Protect the gradients from NaN and inf in covariates, if these affect no term.
+
+    The protection replaces such entries by a finite number. That is safe only if the replacement
+    changes nothing, which is tested here by comparing it with a run that keeps the NaN.
+    """
     observed = [site for site in found.sites.values() if site.kind == "observe"]
     outcomes = [id(value) for site in observed for value in (site.value, site.recorded)]
     leaves = jax.tree.leaves(dict(problem.data.arguments))

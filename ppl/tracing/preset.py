@@ -1,8 +1,10 @@
-"""Arbitrary values for a model's random sites, with which runs on other data can be compared."""
+"""Handlers that give random sites arbitrary but repeatable values.
+
+They make it possible to compare runs of one model on different data.
+"""
 
 import zlib
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
@@ -14,27 +16,26 @@ from ppl.distributions.bijectors import biject_to
 from ppl.distributions.nesting import parts_of
 from ppl.effects import Handler, Site, Trace, trace
 from ppl.effects.stack import Forward, isolated
+from ppl.runtime.types import AnyArray, Model
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.labels import value_of
 from ppl.tracing.survey import is_learnt
 
-Model = Callable[..., Any]
 
-
-def _number(key: Any) -> float:
-    """An arbitrary number from 0.5 to 1, which the key decides."""
+def _arbitrary_number(key: object) -> float:
+    """Hash a key to an arbitrary number between 0.5 and 1."""
     return 0.5 + zlib.crc32(repr(key).encode()) / 2**33
 
 
 class AllAlike(Handler):
-    """Gives all the entries of a random site one value, which differs from site to site."""
+    """Gives all the entries of a random site the same value, which differs from site to site."""
 
     def run(self, data: Data, like: Model) -> Trace:
         with isolated():
             return data.call(trace(self), like)
 
     def handle(self, request: Site, forward: Forward) -> Site:
-        if request.kind == "param":  # as JAX arrays, so that a latent can index them
+        if request.kind == "param":  # convert to JAX arrays, so that a latent can index them
             site = forward(request)
             value = jax.tree.map(lambda x: jnp.asarray(x) if is_learnt(x) else x, site.value)
             return site.replace(value=value)
@@ -42,7 +43,7 @@ class AllAlike(Handler):
             return forward(request)
         return forward(request.replace(value=self.value(request), mask=None))
 
-    def value(self, request: Site) -> Any:
+    def value(self, request: Site) -> AnyArray:
         support, shape = request.distribution.support, request.distribution.shape()
         if support.is_discrete:
             return jnp.asarray(support.feasible_like(np.ones(shape, int)))
@@ -50,21 +51,23 @@ class AllAlike(Handler):
         return bijector(jnp.asarray(self.unconstrained(request, bijector.inverse_shape(shape))))
 
     def unconstrained(self, request: Site, shape: tuple[int, ...]) -> np.ndarray:
-        return np.full(shape, _number(request.name))
+        return np.full(shape, _arbitrary_number(request.name))
 
 
 class ByIdentity(AllAlike):
-    """Gives an entry of a latent a value that follows its label, its input or its position.
+    """Gives each entry of a latent a value that depends on what the entry stands for.
 
-    So it is the same wherever a prediction would take it for the same entry. The latents named in
-    `of_rows` are drawn afresh, so their entries are all alike. Observed values stay.
+    That is its label, its input if it is part of a Gaussian process, or else its position. So two
+    entries get the same value whenever a prediction would treat them as the same entry. The latents
+    named in `of_rows` are drawn afresh for new rows, so all their entries get one value. Observed
+    values are kept.
     """
 
     def __init__(self, model: Model, of_rows: Collection[str]) -> None:
         super().__init__(model)
         self.of_rows = of_rows
 
-    def value(self, request: Site) -> Any:
+    def value(self, request: Site) -> AnyArray:
         if request.value is not None:
             return request.value
         shape = request.distribution.shape()
@@ -78,6 +81,8 @@ class ByIdentity(AllAlike):
         values = super().unconstrained(request, shape)
         for axis, size in enumerate(() if request.name in self.of_rows else shape):
             labels = request.plates[axis].labels if axis < len(request.plates) else None
-            numbers = np.array([_number(value_of(label)) for label in labels or range(size)])
+            numbers = np.array(
+                [_arbitrary_number(value_of(label)) for label in labels or range(size)]
+            )
             values = values * append_axes(numbers, len(shape) - axis - 1)
         return values

@@ -1,12 +1,13 @@
-"""A model bound to its data and checked: what every engine starts from."""
+"""`Problem`: a model that has been bound to its data and checked. Every engine starts from one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.restricted import Limits, Restricted, truncated
@@ -14,34 +15,40 @@ from ppl.effects import Handler, Site, Trace, seed, shapes, trace
 from ppl.effects.site import Plate
 from ppl.effects.stack import Forward, isolated
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.tracing.checks.translation import translated_errors
 from ppl.tracing.data.binding import Data
 from ppl.tracing.missing.gaps import Gaps, as_drawn
 from ppl.tracing.missing.shield import shielded
 from ppl.tracing.survey import SiteInfo, is_learnt
 
-Values = Mapping[str, Any]
+Values = Mapping[str, PyTree]  # by site name; a param's value may be a whole network
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A model with its data. Its methods are pure, and follow the caller's JAX precision."""
+    """A model with its data, and all that the checks have found out about it.
 
-    model: Callable[..., Any]
+    Its methods are pure functions, and compute in the caller's JAX precision.
+    """
+
+    model: Model
     data: Data
-    sites: Mapping[str, SiteInfo]  # in the model's order; params apart
+    sites: Mapping[str, SiteInfo]  # every site except the params, in the model's order
     plates: Mapping[str, Plate]
     param_names: tuple[str, ...]
     constants: Mapping[str, np.ndarray]
-    data_decide: frozenset[str]  # the factors and deterministic sites that no latent affects
-    written: Callable[..., Any]  # the frozen model, without the handlers that belong to these data
-    like: Callable[..., Any]  # the function whose parameters the data are named after
-    shielded: bool = False  # see `shield`
-    own_rows: frozenset[str] = frozenset()  # the sites of which other processes hold other rows
-    windows: Any = None  # if these rows are only the first of the data's `Windows`
-    limits: Mapping[str, Limits] = field(default_factory=dict)  # that observations put on latents
-    walls: tuple[str, ...] = ()  # the sites whose bounds on the latents could not be made limits
-    gaps: Gaps = field(default_factory=dict)  # of the observed sites whose missing entries are used
+    data_decide: frozenset[str]  # the factors and deterministic sites that depend on no latent
+    written: Model  # the frozen model, without the handlers that are specific to these data
+    like: Model  # the function whose parameters name the data; for a guide, its model
+    shielded: bool = False  # whether gradients need protection from NaN in the data
+    own_rows: frozenset[str] = frozenset()  # the sites whose rows are divided among processes
+    windows: Any = None  # the `Windows` of data too large for memory; `data` is the first chunk
+    # Limits on the latents that follow from the observations. See `supports.limits`.
+    limits: Mapping[str, Limits] = field(default_factory=dict)
+    walls: tuple[str, ...] = ()  # sites whose supports restrict the latents, but not by `limits`
+    gaps: Gaps = field(default_factory=dict)  # for observed sites whose missing entries are used
     truncates_priors: bool = False  # whether priors are renormalised within their limits
 
     @property
@@ -50,7 +57,7 @@ class Problem:
 
     @property
     def simulators(self) -> tuple[str, ...]:
-        """The sites that have no density."""
+        """The names of the sites that come from a `Simulator`, and so have no density."""
         return tuple(name for name, site in self.sites.items() if site.simulated)
 
     def of_kind(self, *kinds: str) -> dict[str, SiteInfo]:
@@ -62,28 +69,36 @@ class Problem:
         *,
         unconstrained: Values | None = None,
         batches: Values | None = None,
-        key: Any = None,
+        key: AnyArray | None = None,
         in_support: bool = True,
-        handler: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda model: model,
+        handler: Callable[[Model], Model] = lambda model: model,
     ) -> Trace:
-        """Run the model.
+        """Run the model, and return the record of its sites.
 
-        `values` gives latents and params, and may replace observations. Latents given as
-        `unconstrained` get a note "log_jacobian", and those given neither way are drawn with `key`.
-        `batches` maps plates to the rows of their minibatch. With `in_support` the caller vouches
-        for the latents, and support masks are left out. `handler` wraps the model first.
+        Args:
+            values: The values of latents and params. They may also replace observed values.
+            unconstrained: The values of latents on the unconstrained scale. Each such site gets a
+                note "log_jacobian".
+            batches: The rows of the minibatch of each plate. Other plates use all their rows.
+            key: The JAX key with which to draw the latents that are given in neither way.
+            in_support: Whether the caller guarantees that the values are in their supports, so that
+                the log density need not test it.
+            handler: Wraps the model, inside the handlers that supply the values.
         """
-        supply = _Supply(self, values or {}, unconstrained or {}, batches or {}, in_support)
+        supply = _SupplyValues(self, values or {}, unconstrained or {}, batches or {}, in_support)
         supply.function = handler(_Restrict(self) if self.limits else self.model)
         with isolated(), translated_errors():
             return self.data.call(trace(supply if key is None else seed(supply, key)), self.like)
 
     def log_terms(self, values: Values, **options: Any) -> dict[str, Any]:
-        """Each site's array of terms. Takes the options of `trace`."""
+        """Return each site's array of log-density terms. The options are those of `trace`."""
         return self.differentiable(lambda x: self.trace(x, **options).log_terms(), values)
 
-    def differentiable(self, function: Callable[[Any], Any], latents: Any) -> Any:
-        """Call a function that runs the model, so that gaps in its data leave gradients finite."""
+    def differentiable(self, function: Callable[[PyTree], _Result], latents: PyTree) -> _Result:
+        """Call `function(latents)`, which runs the model, so that its gradient is usable.
+
+        If the data hold NaN in rows that are left out, this keeps it out of the gradient.
+        """
         if not self.shielded:
             return function(latents)
         leaves, structure = jax.tree.flatten(latents)
@@ -91,14 +106,17 @@ class Problem:
             i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | float)
         }
 
-        def on_arrays(given: dict[int, Any]) -> Any:
+        def on_arrays(given: Mapping[int, ArrayLike]) -> _Result:
             merged = [given.get(i, x) for i, x in enumerate(leaves)]
             return function(jax.tree.unflatten(structure, merged))
 
         return shielded(on_arrays, arrays)
 
     def probe_values(self, position: float = 1.0) -> dict[str, np.ndarray]:
-        """Values of the latents at an arbitrary point of the support."""
+        """Return arbitrary but repeatable values of the latents, inside their supports.
+
+        On the unconstrained scale they lie between -`position` and `position`.
+        """
         rng = np.random.default_rng(0)
         free = {
             name: position * rng.uniform(-1, 1, site.unconstrained_shape)
@@ -106,7 +124,7 @@ class Problem:
             if site.unconstrained_shape is not None
         }
 
-        def values(free: Values) -> dict[str, Any]:
+        def values(free: Values) -> dict[str, jax.Array]:
             run = self.trace(unconstrained=free, handler=_AtFeasibleStates)
             return {name: run[name].value for name in self.latents}
 
@@ -114,7 +132,7 @@ class Problem:
 
 
 class _Restrict(Handler):
-    """Gives latents the supports that the observations leave them."""
+    """Restricts each latent's support to the limits that follow from the observations."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.model)
@@ -131,6 +149,8 @@ class _Restrict(Handler):
 
 
 class _AtFeasibleStates(Handler):
+    """Gives each discrete latent a fixed value in its support."""
+
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind == "sample" and request.distribution.support.is_discrete:
             empty = np.zeros(request.distribution.shape(), int)
@@ -140,8 +160,11 @@ class _AtFeasibleStates(Handler):
         return forward(request)
 
 
-class _Supply(Handler):
-    """Gives the sites their values, and tells them what the checks have established."""
+class _SupplyValues(Handler):
+    """Gives the sites their values, and marks what the checks have already established.
+
+    For example, a site that is known to have no missing entries need not test for them again.
+    """
 
     def __init__(
         self,
@@ -162,7 +185,7 @@ class _Supply(Handler):
             request = request.replace(value=self.batches.get(name), plates=(plate,))
         elif kind == "param":
             value = self.values.get(name, request.init if request.value is None else request.value)
-            # As JAX arrays, so that a latent can index them.
+            # Convert to JAX arrays, so that a latent can index them.
             value = jax.tree.map(lambda x: jnp.asarray(x) if is_learnt(x) else x, value)
             request = request.replace(value=value)
         elif kind == "constant" and name in self.values:

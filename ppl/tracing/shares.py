@@ -1,14 +1,13 @@
-"""A model of which each process holds only some rows."""
+"""Preparing a model whose rows are divided among several processes."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 
 from ppl.errors import DataError
 from ppl.runtime import hosts
+from ppl.runtime.types import Model
 from ppl.tracing.checks import rows
 from ppl.tracing.data.binding import Data, bind
 from ppl.tracing.data.groups import Groups
@@ -17,8 +16,8 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.supports.limits import tightest, with_limits
 
 
-def prepare_share(model: Callable[..., Any], data: Any) -> Problem:
-    """As `prepare`, for this process's rows. Every process must call it."""
+def prepare_share(model: Model, data: object) -> Problem:
+    """Like `prepare`, for the rows that this process holds. Every process must call it."""
     with hosts.failing_together():
         bound = bind(model, data)
     bound = _with_common_levels(bound)
@@ -33,14 +32,17 @@ def prepare_share(model: Callable[..., Any], data: Any) -> Problem:
 
 
 def _with_common_limits(problem: Problem, own: frozenset[str]) -> Problem:
-    """The rows of every process limit the latents that all of them share."""
+    """Combine the limits that each process's rows put on the shared latents."""
     shared = {k: [x.tolist() for x in xs] for k, xs in problem.limits.items() if k not in own}
     each = map(json.loads, hosts.gathered_text(json.dumps(shared)))
     return with_limits(problem, tightest(each, but=own))
 
 
 def _with_common_levels(data: Data) -> Data:
-    """A process need not have seen every group, but a code must mean one group everywhere."""
+    """Recode the columns of labels so that a code means the same group in every process.
+
+    This is needed because a process may not have a row of every group.
+    """
     leaves, structure = jax.tree.flatten(dict(data.arguments))
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Groups)]
     text = json.dumps([leaves[i].levels for i in places], default=str)

@@ -1,11 +1,12 @@
-"""Running a model forwards."""
+"""Drawing from the prior predictive distribution, by running a model forwards."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from ppl.distributions.base import Distribution, Wrapper
 from ppl.effects import Handler, Site
@@ -16,7 +17,7 @@ from ppl.runtime.limits import require_count, require_memory
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.runtime.randomness import key_words, resolve_seed
-from ppl.runtime.types import Model
+from ppl.runtime.types import AnyArray, Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.missing.censoring import Uncensored, outcome_limits
 from ppl.tracing.preparation import prepare
@@ -24,7 +25,10 @@ from ppl.tracing.problem import Problem
 
 
 class Unobserved(Handler):
-    """Drops the observed values, but for those that `condition` fixed, and keeps their shapes."""
+    """Removes the observed values, so that those sites are drawn with the shapes that the data had.
+
+    The values that `condition` fixed are kept.
+    """
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind == "observe" and not request.fixed:
@@ -32,8 +36,8 @@ class Unobserved(Handler):
         return forward(request)
 
 
-class _FixedWithGaps(Handler):
-    """Has the missing entries of a conditioned site drawn, as nothing fixes them."""
+class _DrawMissingEvidence(Handler):
+    """Draws the missing entries of a conditioned site, given its other entries."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         given = request.replace(mask=None)
@@ -44,19 +48,27 @@ class _FixedWithGaps(Handler):
 
 
 class Completed(Wrapper):
-    def __init__(self, base: Distribution, value: Any, present: Any) -> None:
+    """A distribution whose draws equal `value` where it is `present`.
+
+    The other entries are drawn from `base`, conditional on the present ones.
+    """
+
+    def __init__(self, base: Distribution, value: AnyArray, present: AnyArray) -> None:
         self.base, self.value, self.present = base, value, present
         super().__init__(base.batch_shape, base.event_shape)
 
-    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> Any:
+    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.base.complete(key, self.value, self.present)
 
-    def log_density(self, value: Any) -> Any:
+    def log_density(self, value: AnyArray) -> jax.Array:
         return self.base.log_density(value)
 
 
 class Validated(Handler):
-    """Notes on each site whether its parameters are valid, since a sampler does not check."""
+    """Notes on each site whether its parameters are valid, which drawing from it does not check.
+
+    It also fills `rules` with a description of each parameter's constraint, by site.
+    """
 
     def __init__(self, model: Model, rules: dict[str, list[str]]) -> None:
         super().__init__(model)
@@ -71,8 +83,10 @@ class Validated(Handler):
         return forward(request)
 
 
-def refuse_invalid_draws(problem: Problem, rules: dict[str, list[str]], valid: Any) -> None:
-    """Raise if any of the notes of `Validated`, stacked over draws, is false."""
+def refuse_invalid_draws(
+    problem: Problem, rules: dict[str, list[str]], valid: Mapping[str, Sequence[np.ndarray]]
+) -> None:
+    """Raise if a parameter was invalid in any draw. `valid` stacks the notes of `Validated`."""
     for name in filter(rules.__contains__, problem.sites):
         for rule, flags in zip(rules[name], valid[name], strict=True):
             failures = int((~flags.reshape(len(flags), -1).all(1)).sum())
@@ -87,11 +101,11 @@ def refuse_invalid_draws(problem: Problem, rules: dict[str, list[str]], valid: A
 
 def simulate(
     model: Model,
-    data: Any = None,
+    data: object = None,
     *,
     draws: int = 1000,
     seed: int | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> dict[str, np.ndarray]:
     """Draw from the prior predictive distribution, by running the model forwards.
 
@@ -133,9 +147,11 @@ def simulate(
         )
         rules: dict[str, list[str]] = {}
 
-        def draw(number: Any) -> Any:
+        def draw(number: ArrayLike) -> tuple[dict[str, jax.Array], dict[str, list[jax.Array]]]:
             key = jax.random.fold_in(root, number)
-            run = problem.trace(key=key, handler=lambda f: _FixedWithGaps(Validated(f, rules)))
+            run = problem.trace(
+                key=key, handler=lambda f: _DrawMissingEvidence(Validated(f, rules))
+            )
             return {n: run[n].value for n in sites}, {n: run[n].notes["valid"] for n in rules}
 
         numbers = np.arange(draws, dtype=np.uint32)
@@ -145,9 +161,9 @@ def simulate(
 
 
 def _uncensored(problem: Problem, model: Model) -> Problem:
-    """Lift the limits of censoring that the observed values decide, if those were passed."""
+    """Remove any censoring limits that were computed from the observed values."""
     if any(site.is_censored for site in problem.sites.values()):
-        with contextlib.suppress(DataError):  # the values may be mere placeholders
+        with contextlib.suppress(DataError):  # the observed values may be only placeholders
             sides = outcome_limits(prepare(model, problem.data, fitting=False))
             return replace(problem, model=Uncensored(problem.model, sides))
     return problem

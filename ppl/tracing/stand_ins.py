@@ -1,4 +1,8 @@
-"""Terms for simulators, which have no density, in traces that only look at a model."""
+"""Substitute densities for simulators, for traces that only analyse a model's structure.
+
+A simulator has no density. These handlers replace it by a normal distribution whose mean depends on
+the same things as the simulator does. The resulting numbers mean nothing.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +16,7 @@ from ppl.effects.stack import Forward
 
 
 class OnInputs(Handler):
-    """Makes a simulator's term a function of its inputs, without running it."""
+    """Makes a simulator's term depend on the simulator's inputs, without running it."""
 
     def centre(self, request: Site) -> jnp.ndarray:
         inputs = [x for part in parts_of(request.distribution, Simulator) for x in inputs_of(part)]
@@ -27,7 +31,10 @@ class OnInputs(Handler):
 
 
 class OnDraws(OnInputs):
-    """Makes it depend on all that a draw does, such as latents that the function closes over."""
+    """Makes a simulator's term depend on one of its draws.
+
+    This runs the simulator, and so also captures any latents that its function closes over.
+    """
 
     def centre(self, request: Site) -> jnp.ndarray:
         return request.distribution.sample(np.zeros(2, np.uint32))

@@ -1,20 +1,22 @@
-"""One trace of a model, which finds its sites and gathers what the checks look at.
+"""The first trace of a model, which finds its sites and collects the values that the checks need.
 
-The latents are put at a probe point that one scalar moves. Whatever does not depend on that scalar
-is data. The trace runs in NumPy, so it costs no compilation.
+Every latent is computed from one traced scalar, called the probe. Whatever does not depend on the
+probe therefore comes from the data alone, and changing the probe moves all the latents to another
+point. The traced program is evaluated in NumPy, so nothing is compiled.
 """
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from ppl.distributions import (
     Censored,
     Delta,
+    Distribution,
     Flat,
     GaussianProcess,
     MarkovChain,
@@ -33,15 +35,18 @@ from ppl.errors import ModelError
 from ppl.runtime.internals import is_traced
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.evaluation import run_on_host
+from ppl.runtime.types import Model, PyTree, Shape
 from ppl.runtime.user_code.source import Line
 from ppl.tracing.checks.indices import IndexWatch
 from ppl.tracing.checks.translation import translated_errors
 from ppl.tracing.data.binding import Data
 from ppl.tracing.missing.gaps import as_drawn, with_fillers
 
-# Where the probe is put. Finite latents take their highest, their lowest and a middle state.
+# The values of the probe at which the checks look. A finite latent takes its highest state where
+# the probe is positive, its lowest where it is negative, and some feasible state at 0.
 PROBES = (1.0, -1.0, 0.0, 2.5, -2.5)
-_ALWAYS_CHECKED = 2**22  # entries of a parameter
+Notes = dict[str, PyTree]  # the arrays that `_Probe` records for one site
+_ALWAYS_CHECKED = 2**22  # a parameter with at most this many entries is always checked
 
 
 @dataclass(frozen=True)
@@ -53,18 +58,19 @@ class SiteInfo:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...] = ()  # the plate of each leading axis; None for a loop's
     line: Line = None
-    fixed: bool = False  # by `condition` or `do`
-    family: str = ""  # for messages only: decide by the `is_` and `has_` fields
+    fixed: bool = False  # set by `condition` or `do`
+    family: str = ""  # for messages only; code should test the `is_` and `has_` fields
     support: str = ""  # in words, for messages only
     event_dim: int = 0
     discrete: bool = False
     states: tuple[str, ...] | None = None
-    bounds: tuple[float, float] = (-np.inf, np.inf)  # over all entries; infinite if they move
-    support_moves: bool = False  # with other latents
+    # The bounds of the support, over all entries. They are infinite if they depend on latents.
+    bounds: tuple[float, float] = (-np.inf, np.inf)
+    support_moves: bool = False  # whether its support depends on other latents
     unconstrained_shape: tuple[int, ...] | None = None  # None for a discrete site
     has_data: bool = False  # an `observe` whose value is not None
     complete: bool = True  # no entry is NaN
-    simulated: bool = False  # by a `Simulator`, so it has no density
+    simulated: bool = False  # it comes from a `Simulator`, so it has no density
     has_process: bool = False  # its distribution is a `GaussianProcess`, or is made from one
     has_mixture: bool = False  # likewise for `Mixture`
     is_improper: bool = False  # likewise for `Flat`
@@ -86,36 +92,57 @@ class SiteInfo:
         return self.discrete and bool(np.isfinite(self.bounds).all())
 
 
+class SiteFacts(TypedDict, total=False):
+    """What the survey records about a random site, apart from arrays."""
+
+    family: str
+    support: str
+    discrete: bool
+    event_dim: int
+    allows_partial: bool  # whether an event may be partly missing
+    has_chain: bool
+    states: tuple[str, ...] | None
+    free_shape: Shape | None  # on the unconstrained scale
+    given: bool  # whether it has a value before the probe supplies one
+    is_filled: bool  # whether its missing entries have already been imputed
+    simulated: bool
+    traits: dict[str, Any]  # the flags of `SiteInfo`
+    parameters: list[tuple[str, str]]  # each one's name, and its constraint in words
+
+
 @dataclass
 class Survey:
-    """The sites of a model, and their notes (see `_Probe`) at each probe point."""
+    """The sites of a model, with the arrays that `_Probe` noted on them at each probe value."""
 
-    sites: dict[str, Site]  # their arrays are stale tracers: read those from `notes`
+    sites: dict[str, Site]  # their arrays are expired tracers, so read values from `notes`
     plates: dict[str, Plate]
-    facts: dict[str, dict[str, Any]]  # the notes that are not arrays
+    facts: dict[str, SiteFacts]
     indices: IndexWatch
     _traced: blocks.Traced
     _structure: Any
-    _notes: dict[float, Any] = field(default_factory=dict)
+    _notes: dict[float, tuple[dict[str, Notes], list[np.ndarray]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         block = self._traced.block
-        moving = blocks.dependents(block, block.inputs)
-        # For each note, whether it depends on latents or params.
-        self.moves = self._structure.unflatten([slot in moving for slot in block.outputs])
+        dependent = blocks.dependents(block, block.inputs)
+        # This has the structure of `notes`, and says whether each array depends on a latent or a
+        # param.
+        self.depends = self._structure.unflatten([slot in dependent for slot in block.outputs])
 
     @property
     def is_concrete(self) -> bool:
-        """False if the caller is itself being traced, with data that are not known yet."""
+        """Whether the data are known. They are not if the caller is itself being traced by JAX."""
         return not any(map(is_traced, self._traced.constants.values()))
 
-    def notes(self, probe: float = PROBES[0]) -> dict[str, dict[str, Any]]:
+    def notes(self, probe: float = PROBES[0]) -> dict[str, Notes]:
+        """Return the arrays noted on each site, with the probe at this value."""
         return self._evaluate(probe)[0]
 
     def index_values(self, probe: float) -> list[np.ndarray]:
+        """Return the value of each index in `indices`, with the probe at this value."""
         return self._evaluate(probe)[1]
 
-    def _evaluate(self, probe: float) -> tuple[Any, list[np.ndarray]]:
+    def _evaluate(self, probe: float) -> tuple[dict[str, Notes], list[np.ndarray]]:
         if probe not in self._notes:
             traced, count = self._traced, len(self._traced.block.outputs)
             point = np.asarray(probe, traced.types[traced.block.inputs[0]].dtype)
@@ -124,12 +151,12 @@ class Survey:
         return self._notes[probe]
 
 
-def survey(model: Callable[..., Any], data: Data, like: Callable[..., Any] | None = None) -> Survey:
+def survey(model: Model, data: Data, like: Model | None = None) -> Survey:
     """Trace a model, or a guide that takes the arguments of the model `like`."""
     runs: list[Trace] = []
-    facts: dict[str, dict[str, Any]] = {}
+    facts: dict[str, SiteFacts] = {}
 
-    def probe(position: Any) -> dict[str, Any]:
+    def probe(position: jax.Array) -> dict[str, Notes]:
         with isolated(), translated_errors():
             runs.append(data.call(trace(_Probe(model, position, facts)), like or model))
         return {name: dict(site.notes) for name, site in runs[-1].items()}
@@ -140,9 +167,9 @@ def survey(model: Callable[..., Any], data: Data, like: Callable[..., Any] | Non
 
 
 class _Probe(Handler):
-    """Puts the latents at the probe point, and notes on each site what the checks need."""
+    """Computes the latents from the probe, and notes on each site what the checks need."""
 
-    def __init__(self, model: Callable[..., Any], position: Any, facts: dict[str, Any]) -> None:
+    def __init__(self, model: Model, position: jax.Array, facts: dict[str, SiteFacts]) -> None:
         super().__init__(model)
         self.position, self.facts = position, facts
 
@@ -150,13 +177,14 @@ class _Probe(Handler):
         if request.kind == "plate":
             return forward(request)
         if request.kind == "param":
-            return forward(request.replace(value=jax.tree.map(self._attach, _param_value(request))))
+            value = request.init if request.value is None else request.value
+            return forward(request.replace(value=jax.tree.map(self._tie_to_probe, value)))
         if request.distribution is None:
             notes = {"value": request.value, "mask": request.mask}
             return forward(request.replace(notes=notes))
         facts = self.facts[request.name] = _describe(request)
         if request.value is None:
-            request = request.replace(value=self._point(request, facts), complete=True)
+            request = request.replace(value=self._value_at_probe(request, facts), complete=True)
         facts["parameters"], notes = parameter_notes(request.distribution)
         support, present = request.distribution.support, request.present
         notes |= {"bounds": support.bounds, "support": jax.tree.leaves(support)}
@@ -167,10 +195,15 @@ class _Probe(Handler):
             notes["mask"] = request.mask
         return _without_gaps(forward(request.replace(notes=notes)))
 
-    def _attach(self, leaf: Any) -> Any:
-        return leaf + (0 * self.position).astype(_canonical(leaf)) if is_learnt(leaf) else leaf
+    def _tie_to_probe(self, leaf: PyTree) -> PyTree:
+        """Make a param's array depend on the probe, without changing its value."""
+        if not is_learnt(leaf):
+            return leaf
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return leaf + (0 * self.position).astype(dtype)
 
-    def _point(self, request: Site, facts: dict[str, Any]) -> Any:
+    def _value_at_probe(self, request: Site, facts: SiteFacts) -> jax.Array:
+        """Return a value in the site's support that is a function of the probe."""
         support, shape = request.distribution.support, request.distribution.shape()
         if not support.is_discrete:
             noise = np.random.default_rng(len(self.facts)).uniform(-1, 1, facts["free_shape"])
@@ -183,14 +216,17 @@ class _Probe(Handler):
 
 
 def _as_recorded(request: Site) -> Site:
-    """The site with the value that the user gave, before any gaps in it were filled."""
+    """Return the site with the value that the user gave, before any missing entries were filled."""
     if request.recorded is None:
         return request
     return request.replace(value=request.recorded, complete=False)
 
 
 def _without_gaps(site: Site) -> Site:
-    """Hide NaN from the site's readers, so that gaps in their values are gaps of their own."""
+    """Fill an observed site's missing entries before its value is returned to the model.
+
+    Any NaN in a later site then comes from that site's own data, and not from this one.
+    """
     if site.kind != "observe":
         return site
     if site.replace(mask=None).present is None:
@@ -200,25 +236,21 @@ def _without_gaps(site: Site) -> Site:
     return site.replace(value=filled)
 
 
-def _param_value(request: Site) -> Any:
-    return request.init if request.value is None else request.value
-
-
-def _canonical(leaf: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(leaf.dtype)
-
-
-def is_learnt(leaf: Any) -> bool:
-    """Whether a leaf of a param is one of the floating arrays that are learnt."""
+def is_learnt(leaf: PyTree) -> bool:
+    """Whether a leaf of a param is a floating-point array, and so is estimated."""
     is_array = isinstance(leaf, jax.Array | np.ndarray | np.floating)
     return is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
-def parameter_notes(distribution: Any) -> tuple[list[tuple[str, str]], dict[str, Any]]:
-    """Each parameter's name and what it must be; and as notes, its value and where it is so.
+def parameter_notes(distribution: Distribution) -> tuple[list[tuple[str, str]], Notes]:
+    """Describe a distribution's parameters for the checks.
 
-    One that dwarfs its site, as topics[z] does, is not worth building. If it is invalid, the
-    density is NaN, and the engine reports that.
+    A traced parameter that is far larger than its site, such as `topics[z]`, is left out because it
+    is too costly to build. If it is invalid, the density is NaN and the engine reports that.
+
+    Returns:
+        Each parameter's name and its constraint in words. Then notes for the site, which hold the
+            parameters' values and where each satisfies its constraint.
     """
     largest = max(_ALWAYS_CHECKED, 4 * int(np.prod(distribution.shape())))
     parameters = [
@@ -233,7 +265,7 @@ def parameter_notes(distribution: Any) -> tuple[list[tuple[str, str]], dict[str,
     return [(name, str(constraint)) for name, _, constraint in parameters], notes
 
 
-def _describe(request: Site) -> dict[str, Any]:
+def _describe(request: Site) -> SiteFacts:
     distribution = request.distribution
     support, given = distribution.support, request.value is not None
     free_shape = None
@@ -258,11 +290,11 @@ def _describe(request: Site) -> dict[str, Any]:
     }
 
 
-def _traits(distribution: Any) -> dict[str, bool]:
-    """The fields of `SiteInfo` by which engines tell kinds of distribution apart."""
-    entries: Any = constraints.elementwise(distribution.support)
+def _traits(distribution: Distribution) -> dict[str, bool]:
+    """Compute the fields of `SiteInfo` that tell engines what kind of distribution a site has."""
+    entries = constraints.elementwise(distribution.support)
     is_gap = isinstance(distribution, Missing)
-    is_interval = isinstance(entries, constraints.Interval) and not hasattr(entries, "bijector")
+    is_unbounded = isinstance(entries, constraints.Interval) and entries.low is entries.high is None
     is_smooth = not (entries.is_discrete or isinstance(entries, constraints.WithAtoms))
     return {
         "has_process": bool(parts_of(distribution, GaussianProcess)),
@@ -272,13 +304,13 @@ def _traits(distribution: Any) -> dict[str, bool]:
         "is_censored": isinstance(distribution, Censored),
         "is_chain": is_made_from(distribution, MarkovChain),
         "is_point_mass": is_made_from(distribution, Delta),
-        "is_real": is_interval and is_smooth and entries.low is entries.high is None,
+        "is_real": is_unbounded and is_smooth and not hasattr(entries, "bijector"),
         "has_fixed_total": isinstance(entries, constraints.Multinomial),
     }
 
 
 def site_infos(found: Survey) -> dict[str, SiteInfo]:
-    """The description of every site but the params."""
+    """Describe every site except the params."""
     return {
         name: _site_info(found, site) for name, site in found.sites.items() if site.kind != "param"
     }
@@ -289,31 +321,36 @@ def _site_info(found: Survey, site: Site) -> SiteInfo:
     common = site.name, site.kind, np.shape(site.value), axes, site.line, site.fixed
     if site.distribution is None:
         return SiteInfo(*common, discrete=np.result_type(site.value).kind in "biu")
-    facts, moves = found.facts[site.name], found.moves[site.name]
-    notes: Mapping[str, Any] = found.notes()[site.name] if found.is_concrete else {}
+    facts, depends = found.facts[site.name], found.depends[site.name]
+    notes: Notes = found.notes()[site.name] if found.is_concrete else {}
     low, high = (
-        limit if not notes or moves["bounds"][i] else reduce(notes["bounds"][i], initial=-limit)
+        limit if not notes or depends["bounds"][i] else reduce(notes["bounds"][i], initial=-limit)
         for i, (limit, reduce) in enumerate([(-np.inf, _least), (np.inf, _greatest)])
     )
     steps = tuple(plate.size for plate in site.plates if plate.name is None)
     free_shape = facts["free_shape"]
-    may_leave = moves.get("value", False) and not facts["traits"]["is_real"]
-    described = ("family", "support", "event_dim", "discrete", "states", "simulated")
+    may_leave_support = depends.get("value", False) and not facts["traits"]["is_real"]
     return SiteInfo(
         *common,
-        **{key: facts[key] for key in described} | facts["traits"],
+        family=facts["family"],
+        support=facts["support"],
+        event_dim=facts["event_dim"],
+        discrete=facts["discrete"],
+        states=facts["states"],
+        simulated=facts["simulated"],
+        **facts["traits"],
         is_weight=site.is_weight,
         bounds=(low, high),
-        support_moves=not notes or any(moves["support"]) or may_leave,
+        support_moves=not notes or any(depends["support"]) or may_leave_support,
         unconstrained_shape=None if free_shape is None else steps + free_shape,
         has_data=facts["given"] and site.kind == "observe",
         complete=bool(notes) and not np.isnan(notes.get("value", 0)).any(),
     )
 
 
-def _least(values: Any, initial: float) -> float:
+def _least(values: ArrayLike, initial: float) -> float:
     return float(np.min(np.asarray(values, float), initial=initial))
 
 
-def _greatest(values: Any, initial: float) -> float:
+def _greatest(values: ArrayLike, initial: float) -> float:
     return float(np.max(np.asarray(values, float), initial=initial))

@@ -1,6 +1,6 @@
-"""A model's density on one flat vector of unconstrained numbers."""
+"""A model's log density as a function of one flat vector of unconstrained numbers."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from ppl.effects.recording import total
 from ppl.effects.stack import Forward
 from ppl.errors import ModelError, StructureError
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks.sites import offender, unknown_name
 from ppl.tracing.problem import Problem, Values
@@ -20,9 +21,10 @@ from ppl.tracing.survey import SiteInfo, parameter_notes
 
 
 class Space:
-    """The unconstrained coordinates of some continuous latents, by default all of them.
+    """Maps between a flat, unconstrained vector and the continuous latents in `names`.
 
-    Wherever a method takes `given`, it holds the values of the other latents and of params.
+    By default it covers all the latents. Wherever a method takes `given`, that holds the values of
+    the params and of the latents that are not covered.
     """
 
     def __init__(self, problem: Problem, names: Collection[str] | None = None) -> None:
@@ -44,8 +46,8 @@ class Space:
             self.slices[name] = slice(self.dimension, self.dimension + size)
             self.dimension += size
 
-    def split(self, x: Any) -> dict[str, Any]:
-        """Each site's coordinates, in their own shape."""
+    def split(self, x: AnyArray) -> dict[str, PyTree]:
+        """Split the vector by site, and give each piece the site's unconstrained shape."""
         if np.shape(x) != (self.dimension,):
             raise ModelError(f"Expected a vector of shape ({self.dimension},), not {np.shape(x)}.")
         ends = [part.stop for part in self.slices.values()][:-1]
@@ -53,41 +55,53 @@ class Space:
         pairs = zip(self.shapes.items(), parts, strict=False)
         return {name: part.reshape(shape) for (name, shape), part in pairs}
 
-    def trace(self, x: Any, given: Values | None = None, **options: Any) -> Trace:
-        """Run the model at `x`. Takes the options of `Problem.trace`."""
+    def trace(self, x: AnyArray, given: Values | None = None, **options: Any) -> Trace:
+        """Run the model at `x`. The options are those of `Problem.trace`."""
         return self.problem.trace(given, unconstrained=self.split(x), **options)
 
     def log_jacobian(self, run: Trace) -> Any:
+        """Sum the log Jacobian determinants of the transformations in a run from `trace`."""
         latents = self.problem.latents
-        curved = [name for name in self.shapes if not latents[name].is_real]
-        return total({name: run[name].notes["log_jacobian"] for name in curved})
+        transformed = [name for name in self.shapes if not latents[name].is_real]
+        return total({name: run[name].notes["log_jacobian"] for name in transformed})
 
     def log_density(
-        self, x: Any, given: Values | None = None, *, jacobian: bool = True, **options: Any
+        self, x: AnyArray, given: Values | None = None, *, jacobian: bool = True, **options: Any
     ) -> jax.Array:
-        """The log joint at `x`, by default with the Jacobians that make it a density in `x`."""
+        """Return the log joint density at `x`.
 
-        def density(inputs: tuple[Any, Values | None]) -> jax.Array:
+        With `jacobian`, it includes the log Jacobian, and so is the density of `x` itself.
+        """
+
+        def density(inputs: tuple[AnyArray, Values | None]) -> jax.Array:
             run = self.trace(*inputs, **options)
             return run.log_joint() + self.log_jacobian(run) if jacobian else run.log_joint()
 
         return self.problem.differentiable(density, (x, given))
 
-    def constrain(self, x: Any, given: Values | None = None) -> dict[str, Any]:
-        """The values at `x` of the latents and of the deterministic sites."""
+    def constrain(self, x: AnyArray, given: Values | None = None) -> dict[str, PyTree]:
+        """Return the values of the latents and of the deterministic sites at `x`."""
         run = self.trace(x, given)
         return {name: run[name].value for name in self.problem.of_kind("sample", "deterministic")}
 
-    def inverted(self, x: Any, values: Values, given: Values | None = None) -> dict[str, Any]:
-        """The coordinates of some sites' values, with the other sites at `x`."""
-        run = self.trace(x, {**(given or {}), **values}, handler=lambda f: _Invert(f, values))
+    def inverted(
+        self, x: AnyArray, values: Values, given: Values | None = None
+    ) -> dict[str, jax.Array]:
+        """Map the `values` of some sites to the unconstrained scale, with the other sites at `x`.
+
+        The other sites matter because a support may depend on them. A value outside its support
+        gives NaN.
+        """
+        run = self.trace(
+            x, {**(given or {}), **values}, handler=lambda f: _NoteUnconstrained(f, values)
+        )
         return {name: run[name].notes["unconstrained"] for name in values}
 
     def with_values(self, x: np.ndarray, init: Values, given: Values | None = None) -> np.ndarray:
-        """A copy of `x` in which the sites named in `init` have those values."""
+        """Return a copy of `x` in which the sites named in `init` have those values."""
         values = checked_init({name: self.problem.sites[name] for name in self.shapes}, init)
 
-        def invert(x: Any) -> dict[str, Any]:
+        def invert(x: AnyArray) -> dict[str, jax.Array]:
             return self.inverted(x, values, given)
 
         x = x.copy()
@@ -101,11 +115,13 @@ class Space:
         return x
 
     def fault_at(self, x: np.ndarray, given: Values | None = None) -> str:
-        """Say which site makes the log density or its gradient at `x` other than finite."""
-        rules: dict[str, Any] = {}
+        """Explain which site makes the log density, or its gradient, infinite or NaN at `x`."""
+        rules: dict[str, list[tuple[str, str]]] = {}
 
-        def inspect(x: Any) -> dict[str, Any]:
-            run = self.trace(x, given, in_support=False, handler=lambda f: _Inspect(f, rules))
+        def inspect(x: AnyArray) -> dict[str, tuple[AnyArray, Values]]:
+            run = self.trace(
+                x, given, in_support=False, handler=lambda f: _NoteParameters(f, rules)
+            )
             return {name: (terms, run[name].notes) for name, terms in run.log_terms().items()}
 
         found = stage(inspect, x).on_host(x)
@@ -126,8 +142,8 @@ class Space:
         return "The terms overflow when they are added up."
 
 
-def checked_init(sites: Mapping[str, SiteInfo], init: Any) -> dict[str, np.ndarray]:
-    """The starting values of an `init` option, each in the shape of its site."""
+def checked_init(sites: Mapping[str, SiteInfo], init: object) -> dict[str, np.ndarray]:
+    """Validate an engine's `init` option, and broadcast each value to the shape of its site."""
     if init is not None and not isinstance(init, Mapping):
         raise ModelError(f"init takes a mapping from site names to values, not {init!r:.60}.")
     values = {}
@@ -146,7 +162,8 @@ def checked_init(sites: Mapping[str, SiteInfo], init: Any) -> dict[str, np.ndarr
     return values
 
 
-def _invalid_parameter(rules: Any, notes: Mapping[str, Any]) -> str:
+def _invalid_parameter(rules: Sequence[tuple[str, str]], notes: Values) -> str:
+    """Return a clause that says why a site's log density is not finite."""
     for number, (name, rule) in enumerate(rules):
         if not notes["valid"][number].all():
             entry = offender(notes["parameters"][number], ~notes["valid"][number])
@@ -154,8 +171,10 @@ def _invalid_parameter(rules: Any, notes: Mapping[str, Any]) -> str:
     return ", so its value is impossible there"
 
 
-class _Inspect(Handler):
-    def __init__(self, model: Callable[..., Any], rules: dict[str, Any]) -> None:
+class _NoteParameters(Handler):
+    """Notes the parameters of each site, and whether they are valid."""
+
+    def __init__(self, model: Model, rules: dict[str, list[tuple[str, str]]]) -> None:
         super().__init__(model)
         self.rules = rules
 
@@ -166,8 +185,10 @@ class _Inspect(Handler):
         return forward(request)
 
 
-class _Invert(Handler):
-    def __init__(self, model: Callable[..., Any], values: Values) -> None:
+class _NoteUnconstrained(Handler):
+    """Notes the unconstrained form of each of the given values."""
+
+    def __init__(self, model: Model, values: Values) -> None:
         super().__init__(model)
         self.values = values
 

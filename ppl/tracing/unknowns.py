@@ -1,29 +1,34 @@
-"""A model traced with all its latents and params unknown, so that it holds for any values."""
+"""Tracing a model with its latents and params unknown, so that the result holds for any values."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
+from jax.typing import ArrayLike
 
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.runtime.jaxpr.digests import program_digests
 from ppl.runtime.program import stage
+from ppl.runtime.types import Model, PyTree
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.stand_ins import OnDraws
 from ppl.tracing.survey import is_learnt
 
 
 class UnknownParams(Handler):
-    """Computes each learnt array from one traced `scalar`, so that no initial value is read."""
+    """Replaces each estimated array of a param by a function of one traced `scalar`.
 
-    def __init__(self, model: Callable[..., Any], scalar: Any) -> None:
+    An analysis of the traced program then cannot mistake a param's initial value for a constant.
+    """
+
+    def __init__(self, model: Model, scalar: ArrayLike) -> None:
         super().__init__(model)
         self.scalar = scalar
-        self.numbers: dict[tuple[str, Any], int] = {}
+        self.numbers: dict[tuple[str, KeyPath], int] = {}
 
     def handle(self, request: Site, forward: Forward) -> Site:
         site = forward(request)
@@ -31,7 +36,7 @@ class UnknownParams(Handler):
             return site
         bijector = biject_to(site.constraint)
 
-        def unknown(path: Any, leaf: Any) -> Any:
+        def unknown(path: KeyPath, leaf: PyTree) -> PyTree:
             if not is_learnt(leaf):
                 return leaf
             number = self.numbers.setdefault((site.name, path), len(self.numbers))
@@ -42,18 +47,18 @@ class UnknownParams(Handler):
 
 
 def blank_latents(problem: Problem) -> Values:
-    """An example of each latent, to trace on."""
+    """Return zeros with the shape and type of each latent, as example arguments for tracing."""
     latents = problem.latents.items()
     return {name: np.zeros(site.shape, int if site.discrete else float) for name, site in latents}
 
 
 def site_digests(problem: Problem, names: Collection[str] | None = None) -> dict[str, str]:
-    """For each site, a hash of the traced program and the constants behind its terms or its value.
+    """Hash, for each site, the program and the constants that compute its terms or its value.
 
-    A simulator counts with the program of its draw.
+    For a simulator, the hash covers the program that draws from it.
     """
 
-    def outcomes(latents: Values, scalar: Any) -> dict[str, Any]:
+    def outcomes(latents: Values, scalar: ArrayLike) -> Values:
         run = problem.trace(
             latents,
             in_support=False,

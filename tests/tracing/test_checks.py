@@ -1,4 +1,4 @@
-"""Ordinary mistakes in models and data. Each gets an error with the site, value and mend."""
+"""Ordinary mistakes in models and data. Each gets an error with the site, value and fix."""
 
 import math
 

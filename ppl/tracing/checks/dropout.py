@@ -1,7 +1,6 @@
 """Finding out whether the networks of a model use dropout."""
 
-from typing import Any
-
+import jax
 import numpy as np
 
 from ppl.effects import layers
@@ -18,12 +17,15 @@ DROPOUT_OFF = (
 
 
 def has_dropout(problem: Problem) -> bool:
-    """Whether the model's terms change with the key of a training step."""
+    """Whether the model's log density depends on the random key of a training step.
+
+    It raises if a dropout layer has a key of its own, and so would never change its mask.
+    """
     has_weights = problem.param_names or any(x.is_weight for x in problem.latents.values())
     if not (has_weights and layers.may_have_layers()):
         return False
-    fresh, fixed = _draws(problem, is_training=True)
-    if fixed and fixed > _draws(problem, is_training=False)[1]:
+    fresh, fixed = _count_random_draws(problem, is_training=True)
+    if fixed and fixed > _count_random_draws(problem, is_training=False)[1]:
         raise ModelError(
             "A dropout layer is called with rngs of its own, so it would keep one mask for the "
             "whole fit. Give them to its constructor instead, as in nnx.Dropout(0.1, rngs=rngs), "
@@ -40,10 +42,10 @@ def refuse_dropout(problem: Problem) -> None:
         )
 
 
-def _draws(problem: Problem, is_training: bool) -> tuple[int, int]:
-    """How many of the random draws behind the terms follow the step's key, and how many do not."""
+def _count_random_draws(problem: Problem, is_training: bool) -> tuple[int, int]:
+    """Count the random draws in the log density that use the step's key, and those that do not."""
 
-    def terms(key: Any, latents: Values) -> dict[str, Any]:
+    def terms(key: jax.Array, latents: Values) -> Values:
         with layers.training(key if is_training else None):
             return problem.trace(latents).log_terms()
 

@@ -1,4 +1,4 @@
-"""Finding indices that leave their axis. JAX would wrap or clamp them without a word."""
+"""Finding indices that are out of range, which JAX would silently wrap or clamp."""
 
 import functools
 import operator
@@ -19,8 +19,8 @@ from ppl.runtime.user_code.source import at
 Axes = tuple[int, ...]
 
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-# The operations that only move an index on its way to the array.
-_PASSING = {
+# The operations that pass an index on to the array without changing its values.
+_VALUE_PRESERVING = {
     "convert_element_type",
     "broadcast_in_dim",
     "reshape",
@@ -36,28 +36,36 @@ _DROP_ADVICE = "give such rows the index -1, which leaves them out"
 
 @dataclass(frozen=True)
 class _Use:
-    slot: int  # of the index as the user computed it
-    size: int  # of the axis
+    """One use of an index along one axis of an array."""
+
+    slot: int  # holds the index as the user computed it
+    size: int  # the length of the axis
     operation: Operation
     from_latents: bool = False
-    wraps: bool = True  # whether a negative index counts from the end; if not, it is legal
-    column: int | None = None  # of the slot's last axis, if that runs over the indexed axes
-    advice: str = _GET_ADVICE  # for one that is meant to be outside
+    wraps: bool = True  # whether JAX counts a negative index from the end; if not, it is legal
+    column: int | None = None  # which column to check, if the slot has one per indexed axis
+    advice: str = _GET_ADVICE  # what to write if an index is out of range on purpose
 
 
 class IndexWatch:
-    """Finds the indices in a traced model. `block` also returns their values, after its own."""
+    """Finds the indices in a traced model, so that their values can be checked.
+
+    Attributes:
+        uses: Each use of an index.
+        block: The model's program, extended to return the value of each index after its own
+            outputs.
+    """
 
     def __init__(self, traced: blocks.Traced) -> None:
         self._traced = traced
-        self._makers: dict[int, Operation] = {}
+        self._producers: dict[int, Operation] = {}
         self._found: list[tuple[_Use, int]] = []  # each with the slot that is to be checked
         self._unsafe: list[int] = []  # slots that must not be computed if their branch is skipped
         block = self._search(traced.block, None)
-        moving = blocks.dependents(block, block.inputs)
+        dependent = blocks.dependents(block, block.inputs)
         unsafe = blocks.dependents(block, self._unsafe) if self._unsafe else set()
         self.uses = [
-            replace(use, slot=slot, from_latents=use.slot in moving)
+            replace(use, slot=slot, from_latents=use.slot in dependent)
             for use, slot in self._found
             if slot not in unsafe
         ]
@@ -77,7 +85,7 @@ class IndexWatch:
                 steps.append(replace(step, body=self._search(step.body, is_run)))
                 continue
             steps.append(step)
-            self._makers.update(dict.fromkeys(step.outputs, step))
+            self._producers.update(dict.fromkeys(step.outputs, step))
             for use in self._uses_by(step):
                 if is_run is None:
                     self._found.append((use, use.slot))
@@ -138,7 +146,7 @@ class IndexWatch:
                 yield from self._unwrapped_uses(operation, slot, axes)
 
     def _unwrapped_uses(self, operation: Operation, slot: int, axes: Axes) -> Iterator[_Use]:
-        """JAX does not wrap an unsigned index, nor those of `segment_sum` and its kin."""
+        """Yield the indices that JAX does not wrap: unsigned ones, and those of `segment_sum`."""
         shape = self._traced.types[operation.inputs[0]].shape
         is_signed = self._traced.types[slot].dtype.kind == "i"
         is_segments = is_signed and _is_part_of(operation, "_segment_update")
@@ -149,38 +157,47 @@ class IndexWatch:
                 yield _Use(slot, shape[axis], operation, False, False, column, advice)
 
     def _uses_by_one_hot(self, operation: Operation) -> Iterator[_Use]:
-        """It compares with 0, 1, 2... The same comparison written out may leave out a level."""
+        """Yield the index of `jax.nn.one_hot`, which is traced as a comparison with 0, 1, 2...
+
+        The same comparison in the user's own code is not checked, as it may omit a level on
+        purpose.
+        """
         index, counter = operation.inputs
-        while (maker := self._makers.get(counter)) and maker.name in _PASSING:
-            counter = maker.inputs[0]
-        if maker and maker.name == "iota" and _is_part_of(operation, "one_hot"):
-            size = maker.params["shape"][maker.params["dimension"]]
-            while (maker := self._makers.get(index)) and maker.name == "broadcast_in_dim":
-                index = maker.inputs[0]
+        while (producer := self._producers.get(counter)) and producer.name in _VALUE_PRESERVING:
+            counter = producer.inputs[0]
+        if producer and producer.name == "iota" and _is_part_of(operation, "one_hot"):
+            size = producer.params["shape"][producer.params["dimension"]]
+            while (producer := self._producers.get(index)) and producer.name == "broadcast_in_dim":
+                index = producer.inputs[0]
             yield _Use(index, size, operation, wraps=False, advice=_DROP_ADVICE)
 
     def _raw_indices(self, slot: int) -> Iterator[tuple[int, int]]:
-        """Walk back to JAX's `where(index < 0, index + size, index)`, and yield index and size."""
-        maker = self._makers.get(slot)
-        if maker is None:
+        """Yield the user's own index and the axis's length, for an index that JAX has wrapped.
+
+        They are found by walking back to JAX's `where(index < 0, index + size, index)`.
+        """
+        producer = self._producers.get(slot)
+        if producer is None:
             return
-        if maker.name in _PASSING:
-            for operand in maker.inputs:
+        if producer.name in _VALUE_PRESERVING:
+            for operand in producer.inputs:
                 yield from self._raw_indices(operand)
-        elif maker.name == "select_n" and len(maker.inputs) == 3:
-            test, index, wrapped = maker.inputs
-            tester, adder = self._makers.get(test), self._makers.get(wrapped)
+        elif producer.name == "select_n" and len(producer.inputs) == 3:
+            test, index, wrapped = producer.inputs
+            tester, adder = self._producers.get(test), self._producers.get(wrapped)
             if adder and adder.name == "add" and (tester is None or tester.name == "lt"):
                 size = self._traced.constants.get(adder.inputs[1])
                 if isinstance(size, np.ndarray) and size.ndim == 0:
                     yield index, int(size)
 
     def check(self, values: Sequence[np.ndarray]) -> None:
+        """Raise if an index is out of range. `values` holds the value of each of the `uses`."""
         for use, index in zip(self.uses, values, strict=True):
             index = index if use.column is None else index[..., use.column]
             outside = index >= use.size
             if use.wraps:
-                # A lone number may be a literal x[-1], and x[z - 1] may be meant to wrap.
+                # A negative index is an error only in an array of data. A scalar may be a literal
+                # x[-1], and x[z - 1] with a latent z may be meant to wrap.
                 outside |= index < (-use.size if use.from_latents or index.ndim == 0 else 0)
             if outside.any() and not has_chosen_mode(use.operation):
                 raise _error(use, index, outside)
@@ -198,9 +215,10 @@ def _may_hold_users_index(operation: Operation) -> bool:
 
 
 def has_chosen_mode(operation: Operation) -> bool:
-    """Whether the user told JAX what to do with indices out of range.
+    """Whether the user passed `mode=` to tell JAX what to do with indices that are out of range.
 
-    The traced operation is the same for x.at[i].add(y) as with mode="drop", so the call decides.
+    `x.at[i].add(y)` is traced identically with and without mode="drop", so this looks at the
+    keywords in the user's call.
     """
     mode = operation.params.get("mode")
     if mode is not None and mode.name == "PROMISE_IN_BOUNDS":
@@ -209,7 +227,7 @@ def has_chosen_mode(operation: Operation) -> bool:
 
 
 def _is_part_of(operation: Operation, function: str) -> bool:
-    """Whether JAX's own function of this name made the operation."""
+    """Whether the operation was traced inside JAX's own function of this name."""
     tracebacks = (source.traceback for source in operation.sources if source.traceback)
     return any(
         frame.function_name == function and frame.file_name.startswith(_JAX_FOLDER)
@@ -219,11 +237,11 @@ def _is_part_of(operation: Operation, function: str) -> bool:
 
 
 def _index_operands(operation: Operation) -> list[tuple[int, Axes]]:
-    """Each operand that holds indices, with the axes of the array that they run along."""
+    """List the operands that hold indices, each with the axes of the array that it indexes."""
     name = operation.name
     if name == "gather" or name.startswith("scatter"):
         numbers = operation.params["dimension_numbers"]
-        # Clipping was asked for, unless this is what `vmap` makes of a plain x[i].
+        # The user asked for clipping, unless this is what `vmap` makes of a plain x[i].
         drops_axes = getattr(numbers, "collapsed_slice_dims", True)
         if operation.params["mode"].name == "CLIP" and drops_axes:
             return []
@@ -238,14 +256,14 @@ def _error(use: _Use, index: np.ndarray, outside: np.ndarray) -> Exception:
     value, row = index[position], f" in row {position[0]}" if position else ""
     if use.from_latents:
         kind: type[Exception] = ModelError
-        row, mend = "", "It depends on a latent: give the array an entry for each of its states."
+        row, hint = "", "It depends on a latent: give the array an entry for each of its states."
     elif value < 0:
-        kind, mend = DataError, "If it marks a missing group, drop or recode such rows."
+        kind, hint = DataError, "If it marks a missing group, drop or recode such rows."
     elif index.ndim and index.min() >= 1 and index.max() == use.size:
-        kind, mend = DataError, "The codes look 1-based: subtract 1, or use ppl.Groups."
+        kind, hint = DataError, "The codes look 1-based: subtract 1, or use ppl.Groups."
     else:
-        kind, mend = DataError, "Make the axis long enough, or recode the IDs with ppl.Groups."
+        kind, hint = DataError, "Make the axis long enough, or recode the IDs with ppl.Groups."
     return kind(
         f"An index is {value}{row}, but its axis has size {use.size}, so it must be from 0 to "
-        f"{use.size - 1}. {mend} If it is meant, {use.advice}.{at(use.operation.line)}"
+        f"{use.size - 1}. {hint} If it is meant, {use.advice}.{at(use.operation.line)}"
     )

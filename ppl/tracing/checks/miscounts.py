@@ -1,10 +1,10 @@
-"""Checks that each row's terms are counted once, however plates repeat and scale them."""
+"""Checks that each row's terms are counted exactly once, as plates repeat and rescale them."""
 
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any
 
+import jax
 import numpy as np
 
 from ppl.effects import Site
@@ -12,17 +12,20 @@ from ppl.errors import Error, ModelError
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import Block, Loop, Operation, Traced
 from ppl.runtime.user_code.source import at
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import Survey
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
 
 def check_minibatch_stays_inside(problem: Problem, plate: str) -> None:
-    """Refuse terms that read a plate's minibatch outside it, where nothing scales them up."""
+    """Refuse a site that reads a plate's minibatch but is outside that plate.
+
+    Its terms would not be scaled up to stand for all the rows.
+    """
     sites = problem.of_kind("sample", "observe", "factor")
     outside = [name for name, site in sites.items() if plate not in site.axes]
 
-    def terms(latents: Any, scalar: Any, index: Any) -> dict[str, Any]:
+    def terms(latents: Values, scalar: jax.Array, index: jax.Array) -> Values:
         handler = functools.partial(UnknownParams, scalar=scalar)
         run = problem.trace(latents, batches={plate: index}, handler=handler)
         return {name: run[name].log_prob for name in outside if not run[name].has_own_scale}
@@ -32,7 +35,7 @@ def check_minibatch_stays_inside(problem: Problem, plate: str) -> None:
         traced, names = blocks.trace_block(
             terms, blank_latents(problem), 0.0, np.arange(batch_size)
         )
-    except (Error, TypeError, ValueError):  # the engine's own run reports it
+    except (Error, TypeError, ValueError):  # the engine's own run will report the error
         return
     reached = blocks.dependents(traced.block, traced.block.inputs[-1:])
     for name, slot in names.unflatten(traced.block.outputs).items():
@@ -45,17 +48,17 @@ def check_minibatch_stays_inside(problem: Problem, plate: str) -> None:
 
 
 def check_factors(problem: Problem, found: Survey) -> None:
-    """Refuse a factor that sums over the rows of a plate which then repeats it for each row."""
+    """Refuse a factor that sums over the rows of its own plate, which repeats it for every row."""
     repeated = [
         (name, plate)
         for name, site in found.sites.items()
-        if site.kind == "factor" and found.moves[name]["value"]
+        if site.kind == "factor" and found.depends[name]["value"]
         for plate in _repeating_plates(site)
     ]
     if not repeated:
         return
 
-    def values(latents: Any, scalar: Any) -> dict[str, Any]:
+    def values(latents: Values, scalar: jax.Array) -> Values:
         run = problem.trace(latents, handler=functools.partial(UnknownParams, scalar=scalar))
         return {name: run[name].value for name, _ in repeated}
 
@@ -65,7 +68,9 @@ def check_factors(problem: Problem, found: Survey) -> None:
     for name, plate in repeated:
         size = problem.plates[plate].size
         own = {slot for key, slot in inputs.items() if plate in problem.sites[key].axes}
-        sums = _RowSums(traced, size, own | _columns(problem, traced, size)).within(traced.block)
+        sums = _RowSums(traced, size, own | _per_row_constants(problem, traced, size)).within(
+            traced.block
+        )
         if names.unflatten(traced.block.outputs)[name] in blocks.dependents(traced.block, sums):
             raise found.sites[name].error(
                 f"its log weight is already summed over the rows of plate {plate!r}, and inside "
@@ -75,14 +80,17 @@ def check_factors(problem: Problem, found: Survey) -> None:
 
 
 def _repeating_plates(factor: Site) -> list[str]:
-    """The plates along which the log weight, as it was written, has no axis."""
+    """List the plates that repeat a factor because its log weight has no axis for them."""
     plates = [plate for plate in factor.plates if plate.name is not None]
     shape = (factor.written[0] or (1,) * len(plates)) if factor.written else ()
     return [str(x.name) for x, length in zip(plates, shape, strict=False) if length == 1 < x.size]
 
 
-def _columns(problem: Problem, traced: Traced, size: int) -> set[int]:
-    """The constants that are the plate's index, or may come from data with a value for each row."""
+def _per_row_constants(problem: Problem, traced: Traced, size: int) -> set[int]:
+    """Return the slots of the constants that may have one entry for each row of the plate.
+
+    These are the plate's index, and any array of that length that may come from the data.
+    """
     has_rows = any(size in array.shape for _, array in problem.data.arrays())
     return {
         slot
@@ -93,27 +101,33 @@ def _columns(problem: Problem, traced: Traced, size: int) -> set[int]:
 
 
 class _RowSums:
-    """Follows the axis of the rows from some slots, to where terms of the latents are added up."""
+    """Finds where a traced program sums, over the rows, values that depend on the latents.
+
+    It starts from the `sources`, which have an axis of the rows, and follows that axis forwards.
+    """
 
     def __init__(self, traced: Traced, size: int, sources: set[int]) -> None:
         self.traced, self.size, self.of_rows = traced, size, sources
-        self.moving = blocks.dependents(traced.block, traced.block.inputs)
-        # A mean, counted for each row, is the sum counted once.
-        self.averaged = {op.inputs[0] for op in traced.block.operations() if self._averages(op)}
+        self.dependent = blocks.dependents(traced.block, traced.block.inputs)
+        # A mean over the rows is correct: repeated for each row, it adds up to the sum.
+        self.averaged = {
+            op.inputs[0] for op in traced.block.operations() if self._divides_by_row_count(op)
+        }
         # For values that are computed from single rows, a bit for each of those rows.
         self.single_rows: dict[int, int] = {}
 
     def within(self, block: Block) -> Iterator[int]:
+        """Yield the slots in a block that hold such sums."""
         for step in block.steps:
             if isinstance(step, Loop):
                 yield from self._of_loop(step)
             elif not self.of_rows.isdisjoint(step.inputs):
                 if any(map(self._is_rows, self._summed_lengths(step))):
-                    yield from self.moving.intersection(step.outputs) - self.averaged
+                    yield from self.dependent.intersection(step.outputs) - self.averaged
                 self._follow(step)
                 self._note_single_rows(step)
             elif self._adds_last_row(step):
-                yield from self.moving.intersection(step.outputs) - self.averaged
+                yield from self.dependent.intersection(step.outputs) - self.averaged
 
     def _note_single_rows(self, operation: Operation) -> None:
         """Record which row an operation takes out, as iterating over an array does."""
@@ -148,13 +162,15 @@ class _RowSums:
         yield from self.within(loop.body)
         if not self.of_rows.isdisjoint(loop.body.reads()):
             if loop.length == self.size:
-                yield from self.moving.intersection(loop.outputs[: loop.carried]) - self.averaged
+                yield from self.dependent.intersection(loop.outputs[: loop.carried]) - self.averaged
             self._follow(loop)
 
     def _follow(self, step: Operation | Loop) -> None:
+        """Mark those results of a step that still have an axis of the rows."""
         self.of_rows.update(x for x in step.outputs if any(map(self._is_rows, self._shape(x))))
 
     def _summed_lengths(self, operation: Operation) -> list[int]:
+        """Return the lengths of the axes that an operation sums or multiplies over."""
         if operation.name in ("reduce_sum", "reduce_prod"):
             axes = operation.params["axes"]
         elif operation.name == "dot_general":
@@ -165,12 +181,12 @@ class _RowSums:
             return []
         return [self._shape(operation.inputs[0])[axis] for axis in axes]
 
-    def _averages(self, operation: Operation) -> bool:
+    def _divides_by_row_count(self, operation: Operation) -> bool:
         count = self.traced.constants.get(operation.inputs[1]) if operation.name == "div" else None
         return isinstance(count, np.ndarray) and count.ndim == 0 and bool(count == self.size)
 
     def _is_rows(self, length: int) -> bool:
-        """A reshape may have merged the rows with other axes."""
+        """Whether an axis may hold the rows, which a reshape may have merged with other axes."""
         return length > 0 and length % self.size == 0
 
     def _shape(self, slot: int) -> tuple[int, ...]:

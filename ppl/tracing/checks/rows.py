@@ -1,4 +1,10 @@
-"""Checks that a model's log density is a sum over rows, so that they can be held in parts."""
+"""Checks that a model's log density is a sum of one term per row.
+
+Minibatches, chunks and the division of rows among processes all rely on that. Three checks look for
+a row that affects another row's terms. Two of them run the model on each half of the rows, and
+compare its terms and its data-only constants with those on all the rows. The third inspects the
+traced operations, in `checks.ties`.
+"""
 
 import functools
 import itertools
@@ -13,39 +19,44 @@ import numpy as np
 
 from ppl.distributions.bijectors import biject_to
 from ppl.effects import Handler, Site
+from ppl.effects.site import Label
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, StructureError
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.evaluation import run_on_host
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import Model, PyTree, Shape
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks.miscounts import check_minibatch_stays_inside
 from ppl.tracing.checks.ties import tied_outputs
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.groups import Groups
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, is_learnt, site_infos, survey
 from ppl.tracing.unknowns import UnknownParams, blank_latents, site_digests
 
-# Rows are traced in a prime number, so large that no other axis is likely to be a multiple of it.
-_FEWEST_TRACED_ROWS, _FEWEST_BATCHED_ROWS = 1000, 50
-Halves = Collection[tuple[Problem, Callable[..., Any]]]  # each with how to cut the whole to it
+# The operations are inspected on a number of rows that is a prime, and so large that the length of
+# no other axis is likely to be a multiple of it.
+_MIN_TRACED_ROWS, _MIN_BATCHED_ROWS = 1000, 50
+# Takes, from an array for all the rows, the part that has a given shape and belongs to one half.
+_Cut = Callable[[np.ndarray, Shape], np.ndarray]
+Halves = Collection[tuple[Problem, _Cut]]
 
 _INDEXING = ("gather", "scatter", "concatenate")
 
 
 def row_count(problem: Problem) -> int:
-    """The length of the largest observed site, or 0 if there is none."""
+    """Return the length of the largest observed site or factor, or 0 if there is none."""
     sites = problem.of_kind("observe", "factor").values()
     largest = max(sites, key=lambda site: site.size, default=None)
     return largest.shape[0] if largest and largest.shape else 0
 
 
-def taken(data: Data, rows: int, index: Any) -> Data:
-    """The data with each array of so many `rows` cut down to those of `index`."""
+def taken(data: Data, rows: int, index: np.ndarray | slice) -> Data:
+    """Select the rows at `index` from every argument whose first axis has length `rows`."""
 
-    def cut(value: Any) -> Any:
+    def cut(value: PyTree) -> PyTree:
         if getattr(value, "shape", ())[:1] != (rows,):
             return value
         if isinstance(value, Groups):
@@ -55,16 +66,19 @@ def taken(data: Data, rows: int, index: Any) -> Data:
     return replace(data, arguments=jax.tree.map(cut, dict(data.arguments)))
 
 
-def merged_levels(each: Collection[Any]) -> list[Any]:
-    """The levels of a column of labels, from those of its parts."""
+def merged_levels(each: Collection[Collection[Label]]) -> list[Label]:
+    """Combine the levels that a column of labels has in several parts of the data."""
     first, *others = map(list, each)
     if all(levels == first for levels in others):
         return first
     return sorted(set().union(*each), key=lambda level: (isinstance(level, str), level))
 
 
-def recoded(groups: Groups, own: Collection[Any], levels: list[Any]) -> Groups:
-    """Code into `levels` the groups whose own levels are written as `own`."""
+def recoded(groups: Groups, own: Collection[Label], levels: list[Label]) -> Groups:
+    """Recode `groups` by `levels`.
+
+    `own` lists its present levels, written as they are in `levels`.
+    """
     if list(own) == levels:
         return groups
     numbers = {level: code for code, level in enumerate(levels)}
@@ -72,8 +86,8 @@ def recoded(groups: Groups, own: Collection[Any], levels: list[Any]) -> Groups:
     return Groups.from_codes(codes, levels, name=groups.name)
 
 
-class _OffZero(Handler):
-    """Moves the entries of params that start at 0, where they hide whatever they multiply."""
+class _PerturbZeroParams(Handler):
+    """Perturbs the entries of params that start at 0, which would hide whatever they multiply."""
 
     def handle(self, request: Site, forward: Forward) -> Site:
         site = forward(request)
@@ -81,7 +95,7 @@ class _OffZero(Handler):
             return site
         bijector = biject_to(site.constraint)
 
-        def moved(leaf: Any) -> Any:
+        def moved(leaf: PyTree) -> jax.Array:
             free = bijector.inverse(leaf)
             small = np.random.default_rng(0).uniform(-0.3, 0.3, free.shape)
             return bijector(jnp.where(free == 0, small, free)).astype(leaf.dtype)
@@ -90,29 +104,36 @@ class _OffZero(Handler):
         return site.replace(value=value)
 
 
-def _terms(problem: Problem, values: Mapping[str, Any]) -> Any:
-    def terms(values: Mapping[str, Any]) -> dict[str, Any]:
-        return problem.log_terms(values, handler=_OffZero)
+def _terms(problem: Problem, values: Values) -> dict[str, np.ndarray]:
+    def terms(values: Values) -> Values:
+        return problem.log_terms(values, handler=_PerturbZeroParams)
 
     return stage(terms, values).on_host(values)
 
 
-def _earlier_rows(array: Any, like: tuple[int, ...]) -> Any:
+def _earlier_rows(array: np.ndarray, like: tuple[int, ...]) -> np.ndarray:
+    """Return the start of the array along every axis on which the shape `like` is shorter."""
     return array[tuple(map(slice, like))]
 
 
-def _later_rows(array: Any, like: tuple[int, ...]) -> Any:
-    """The end of the array along every axis on which `like` is shorter."""
+def _later_rows(array: np.ndarray, like: tuple[int, ...]) -> np.ndarray:
+    """Return the end of the array along every axis on which the shape `like` is shorter."""
     starts = np.subtract(array.shape, like).tolist()
     return array[tuple(slice(start, None) for start in starts)]
 
 
 def sites_of_rows(
-    problem: Problem, rows: int, model_on: Callable[[int], Callable[..., Any]] | None = None
+    problem: Problem, rows: int, model_on: Callable[[int], Model] | None = None
 ) -> tuple[frozenset[str], Problem]:
-    """The sites that have an entry for each row, and the problem on the later half of the rows.
+    """Check that no row affects another's terms, and find the sites that have an entry per row.
 
-    It raises if one row can affect another's terms. `model_on(n)` is the model for n rows.
+    Args:
+        problem: The model on all the rows that are at hand.
+        rows: The number of those rows.
+        model_on: Returns the model for a given number of rows, if the model depends on that.
+
+    Returns:
+        The names of those sites, and the problem on the later half of the rows.
     """
     if rows < 2:
         raise DataError(f"Each part of the data needs at least 2 rows, but one has {rows}.")
@@ -121,37 +142,37 @@ def sites_of_rows(
         model = model_on(len(index)) if model_on else problem.model
         return _on_other_rows(problem, model, taken(problem.data, rows, index))
 
-    # It takes both halves to show a maximum, or a sum over the rows that follow.
+    # Both halves are needed: a maximum, or a sum over the later rows, changes in only one.
     earlier, later = on(np.arange(rows - rows // 2)), on(np.arange(rows // 2, rows))
     halves = (later, _later_rows), (earlier, _earlier_rows)
     _compare_terms(problem, halves)
     _compare_constants(problem, halves)
-    count = _distinct_size(problem, itertools.count(max(rows + 1, _FEWEST_TRACED_ROWS)))
+    count = _distinct_size(problem, itertools.count(max(rows + 1, _MIN_TRACED_ROWS)))
     _check_operations(on(np.arange(count) % rows), count)
     changed = (k for k, site in later.sites.items() if site.shape != problem.sites[k].shape)
     return frozenset(changed), later
 
 
 def check_minibatches(problem: Problem) -> None:
-    """Refuse a model in which a row's terms depend on the others in its minibatch.
+    """Refuse a model in which a row's terms depend on the other rows of its minibatch.
 
-    A network may do that on purpose, as batch normalisation does, and is let be.
+    Models with a neural network are exempt, because batch normalisation does that on purpose.
     """
     for name, plate in problem.plates.items():
-        if plate.batch_size and not problem.windows:  # whose rows have been checked already
+        if plate.batch_size and not problem.windows:  # chunks are checked as they are prepared
             check_minibatch_stays_inside(problem, name)
             _check_minibatches_of(problem, name)
 
 
 def _check_minibatches_of(problem: Problem, plate: str) -> None:
-    most = min(problem.plates[plate].size, _FEWEST_TRACED_ROWS)
-    count = _distinct_size(problem, range(most, _FEWEST_BATCHED_ROWS, -1))
+    most = min(problem.plates[plate].size, _MIN_TRACED_ROWS)
+    count = _distinct_size(problem, range(most, _MIN_BATCHED_ROWS, -1))
     if not count:
         return
     sites = [name for name, site in problem.sites.items() if plate in site.axes]
-    params: list[Any] = []
+    params: list[PyTree] = []
 
-    def terms(latents: Any, scalar: Any, index: Any) -> dict[str, Any]:
+    def terms(latents: Values, scalar: jax.Array, index: jax.Array) -> Values:
         handler = functools.partial(UnknownParams, scalar=scalar)
         run = problem.trace(latents, batches={plate: index}, handler=handler)
         params.extend(run[name].value for name in problem.param_names)
@@ -160,9 +181,9 @@ def _check_minibatches_of(problem: Problem, plate: str) -> None:
     try:
         traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, np.arange(count))
     except (Error, TypeError, ValueError):
-        return  # it needs minibatches of the size that it asked for
+        return  # the model works only on minibatches of the size that it asked for
     is_network = any(not hasattr(param, "shape") for param in params)
-    if not is_network and (name := _first_tied(traced, names, count)):
+    if not is_network and (name := _first_site_mixing_rows(traced, names, count)):
         raise StructureError(
             f"The log density of {name!r} may depend on the other rows of its minibatch, which "
             f"would bias the fit. Compute any statistic from the whole column and then take its "
@@ -171,7 +192,7 @@ def _check_minibatches_of(problem: Problem, plate: str) -> None:
 
 
 def _distinct_size(problem: Problem, numbers: Iterable[int]) -> int:
-    """The first prime among some numbers that divides no axis of a site or of the data, or 0."""
+    """Return the first prime in `numbers` that divides no axis of a site or of the data, or 0."""
     shapes = [site.shape for site in problem.sites.values()]
     shapes += [array.shape for _, array in problem.data.arrays()]
     sizes = {size for shape in shapes for size in shape if size}
@@ -179,13 +200,15 @@ def _distinct_size(problem: Problem, numbers: Iterable[int]) -> int:
     return next((n for n in primes if all(size % n for size in sizes)), 0)
 
 
-def _first_tied(traced: blocks.Traced, names: Any, rows: int) -> str | None:
+def _first_site_mixing_rows(traced: blocks.Traced, names: Any, rows: int) -> str | None:
+    """Return the name of the first site in which one row may affect another, or None."""
     tied = tied_outputs(traced, rows)
     positions = names.unflatten(range(names.num_leaves))
     return next((name for name, position in positions.items() if position in tied), None)
 
 
-def _on_other_rows(problem: Problem, model: Callable[..., Any], data: Data) -> Problem:
+def _on_other_rows(problem: Problem, model: Model, data: Data) -> Problem:
+    """Survey the model on different rows, without repeating the checks of `prepare`."""
     try:
         found = survey(model, data)
     except (Error, TypeError, ValueError, IndexError) as error:
@@ -199,15 +222,16 @@ def _on_other_rows(problem: Problem, model: Callable[..., Any], data: Data) -> P
 
 
 def _check_operations(problem: Problem, rows: int) -> None:
-    """Refuse a model whose traced program combines rows.
+    """Refuse a model whose traced program combines different rows.
 
-    The columns are unknowns too if the model allows that, so that a statistic of them shows.
+    If the model allows it, the data columns are traced too, so that a statistic of a column appears
+    among the operations.
     """
     leaves, structure = jax.tree.flatten(dict(problem.data.arguments))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, np.ndarray)}
     columns = {i: x for i, x in arrays.items() if x.shape[:1] == (rows,) and x.dtype.kind in "biuf"}
 
-    def terms(latents: Any, scalar: Any, columns: Mapping[int, Any]) -> dict[str, Any]:
+    def terms(latents: Values, scalar: jax.Array, columns: Mapping[int, jax.Array]) -> Values:
         merged = [columns.get(i, x) for i, x in enumerate(leaves)]
         data = Data(jax.tree.unflatten(structure, merged))
         on_data = replace(problem, data=data)
@@ -215,23 +239,28 @@ def _check_operations(problem: Problem, rows: int) -> None:
 
     try:
         traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, columns)
-    except Exception:  # it needs their values, as NumPy does. Any other fault comes again.
+    # The model needs concrete columns, as NumPy does. Any other error is raised again below.
+    except Exception:
         traced, names = blocks.trace_block(terms, blank_latents(problem), 0.0, {})
-    if name := _first_tied(traced, names, rows):
-        raise _ties_rows(problem.sites[name])
+    if name := _first_site_mixing_rows(traced, names, rows):
+        raise _dependent_rows_error(problem.sites[name])
 
 
 def _compare_constants(problem: Problem, halves: Halves) -> None:
-    """Refuse a model that computes, before JAX sees it, a constant from other rows."""
+    """Refuse a model in which a value computed from the data alone depends on the other rows.
+
+    This catches a statistic that is computed in NumPy, and so is absent from the traced program.
+    """
     whole = _constants(problem)
     for half, cut in halves:
         for name, constants in _constants(half).items():
             for constant in constants:
                 if not any(_is_part(constant, x, cut) for x in whole.get(name, ())):
-                    raise _ties_rows(half.sites[name])
+                    raise _dependent_rows_error(half.sites[name])
 
 
-def _is_part(part: np.ndarray, whole: np.ndarray, cut: Callable[..., Any]) -> bool:
+def _is_part(part: np.ndarray, whole: np.ndarray, cut: _Cut) -> bool:
+    """Whether `part` equals the corresponding part of `whole`, up to rounding."""
     if part.ndim != whole.ndim or np.greater(part.shape, whole.shape).any():
         return False
     # A matrix product may round a row differently when it has other neighbours.
@@ -241,26 +270,26 @@ def _is_part(part: np.ndarray, whole: np.ndarray, cut: Callable[..., Any]) -> bo
 
 
 def _constants(problem: Problem) -> dict[str, list[np.ndarray]]:
-    """For each site, the arrays that no latent affects and that its terms are computed from."""
+    """List, for each site, the arrays that its terms use and that no latent affects."""
 
-    def inputs(latents: Any, scalar: Any) -> dict[str, Any]:
+    def inputs(latents: Values, scalar: jax.Array) -> Values:
         run = problem.trace(latents, handler=lambda model: UnknownParams(model, scalar))
         sites = (run[name] for name in problem.of_kind("sample", "observe", "factor"))
         return {x.name: jax.tree.leaves([x.distribution, x.value, x.mask, x.scale]) for x in sites}
 
     traced, layout = blocks.trace_block(inputs, blank_latents(problem), 0.0)
-    moving = blocks.dependents(traced.block, traced.block.inputs)
+    dependent = blocks.dependents(traced.block, traced.block.inputs)
     found = {}
     for name, outputs in layout.unflatten(traced.block.outputs).items():
         block = blocks.prune(replace(traced.block, inputs=(), outputs=tuple(outputs)))
-        readers = [op for op in block.operations() if not moving.isdisjoint(op.outputs)]
+        readers = [op for op in block.operations() if not dependent.isdisjoint(op.outputs)]
         numbers = {x for op in readers if not op.name.startswith(_INDEXING) for x in op.inputs}
         numbers.update(outputs)
-        # A loop is one step here, so the constants inside it are taken as they were given.
+        # A loop counts as one step, so it is the constants that enter it that are compared.
         loops = [step for step in block.steps if isinstance(step, blocks.Loop)]
         numbers.update(slot for loop in loops for slot in (*loop.inputs, *loop.body.reads()))
         outside = {*traced.constants, *(slot for step in block.steps for slot in step.outputs)}
-        slots = tuple(numbers.union(*(op.inputs for op in readers)) & outside - moving)
+        slots = tuple(numbers.union(*(op.inputs for op in readers)) & outside - dependent)
         work = blocks.prune(replace(block, outputs=slots))
         values = run_on_host(work, traced.types, traced.constants, ())
         numbers -= {slot for loop in loops for slot in loop.inputs}
@@ -273,15 +302,19 @@ def _constants(problem: Problem) -> dict[str, list[np.ndarray]]:
 
 
 def _is_row_index(array: np.ndarray) -> bool:
-    """Whether an array counts 0, 1, 2... along an axis. `tied_outputs` judges such an index."""
+    """Whether an array counts 0, 1, 2... along an axis.
+
+    Such an index differs between the halves for a harmless reason. `tied_outputs` checks its use.
+    """
     axes = (np.moveaxis(array, axis, -1) for axis in range(array.ndim))
     return array.dtype.kind == "i" and any((x == np.arange(x.shape[-1])).all() for x in axes)
 
 
 def _compare_terms(problem: Problem, halves: Halves) -> None:
-    """Refuse a model whose terms, at one point, change when rows are left out.
+    """Refuse a model whose terms, at one value of the latents, change when rows are left out.
 
-    This proves nothing, but it sees into what the other checks cannot, such as a chain's step.
+    Agreement at one point proves nothing. But this sees into code that the other checks cannot,
+    such as the transition of a Markov chain.
     """
     values, tolerance = problem.probe_values(), np.finfo(float_type()).eps ** 0.5
     whole = _terms(problem, values)
@@ -290,10 +323,10 @@ def _compare_terms(problem: Problem, halves: Halves) -> None:
         for name, terms in part.items():
             kept = cut(whole[name], terms.shape)
             if not np.allclose(kept, terms, tolerance, tolerance, equal_nan=True):
-                raise _ties_rows(half.sites[name])
+                raise _dependent_rows_error(half.sites[name])
 
 
-def _ties_rows(site: SiteInfo) -> StructureError:
+def _dependent_rows_error(site: SiteInfo) -> StructureError:
     return StructureError(
         f"The log density of {site.name!r} changes when other rows are left out, but the rows are "
         "held in parts. Compute any mean, count or other statistic of all the rows beforehand. "
@@ -303,7 +336,10 @@ def _ties_rows(site: SiteInfo) -> StructureError:
 
 
 def common_facts(problem: Problem, of_rows: frozenset[str]) -> dict[str, str]:
-    """What must be the same for every part of the rows. `of_rows` are the rows' own sites."""
+    """Describe the plates and sites in the ways that must be the same for every part of the rows.
+
+    The sites in `of_rows` have an entry per row, so their shapes and constants may differ.
+    """
     common = problem.of_kind("sample", "observe", "factor").keys() - of_rows
     digests = site_digests(replace(problem, limits={}), common)
     facts = {f"the plate {k!r}": str(plate.batch_size) for k, plate in problem.plates.items()}
@@ -317,6 +353,7 @@ def common_facts(problem: Problem, of_rows: frozenset[str]) -> dict[str, str]:
 
 
 def require_same_facts(first: Mapping[str, str], other: Mapping[str, str], whose: str) -> None:
+    """Raise if two results of `common_facts` differ. `whose` names the two parts in the message."""
     for what in {**first, **other}:
         if first.get(what) != other.get(what):
             raise DataError(

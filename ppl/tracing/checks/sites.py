@@ -1,7 +1,6 @@
-"""The checks that run before every fit, on the notes of one survey."""
+"""The checks of sites and their values that run before every fit, using the model's `Survey`."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from ppl.tracing.survey import PROBES, Survey, is_learnt
 
 
 def check_arguments(data: Data) -> None:
-    """Refuse data with no rows, and warn of numbers that the precision in force cannot hold."""
+    """Refuse data that have no rows, and warn of numbers that the current precision cannot hold."""
     arrays = [(name, array) for name, array in data.arrays() if array.ndim]
     if arrays and not any(array.size for _, array in arrays):
         raise DataError(f"The data have no rows: {arrays[0][0]!r} has shape {arrays[0][1].shape}.")
@@ -35,20 +34,24 @@ def check_arguments(data: Data) -> None:
 
 
 def check_model(found: Survey, data: Data) -> None:
-    """Refuse mistakes in values, parameters and indices."""
+    """Refuse invalid observations, parameters, factors, constants and indices."""
     for site in found.sites.values():
         if site.kind == "param":
             _check_param(site)
-        elif site.kind == "constant" and found.moves[site.name]["value"]:
+        elif site.kind == "constant" and found.depends[site.name]["value"]:
             raise site.error(
                 "a constant must come from the data alone, but this depends on a latent or a "
                 "param. Record it with ppl.deterministic."
             )
         elif site.distribution is not None and found.facts[site.name]["given"]:
             _check_observation(found, site, data)
-    has_states = any(facts["discrete"] and not facts["given"] for facts in found.facts.values())
-    moving_indices = has_states and any(use.from_latents for use in found.indices.uses)
-    for probe in PROBES[: 2 if moving_indices else 1]:
+    has_discrete_latents = any(
+        facts["discrete"] and not facts["given"] for facts in found.facts.values()
+    )
+    has_latent_indices = has_discrete_latents and any(
+        use.from_latents for use in found.indices.uses
+    )
+    for probe in PROBES[: 2 if has_latent_indices else 1]:
         found.indices.check(found.index_values(probe))
     for site in found.sites.values():
         if site.distribution is not None:
@@ -58,7 +61,10 @@ def check_model(found: Survey, data: Data) -> None:
 
 
 def check_order_of_groups(found: Survey, data: Data, unread: Collection[Groups]) -> None:
-    """Refuse a table with a row for each group whose order a plate over the levels ignores."""
+    """Refuse a table with one row per group if a plate over the levels ignores the rows' order.
+
+    `unread` lists the `Groups` whose levels the model reads, but whose codes it never does.
+    """
     lengths = {len(array) for _, array in data.arrays() if array.ndim}
     for groups in unread:
         if groups.shape != (len(groups.levels),) or len(groups) not in lengths or groups.has_gaps:
@@ -75,6 +81,7 @@ def check_order_of_groups(found: Survey, data: Data, unread: Collection[Groups])
 
 
 def check_densities_exist(found: Survey) -> None:
+    """Refuse a model that has a simulator, for an engine that needs a density."""
     for name, facts in found.facts.items():
         if facts["simulated"]:
             raise found.sites[name].error(
@@ -84,7 +91,10 @@ def check_densities_exist(found: Survey) -> None:
 
 
 def check_observations_exist(found: Survey, data: Data, needs_rows: bool) -> None:
-    """Refuse a fit with nothing to fit to. Under a mask, that is a way to ask for the prior."""
+    """Refuse a fit in which an observed value is None, or in which every observation is missing.
+
+    Masking every observation is allowed, because that is a way to ask for the prior.
+    """
     observed = [site for site in found.sites.values() if site.kind == "observe"]
     for site in observed:
         if not found.facts[site.name]["given"]:
@@ -104,7 +114,7 @@ def check_observations_exist(found: Survey, data: Data, needs_rows: bool) -> Non
 
 
 def warn_of_missing_values(found: Survey, gaps: Gaps) -> None:
-    """Count the missing observations in one warning, and say what becomes of them."""
+    """Issue one warning that counts the missing values that are left out, and those imputed."""
     left_out, imputed = list[str](), list[str]()
     for name, site in found.sites.items():
         if site.kind != "observe" or not found.is_concrete:
@@ -115,24 +125,29 @@ def warn_of_missing_values(found: Survey, gaps: Gaps) -> None:
         read = gaps[name].imputed if name in gaps else np.False_
         for counts, flags in ((left_out, missing & ~read), (imputed, missing & read)):
             if flags.any():
-                counts.append(f"{flags.sum()} of {value.size} in {name!r}{_first(flags)}")
-    fates = {"left out of the likelihood": left_out, "imputed, as the model reads them": imputed}
-    sentences = [f"Missing values (NaN) are {k}: {'; '.join(x)}." for k, x in fates.items() if x]
+                counts.append(f"{flags.sum()} of {value.size} in {name!r}{_first_row_text(flags)}")
+    treatments = {
+        "left out of the likelihood": left_out,
+        "imputed, as the model reads them": imputed,
+    }
+    sentences = [
+        f"Missing values (NaN) are {k}: {'; '.join(x)}." for k, x in treatments.items() if x
+    ]
     if sentences:
         warn(" ".join(sentences), DataWarning)
 
 
-def _first(flags: np.ndarray) -> str:
-    return f", first in {_row(np.argwhere(flags)[0])}" if flags.ndim else ""
+def _first_row_text(flags: np.ndarray) -> str:
+    return f", first in {_row_text(np.argwhere(flags)[0])}" if flags.ndim else ""
 
 
-def _row(position: Any) -> str:
-    position = tuple(map(int, position))
-    return f"row {position[0]}" + (f" (entry {position})" if len(position) > 1 else "")
+def _row_text(position: Iterable[int]) -> str:
+    entry = tuple(map(int, position))
+    return f"row {entry[0]}" + (f" (entry {entry})" if len(entry) > 1 else "")
 
 
 def offender(value: np.ndarray, wrong: np.ndarray) -> str:
-    """The first wrong entry or event of `value`, in words."""
+    """Describe the first entry or event of `value` at which `wrong` is true, and give its row."""
     position = tuple(np.argwhere(wrong)[0])
     try:
         entry = np.broadcast_to(value, wrong.shape + value.shape[wrong.ndim :])[position]
@@ -143,13 +158,13 @@ def offender(value: np.ndarray, wrong: np.ndarray) -> str:
         text = f"{float(entry):.10g}"
     elif np.ndim(entry) == 1:
         text += f" (which sums to {entry.sum():.6g})"
-    return text + (f" in {_row(position)}" if position else "")
+    return text + (f" in {_row_text(position)}" if position else "")
 
 
 def _check_param(site: Site) -> None:
     for leaf in filter(is_learnt, jax.tree.leaves(site.init)):
         if is_traced(leaf):
-            continue  # made with jax.numpy, so checked when an engine computes it
+            continue  # it was made with jax.numpy, so an engine checks it later
         value = np.asarray(leaf)
         wrong = ~np.asarray(site.constraint.check(value))
         if wrong.any():
@@ -170,14 +185,14 @@ def _check_observation(found: Survey, site: Site, data: Data) -> None:
                 "needs all of an event or none. Set the whole event to NaN.",
                 DataError,
             )
-    if _is_made_up_gap(site, value, data):
+    if _has_computed_nan(site, value, data):
         raise site.error(
             f"the observed value is {offender(value, np.isnan(value))}, though no argument "
             "holds NaN: arithmetic in the model made it, such as the log of a negative number. "
             "To mark entries as missing yourself, use np.where or a masked array.",
             DataError,
         )
-    if found.moves[site.name]["inside"] and not np.isinf(value).any():
+    if found.depends[site.name]["inside"] and not np.isinf(value).any():
         return  # whether it is in the support depends on the latents
     if not notes["inside"].all():
         raise site.error(
@@ -188,11 +203,14 @@ def _check_observation(found: Survey, site: Site, data: Data) -> None:
         )
 
 
-def _is_made_up_gap(site: Site, value: np.ndarray, data: Data) -> bool:
-    """Whether the observation holds NaN that the model computed from arguments with none."""
+def _has_computed_nan(site: Site, value: np.ndarray, data: Data) -> bool:
+    """Whether the model's own arithmetic made a NaN in the observation, as log(-1) does.
+
+    Such a NaN must not be mistaken for a missing value.
+    """
     given = site.value if site.recorded is None else site.recorded
     if type(given) is np.ndarray or not np.isnan(value).any():
-        return False  # a plain array does not come from the arguments
+        return False  # the arguments are `DataArray`s, so this was not computed from them
     arrays = [array for _, array in data.arrays() if array.dtype.kind in "biuf"]
     is_derived = any(array.shape == value.shape for array in arrays)
     labels = [x for x in jax.tree.leaves(dict(data.arguments)) if isinstance(x, Groups)]
@@ -201,33 +219,40 @@ def _is_made_up_gap(site: Site, value: np.ndarray, data: Data) -> bool:
 
 
 def _check_parameters(found: Survey, site: Site, data: Data) -> None:
-    """Refuse a parameter that is invalid wherever the latents are put."""
+    """Refuse a parameter that is invalid at every probe point."""
     for number, (name, rule) in enumerate(found.facts[site.name]["parameters"]):
-        moves = found.moves[site.name]["valid"][number]
-        probes = PROBES if moves else PROBES[:1]
+        depends = found.depends[site.name]["valid"][number]
+        probes = PROBES if depends else PROBES[:1]
         if not all(_invalid(found, site, number, probe).any() for probe in probes):
             continue
         value = found.notes()[site.name]["parameters"][number]
         wrong = _invalid(found, site, number, PROBES[0])
         if not np.isfinite(value).all():
-            _blame_arguments(found, site, data, wrong, f"its {name}")
-        if moves and _may_be_valid_elsewhere(found, site, number):
+            _raise_for_non_finite_argument(found, site, data, wrong, f"its {name}")
+        if depends and _may_be_valid_elsewhere(found, site, number):
             continue
-        mend = " Give the latents behind it a prior or a link that ensures this." if moves else ""
+        hint = " Give the latents behind it a prior or a link that ensures this." if depends else ""
         raise site.error(
             f"{found.facts[site.name]['family']}'s {name} is {offender(value, wrong)}, "
-            f"but must be {rule}.{mend}"
+            f"but must be {rule}.{hint}"
         )
 
 
 def _may_be_valid_elsewhere(found: Survey, site: Site, number: int) -> bool:
-    """Whether each entry is valid at some probe, as a rate of a + b·x is. The sampler looks on."""
+    """Whether each entry of a parameter is valid at one probe point or another.
+
+    A rate of a + b·x is like that. Some value of the latents may then make all the entries valid at
+    once, and it is left to the engine to find it.
+    """
     always = np.logical_and.reduce([_invalid(found, site, number, probe) for probe in PROBES])
     return not always.any()
 
 
 def _invalid(found: Survey, site: Site, number: int, probe: float) -> np.ndarray:
-    """Where a parameter is invalid. NaN and inf are forgiven in rows that are left out."""
+    """Return where a parameter is invalid.
+
+    NaN and inf are allowed in the rows that are left out.
+    """
     notes = found.notes(probe)[site.name]
     wrong, value = ~notes["valid"][number], notes["parameters"][number]
     present = notes.get("present")
@@ -241,31 +266,39 @@ def _invalid(found: Survey, site: Site, number: int, probe: float) -> np.ndarray
 
 
 def _check_factor(found: Survey, site: Site, data: Data) -> None:
+    """Refuse a log weight that is NaN or +inf whatever the values of the latents."""
+
     def wrong_at(probe: float) -> np.ndarray:
         notes = found.notes(probe)[site.name]
         return ~(notes["value"] < np.inf) & (True if notes["mask"] is None else notes["mask"])
 
     if all(wrong_at(probe).any() for probe in PROBES):
-        _blame_arguments(found, site, data, wrong_at(PROBES[0]), "its log weight")
-    if wrong_at(PROBES[0]).any() and not found.moves[site.name]["value"]:
+        _raise_for_non_finite_argument(found, site, data, wrong_at(PROBES[0]), "its log weight")
+    if wrong_at(PROBES[0]).any() and not found.depends[site.name]["value"]:
         value = found.notes()[site.name]["value"]
         raise site.error(f"its log weight is {offender(value, wrong_at(PROBES[0]))}.")
 
 
-def _blame_arguments(found: Survey, site: Site, data: Data, wrong: np.ndarray, what: str) -> None:
-    """Raise an error that names the argument whose NaN or inf reaches a site, if there is one."""
+def _raise_for_non_finite_argument(
+    found: Survey, site: Site, data: Data, wrong: np.ndarray, what: str
+) -> None:
+    """If a NaN or inf in an argument may have made `what` invalid, raise an error that names it.
+
+    Of several such arguments, it prefers a covariate to an outcome, and then one whose bad entries
+    are in the same rows as the `wrong` ones.
+    """
     observed = [notes["value"] for notes in found.notes().values() if "inside" in notes]
     suspects = []
     for name, array in data.arrays():
         if array.dtype.kind != "f" or np.isfinite(array).all():
             continue
-        gaps, in_step = ~np.isfinite(array), False
+        gaps, same_rows = ~np.isfinite(array), False
         if array.ndim and array.shape[:1] == wrong.shape[:1]:
             rows = append_axes(wrong.any(last_axes(wrong.ndim - 1)), array.ndim - 1)
-            in_step = bool((gaps & rows).any())
-            gaps = gaps & rows if in_step else gaps
+            same_rows = bool((gaps & rows).any())
+            gaps = gaps & rows if same_rows else gaps
         is_outcome = any(np.array_equal(array, value, equal_nan=True) for value in observed)
-        suspects.append((is_outcome, not in_step, name, offender(array, gaps)))
+        suspects.append((is_outcome, not same_rows, name, offender(array, gaps)))
     if suspects:
         *_, name, entry = min(suspects)
         raise site.error(
@@ -276,7 +309,8 @@ def _blame_arguments(found: Survey, site: Site, data: Data, wrong: np.ndarray, w
         )
 
 
-def unknown_name(name: str, where: str, known: Any, what: str = "site") -> ModelError:
+def unknown_name(name: str, where: str, known: Iterable[str], what: str = "site") -> ModelError:
+    """Return the error for a name that is not among the `known` ones, with the nearest of them."""
     return ModelError(
         f"{where} names {name!r}, but there is no such {what}. {suggest(name, known)}"
     )

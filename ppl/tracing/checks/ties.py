@@ -1,7 +1,8 @@
-"""Finding the operations of a traced program that let one row affect another.
+"""Finding the operations of a traced program through which one row can affect another.
 
-The program is traced on a number of rows that divides no other size, so shapes alone show where
-the rows lie. Values play no part, so the answer holds for every state of the latents.
+The program is traced on a number of rows that divides no other axis's length, so the shapes alone
+show which axis holds the rows. No values of the latents are used, so the answer holds for all of
+them.
 """
 
 import math
@@ -13,7 +14,8 @@ from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import POINTWISE, Block, Loop, Operation, Traced
 from ppl.runtime.jaxpr.evaluation import run_on_host
 
-# These tie rows only by losing or repeating their axis, which the shapes show.
+# These operations can mix rows only by removing or repeating the rows' axis, which shows in the
+# shapes of their results.
 _SHOWN_BY_SHAPES = POINTWISE | {
     *("broadcast_in_dim", "squeeze", "transpose", "stack", "unstack", "dot_general", "reshape"),
     *("argmax", "argmin", "bitcast_convert_type", "real", "imag", "complex", "conj", "is_finite"),
@@ -29,20 +31,23 @@ _WITH_BODIES = {"while", "cond", "custom_linear_solve", "remat2", "checkpoint"}
 
 
 def tied_outputs(traced: Traced, rows: int) -> list[int]:
-    """The positions of the outputs in which one of so many `rows` may affect another."""
+    """Return the positions of the outputs in which one of the `rows` rows may affect another."""
     block = blocks.prune(traced.block)
-    finder = _Finder(traced, block, rows)
-    ties = [slot for step in block.steps if finder.ties(step) for slot in step.outputs]
-    reached = blocks.dependents(block, ties)
+    finder = _RowMixing(traced, block, rows)
+    mixed = [slot for step in block.steps if finder.mixes_rows(step) for slot in step.outputs]
+    reached = blocks.dependents(block, mixed)
     return [position for position, slot in enumerate(block.outputs) if slot in reached]
 
 
-class _Finder:
+class _RowMixing:
+    """Decides whether each step of a program mixes rows. It must be given the steps in order."""
+
     def __init__(self, traced: Traced, block: Block, rows: int) -> None:
         self.traced, self.rows = traced, rows
         self.flat = Block((), tuple(block.operations()), ())
-        self.makers = {slot: op for op in block.operations() for slot in op.outputs}
-        # Where a reshape has merged the rows with other axes: how many neighbours share a row.
+        self.producers = {slot: op for op in block.operations() for slot in op.outputs}
+        # For each slot in which a reshape has merged the rows with other axes, the number of
+        # consecutive entries that belong to the same row.
         self.runs: dict[int, float] = {}
 
     def shape(self, slot: int) -> tuple[int, ...]:
@@ -51,14 +56,15 @@ class _Finder:
     def row_axes(self, slot: int) -> list[int]:
         return [axis for axis, size in enumerate(self.shape(slot)) if size and not size % self.rows]
 
-    def ties(self, step: Operation | Loop) -> bool:
+    def mixes_rows(self, step: Operation | Loop) -> bool:
+        """Whether a step may let one row affect another."""
         if isinstance(step, Loop):
             is_over_rows = step.length % self.rows == 0
-            return (is_over_rows and step.carried > 0) or any(map(self.ties, step.body.steps))
+            return (is_over_rows and step.carried > 0) or any(map(self.mixes_rows, step.body.steps))
         if not any(map(self.row_axes, step.inputs)):
             return False
         if step.name in _WITH_BODIES:
-            return any(self.ties(inner) for inner in self._inner_steps(step))
+            return any(self.mixes_rows(inner) for inner in self._inner_steps(step))
         if any(len(self.row_axes(slot)) != 1 for slot in step.outputs):
             return True
         if any(len(self.row_axes(slot)) > 1 for slot in step.inputs):
@@ -66,13 +72,14 @@ class _Finder:
         return self._regroups(step) or self._moves_along_rows(step)
 
     def _inner_steps(self, operation: Operation) -> Iterator[Operation | Loop]:
-        # A `while` may go on until every row has converged, as the incomplete beta function does.
+        # A `while` loop's condition may read all the rows harmlessly: the incomplete beta function,
+        # for example, iterates until every row has converged.
         params = {name: x for name, x in operation.params.items() if name != "cond_jaxpr"}
         for body in blocks.bodies(self.traced, params):
             yield from body.steps
 
     def _regroups(self, operation: Operation) -> bool:
-        """Whether reshapes have left entries of different rows in the place of one row."""
+        """Whether reshapes have put entries of different rows where those of one row should be."""
         sources = [slot for slot in operation.inputs if self.row_axes(slot)]
         runs = {self.runs[slot] for slot in sources if slot in self.runs}
         if operation.name != "reshape":
@@ -90,7 +97,10 @@ class _Finder:
         return is_transposed or bool(run % 1 or self.shape(after)[new] // self.rows % run)
 
     def _moves_along_rows(self, operation: Operation) -> bool:
-        """Whether an operation that keeps the rows' axis works along it. An unknown one may."""
+        """Whether an operation that keeps the rows' axis moves or combines values along it.
+
+        An operation that is not recognised is assumed to do so.
+        """
         name, params, first = operation.name, operation.params, operation.inputs[0]
         if name in _SHOWN_BY_SHAPES:
             return False
@@ -122,18 +132,23 @@ class _Finder:
         return True
 
     def _indexes_other_rows(self, operation: Operation) -> bool:
+        """Whether a gather or scatter indexes the rows by anything but their own numbers."""
         array, index = operation.inputs[:2]
         numbers = operation.params["dimension_numbers"]
         is_gather = operation.name == "gather"
         indexed = numbers.start_index_map if is_gather else numbers.scatter_dims_to_operand_dims
         columns = [indexed.index(axis) for axis in self.row_axes(array) if axis in indexed]
-        return not all(self._counts_rows(index, column) for column in columns)
+        return not all(self._is_row_number(index, column) for column in columns)
 
-    def _counts_rows(self, index: int, column: int) -> bool:
+    def _is_row_number(self, index: int, column: int) -> bool:
         """Whether a column of an index is 0, 1, 2... along the rows, as a plate's index is."""
-        maker = self.makers.get(index)
-        if maker and maker.name == "concatenate" and len(maker.inputs) == self.shape(index)[-1]:
-            index, column = maker.inputs[column], 0
+        producer = self.producers.get(index)
+        if (
+            producer
+            and producer.name == "concatenate"
+            and len(producer.inputs) == self.shape(index)[-1]
+        ):
+            index, column = producer.inputs[column], 0
         work = blocks.prune(Block((), self.flat.steps, (index,)))
         made = {slot for step in work.steps for slot in step.outputs}
         if not self.row_axes(index) or work.reads() - made - set(self.traced.constants):

@@ -1,4 +1,4 @@
-"""Turning JAX's long errors about a model into short ones at the user's line."""
+"""Replacing JAX's long errors about a model by short ones that point to the user's line."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from ppl.runtime.user_code.source import at
 from ppl.tracing.data.groups import DATES_AS_NUMBERS, Groups, gap_error, noting_gaps
 
 _TRACED = "a latent, a param or a result of jax.numpy, whose value is not known while tracing"
-_MENDS: dict[type[Exception], str] = {
+_MESSAGES: dict[type[Exception], str] = {
     jax.errors.TracerBoolConversionError: (
         f"Python's `if`, `while`, `and`, `or`, `min` or `max` met {_TRACED}. "
         "Use jnp.where(condition, a, b), & and |, or jnp.minimum and jnp.maximum."
@@ -42,22 +42,22 @@ _MENDS: dict[type[Exception], str] = {
 
 @contextlib.contextmanager
 def translated_errors() -> Iterator[None]:
-    """Run a user's function, and reword the errors that come from misusing arrays."""
+    """Within this block, errors from a model's misuse of arrays are replaced by clearer ones."""
     try:
         with noting_gaps() as with_gaps:
             yield
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
         line = users_line(reversed([(frame.f_code.co_filename, n) for frame, n in frames]))
-        short = _about_columns(error, with_gaps) or _reworded(error)
+        short = _error_about_columns(error, with_gaps) or _reworded(error)
         if short is None:
             raise
         message = str(short)
         raise type(short)(message if "\n  at " in message else message + at(line)) from None
 
 
-def _about_columns(error: Exception, with_gaps: Sequence[Groups]) -> Error | None:
-    """Name the cause if dates were used as numbers, or codes with gaps as integers."""
+def _error_about_columns(error: Exception, with_gaps: Sequence[Groups]) -> Error | None:
+    """Return a clearer error if dates were used as numbers, or missing labels as integer codes."""
     causes: list[BaseException] = [error]
     while causes[-1].__context__ is not None:
         causes.append(causes[-1].__context__)
@@ -74,11 +74,12 @@ def _about_columns(error: Exception, with_gaps: Sequence[Groups]) -> Error | Non
 
 
 def _reworded(error: Exception) -> Error | None:
-    if type(error) in (ModelError, DataError):
-        return error  # type: ignore[return-value]
-    for kind, mend in _MENDS.items():
+    """Return a clearer error for a known mistake, or None if the error is not recognised."""
+    if isinstance(error, Error) and type(error) in (ModelError, DataError):
+        return error
+    for kind, message in _MESSAGES.items():
         if isinstance(error, kind):
-            return ModelError(mend)
+            return ModelError(message)
     if "carry" in str(error) and "float32[" in str(error) and "float64[" in str(error):
         return ModelError(
             "A loop starts from float32 values, but its steps return float64, or the reverse. "

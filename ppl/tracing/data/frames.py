@@ -1,4 +1,4 @@
-"""Reading the data frames and columns of other libraries."""
+"""Reading the data frames and columns of pandas, polars, Arrow and other libraries."""
 
 import contextlib
 import sys
@@ -8,48 +8,57 @@ from typing import Any
 import jax
 import numpy as np
 
+from ppl.effects.site import Label
 from ppl.errors import DataError
 
-Column = tuple[np.ndarray, list[Any] | None]  # the entries, and a categorical's levels
+Column = tuple[np.ndarray, list[Label] | None]  # the entries, and a categorical's levels
 
 _LARGEST_EXACT = 2**53  # Beyond it, a float cannot hold every integer.
 
 
-def is_frame(value: Any) -> bool:
-    """Whether this is a data frame of any library, told without importing one."""
+def is_frame(value: object) -> bool:
+    """Whether this is a data frame of any library. The test imports none of them."""
     return hasattr(type(value), "columns") and not isinstance(value, np.ndarray)
 
 
-def _library(value: Any) -> str:
-    """The package of a value's class, or of the class that it extends."""
+def _library(value: object) -> str:
+    """Name the library that a value comes from.
+
+    A subclass of a pandas or Arrow class counts too.
+    """
     packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
     return next((name for name in packages if name in ("pandas", "pyarrow")), packages[0])
 
 
 @contextlib.contextmanager
 def _reading_frame() -> Iterator[None]:
+    """Turn any error from the frame's own library into a `DataError`."""
     try:
         yield
-    except Exception as error:  # A lazy frame runs its query now, and each library has its errors.
+    except Exception as error:  # A lazy frame runs its query here, which may raise anything.
         raise DataError(f"This data frame cannot be read: {error}") from None
 
 
-def _wrapped(frame: Any) -> Any:
+def _as_narwhals(frame: Any) -> Any:
+    """Wrap a frame in Narwhals, which gives all the libraries one interface."""
     import narwhals.stable.v2 as narwhals
 
     is_arrow = _library(frame) == "pyarrow"  # Narwhals reads a table, but not a record batch.
     return narwhals.from_native(sys.modules["pyarrow"].table(frame) if is_arrow else frame)
 
 
-def column_names(frame: Any) -> list[Any]:
-    """The names of a frame's columns. A lazy frame is not evaluated."""
+def column_names(frame: Any) -> list[Label]:
+    """Return the names of a frame's columns, without evaluating a lazy frame."""
     with _reading_frame():
         is_pandas = _library(frame) == "pandas"
-        return list(frame.columns) if is_pandas else _wrapped(frame).collect_schema().names()
+        return list(frame.columns) if is_pandas else _as_narwhals(frame).collect_schema().names()
 
 
-def frame_columns(frame: Any, wanted: Collection[Any] | None = None) -> dict[Any, Any]:
-    """The columns of a frame, each in its own library's form. Only those `wanted` are evaluated."""
+def frame_columns(frame: Any, wanted: Collection[Label] | None = None) -> dict[Label, object]:
+    """Return a frame's columns in their library's own type.
+
+    Only the `wanted` ones are evaluated.
+    """
     names = [name for name in column_names(frame) if wanted is None or name in wanted]
     if len(set(names)) < len(names):
         repeated = next(name for name in names if names.count(name) > 1)
@@ -57,27 +66,31 @@ def frame_columns(frame: Any, wanted: Collection[Any] | None = None) -> dict[Any
     if _library(frame) == "pandas":
         return {name: frame[name] for name in names}
     with _reading_frame():
-        table = _wrapped(frame).select(names)
+        table = _as_narwhals(frame).select(names)
         table = table.collect() if hasattr(table, "collect") else table
         return {name: table.get_column(name).to_native() for name in names}
 
 
-def read_column(column: Any) -> Column:
-    """A column's entries, with NaN or None where one is missing, and a categorical's levels."""
+def read_column(column: object) -> Column:
+    """Return a column's entries as a NumPy array, and its levels if it is an ordered categorical.
+
+    Missing entries become NaN or None.
+    """
     if isinstance(column, np.ma.MaskedArray):
         return _unmasked(column), None
     if isinstance(column, np.ndarray | jax.Array):
-        return _with_plain_gaps(np.asarray(column)), None
+        return _with_none_for_missing(np.asarray(column)), None
     if not isinstance(column, list | tuple | range):
         return _read_series(column)
     entries = np.asarray(column)
     # NumPy would turn a number or a NaN among strings into a string, and round a large integer.
     may_round = entries.dtype.kind == "f" and (np.abs(entries) >= _LARGEST_EXACT).any()
     is_changed = may_round or entries.dtype.kind in "US"
-    return _with_plain_gaps(np.asarray(column, object) if is_changed else entries), None
+    return _with_none_for_missing(np.asarray(column, object) if is_changed else entries), None
 
 
 def _unmasked(column: np.ma.MaskedArray) -> np.ndarray:
+    """Replace the masked entries by NaN, NaT or None, whichever suits the array's type."""
     if column.dtype.kind in "biuf":
         return np.ma.filled(column.astype(float), np.nan)
     if column.dtype.kind in "mM":
@@ -85,14 +98,15 @@ def _unmasked(column: np.ma.MaskedArray) -> np.ndarray:
     return np.where(np.ma.getmaskarray(column), np.array(None), column.data.astype(object))
 
 
-def _with_plain_gaps(entries: np.ndarray) -> np.ndarray:
-    """With None in place of the markers that pandas has for a gap, such as `pandas.NA`."""
+def _with_none_for_missing(entries: np.ndarray) -> np.ndarray:
+    """Replace pandas's markers of a missing value, such as `pandas.NA`, by None."""
     if entries.dtype != object or "pandas" not in sys.modules:
         return entries
     return np.where(sys.modules["pandas"].isna(entries), np.array(None), entries)
 
 
 def _read_series(column: Any) -> Column:
+    """Read a column of pandas, polars or Arrow, or any other object that NumPy can convert."""
     import narwhals.stable.v2 as narwhals
 
     if _library(column) == "pandas":  # also an Index, or a bare Categorical
@@ -106,7 +120,7 @@ def _read_series(column: Any) -> Column:
             return _read_dictionary(column)
     series = narwhals.from_native(column, series_only=True, pass_through=True)
     if not isinstance(series, narwhals.Series):
-        return _with_plain_gaps(np.asarray(column)), None
+        return _with_none_for_missing(np.asarray(column)), None
     missing, dtype = series.is_null().to_numpy(), series.dtype
     if dtype.is_temporal():
         return series.to_numpy(), None
@@ -119,7 +133,7 @@ def _read_series(column: Any) -> Column:
             return numbers, None
     entries = np.fromiter(series.to_list(), object, len(series))
     entries[missing] = None
-    # The order of a polars Categorical is an accident of its history; that of an Enum is meant.
+    # The order of a polars Categorical is accidental, whereas that of an Enum was chosen.
     has_order = dtype == narwhals.Enum or (
         dtype == narwhals.Categorical and not series.implementation.is_polars()
     )
@@ -127,7 +141,7 @@ def _read_series(column: Any) -> Column:
 
 
 def _read_dictionary(column: Any) -> Column:
-    """An Arrow dictionary lists its labels as they came, unless it is marked as ordered."""
+    """Read an Arrow dictionary column. Its levels are sorted unless it is marked as ordered."""
     entries = np.fromiter(column.to_pylist(), object, len(column))
     levels = [x for x in column.combine_chunks().dictionary.to_pylist() if x is not None]
     return entries, levels if column.type.ordered else sorted(levels)

@@ -1,12 +1,14 @@
-"""Labels as integer codes."""
+"""Categorical data: columns of labels, stored as integer codes."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+from jax.typing import ArrayLike
 
+from ppl.effects.site import Label
 from ppl.effects.stack import active_handlers
 from ppl.errors import DataError, DataWarning, ModelError
 from ppl.runtime.user_code.source import warn
@@ -14,9 +16,13 @@ from ppl.tracing.data import labels as label_rules
 from ppl.tracing.data.arrays import DataArray, as_data_array
 from ppl.tracing.data.frames import read_column
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _WATCHER: ContextVar[Callable[["Groups"], "Groups"] | None] = ContextVar("watcher", default=None)
 _WITH_GAPS: ContextVar[list["Groups"] | None] = ContextVar("groups with gaps", default=None)
 _USES: ContextVar[list[tuple["Groups", bool]] | None] = ContextVar("uses of groups", default=None)
+_Comparison = Callable[..., Any]
 DATES_AS_NUMBERS = (
     "Count the time from a fixed date, as in (day - np.datetime64('2020-01-01')) / "
     "np.timedelta64(1, 'D'), or make labels of the dates with ppl.Groups."
@@ -42,11 +48,11 @@ class Groups:
     (('Anoka', 'Cook'), [1, 0, 1])
     """
 
-    __array_ufunc__ = None  # so that `array * groups` reaches our own error
+    __array_ufunc__ = None  # makes `array * groups` raise our error, not NumPy's
     _codes: DataArray
-    _levels: tuple[Any, ...]
+    _levels: tuple[Label, ...]
 
-    def __init__(self, column: Any, *, name: str | None = None) -> None:
+    def __init__(self, column: object, *, name: str | None = None) -> None:
         self.name = name or getattr(column, "name", None) or "labels"
         self._row_index = row_index(column)
         if isinstance(column, Groups):
@@ -59,7 +65,9 @@ class Groups:
             self._codes, self._levels = recoded._codes, recoded._levels
 
     @classmethod
-    def from_codes(cls, codes: Any, levels: Sequence[Any], *, name: str = "labels") -> "Groups":
+    def from_codes(
+        cls, codes: ArrayLike | Sequence[int], levels: Sequence[Label], *, name: str = "labels"
+    ) -> "Groups":
         """Make groups from rows that are already coded.
 
         Args:
@@ -82,7 +90,7 @@ class Groups:
         return groups
 
     @property
-    def levels(self) -> tuple[Any, ...]:
+    def levels(self) -> tuple[Label, ...]:
         """The distinct labels. They are sorted, unless the column came with an order of its own."""
         if (uses := _USES.get()) is not None:
             uses.append((self, False))
@@ -106,9 +114,10 @@ class Groups:
         return bool((self._codes < 0).any())
 
     def _complete_codes(self) -> DataArray:
+        """Return the codes, and raise if any row has no label."""
         if (uses := _USES.get()) is not None:
             uses.append((self, True))
-        if (self._codes < 0).any():  # checked here, as a model need not use every column
+        if (self._codes < 0).any():  # checked only on use, as a model may ignore a column
             raise gap_error(repr(self.name), self._codes < 0)
         return self._codes
 
@@ -119,11 +128,11 @@ class Groups:
     def __len__(self) -> int:
         return len(self._codes)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Label]:
         return (self._levels[code] for code in self._complete_codes().tolist())
 
     def __eq__(self, label: object) -> Any:
-        """Which rows have this label."""
+        """Compare each row with one label. Two `Groups` are compared as wholes."""
         if isinstance(label, Groups):
             return self._levels == label._levels and np.array_equal(self._codes, label._codes)
         if not isinstance(label, Hashable):
@@ -142,7 +151,8 @@ class Groups:
     def __repr__(self) -> str:
         return f"Groups({self.name!r}, {len(self)} rows, {len(self._levels)} levels)"
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse_arithmetic(self, *_: object, **__: object) -> NoReturn:
+        """Raise an error that explains why labels cannot be used as numbers."""
         if any(map(label_rules.is_date, self._levels[:1])):
             raise DataError(
                 f"{self.name!r} holds dates, not numbers. Pass them as np.array(..., "
@@ -150,23 +160,26 @@ class Groups:
             )
         words = [level for level in self._levels if not _reads_as_number(level)]
         example = (words or self._levels or [""])[0]
-        rows: Any = np.argwhere(self._codes == self._levels.index(example)) if self._levels else []
+        rows = np.argwhere(self._codes == (self._levels.index(example) if self._levels else 0))
         where = f" (row {rows[0][0]})" if len(rows) else ""
         raise ModelError(
             f"{self.name!r} holds labels such as {example!r}{where}, not numbers. Index with its "
             "`.codes`, as in effect[group.codes]. If it should hold numbers, convert the column "
-            "first, and mend any entry that is text."
+            "first, and correct any entry that is text."
         )
 
-    __array__ = __neg__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse
+    __array__ = __neg__ = _refuse_arithmetic
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rpow__ = __rmatmul__ = _refuse_arithmetic
 
 
 @contextlib.contextmanager
 def unread_groups() -> Iterator[list[Groups]]:
-    """Yields a list that ends up with the groups whose levels were read, but not their rows."""
-    uses: list[tuple[Groups, bool]] = []  # each with whether its rows were read
+    """Find the `Groups` whose levels the model reads without ever reading their rows.
+
+    The list that this yields is filled when the `with` block ends.
+    """
+    uses: list[tuple[Groups, bool]] = []  # each with a flag: whether its rows were read
     token, unread = _USES.set(uses), list[Groups]()
     try:
         yield unread
@@ -177,8 +190,10 @@ def unread_groups() -> Iterator[list[Groups]]:
         unread += [x for x, _ in each if not any(levels.issuperset(x._levels) for levels in read)]
 
 
-def _compared_with_gaps(compare: Callable[..., Any]) -> Callable[..., Any]:
-    def checked(codes: np.ndarray, other: Any) -> Any:
+def _compared_with_gaps(compare: _Comparison) -> _Comparison:
+    """Wrap a comparison so that it raises if an integer is compared with a missing code."""
+
+    def checked(codes: np.ndarray, other: object) -> np.ndarray:
         if isinstance(other, int) and (gaps := np.isnan(codes)).any():
             raise gap_error("A column", np.atleast_1d(gaps))
         return compare(codes, other)
@@ -187,7 +202,10 @@ def _compared_with_gaps(compare: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _CodesWithGaps(DataArray):
-    """Codes that `observe` takes as partly missing. In `codes == 1`, a gap would pass for false."""
+    """Codes that hold NaN for the rows that have no label, which `observe` treats as missing.
+
+    Comparisons raise, because `codes == 1` would silently be false for a missing label.
+    """
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = (
         _compared_with_gaps(getattr(np.ndarray, f"__{name}__"))
@@ -196,6 +214,7 @@ class _CodesWithGaps(DataArray):
 
 
 def gap_error(column: str, gaps: np.ndarray) -> DataError:
+    """Return the error for a column of labels that is used although some of them are missing."""
     return DataError(
         f"{column} has no label in row {np.argwhere(gaps)[0, 0]}. Drop such rows, give them a "
         "label such as 'unknown', or model the labels: "
@@ -203,24 +222,24 @@ def gap_error(column: str, gaps: np.ndarray) -> DataError:
     )
 
 
-def row_index(column: Any) -> Any:
-    """The index of a pandas column or frame, or of the column that groups were made from."""
+def row_index(column: object) -> "pd.Index | None":
+    """Return the pandas index of a Series, a frame, or the source of a `Groups`, or else None."""
     if isinstance(column, Groups):
         return column._row_index
     index = getattr(column, "index", None)
     return index if hasattr(index, "equals") else None
 
 
-def _reads_as_number(label: Any) -> bool:
+def _reads_as_number(label: Label) -> bool:
     try:
-        float(label)
+        float(str(label))
     except (TypeError, ValueError):
         return False
     return True
 
 
-def _encoded(name: str, column: Any) -> tuple[DataArray, tuple[Any, ...]]:
-    """The codes and the levels of a column. A gap has the code -1."""
+def _encoded(name: str, column: object) -> tuple[DataArray, tuple[Label, ...]]:
+    """Return the codes and the levels of a column. A missing label gets the code -1."""
     labels, order = read_column(column)
     if labels.ndim == 0:
         raise DataError(f"ppl.Groups takes a column of labels, but got {column!r:.80}.")
@@ -241,22 +260,25 @@ def _encoded(name: str, column: Any) -> tuple[DataArray, tuple[Any, ...]]:
     return as_data_array(codes.reshape(labels.shape)), levels
 
 
-def _as_python(labels: np.ndarray) -> list[Any]:
-    """The entries as Python's values. NumPy would turn times in nanoseconds into integers."""
+def _as_python(labels: np.ndarray) -> list[Label]:
+    """Convert labels to Python objects.
+
+    `tolist` alone would turn nanosecond times into integers.
+    """
     if labels.dtype.kind in "mM" and np.datetime_data(labels.dtype)[0] == "ns":
         coarse = labels.astype(f"{labels.dtype.char}8[us]")
         return coarse.tolist() if np.array_equal(coarse, labels, equal_nan=True) else list(labels)
     return labels.tolist()
 
 
-def _sorted(labels: list[Any]) -> list[Any]:
+def _sorted(labels: list[Any]) -> list[Label]:
     if all(map(label_rules.is_date, labels)):  # Python cannot order a date and a datetime.
         return sorted(labels, key=lambda label: (label_rules.value_of(label), str(label)))
-    # An integer column that once held a gap is stored as floats, but means the same IDs.
+    # An integer column with missing values is stored as floats, but its IDs are the same.
     return [int(x) if isinstance(x, float) and x.is_integer() else x for x in sorted(labels)]
 
 
-def continuing(fitted: Groups, column: Any) -> Groups:
+def continuing(fitted: Groups, column: object) -> Groups:
     """Code a new column so that the fitted levels keep their codes, and unseen ones follow."""
     new = Groups(column, name=fitted.name)
     codes = label_rules.exact_positions(fitted.levels, new.levels)
@@ -270,7 +292,7 @@ def continuing(fitted: Groups, column: Any) -> Groups:
 
 @contextlib.contextmanager
 def noting_gaps() -> Iterator[list[Groups]]:
-    """Collect the groups with gaps whose codes are read, to name them if that leads to an error."""
+    """Collect the `Groups` with missing labels whose codes are read, to name them in an error."""
     noted: list[Groups] = []
     token = _WITH_GAPS.set(noted)
     try:
@@ -281,7 +303,10 @@ def noting_gaps() -> Iterator[list[Groups]]:
 
 @contextlib.contextmanager
 def watching_groups(watcher: Callable[[Groups], Groups] | None) -> Iterator[None]:
-    """Let `watcher` see and recode the `Groups` that a model makes itself, as `predict` must."""
+    """Pass each `Groups` that the model itself creates through `watcher`, which may recode it.
+
+    A prediction uses this to give such groups the codes that they had in the fit.
+    """
     token = _WATCHER.set(watcher)
     try:
         yield
@@ -289,8 +314,8 @@ def watching_groups(watcher: Callable[[Groups], Groups] | None) -> Iterator[None
         _WATCHER.reset(token)
 
 
-def warn_of_lookalikes(name: str, labels: Sequence[Any]) -> None:
-    """Warn of labels that differ only by spaces around them, which are hard to see."""
+def warn_of_lookalikes(name: str, labels: Sequence[Label]) -> None:
+    """Warn if two labels differ only by leading or trailing spaces, which are hard to see."""
     seen: dict[str, str] = {}
     for label in labels:
         if isinstance(label, str) and seen.setdefault(label.strip(), label) != label:

@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from ppl.effects.site import Label
 from ppl.errors import DataError
 
 _DATES = (datetime.date, np.datetime64)
 _DURATIONS = (datetime.timedelta, np.timedelta64)
-_NANOSECONDS_A_DAY = 86_400 * 10**9
+_NANOSECONDS_PER_DAY = 86_400 * 10**9
 
 
-def is_date(label: Any) -> bool:
+def is_date(label: object) -> bool:
     return isinstance(label, _DATES)
 
 
-def value_of(label: Any) -> Hashable:
-    """What a label means, whatever its Unicode form or its resolution in time.
+def value_of(label: Label) -> Hashable:
+    """Return a key that is equal for equal labels, whatever their Unicode form or time resolution.
 
-    Python already takes 7 and 7.0 for the same.
+    Numbers need no conversion, because Python already treats 7 and 7.0 as equal.
     """
     if isinstance(label, str):
         return unicodedata.normalize("NFC", label)
@@ -33,7 +34,10 @@ def value_of(label: Any) -> Hashable:
 
 
 def _nanoseconds(time: Any) -> int:
-    """A duration, or the time since 1970 in UTC. NumPy's own count overflows after 292 years."""
+    """Return a duration, or the time since 1970 in UTC, as a number of nanoseconds.
+
+    The result is a Python integer, because NumPy's 64-bit count overflows after 292 years.
+    """
     if hasattr(time, "to_numpy"):  # pandas keeps nanoseconds that Python's types lack
         time = time.to_numpy()
     elif isinstance(time, datetime.datetime) and time.tzinfo:
@@ -44,19 +48,19 @@ def _nanoseconds(time: Any) -> int:
     return 1000 * int(coarse.astype(np.int64)) + int(rest.astype(np.int64))
 
 
-def label_text(label: Any) -> str:
-    """A label as it is shown. Midnight is shown as its date alone."""
+def label_text(label: Label) -> str:
+    """Format a label for display. A time at midnight is shown as its date alone."""
     if is_date(label) and not getattr(label, "tzinfo", None):
-        days, rest = divmod(_nanoseconds(label), _NANOSECONDS_A_DAY)
+        days, rest = divmod(_nanoseconds(label), _NANOSECONDS_PER_DAY)
         return str(label if rest else np.datetime64(days, "D"))
     return str(label)
 
 
-def _shown(label: Any) -> str:
+def _shown(label: Label) -> str:
     return label_text(label) if is_date(label) else repr(label)
 
 
-def _kind(label: Any) -> str:
+def _kind(label: Label) -> str:
     if isinstance(label, _DATES + _DURATIONS):
         return "date" if is_date(label) else "duration"
     if isinstance(label, numbers.Number | np.bool_):
@@ -64,48 +68,54 @@ def _kind(label: Any) -> str:
     return "text" if isinstance(label, str) else "other"
 
 
-def _roughly(label: Any) -> Hashable:
-    """What is left of a label without its case, accents, spacing, padding zeros or last digits."""
+def _loose_key(label: Label) -> Hashable:
+    """Return a key that is equal for labels that are probably the same but written differently.
+
+    It ignores case, accents, spacing, leading zeros and the last digits of a float.
+    """
     if isinstance(label, str):
         letters = unicodedata.normalize("NFKD", label).casefold()
-        plain = re.sub("[\u0300-\u036f\u200b\ufeff]", "", letters)  # accents and unseen marks
+        plain = re.sub("[\u0300-\u036f\u200b\ufeff]", "", letters)  # accents, invisible marks
         return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", " ".join(plain.replace("_", " ").split()))
     if isinstance(label, float | np.floating) and abs(float(label)) < 1e4:
         return float(f"{label:.6g}")
     return value_of(label)
 
 
-def positions(owner: str, known: Sequence[Any], labels: Sequence[Any]) -> np.ndarray:
-    """Where each of the `labels` is among the `known` ones, or -1 if it is new.
+def positions(owner: str, known: Sequence[Label], labels: Sequence[Label]) -> np.ndarray:
+    """Return the position of each of `labels` among the `known` labels, or -1 if it is new.
 
-    A label of another type, or one that nearly matches, is an error that names the `owner`.
+    A new label that has another type than the known ones, or nearly matches one of them, is
+    probably a mistake. It raises a `DataError` that names the `owner` of the known labels.
     """
     found = exact_positions(known, labels)
     refuse_near_misses(owner, known, (labels[i] for i in np.flatnonzero(found < 0).tolist()))
     return found
 
 
-def exact_positions(known: Sequence[Any], labels: Sequence[Any]) -> np.ndarray:
-    """As `positions`, with no checks."""
+def exact_positions(known: Sequence[Label], labels: Sequence[Label]) -> np.ndarray:
+    """Like `positions`, but without the checks for mistakes."""
     places = {value_of(label): place for place, label in enumerate(known)}
     return np.array([places.get(value_of(label), -1) for label in labels], np.int64)
 
 
-def refuse_near_misses(owner: str, known: Sequence[Any], unseen: Iterable[Any]) -> None:
-    """Refuse `unseen` labels that are more likely the `known` ones, written another way."""
+def refuse_near_misses(owner: str, known: Sequence[Label], unseen: Iterable[Label]) -> None:
+    """Raise if an `unseen` label is probably one of the `known` labels, written another way."""
     if not (len(known) and (unseen := list(unseen))):
         return
-    kinds, rough = set(map(_kind, known)), {_roughly(label): label for label in known}
-    # Among genotypes such as "AA" and "Aa", the spelling is what tells the labels apart.
-    spelling_counts = len(rough) < len(known)
+    kinds, similar = set(map(_kind, known)), {_loose_key(label): label for label in known}
+    # If the known labels differ only in spelling, as the genotypes "AA" and "Aa" do, then a near
+    # match is no sign of a mistake.
+    spelling_matters = len(similar) < len(known)
     for label in unseen:
         if _kind(label) not in kinds:
             raise DataError(
                 f"{owner} has labels such as {_shown(known[0])}, but is now given "
                 f"{_shown(label)}. Give labels of the same type, not their codes."
             )
-        if not spelling_counts and _roughly(label) in rough:
+        if not spelling_matters and _loose_key(label) in similar:
             raise DataError(
-                f"{owner} has no label {label!r}, but has {rough[_roughly(label)]!r}. If they are "
-                "the same, write them alike. If not, give the new one a name of its own."
+                f"{owner} has no label {label!r}, but has {similar[_loose_key(label)]!r}. "
+                "If they are the same, write them alike. If not, give the new one a name of its "
+                "own."
             )

@@ -1,27 +1,35 @@
-"""Reading data that are too large to hold, in parts that each resemble the whole."""
+"""Reading data that are too large for memory in parts, each of which resembles the whole."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import jax
 import numpy as np
 
+from ppl.effects.site import Label
 from ppl.errors import DataError, DataWarning
+from ppl.runtime.types import Model, PyTree
 from ppl.runtime.user_code.source import warn
 from ppl.tracing.checks import rows
 from ppl.tracing.data.binding import Data, bind, is_mapped
 from ppl.tracing.data.groups import Groups
 from ppl.tracing.data.stream import Stream
 
-_NUMBERS, _ROWS = 2**22, 2**19  # in a part, at most
-_RUN = 64  # neighbouring rows of a file that are read together
-_LEAST_SHIFT, _SURE_SHIFT = 0.1, 8  # of a column's mean in a part: in sds, and in standard errors
+_NUMBERS, _ROWS = 2**22, 2**19  # the most numbers, and the most rows, in one part
+_Positions = TypeVar("_Positions", int, np.ndarray)
+_RUN_LENGTH = 64  # the number of consecutive rows of a file that are read together
+# A stream counts as sorted if a column's mean differs between two parts by more than both of these:
+# the first in standard deviations, and the second in standard errors.
+_MIN_SHIFT, _MIN_Z_SCORE = 0.1, 8
 
 
 class Parts(Protocol):
-    """`size` rows, in `count` parts. The parts of a file are the same at every reading."""
+    """A source of `size` rows, divided into `count` parts that are numbered from 0.
+
+    A file gives the same parts every time that it is read. A stream need not.
+    """
 
     size: int
     count: int
@@ -30,12 +38,12 @@ class Parts(Protocol):
 
     def read(self, number: int) -> Data: ...
 
-    def row(self, number: int, position: Any) -> Any:
-        """Which row of the whole lies at this position of a part, or at each of an array."""
+    def row(self, number: int, position: _Positions) -> _Positions:
+        """Convert positions within a part to row numbers in the whole data."""
 
 
-def parts_of(model: Callable[..., Any], data: Any) -> Parts | None:
-    """The parts of a stream, or of data with large memory-mapped arrays. Otherwise None."""
+def parts_of(model: Model, data: object) -> Parts | None:
+    """Divide a stream, or large memory-mapped arrays, into parts. Return None for other data."""
     if isinstance(data, Stream):
         return StreamParts(model, data)
     if not is_mapped(data):
@@ -44,30 +52,36 @@ def parts_of(model: Callable[..., Any], data: Any) -> Parts | None:
     return parts if parts.count > 2 else None
 
 
-def _columns(data: Data) -> list[Any]:
+def _columns(data: Data) -> list[np.ndarray | Groups]:
     return [x for x in jax.tree.leaves(dict(data.arguments)) if getattr(x, "shape", ())]
 
 
-def _count(size: int, columns: Iterable[Any]) -> int:
+def _part_count(size: int, columns: Iterable[np.ndarray | Groups]) -> int:
+    """Return how many parts are needed for `size` rows of these columns."""
     width = sum(int(np.prod(column.shape[1:])) for column in columns)
-    return -(-size // int(np.clip(_NUMBERS // max(width, 1), 2 * _RUN, _ROWS)))
+    return -(-size // int(np.clip(_NUMBERS // max(width, 1), 2 * _RUN_LENGTH, _ROWS)))
 
 
 class FileParts:
-    """A part takes one run of rows from each stretch of the file, which may thus be sorted."""
+    """The parts of memory-mapped arrays.
+
+    The file is divided into stretches, and each part takes one run of consecutive rows from every
+    stretch. So each part is a representative sample even if the file is sorted.
+    """
 
     def __init__(self, data: Data) -> None:
         self._data = data
         self.size = max(len(x) for x in _columns(data) if isinstance(x, np.memmap))
-        self.count = _count(self.size, (x for x in _columns(data) if len(x) == self.size))
-        stretches = self.size // (self.count * _RUN or 1)
+        self.count = _part_count(self.size, (x for x in _columns(data) if len(x) == self.size))
+        stretches = self.size // (self.count * _RUN_LENGTH or 1)
         self._shifts = np.random.default_rng(0).integers(self.count or 1, size=stretches)
 
     def _index(self, number: int) -> np.ndarray:
+        """Return the rows of a part: its runs, and its share of the rows after the last stretch."""
         count, stretches = self.count, len(self._shifts)
         runs = count * np.arange(stretches) + (self._shifts + number) % count
-        rest = np.arange(stretches * count * _RUN + number, self.size, count)
-        return np.append(_RUN * runs[:, None] + np.arange(_RUN), rest)
+        rest = np.arange(stretches * count * _RUN_LENGTH + number, self.size, count)
+        return np.append(_RUN_LENGTH * runs[:, None] + np.arange(_RUN_LENGTH), rest)
 
     def length(self, number: int) -> int:
         return len(range(number, self.size, self.count))
@@ -75,44 +89,51 @@ class FileParts:
     def read(self, number: int) -> Data:
         return rows.taken(self._data, self.size, self._index(number)).converted()
 
-    def row(self, number: int, position: Any) -> Any:
+    def row(self, number: int, position: _Positions) -> _Positions:
         return self._index(number)[position]
 
 
 class StreamParts:
-    """A part is the next so many rows. A first pass counts them, and finds their labels."""
+    """The parts of a `Stream`, each of which is a block of consecutive rows.
 
-    def __init__(self, model: Callable[..., Any], stream: Stream) -> None:
+    The constructor makes one pass over the stream, to check its size and to find all its labels.
+    """
+
+    def __init__(self, model: Model, stream: Stream) -> None:
         self._model, self._source, self.size = model, stream.batches, int(stream.size)
-        self._blank = Data({})  # with the first batch's order of the columns of each frame
-        self._batches = self._opened()
-        self._left: Data | None = next(self._batches, None)  # of the latest batch
-        if self._left is None:
+        self._column_order = Data({})  # remembers the column order of the first batch's frames
+        self._batches = self._read_batches()
+        # The rows of the latest batch that no part has taken yet.
+        self._leftover: Data | None = next(self._batches, None)
+        if self._leftover is None:
             raise self._too_short(0)
-        self._like = self._left
-        self.count, self._next = _count(self.size, _columns(self._like)), 0
-        self._levels: dict[int, list[Any]] = {}  # by the column's place among the arguments
-        self._only = self.read(0) if self.count == 1 else None
-        if self._only is None:
+        self._first_batch = self._leftover
+        self.count, self._next = _part_count(self.size, _columns(self._first_batch)), 0
+        self._levels: dict[int, list[Label]] = {}  # keyed by position among the leaves
+        self._only: Data | None = None  # the whole stream, if it fits in one part
+        if self.count == 1:
+            self._only = self.read(0)
+        else:
             _warn_if_sorted(map(self.read, range(self.count)))
 
     def length(self, number: int) -> int:
         return self.row(number + 1, 0) - self.row(number, 0)
 
-    def row(self, number: int, position: Any) -> Any:
+    def row(self, number: int, position: _Positions) -> _Positions:
         return number * self.size // self.count + position
 
     def read(self, number: int) -> Data:
-        if self._next == self.count == 1:
-            return self._only  # type: ignore[return-value]
+        if self._only is not None:
+            return self._only
         while self._next % self.count != number:
-            self._pieces()
-        return self._joined(self._pieces())
+            self._next_pieces()
+        return self._joined(self._next_pieces())
 
-    def _opened(self) -> Iterator[Data]:
+    def _read_batches(self) -> Iterator[Data]:
+        """Start a pass over the stream, and yield its batches as converted arguments."""
         for batch in self._source() if callable(self._source) else self._source:
-            data = bind(self._model, batch, self._blank)
-            self._blank = replace(data, arguments={})
+            data = bind(self._model, batch, self._column_order)
+            self._column_order = replace(data, arguments={})
             if len(lengths := {len(column) for column in _columns(data)}) != 1:
                 raise DataError(
                     "All the arrays in a batch of a stream must have its rows along their first "
@@ -121,27 +142,30 @@ class StreamParts:
                 )
             yield data
 
-    def _pieces(self) -> list[Data]:
-        """The batches, or ends of batches, that make up the next part."""
-        is_endless = isinstance(self._source, Iterator)  # or else it cannot be read again
+    def _next_pieces(self) -> list[Data]:
+        """Take the batches, or pieces of batches, that make up the next part."""
+        # An iterator cannot be restarted, so later passes read on from where it stopped.
+        is_iterator = isinstance(self._source, Iterator)
         if self._next == self.count:
-            self._batches, self._next = self._batches if is_endless else self._opened(), 0
+            self._batches, self._next = self._batches if is_iterator else self._read_batches(), 0
         pieces, wanted = [], self.length(self._next)
         while wanted:
-            batch = self._left or next(self._batches, None)
+            batch = self._leftover or next(self._batches, None)
             if batch is None:
                 raise self._too_short(self.row(self._next + 1, -wanted))
             size = len(_columns(batch)[0])
             pieces.append(batch if size <= wanted else rows.taken(batch, size, slice(wanted)))
-            self._left = None if size <= wanted else rows.taken(batch, size, slice(wanted, None))
+            self._leftover = (
+                None if size <= wanted else rows.taken(batch, size, slice(wanted, None))
+            )
             wanted = max(wanted - size, 0)
         self._next += 1
-        if self._next == self.count and not (is_endless and self.count > 1):
-            self._require_end(is_endless)
+        if self._next == self.count and not (is_iterator and self.count > 1):
+            self._require_end(is_iterator)
         return pieces
 
     def _require_end(self, may_repeat: bool) -> None:
-        more = itertools.chain(filter(None, [self._left]), self._batches)
+        more = itertools.chain(filter(None, [self._leftover]), self._batches)
         if not may_repeat and any(len(_columns(batch)[0]) for batch in more):
             raise DataError(f"The stream has more rows than its size, {self.size:,}.")
 
@@ -154,18 +178,25 @@ class StreamParts:
         return DataError(f"The stream has {found:,} rows, but its size is {self.size:,}.")
 
     def _joined(self, pieces: list[Data]) -> Data:
-        like, structure = jax.tree.flatten(dict(self._like.arguments))
-        each: Any = [jax.tree.flatten(dict(piece.arguments)) for piece in pieces]
-        if any(x != structure or list(map(_kind, y)) != list(map(_kind, like)) for y, x in each):
+        """Concatenate the pieces of a part, after checking that they have the same structure."""
+        like, structure = jax.tree.flatten(dict(self._first_batch.arguments))
+        each: list[tuple[list[PyTree], object]] = [
+            jax.tree.flatten(dict(piece.arguments)) for piece in pieces
+        ]
+        if any(
+            x != structure or list(map(_signature, y)) != list(map(_signature, like))
+            for y, x in each
+        ):
             raise DataError(
                 "The batches of a stream must differ only in their rows, but one has other "
                 "columns or constants than the first, or labels where that has numbers."
             )
         columns = enumerate(zip(*(leaves for leaves, _ in each), strict=True))
         arguments = jax.tree.unflatten(structure, [self._column(*pair) for pair in columns])
-        return replace(self._blank, arguments=arguments).converted()
+        return replace(self._column_order, arguments=arguments).converted()
 
-    def _column(self, place: int, pieces: tuple[Any, ...]) -> Any:
+    def _column(self, place: int, pieces: tuple[PyTree, ...]) -> PyTree:
+        """Concatenate the pieces of one column. Labels are coded by all the levels seen so far."""
         if not isinstance(pieces[0], Groups):
             return np.concatenate(pieces) if getattr(pieces[0], "shape", ()) else pieces[0]
         known = self._levels.get(place, pieces[0].levels)
@@ -174,15 +205,15 @@ class StreamParts:
         return Groups.from_codes(codes, levels, name=pieces[0].name)
 
 
-def _kind(leaf: Any) -> Any:
-    """What is the same of an argument in all batches."""
+def _signature(leaf: PyTree) -> Hashable:
+    """Describe the aspects of an argument that must be the same in every batch."""
     if getattr(leaf, "shape", ()):
         return isinstance(leaf, Groups), leaf.shape[1:]
     return str(leaf)
 
 
 def _warn_if_sorted(parts: Iterator[Data]) -> None:
-    """Compare the mean of each column in each part with that in the first."""
+    """Warn if a column's mean in some part clearly differs from its mean in the first part."""
     first, warned = None, False
     for part in parts:
         arrays = {name: x.reshape(len(x), -1) for name, x in part.arrays() if x.ndim}
@@ -191,8 +222,8 @@ def _warn_if_sorted(parts: Iterator[Data]) -> None:
         first = first or found
         for name, (mean, variance, size) in {} if warned else found.items():
             sd = np.sqrt((variance + first[name][1]) / 2)
-            most = sd * max(_LEAST_SHIFT, _SURE_SHIFT * np.sqrt(2 / size)) + 1e-9 * abs(mean)
-            if not warned and (warned := bool((abs(mean - first[name][0]) > most).any())):
+            threshold = sd * max(_MIN_SHIFT, _MIN_Z_SCORE * np.sqrt(2 / size)) + 1e-9 * abs(mean)
+            if not warned and (warned := bool((abs(mean - first[name][0]) > threshold).any())):
                 warn(
                     f"The stream's rows are not in random order: the mean of {name!r} shifts along "
                     "it. Minibatches come from neighbouring rows, so the fit may lean to some of "

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from ppl.errors import DataError
 from ppl.runtime.limits import require_count
@@ -38,7 +37,7 @@ class Stream:
     2.0
     """
 
-    batches: Iterable[Any] | Callable[[], Iterable[Any]]
+    batches: Iterable[object] | Callable[[], Iterable[object]]
     size: int
 
     def __post_init__(self) -> None:

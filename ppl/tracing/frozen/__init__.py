@@ -1,1 +1,1 @@
-"""Keeping a fitted model as it was, whatever the user's program does afterwards."""
+"""Keeping a fitted model as it was, whatever the user's program changes afterwards."""

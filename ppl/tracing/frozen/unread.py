@@ -1,18 +1,20 @@
-"""Leaving out the data that a model never reads, before a fit is stored or sent away."""
+"""Leaving out the data that a model never reads, before a fit is saved or pickled."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ppl.errors import DataError
+from ppl.runtime.types import PyTree
 from ppl.tracing.data.binding import Data
 from ppl.tracing.frozen.site_inputs import input_digests
 from ppl.tracing.problem import Problem
 
-Path = tuple[Any, ...]  # an argument's name, and then keys and positions within it
+Path = tuple[Hashable, ...]  # an argument's name, and then keys and positions within it
 
-_SETTINGS = (type(None), bool, int, float)  # are always kept, as predictions may come to need them
+# Arguments of these types are always kept, because a prediction may need them.
+_SETTINGS = (type(None), bool, int, float)
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor"
 _OTHER_USES = """
     array bool call contains eq float ge getitem gt index int invert iter le len lt ne neg str
@@ -20,11 +22,14 @@ _OTHER_USES = """
 
 
 class _AbsentAttribute(DataError, AttributeError):
-    """An error for a model, and a plain "no" for `hasattr`."""
+    """A `DataError` that is also an `AttributeError`, so that `hasattr` returns False."""
 
 
 class Unread:
-    """Stands where a part of the data was left out."""
+    """A placeholder for a part of the data that was left out.
+
+    Any use of it raises a `DataError`.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -44,7 +49,7 @@ class Unread:
             raise _AbsentAttribute(str(error)) from None
 
     @property
-    def __jax_array__(self) -> Any:  # JAX asks for this of whatever is not an array
+    def __jax_array__(self) -> Any:  # JAX looks this up on anything that is not an array
         return self._value().__jax_array__
 
     def __hash__(self) -> int:
@@ -54,18 +59,19 @@ class Unread:
         return f"<{self._name}, not kept>"
 
 
-def _passing_on(method: str) -> Callable[..., Any]:
+def _forwarding_method(method: str) -> Callable[..., object]:
+    """Make a special method that forwards to the placeholder's value."""
     return lambda self, *given, **named: getattr(self._value(), method)(*given, **named)
 
 
 for _use in (*_OTHER_USES.split(), *(side + x for x in _OPERATORS.split() for side in ("", "r"))):
-    setattr(Unread, f"__{_use}__", _passing_on(f"__{_use}__"))
+    setattr(Unread, f"__{_use}__", _forwarding_method(f"__{_use}__"))
 
 
-class _Spy(Unread):
-    """Acts as the value, as far as it can, and notes that it was used."""
+class _UseRecorder(Unread):
+    """A proxy that behaves like the value as far as it can, and records that it was used."""
 
-    def __init__(self, value: Any, path: Path, used: set[Path]) -> None:
+    def __init__(self, value: object, path: Path, used: set[Path]) -> None:
         super().__init__(_name_of(path))
         self._hidden, self._path, self._used = value, path, used
 
@@ -75,9 +81,10 @@ class _Spy(Unread):
 
 
 def without_unread(problems: Sequence[Problem]) -> Data:
-    """The data of a model, and of its guide, with `Unread` for the parts that neither reads.
+    """Return the data with an `Unread` in place of each part that none of the problems reads.
 
-    A part is left out only if the traced programs are the same without it.
+    The problems are a model and, if it has one, its guide. A part is left out only if their traced
+    programs are the same without it.
     """
     data = problems[0].data
     fitted = [input_digests(problem) for problem in problems]
@@ -86,30 +93,34 @@ def without_unread(problems: Sequence[Problem]) -> Data:
         try:
             with warnings.catch_warnings(action="ignore"):
                 return [input_digests(replace(x, data=other)) for x in problems] == fitted
-        except Exception:  # the model may do anything with a part that it needs
+        except Exception:  # a model that needs a missing part may raise any error
             return False
 
-    def spare(known: list[Path], doubtful: list[Path]) -> list[Path]:
-        """The `known` paths, and those of the doubtful that can go along with them."""
+    def find_unread(known: list[Path], doubtful: list[Path]) -> list[Path]:
+        """Return the `known` unread paths, and those of the `doubtful` that are unread too.
+
+        It tries leaving out all of them at once. If the program changes and no proxy shows why, it
+        tries each half in turn.
+        """
         if not doubtful:
             return known
         used: set[Path] = set()
-        spied = _replaced(data, {*known, *doubtful}, lambda path, x: _Spy(x, path, used))
-        is_same = is_same_on(spied)
+        proxied = _replaced(data, {*known, *doubtful}, lambda path, x: _UseRecorder(x, path, used))
+        is_same = is_same_on(proxied)
         if not used.isdisjoint(doubtful):
-            return spare(known, [path for path in doubtful if path not in used])
+            return find_unread(known, [path for path in doubtful if path not in used])
         if is_same and not used:
             return known + doubtful
         half = len(doubtful) // 2
-        return spare(spare(known, doubtful[:half]), doubtful[half:]) if half else known
+        return find_unread(find_unread(known, doubtful[:half]), doubtful[half:]) if half else known
 
     parts = _parts(data)
     candidates = [path for path, x in parts.items() if not isinstance(x, (*_SETTINGS, Unread))]
-    return _left_out(data, set(spare([], candidates)))
+    return _left_out(data, set(find_unread([], candidates)))
 
 
 def masked_like(kept: Data, data: Data) -> Data:
-    """`data` without the parts that are left out of `kept`."""
+    """Leave out of `data` the same parts that were left out of `kept`."""
     return _left_out(data, {path for path, x in _parts(kept).items() if isinstance(x, Unread)})
 
 
@@ -122,21 +133,21 @@ def _name_of(path: Path) -> str:
     return f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])}"
 
 
-def _parts(data: Data) -> dict[Path, Any]:
-    parts: dict[Path, Any] = {}
+def _parts(data: Data) -> dict[Path, object]:
+    parts: dict[Path, object] = {}
     _mapped(dict(data.arguments), (), parts.setdefault)
     return parts
 
 
-def _replaced(data: Data, paths: set[Path], stand_in: Callable[[Path, Any], Any]) -> Data:
-    def change(path: Path, part: Any) -> Any:
+def _replaced(data: Data, paths: set[Path], stand_in: Callable[[Path, object], object]) -> Data:
+    def change(path: Path, part: object) -> object:
         return stand_in(path, part) if path in paths else part
 
     return replace(data, arguments=_mapped(dict(data.arguments), (), change))
 
 
-def _mapped(value: Any, path: Path, change: Callable[[Path, Any], Any]) -> Any:
-    """As `jax.tree.map_with_path`, which would sort the keys of a dict."""
+def _mapped(value: PyTree, path: Path, change: Callable[[Path, object], object]) -> PyTree:
+    """Like `jax.tree.map_with_path`, but it keeps the order of a dict's keys."""
     if type(value) is dict:
         return {key: _mapped(part, (*path, key), change) for key, part in value.items()}
     if type(value) in (list, tuple):

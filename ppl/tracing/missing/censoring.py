@@ -1,12 +1,12 @@
-"""Limits of censoring that were taken from the observed values, and so bind no prediction.
+"""Removing, for predictions, the censoring limits that were computed from the observed values.
 
-`Censored(d, high=np.where(ended, np.inf, time))` says how the rows were recorded. A new row could
-not be given such a limit without its outcome, so it is drawn from `d`. A fixed limit still clips.
+`Censored(d, high=np.where(ended, np.inf, time))` describes how the rows were recorded. Such a limit
+cannot be known for a new row before its outcome is, so a prediction draws from `d` itself. A fixed
+limit, such as an instrument's range, still applies to predictions.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,16 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import Error
 from ppl.runtime.program import stage
+from ppl.runtime.types import AnyArray, Model
 from ppl.tracing.data.arrays import as_data_array
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 
-Sides = Mapping[str, frozenset[str]]  # for each site, which of "low" and "high"
+Sides = Mapping[str, frozenset[str]]  # for each site, a subset of {"low", "high"}
 _ENDS = {"low": -np.inf, "high": np.inf}
 
 
 def outcome_limits(problem: Problem) -> Sides:
-    """The limits of the observed `Censored` sites that their own values decide."""
+    """Find which limits of the `Censored` sites are computed from their observed values."""
     names = [name for name, x in problem.of_kind("observe").items() if x.is_censored and x.has_data]
     if not names:
         return {}
@@ -37,21 +38,29 @@ def outcome_limits(problem: Problem) -> Sides:
         sides[name] = frozenset(
             side
             for side in _ENDS
-            if _is_only_where_met(own[side][counted], own["value"][counted])
+            if _is_finite_only_where_reached(own[side][counted], own["value"][counted])
             or (shifted and not np.array_equal(shifted[side][counted], own[side][counted]))
         )
     return {name: own for name, own in sides.items() if own}
 
 
-def _is_only_where_met(limits: np.ndarray, values: np.ndarray) -> bool:
-    is_met = limits == values
-    return bool(is_met.any() and (is_met | np.isinf(limits)).all() and (limits != limits[0]).any())
+def _is_finite_only_where_reached(limits: np.ndarray, values: np.ndarray) -> bool:
+    """Whether the limits vary, and are finite only in the rows whose value equals the limit."""
+    is_reached = limits == values
+    return bool(
+        is_reached.any() and (is_reached | np.isinf(limits)).all() and (limits != limits[0]).any()
+    )
 
 
-def _with_shifted_outcome(problem: Problem, name: str, value: np.ndarray) -> Any:
-    """The site's limits if the argument that holds its values were larger; None if that fails."""
+def _with_shifted_outcome(
+    problem: Problem, name: str, value: np.ndarray
+) -> dict[str, np.ndarray] | None:
+    """Recompute a site's limits with 1 added to the argument that holds its observed values.
 
-    def shifted(argument: Any) -> Any:
+    Returns None if the model cannot run on the shifted data.
+    """
+
+    def shifted(argument: object) -> object:
         if not isinstance(argument, np.ndarray) or argument.dtype.kind not in "if":
             return argument
         return as_data_array(argument + 1) if np.array_equal(argument, value, True) else argument
@@ -65,7 +74,9 @@ def _with_shifted_outcome(problem: Problem, name: str, value: np.ndarray) -> Any
 
 
 def _limits(problem: Problem, names: list[str]) -> dict[str, dict[str, np.ndarray]]:
-    def notes(values: Any) -> dict[str, Any]:
+    """Evaluate the "low" and "high" limits, and the observed "value", of each named site."""
+
+    def notes(values: Values) -> Values:
         run = problem.trace(values, handler=_NoteLimits)
         return {name: dict(run[name].notes) for name in names}
 
@@ -73,7 +84,7 @@ def _limits(problem: Problem, names: list[str]) -> dict[str, dict[str, np.ndarra
     return stage(notes, values).on_host(values)
 
 
-def _limit(censored: Censored, side: str) -> Any:
+def _limit(censored: Censored, side: str) -> jax.Array:
     limit = getattr(censored, side)
     return jnp.broadcast_to(as_float(_ENDS[side] if limit is None else limit), censored.shape())
 
@@ -87,9 +98,12 @@ class _NoteLimits(Handler):
 
 
 class Uncensored(Handler):
-    """Lifts the limits on some sides. A site with data notes in `censored` what was lifted."""
+    """Removes the censoring limits on the given sides of the given sites.
 
-    def __init__(self, model: Callable[..., Any], sides: Sides) -> None:
+    A site that has data keeps its original distribution and those sides in `Site.censored`.
+    """
+
+    def __init__(self, model: Model, sides: Sides) -> None:
         super().__init__(model)
         self.sides = sides
 
@@ -99,15 +113,15 @@ class Uncensored(Handler):
             return forward(request)
         kept = {side: getattr(censored, side) for side in _ENDS.keys() - self.sides[request.name]}
         kept = {side: limit for side, limit in kept.items() if limit is not None}
-        lifted: Distribution = Censored(censored.base, **kept) if kept else censored.base
-        request = request.replace(distribution=lifted.expand(censored.batch_shape))
+        uncensored: Distribution = Censored(censored.base, **kept) if kept else censored.base
+        request = request.replace(distribution=uncensored.expand(censored.batch_shape))
         if request.value is not None:
             request = request.replace(censored=(censored, self.sides[request.name]))
         return forward(request)
 
 
-def beyond_limits(request: Site, key: Any, value: Any) -> Any:
-    """Replace each value that stands at a lifted limit by a draw from beyond that limit."""
+def beyond_limits(request: Site, key: jax.Array, value: AnyArray) -> AnyArray:
+    """Replace each value that was censored at a removed limit by a draw from beyond that limit."""
     if request.censored is None:
         return value
     censored, sides = request.censored

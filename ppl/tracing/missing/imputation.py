@@ -1,4 +1,4 @@
-"""Decides which missing observations of a fit become latents."""
+"""Deciding which missing observations become latents in a fit."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from ppl.tracing.survey import Survey
 
 
 def find_gaps(problem: Problem, found: Survey) -> dict[str, Gap]:
-    """The gaps of the observed sites whose missing entries the model uses."""
+    """Return a `Gap` for each observed site whose missing entries the model uses."""
     observed = [name for name, site in problem.of_kind("observe").items() if site.has_data]
     observed = [name for name in observed if not found.facts[name]["is_filled"]]
     present = {name: _present(found, name) for name in observed}
@@ -40,7 +40,7 @@ def find_gaps(problem: Problem, found: Survey) -> dict[str, Gap]:
 
 
 def read_but_not_imputed(problem: Problem) -> list[str]:
-    """The sites with missing values that a term reads, in a problem that has no gaps."""
+    """List the sites whose missing values some term reads, in a problem that imputes nothing."""
     if problem.gaps or all(site.complete for site in problem.of_kind("observe").values()):
         return []
     missing = {name: np.isnan(x) for name, x in observations(problem).items()}
@@ -49,11 +49,12 @@ def read_but_not_imputed(problem: Problem) -> list[str]:
     try:
         read = Reading(problem, missing).ancestors({k: ~x for k, x in missing.items()}, others)
     except ModelError:
-        return []  # NumPy reads them, and it cannot be followed
+        return []  # the model reads them in NumPy, where they cannot be traced
     return [name for name, flags in read.items() if flags.any()]
 
 
 def _is_summed_in_minibatches(problem: Problem, name: str, gap: Gap) -> bool:
+    """Whether the imputed values have finitely many states and are in a plate with minibatches."""
     support, plates = gap.prior.support, filter(None, problem.sites[name].axes)
     is_finite = support.is_discrete and all(isinstance(end, int) for end in support.bounds)
     is_batched = any(problem.plates[plate].batch_size for plate in plates)
@@ -61,15 +62,19 @@ def _is_summed_in_minibatches(problem: Problem, name: str, gap: Gap) -> bool:
 
 
 def _present(found: Survey, name: str) -> np.ndarray:
-    """The entries whose terms count, or may count if the latents decide the mask."""
+    """Return which entries count in the likelihood, or may count if the mask depends on latents."""
     notes = found.notes()[name]
-    if notes["present"] is None or found.moves[name]["present"]:
+    if notes["present"] is None or found.depends[name]["present"]:
         return ~np.isnan(notes["value"])
     return notes["present"]
 
 
 def _missing(found: Survey, name: str, present: np.ndarray) -> np.ndarray:
-    """NaN entries, and masked ones of an event that has no marginal for the rest."""
+    """Return which entries are missing.
+
+    These are the NaN entries, and also the masked entries of a partly observed event if its
+    distribution cannot marginalise them out.
+    """
     facts, missing = found.facts[name], np.isnan(found.notes()[name]["value"])
     if facts["allows_partial"] and not facts["has_chain"]:
         return missing

@@ -1,7 +1,8 @@
-"""Refuses a model that takes a missing value for true, for false or for a code.
+"""Refusing a model that treats a missing value as true, as false or as an integer code.
 
-Arithmetic passes NaN on, and the checks then find it. A comparison or a cast does not. So the
-model is run again with each such result reversed, and its terms must stay as they were.
+Arithmetic propagates NaN, so the other checks find it. A comparison or a cast does not: `x > 0` is
+simply false where x is NaN. So the model is run a second time with every such result flipped, and
+its log-density terms must not change.
 """
 
 from dataclasses import replace
@@ -18,12 +19,13 @@ from ppl.runtime.jaxpr.evaluation import run_on_host
 from ppl.runtime.user_code.source import at
 from ppl.tracing.checks.sites import offender
 from ppl.tracing.data.arrays import reversing_tests_of_nan
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def refuse_misread_gaps(problem: Problem) -> None:
+    """Raise if a term of the log density depends on a comparison or a cast of a missing value."""
     arrays = {name: x for name, x in problem.data.arrays() if x.dtype.kind == "f"}
     gaps = {name: flags for name, x in arrays.items() if (flags := np.isnan(x)).any()}
     if not gaps or not all(site.has_data for site in problem.of_kind("observe").values()):
@@ -39,32 +41,35 @@ def refuse_misread_gaps(problem: Problem) -> None:
                 raise _error(problem, name, differs, arrays, gaps)
 
 
-def _reversed_terms(problem: Problem, values: Any) -> dict[str, np.ndarray] | None:
-    """The terms with every test of a missing value reversed; None if there is no such test."""
+def _reversed_terms(problem: Problem, values: Values) -> dict[str, np.ndarray] | None:
+    """Return the terms with every test of a missing value flipped, or None if there is no such
+    test.
+    """
     try:
         with reversing_tests_of_nan() as tested:
             traced, layout = blocks.trace_block(problem.log_terms, values)
     except Error:
-        return None  # the tests select rows, and the model does not run on the others
+        return None  # the tests select rows, and the model fails on the flipped selection
     block = blocks.prune(traced.block)
     changed = _with_reversed_tests(traced, block, blocks.dependents(block, _gaps_in(traced)))
     is_tested = tested or len(list(changed.operations())) > len(list(block.operations()))
     return layout.unflatten(_run(traced, changed, values)) if is_tested else None
 
 
-def _run(traced: Traced, block: Block, values: Any) -> list[np.ndarray]:
+def _run(traced: Traced, block: Block, values: Values) -> list[np.ndarray]:
     pairs = zip(jax.tree.leaves(values), block.inputs, strict=True)
     inputs = [np.asarray(x, traced.types[slot].dtype) for x, slot in pairs]
     return run_on_host(block, traced.types, traced.constants, inputs)
 
 
 def _gaps_in(traced: Traced) -> list[int]:
-    """The constants that hold NaN."""
+    """Return the slots of the constants that hold NaN."""
     arrays = {slot: x for slot, x in traced.constants.items() if isinstance(x, np.ndarray)}
     return [k for k, x in arrays.items() if x.dtype.kind == "f" and np.isnan(x).any()]
 
 
 def _with_reversed_tests(traced: Traced, block: Block, suspects: set[int]) -> Block:
+    """Rewrite a block to flip each comparison or cast of a NaN in one of the `suspects`."""
     steps: list[Operation | Loop] = []
     for step in block.steps:
         if isinstance(step, Loop):
@@ -79,11 +84,11 @@ def _with_reversed_tests(traced: Traced, block: Block, suspects: set[int]) -> Bl
 
 
 def _reversed(traced: Traced, step: Operation, operand: int) -> list[Operation]:
-    """The step, with the lowest bit of its result flipped wherever the operand is NaN."""
+    """Return `step`, then steps that flip its result's lowest bit where the operand is NaN."""
     kind = traced.types[step.outputs[0]]
     shape = traced.types[operand].shape
 
-    def flip(result: Any, x: Any) -> Any:
+    def flip(result: jax.Array, x: jax.Array) -> jax.Array:
         return lax.bitwise_xor(result, lax.convert_element_type(lax.ne(x, x), kind.dtype))
 
     examples = [jax.ShapeDtypeStruct(kind.shape, kind.dtype)]
@@ -100,6 +105,8 @@ def _error(
     arrays: dict[str, np.ndarray],
     gaps: dict[str, np.ndarray],
 ) -> DataError:
+    """Return an error that names the argument whose missing rows best match the changed terms."""
+
     def overlap(name: str) -> int:
         return int((gaps[name] & differs).sum()) if gaps[name].shape == differs.shape else 0
 

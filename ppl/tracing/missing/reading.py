@@ -1,14 +1,16 @@
-"""Finds which missing entries a model reads, entry by entry, from its traced program.
+"""Finding which missing entries a model reads, entry by entry, from its traced program.
 
-An entry must be imputed if it is an ancestor of something that counts. Any other is barren
-(Shachter, 1986): it integrates to one, and can be drawn afterwards given its parents.
+A missing entry must be imputed if an observation or another required value depends on it. Any other
+is barren (Shachter, 1986): its density integrates to one, so it can be left out of the fit and
+drawn afterwards, given its parents.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,21 +25,26 @@ from ppl.errors import DataError
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.evaluation import run_on_host
 from ppl.runtime.jaxpr.reach import Reach
+from ppl.runtime.types import AnyArray, Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.missing.gaps import Gap, with_fillers
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.stand_ins import OnInputs
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
+_Marks = tuple[jax.Array, jax.Array]  # see `_Marking`
 Flags = Mapping[str, np.ndarray]  # for each site, an array of booleans of its shape
 
 
 class Reading:
-    """What reads the `missing` entries of some sites. A missing entry reads its own parents."""
+    """Traces a model to find what depends on the `missing` entries of some of its sites.
+
+    A missing entry depends on its own parents, so dependence is followed through a series of them.
+    """
 
     def __init__(self, problem: Problem, missing: Flags) -> None:
         self.problem, self.missing = problem, missing
-        self._requests: dict[str, Site] = {}  # their arrays are stale tracers
+        self._requests: dict[str, Site] = {}  # their arrays are expired tracers
         marks = {name: (np.zeros(x.shape), np.zeros(x.shape)) for name, x in missing.items()}
         traced, layout = blocks.trace_block(self._results, marks, blank_latents(problem), 0.0)
         traced.block = blocks.prune(traced.block)
@@ -46,8 +53,8 @@ class Reading:
         sources = iter(traced.block.inputs)
         self._marks = {name: (next(sources), next(sources)) for name in sorted(missing)}
 
-    def _results(self, marks: Mapping[str, Any], latents: Any, scalar: Any) -> dict[str, Any]:
-        def handler(model: Callable[..., Any]) -> Callable[..., Any]:
+    def _results(self, marks: Mapping[str, _Marks], latents: Values, scalar: jax.Array) -> Values:
+        def handler(model: Model) -> Model:
             marking = _Marking(OnInputs(model), self.missing, marks, self._requests)
             return UnknownParams(marking, scalar)
 
@@ -58,7 +65,7 @@ class Reading:
 
     @cached_property
     def used(self) -> set[str]:
-        """The sites whose missing entries take part in any computation, even one that is masked."""
+        """The sites whose missing entries enter any computation, even a masked one."""
         reads = self._traced.block.reads()
         return {name for name, marks in self._marks.items() if not reads.isdisjoint(marks)}
 
@@ -67,7 +74,12 @@ class Reading:
         return Reach(self._traced, [slot for marks in self._marks.values() for slot in marks])
 
     def ancestors(self, entries: Flags, sites: Collection[str] = ()) -> dict[str, np.ndarray]:
-        """The missing entries behind these `entries` of the sites with gaps, or other `sites`."""
+        """Return, by site, the missing entries on which some chosen values depend.
+
+        Args:
+            entries: The chosen entries of the sites that have missing values.
+            sites: Other sites, all of whose entries are chosen.
+        """
         if not self.used:
             return {name: np.zeros_like(flags) for name, flags in self.missing.items()}
         wanted: dict[int, np.ndarray] = {}
@@ -78,7 +90,11 @@ class Reading:
         return {x: (next(reached) | next(reached)) & self.missing[x] for x in self._marks}
 
     def gap(self, name: str, imputed: np.ndarray, seen: np.ndarray | None = None) -> Gap:
-        """Describe a site's gap. Its `seen` values, with NaN elsewhere, suggest where to start."""
+        """Describe a site's missing entries, and the latent that stands for the `imputed` ones.
+
+        `seen` holds the observed values, with NaN elsewhere. They suggest starting values for the
+        latent.
+        """
         site, support = self.problem.sites[name], self._support(name, imputed)
         axes = last_axes(support.event_dim)
         events = imputed.any(axes)
@@ -98,21 +114,24 @@ class Reading:
         while latent in self.problem.sites or latent in self.problem.plates:
             latent += "_"
         shape = (max(int(events.sum()), 1), *site.shape[events.ndim :])
-        prior = Missing(support, shape, *_whereabouts(support, seen), states=site.states)
+        prior = Missing(support, shape, *_location_and_scale(support, seen), states=site.states)
         return Gap(self.missing[name], imputed, latent, prior, site.line)
 
     def _support(self, name: str, imputed: np.ndarray) -> constraints.Constraint:
-        """The support of the imputed entries. The site itself enforces a bound that moves."""
+        """Return the support of the imputed entries.
+
+        A bound that depends on latents is left out, because the site's own density enforces it.
+        """
         support = constraints.elementwise(self._requests[name].distribution.support)
         traced = self._traced
         if not isinstance(support, constraints.Interval):
             return support if is_concrete(support) else constraints.integer
         if isinstance(support, constraints.Circular):
             return support
-        moving = blocks.dependents(traced.block, traced.block.inputs)
+        dependent = blocks.dependents(traced.block, traced.block.inputs)
         ends: list[Any] = []
         for slot in self._slots["bounds"][name]:
-            if slot in moving or not imputed.any():
+            if slot in dependent or not imputed.any():
                 ends.append(None)
                 continue
             work = blocks.prune(replace(traced.block, inputs=(), outputs=(slot,)))
@@ -123,8 +142,13 @@ class Reading:
         return kind(*ends, open_low=support.open_low, open_high=support.open_high)
 
 
-def _whereabouts(support: constraints.Constraint, seen: np.ndarray | None) -> tuple[float, ...]:
-    """A centre and a generous spread of the seen values, in unconstrained coordinates."""
+def _location_and_scale(
+    support: constraints.Constraint, seen: np.ndarray | None
+) -> tuple[float, ...]:
+    """Return the mean and twice the sd of the observed values, on the unconstrained scale.
+
+    The result is empty if there are no such values, or the support is not a plain interval.
+    """
     if seen is None or type(support) is not constraints.Interval:
         return ()
     low, high = np.min(support.bounds[0]), np.max(support.bounds[1])
@@ -139,17 +163,19 @@ def _whereabouts(support: constraints.Constraint, seen: np.ndarray | None) -> tu
 
 
 class _Marking(Handler):
-    """Makes each missing entry a function of its parents and of two marks that can be followed.
+    """Makes each missing entry a function of its parents and of two marks.
 
-    The first mark goes to the entries of the same event that depend on the entry. The second goes
-    to whatever reads the site's value.
+    A mark is an extra input of the traced program, whose influence can be followed through it. The
+    first mark reaches the entries of the same event that depend on the missing entry. The second
+    reaches whatever reads the site's value. The numbers that result mean nothing: only the
+    dependence matters.
     """
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Model,
         missing: Flags,
-        marks: Mapping[str, Any],
+        marks: Mapping[str, _Marks],
         requests: dict[str, Site],
     ) -> None:
         super().__init__(model)
@@ -175,15 +201,21 @@ class _Marking(Handler):
         return site.replace(value=value.astype(int if distribution.support.is_discrete else float))
 
 
-def _parents(distribution: Distribution) -> Any:
-    """An array in which each entry depends on all that its distribution does."""
+def _parents(distribution: Distribution) -> jax.Array:
+    """Return an array in which each entry depends on all the parameters of that entry's
+    distribution.
+    """
     base = unwrapped(distribution)
     filler = base.support.feasible_like(np.zeros(distribution.shape(), int))
     return append_axes(base.log_prob(filler), base.event_dim)
 
 
-def _siblings(request: Site, marks: Any, missing: Any) -> Any:
-    """For each entry, the marks of the missing entries of its event that it cannot do without."""
+def _siblings(request: Site, marks: jax.Array, missing: AnyArray) -> jax.Array | float:
+    """Sum, for each entry, the marks of the missing entries of the same event that it depends on.
+
+    A state of a Markov chain depends on the earlier states. In any other event that cannot be
+    partly marginalised out, every entry depends on all the others.
+    """
     base = unwrapped(request.distribution)
     marks = jnp.where(missing, marks, 0.0)
     if chains := parts_of(base, MarkovChain):

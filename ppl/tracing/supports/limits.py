@@ -1,14 +1,14 @@
-"""The limits that observations put on latents, where their supports depend on those latents.
+"""Finding the limits that observations put on latents, when their supports depend on latents.
 
-Under Uniform(0, theta), theta must exceed the largest observation. Left as it is, that is a wall
-inside theta's support, which stops every engine that follows gradients.
+Under Uniform(0, theta), for example, theta must exceed the largest observation. The density then
+drops to zero inside theta's own support, which defeats every gradient-based engine. So each such
+condition is solved for the latent, and made part of its support.
 """
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,39 +23,40 @@ from ppl.errors import DataError
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.evaluation import run_in_jax
 from ppl.runtime.precision import float_type
+from ppl.runtime.types import Model, PyTree
 from ppl.runtime.user_code.source import at
-from ppl.tracing.problem import Problem
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.supports.inequalities import Bounds, Solver
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
-_TIGHTEST = 10  # gaps between bounds, from which their spacing is taken
-_MARGIN = 4  # roundings, by which a limit moves inwards so that the limit itself is possible
+_SPACING_GAPS = 10  # how many of the gaps between the tightest bounds estimate their spacing
+_MARGIN = 4  # a limit moves inwards by this many rounding errors, so that it is itself valid
 
 
 def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
-    """Narrow the latents' supports to what the `observed` sites allow.
+    """Restrict the latents' supports to the values under which the `observed` sites are possible.
 
-    A site whose bound cannot be solved for a latent is listed in `walls`.
+    A site whose condition cannot be solved for a latent is listed in the result's `walls`.
     """
-    traced, margins, plain, open_sides = _trace_margins(problem, observed)
+    traced, margins, on_intervals, open_sides = _trace_margins(problem, observed)
     latents = dict(zip(traced.block.inputs, sorted(problem.latents), strict=False))
     sites = {slot: problem.sites[name] for slot, name in latents.items()}
     solver = Solver(traced, [slot for slot, site in sites.items() if _is_positive(site)])
     continuous = [x for x in traced.block.inputs if x not in sites or not sites[x].discrete]
-    smooth = blocks.dependents(traced.block, continuous)
+    on_continuous = blocks.dependents(traced.block, continuous)
     found: dict[str, list[Bounds]] = defaultdict(list)
-    limits, walls, gentle = {}, [], set[str]()
+    limits, walls, at_open_end = {}, [], set[str]()
 
     def require(site: str, side: str, least: np.ndarray) -> None:
-        solved, stuck = solver.solve(margins[site][side], least)
+        solved, unsolved = solver.solve(margins[site][side], least)
         for bounds in solved:
-            if latents.get(bounds.slot) in plain:
+            if latents.get(bounds.slot) in on_intervals:
                 found[latents[bounds.slot]].append(bounds)
-                gentle.update([latents[bounds.slot]] if (site, side) in open_sides else [])
+                at_open_end.update([latents[bounds.slot]] if (site, side) in open_sides else [])
             else:
-                stuck.add(bounds.slot)
-        walls.extend([site] if stuck & smooth else [])
+                unsolved.add(bounds.slot)
+        walls.extend([site] if unsolved & on_continuous else [])
 
     for name in observed:
         counted = solver.known(margins[name]["counted"])
@@ -64,11 +65,12 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
             continue
         for side in ("above", "below"):
             require(name, side, np.where(counted, 0, -np.inf))
-    # A narrowed latent may in turn bound the earlier ones on which its own support depends.
+    # A restricted latent may in turn restrict earlier latents, on which its own support depends.
     for name, site in reversed(problem.latents.items()):
         if name in found and (own := _limits(site, found[name])):
-            # At an open end, as of a log-normal, the density fades, which suits a log scale.
-            limits[name] = own._replace(spacing=own.spacing * (name not in gentle))
+            # At an open end, such as a log-normal's, the density falls smoothly to zero. A spacing
+            # of 0 selects the plain logarithmic transformation, which suits that.
+            limits[name] = own._replace(spacing=own.spacing * (name not in at_open_end))
             if site.support_moves:
                 require(name, "high", own.low)
                 require(name, "minus low", -own.high)
@@ -76,7 +78,7 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
 
 
 def with_limits(problem: Problem, limits: Mapping[str, Limits]) -> Problem:
-    """The problem in which these latents are searched within these limits."""
+    """Return the problem with these latents restricted to these limits."""
     sites = dict(problem.sites)
     for name, (low, high, _) in limits.items():
         site = sites[name]
@@ -96,18 +98,21 @@ def with_limits(problem: Problem, limits: Mapping[str, Limits]) -> Problem:
 
 
 def for_point_estimates(problem: Problem) -> Problem:
-    """With limits on the logarithmic scale, on which an optimiser can tell that it is at one."""
+    """Return the problem with a plain logarithmic transformation at each limit.
+
+    On that scale, an optimiser can recognise that the optimum lies at the limit.
+    """
     limits = {k: x._replace(spacing=0 * x.spacing) for k, x in problem.limits.items()}
     return replace(problem, limits=limits)
 
 
-def with_walls_named(complaint: str, problem: Problem) -> str:
-    """A complaint about a fit, followed by its likely cause if the problem has `walls`."""
-    return f"{complaint} {describe_walls(problem)}" if problem.walls else complaint
+def with_walls_named(warning: str, problem: Problem) -> str:
+    """Add the likely cause to a warning about a fit, if the problem has `walls`."""
+    return f"{warning} {describe_walls(problem)}" if problem.walls else warning
 
 
 def describe_walls(problem: Problem) -> str:
-    """Sentences for the warning of a fit that has run into one of the problem's `walls`."""
+    """Explain, for a warning, that the density drops to zero inside the latents' supports."""
     return (
         f"The support of {', '.join(map(repr, problem.walls))} depends on the latents in a way "
         "that cannot be solved for one of them, so the density drops to zero in their supports. "
@@ -116,7 +121,10 @@ def describe_walls(problem: Problem) -> str:
 
 
 def tightest(parts: Iterable[Mapping[str, Limits]], but: Collection[str]) -> dict[str, Limits]:
-    """The limits that hold for all the parts of the rows together. `but` are the rows' own."""
+    """Intersect the limits from several parts of the data.
+
+    The latents named in `but` are skipped, because each part has its own.
+    """
     each: dict[str, list[Limits]] = defaultdict(list)
     for part in parts:
         for name in part.keys() - set(but):
@@ -134,13 +142,13 @@ def _is_positive(site: SiteInfo) -> bool:
 
 
 class _Margins(Handler):
-    """Notes how far observations lie inside their bounds, and the bounds of latents."""
+    """Notes how far each observation is inside its bounds, and the bounds of each latent."""
 
-    def __init__(self, model: Callable[..., Any], observed: Collection[str]) -> None:
+    def __init__(self, model: Model, observed: Collection[str]) -> None:
         super().__init__(model)
         self.observed = observed
-        self.plain: set[str] = set()  # the latents whose supports are intervals
-        self.open_sides: set[tuple[str, str]] = set()  # of observed sites
+        self.on_intervals: set[str] = set()  # the latents whose supports are intervals
+        self.open_sides: set[tuple[str, str]] = set()  # (site, side) if the bound is excluded
 
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind != "sample" and request.name not in self.observed:
@@ -150,12 +158,12 @@ class _Margins(Handler):
         entries = constraints.elementwise(support)
         if request.kind == "sample":
             if type(entries) in (constraints.Interval, constraints.IntegerInterval):
-                self.plain.add(request.name)
+                self.on_intervals.add(request.name)
             return forward(request.replace(notes={"high": high, "minus low": -low}))
         for side, is_open in (("above", "open_low"), ("below", "open_high")):
             if getattr(entries, is_open, False):
                 self.open_sides.add((request.name, side))
-        # Missing values are NaN here, and a NaN bounds nothing.
+        # Missing values are NaN here, so they yield no bound.
         value, counted = as_float(request.value), request.replace(complete=True).present
         counted = jnp.broadcast_to(True if counted is None else counted, shape)
         notes = {"above": value - low, "below": high - value, "counted": counted}
@@ -165,28 +173,37 @@ class _Margins(Handler):
 def _trace_margins(
     problem: Problem, observed: Collection[str]
 ) -> tuple[blocks.Traced, dict[str, dict[str, int]], set[str], set[tuple[str, str]]]:
-    """The program, the slots of each site's notes, the latents that can be narrowed, and the
-    sides of observed sites whose supports leave out the bound itself."""
-    noter = _Margins(problem.model, observed)
+    """Trace the model under `_Margins`.
+
+    Returns:
+        The traced program, the slots of each site's notes, the latents that can be restricted, and
+            the sides of observed sites on which the support excludes the bound itself.
+    """
+    margin_handler = _Margins(problem.model, observed)
     names = [*observed, *(name for name, site in problem.latents.items() if site.support_moves)]
 
-    def margins(latents: Any, scalar: Any) -> dict[str, Any]:
-        run = replace(problem, model=UnknownParams(noter, scalar)).trace(latents)
+    def margins(latents: Values, scalar: jax.Array) -> Values:
+        run = replace(problem, model=UnknownParams(margin_handler, scalar)).trace(latents)
         return {name: dict(run[name].notes) for name in names}
 
     examples = blank_latents(problem), 0.0
     traced, layout = blocks.trace_block(margins, *examples, differentiable=True)
     traced.block = blocks.prune(traced.block)
     if any(isinstance(step, blocks.Loop) for step in traced.block.steps):
-        side_by_side = functools.partial(_run_side_by_side, traced)
-        traced, _ = blocks.trace_block(side_by_side, *examples, differentiable=True)
-    # A finite latent is enumerated, which needs no help, and its states must stay as they are.
+        vectorized = functools.partial(_run_vectorized, traced)
+        traced, _ = blocks.trace_block(vectorized, *examples, differentiable=True)
+    # A finite latent is enumerated, so it needs no limits, and its states must not change.
     fixed = {name for name, x in problem.latents.items() if x.finite or x.is_point_mass}
-    return traced, layout.unflatten(traced.block.outputs), noter.plain - fixed, noter.open_sides
+    return (
+        traced,
+        layout.unflatten(traced.block.outputs),
+        margin_handler.on_intervals - fixed,
+        margin_handler.open_sides,
+    )
 
 
-def _run_side_by_side(traced: blocks.Traced, *arguments: Any) -> list[Any]:
-    """Run a block, with the steps of each loop that carries nothing as one array operation."""
+def _run_vectorized(traced: blocks.Traced, *arguments: PyTree) -> list[jax.Array]:
+    """Run a block, vectorising each loop that has no carry so that the solver can see into it."""
     values = traced.constants | dict(
         zip(traced.block.inputs, jax.tree.leaves(arguments), strict=True)
     )
@@ -201,7 +218,7 @@ def _run_side_by_side(traced: blocks.Traced, *arguments: Any) -> list[Any]:
 
 
 def _limits(site: SiteInfo, found: list[Bounds]) -> Limits | None:
-    """The tightest bounds on each entry, or None if none is tighter than the prior's."""
+    """Return the tightest bounds on each entry, or None if none is tighter than the prior's."""
     positions, thresholds, signs = (np.concatenate(x) for x in list(zip(*found, strict=True))[1:])
     ends, spacings = [], []
     for sign, prior in zip((1, -1), site.bounds, strict=True):
@@ -213,7 +230,8 @@ def _limits(site: SiteInfo, found: list[Bounds]) -> Limits | None:
             end *= 1 + np.sign(end) * _MARGIN * np.finfo(float_type()).eps
         ends.append((sign * end).reshape(site.shape))
         spacings.append((sign * spacing).reshape(site.shape))
-    if site.discrete:  # it stays endless, so that it has the same states with any data
+    # Keep an unbounded side unbounded, so that the latent has the same states for any data.
+    if site.discrete:
         side = int(np.isinf(site.bounds[1]))
         ends[side] = np.full(site.shape, np.inf if side else -np.inf)
     if (ends[0] == -np.inf).all() and (ends[1] == np.inf).all():
@@ -222,18 +240,19 @@ def _limits(site: SiteInfo, found: list[Bounds]) -> Limits | None:
 
 
 def _highest(size: int, positions: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At each position, the highest of its values, and the spacing of the highest few.
+    """Return, for each position, its highest value and the typical gap between its highest values.
 
-    That is divided by 3, as the coordinates suffer far less from one too small than too large.
+    The gap sets the scale of the transformation near the limit. It is divided by 3, because a scale
+    that is too small does far less harm than one that is too large.
     """
     highest, spacing = np.full(size, -np.inf), np.zeros(size)
     order = np.lexsort((-values, positions))
     positions, values = positions[order], values[order]
     entries, first, counts = np.unique(positions, return_index=True, return_counts=True)
     highest[entries] = values[first]
-    # Rounded data tie at the top, so reach down to where the values differ.
+    # Rounded data may tie for the highest value, so go down far enough to find a different one.
     tied = np.bincount(positions, values == highest[positions], size)[entries].astype(int)
-    gaps = np.minimum(np.maximum(_TIGHTEST, tied), counts - 1)
+    gaps = np.minimum(np.maximum(_SPACING_GAPS, tied), counts - 1)
     with np.errstate(invalid="ignore"):
         spacing[entries] = (values[first] - values[first + gaps]) / (3 * gaps)
     return highest, np.where(np.isfinite(spacing), spacing, 0)
