@@ -296,7 +296,14 @@ class Distribution(Batched):
         raise self._undefined("variance")
 
     def entropy(self) -> Array:
-        """Return the entropy of each member of the batch, in nats."""
+        """Compute the entropy.
+
+        Returns:
+            The entropy of each member of the batch, in nats.
+
+        Raises:
+            ModelError: If no formula is known, as for a mixture.
+        """
         raise self._undefined("entropy")
 
     def cdf(self, value: ArrayInput) -> Array:
@@ -404,6 +411,9 @@ class Independent(Wrapper):
     Args:
         base_dist: The distribution of the entries.
         reinterpreted_batch_ndims: The number of axes, which the batch must have.
+
+    Raises:
+        ModelError: If the batch has too few axes.
 
     >>> from ppl import distributions as dist
     >>> vectors = dist.Normal(0, 1).expand((5, 3)).independent(1)

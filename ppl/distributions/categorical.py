@@ -161,6 +161,9 @@ class Categorical(Weighted, Univariate):
         states: A distinct name for each state. Summaries show them, and `ppl.condition` and
             `ppl.do` accept them as values.
 
+    Raises:
+        ModelError: If there are no states, or `states` does not hold one distinct name for each.
+
     >>> from ppl import distributions as dist
     >>> weather = dist.Categorical([0.0, 0.5, 0.5], states=("snow", "rain", "sun"))
     >>> round(float(weather.entropy()), 4)

@@ -29,6 +29,9 @@ class Flat(Distribution):
         support: One of `dist.constraints`. By default it is the real line.
         shape: The shape of a value, including the support's own axes, such as that of a simplex.
 
+    Raises:
+        ModelError: If `support` is not a constraint, or `shape` has too few axes for it.
+
     >>> from ppl import distributions as dist
     >>> dist.Flat(dist.constraints.simplex, (5, 3)).batch_shape
     (5,)
@@ -85,6 +88,9 @@ class Delta(Distribution):
         v: The point, which must be finite.
         log_density: What `log_prob` returns at the point.
         event_dim: How many of the last axes of `v` make up one event.
+
+    Raises:
+        ModelError: If `v` has fewer than `event_dim` axes.
 
     >>> from ppl import distributions as dist
     >>> dist.Delta(2.0).log_prob([2.0, 3.0]).tolist()

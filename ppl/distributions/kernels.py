@@ -248,6 +248,9 @@ class Matern(_Radial):
         amplitude: The standard deviation of the function's values, a number of 0 or more.
         nu: 0.5 for functions with no derivative, 1.5 for one derivative, or 2.5 for two.
 
+    Raises:
+        ModelError: If `nu` is any other value.
+
     >>> from ppl.distributions import kernels
     >>> round(float(kernels.Matern(2.0, nu=0.5)([0.0, 2.0])[0, 1]), 3)
     0.368

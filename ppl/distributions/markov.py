@@ -50,6 +50,10 @@ class MarkovChain(Distribution):
         length: The number of states, including the first, so at least 1.
         inputs: Covariates for the transitions, with `length - 1` entries along their first axis.
 
+    Raises:
+        ModelError: If `initial` and the result of `step` differ in event shape, or only one of them
+            is discrete. Also if `length` is below 1, or `inputs` does not match it.
+
     >>> from ppl import distributions as dist
     >>> walk = dist.MarkovChain(dist.Normal(0, 1), lambda x: dist.Normal(x, 0.1), length=50)
     >>> walk.event_shape

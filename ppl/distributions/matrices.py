@@ -43,6 +43,9 @@ class LKJCholesky(Distribution):
         concentration: A positive number. With 1 all correlation matrices are equally likely, and
             larger values favour weaker correlations.
 
+    Raises:
+        ModelError: If `dimension` is not a positive integer.
+
     >>> from ppl import distributions as dist
     >>> dist.LKJCholesky(3, concentration=2).event_shape
     (3, 3)
@@ -60,6 +63,7 @@ class LKJCholesky(Distribution):
 
     @property
     def dimension(self) -> int:
+        """The number of rows of the matrix."""
         return self.event_shape[0]
 
     @property

@@ -52,6 +52,10 @@ class Mixture(Univariate):
         components: A list of distributions of the same event shape, or one distribution whose last
             batch axis runs over the components.
 
+    Raises:
+        ModelError: If the numbers of weights and of components differ, or the components have
+            different event shapes.
+
     >>> from ppl import distributions as dist
     >>> float(dist.Mixture([0.25, 0.75], dist.Normal([0, 4], 1)).mean)
     3.0
@@ -96,7 +100,7 @@ class Mixture(Univariate):
 
     @property
     def mixing(self) -> Categorical:
-        """The distribution of the component's index."""
+        """The categorical distribution of the component's index."""
         return self.weights if isinstance(self.weights, Categorical) else Categorical(self.weights)
 
     @property
@@ -301,6 +305,9 @@ class ZeroInflated(Univariate):
         base_dist: The distribution of the other draws, which must be of single numbers.
         gate: The probability of an extra zero, from 0 to 1.
         gate_logits: Its log odds. Give exactly one of `gate` and `gate_logits`.
+
+    Raises:
+        ModelError: If the base is not a distribution of single numbers.
 
     >>> from ppl import distributions as dist
     >>> float(dist.ZeroInflated(dist.Poisson(4), gate=0.25).mean)

@@ -211,6 +211,9 @@ class LowRankMultivariateNormal(_Elliptical):
         cov_factor: The factor loadings, a matrix of shape (length, rank).
         cov_diag: Each entry's own variance, a vector of positive numbers.
 
+    Raises:
+        ModelError: If the three parameters are for vectors of different lengths.
+
     >>> from ppl import distributions as dist
     >>> dist.LowRankMultivariateNormal(0, [[1], [2]], [1, 1]).variance.tolist()
     [2.0, 5.0]
@@ -235,15 +238,18 @@ class LowRankMultivariateNormal(_Elliptical):
 
     @property
     def covariance_matrix(self) -> Array:
+        """The full covariance matrix."""
         factor, diagonal = floats(self.cov_factor, self.cov_diag)
         return linalg.outer_square(factor) + diagonal[..., None] * jnp.eye(self.event_shape[0])
 
     @property
     def scale_tril(self) -> Array:
+        """The lower Cholesky factor of the full covariance matrix."""
         return linalg.cholesky(self.covariance_matrix)
 
     @property
     def precision_matrix(self) -> Array:
+        """The inverse of the full covariance matrix."""
         return linalg.outer_square(linalg.inverse_lower(self.scale_tril).mT)
 
     def _woodbury(
@@ -394,6 +400,9 @@ class ZeroSumNormal(Distribution):
         scale: The standard deviation before that constraint, which must be positive. The entries'
             own standard deviation is smaller.
         event_shape: The shape of one draw. It needs at least one axis.
+
+    Raises:
+        ModelError: If `event_shape` has no axes, or an empty one.
 
     >>> from ppl import distributions as dist
     >>> dist.ZeroSumNormal(1.0, (4,)).variance.tolist()

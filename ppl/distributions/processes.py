@@ -49,6 +49,10 @@ class GaussianProcess(Distribution):
         jitter: So that the covariance can be factorised, the variance of the noise is at least this
             share of the kernel's. The default is 1e-8, or 1e-4 in float32.
 
+    Raises:
+        ModelError: If `kernel` is not a kernel, `jitter` is outside [0, 1), or `mean` or `noise`
+            does not match the inputs.
+
     >>> from ppl import distributions as dist
     >>> process = dist.GaussianProcess(dist.kernels.SquaredExponential(), [0.0], noise=1.0)
     >>> function = process.conditional([3.0], [0.0, 100.0])
@@ -320,6 +324,10 @@ class SparseGaussianProcess(Distribution):
             `lambda f: dist.Bernoulli(logits=f)`.
         mean: The mean of the process at `x`. It is needed if the mean differs from row to row.
         nodes: The number of Gauss-Hermite quadrature nodes for the expectation, from 2 to 200.
+
+    Raises:
+        ModelError: If `likelihood` does not return a distribution with one member for each row, or
+            `nodes` is out of range.
 
     >>> from ppl import distributions as dist
     >>> process = dist.GaussianProcess(dist.kernels.Matern(), [0.0, 1.0])

@@ -40,6 +40,9 @@ class Simulator(Distribution):
         *inputs: Its other arguments, such as latents and covariates.
         shape: The shape of its result, for a NumPy function that a trial call would not suit.
 
+    Raises:
+        ModelError: If `function` is not callable.
+
     >>> import jax, numpy as np
     >>> from ppl import distributions as dist
     >>> def walk(key, drift):

@@ -28,6 +28,9 @@ class Transformed(Univariate):
         base: A continuous distribution.
         bijector: An invertible map from `dist.bijectors`, or a list of them to apply in order.
 
+    Raises:
+        ModelError: If the base is discrete, or its shape does not suit the bijector.
+
     >>> from ppl import distributions as dist
     >>> print(dist.Transformed(dist.HalfNormal(1), dist.bijectors.Affine(0, -1)).support)
     at most 0

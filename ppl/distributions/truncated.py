@@ -208,6 +208,9 @@ class Truncated(_Limited):
         high: The upper limit, which is included and must not be below `low`. By default there is
             none.
 
+    Raises:
+        ModelError: If the base is not a distribution of single numbers.
+
     >>> from ppl import distributions as dist
     >>> round(float(dist.Truncated(dist.Normal(0, 1), low=40).log_prob(40.5)), 2)
     -16.44
@@ -267,6 +270,9 @@ class Censored(_Limited):
         base: A distribution of single numbers, continuous or discrete, that has a CDF.
         low: The limit of left censoring. By default there is none.
         high: The limit of right censoring, which must not be below `low`. By default there is none.
+
+    Raises:
+        ModelError: If the base is not a distribution of single numbers.
 
     >>> from ppl import distributions as dist
     >>> float(dist.Censored(dist.Exponential(2), high=3).log_prob(3))

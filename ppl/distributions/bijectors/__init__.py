@@ -79,7 +79,8 @@ def biject_to(constraint: constraints.Constraint) -> Bijector:
     if isinstance(constraint, constraints.WithAtoms):
         raise ModelError(
             "A distribution with both a density and point masses can be observed or simulated, "
-            "but not searched as a latent. Sample its smooth part, and clip or gate that yourself."
+            "but cannot be fitted as a latent. Sample its continuous part as the latent, and then "
+            "clip it or set it to zero in the model."
         )
     if constraint.is_discrete or not isinstance(constraint, constraints.Interval):
         raise ModelError(f"No smooth map leads to values that are {constraint}.")

@@ -159,6 +159,9 @@ class Compose(Bijector):
     Args:
         parts: One or more bijectors, which are applied in the order given.
 
+    Raises:
+        ModelError: If `parts` is empty, or holds anything other than bijectors.
+
     >>> from ppl.distributions.bijectors import Affine, Compose, Exp
     >>> float(Compose([Exp(), Affine(1.0, 2.0)])(0.0))
     3.0
