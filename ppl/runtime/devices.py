@@ -83,7 +83,7 @@ class Padded:
 
 
 def has_rows(array: object) -> TypeGuard[np.ndarray]:
-    """Whether `shard` would shard this array across the devices."""
+    """Whether an array has an axis of data rows, along which `shard` would split it."""
     rows = _PLACEMENT.get().rows
     return isinstance(array, np.ndarray) and rows > 1 and rows in array.shape
 

@@ -26,9 +26,8 @@ from ppl.runtime.types import PyTree
 TOTAL = internals.define_primitive(
     "total_over_hosts", lambda x: jnp.asarray(gathered(x).sum(0)), lambda x: x
 )
-_EXCHANGES: ContextVar[list[tuple[object, jax.Array]]] = ContextVar(
-    "exchanges"
-)  # of the function being traced
+# The exchanges so far in the function being traced, each with the trace state that it is in.
+_EXCHANGES: ContextVar[list[tuple[object, jax.Array]]] = ContextVar("exchanges")
 
 
 def count() -> int:

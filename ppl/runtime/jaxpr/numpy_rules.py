@@ -117,7 +117,7 @@ def _broadcast(
 ) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     if list(sizes) != sorted(sizes):
-        x = x.transpose(np.argsort(broadcast_dimensions))
+        x = x.transpose(np.argsort(broadcast_dimensions).tolist())
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 

@@ -194,5 +194,6 @@ def _through_product(
     reads = []
     for side in (0, 1):
         own = np.asarray(wanted.any(tuple(others[side])))[(..., *[None] * len(summed[side]))]
-        reads.append(own.transpose(np.argsort([*batch[side], *free[side], *summed[side]])))
+        order = np.argsort([*batch[side], *free[side], *summed[side]])
+        reads.append(own.transpose(order.tolist()))
     return reads

@@ -124,8 +124,8 @@ class Contractor:
     ) -> Numbers:
         """The product of `factors`, summed over `indices` into the elements of a target."""
         rows = max(indices, key=lambda index: index.size, default=None)
-        spread = frozenset().union(*(x.free for x in target.position))
-        groups = [x for x in (spread, *map(_widest, factors)) if rows in x]
+        of_target = frozenset().union(*(x.free for x in target.position))
+        groups = [x for x in (of_target, *map(_widest, factors)) if rows in x]
         width = max(map(_entries, groups), default=0)
         # A plain table of rows by states is no larger than the posterior itself.
         if rows is None or width <= _AT_ONCE or all(len(group) <= 2 for group in groups):

@@ -89,7 +89,8 @@ class Normal(Real):
 
     def from_blocks(self, x: AnyArray) -> Numbers:
         order = self.outer + self.block
-        return x.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+        inverse = np.argsort(order).tolist()
+        return x.reshape([self.shape[axis] for axis in order]).transpose(inverse)
 
     def displaced(self, offsets: Mapping[str, np.ndarray]) -> Arrays:
         blocks = self.to_blocks(offsets[self.site])

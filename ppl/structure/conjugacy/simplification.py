@@ -150,7 +150,7 @@ class Simplifier:
         return rewrite(root, replacement) if maxima else root
 
     def _without_maxima(self, root: Expression, maxima: set[Expression]) -> Expression | None:
-        """Return `root` with 0 for the maxima in `maxima`, if it is analytic and unaffected."""
+        """Return `root` with 0 for each of the `maxima`, if it is analytic and unaffected."""
 
         def with_maxima_at(value: float) -> Expression:
             numbers = {maximum: ex.literal(value, maximum.dtype) for maximum in maxima}

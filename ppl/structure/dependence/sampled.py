@@ -31,8 +31,8 @@ class Sampled:
             if array.size > most and name not in whole:
                 flat = (np.arange(int(most)) * _GOLDEN % 1 * array.size).astype(int)
                 indices = ex.new_indices(flat.shape)
-                rows = np.array(np.unravel_index(flat, array.shape), ex.INDEX)
-                position = tuple(ex.lookup(row, indices) for row in rows)
+                rows = np.unravel_index(flat, array.shape)
+                position = tuple(ex.lookup(row.astype(ex.INDEX), indices) for row in rows)
             if array.size:
                 element = lowering.element(array, position)
                 axes = [index for index in indices if isinstance(index, ex.Index)]

@@ -67,8 +67,8 @@ def _counts(
     def term_at(value: float) -> Labelled:
         return Evaluator(values, {read: Labelled(np.asarray(value, read.dtype))})(term)
 
-    # The weight is the slope of the term in log(read). Taking a difference removes the term's share
-    # of a normalising constant.
+    # The weight is the coefficient of log(read) in the term. Taking a difference removes the term's
+    # share of a normalising constant.
     weight = combine(
         lambda a, b: _snap_to_integers((a - b) / math.log(0.5)), term_at(0.5), term_at(1.0)
     )

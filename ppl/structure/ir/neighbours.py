@@ -58,7 +58,7 @@ def segment_members(call: Call, constants: ArrayValues) -> np.ndarray | None:
     counts = np.bincount(targets[order], minlength=operand.size)
     if operand.size * counts.max() > _MOST_MEMBERS:
         return None
-    members = np.full((operand.size, max(counts.max(), 1)), -1, ex.INDEX)
+    members = np.full((operand.size, int(counts.max(initial=1))), -1, ex.INDEX)
     members[np.arange(members.shape[1]) < counts[:, None]] = order
     return members.reshape(*operand.shape, -1)
 
