@@ -13,7 +13,7 @@ from ppl.inference.core.engine import Engine, Verdict, graph_obstacle
 from ppl.inference.core.graphs import derive
 from ppl.results.fit import Fit, make_fit
 from ppl.results.origin import Origin, element_name
-from ppl.results.posteriors.kinds import Posterior
+from ppl.results.posteriors.base import Posterior
 from ppl.results.posteriors.marginals import FiniteMarginals, GaussianMarginals
 from ppl.runtime.precision import precision
 from ppl.runtime.randomness import resolve_seed

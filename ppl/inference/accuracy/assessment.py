@@ -18,7 +18,7 @@ from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
 from ppl.numerics.bfgs import Ascent
 from ppl.numerics.evaluation import Evaluate
-from ppl.results.posteriors.kinds import Posterior
+from ppl.results.posteriors.base import Posterior
 from ppl.tracing.problem import Problem
 
 _RANDOM_STREAM = 97  # a random stream that no run uses

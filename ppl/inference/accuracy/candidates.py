@@ -16,7 +16,8 @@ from ppl.inference.guides.covariances import Covariance
 from ppl.numerics.evaluation import Evaluate, values_and_gradients
 from ppl.numerics.metrics import Metric
 from ppl.results.deferred import Resolving
-from ppl.results.posteriors.kinds import Approximation, Posterior
+from ppl.results.posteriors.base import Posterior
+from ppl.results.posteriors.kinds import Approximation
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.jaxpr.work import shared_work
 from ppl.tracing.preparation import prepare

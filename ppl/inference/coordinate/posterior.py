@@ -14,7 +14,8 @@ from ppl.inference.coordinate.keys import as_key, random_key_data
 from ppl.inference.coordinate.pruning import Informed, pruned, redrawn
 from ppl.inference.coordinate.sweeps import Position
 from ppl.inference.core.gaussians import reference_count
-from ppl.results.posteriors.kinds import Approximation, Arrays, Point, Posterior
+from ppl.results.posteriors.base import Arrays, Posterior
+from ppl.results.posteriors.kinds import Approximation, Point
 from ppl.results.prediction.sampling import with_deterministics
 from ppl.results.scoring.ratios import LogRatios
 from ppl.runtime.batching import map_rows

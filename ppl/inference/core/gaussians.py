@@ -13,7 +13,8 @@ from ppl.distributions.bijectors import Bijector, Exp, Identity, biject_to
 from ppl.inference.core.pareto_k import judge, normals
 from ppl.inference.core.target import Target
 from ppl.inference.guides.covariances import Covariance
-from ppl.results.posteriors.kinds import REFERENCE_DRAWS, Approximation, Point, Posterior
+from ppl.results.posteriors.base import REFERENCE_DRAWS, Posterior
+from ppl.results.posteriors.kinds import Approximation, Point
 from ppl.results.scoring.ratios import LogRatios
 from ppl.runtime.precision import float_type, precision
 from ppl.runtime.program import stage

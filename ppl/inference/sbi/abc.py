@@ -16,7 +16,7 @@ from ppl.inference.sbi.base import SimulationRun
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, concatenated
 from ppl.numerics.resampling import systematic_resample
-from ppl.results.posteriors.kinds import REFERENCE_DRAWS
+from ppl.results.posteriors.base import REFERENCE_DRAWS
 from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of, is_unlike
 from ppl.results.posteriors.simulated import Simulated
 from ppl.runtime.types import PyTree

@@ -13,8 +13,8 @@ from ppl.inference.accuracy.report import verdict_on
 from ppl.inference.sbi.base import SimulationRun
 from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, concatenated
+from ppl.results.posteriors.base import REFERENCE_DRAWS
 from ppl.results.posteriors.estimator import Estimator, Weights, identity_weights, to_noise
-from ppl.results.posteriors.kinds import REFERENCE_DRAWS
 from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of
 from ppl.results.posteriors.simulated import Simulated
 from ppl.runtime.compilation import jit

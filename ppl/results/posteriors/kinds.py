@@ -8,7 +8,6 @@ import numpy as np
 from ppl import distributions as dist
 from ppl.errors import InferenceError
 from ppl.results import diagnostics
-from ppl.results.posteriors.base import REFERENCE_DRAWS as REFERENCE_DRAWS
 from ppl.results.posteriors.base import (
     Arrays,
     Posterior,

@@ -15,7 +15,7 @@ from ppl.inference.core.parameters import Layout, Parameters
 from ppl.inference.guides.base import Params
 from ppl.inference.guides.covariances import Covariance
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
-from ppl.results.posteriors.kinds import Posterior
+from ppl.results.posteriors.base import Posterior
 from ppl.tracing.survey import SiteInfo
 
 

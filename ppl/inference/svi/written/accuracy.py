@@ -16,7 +16,7 @@ from ppl.inference.core.density import Evaluator
 from ppl.inference.core.target import Target
 from ppl.inference.svi.noise import Noise
 from ppl.inference.svi.written.sampling import GuidePosterior, Sampler
-from ppl.results.posteriors.kinds import REFERENCE_DRAWS
+from ppl.results.posteriors.base import REFERENCE_DRAWS
 from ppl.structure.recovery import average_probs
 from ppl.tracing.problem import Problem
 

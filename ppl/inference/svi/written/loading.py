@@ -8,7 +8,8 @@ from ppl.inference.svi.written.checks import check_sites, prepare_guide
 from ppl.inference.svi.written.sampling import GuidePosterior, Sampler
 from ppl.results import loading
 from ppl.results.fit import Fit
-from ppl.results.posteriors.kinds import Approximation, Posterior
+from ppl.results.posteriors.base import Posterior
+from ppl.results.posteriors.kinds import Approximation
 from ppl.runtime.precision import precision
 from ppl.runtime.types import FilePath, Model
 

@@ -14,7 +14,8 @@ from ppl.errors import ModelError, StructureError
 from ppl.inference.core.gaussians import reference_count
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
 from ppl.inference.svi.written.checks import prepare_guide, unwrapped
-from ppl.results.posteriors.kinds import Approximation, Arrays
+from ppl.results.posteriors.base import Arrays
+from ppl.results.posteriors.kinds import Approximation
 from ppl.results.prediction.matching import row_plates
 from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.jaxpr import blocks
