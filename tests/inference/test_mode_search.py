@@ -30,16 +30,16 @@ def students(weights, centers, scales, degrees):
     """A mixture of Student's t, each with a diagonal scale."""
 
     def evaluate(x):
-        terms, slopes = [], []
+        terms, gradients = [], []
         for weight, center, scale, nu in zip(weights, centers, scales, degrees, strict=True):
             z, power = (x - center) / scale, (nu + x.shape[1]) / 2
             squares = (z * z).sum(1)
             constant = special.gammaln(power) - special.gammaln(nu / 2)
             constant -= np.log(scale * np.sqrt(nu * np.pi) * np.ones(x.shape[1])).sum()
             terms.append(np.log(weight) + constant - power * np.log1p(squares / nu))
-            slopes.append(-2 * power * z / scale / (nu + squares)[:, None])
+            gradients.append(-2 * power * z / scale / (nu + squares)[:, None])
         values = special.logsumexp(terms, 0)
-        return values, (np.exp(terms - values)[..., None] * slopes).sum(0)
+        return values, (np.exp(terms - values)[..., None] * gradients).sum(0)
 
     return evaluate
 

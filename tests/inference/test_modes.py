@@ -7,6 +7,11 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import laplace, optimize
+from ppl.inference.core.density import Density
+from ppl.inference.core.maximization import Climb
+from ppl.inference.core.target import Target
+from ppl.runtime import archive
+from ppl.tracing.preparation import prepare
 from tests.inference.accuracy.marks import may_be_far_off
 from tests.inference.svi import models
 
@@ -121,6 +126,28 @@ def test_a_funnel_is_named(engine):
 def test_a_checkpoint_is_resumed(engine, tmp_path):
     first, again = (engine.fit(counts, {"y": [2, 3]}, checkpoint=tmp_path / "f") for _ in range(2))
     assert (again.seed, again.mean("rate")) == (first.seed, first.mean("rate"))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("size", [2, 201])  # BFGS and L-BFGS
+def test_a_maximization_that_is_restored_again_and_again_repeats_an_unbroken_one(size, tmp_path):
+    def model():
+        ppl.sample("x", dist.Gamma(np.linspace(2, 9, size), 1))
+
+    def start():
+        return Climb(density, 0, tolerance=1e-10, most_steps=100, by_mass=False)
+
+    density = Density(Target(prepare(model, None)), None)
+    unbroken, resumed = start(), start()
+    while not unbroken.finished:
+        unbroken.advance(100)
+    while not resumed.finished:
+        resumed.advance(7)
+        archive.write(tmp_path / "f", {"state": resumed.state()})
+        resumed = start()
+        resumed.restore(archive.read(tmp_path / "f", "state")["state"])
+    assert resumed.history == unbroken.history and resumed.has_one_mode
+    np.testing.assert_allclose(resumed.best.x, np.log(np.linspace(2, 9, size)), atol=1e-3)
 
 
 @pytest.mark.parametrize(
