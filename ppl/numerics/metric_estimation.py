@@ -3,11 +3,17 @@
 With gradients, the metric minimises the Fisher divergence between the whitened posterior and a
 standard normal (Seyboldt, Carlson & Carpenter; the method of nutpie). That is exact for a Gaussian
 after only D + 1 draws, where the covariance of the draws alone needs many times more.
+
+Every function takes NumPy or JAX arrays, and can be jitted. Under JAX, a metric is padded to the
+rank `most_directions(D)`, so that its shape does not depend on the draws.
 """
 
 import numpy as np
 
+from ppl.numerics.backend import namespace
+from ppl.numerics.control_flow import cond, keep_rows
 from ppl.numerics.metrics import LowRankMetric, most_directions
+from ppl.runtime.types import AnyArray
 
 _RIDGE = 1e-5
 # A direction is kept if its scale differs from the diagonal metric's by more than a cutoff factor,
@@ -16,96 +22,152 @@ _CUTOFFS = np.log([np.inf, 2.0, 1.4, 1.0])
 # The simplest metric that scores within this of the best, per dimension, is chosen.
 _NEAR_ENOUGH = 0.01
 _MOST_ROWS = 128  # draws used to find directions, if the dimension is too high for full rank
+_FEWEST_MOVES = 3
 
 
-def fisher_metric(
-    draws: np.ndarray, gradients: np.ndarray, fallback: LowRankMetric
+def updated_metric(
+    metric: LowRankMetric, draws: AnyArray, gradients: AnyArray | None
 ) -> LowRankMetric:
+    """Estimate a metric from some chains, or keep the current one if they have hardly moved.
+
+    Args:
+        metric: The current metric.
+        draws: Successive unconstrained positions, of shape (chains, n, d).
+        gradients: The log density's gradients at `draws`, or None if the kernel computes none.
+    """
+    xp, dimension = namespace(draws), draws.shape[-1]
+    moves = (draws[:, 1:] != draws[:, :-1]).any(-1).sum()
+    has_no_overflow = xp.abs(draws).max() < min(1e100, float(np.finfo(draws.dtype).max))
+
+    def estimate() -> LowRankMetric:
+        pooled = draws.reshape(-1, dimension)
+        if gradients is None:
+            return covariance_metric(pooled, moves, metric)
+        return fisher_metric(pooled, gradients.reshape(-1, dimension), metric)
+
+    return cond((moves >= _FEWEST_MOVES) & has_no_overflow, estimate, lambda: _fixed_rank(metric))
+
+
+def fisher_metric(draws: AnyArray, gradients: AnyArray, fallback: LowRankMetric) -> LowRankMetric:
     """Estimate a dense, low-rank or diagonal metric by minimising the Fisher divergence.
 
     Candidates of several ranks are fitted to half of the draws, and the simplest one that scores
-    nearly best on the other half is refitted to all. `draws` and `gradients` have shape (n, d).
-    `fallback` is the current metric, which supplies the scales that cannot be estimated.
+    nearly best on the other half is refitted to all.
+
+    Args:
+        draws: Unconstrained positions, of shape (n, d).
+        gradients: The log density's gradients at `draws`, of shape (n, d).
+        fallback: The current metric, which supplies the scales that cannot be estimated.
+
+    Returns:
+        The new metric. It is diagonal if there are fewer than six draws.
     """
-    scales = _scales(draws, gradients, fallback.scales)
+    xp, dimension = namespace(draws, gradients), draws.shape[1]
+    with np.errstate(all="ignore"):
+        scales = xp.sqrt(draws.std(0) / gradients.std(0))
+    old = fallback.scales
+    scales = xp.where(xp.isfinite(scales) & (scales > 0), scales, old)
+    scales = xp.clip(scales, xp.maximum(1e-4 * old, 1e-30), xp.minimum(1e4 * old, 1e30))
     x, g = (draws - draws.mean(0)) / scales, (gradients - gradients.mean(0)) * scales
     cutoffs = _CUTOFFS
-    if most_directions(len(scales)) < len(scales):
+    if most_directions(dimension) < dimension:
         x, g = (rows[:: -(-len(rows) // _MOST_ROWS)] for rows in (x, g))
         cutoffs = _CUTOFFS[:-1]  # here a weak direction costs more time than it saves
-    half = len(x) // 2
-    if half < 3 or len(scales) == 1 or not np.abs([x, g]).max() < 1e30:
-        return LowRankMetric.diagonal(scales)
+
+    def diagonal() -> LowRankMetric:
+        return _fixed_rank(LowRankMetric.diagonal(scales))
+
+    def low_rank(cutoff: AnyArray) -> LowRankMetric:
+        directions, stretches = _directions(x, g)
+        kept = xp.abs(xp.log(stretches)) > cutoff
+        parts = keep_rows(kept, directions, 0), keep_rows(kept, stretches, 1)
+        return _fixed_rank(LowRankMetric(scales, *map(xp.asarray, parts)))
+
+    def best() -> LowRankMetric:
+        cutoff = _best_cutoff(x, g, xp.asarray(cutoffs))
+        return cond(cutoff < np.inf, lambda: low_rank(cutoff), diagonal)
+
+    if len(x) < 6 or dimension == 1:
+        return diagonal()
+    return cond(xp.maximum(xp.abs(x).max(), xp.abs(g).max()) < 1e30, best, diagonal)
+
+
+def _best_cutoff(x: AnyArray, g: AnyArray, cutoffs: AnyArray) -> AnyArray:
+    """The highest cutoff whose metric, fitted to half of the rows, is nearly best on the others."""
+    xp, half = namespace(x), len(x) // 2
     directions, stretches = _directions(x[:half], g[:half])
-    spread, steepness = (x[half:] @ directions.T).var(0), (g[half:] @ directions.T).var(0)
-    variances = np.where(np.abs(np.log(stretches)) > cutoffs[:, None], stretches**2, 1.0)
-    scores = (spread / variances + steepness * variances).sum(1)
-    cutoff = cutoffs[np.argmax(scores < scores.min() + _NEAR_ENOUGH * len(scales))]
-    if cutoff == np.inf:
-        return LowRankMetric.diagonal(scales)
-    directions, stretches = _directions(x, g)
-    kept = np.abs(np.log(stretches)) > cutoff
-    return LowRankMetric(scales, directions[kept], stretches[kept])
+    x_variances, g_variances = ((rows[half:] @ directions.T).var(0) for rows in (x, g))
+    variances = xp.where(xp.abs(xp.log(stretches)) > cutoffs[:, None], stretches**2, 1.0)
+    scores = (x_variances / variances + g_variances * variances).sum(1)
+    return cutoffs[xp.argmax(scores < scores.min() + _NEAR_ENOUGH * x.shape[1])]
 
 
-def _scales(draws: np.ndarray, gradients: np.ndarray, fallback: np.ndarray) -> np.ndarray:
-    """Each coordinate's scale, (var x / var g)^¼, or `fallback` where that is undefined."""
-    with np.errstate(all="ignore"):
-        scales = np.sqrt(draws.std(0) / gradients.std(0))
-    scales = np.where(np.isfinite(scales) & (scales > 0), scales, fallback)
-    return np.clip(scales, np.maximum(1e-4 * fallback, 1e-30), np.minimum(1e4 * fallback, 1e30))
-
-
-def _directions(x: np.ndarray, g: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _directions(x: AnyArray, g: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Solve S Cov(g) S = Cov(x), and return eigenvectors of S and the roots of their eigenvalues.
 
     Only those whose eigenvalues are furthest from 1, as a ratio, are kept.
     """
-    count, dimension = x.shape
+    xp, (count, dimension) = namespace(x), x.shape
     x, g, basis = x - x.mean(0), g - g.mean(0), None
     if dimension > 2 * count:  # work within the span of the rows, so that nothing is D × D
-        rows = np.concatenate([x, g])
-        lengths, mixes = np.linalg.eigh(rows @ rows.T)
-        solid = lengths > 1e-9 * lengths[-1]
-        basis = (mixes[:, solid] / np.sqrt(lengths[solid])).T @ rows
+        basis = _orthonormal_basis(xp.concatenate([x, g]))
         x, g = x @ basis.T, g @ basis.T
     # With G = C Cᵀ, the solution is S = C⁻ᵀ (Cᵀ X C)^½ C⁻¹.
-    ridge = _RIDGE * np.eye(x.shape[1])
-    steepness, axes = np.linalg.eigh(g.T @ g / count + ridge)
-    steepness = np.sqrt(np.maximum(steepness, _RIDGE))
-    root = axes * steepness
-    products, turns = np.linalg.eigh(root.T @ (x.T @ x / count + ridge) @ root)
-    half = (axes / steepness) @ turns * np.maximum(products, _RIDGE**2) ** 0.25
-    variances, directions = np.linalg.eigh(half @ half.T)
-    stretches = np.sqrt(np.maximum(variances, 1e-12))
-    strongest = np.argsort(-np.abs(np.log(stretches)))[: most_directions(dimension)]
+    ridge = _RIDGE * xp.eye(x.shape[1])
+    g_variances, g_axes = xp.linalg.eigh(g.T @ g / count + ridge)
+    g_sds = xp.sqrt(xp.maximum(g_variances, _RIDGE))
+    root = g_axes * g_sds
+    products, rotation = xp.linalg.eigh(root.T @ (x.T @ x / count + ridge) @ root)
+    factor = (g_axes / g_sds) @ rotation * xp.maximum(products, _RIDGE**2) ** 0.25
+    variances, directions = xp.linalg.eigh(factor @ factor.T)
+    stretches = xp.sqrt(xp.maximum(variances, 1e-12))
+    if basis is not None:
+        # Rounding may give a stretch to a row of zeros that pads the basis.
+        stretches = xp.where(basis.any(1) @ directions**2 > 0.5, stretches, 1.0)
+    strongest = xp.argsort(-xp.abs(xp.log(stretches)))[: most_directions(dimension)]
     directions = directions.T[strongest]
     return directions if basis is None else directions @ basis, stretches[strongest]
 
 
-def covariance_metric(draws: np.ndarray, moves: int, fallback: LowRankMetric) -> LowRankMetric:
+def _orthonormal_basis(rows: AnyArray) -> AnyArray:
+    """Orthonormal rows with the same span as `rows`. Under JAX, rows of zeros pad them."""
+    xp = namespace(rows)
+    eigenvalues, weights = xp.linalg.eigh(rows @ rows.T)
+    is_nonzero = eigenvalues > max(1e-9, 10 * np.finfo(rows.dtype).eps) * eigenvalues[-1]
+    lengths = xp.sqrt(keep_rows(is_nonzero, eigenvalues, 1))
+    return keep_rows(is_nonzero, weights.T, 0) / lengths[:, None] @ rows
+
+
+def covariance_metric(draws: AnyArray, moves: AnyArray, fallback: LowRankMetric) -> LowRankMetric:
     """Estimate a metric from the covariance of a random walk's draws (Haario et al., 2001).
 
     The estimate is shrunk toward the previous metric, `fallback`. The more proposals were accepted
     (`moves`), the less it is shrunk.
     """
-    dimension = draws.shape[1]
-    trust = moves / (moves + 2 * dimension + 5)
-    offsets = draws - draws.mean(0)
+    xp, dimension = namespace(draws), draws.shape[1]
+    weight = moves / (moves + 2 * dimension + 5)
+    offsets = xp.asarray(draws - draws.mean(0))
     if most_directions(dimension) < dimension:
-        return LowRankMetric.diagonal(
-            np.sqrt(trust * offsets.var(0) + (1 - trust) * fallback.scales**2)
-        )
-    white = fallback.whiten(offsets)
-    covariance = white.T @ white / len(white)
-    typical = np.exp(np.log(np.diag(covariance) + 1e-12).mean())
-    variances, axes = np.linalg.eigh(trust * covariance + (1 - trust) * typical * np.eye(dimension))
-    root = axes * np.sqrt(np.maximum(variances, 1e-12))
-    return LowRankMetric.from_root(fallback.whiten_gradients(np.eye(dimension)) @ root)
+        variances = weight * offsets.var(0) + (1 - weight) * fallback.scales**2
+        return _fixed_rank(LowRankMetric.diagonal(xp.sqrt(variances)))
+    whitened, identity = fallback.whiten(offsets), xp.eye(dimension)
+    covariance = whitened.T @ whitened / len(whitened)
+    typical = xp.exp(xp.log(xp.diag(covariance) + 1e-12).mean())
+    variances, axes = xp.linalg.eigh(weight * covariance + (1 - weight) * typical * identity)
+    root = axes * xp.sqrt(xp.maximum(variances, 1e-12))
+    return LowRankMetric.from_root(fallback.whiten_gradients(identity) @ root)
 
 
-def fisher_divergence(metric: LowRankMetric, draws: np.ndarray, gradients: np.ndarray) -> float:
+def fisher_divergence(metric: LowRankMetric, draws: AnyArray, gradients: AnyArray) -> AnyArray:
     """E|z + ∇log p(z)|² for the whitened draws, at the best overall scale. 0 for a perfect fit."""
-    z = metric.whiten(draws - draws.mean(0))
-    g = metric.whiten_gradients(gradients - gradients.mean(0))
-    return float(2 * (np.sqrt((z * z).sum() * (g * g).sum()) + (z * g).sum()) / len(z))
+    xp = namespace(draws, gradients)
+    z = metric.whiten(draws - xp.mean(draws, 0))
+    g = metric.whiten_gradients(gradients - xp.mean(gradients, 0))
+    return 2 * (xp.sqrt((z * z).sum() * (g * g).sum()) + (z * g).sum()) / len(z)
+
+
+def _fixed_rank(metric: LowRankMetric) -> LowRankMetric:
+    """Under JAX, pad a metric to the highest rank. Under NumPy, padding would only add work."""
+    if namespace(metric) is np:
+        return metric
+    return metric.padded(most_directions(len(metric.scales)))

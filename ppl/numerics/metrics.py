@@ -3,13 +3,16 @@
 The coordinates z are called whitened. L Lᵀ is the inverse mass matrix.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from ppl.numerics.backend import namespace, put
 
 _MATRIX_LIMIT = 40  # up to this dimension, L is applied as one matrix
 _BLOCK = 8  # In higher dimensions, the directions in use are applied in blocks of this size.
@@ -44,13 +47,17 @@ class Metric(Protocol):
         """The inverse of `whiten_gradients`."""
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LowRankMetric:
     """L = diag(scales) (I + Vᵀ diag(stretches - 1) V), for orthonormal rows V of `directions`.
 
     After each coordinate is divided by its scale, the standard deviations are `stretches` along
     the directions, and 1 in all directions orthogonal to them. With no direction the metric is
-    diagonal, and with as many as there are coordinates it is dense.
+    diagonal, and with as many as there are coordinates it is dense. A direction whose stretch is 1
+    has no effect, and may be a row of zeros.
+
+    It is a pytree, and its methods work on JAX's arrays too.
     """
 
     scales: np.ndarray
@@ -64,9 +71,10 @@ class LowRankMetric:
     @classmethod
     def from_root(cls, root: np.ndarray) -> "LowRankMetric":
         """The metric whose covariance is `root @ root.T`."""
-        scales = np.sqrt((root**2).sum(1))
-        axes, stretches, _ = np.linalg.svd(root / scales[:, None])
-        return cls(scales, axes.T, np.maximum(stretches, 1e-10))
+        xp = namespace(root)
+        scales = xp.sqrt((root**2).sum(1))
+        axes, stretches, _ = xp.linalg.svd(root / scales[:, None])
+        return cls(scales, axes.T, xp.maximum(stretches, 1e-10))
 
     @classmethod
     def from_curvatures(
@@ -77,7 +85,8 @@ class LowRankMetric:
 
     @property
     def log_det(self) -> float:
-        return np.log(self.scales).sum() + np.log(self.stretches).sum()
+        xp = namespace(self.scales)
+        return xp.log(self.scales).sum() + xp.log(self.stretches).sum()
 
     @property
     def curvatures(self) -> np.ndarray:
@@ -92,7 +101,7 @@ class LowRankMetric:
     @property
     def sd(self) -> np.ndarray:
         """The square roots of the diagonal of L Lᵀ."""
-        return self.scales * np.sqrt(1 + (self.stretches**2 - 1) @ self.directions**2)
+        return self.scales * (1 + (self.stretches**2 - 1) @ self.directions**2) ** 0.5
 
     def _stretch(self, rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
         if not len(factors):
@@ -119,16 +128,45 @@ class LowRankMetric:
         """Multiply by L Lᵀ, which turns a gradient into a Newton step."""
         return self._stretch(gradients * self.scales, self.stretches**2) * self.scales
 
+    def padded(self, rank: int) -> "LowRankMetric":
+        """The same metric with `rank` directions, of which the added ones have no effect."""
+        xp, added = namespace(self), (0, rank - len(self.stretches))
+        stretches = xp.pad(self.stretches, added, constant_values=1)
+        return LowRankMetric(self.scales, xp.pad(self.directions, (added, (0, 0))), stretches)
+
     def packed(self) -> np.ndarray:
         """Pack the metric into one array for `Whitening`. Its shape depends on dimension alone."""
-        dimension, rank = len(self.scales), len(self.stretches)
+        xp, dimension, rank = namespace(self.scales), len(self.scales), len(self.stretches)
         if dimension <= _MATRIX_LIMIT:
-            return self._stretch(np.eye(dimension), self.stretches) * self.scales
+            return self._stretch(xp.eye(dimension), self.stretches) * self.scales
         blocks = -(-most_directions(dimension) // _BLOCK)
-        packed = np.zeros((blocks * _BLOCK + 2, dimension))
-        packed[:rank] = self.directions
-        packed[-2, :rank], packed[-1] = self.stretches - 1, self.scales
-        return packed
+        packed = put(xp.zeros((blocks * _BLOCK + 2, dimension)), slice(rank), self.directions)
+        packed = put(packed, (-2, slice(rank)), self.stretches - 1)
+        return xp.asarray(put(packed, -1, self.scales))
+
+
+def stack_metrics(metrics: Sequence[LowRankMetric]) -> LowRankMetric:
+    """Stack NumPy metrics along a leading axis. If all are one object, it is not repeated."""
+    # Both ways give rows in C order, so that a resumed run rounds as an unbroken one does.
+    if all(metric is metrics[0] for metric in metrics):
+        shared = jax.tree.map(np.ascontiguousarray, metrics[0])
+        return jax.tree.map(lambda x: np.broadcast_to(x, (len(metrics), *x.shape)), shared)
+    rank = max(len(metric.stretches) for metric in metrics)
+    padded = [x if len(x.stretches) == rank else x.padded(rank) for x in metrics]
+    return jax.tree.map(lambda *parts: np.array(parts), *padded)
+
+
+def unstack_metrics(stacked: LowRankMetric) -> list[LowRankMetric]:
+    """The inverse of `stack_metrics`. The padding is removed."""
+
+    def row(number: int) -> LowRankMetric:
+        stretches = stacked.stretches[number]
+        rank = np.flatnonzero(stretches != 1).max(initial=-1) + 1
+        directions = stacked.directions[number, :rank]
+        return LowRankMetric(stacked.scales[number], directions, stretches[:rank])
+
+    count, is_shared = len(stacked.scales), not stacked.scales.strides[0]
+    return [row(0)] * count if is_shared else [row(number) for number in range(count)]
 
 
 class Whitening:
@@ -139,7 +177,7 @@ class Whitening:
         self.is_matrix = len(origin) <= _MATRIX_LIMIT
         if not self.is_matrix:
             self.scales = packed[-1]
-            self.extra = jnp.pad(packed[-2], (0, _BLOCK))
+            self.excess = jnp.pad(packed[-2], (0, _BLOCK))
             rank = jnp.max(jnp.where(packed[-2] != 0, jnp.arange(len(origin), dtype=np.int32), -1))
             self.rank = rank + 1
 
@@ -153,14 +191,15 @@ class Whitening:
         return self.packed @ gradient if self.is_matrix else self._stretch(self.scales * gradient)
 
     def _stretch(self, vector: Array) -> Array:
-        def add_block(state: Any) -> Any:
+        def add_block(state: tuple[Array, Array]) -> tuple[Array, Array]:
             first, result = state
-            directions, extra = jax.tree.map(
+            directions, excess = jax.tree.map(
                 lambda rows: lax.dynamic_slice_in_dim(
                     rows, first, _BLOCK, allow_negative_indices=False
                 ),
-                (self.packed, self.extra),
+                (self.packed, self.excess),
             )
-            return first + _BLOCK, result + (directions @ vector * extra) @ directions
+            return first + _BLOCK, result + (directions @ vector * excess) @ directions
 
-        return lax.while_loop(lambda s: s[0] < self.rank, add_block, (np.int32(0), vector))[1]
+        start: tuple[Array, Array] = np.int32(0), vector  # type: ignore[assignment]
+        return lax.while_loop(lambda state: state[0] < self.rank, add_block, start)[1]

@@ -1,5 +1,7 @@
 """Markov chain Monte Carlo: `fit`, the kernels that it takes, and the parts of a new kernel."""
 
+from ppl.inference.mcmc.adaptation.base import NoAdaptation, WindowAdaptation
+from ppl.inference.mcmc.adaptation.chees import ChEESAdaptation
 from ppl.inference.mcmc.api import fit
 from ppl.inference.mcmc.gibbs.kernel import Gibbs
 from ppl.inference.mcmc.kernels.base import Kernel
@@ -11,14 +13,17 @@ __all__ = [
     "HMC",
     "NUTS",
     "ChEES",
+    "ChEESAdaptation",
     "External",
     "Gibbs",
     "Info",
     "Kernel",
     "MetropolisHastings",
+    "NoAdaptation",
     "Noise",
     "Point",
     "Tuning",
+    "WindowAdaptation",
     "accept_or_reject",
     "fit",
 ]

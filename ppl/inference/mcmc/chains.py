@@ -2,38 +2,20 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from ppl.inference.mcmc.compiled import CYCLE, STATS, Controls, Sampler
+from ppl.inference.mcmc.compiled import CYCLE, Controls, Inputs, Sampler
+from ppl.inference.mcmc.kernels.transition import STATS, Transitions
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.precision import precision
+from ppl.runtime.types import PyTree
 
-
-@dataclass(frozen=True)
-class Rows:
-    """What the compiled sampler returns for some transitions, with a row for each."""
-
-    table: np.ndarray
-
-    @property
-    def positions(self) -> np.ndarray:
-        return self.table[..., : (self.table.shape[-1] - len(STATS)) // 2]
-
-    @property
-    def whitened_gradients(self) -> np.ndarray:
-        return self.table[..., self.positions.shape[-1] : -len(STATS)]
-
-    @property
-    def stats(self) -> np.ndarray:
-        return self.table[..., -len(STATS) :]
-
-    def stat(self, name: str) -> np.ndarray:
-        return self.stats[..., STATS.index(name)]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Chain:
@@ -54,12 +36,12 @@ class Chain:
     ) -> None:
         """Put the chain at `x`, in coordinates that `metric` whitens around `origin` or `x`."""
         kernel = self.sampler.kernel
-        if not kernel._is_whitened:
+        if not kernel.adaptation.is_adaptive:
             origin, metric = np.zeros(len(x)), LowRankMetric.diagonal(np.ones(len(x)))
         self.position, self.origin = x, x if origin is None else origin
         self.z = np.zeros(len(x)) if origin is None else metric.whiten(x - origin)
         self.log_density, self.gradient = value, metric.whiten_gradients(gradient)
-        self.memory = np.zeros(kernel._memory_size)  # The kernel will make its state anew.
+        self.memory = np.zeros(kernel.memory_size)  # The kernel will make its state anew.
         self._use(metric)
 
     @property
@@ -71,27 +53,32 @@ class Chain:
         if metric is not getattr(self, "metric", None):
             self.metric, self._packed = metric, metric.packed().astype(self.sampler.dtype)
 
-    def set_metric(self, metric: LowRankMetric, like: "Chain | None" = None) -> None:
-        """Change the metric. If `like` is given, also move to that chain's position."""
-        self.place(*(like or self).point, metric)
+    def set_metric(self, metric: LowRankMetric) -> None:
+        self.place(*self.point, metric)
 
-    def inputs(self, controls: Controls) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def move_to(self, other: "Chain") -> None:
+        """Take another chain's position, metric and step size."""
+        self.place(*other.point, other.metric)
+        self.log_step = other.log_step
+
+    def inputs(self, controls: Controls) -> Inputs:
         """What the sampler takes for one call."""
         noise = self.sampler.empty_noise()
-        self.rng.standard_normal(out=noise[: controls.count], dtype=noise.dtype)
-        own = self.log_density, self.log_step, *controls[2:]
-        state = np.concatenate([self.origin, self.z, self.gradient, self.memory, own])
+        self.rng.standard_normal(out=noise[: controls.transitions], dtype=noise.dtype)
+        scalars = self.log_density, self.log_step, *controls
+        state = np.concatenate([self.origin, self.z, self.gradient, self.memory, scalars])
         return state, self._packed, noise
 
-    def follow(self, table: np.ndarray, count: int) -> np.ndarray:
+    def take_output(self, table: np.ndarray, count: int) -> np.ndarray:
         """Update the chain from a call's output, and return the rows of its `count` transitions."""
-        last = Rows(table[count - 1].astype(float))
-        self.z, self.position = table[-1, : self.sampler.dimension].copy(), last.positions
-        self.gradient, (self.log_density, self.log_step) = last.whitened_gradients, last.stats[:2]
+        last, dimension = table[count - 1].astype(float), self.sampler.dimension
+        self.z, self.position = table[-1, :dimension].copy(), last[:dimension]
+        self.gradient = last[dimension : -len(STATS)]
+        self.log_density, self.log_step = last[-len(STATS) :][:2]
         self.memory = table[self.sampler.capacity :].ravel()[: len(self.memory)].copy()
         return table[:count]
 
-    def snapshot(self) -> dict[str, Any]:
+    def state(self) -> PyTree:
         arrays = {name: getattr(self, name) for name in ("origin", "position", "z", "gradient")}
         scalars = np.array([self.log_density, self.log_step])
         return {
@@ -102,43 +89,54 @@ class Chain:
             "rng": self.rng.bit_generator.state,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: PyTree) -> None:
         for name in ("origin", "position", "z", "gradient"):
             setattr(self, name, state[name])
-        self.memory = state.get("memory", np.zeros(0))
+        self.memory = state["memory"]
         self.log_density, self.log_step = state["scalars"]
         self.rng.bit_generator.state = state["rng"]
         self._use(LowRankMetric(**state["metric"]))
 
 
 @functools.cache
-def workers(process: int) -> ThreadPoolExecutor:
+def _thread_pool(process: int) -> ThreadPoolExecutor:
     """A pool for each process, since a forked child inherits no threads."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ppl-chain")
 
 
-def advance_all(chains: Sequence[Chain], controls: Controls, in_parallel: bool) -> Rows:
-    """Advance every chain. The executable releases the GIL, so threads use all the cores."""
+def map_over_chains(
+    function: Callable[[_Item], _Result], chains: Sequence[_Item], in_threads: bool
+) -> list[_Result]:
+    """Call a function on each chain. Compiled code releases the GIL, so threads use all cores."""
+    if in_threads and len(chains) > 1:
+        return list(_thread_pool(os.getpid()).map(function, chains))
+    return list(map(function, chains))
+
+
+def advance_all(chains: Sequence[Chain], controls: Controls, in_threads: bool) -> Transitions:
+    """Advance every chain, with as many calls of the compiled sampler as that takes."""
     sampler = chains[0].sampler
     calls = [
         controls._replace(
-            count=min(sampler.capacity, controls.count - done),
-            clock=controls.clock + done,
-            number=(controls.number + done) % CYCLE,
+            transitions=min(sampler.capacity, controls.transitions - done),
+            offset=controls.offset + done,
+            iteration=(controls.iteration + done) % CYCLE,
         )
-        for done in range(0, controls.count, sampler.capacity)
+        for done in range(0, controls.transitions, sampler.capacity)
     ]
 
     def advance(chain: Chain) -> np.ndarray:
         with precision(sampler.dtype):
-            tables = [chain.follow(sampler.run(*chain.inputs(call)), call.count) for call in calls]
+            tables = [
+                chain.take_output(sampler.run(*chain.inputs(call)), call.transitions)
+                for call in calls
+            ]
         return np.concatenate(tables)
 
     def advance_together(call: Controls) -> np.ndarray:
         pairs = zip(chains, sampler.run_all([x.inputs(call) for x in chains]), strict=True)
-        return np.stack([chain.follow(table, call.count) for chain, table in pairs])
+        return np.stack([chain.take_output(table, call.transitions) for chain, table in pairs])
 
     if sampler.is_vectorised:
-        return Rows(np.concatenate([advance_together(call) for call in calls], axis=1))
-    each = workers(os.getpid()).map if in_parallel and len(chains) > 1 else map
-    return Rows(np.stack(list(each(advance, chains))))
+        return Transitions(np.concatenate([advance_together(call) for call in calls], axis=1))
+    return Transitions(np.stack(map_over_chains(advance, chains, in_threads)))

@@ -8,16 +8,19 @@ not built in needs a second compiled function, which only evaluates the density.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ppl.inference.mcmc.kernels.base import Kernel, built_in
+from ppl.inference.mcmc.adaptation.base import NoAdaptation
+from ppl.inference.mcmc.adaptation.schedule import NO_LIMIT
+from ppl.inference.mcmc.kernels.staged import StagedKernel
 from ppl.inference.mcmc.kernels.transition import (
     SEED_COLUMNS,
+    STATS,
     Density,
     Info,
     Noise,
@@ -33,48 +36,70 @@ from ppl.runtime.jaxpr.fusion import for_one_kernel
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
+from ppl.runtime.types import AnyArray
 
-STATS = ("lp", "log_step", "acceptance_rate", "n_steps", "diverging", "energy", "max_energy_error")
-NO_LIMIT = 30
 # A kernel without gradients searches for modes, by finite differences, up to this dimension.
 _MOST_DIFFERENCED = 50
 CYCLE = 2**20  # Transition numbers wrap around here, so that float32 holds them exactly.
 
+# The state, the packed metric and the noise of one chain, as `_transitions` takes them.
+Inputs = tuple[np.ndarray, AnyArray, np.ndarray]
+
 
 class Controls(NamedTuple):
-    """The scalar arguments of one call of the compiled sampler."""
+    """The settings of one call of the compiled sampler, which all chains share."""
 
-    log_density: Any
-    log_step: Any
-    count: Any
-    depth_limit: Any = NO_LIMIT
-    # After each transition the log step moves by gain · (acceptance - goal) / √clock.
-    gain: Any = 0.0
-    goal: Any = 0.0
-    clock: Any = 1.0
-    most_steps: Any = 1.0  # the maximum number of steps in a ChEES trajectory
-    number: Any = 0  # the number of the first transition, modulo `CYCLE`
-    is_query: Any = 0  # if 1, the noise holds points at which to evaluate the density
+    transitions: int
+    depth_limit: int = NO_LIMIT
+    # The step size's learning rate at the call's transition t is gain / √(offset + t).
+    gain: float = 0.0
+    offset: int = 1
+    trajectory_steps: float = 1.0
+    iteration: int = 0  # the number of the first transition, modulo `CYCLE`
+    is_query: bool = False  # The noise holds points at which to evaluate the density.
+
+
+class _Scalars(NamedTuple):
+    """The end of a chain's packed state: two numbers of its own, and then the `Controls`."""
+
+    log_density: Array
+    log_step: Array
+    transitions: Array
+    depth_limit: Array
+    gain: Array
+    offset: Array
+    trajectory_steps: Array
+    iteration: Array
+    is_query: Array
+
+
+# The number of the transition, the point, the memory, the log step size and the results so far.
+_Carry = tuple[Array | np.int32, Point, Array, Array, Array]
 
 
 def _transitions(
-    kernel: Kernel, program: Program, state: Array, metric: Array, noise: Array, common: Any = None
+    kernel: StagedKernel,
+    program: Program,
+    state: Array,
+    metric: Array,
+    noise: Array,
+    common: _Scalars | None = None,
 ) -> Array:
     """Run some transitions of one chain.
 
     `state` holds the origin, the whitened position z, its gradient, the kernel's own state
-    ("memory") and the controls. The result has a row (x, whitened gradient, stats) for each row of
+    ("memory") and the scalars. The result has a row (x, whitened gradient, stats) for each row of
     `noise`, then the rows that hold the kernel's memory, and then one row for the last z.
 
     Inputs and outputs are packed, since every array adds to the cost of a call. Vectorised chains
-    share the `common` controls, so that their loops stay synchronised.
+    share the `common` scalars, so that their loops stay synchronised.
     """
     capacity, dimension = noise.shape[0], noise.shape[1] - SEED_COLUMNS
-    ends = np.cumsum([dimension, dimension, dimension, kernel._memory_size])
+    ends = np.cumsum([dimension, dimension, dimension, kernel.memory_size])
     origin, z, gradient, memory, scalars = jnp.split(state, ends)
-    controls, whitening = Controls(*jnp.unstack(scalars)), Whitening(origin, metric)
+    controls, whitening = _Scalars(*jnp.unstack(scalars)), Whitening(origin, metric)
     common = controls if common is None else common
-    count, depth_limit = common.count.astype(np.int32), common.depth_limit.astype(np.int32)
+    count, max_depth = common.transitions.astype(np.int32), common.depth_limit.astype(np.int32)
     evaluate = program.unpacked()
 
     def density(z: Array) -> Point:
@@ -83,7 +108,7 @@ def _transitions(
         value, unwhitened = evaluate(whitening.position(z))
         return Point(z, value, whitening.gradient(unwhitened))
 
-    def advance(carry: Any) -> Any:
+    def advance(carry: _Carry) -> _Carry:
         number, point, memory, log_step, rows = carry
         normals = lax.dynamic_index_in_dim(noise, number, 0, False, allow_negative_indices=False)
         # To evaluate the density at a given point (a query), take a step of size 0 there from a log
@@ -92,13 +117,13 @@ def _transitions(
         point, normals = choose(
             controls.is_query > 0, (asked, jnp.zeros_like(normals)), (point, normals)
         )
-        in_cycle = (common.number.astype(np.int32) + number) & (CYCLE - 1)
-        tuning = Tuning(jnp.exp(log_step), depth_limit, common.most_steps, in_cycle)
-        point, memory, info = kernel._advance(
+        in_cycle = (common.iteration.astype(np.int32) + number) & (CYCLE - 1)
+        tuning = Tuning(jnp.exp(log_step), max_depth, common.trajectory_steps, in_cycle)
+        point, memory, info = kernel.advance(
             Noise.from_normals(normals), point, memory, density, tuning
         )
-        rate = controls.gain * lax.rsqrt(controls.clock + number)
-        log_step += rate * (info.acceptance - controls.goal)
+        learning_rate = controls.gain * lax.rsqrt(controls.offset + number)
+        log_step = kernel.adaptation.update(log_step, info, learning_rate)
         stats = jnp.array([point.log_density, log_step, *info], rows.dtype)
         row = jnp.concatenate([whitening.position(point.position), point.gradient, stats])
         rows = lax.dynamic_update_index_in_dim(rows, row, number, 0, allow_negative_indices=False)
@@ -107,7 +132,8 @@ def _transitions(
     width = 2 * dimension + len(STATS)
     last = capacity + -(-len(memory) // width)
     rows = jnp.zeros((last + 1, width), state.dtype)
-    start = np.int32(0), Point(z, controls.log_density, gradient), memory, controls.log_step, rows
+    first = Point(z, controls.log_density, gradient)
+    start: _Carry = np.int32(0), first, memory, controls.log_step, rows
     _, point, memory, _, rows = lax.while_loop(lambda carry: carry[0] < count, advance, start)
     if len(memory):
         memory = jnp.pad(memory, (0, -len(memory) % width)).reshape(-1, width)
@@ -115,42 +141,40 @@ def _transitions(
     return lax.dynamic_update_slice(rows, point.position[None], (last, 0))
 
 
-def _side_by_side(mesh: Any, kernel: Kernel, program: Program, inputs: Any) -> Array:
+def _all_chains(
+    mesh: jax.sharding.Mesh | None, kernel: StagedKernel, program: Program, inputs: list[Array]
+) -> Array:
     """`_transitions` vectorised over chains, which are the leading axis of inputs and results."""
 
-    def part(shared: Any, inputs: Any) -> Array:
-        first = Controls(*jnp.unstack(inputs[0][0, -len(Controls._fields) :]))
+    def part(shared: tuple[StagedKernel, Program], inputs: list[Array]) -> Array:
+        first = _Scalars(*jnp.unstack(inputs[0][0, -len(_Scalars._fields) :]))
         each: Callable[..., Array] = jax.vmap(_transitions, (None, None, 0, 0, 0, None))
         return each(*shared, *inputs, first)
 
     return devices.in_parts(part, mesh, (kernel, program), inputs)
 
 
-_IN_ONE_KERNEL, _IN_MANY_KERNELS = jit(_transitions, one_kernel=True), jit(_transitions)
+_FUSED, _UNFUSED = jit(_transitions, one_kernel=True), jit(_transitions)
 
 
 @functools.cache
-def _vectorised(mesh: Any) -> Callable[..., Array]:
-    return jit(functools.partial(_side_by_side, mesh), joint=True)
+def _vectorised(mesh: jax.sharding.Mesh | None) -> Callable[..., Array]:
+    return jit(functools.partial(_all_chains, mesh), joint=True)
 
 
-def _place(tree: Any) -> Any:
-    with on_this_thread():
-        return jax.device_put(tree)
-
-
-@built_in
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class _Evaluation(Kernel):
+class _Evaluation(StagedKernel):
     """A kernel that only evaluates the density, since a user's kernel may move at step size 0."""
 
     uses_gradients: bool
 
-    def step(
-        self, noise: Noise, state: Point, density: Density, tuning: Tuning
-    ) -> tuple[Point, Info]:
-        return finite_or_impossible(density(state.position)), Info(1.0, energy=0.0)
+    name, adaptation, is_built_in = "evaluation", NoAdaptation(), True
+
+    def advance(
+        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+    ) -> tuple[Point, Array, Info]:
+        return finite_or_impossible(density(point.position)), memory, Info(1.0, energy=0.0)
 
 
 class Sampler:
@@ -160,20 +184,20 @@ class Sampler:
     the `chains`.
     """
 
-    def __init__(self, kernel: Kernel, program: Program, dimension: int, chains: int = 1) -> None:
+    def __init__(self, kernel: StagedKernel, program: Program, dimension: int, chains: int) -> None:
         self.kernel, self.dimension, self.dtype = kernel, dimension, float_type()
         self.capacity = int(np.clip(2**13 // dimension, 16, 256))
         self.is_vectorised = devices.is_vectorised()
         self.evaluations = 0
         self._evaluator: Sampler | None = None
         self.use(program)
-        if not kernel._is_built_in:
+        if not kernel.is_built_in:
             self._evaluator = Sampler(_Evaluation(kernel.uses_gradients), program, dimension, 0)
-        self._identity = _place(
-            LowRankMetric.diagonal(np.ones(dimension)).packed().astype(self.dtype)
-        )
-        self._query = np.zeros(3 * dimension + len(Controls._fields), self.dtype)
-        state = np.zeros(len(self._query) + kernel._memory_size, self.dtype)
+        identity = LowRankMetric.diagonal(np.ones(dimension)).packed().astype(self.dtype)
+        with on_this_thread():
+            self._identity = jax.device_put(identity)
+        self._query = np.zeros(3 * dimension + len(_Scalars._fields), self.dtype)
+        state = np.zeros(len(self._query) + kernel.memory_size, self.dtype)
         idle = state, self._identity, self.empty_noise()
         self.run(*idle)  # Compile now, so that the run's timing excludes compilation.
         if self.is_vectorised and chains:
@@ -183,22 +207,22 @@ class Sampler:
         """Sample this density from now on."""
         if self._evaluator:
             self._evaluator.use(program)
-        may_fuse = self.kernel._is_built_in and not jax.tree.leaves(self.kernel)
+        may_fuse = self.kernel.is_built_in and not jax.tree.leaves(self.kernel)
         fused = for_one_kernel(program) if may_fuse else None
-        self._run = _IN_MANY_KERNELS if fused is None else _IN_ONE_KERNEL
+        self._run = _UNFUSED if fused is None else _FUSED
         with on_this_thread():
             self._arguments = jax.device_put(self.kernel), place(fused or program)
 
     def empty_noise(self) -> np.ndarray:
         return np.zeros((self.capacity, self.dimension + SEED_COLUMNS), self.dtype)
 
-    def run(self, state: np.ndarray, metric: Any, noise: Any) -> np.ndarray:
+    def run(self, state: np.ndarray, metric: AnyArray, noise: np.ndarray) -> np.ndarray:
         if self.is_vectorised:
             return self.run_all([(state, metric, noise)])[0]
         with on_this_thread():
             return np.asarray(self._run(*self._arguments, state.astype(self.dtype), metric, noise))
 
-    def run_all(self, inputs: Sequence[Any]) -> np.ndarray:
+    def run_all(self, inputs: Sequence[Inputs]) -> np.ndarray:
         """Like `run`, for several chains that share their controls."""
         stacked = [np.stack(column, dtype=self.dtype) for column in zip(*inputs, strict=True)]
         mesh = devices.parting_mesh() if len(inputs) > 1 else None
@@ -210,7 +234,7 @@ class Sampler:
         for first in range(0, len(points), self.capacity):
             part, noise = points[first : first + self.capacity], self.empty_noise()
             noise[: len(part), :dimension] = part
-            self._query[3 * dimension :] = Controls(-np.inf, -np.inf, len(part), 1, is_query=1)
+            self._query[3 * dimension :] = -np.inf, -np.inf, *Controls(len(part), 1, is_query=True)
             tables.append(run(self._query, self._identity, noise)[: len(part)])
         self.evaluations += len(points)
         table = np.concatenate(tables)
@@ -221,7 +245,7 @@ class Sampler:
         return float(values[0]), gradients[0]
 
     @property
-    def can_climb(self) -> bool:
+    def can_maximize(self) -> bool:
         """Whether `with_gradients` is cheap enough to search for modes with."""
         return self.kernel.uses_gradients or self.dimension <= _MOST_DIFFERENCED
 

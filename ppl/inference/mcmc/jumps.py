@@ -7,23 +7,25 @@ among its own point and new draws from a mixture that is fitted to the modes.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ppl.inference.mcmc.chains import Chain, Rows, advance_all
+from ppl.inference.mcmc.chains import Chain, advance_all
 from ppl.inference.mcmc.compiled import Controls
+from ppl.inference.mcmc.kernels.transition import Transitions
 from ppl.inference.mcmc.starting import first_log_step
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.masses import LEAST_OVERLAP
+from ppl.numerics.backend import put
 from ppl.numerics.metrics import LowRankMetric
+from ppl.runtime.types import PyTree
 
 WORTH_JUMPS = 1e-3  # modes with a smaller share of the mass do not call for jumps
 # With this overlap, jumps beat a kernel that can move between the modes by itself.
 _GOOD_OVERLAP = 0.6
-_OFFERS = 8  # proposals for each jump
-_CAUTION = np.log(0.6)  # shortens a step size that warm-up has not tuned
+_PROPOSALS = 8  # proposals for each jump
+_SHORTER_IF_UNTUNED = np.log(0.6)  # for a step size that warm-up has not tuned
 
 
 def can_jump(modes: Modes) -> bool:
@@ -33,8 +35,8 @@ def can_jump(modes: Modes) -> bool:
     """
     wanted = modes.holding(WORTH_JUMPS)
     numbers = [number for number, mode in enumerate(modes.rivals) if mode.peak in wanted]
-    has_traps = len(set(modes.groups[numbers])) > 1
-    least = LEAST_OVERLAP if has_traps else _GOOD_OVERLAP if modes.is_complete else np.inf
+    are_separated = len(set(modes.groups[numbers])) > 1
+    least = LEAST_OVERLAP if are_separated else _GOOD_OVERLAP if modes.is_complete else np.inf
     fits = all(modes.rivals[number].overlap > least for number in numbers)
     return len(numbers) > 1 and fits and not modes.has_copies
 
@@ -45,7 +47,7 @@ class Jumps:
     def __init__(self, modes: Modes, tunings: Sequence[tuple[LowRankMetric, float]]) -> None:
         assert modes.regions is not None
         self.regions, self.tunings = modes.regions, tunings
-        self._centers = [mode.ellipse.center for mode in modes.rivals]
+        self._centres = [mode.ellipse.center for mode in modes.rivals]
         self.proposal = Ellipses([mode.ellipse for mode in modes.rivals], modes.shares)
 
     @classmethod
@@ -54,55 +56,60 @@ class Jumps:
         assert modes.regions is not None
         sampler = chains[0].sampler
         tunings = [
-            (mode.ellipse.metric, min(mode.log_step, first_log_step(sampler)) + _CAUTION)
+            (mode.ellipse.metric, min(mode.log_step, first_log_step(sampler)) + _SHORTER_IF_UNTUNED)
             for mode in modes.rivals
         ]
         for chain in chains:
             tunings[modes.regions.of(chain.position[None])[0]] = chain.metric, chain.log_step
         return cls(modes, tunings)
 
-    def snapshot(self) -> list[dict[str, Any]]:
+    def change_log_steps(self, change: float) -> None:
+        self.tunings = [(metric, log_step + change) for metric, log_step in self.tunings]
+
+    def state(self) -> PyTree:
         return [{"metric": vars(metric), "log_step": float(step)} for metric, step in self.tunings]
 
     @classmethod
-    def restored(cls, modes: Modes, state: Sequence[dict[str, Any]]) -> "Jumps":
+    def restored(cls, modes: Modes, state: PyTree) -> "Jumps":
         return cls(
             modes, [(LowRankMetric(**saved["metric"]), saved["log_step"]) for saved in state]
         )
 
-    def advance(self, chains: Sequence[Chain], controls: Controls) -> Rows:
+    def advance(self, chains: Sequence[Chain], controls: Controls) -> Transitions:
         """As `advance_all`, with a chance to jump after every transition."""
         tables = []
-        for number in range(controls.number, controls.number + controls.count):
-            rows = self._move_within(chains, controls._replace(count=1, number=number))
+        for number in range(controls.iteration, controls.iteration + controls.transitions):
+            made = self._move_within(chains, controls._replace(transitions=1, iteration=number))
             with np.errstate(all="ignore"):
                 self._jump(chains)
-            rows.positions[:, 0] = [chain.position for chain in chains]
-            rows.stat("lp")[:, 0] = [chain.log_density for chain in chains]
-            tables.append(rows.table)
-        return Rows(np.concatenate(tables, axis=1))
+            put(made.positions, np.s_[:, 0], np.array([chain.position for chain in chains]))
+            put(made.stat("lp"), np.s_[:, 0], np.array([chain.log_density for chain in chains]))
+            tables.append(made.table)
+        return Transitions(np.concatenate(tables, axis=1))
 
-    def _move_within(self, chains: Sequence[Chain], controls: Controls) -> Rows:
+    def _move_within(self, chains: Sequence[Chain], controls: Controls) -> Transitions:
         before = [chain.point for chain in chains]
-        homes = self.regions.of(np.array([chain.position for chain in chains]))
-        for chain, point, home in zip(chains, before, homes, strict=True):
-            metric, chain.log_step = self.tunings[home]
+        regions = self.regions.of(np.array([chain.position for chain in chains]))
+        for chain, point, region in zip(chains, before, regions, strict=True):
+            metric, chain.log_step = self.tunings[region]
             # A user's kernel may depend on the origin, which then must not follow the chain.
-            is_built_in = chain.sampler.kernel._is_built_in
-            chain.place(*point, metric, None if is_built_in else self._centers[home])
-        rows = advance_all(chains, controls, in_parallel=False)
-        for number in np.flatnonzero(self.regions.of(rows.positions[:, 0]) != homes).tolist():
+            is_built_in = chain.sampler.kernel.is_built_in
+            chain.place(*point, metric, None if is_built_in else self._centres[region])
+        made = advance_all(chains, controls, in_threads=False)
+        for number in np.flatnonzero(
+            self.regions.of(np.asarray(made.positions[:, 0])) != regions
+        ).tolist():
             chains[number].place(*before[number], chains[number].metric)
-        return rows
+        return made
 
     def _jump(self, chains: Sequence[Chain]) -> None:
         sampler, rng = chains[0].sampler, chains[0].rng
-        offers = self.proposal.sample(len(chains) * _OFFERS, rng).astype(sampler.dtype)
-        values, gradients = sampler.evaluate_all(offers)
-        points = np.concatenate([[chain.position for chain in chains], offers])
+        proposals = self.proposal.sample(len(chains) * _PROPOSALS, rng).astype(sampler.dtype)
+        values, gradients = sampler.evaluate_all(proposals)
+        points = np.concatenate([[chain.position for chain in chains], proposals])
         weights = np.append([chain.log_density for chain in chains], values)
         weights += rng.gumbel(size=len(points)) - self.proposal.log_density(points)
-        choices = weights.reshape(1 + _OFFERS, len(chains)).argmax(0)
+        choices = weights.reshape(1 + _PROPOSALS, len(chains)).argmax(0)
         for number in np.flatnonzero(choices).tolist():
             chain, row = chains[number], (choices[number] - 1) * len(chains) + number
-            chain.place(offers[row].astype(float), values[row], gradients[row], chain.metric)
+            chain.place(proposals[row].astype(float), values[row], gradients[row], chain.metric)

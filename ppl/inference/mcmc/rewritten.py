@@ -4,7 +4,7 @@ This covers its initial points, the tuning of its coordinates, and converting dr
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,8 +13,8 @@ from ppl.inference.core.starts import Starts
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.compiled import Sampler
 from ppl.inference.mode_search.copies import LabelCopies
-from ppl.inference.mode_search.maximizations import Evaluate
-from ppl.numerics.bfgs import Ascent, Objective
+from ppl.numerics.bfgs import Ascent
+from ppl.numerics.evaluation import Evaluate, Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
@@ -27,14 +27,15 @@ _ROUNDS, _STEPS = 5, 20
 _TOLERANCE = 0.01
 _PROBES = 16
 _OFFSETS = np.array([-9, -4, -2.5, -1.5, -1, -0.6, -0.3, 0, 0.2, 0.4, 0.7, 1, 1.5, 2, 3, 5])
-_SETTLED = np.log(1.2)  # the rounds stop once no random effect's width changes by more than this
+# The rounds stop once no random effect's width changes by more than this factor.
+_WIDTH_TOLERANCE = np.log(1.2)
 _MOST_PASSES = 10
 
 
 def find_rewrites(target: Target) -> Rewritten | None:
     targets = {id(target.problem): target}
 
-    def density_of(problem: Problem) -> Any:
+    def density_of(problem: Problem) -> Callable[..., jax.Array]:
         if id(problem) not in targets:
             targets[id(problem)] = Target(problem)
         return targets[id(problem)].log_density
@@ -79,7 +80,9 @@ class RewrittenStarts:
             example = np.zeros(target.dimension), target.tuning
             self._standardise = stage(self.form.standardised, *example)
 
-    def draw(self, objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, float, Any]:
+    def draw(
+        self, objective: Objective, rng: np.random.Generator
+    ) -> tuple[np.ndarray, float, np.ndarray]:
         point, value, gradient = self.plain.draw(lambda point: objective(self._convert(point)), rng)
         return self._convert(point), value, gradient
 
@@ -116,9 +119,9 @@ class RewrittenStarts:
         """`x` with some recentred sites at given values. Each pass fixes one level of nesting."""
         x = x.copy()
         for _ in range(_MOST_PASSES if values else 0):
-            now, before = self._entries(x), x.copy()
+            entries, before = self._entries(x), x.copy()
             for name, value in values.items():
-                x[self.form.space.slices[name]] += now[name].shift(value)
+                x[self.form.space.slices[name]] += entries[name].shift(value)
             if np.allclose(x, before, atol=1e-6):
                 break
         return x
@@ -138,57 +141,59 @@ class RewrittenStarts:
         """
         if not self.target.tuning:
             return
-        top = Ascent(*self.draw(sampler.evaluate, rng), tolerance=_TOLERANCE)
-        top.run(sampler.evaluate, _STEPS)
+        optimizer = Ascent(*self.draw(sampler.evaluate, rng), tolerance=_TOLERANCE)
+        optimizer.run(sampler.evaluate, _STEPS)
         for _ in range(_ROUNDS if self.form.recentred else 0):
-            top, has_settled = self._recentre(top, sampler, rng)
-            if has_settled:
+            optimizer, has_converged = self._recentre(optimizer, sampler, rng)
+            if has_converged:
                 break
-        shapes = {name: self._shape(name, top, sampler.evaluate_all) for name in self.form.bent}
-        self.use_tuning({**self.target.tuning, **shapes}, sampler)
+        skews = {
+            name: self._skews(name, optimizer, sampler.evaluate_all) for name in self.form.bent
+        }
+        self.use_tuning({**self.target.tuning, **skews}, sampler)
 
     def _recentre(
-        self, top: Ascent, sampler: Sampler, rng: np.random.Generator
+        self, optimizer: Ascent, sampler: Sampler, rng: np.random.Generator
     ) -> tuple[Ascent, bool]:
         """Update each random effect's centring from its likelihood's curvature, and maximise again.
 
         Returns the new state of the optimiser, and whether the widths have stopped changing.
         """
-        old, before, slices = self.target.tuning, self._entries(top.x), self.form.space.slices
+        old, before, slices = self.target.tuning, self._entries(optimizer.x), self.form.space.slices
         measured = {}
         for name, entries in before.items():
             shape, part = entries.width.shape, slices[name]
-            curvature = _curvature(sampler.evaluate, top, part, shape[-1], rng).reshape(shape)
-            measured[name] = entries.evidence(top.gradient[part], curvature)
+            curvature = _curvature(sampler.evaluate, optimizer, part, shape[-1], rng).reshape(shape)
+            measured[name] = entries.evidence(optimizer.gradient[part], curvature)
         self.use_tuning({**old, **measured}, sampler)
-        x = self._moved_to(top.x, {name: entries.value for name, entries in before.items()})
+        x = self._moved_to(optimizer.x, {name: entries.value for name, entries in before.items()})
         value, gradient = sampler.evaluate(x)
         if not value > -np.inf:
             self.use_tuning(old, sampler)
-            return top, True
+            return optimizer, True
         changes = [after.log_width - before[k].log_width for k, after in self._entries(x).items()]
-        has_settled = all((np.abs(change) < _SETTLED).all() for change in changes)
-        top = Ascent(x, value, gradient, tolerance=_TOLERANCE)
-        return top.run(sampler.evaluate, _STEPS), has_settled
+        has_converged = all((np.abs(change) < _WIDTH_TOLERANCE).all() for change in changes)
+        optimizer = Ascent(x, value, gradient, tolerance=_TOLERANCE)
+        return optimizer.run(sampler.evaluate, _STEPS), has_converged
 
-    def _shape(self, name: str, top: Ascent, evaluate: Evaluate) -> np.ndarray:
+    def _skews(self, name: str, optimizer: Ascent, evaluate: Evaluate) -> np.ndarray:
         part = self.form.space.slices[name]
-        shapes = [_fit_skew(evaluate, top, at) for at in range(part.start, part.stop)]
-        return np.transpose(shapes).reshape(3, *self.form.space.shapes[name])
+        skews = [_fit_skew(evaluate, optimizer, at) for at in range(part.start, part.stop)]
+        return np.transpose(skews).reshape(3, *self.form.space.shapes[name])
 
 
-def _fit_skew(evaluate: Evaluate, top: Ascent, coordinate: int) -> np.ndarray:
+def _fit_skew(evaluate: Evaluate, optimizer: Ascent, coordinate: int) -> np.ndarray:
     """Fit a transform that removes the skew of one log scale, unless its left tail is short."""
-    points = np.tile(top.x, (len(_OFFSETS), 1))
+    points = np.tile(optimizer.x, (len(_OFFSETS), 1))
     points[:, coordinate] += _OFFSETS
     values = np.maximum(evaluate(points)[0], -1e30)
-    if values[_OFFSETS == -1] < top.value - 8:
+    if values[_OFFSETS == -1] < optimizer.value - 8:
         return skew.no_bend(())
     return skew.fit_bend(points[:, coordinate], values)
 
 
 def _curvature(
-    objective: Objective, top: Ascent, part: slice, size: int, rng: np.random.Generator
+    objective: Objective, optimizer: Ascent, part: slice, size: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Minus the Hessian within each of a site's events, which have `size` coordinates each.
 
@@ -196,12 +201,17 @@ def _curvature(
     do not interact.
     """
     events = np.arange(part.start, part.stop).reshape(-1, size)
-    curvature, length = np.zeros((len(events), size, size)), np.finfo(top.gradient.dtype).eps ** 0.4
+    curvature, length = (
+        np.zeros((len(events), size, size)),
+        np.finfo(optimizer.gradient.dtype).eps ** 0.4,
+    )
     for first, entry in np.ndindex(min(_PROBES, len(events)), size):
-        moved, x = events[first::_PROBES], top.x.copy()
+        moved, x = events[first::_PROBES], optimizer.x.copy()
         step = length * rng.choice([-1.0, 1.0], len(moved))
         x[moved[:, entry]] += step
         value, gradient = objective(x)
         if value > -np.inf:
-            curvature[first::_PROBES, entry] = (top.gradient - gradient)[moved] / step[:, None]
+            curvature[first::_PROBES, entry] = (optimizer.gradient - gradient)[moved] / step[
+                :, None
+            ]
     return curvature

@@ -1,118 +1,184 @@
-"""One MCMC run, which the driver advances through initialisation, warm-up and sampling."""
+"""The run of a kernel that moves one flat vector, such as NUTS, and its planning."""
 
+import contextlib
+import functools
 import itertools
-import time
-from typing import Any
+from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 
 from ppl.errors import InferenceError
-from ppl.inference.mcmc.adaptation.warmup import Warmup, plan_burn_in, plan_warmup
-from ppl.inference.mcmc.chains import Chain, Rows, advance_all
-from ppl.inference.mcmc.compiled import STATS, Controls, Sampler
+from ppl.inference.core.driver import Outcome
+from ppl.inference.core.sharding import parting
+from ppl.inference.core.target import Target
+from ppl.inference.mcmc.adaptation.warmup import Warmup
+from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sizes
+from ppl.inference.mcmc.chains import Chain, advance_all
+from ppl.inference.mcmc.compiled import Controls, Sampler
+from ppl.inference.mcmc.convergence.causes import Setup, advice_for_shorter_steps
 from ppl.inference.mcmc.convergence.visits import MOST_MISSED, warning_about_modes
+from ppl.inference.mcmc.draws import AnyTarget, FlatDraws, exact_probs, require_room_for_draws
+from ppl.inference.mcmc.exact_draws import ExactRun
 from ppl.inference.mcmc.jumps import WORTH_JUMPS, Jumps, can_jump
-from ppl.inference.mcmc.rewritten import RewrittenStarts
-from ppl.inference.mcmc.starting import move_to_modes, start_chains, superchains
+from ppl.inference.mcmc.kernels.staged import StagedKernel
+from ppl.inference.mcmc.kernels.transition import Transitions
+from ppl.inference.mcmc.rewritten import RewrittenStarts, RewrittenTarget, rewritten
+from ppl.inference.mcmc.starting import TargetStarts, move_to_modes, start_chains, superchains
+from ppl.inference.mcmc.values import ValueStarts, ValueTarget
+from ppl.inference.mixtures import Relabeller
+from ppl.inference.mixtures.label_switching import aligned
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.spikes import Slab, find_slab
+from ppl.results.posteriors.kinds import Draws
+from ppl.runtime import hosts
+from ppl.runtime.program import Program, stage
+from ppl.runtime.types import PyTree
+from ppl.tracing.problem import Values
 
-# Draws are kept in blocks, so that each can be freed once it is converted. The allocator gives
-# memory back to the system only in pieces of over 32 MB.
-_BLOCK_ENTRIES = 2**22 + 2**19
-_PART_ENTRIES = 2**21  # converted at a time, which takes several temporary copies
-_WORTH_THREADS_SECONDS = 1.5e-3
+AnyStarts = TargetStarts | RewrittenStarts | ValueStarts
+
 _REVIEWS = (250, 500, 1000)  # the numbers of draws after which divergences are reviewed
 _MODES_ADVICE = "Constrain the model so that it has one mode, or use smc.fit with proper priors."
 _INIT_ADVICE = "Leave out init, so that they may jump, or constrain the model to the mode you want."
+_UNTUNED_ADVICE = (
+    "ppl does not tune this kernel, so try another step size, or run longer with draws= or thin=."
+)
 
 
-class ChainsRun:
-    """The chains of one run.
+@contextlib.contextmanager
+def plan_chains(
+    plain: Target | ValueTarget,
+    stage_kernel: Callable[[int], StagedKernel],
+    options: Options,
+    *,
+    method: str,
+    may_rewrite: bool = False,
+) -> Iterator[Plan]:
+    """Plan a run on one flat vector. Within the block, the chains or the rows are sharded.
 
-    Each chain has its own random stream, so the draws do not depend on how the run is divided into
-    chunks or threads.
+    Args:
+        plain: The density to sample.
+        stage_kernel: Stages the kernel for a vector of a given length.
+        options: The user's options.
+        method: The name of the kernel, for the fit.
+        may_rewrite: Whether the kernel may sample an easier form of the density instead.
     """
+    sizes = options.sizes
+    require_room_for_draws(plain.problem, sizes["draws"] * sizes["chains"])
+    if plain.dimension == 0:
+        yield Plan(functools.partial(ExactRun, plain, method, sizes), method, {})
+        return
+    # The rewrites read all the rows, so they cannot be used across processes.
+    may_rewrite = may_rewrite and options.rewrite and hosts.count() == 1
+    target: AnyTarget = rewritten(plain) if may_rewrite and isinstance(plain, Target) else plain
+    kernel = stage_kernel(target.dimension)
+    program, starts = _density_and_starts(target, kernel.uses_gradients, options.init)
+
+    def start(seed: int) -> ChainsRun:
+        sampler = Sampler(kernel, program, target.dimension, sizes["chains"])
+        return ChainsRun(target, sampler, starts, method, seed, sizes)
+
+    with parting(program, sizes["chains"]):
+        yield Plan(start, method, {"kernel": kernel.settings(), "rewrites": _rewrites(target)})
+
+
+def _density_and_starts(
+    target: AnyTarget, with_gradient: bool, init: Values | None
+) -> tuple[Program, AnyStarts]:
+    """Stage the target's density, and choose the source of starts that suits its coordinates."""
+    example = np.zeros(target.dimension)
+    if isinstance(target, RewrittenTarget):
+        program = stage(target.value_and_gradient, example, target.tuning)
+        return program.with_last(target.tuning), RewrittenStarts(target, init, program)
+    starts = (
+        ValueStarts(target, init) if isinstance(target, ValueTarget) else TargetStarts(target, init)
+    )
+    density = jax.value_and_grad(target.log_density) if with_gradient else target.log_density
+    return stage(density, example), starts
+
+
+def _rewrites(target: AnyTarget) -> tuple[str, ...]:
+    return tuple(target.form.descriptions()) if isinstance(target, RewrittenTarget) else ()
+
+
+class ChainsRun(MCMCRun[Warmup]):
+    """Chains of a kernel that moves one flat vector."""
 
     def __init__(
         self,
+        target: AnyTarget,
         sampler: Sampler,
-        starts: Any,
-        *,
+        starts: AnyStarts,
+        method: str,
         seed: int,
-        chains: int,
-        warmup: int | None,
-        draws: int,
-        thin: int,
+        sizes: Sizes,
     ) -> None:
-        self.sampler, self.starts, self.draws, self._thin = sampler, starts, draws, thin
-        self.chains = [Chain(sampler, np.random.default_rng([seed, n])) for n in range(chains)]
-        kernel, dimension = sampler.kernel, sampler.dimension
-        if kernel._is_whitened:
-            goal = kernel.acceptance_goal(dimension) or 0.0
-            self.warmup = plan_warmup(warmup, dimension, kernel.uses_gradients, goal)
-        else:
-            self.warmup = plan_burn_in(warmup)
-        self.warmup.length = kernel._first_trajectory_length
-        self.superchains = superchains(chains)
-        self.block_size = max(1, _BLOCK_ENTRIES // (chains * dimension))
-        self.blocks: list[np.ndarray] = []  # of (chain, draw, position and stats)
-        self.counts = {"warmup": 0, "sampled": 0, "evaluations": 0, "divergences": 0}
-        self.seconds = 0.0
-        self._is_placed, self._is_rewritten = False, isinstance(starts, RewrittenStarts)
-        self._seed, self._seconds_per_step = seed, 0.0
-        self.modes = Modes.unknown(chains)
+        self.target, self.sampler, self.starts, self.kernel = (
+            target,
+            sampler,
+            starts,
+            sampler.kernel,
+        )
+        count, adaptation = sizes["chains"], self.kernel.adaptation
+        schedule = adaptation.schedule(
+            sizes["warmup"], target.dimension, self.kernel.uses_gradients
+        )
+        warmup = Warmup(**vars(schedule), trajectory_length=adaptation.trajectory_length)
+        super().__init__(target.problem, method, seed, sizes, warmup)
+        self.chains = [Chain(sampler, np.random.default_rng([seed, n])) for n in range(count)]
+        self.flat_draws = FlatDraws(count, self.draws, target.dimension)
+        self._longest_chunk = 1 + self.flat_draws.block_size // 4
+        self.modes = Modes.unknown(count)
         self._jumps: Jumps | None = None
         self._slab: Slab | None = None
         self._will_jump = False
 
-    @property
-    def thin(self) -> int:
-        """Transitions per kept draw: as requested, or more if warm-up found slow mixing."""
-        return max(self._thin, self.warmup.repeats)
+    def advance(self, most: int) -> None:
+        # The search for modes, the jumps and the tests of stuck chains query the density.
+        queries = self.sampler.evaluations
+        super().advance(min(most, self._longest_chunk))
+        self.counts["evaluations"] += self.sampler.evaluations - queries
 
-    @property
-    def step(self) -> int:
-        return self.counts["warmup"] + self.counts["sampled"]
+    def _initialize(self) -> None:
+        if isinstance(self.starts, RewrittenStarts):
+            with np.errstate(all="ignore"):
+                self.starts.tune(self.sampler, np.random.default_rng([self.seed, 0, 1]))
+        self._place_chains()
 
-    @property
-    def total(self) -> int:
-        return self.counts["warmup"] + self.warmup.remaining + self.draws * self.thin
-
-    @property
-    def finished(self) -> bool:
-        return self.step == self.total
-
-    @property
-    def kept(self) -> int:
-        """How many draws each chain has."""
-        return self.counts["sampled"] // self.thin
+    def _place_chains(self) -> None:
+        """Search for modes and initialise the chains. The outcome depends only on the seed."""
+        leaders, warmup = self.chains[: superchains(self.chain_count)], self.warmup
+        rng = np.random.default_rng([self.seed, 0, 2])
+        with np.errstate(all="ignore"):
+            self.modes = modes = start_chains(leaders, self.starts, rng)
+            if modes.best and not modes.rivals:
+                assert self.starts.slices is not None
+                evaluate = self.sampler.evaluate_all
+                self._slab = find_slab(evaluate, modes.best, self.starts.slices, rng)
+        at_modes = bool(warmup.windows) and self.kernel.adaptation.starts_near_mode
+        # If the user gave `init`, the chains stay in the mode that it leads to.
+        spread = at_modes and bool(modes.rivals) and not self.starts.init
+        self._will_jump = spread and self._can_jump
+        wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
+        # A chain that started in a narrow spike of the density would never leave it.
+        at_modes = at_modes and not self._slab
+        warmup.restarted = move_to_modes(leaders, modes, wanted, spread=spread, at_modes=at_modes)
+        warmup.in_real_modes = list(range(self.chain_count)) if spread and len(wanted) > 1 else []
+        for chain, leader in zip(self.chains[len(leaders) :], itertools.cycle(leaders)):
+            chain.move_to(leader)
+        warmup.set_trajectory_steps(self.chains)
 
     @property
     def _can_jump(self) -> bool:
-        return self.sampler.kernel._is_whitened and can_jump(self.modes)
+        return self.kernel.adaptation.is_adaptive and can_jump(self.modes)
 
-    def status(self) -> str:
-        return "warming up" if self.warmup.windows else f"{self.counts['divergences']} divergences"
-
-    def advance(self, most: int) -> None:
-        started, evaluations = time.perf_counter(), self.sampler.evaluations
-        if not self._is_placed:
-            if self._is_rewritten:
-                with np.errstate(all="ignore"):
-                    self.starts.tune(self.sampler, np.random.default_rng([self._seed, 0, 1]))
-            self._place()
-        most = min(most, 1 + self.block_size // 4)
-        if self.warmup.windows:
-            rows = self._transitions(self.warmup.controls(most))
-            self.counts["warmup"] += rows.table.shape[1]
-            self.warmup.absorb(rows, self.chains)
-            if self._will_jump and not self.warmup.windows:
-                self._jumps = Jumps.after_warmup(self.modes, self.chains)
-        else:
-            self._sample(most)
-        self.counts["evaluations"] += self.sampler.evaluations - evaluations
-        self.seconds += time.perf_counter() - started
+    def _warm_up(self, most: int) -> int:
+        controls = self.warmup.controls(most)
+        self.warmup.absorb(self._transitions(controls), self.chains)
+        if self._will_jump and not self.warmup.windows:
+            self._jumps = Jumps.after_warmup(self.modes, self.chains)
+        return controls.transitions
 
     def _sample(self, most: int) -> None:
         """Sample up to `most` transitions.
@@ -123,125 +189,114 @@ class ChainsRun:
         sampled, wanted = self.counts["sampled"], self.draws * self.thin
         reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
         end = min([review for review in reviews if review > sampled], default=wanted)
-        self._keep(self._transitions(Controls(None, None, min(most, end - sampled))))
+        self._keep(self._transitions(Controls(min(most, end - sampled))))
         if self.counts["sampled"] not in reviews:
             return
-        diverged = self.counts["divergences"] / (end * len(self.chains))
-        if retreat := self.warmup.retreat_for_retry(diverged):
+        divergent_share = self.counts["divergences"] / (end * self.chain_count)
+        if change := self.warmup.log_step_change_for_retry(divergent_share):
             self.counts |= {"warmup": self.step, "sampled": 0, "divergences": 0}
-            self.blocks = []
+            self.flat_draws.blocks = []
             for chain in self.chains:
-                chain.log_step += retreat
+                chain.log_step += change
             if self._jumps:
-                self._jumps.tunings = [(x, step + retreat) for x, step in self._jumps.tunings]
-            self.warmup.fit_steps(self.chains)
+                self._jumps.change_log_steps(change)
+            self.warmup.set_trajectory_steps(self.chains)
 
-    def _place(self) -> None:
-        """Search for modes and initialise the chains. The outcome depends only on the seed."""
-        leaders, rng = self.chains[: self.superchains], np.random.default_rng([self._seed, 0, 2])
-        with np.errstate(all="ignore"):
-            self.modes = modes = start_chains(leaders, self.starts, rng)
-            if modes.best and not modes.rivals:
-                evaluate = self.sampler.evaluate_all
-                self._slab = find_slab(evaluate, modes.best, self.starts.slices, rng)
-        adapts = bool(self.warmup.windows) and self.sampler.kernel._starts_at_modes
-        # If the user gave `init`, the chains stay in the mode that it leads to.
-        spread = adapts and bool(modes.rivals) and not self.starts.init
-        self._will_jump = spread and self._can_jump
-        wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
-        # A chain that started in a narrow spike of the density would never leave it.
-        adapts = adapts and not self._slab
-        self.warmup.restarted = move_to_modes(leaders, modes, wanted, spread=spread, adapts=adapts)
-        self.warmup.cleared = list(range(len(self.chains))) if spread and len(wanted) > 1 else []
-        for chain, leader in zip(self.chains[len(leaders) :], itertools.cycle(leaders)):
-            chain.set_metric(leader.metric, like=leader)
-            chain.log_step = leader.log_step
-        self.warmup.fit_steps(self.chains)
-        self._is_placed = True
+    def _transitions(self, controls: Controls) -> Transitions:
+        steps = self.warmup.trajectory_steps
+        controls = controls._replace(trajectory_steps=steps, iteration=self.step)
+        with self._timed(controls.transitions) as in_threads:
+            if self._jumps is None:
+                made = advance_all(self.chains, controls, in_threads)
+            else:
+                made = self._jumps.advance(self.chains, controls)
+        if not self.kernel.is_built_in:
+            self._require_finite(made)
+        self.counts["evaluations"] += int(made.stat("n_steps").sum(dtype=float))
+        return made
 
-    def _transitions(self, controls: Controls) -> Rows:
-        started = time.perf_counter()
-        controls = controls._replace(most_steps=self.warmup.most_steps, number=self.step)
-        in_parallel = controls.count * self._seconds_per_step > _WORTH_THREADS_SECONDS
-        if self._jumps is None:
-            rows = advance_all(self.chains, controls, in_parallel)
-        else:
-            rows = self._jumps.advance(self.chains, controls)
-        if not self.sampler.kernel._is_built_in:
-            self._require_possible(rows)
-        self._seconds_per_step = (time.perf_counter() - started) / controls.count
-        self.counts["evaluations"] += int(rows.stat("n_steps").sum(dtype=float))
-        return rows
-
-    def _require_possible(self, rows: Rows) -> None:
-        if not (np.isfinite(rows.stat("lp")).all() and np.isfinite(rows.positions).all()):
+    def _require_finite(self, made: Transitions) -> None:
+        if not (np.isfinite(made.stat("lp")).all() and np.isfinite(made.positions).all()):
             raise InferenceError(
-                f"The kernel {self.sampler.kernel._name} moved a chain to a point where the "
-                "position or the log density is not finite. It must reject such a proposal. If it "
-                "has no Metropolis-Hastings test, give it a smaller step size."
+                f"The kernel {self.kernel.name} moved a chain to a point where the position or the "
+                "log density is not finite. It must reject such a proposal. If it has no "
+                "Metropolis-Hastings test, give it a smaller step size."
             )
 
-    def _keep(self, rows: Rows) -> None:
-        filled, first = self.kept, (-self.counts["sampled"] - 1) % self.thin
-        self.counts["sampled"] += rows.table.shape[1]
-        self.counts["divergences"] += int(rows.stat("diverging").sum())
-        fresh = np.concatenate([rows.positions, rows.stats], axis=-1)[:, first :: self.thin]
-        while fresh.shape[1]:
-            offset = filled % self.block_size
-            if offset == 0:
-                length = min(self.block_size, self.draws - filled)
-                self.blocks.append(np.zeros((len(fresh), length, fresh.shape[2]), fresh.dtype))
-            count = min(fresh.shape[1], self.block_size - offset)
-            self.blocks[-1][:, offset : offset + count] = fresh[:, :count]
-            filled, fresh = filled + count, fresh[:, count:]
+    def _keep(self, made: Transitions) -> None:
+        first = (-self.counts["sampled"] - 1) % self.thin
+        rows = np.concatenate([made.positions, made.stats], axis=-1)
+        self.flat_draws.add(self.kept, rows[:, first :: self.thin])
+        self.counts["sampled"] += rows.shape[1]
+        self.counts["divergences"] += int(made.stat("diverging").sum())
 
-    def warning_about_modes(self) -> str:
-        """A warning if the draws may weight the modes wrongly, or "". Call before `take_blocks`."""
+    def state(self) -> PyTree:
+        return super().state() | {
+            "chains": [chain.state() for chain in self.chains],
+            "blocks": list(self.flat_draws.blocks),  # a copy, since `conclude` empties the list
+            "jumps": self._jumps and self._jumps.state(),
+            "tuning": self.target.tuning if isinstance(self.target, RewrittenTarget) else None,
+        }
+
+    def restore(self, state: PyTree) -> None:
+        if isinstance(self.starts, RewrittenStarts):
+            self.starts.use_tuning(state["tuning"], self.sampler)
+        self._place_chains()  # This repeats the search, which is cheaper than storing its modes.
+        super().restore(state)
+        if state["jumps"]:
+            self._jumps = Jumps.restored(self.modes, state["jumps"])
+        for chain, saved in zip(self.chains, state["chains"], strict=True):
+            chain.restore(saved)
+        self.flat_draws.blocks = [np.array(block) for block in state["blocks"]]
+
+    def _report(self, is_final: bool) -> Outcome:
+        about_modes = self._warning_about_modes()  # It reads the blocks, so it comes first.
+        values, stats = self.flat_draws.convert(self.target, self.kept, self.seed, is_final)
+        log_step = stats.pop("log_step")
+        if self.kernel.adaptation.is_adaptive:  # Otherwise ppl does not know the step size.
+            stats["step_size"] = np.exp(log_step)
+        relabeller = Relabeller(self.problem)
+        values, relabelled = aligned(relabeller, values)
+        posterior = Draws(values, stats, exact_probs(self.target, values) if self.kept else None)
+        measures, warning = self._check(posterior, relabeller, self._setup())
+        evaluated = "gradient" if self.kernel.uses_gradients else "density"
+        diagnostics = {
+            **measures,
+            f"{evaluated}_evaluations": self.counts["evaluations"],
+            "rewrites": _rewrites(self.target),
+            "modes": max(len(self.modes.peaks), 1),
+            "relabelled_chains": relabelled,
+        }
+        return self._outcome(posterior, diagnostics, f"{warning} {about_modes}".strip())
+
+    def _setup(self) -> Setup:
+        latents, target, groups = self.problem.latents, self.target, superchains(self.chain_count)
+        if isinstance(target, ValueTarget):
+            return Setup(latents, by_user=latents, superchains=groups)
+        # Finite sites are summed out and then drawn exactly, so they need no check of their own.
+        continuous = [name for name, site in latents.items() if not site.finite]
+        is_untuned = not self.kernel.adaptation.is_adaptive
+        return Setup(
+            continuous,
+            by_user=() if self.kernel.is_built_in else continuous,
+            recentred=target.form.recentred if isinstance(target, RewrittenTarget) else (),
+            shorter_steps=advice_for_shorter_steps(self.kernel),
+            slow_advice=_UNTUNED_ADVICE if is_untuned else Setup.slow_advice,
+            is_untuned=is_untuned,
+            superchains=groups,
+        )
+
+    def _warning_about_modes(self) -> str:
+        """A warning if the draws may weight the modes wrongly, or ""."""
         if self._slab and not self._slab.is_dominant:
             return (
                 f"The posterior of {self._slab.site!r} has a narrow spike on top of a wide slab, "
                 "and no chain can move between the two to weigh them. Fit a model with each alone."
             )
-        regions = self.modes.regions
-        if regions is None or not self.finished:
+        regions, slices = self.modes.regions, self.starts.slices
+        if regions is None or slices is None or not self.finished:
             return ""
-        parts = [[regions.of(x[:, : -len(STATS)]) for x in block] for block in self.blocks]
-        warning = warning_about_modes(self.modes, np.hstack(parts), self.starts.slices)
+        parts = [[regions.of(chain) for chain in block] for block in self.flat_draws.positions()]
+        warning = warning_about_modes(self.modes, np.hstack(parts), slices)
         advice = _INIT_ADVICE if self.starts.init and self._can_jump else _MODES_ADVICE
         return warning and f"{warning} {advice}"
-
-    def take_blocks(self, release: bool, width: int) -> Any:
-        """Yield the positions and sampler statistics so far, a few draws at a time.
-
-        `width` is the size of a draw after conversion. With `release`, blocks are freed on the way.
-        """
-        length = max(1, _PART_ENTRIES // (len(self.chains) * width))
-        blocks, remaining = self.blocks if release else list(self.blocks), self.kept
-        while blocks:
-            block = blocks.pop(0)[:, :remaining]
-            remaining -= block.shape[1]
-            for part in np.split(block, range(length, block.shape[1], length), axis=1):
-                yield part[..., : -len(STATS)], part[..., -len(STATS) :]
-
-    def snapshot(self) -> dict[str, Any]:
-        return {
-            "chains": [chain.snapshot() for chain in self.chains],
-            "warmup": vars(self.warmup),
-            "blocks": self.blocks,
-            "counts": self.counts,
-            "seconds": self.seconds,
-            "jumps": self._jumps and self._jumps.snapshot(),
-            "tuning": self.starts.target.tuning if self._is_rewritten else None,
-        }
-
-    def restore(self, state: dict[str, Any]) -> None:
-        if self._is_rewritten:
-            self.starts.use_tuning(state["tuning"], self.sampler)
-        self._place()  # repeats the search, which is cheaper than storing its modes
-        if state.get("jumps"):
-            self._jumps = Jumps.restored(self.modes, state["jumps"])
-        for chain, saved in zip(self.chains, state["chains"], strict=True):
-            chain.restore(saved)
-        self.warmup, self.counts = Warmup(**state["warmup"]), state["counts"]
-        self.blocks = [np.array(block) for block in state["blocks"]]
-        self.seconds = state["seconds"]

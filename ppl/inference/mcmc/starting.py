@@ -14,16 +14,18 @@ from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE
 from ppl.inference.mode_search.peaks import Peak
-from ppl.numerics.bfgs import DENSE_LIMIT, Objective
+from ppl.numerics.evaluation import Objective
 from ppl.numerics.metrics import LowRankMetric
+from ppl.numerics.quasi_newton import DENSE_LIMIT
 from ppl.tracing.problem import Problem, Values
 
 _SUPERCHAINS = 8
 _FEWEST_STARTS = 4
 _MOST_DRAWS = 20  # attempts to draw a start at which the density is not extremely low
 # A start is extremely low if it falls short of the best log density by this multiple of it.
-_ABSURD = 1e4
-_TYPICAL_FALL = 3  # A typical draw's log density is within this plus the dimension of the mode's.
+_EXTREME_SHORTFALL = 1e4
+# A typical draw's log density is below the mode's by less than this plus the dimension.
+_TYPICAL_DROP = 3
 
 Start = tuple[np.ndarray, float, np.ndarray]  # a point, its log density and its gradient
 
@@ -41,7 +43,7 @@ class StartSource(Protocol):
 
     def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray: ...
 
-    def is_copy(self, x: np.ndarray, peak: Peak) -> bool: ...
+    def is_copy(self, x: np.ndarray, mode: Peak, /) -> bool: ...
 
 
 class TargetStarts(Starts):
@@ -68,18 +70,17 @@ def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Ge
     streams = [chain.rng for chain in chains] + [rng] * (_FEWEST_STARTS - len(chains))
     starts = [source.draw(sampler.evaluate, stream) for stream in streams]
     modes = Modes.unknown(len(starts))
-    if source.slices is not None and sampler.can_climb:
+    if source.slices is not None and sampler.can_maximize:
         points = np.array([x for x, _, _ in starts])
         layout = Layout.of(source.problem, source.slices)
         modes = find_modes(
             sampler.with_gradients, source.disperse, rng, points, source.is_copy, layout
         )
     highest = max(modes.best.value if modes.best else -np.inf, *(value for _, value, _ in starts))
-    for chain, start, peak in zip(chains, starts, modes.reached, strict=False):
-        # Redraw an extremely poor start, as where a recursion explodes: no sampler recovers from
-        # it.
-        for _ in range(_MOST_DRAWS if peak is None else 0):
-            if start[1] > highest - _ABSURD * (100 + abs(highest)):
+    for chain, start, mode in zip(chains, starts, modes.reached, strict=False):
+        # No sampler recovers from an extremely poor start, as where a recursion explodes.
+        for _ in range(_MOST_DRAWS if mode is None else 0):
+            if start[1] > highest - _EXTREME_SHORTFALL * (100 + abs(highest)):
                 break
             start = max(start, source.draw(sampler.evaluate, chain.rng), key=lambda x: x[1])
         _place_at_start(chain, start)
@@ -88,19 +89,19 @@ def start_chains(chains: Sequence[Chain], source: StartSource, rng: np.random.Ge
 
 def _place_at_start(chain: Chain, start: Start) -> None:
     x, value, gradient = start
-    steep = np.clip(np.abs(gradient), 1e-2, 1e20) if chain.sampler.kernel.uses_gradients else 1.0
-    chain.place(x, value, gradient, LowRankMetric.diagonal(np.ones(len(x)) / np.sqrt(steep)))
+    size = np.clip(np.abs(gradient), 1e-2, 1e20) if chain.sampler.kernel.uses_gradients else 1.0
+    chain.place(x, value, gradient, LowRankMetric.diagonal(np.ones(len(x)) / np.sqrt(size)))
     chain.log_step = np.log(0.25)
 
 
 def move_to_modes(
-    chains: Sequence[Chain], modes: Modes, wanted: Sequence[Peak], *, spread: bool, adapts: bool
+    chains: Sequence[Chain], modes: Modes, wanted: Sequence[Peak], *, spread: bool, at_modes: bool
 ) -> list[int]:
     """Move chains to the `wanted` modes, and list those whose starts led to negligible modes.
 
     With `spread`, the chains are assigned to the modes in turn, and otherwise each keeps its own.
-    `adapts` says that warm-up can adapt a chain that starts at a mode. Without either, only the
-    chains that were heading for a negligible mode are moved.
+    `at_modes` says that the chains should start at their modes. Without either, only the chains
+    that were heading for a negligible mode are moved.
     """
     if modes.best is None:
         return []
@@ -112,35 +113,35 @@ def move_to_modes(
                 continue  # it may be heading for a region with mass but no mode, such as a funnel
         elif own not in modes.peaks:
             moved.append(number)
-        elif not (spread or (adapts and dimension <= DENSE_LIMIT)):
+        elif not (spread or (at_modes and dimension <= DENSE_LIMIT)):
             continue
-        home = own if own in modes.peaks and not spread else wanted[number % len(wanted)]
-        _place_at_peak(chain, home or modes.best)
+        chosen = own if own in modes.peaks and not spread else wanted[number % len(wanted)]
+        _place_at_mode(chain, chosen or modes.best)
     return moved
 
 
-def _place_at_peak(chain: Chain, peak: Peak) -> None:
-    kernel = chain.sampler.kernel
-    if kernel._is_whitened:
-        chain.place(peak.x, peak.value, peak.gradient, peak.metric)
+def _place_at_mode(chain: Chain, mode: Peak) -> None:
+    adaptation = chain.sampler.kernel.adaptation
+    if adaptation.is_adaptive:
+        chain.place(mode.x, mode.value, mode.gradient, mode.metric)
         chain.log_step = first_log_step(chain.sampler)
-    elif kernel._starts_at_modes:
-        _place_at_start(chain, _draw_near(peak, chain))
+    elif adaptation.starts_near_mode:
+        _place_at_start(chain, _draw_near(mode, chain))
     else:
-        _place_at_start(chain, (peak.x, peak.value, peak.gradient))
+        _place_at_start(chain, (mode.x, mode.value, mode.gradient))
 
 
-def _draw_near(peak: Peak, chain: Chain) -> Start:
+def _draw_near(mode: Peak, chain: Chain) -> Start:
     """Draw from the normal approximation at a mode, or take the mode if the draw is far too low.
 
     A kernel whose step suits the bulk of the posterior can reject every move from the mode itself,
     or from a steep tail. Nothing shortens an untuned step, so it must start in the bulk.
     """
-    x = peak.x + peak.metric.unwhiten(chain.rng.standard_normal(len(peak.x)))
+    x = mode.x + mode.metric.unwhiten(chain.rng.standard_normal(len(mode.x)))
     value, gradient = chain.sampler.evaluate(x)
-    if value > peak.value - len(x) - _TYPICAL_FALL:
+    if value > mode.value - len(x) - _TYPICAL_DROP:
         return x, value, gradient
-    return peak.x, peak.value, peak.gradient
+    return mode.x, mode.value, mode.gradient
 
 
 def first_log_step(sampler: Sampler) -> float:

@@ -1,7 +1,6 @@
 """The density on the latents' constrained values, and its starts, for a user's proposal."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,7 @@ from ppl.inference.core.starts import Starts
 from ppl.inference.core.target import Target
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.peaks import Peak
-from ppl.numerics.bfgs import Objective
+from ppl.numerics.evaluation import Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.program import stage
 from ppl.tracing.problem import Problem, Values
@@ -80,8 +79,8 @@ class ValueStarts:
 
         return map_rows_on_host(values, self._starts.disperse(count, rng, tied))
 
-    def is_copy(self, x: np.ndarray, peak: Peak) -> bool:
-        return self._copies(x, peak)
+    def is_copy(self, x: np.ndarray, mode: Peak) -> bool:
+        return self._copies(x, mode)
 
     @functools.cached_property
     def _starts(self) -> Starts:
@@ -97,7 +96,9 @@ class ValueStarts:
 
         return LabelCopies(self._starts.target, to_target=stage(unconstrained, origin).on_host)
 
-    def draw(self, objective: Objective, rng: np.random.Generator) -> tuple[np.ndarray, float, Any]:
+    def draw(
+        self, objective: Objective, rng: np.random.Generator
+    ) -> tuple[np.ndarray, float, np.ndarray]:
         for attempt in range(_ATTEMPTS):
             free, states = rng.uniform(-2, 2, self.space.dimension), self._states(rng, attempt)
             x = self.point.on_host(free, states)

@@ -236,3 +236,21 @@ def test_a_density_that_is_never_finite_names_its_site():
 def test_a_param_is_refused_rather_than_held_still():
     with pytest.raises(ppl.StructureError, match="'loc' is a param"):
         mcmc.fit(lambda: ppl.sample("x", dist.Normal(ppl.param("loc", 0.0), 1)))
+
+
+@pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")
+def test_a_run_stopped_between_metric_windows_resumes_to_the_same_draws(tmp_path, monkeypatch):
+    options = {"kernel": mcmc.MetropolisHastings(), "draws": 20, "seed": 0}
+    whole, advance = mcmc.fit(poisson, COUNTS, **options), ChainsRun.advance
+
+    def interrupted(run, most):
+        advance(run, min(most, 70))
+        if run.warmup.stage == "metric" and run.warmup.earlier and run.warmup.done:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ChainsRun, "advance", interrupted)
+        mcmc.fit(poisson, COUNTS, checkpoint=tmp_path / "run", **options)
+    for _ in range(2):  # The second call finds the run finished.
+        resumed = mcmc.fit(poisson, COUNTS, checkpoint=tmp_path / "run", **options)
+        np.testing.assert_array_equal(resumed.draws["rate"], whole.draws["rate"])

@@ -71,13 +71,13 @@ def test_a_kernel_leaves_its_target_invariant(kernel, step):
 @pytest.mark.slow
 @pytest.mark.parametrize(("module", "kernel"), [(nuts, NUTS()), (hmc, HMC())])
 def test_a_kernel_that_ignores_its_energy_error_fails(monkeypatch, module, kernel):
-    sound = module.weigh
+    sound = module.relative_weight
 
     def careless(start, end):
         weight, diverged = sound(start, end)
         return jnp.sqrt(jnp.sqrt(weight)), diverged
 
-    monkeypatch.setattr(module, "weigh", careless)
+    monkeypatch.setattr(module, "relative_weight", careless)
     assert worst_p_value(kernel, 0.8) < 1e-6
 
 

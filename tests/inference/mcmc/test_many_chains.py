@@ -6,7 +6,6 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
 from ppl.inference.mcmc.adaptation import chees
-from ppl.inference.mcmc.adaptation.warmup import Warmup
 from ppl.results.diagnostics import nested_rhat
 
 SHAPES = np.array([2.0, 5.0, 30.0])
@@ -33,9 +32,14 @@ def test_chees_with_many_short_chains(vectorised):
 
 @pytest.mark.slow
 def test_chees_finds_the_best_length_of_a_normal(monkeypatch):
-    found, fit_steps = [], Warmup.fit_steps
-    monkeypatch.setattr(Warmup, "fit_steps", lambda w, c: (found.append(w.length), fit_steps(w, c)))
-    monkeypatch.setattr(mcmc.ChEES, "_first_trajectory_length", 5.0)
+    found, convert = [], chees.trajectory_steps
+
+    def recorded(length, *args, **options):
+        found.append(length)
+        return convert(length, *args, **options)
+
+    monkeypatch.setattr(chees, "trajectory_steps", recorded)
+    monkeypatch.setattr(mcmc.ChEES, "adaptation", lambda *_: mcmc.ChEESAdaptation(0.98, 5.0))
 
     def normal():
         ppl.sample("x", dist.Normal(np.zeros(30), np.geomspace(0.01, 100, 30)))

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from ppl.inference.mcmc.adaptation.warmup import plan_warmup
+from ppl.inference.mcmc.adaptation.schedule import plan_warmup
 from ppl.numerics.metric_estimation import fisher_divergence, fisher_metric
 from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime.compilation import jit
@@ -60,5 +60,5 @@ def test_degenerate_draws_give_a_usable_metric(draws):
 @pytest.mark.parametrize("length", [0, 1, 59, 60, 61, 200, 1000, 5001])
 @pytest.mark.parametrize(("dimension", "uses_gradients"), [(1, True), (50_000, True), (20, False)])
 def test_a_given_warm_up_has_exactly_that_length(length, dimension, uses_gradients):
-    plan = plan_warmup(length, dimension, uses_gradients, 0.8)
+    plan = plan_warmup(length, dimension, uses_gradients)
     assert plan.remaining == length and all(count > 0 for _, count in plan.windows)

@@ -81,6 +81,26 @@ def test_a_users_kernel_updates_a_gibbs_block():
         mcmc.fit(poisson, COUNTS, kernel=mcmc.Gibbs(blocks={"rate": GuidedWalk()}))
 
 
+def test_a_gibbs_block_may_have_a_kernel_that_depends_on_the_origin():
+    kernel = mcmc.Gibbs(blocks={"rate": Independent()})
+    fit = mcmc.fit(poisson, COUNTS, kernel=kernel, thin=3, seed=0)
+    assert_moments(fit.draws["rate"], POSTERIOR.mean(), POSTERIOR.var())
+
+
+def test_a_kernel_may_decline_adaptation():
+    class Walk(mcmc.Kernel):
+        def adaptation(self, dimension):
+            return mcmc.NoAdaptation()
+
+        def step(self, noise, state, density, tuning):
+            proposal = density(state.position + 0.5 * noise.normal)
+            return mcmc.accept_or_reject(noise.uniform(0), state, proposal)
+
+    fit = mcmc.fit(poisson, COUNTS, kernel=Walk(), thin=3, seed=0)
+    assert fit.diagnostics["warmup"] == 1000
+    assert_moments(fit.draws["rate"], POSTERIOR.mean(), POSTERIOR.var())
+
+
 class Counted(NamedTuple):
     position: jax.Array
     count: jax.Array
@@ -172,6 +192,7 @@ def foreign(step, init=lambda x: x):
         (own(step=lambda self, noise, x, f, t: x if x.log_density else None), "jnp.where"),
         (own(init=lambda self, key, x, f: x.position), "field named point"),
         (own(target_accept=57), "between 0 and 1"),
+        (own(adaptation=lambda self, dimension: 0.8), "must return mcmc.WindowAdaptation"),
         (blackjax.mala(jnp.sum, 0.1), "mcmc.External"),
         (mcmc.External(blackjax.mala), "called with just the log density.*step_size"),
         (mcmc.External(lambda f: f), r"init\(position\) and step\(key, state\)"),

@@ -1,1 +1,1 @@
-"""Warm-up: learning the metric, the step size and the trajectory length."""
+"""Warm-up, which adapts the metric, the step size and the trajectory length."""

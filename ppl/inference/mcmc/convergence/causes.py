@@ -8,49 +8,63 @@ import numpy as np
 from ppl.effects import Handler, Site
 from ppl.effects.noncentring import can_noncentre
 from ppl.effects.stack import Forward
-from ppl.inference.mcmc.kernels.base import Kernel
+from ppl.inference.mcmc.kernels.staged import StagedKernel
 from ppl.inference.mixtures import Relabeller, label_switching
 from ppl.inference.mixtures.relabelling import Mixture
 from ppl.results import diagnostics
 from ppl.results.posteriors.kinds import Draws
 from ppl.structure.ir.program import trace_program
 from ppl.tracing.problem import Problem, Values
+from ppl.tracing.supports.limits import describe_walls
 
 # The energy mixes slowly if its ESS per draw is below this, as at a BFMI of about 0.35.
 _SLOW_ENERGY = 0.1
 _LEAST_ACCEPTANCE = 0.05  # A chain that accepts less than this is stuck.
-_CAREFUL = 0.99  # the target_accept that warnings recommend
+_HIGH_TARGET_ACCEPT = 0.99  # the target_accept that warnings recommend
 
 
 @dataclass(frozen=True)
 class Setup:
     """What the convergence check needs to know about how the draws were made."""
 
-    judged: Collection[str]  # the latents that are not drawn exactly, given the others
+    checked: Collection[str]  # the latents that are not drawn exactly, given the others
     by_user: Collection[str] = ()  # the latents updated by a user's proposal or conditional
     recentred: Collection[str] = ()  # the latents already reparameterised to remove a funnel
-    smaller_steps: str = ""  # the option that shortens the kernel's steps, if any is left
+    shorter_steps: str = ""  # the option that shortens the kernel's steps, if any is left
     slow_advice: str = "Take more draws."
     is_gibbs: bool = False
     is_untuned: bool = False  # the user chose the step size, and warm-up left it alone
+    superchains: int | None = None  # the number of groups of chains that share a start
 
 
 MODES_ADVICE = "Use ppl.fit, which can weigh modes, or constrain the model to one of them."
 
 
-def careful_kernel(kernel: Kernel) -> str:
-    """The code for this kernel with a higher `target_accept`, or "" if that cannot be raised."""
-    is_hasty = kernel._is_built_in and (kernel.target_accept or 1.0) < _CAREFUL
-    return f"mcmc.{kernel._name}(target_accept={_CAREFUL})" if is_hasty else ""
+def with_higher_target_accept(kernel: StagedKernel) -> str:
+    """The code for a kernel of ours with a higher `target_accept`, or "" if it can have none."""
+    has_option = kernel.is_built_in and kernel.uses_gradients
+    if has_option and (kernel.adaptation.target_accept or 1.0) < _HIGH_TARGET_ACCEPT:
+        return f"mcmc.{kernel.name}(target_accept={_HIGH_TARGET_ACCEPT})"
+    return ""
+
+
+def advice_for_shorter_steps(kernel: StagedKernel) -> str:
+    """What a user would change to shorten the kernel's steps, or "" if nothing can."""
+    if kernel.is_built_in:
+        return (code := with_higher_target_accept(kernel)) and f"kernel={code}"
+    return "a higher target_accept" if kernel.adaptation.target_accept else "a smaller step size"
 
 
 def cause_of_divergences(posterior: Draws, problem: Problem, setup: Setup) -> str:
+    """Say why transitions diverge, and what would help."""
+    if problem.walls:
+        return describe_walls(problem)
     if scale := _funnel_scale(posterior, problem, posterior.stats["diverging"]):
         hint = _funnel_hint(problem, scale, setup)
         return f"They come where {scale!r} is small, which is a funnel. {hint}"
-    if runaway := _runaway(posterior, problem):
-        return runaway
-    steps = f"Take shorter steps, with {setup.smaller_steps}. " if setup.smaller_steps else ""
+    if improper := _improper_warning(posterior, problem):
+        return improper
+    steps = f"Take shorter steps, with {setup.shorter_steps}. " if setup.shorter_steps else ""
     return (
         f"The draws may miss part of the posterior. {steps}If some values of a latent make a "
         "parameter invalid, give it a support that leaves them out."
@@ -60,9 +74,10 @@ def cause_of_divergences(posterior: Draws, problem: Problem, setup: Setup) -> st
 def cause_of_slow_mixing(
     posterior: Draws, relabeller: Relabeller, names: Sequence[str], setup: Setup, diverged: bool
 ) -> str:
+    """Say why the chains disagree or have few effective draws of `names`, and what would help."""
     problem = relabeller.problem
-    if runaway := _runaway(posterior, problem):
-        return "" if diverged else runaway
+    if improper := _improper_warning(posterior, problem):
+        return "" if diverged else improper
     if setup.is_untuned:
         acceptance = posterior.stats["acceptance_rate"].mean(1).min()
         if acceptance < _LEAST_ACCEPTANCE:
@@ -89,9 +104,10 @@ def cause_of_slow_mixing(
     uses_gradients = "energy" in posterior.stats and posterior.stats["n_steps"].max() > 1
     if uses_gradients and draws >= 100 and not diverged:
         energy = posterior.stats["energy"]
-        is_sluggish = diagnostics.ess(energy) < _SLOW_ENERGY * energy.size
-        high = energy < np.quantile(energy, 0.1)
-        if is_sluggish and (scale := _funnel_scale(posterior, problem, high)):
+        mixes_slowly = diagnostics.ess(energy) < _SLOW_ENERGY * energy.size
+        # The density is highest in the neck of a funnel, so the energy is lowest there.
+        has_low_energy = energy < np.quantile(energy, 0.1)
+        if mixes_slowly and (scale := _funnel_scale(posterior, problem, has_low_energy)):
             hint = _funnel_hint(problem, scale, setup)
             return f"The posterior narrows where {scale!r} is small: a funnel. {hint}"
     return setup.slow_advice
@@ -132,7 +148,7 @@ def _funnel_hint(problem: Problem, scale: str, setup: Setup) -> str:
             f"Fit ppl.effects.noncentre(model, {sites}), the non-centred form, or give {scale!r} a "
             "prior that keeps it from 0."
         )
-    steps = f", or take shorter steps, with {setup.smaller_steps}" if setup.smaller_steps else ""
+    steps = f", or take shorter steps, with {setup.shorter_steps}" if setup.shorter_steps else ""
     return f"Give it a prior that keeps it from 0{steps}."
 
 
@@ -147,7 +163,7 @@ class _FindsNoncentrable(Handler):
         return forward(request)
 
 
-def _scales(posterior: Draws, problem: Problem) -> dict[str, np.ndarray]:
+def _log_scales(posterior: Draws, problem: Problem) -> dict[str, np.ndarray]:
     """The logs of the draws of the positive latents, as (chain, draw, element)."""
     return {
         name: np.log(np.maximum(posterior.values[name], 1e-300)).reshape(*posterior.shape, -1)
@@ -156,17 +172,17 @@ def _scales(posterior: Draws, problem: Problem) -> dict[str, np.ndarray]:
     }
 
 
-def _funnel_scale(posterior: Draws, problem: Problem, troubled: np.ndarray) -> str | None:
-    """The latent that is most unusually small at the `troubled` draws, if one clearly is."""
+def _funnel_scale(posterior: Draws, problem: Problem, flagged: np.ndarray) -> str | None:
+    """The latent that is most unusually small at the `flagged` draws, if one clearly is."""
     shifts = {}
-    candidates = _scales(posterior, problem) | {
+    candidates = _log_scales(posterior, problem) | {
         name: posterior.values[name][..., None]
         for name, site in problem.latents.items()
         if site.is_real and not site.shape  # it may be a log scale
     }
     for name, logs in candidates.items():
-        if troubled.any() and logs.size:
-            shift = (logs[troubled].mean(0) - logs.mean((0, 1))) / (logs.std((0, 1)) + 1e-300)
+        if flagged.any() and logs.size:
+            shift = (logs[flagged].mean(0) - logs.mean((0, 1))) / (logs.std((0, 1)) + 1e-300)
             # In a funnel, the density also rises as the scale falls.
             rises = _correlation(posterior.stats["lp"], logs[..., shift.argmin()]) < -0.5
             shifts[name] = shift.min() if rises else 0.0
@@ -178,7 +194,7 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(((a - a.mean()) * (b - b.mean())).mean() / (a.std() * b.std() + 1e-300))
 
 
-def _runaway(posterior: Draws, problem: Problem) -> str | None:
+def _improper_warning(posterior: Draws, problem: Problem) -> str | None:
     """A warning if a latent with a flat prior has draws that span many orders of magnitude."""
     for name, site in problem.latents.items():
         sizes = np.abs(posterior.values[name]) if site.is_improper else np.zeros(0)

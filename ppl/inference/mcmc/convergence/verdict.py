@@ -1,7 +1,6 @@
 """Convergence checks and their warnings. The thresholds are from Vehtari et al. (2021)."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from ppl.results.origin import element_name
 from ppl.results.posteriors.kinds import Draws
 from ppl.runtime.precision import float_type
 from ppl.tracing.problem import Problem
-from ppl.tracing.supports.limits import describe_walls
 
 _MOST_RHAT = 1.01
 _LEAST_ESS = 400
@@ -23,34 +21,16 @@ _LARGEST_IN_FLOAT32 = 2**20  # At log densities of this size, neighbouring float
 _COUNTED_DRAWS, _LEAST_DISTINCT = 400, 20
 
 
-class Progress(Protocol):
-    """The attributes of a run that the convergence check reads."""
-
-    draws: int
-    chains: Any
-    counts: dict[str, int]
-
-    @property
-    def finished(self) -> bool: ...
-
-    @property
-    def kept(self) -> int: ...
-
-
-def judge(
-    posterior: Draws,
-    relabeller: Relabeller,
-    run: Progress,
-    setup: Setup,
-    superchains: int | None = None,
+def check_convergence(
+    posterior: Draws, relabeller: Relabeller, setup: Setup, divergences: int, transitions: int
 ) -> tuple[dict[str, float], str]:
-    """Return the largest R-hat and smallest bulk ESS of the latents, and a warning or ""."""
-    if not run.finished:
-        when = f"after {run.kept} of {run.draws} draws" if run.kept else "during warm-up"
-        return {"max_rhat": np.nan, "min_ess": np.nan}, f"The run was interrupted {when}."
-    problem = relabeller.problem
+    """Return the largest R-hat and smallest bulk ESS of the latents, and a warning or "".
+
+    `divergences` counts those among all the chains' `transitions`, including any thinned away.
+    """
+    problem, superchains = relabeller.problem, setup.superchains
     latents = {name: site for name, site in problem.latents.items() if site.size}
-    names = [name for name in latents if name in setup.judged] or list(latents)
+    names = [name for name in latents if name in setup.checked] or list(latents)
     found = posterior.convergence(names)
     chains, draws = posterior.shape
     # Short chains differ even after convergence, so nested R-hat compares them in groups.
@@ -68,9 +48,12 @@ def judge(
         return float(arrays[name][position]), element_name(latents[name], problem.plates, position)
 
     rhat, bulk, tail = worst("rhat", 1), worst("ess_bulk", -1), worst("ess_tail", -1)
-    warnings = [*_rounding(posterior), *_divergences(posterior, problem, run, setup)]
+    warnings = list(_rounding(posterior))
+    if divergences:
+        warnings.append(f"{divergences} of {transitions} transitions diverged.")
+        warnings.append(causes.cause_of_divergences(posterior, problem, setup))
     for name in names:
-        must_vary = not latents[name].discrete or (setup.judged and np.isnan(bulk[0]))
+        must_vary = not latents[name].discrete or (setup.checked and np.isnan(bulk[0]))
         if must_vary and np.isnan(found[name].ess_bulk).all():
             warnings.append(f"{name!r} has too few distinct draws to be judged.")
             break
@@ -90,7 +73,7 @@ def judge(
             "are needed."
         )
     if disagree or least[0] < _LEAST_ESS:
-        diverged = bool(run.counts["divergences"])
+        diverged = bool(divergences)
         warnings.append(causes.cause_of_slow_mixing(posterior, relabeller, names, setup, diverged))
     elif missed := label_switching.missed_labelling(relabeller, posterior.chains):
         warnings.append(
@@ -109,15 +92,6 @@ def _rounding(posterior: Draws) -> Iterator[str]:
             f"The log density has a size of {size:.2g}, at which float32 rounds away differences "
             "that matter, so the draws may be biased. Use dtype='float64'."
         )
-
-
-def _divergences(posterior: Draws, problem: Problem, run: Progress, setup: Setup) -> Iterator[str]:
-    if count := run.counts["divergences"]:
-        yield f"{count} of {run.counts['sampled'] * len(run.chains)} transitions diverged."
-        if problem.walls:
-            yield describe_walls(problem)
-        else:
-            yield causes.cause_of_divergences(posterior, problem, setup)
 
 
 def _unreached(posterior: Draws, problem: Problem, setup: Setup) -> Iterator[str]:

@@ -23,20 +23,22 @@ def warning_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, 
     `regions` gives the index of the mode that each draw belongs to, with shape (chain, draw).
     """
     count, sites = len(modes.rivals), differing_sites(slices, modes.peaks[0], modes.peaks[1:])
-    given, groups = np.bincount(regions.ravel(), minlength=count) / regions.size, modes.groups
+    observed, groups = np.bincount(regions.ravel(), minlength=count) / regions.size, modes.groups
     if len(set(groups)) == 1:
         return ""  # no mode traps a chain, so the usual diagnostics hold
     if not modes.is_complete:
         return unfinished_search(modes, slices, "draws")
     visited = groups[regions]
     entries = np.bincount(visited[:, 1:][np.diff(visited) != 0], minlength=count)
-    is_unweighed = (entries[groups] < _FEWEST_ENTRIES) & (groups != groups[given.argmax()])
-    due = modes.shares_favoring(is_unweighed)
-    doubtful = np.maximum(due, given) @ is_unweighed
-    if doubtful > MOST_MISSED or (is_unweighed.any() and is_distorted(modes, given, due)):
+    is_seldom_entered = (entries[groups] < _FEWEST_ENTRIES) & (groups != groups[observed.argmax()])
+    expected = modes.shares_favoring(is_seldom_entered)
+    share_in_doubt = np.maximum(expected, observed) @ is_seldom_entered
+    if share_in_doubt > MOST_MISSED or (
+        is_seldom_entered.any() and is_distorted(modes, observed, expected)
+    ):
         return (
             f"The posterior has {count} separate modes, which differ in {sites}, and the chains "
             f"do not move between them. The heaviest holds {percent(modes.shares[0])} of the "
-            f"mass, and has {percent(given[0])} of the draws."
+            f"mass, and has {percent(observed[0])} of the draws."
         )
     return ""

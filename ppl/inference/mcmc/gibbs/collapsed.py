@@ -7,7 +7,7 @@ update of the whole block (van Dyk & Park, 2008).
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +17,10 @@ from ppl.errors import StructureError, listed
 from ppl.inference.mcmc.gibbs import predictive
 from ppl.inference.mcmc.gibbs.finite import ExactDraw, FiniteGraph
 from ppl.inference.mcmc.gibbs.slots import Addresses, addresses_of, by_variable
-from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update
+from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Tunings, Update
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.runtime.types import PyTree
 from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.families import Node, invert
 from ppl.structure.conjugacy.plan import Plan
@@ -31,17 +32,19 @@ from ppl.structure.ir.evaluation import Evaluator
 from ppl.tracing.problem import Values
 
 FAMILIES = ("Dirichlet", "Normal-Wishart", "Normal-InverseWishart")
-# With tables of up to this many entries, the reported log density has the finite latents summed
-# out.
+# Up to this many table entries, the reported log density has the finite latents summed out.
 _SMALL_TABLES = 2**18
+
+# For each part, its rows if they depend on the latents, and its summary.
+_Arrays = list[tuple[PyTree, PyTree]]
 
 
 class _Source(NamedTuple):
     """Some parts of a sweep, their rows if the data fix them, and their arrays at given values."""
 
     parts: list[predictive.Part]
-    rows: list[Any]
-    arrays: Callable[[Values, Array], list[tuple[Any, Any]]]  # the other rows, and the summaries
+    rows: list[PyTree]
+    arrays: Callable[[Values, Array], _Arrays]
 
 
 class CollapsedSweep(Update):
@@ -70,7 +73,7 @@ class CollapsedSweep(Update):
                 self._exact, self.sums_out_finite = ExactDraw(self.graph), True
 
     def first_pass(self, values: Values) -> predictive.Pass:
-        def inputs(values: Values) -> tuple[Array, list[Any]]:
+        def inputs(values: Values) -> tuple[Array, _Arrays]:
             states = self.graph.states(values)
             return states, [x for source in self._sources for x in source.arrays(values, states)]
 
@@ -91,20 +94,22 @@ class CollapsedSweep(Update):
             for variable in broken[:1]
         )
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         (tables, constant), states = self.graph.tables(values), self.graph.states(values)
         if self._exact is None:
-            level = self.graph.log_weight(tables, states)
+            log_density = self.graph.log_weight(tables, states)
         else:
-            level = self._exact.plan.log_partition(tables)
-        return Move({}, log_density=constant + level, is_valid=(states != predictive.BROKEN).all())
+            log_density = self._exact.plan.log_partition(tables)
+        return Move(
+            {}, log_density=constant + log_density, is_valid=(states != predictive.BROKEN).all()
+        )
 
-    def start(self, values: Values, rng: np.random.Generator, is_blind: bool) -> Values:
+    def start(self, values: Values, rng: np.random.Generator, is_uniform: bool) -> Values:
         """Draw initial states given the current values, exactly if that is cheap."""
-        if is_blind and self._exact is None:
+        if is_uniform and self._exact is None:
             return self.graph.values(rng.integers(self.count, size=self.size))
         graph = self.graph.form.graph(values)
-        tables = [np.where(is_blind & np.isfinite(x), 0, x) for x in graph.tables]
+        tables = [np.where(is_uniform & np.isfinite(x), 0, x) for x in graph.tables]
         if self._exact is not None:
             return self.graph.values(self._exact.plan.draw(rng, tables, 1)[0])
         scores = rng.gumbel(size=(self.size, self.count))
@@ -158,7 +163,7 @@ class CollapsedSweep(Update):
             for x in cells:
                 np.subtract.at(prior.reshape(-1), x.entries(states), x.weights)
 
-        def arrays(values: Values, states: Array) -> list[tuple[Any, Any]]:
+        def arrays(values: Values, states: Array) -> _Arrays:
             table = concentration(values) if prior is None else jnp.asarray(prior)
             for x in cells if prior is not None else ():
                 table = table.ravel().at[x.entries(states)].add(x.weights).reshape(table.shape)
@@ -186,7 +191,7 @@ class CollapsedSweep(Update):
                 if seen.max() > 1:
                     raise NotCollapsible("assign several points by one finite variable")
 
-        def arrays(values: Values, states: Array) -> list[tuple[Any, Any]]:
+        def arrays(values: Values, states: Array) -> _Arrays:
             points, weights = jnp.zeros((self.size, example[mean].shape[-1])), jnp.zeros(self.size)
             for formula in formulas:
                 own, weight = collapsing.gaussian_points(formula, mean, {**values, **neutral})
@@ -220,7 +225,7 @@ class CollapsedSweep(Update):
         addresses = addresses_of([FactorBatch(x.variables, None) for x in formulas], shapes)
         part, rows = predictive.Factors.with_rows(by_variable(addresses, self.size))
 
-        def arrays(values: Values, states: Array) -> list[tuple[Any, Any]]:
+        def arrays(values: Values, states: Array) -> _Arrays:
             evaluate = Evaluator({**values, **self._neutral})
             return [(None, jnp.concatenate([x.tables(evaluate).ravel() for x in formulas]))]
 

@@ -1,12 +1,10 @@
 """Exact draws from the conditionals that the conjugacy layer derives."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl.inference.mcmc.gibbs.updates import Controls, Move, Update
+from ppl.inference.mcmc.gibbs.updates import Controls, Move, Tunings, Update
 from ppl.structure.conjugacy.contraction import log_zero
 from ppl.structure.conjugacy.families import Node
 from ppl.structure.conjugacy.plan import Plan
@@ -14,11 +12,13 @@ from ppl.tracing.problem import Values
 
 
 class ConjugateDraw(Update):
+    """Draws one node of the plan from its conditional."""
+
     def __init__(self, plan: Plan, node: Node) -> None:
         self.plan, self.node, self.names = plan, node, node.sites
         self.method = f"a draw from the {node.family} conditional"
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         return Move(self.plan.draw(self.node, key, values))
 
 
@@ -31,15 +31,15 @@ class IndependentStates(ConjugateDraw):
         super().__init__(plan, node)
         self.method = "independent exact draws"
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         plan, node = self.plan, self.node
         others = {name: x for name, x in plan.at(values).items() if name not in node.shapes}
         possible = 1e-6 * log_zero()  # the plan's sums hold a huge number in place of -inf
         natural = {
-            name: jnp.where(controls.is_blind & (logits > possible), 0.0, logits)
+            name: jnp.where(controls.is_uniform & (logits > possible), 0.0, logits)
             for name, logits in plan.message(node, others).items()
         }
         conditional = node.posterior(natural, others)
-        level = plan.expected_log_joint(others) + conditional["log_partition"]
-        level = jnp.where(level > possible, level, -np.inf)
-        return Move(node.sample(key, conditional), log_density=level)
+        log_density = plan.expected_log_joint(others) + conditional["log_partition"]
+        log_density = jnp.where(log_density > possible, log_density, -np.inf)
+        return Move(node.sample(key, conditional), log_density=log_density)

@@ -1,7 +1,6 @@
 """Updates that the user writes: a conditional, or a proposal."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,8 @@ from ppl.effects.recording import total
 from ppl.effects.stack import isolated
 from ppl.errors import ModelError
 from ppl.inference.mcmc.gibbs.settings import Conditional
-from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, floored
+from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Tunings, Update, floored
+from ppl.inference.mcmc.kernels.base import Proposal
 from ppl.inference.mcmc.kernels.user_moves import UserMove
 from ppl.runtime.program import Program, stage
 from ppl.tracing.checks.translation import translated_errors
@@ -26,13 +26,15 @@ def _standard_key(key: Array) -> Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), np.uint32), impl="threefry2x32")
 
 
-class WrittenConditional(Update):
-    method = "your conditional"
+class CustomConditional(Update):
+    """A draw from a conditional that the user wrote."""
+
+    method, is_custom = "your conditional", True
 
     def __init__(self, joint: Joint, names: Sequence[str], conditional: Conditional) -> None:
         self.joint, self.names, self.conditional = joint, tuple(names), freeze(conditional)
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         problem = self.joint.problem
         with isolated(), translated_errors():
             drawn = self.conditional(_standard_key(key), dict(values), dict(problem.data.arguments))
@@ -59,33 +61,35 @@ class WrittenConditional(Update):
         return Move(arrays, is_valid=jnp.isfinite(total({name: terms[name] for name in arrays})))
 
 
-class WrittenProposal(Update):
-    method = "Metropolis-Hastings with your proposal"
+class CustomProposal(Update):
+    """A Metropolis-Hastings step with a proposal that the user wrote."""
 
-    def __init__(self, joint: Joint, names: Sequence[str], proposal: Callable[..., Any]) -> None:
+    method, is_custom = "Metropolis-Hastings with your proposal", True
+
+    def __init__(self, joint: Joint, names: Sequence[str], proposal: Proposal) -> None:
         self.joint, self.names = joint, tuple(names)
         self._move = UserMove(joint.problem, proposal, self.names)
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
-        key, test = jax.random.split(key)
-        new, gain = self._move.propose(_standard_key(key), values)
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
+        key, test_key = jax.random.split(key)
+        new, log_ratio = self._move.propose(_standard_key(key), values)
         before, after = (
             self.joint.checked_terms(values),
             self.joint.checked_terms({**values, **new}),
         )
         changes = {site: floored(after[site]) - floored(before[site]) for site in before}
-        gain += self.joint.log_conditional(self.names, changes)
-        is_accepted = jnp.log1p(-jax.random.uniform(test)) < gain
+        log_ratio += self.joint.log_conditional(self.names, changes)
+        is_accepted = jnp.log1p(-jax.random.uniform(test_key)) < log_ratio
         return Move({name: jnp.where(is_accepted, new[name], values[name]) for name in new})
 
 
-def written_programs(updates: Sequence[Update]) -> list[Program]:
+def custom_programs(updates: Sequence[Update]) -> list[Program]:
     """The traced program of each update that the user wrote."""
 
-    def program(update: WrittenConditional | WrittenProposal) -> Program:
-        def move(key: Array, values: Values, controls: Any) -> Values:
-            return update.move(key, values, None, controls).values
+    def program(update: CustomConditional | CustomProposal) -> Program:
+        def move(key: Array, values: Values) -> Values:
+            return update.move(key, values, {}, Controls()).values
 
-        return stage(move, jax.random.key(0), blank_latents(update.joint.problem), None)
+        return stage(move, jax.random.key(0), blank_latents(update.joint.problem))
 
-    return [program(x) for x in updates if isinstance(x, WrittenConditional | WrittenProposal)]
+    return [program(x) for x in updates if isinstance(x, CustomConditional | CustomProposal)]

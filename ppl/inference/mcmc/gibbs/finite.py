@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,12 @@ from ppl.inference.mcmc.gibbs.updates import (
     Controls,
     Joint,
     Move,
+    Tunings,
     Update,
     draw_states,
     floored,
 )
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs import models
 from ppl.structure.graphs.graph import FactorBatch, FactorGraph
 from ppl.structure.graphs.tables import Factorisation
@@ -40,7 +41,7 @@ class FiniteGraph:
     def __init__(self, joint: Joint, names: Sequence[str]) -> None:
         problem, self.names = joint.problem, tuple(names)
 
-        def log_terms(values: Values) -> Any:
+        def log_terms(values: Values) -> Values:
             if not joint.in_support:
                 return joint.checked_terms(values)
             return problem.differentiable(
@@ -53,20 +54,22 @@ class FiniteGraph:
         batches = [FactorBatch(formula.variables, None, formula.site) for formula in factors]
         self.outline = FactorGraph(self.form.cardinalities, tuple(batches), sites=self.form.sites)
 
-    def tables(self, values: Values, is_blind: Any = False) -> tuple[list[Array], Any]:
-        """The log tables and the log constant. If `is_blind`, every finite entry is set to 0."""
+    def tables(
+        self, values: Values, is_uniform: AnyArray | bool = False
+    ) -> tuple[list[Array], Array]:
+        """The log tables and the log constant. If `is_uniform`, every finite entry is set to 0."""
         graph = self.form.graph({k: x for k, x in values.items() if k not in self.names})
-        tables = [jnp.where(is_blind & jnp.isfinite(x), 0.0, x) for x in graph.tables]
+        tables = [jnp.where(is_uniform & jnp.isfinite(x), 0.0, x) for x in graph.tables]
         return tables, graph.log_constant
 
     def states(self, values: Values) -> Array:
         parts = [values[name].ravel() - site.lowest for name, site in self.form.sites.items()]
         return jnp.concatenate(parts).astype(np.int32)
 
-    def values(self, states: Any) -> dict[str, Array]:
+    def values(self, states: AnyArray) -> dict[str, Array]:
         return {name: site.take(states) + site.lowest for name, site in self.form.sites.items()}
 
-    def log_weight(self, tables: Sequence[Array], states: Array) -> Any:
+    def log_weight(self, tables: Sequence[Array], states: Array) -> Array | int:
         """The sum of the tables' entries at one joint state."""
         return sum(
             table[(np.arange(len(batch)) % len(table), *states[batch.variables.T])].sum()
@@ -96,8 +99,8 @@ class ExactDraw(Update):
         else:
             self.method = "independent exact draws"
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
-        tables, constant = self.graph.tables(values, controls.is_blind)
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
+        tables, constant = self.graph.tables(values, controls.is_uniform)
         states = self.plan.sample(key, tables)
         log_density = constant + self.plan.log_partition(tables)
         return Move(self.graph.values(states), log_density=log_density)
@@ -129,13 +132,15 @@ class ChromaticSweep(Update):
         place[self.members] = np.arange(self.members.shape[1])
         self.targets = np.where(self.links < 0, self.members.shape[1], place[owners[self.links]])
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
-        tables, constant = self.graph.tables(values, controls.is_blind)
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
+        tables, constant = self.graph.tables(values, controls.is_uniform)
         entries = floored(jnp.concatenate([table.ravel() for table in tables]))
         sizes = self.graph.outline.cardinalities
         options = np.arange(sizes.max(), dtype=np.int32)
 
-        def draw_class(states: Array, inputs: Any) -> tuple[Array, None]:
+        def draw_class(
+            states: Array, inputs: tuple[Array, AnyArray, AnyArray, AnyArray, Slots]
+        ) -> tuple[Array, None]:
             key, members, counts, targets, slots = inputs
             places = slots.first_entries(states)[:, None] + slots.stride[:, None] * options
             terms = entries.at[places].get(mode="clip")

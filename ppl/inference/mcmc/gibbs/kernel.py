@@ -1,14 +1,14 @@
 """The settings of a Gibbs sampler."""
 
-import functools
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 
 from ppl.errors import ModelError
+from ppl.inference.mcmc.base import Options, Plan
 from ppl.inference.mcmc.gibbs.settings import Rule
-from ppl.inference.mcmc.kernels.base import Kernel, Options
-from ppl.results.fit import Fit
+from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.tracing.problem import Problem
 
 
@@ -70,10 +70,10 @@ class Gibbs(Kernel):
         """`blocks`, with a tuple of names for every key."""
         return {_names(key, "A key of blocks"): rule for key, rule in (self.blocks or {}).items()}
 
-    def _own_engine(self) -> Callable[[Problem, Options], Fit]:
-        from ppl.inference.mcmc.gibbs.engine import fit_gibbs  # It is large, so it loads on use.
+    def _plan(self, problem: Problem, options: Options) -> AbstractContextManager[Plan]:
+        from ppl.inference.mcmc.gibbs.run import plan_gibbs  # It is large, so it loads on use.
 
-        return functools.partial(fit_gibbs, self)
+        return plan_gibbs(self, problem, options)
 
 
 def _names(given: object, what: str) -> tuple[str, ...]:

@@ -1,8 +1,7 @@
 """Updates of one discrete site, an element at a time, which need no factor tables."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,18 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.inference.mcmc.gibbs.colouring import colour
-from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Update, draw_states, floored
+from ppl.inference.mcmc.gibbs.updates import (
+    Controls,
+    Joint,
+    Move,
+    Tunings,
+    Update,
+    draw_states,
+    floored,
+)
+from ppl.runtime.types import AnyArray
 from ppl.structure.dependence import scopes
+from ppl.structure.graphs.graph import SiteLayout
 from ppl.structure.graphs.verification import lay_out
 from ppl.structure.ir import expressions as ex
 from ppl.structure.ir.evaluation import Evaluator
@@ -22,7 +31,7 @@ from ppl.tracing.problem import Values
 
 _MOST_READS = 32  # elements are updated in parallel only if no term reads more than this many
 _PROPOSALS = 4  # for each element in a sweep
-_ACCEPTANCE_GOAL = 0.4
+_TARGET_ACCEPT = 0.4
 _LOG_SCALES = (-2.0, 16.0)
 
 
@@ -43,36 +52,36 @@ class LocalTerms:
                 axes = tuple(index for index in position if isinstance(index, ex.Index))
                 parts = split(lowering.element(array, position), Expand.CONSTANT_FACTORS)
                 self.terms += [Term(axes + own, part) for own, part in parts if part.variables]
-        self.is_wide = any(_reads(term) > _MOST_READS for term in self.terms)
+        self.is_dense = any(_reads(term) > _MOST_READS for term in self.terms)
         layout = lay_out(program, {})
-        self.ids = [] if self.is_wide else [_ids(term, layout) for term in self.terms]
-        self.colours = np.arange(self.size) if self.is_wide else colour(self.size, self.ids)
+        self.ids = [] if self.is_dense else [_ids(term, layout) for term in self.terms]
+        self.colours = np.arange(self.size) if self.is_dense else colour(self.size, self.ids)
         self.count = int(self.colours.max()) + 1
 
     def evaluate(self, values: Values, flat: Array) -> list[Array]:
         """The terms when the site has the flattened value `flat`."""
         point = {**values, self.name: flat.reshape(values[self.name].shape)}
-        if self.is_wide:
+        if self.is_dense:
             terms = self.joint.checked_terms(point)
             return [floored(terms[site]) for site in self.joint.readers([self.name])]
         evaluate = Evaluator(point)
         return [floored(evaluate(x).expanded(indices).ravel()) for indices, x in self.terms]
 
-    def gains(self, new: Sequence[Array], old: Sequence[Array]) -> Array:
+    def log_ratios(self, new: Sequence[Array], old: Sequence[Array]) -> Array:
         """For each element of the colour that changed, what its change adds to the log joint."""
         changes = [after - before for after, before in zip(new, old, strict=True)]
-        if self.is_wide:
+        if self.is_dense:
             return sum((change.sum() for change in changes), jnp.zeros(1))
-        gains = jnp.zeros(self.size)
+        log_ratios = jnp.zeros(self.size)
         for ids, change in zip(self.ids, changes, strict=True):
             for column in ids.T:
                 if np.array_equal(column, np.arange(self.size)):
-                    gains += change
+                    log_ratios += change
                 else:
-                    gains = gains.at[np.where(column < 0, self.size, column)].add(
+                    log_ratios = log_ratios.at[np.where(column < 0, self.size, column)].add(
                         change, mode="drop"
                     )
-        return gains
+        return log_ratios
 
 
 def _reads(term: Term) -> int:
@@ -80,7 +89,7 @@ def _reads(term: Term) -> int:
     return sum(math.prod(index.size for index in indices) for indices in own)
 
 
-def _ids(term: Term, layout: Any) -> np.ndarray:
+def _ids(term: Term, layout: Mapping[str, SiteLayout]) -> np.ndarray:
     """The distinct elements that each row of a term reads, padded with -1."""
     static, rows, columns = Evaluator({}), term.indices, []
     for read in ex.in_order(term.expression.variables):
@@ -102,17 +111,17 @@ class SingleSite(Update):
         low, high = joint.problem.sites[name].bounds
         self.states = np.arange(int(low), int(high) + 1)
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         local, current = self.local, values[self.names[0]]
 
-        def draw_colour(flat: Array, inputs: Any) -> tuple[Array, None]:
+        def draw_colour(flat: Array, inputs: tuple[Array, AnyArray]) -> tuple[Array, None]:
             key, chosen = inputs[0], local.colours == inputs[1]
             old = local.evaluate(values, flat)
 
-            def gains(state: Array) -> Array:
-                return local.gains(local.evaluate(values, jnp.where(chosen, state, flat)), old)
+            def log_ratios(state: Array) -> Array:
+                return local.log_ratios(local.evaluate(values, jnp.where(chosen, state, flat)), old)
 
-            drawn = self.states[0] + draw_states(key, lax.map(gains, self.states))
+            drawn = self.states[0] + draw_states(key, lax.map(log_ratios, self.states))
             return jnp.where(chosen, drawn.astype(flat.dtype), flat), None
 
         inputs = jax.random.split(key, local.count), np.arange(local.count)
@@ -128,25 +137,29 @@ class CountWalk(Update):
     def __init__(self, joint: Joint, name: str, reason: str) -> None:
         self.names, self.reason, self.local = (name,), reason, LocalTerms(joint, name)
 
-    def first_tuning(self) -> dict[str, np.ndarray]:
+    def first_tuning(self) -> Tunings:
         return {"log_scale": np.zeros(self.local.size)}
 
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         local, current = self.local, values[self.names[0]]
 
-        def step(carry: Any, inputs: Any) -> tuple[Any, None]:
+        def step(
+            carry: tuple[Array, Array], inputs: tuple[Array, AnyArray]
+        ) -> tuple[tuple[Array, Array], None]:
             (flat, log_scale), (key, turn) = carry, inputs
             chosen = local.colours == turn % local.count
             sign, length, test = jax.random.uniform(key, (3, local.size))
             jump = 1 + (-jnp.log1p(-length) * jnp.exp(log_scale)).astype(flat.dtype)
             proposal = flat + chosen * jnp.where(sign < 0.5, jump, -jump)
-            gains = local.gains(local.evaluate(values, proposal), local.evaluate(values, flat))
-            acceptance = jnp.exp(jnp.minimum(gains, 0))
-            log_scale += chosen * controls.rate * (acceptance - _ACCEPTANCE_GOAL)
+            log_ratios = local.log_ratios(
+                local.evaluate(values, proposal), local.evaluate(values, flat)
+            )
+            acceptance = jnp.exp(jnp.minimum(log_ratios, 0))
+            log_scale += chosen * controls.learning_rate * (acceptance - _TARGET_ACCEPT)
             flat = jnp.where(test < acceptance, proposal, flat)
             return (flat, jnp.clip(log_scale, *_LOG_SCALES)), None
 
         turns = np.arange(_PROPOSALS * local.count)
-        start = current.ravel(), tuning["log_scale"]
+        start = current.ravel(), jnp.asarray(tuning["log_scale"])
         flat, log_scale = lax.scan(step, start, (jax.random.split(key, len(turns)), turns))[0]
         return Move({self.names[0]: flat.reshape(current.shape)}, {"log_scale": log_scale})

@@ -22,7 +22,7 @@ _PROPOSALS = 32
 _DRAWS_PER_CORRELATED = 5  # a full covariance is estimated given this many draws per dimension
 
 
-class Visit(NamedTuple):
+class ShortRun(NamedTuple):
     """A short run: its draws of the latents that are not summed out, and their log densities."""
 
     draws: Draws
@@ -37,18 +37,18 @@ class Bounds(NamedTuple):
     upper: float
 
 
-def visit(sweeper: Sweeper, state: State, sweeps: int, rng: np.random.Generator) -> Visit:
+def short_run(sweeper: Sweeper, state: State, sweeps: int, rng: np.random.Generator) -> ShortRun:
     """Run a copy of a chain."""
-    parts, levels = [], []
+    parts, log_densities = [], []
     for done in range(0, sweeps, sweeper.capacity):
         state, rows = sweeper.run(state, rng, [Controls()] * min(sweeper.capacity, sweeps - done))
         parts.append({name: rows.sites[name] for name in sweeper.not_summed_out})
-        levels.append(rows.stats["lp"])
+        log_densities.append(rows.stats["lp"])
     draws = {name: np.concatenate([x[name] for x in parts]) for name in sweeper.not_summed_out}
-    return Visit(draws, np.concatenate(levels, dtype=float), state)
+    return ShortRun(draws, np.concatenate(log_densities, dtype=float), state)
 
 
-class Scales:
+class MassEstimator:
     """Computes bounds on the masses of one model's modes."""
 
     def __init__(self, sweeper: Sweeper) -> None:
@@ -72,46 +72,50 @@ class Scales:
     def _states(self, values: Values) -> Values:
         return {name: values[name] for name in self._discrete}
 
-    def bounds(self, visit: Visit, rng: np.random.Generator) -> Bounds:
+    def bounds(self, run: ShortRun, rng: np.random.Generator) -> Bounds:
         """Bound the log mass. The bounds are infinite if, say, draws touch a support's edge."""
-        points, jacobians = self._unconstrained(visit)
-        levels = visit.log_densities + jacobians
-        if not (np.isfinite(points).all() and np.isfinite(levels).all() and points.std(0).all()):
+        points, jacobians = self._unconstrained(run)
+        log_densities = run.log_densities + jacobians
+        if not (
+            np.isfinite(points).all() and np.isfinite(log_densities).all() and points.std(0).all()
+        ):
             return Bounds(-np.inf, np.inf)
         root = _covariance_root(points)
         volume = np.log(root if root.ndim == 1 else root.diagonal()).sum()
         volume += self.dimension * math.log(2 * math.pi) / 2
-        tables = {k: x.reshape(len(x), -1) for k, x in visit.draws.items() if k in self._discrete}
+        tables = {k: x.reshape(len(x), -1) for k, x in run.draws.items() if k in self._discrete}
         entropy = volume + self.dimension / 2 + sum(map(_entropy, tables.values()))
         weights = []
         for normals in rng.standard_normal((_PROPOSALS, self.dimension)):
             x = points.mean(0) + (root * normals if root.ndim == 1 else root @ normals)
-            states, log_chance = dict(self._states(visit.end.values)), 0.0
+            states, log_proposal = dict(self._states(run.end.values)), 0.0
             for name, table in tables.items():
                 drawn = table[
                     rng.integers(len(table), size=table.shape[1]), np.arange(table.shape[1])
                 ]
                 states[name] = drawn.reshape(states[name].shape)
-                log_chance += np.log((table == drawn).mean(0)).sum()
-            weights.append(self._level(x, states) - log_chance + normals @ normals / 2 + volume)
+                log_proposal += np.log((table == drawn).mean(0)).sum()
+            weights.append(
+                self._log_density(x, states) - log_proposal + normals @ normals / 2 + volume
+            )
         lower = np.logaddexp.reduce(weights) - math.log(_PROPOSALS)
-        upper = levels.mean() + levels.std() + entropy
+        upper = log_densities.mean() + log_densities.std() + entropy
         return Bounds(float(min(lower, upper)), float(max(lower, upper)))
 
-    def _unconstrained(self, visit: Visit) -> tuple[np.ndarray, np.ndarray]:
+    def _unconstrained(self, run: ShortRun) -> tuple[np.ndarray, np.ndarray]:
         """The draws' coordinates, and the log Jacobians there."""
         points, jacobians = [], []
-        for row in range(len(visit.log_densities)):
-            values = visit.end.values | {name: x[row] for name, x in visit.draws.items()}
+        for row in range(len(run.log_densities)):
+            values = {**run.end.values, **{name: x[row] for name, x in run.draws.items()}}
             found = self._coordinates.on_host(values)
             points.append(np.concatenate([[], *(found[name].ravel() for name in self._shapes)]))
             jacobians.append(self._values_at.on_host(points[-1], self._states(values))[1])
         return np.array(points), np.array(jacobians)
 
-    def _level(self, x: np.ndarray, states: Values) -> float:
+    def _log_density(self, x: np.ndarray, states: Values) -> float:
         values, jacobian = self._values_at.on_host(x, states)
-        level = self._sweeper.log_density(values | states) + float(jacobian)
-        return level if np.isfinite(level) else -np.inf
+        log_density = self._sweeper.log_density(values | states) + float(jacobian)
+        return log_density if np.isfinite(log_density) else -np.inf
 
 
 def _covariance_root(points: np.ndarray) -> np.ndarray:
@@ -128,5 +132,7 @@ def _entropy(table: np.ndarray) -> float:
     ordered = np.sort(table, 0).T
     begins = np.ones(ordered.shape, bool)
     begins[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
-    chances = np.diff(np.flatnonzero(begins), append=begins.size) / len(table)
-    return -float(chances @ np.log(chances)) + (len(chances) - len(ordered)) / (2 * len(table))
+    frequencies = np.diff(np.flatnonzero(begins), append=begins.size) / len(table)
+    return -float(frequencies @ np.log(frequencies)) + (len(frequencies) - len(ordered)) / (
+        2 * len(table)
+    )

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from ppl.errors import ModelError, StructureError, listed
 from ppl.inference.mcmc.gibbs.collapsed import FAMILIES, CollapsedSweep
 from ppl.inference.mcmc.gibbs.conjugate import ConjugateDraw, IndependentStates
-from ppl.inference.mcmc.gibbs.custom_updates import WrittenConditional, WrittenProposal
+from ppl.inference.mcmc.gibbs.custom_updates import CustomConditional, CustomProposal
 from ppl.inference.mcmc.gibbs.finite import ChromaticSweep, ExactDraw, FiniteGraph
+from ppl.inference.mcmc.gibbs.kernel_update import KernelUpdate
 from ppl.inference.mcmc.gibbs.local import CountWalk, SingleSite
 from ppl.inference.mcmc.gibbs.settings import Rule, Settings
-from ppl.inference.mcmc.gibbs.tuned import Tuned
 from ppl.inference.mcmc.gibbs.updates import Joint, Update
 from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.inference.mcmc.kernels.built_in import NUTS
-from ppl.inference.mixtures.expansion import with_assignments
+from ppl.inference.mixtures import with_assignments
 from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.derivation import derive
 from ppl.structure.conjugacy.families import Node
@@ -33,9 +33,9 @@ def plan_sweep(problem: Problem, kernel: Settings) -> tuple[Joint, list[Update]]
     A `dist.Mixture` is given explicit assignment variables if that makes a conditional conjugate. A
     user's own updates do not know of those, so with `blocks` the model is left as it is.
     """
-    opened = problem if kernel.rules else with_assignments(problem)
-    if len(opened.latents) > len(problem.latents):
-        joint = Joint(opened)
+    expanded = problem if kernel.rules else with_assignments(problem)
+    if len(expanded.latents) > len(problem.latents):
+        joint = Joint(expanded)
         updates = _plan_updates(joint, kernel)
         if any(isinstance(x, ConjugateDraw) and not x.is_exact_block for x in updates):
             return joint, updates
@@ -51,14 +51,16 @@ def _plan_updates(joint: Joint, kernel: Settings) -> list[Update]:
         for name in names:
             if name not in latents:
                 raise unknown_name(name, option, latents, "latent")
-    written = [x for names, rule in kernel.rules.items() for x in _written(joint, names, rule)]
+    by_user = [
+        x for names, rule in kernel.rules.items() for x in _chosen_updates(joint, names, rule)
+    ]
     left = [site for name, site in latents.items() if site.size and name not in chosen]
     continuous = [site.name for site in left if not site.discrete]
     discrete = [site for site in left if site.discrete]
     plan = derive(joint.problem, chosen) if continuous else None
     collapsed = _collapsed_nodes(joint, plan, kernel.collapsed)
     if plan is None:
-        return _movable(joint, [*written, *_discrete(joint, discrete)])
+        return _require_movable(joint, [*by_user, *_discrete(joint, discrete)])
     last: list[Update] = []
     neighbours = joint.neighbours(kernel.collapsed) if collapsed else ()
     if names := [site.name for site in discrete if site.finite and site.name in neighbours]:
@@ -68,10 +70,10 @@ def _plan_updates(joint: Joint, kernel: Settings) -> list[Update]:
         last = [IndependentStates(plan, node)] if node.family == "Categorical" else []
     discrete = [site for site in discrete if not any(site.name in x.names for x in last)]
     first = _continuous(joint, plan, continuous, collapsed)
-    return _movable(joint, [*first, *written, *_discrete(joint, discrete), *last])
+    return _require_movable(joint, [*first, *by_user, *_discrete(joint, discrete), *last])
 
 
-def _movable(joint: Joint, updates: list[Update]) -> list[Update]:
+def _require_movable(joint: Joint, updates: list[Update]) -> list[Update]:
     """Refuse to change counts one at a time, if they have a fixed total."""
     for update in updates:
         if isinstance(update, ChromaticSweep | CollapsedSweep | CountWalk | SingleSite):
@@ -89,22 +91,23 @@ def describe(updates: Sequence[Update]) -> tuple[str, ...]:
     return tuple(f"{listed(update.names)}: {update.method}" for update in updates)
 
 
-def _written(joint: Joint, names: Sequence[str], rule: Rule) -> list[Update]:
+def _chosen_updates(joint: Joint, names: Sequence[str], rule: Rule) -> list[Update]:
+    """The updates for one entry of `blocks`."""
     sites = [joint.problem.sites[name] for name in names]
     if not isinstance(rule, Kernel):
-        return [WrittenConditional(joint, names, rule)]
+        return [CustomConditional(joint, names, rule)]
     if rule._proposal is not None:
-        return [WrittenProposal(joint, names, rule._proposal)]
+        return [CustomProposal(joint, names, rule._proposal)]
     discrete = [site for site in sites if site.discrete]
     if discrete and rule.uses_gradients:
         raise ModelError(
-            f"blocks gives the discrete site {discrete[0].name!r} to {rule._name}, which "
-            "needs gradients. Leave it out, and it gets an update of its own."
+            f"blocks gives the discrete site {discrete[0].name!r} to {type(rule).__name__}, "
+            "which needs gradients. Leave it out, and it gets an update of its own."
             + at(discrete[0].line)
         )
     updates: list[Update] = [CountWalk(joint, site.name, "") for site in discrete]
     if continuous := [site.name for site in sites if not site.discrete]:
-        updates.append(Tuned(joint, continuous, rule, ""))
+        updates.append(KernelUpdate(joint, continuous, rule, ""))
     return updates
 
 
@@ -112,7 +115,7 @@ def _continuous(joint: Joint, plan: Plan, names: list[str], first: list[Node]) -
     nodes = [node for node in plan.nodes if node.sites[0] in names and node not in first]
     yield from (ConjugateDraw(plan, node) for node in (*first, *nodes))
     if others := [name for name in names if name not in plan.node_of]:
-        yield Tuned(joint, others, NUTS(), "\n".join(plan.refusals[name] for name in others))
+        yield KernelUpdate(joint, others, NUTS(), "\n".join(plan.refusals[name] for name in others))
 
 
 def _collapsed_nodes(joint: Joint, plan: Plan | None, names: Sequence[str]) -> list[Node]:

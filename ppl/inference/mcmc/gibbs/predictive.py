@@ -7,14 +7,15 @@ Neal, 2000; Griffiths & Steyvers, 2004).
 
 import abc
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from ppl.inference.mcmc.gibbs.slots import Slots
 from ppl.inference.mcmc.gibbs.updates import floored
@@ -22,6 +23,7 @@ from ppl.runtime.compilation import on_cpu
 from ppl.runtime.internals import as_one_kernel
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
+from ppl.runtime.types import AnyArray, PyTree
 
 # Up to this many factors are multiplied directly. More are added as logs, to avoid overflow.
 _MOST_FACTORS = 4
@@ -29,28 +31,43 @@ _LEAST_COUNT = 1e-30  # subtracting counts can round a tiny prior concentration 
 BROKEN = -1  # the state of a variable whose probabilities were lost to rounding
 
 
+_Summary = TypeVar("_Summary")
+_Row = TypeVar("_Row")
+
+
 class Odds(NamedTuple):
     """One part's factor in the unnormalised probabilities of a variable's states."""
 
-    factor: Any = None
-    log_factor: Any = None
+    factor: Array | None = None
+    log_factor: Array | None = None
 
 
-class Part(abc.ABC):
+class Part(abc.ABC, Generic[_Summary, _Row]):
     """One factor of a variable's conditional. It is hashable, and takes that variable's `row`."""
 
-    def add(self, summary: Any, row: Any, states: Array, state: Array, sign: Any) -> Any:
+    def add(
+        self, summary: _Summary, row: _Row, states: Array, state: Array, sign: Array | float
+    ) -> _Summary:
         """Add to the summary `sign` times the contribution of a variable in `state`."""
         return summary
 
     @abc.abstractmethod
-    def odds(self, summary: Any, row: Any, states: Array, count: int) -> Odds:
+    def odds(self, summary: _Summary, row: _Row, states: Array, count: int) -> Odds:
         """This part's factor for each of the `count` states, given a summary without it."""
 
 
+class SlotRows(NamedTuple):
+    """`Slots`, with None for each array that a loop over the variables need not read."""
+
+    offset: AnyArray
+    stride: AnyArray | None
+    others_and_strides: tuple[AnyArray, AnyArray] | None
+    weight: AnyArray | None
+
+
 @dataclass(frozen=True)
-class _Table(Part):
-    """A part whose summary is a flat table, and whose rows are `Slots`.
+class _Table(Part[Array, SlotRows]):
+    """A part whose summary is a flat table, and whose rows address its entries.
 
     A stride or weight that all the slots share is held here, and left out of the rows.
     """
@@ -59,28 +76,26 @@ class _Table(Part):
     weight: float | None
 
     @staticmethod
-    def _split(slots: Slots) -> tuple[Any, Any, Slots]:
-        stride, weight = (
-            x.flat[0].item() if not np.ptp(x) else None for x in (slots.stride, slots.weight)
+    def _split(slots: Slots) -> tuple[int | None, float | None, SlotRows]:
+        stride = None if np.ptp(slots.stride) else int(slots.stride.max())
+        weight = None if np.ptp(slots.weight) else float(slots.weight.max())
+        rows = SlotRows(
+            slots.offset,
+            slots.stride if stride is None else None,
+            (slots.others, slots.strides) if slots.strides.any() else None,
+            slots.weight.astype(float_type()) if weight is None else None,
         )
-        rows = slots._replace(
-            stride=slots.stride if stride is None else None,
-            weight=slots.weight.astype(float_type()) if weight is None else None,
-        )
-        return (
-            stride,
-            weight,
-            rows if slots.strides.any() else rows._replace(others=None, strides=None),
-        )
+        return stride, weight, rows
 
-    def slots(self, row: Slots) -> Slots:
-        shape = row.offset.shape
-        return row._replace(
-            stride=row.stride if self.stride is None else jnp.full(shape, self.stride, np.int32),
-            weight=row.weight if self.weight is None else jnp.full(shape, self.weight, float),
-        )
+    def slots(self, row: SlotRows) -> Slots:
+        def filled(own: AnyArray | None, shared: float | None, dtype: DTypeLike) -> AnyArray:
+            return jnp.full(row.offset.shape, shared or 0, dtype) if own is None else own
 
-    def read(self, table: Array, slots: Slots, states: Array, count: int) -> tuple[Array, Array]:
+        others, strides = row.others_and_strides or (np.zeros(0, np.int32), np.zeros(0, np.int32))
+        stride = filled(row.stride, self.stride, np.int32)
+        return Slots(row.offset, stride, others, strides, filled(row.weight, self.weight, float))
+
+    def read(self, table: Array, slots: Slots, states: Array, count: int) -> tuple[AnyArray, Array]:
         """Return the indices into the table and the entries there, of shape (slot, state)."""
         first = slots.first_entries(states)
         places = first[:, None] + slots.stride[:, None] * lax.iota(np.int32, count)
@@ -95,11 +110,11 @@ class Factors(_Table):
     """The factors that depend on no collapsed site. The summary is their log tables."""
 
     @classmethod
-    def with_rows(cls, slots: Slots) -> tuple["Factors", Slots]:
+    def with_rows(cls, slots: Slots) -> tuple["Factors", SlotRows]:
         stride, weight, rows = cls._split(slots)
         return cls(stride, weight), rows
 
-    def odds(self, summary: Array, row: Slots, states: Array, count: int) -> Odds:
+    def odds(self, summary: Array, row: SlotRows, states: Array, count: int) -> Odds:
         slots = self.slots(row)
         entries = floored(self.read(summary, slots, states, count)[1])
         return Odds(log_factor=(slots.weight[:, None] * entries).sum(0))
@@ -113,15 +128,17 @@ class Counts(_Table):
     are_units: bool  # whether every weight is 0 or 1
 
     @classmethod
-    def with_rows(cls, slots: Slots, power: int) -> tuple["Counts", Slots]:
+    def with_rows(cls, slots: Slots, power: int) -> tuple["Counts", SlotRows]:
         stride, weight, rows = cls._split(slots)
         return cls(stride, weight, power, bool(np.isin(slots.weight, (0, 1)).all())), rows
 
-    def add(self, summary: Array, row: Slots, states: Array, state: Array, sign: Any) -> Array:
+    def add(
+        self, summary: Array, row: SlotRows, states: Array, state: Array, sign: Array | float
+    ) -> Array:
         slots = self.slots(row)
         places, changes = slots.first_entries(states) + slots.stride * state, sign * slots.weight
 
-        def add_slot(slot: Any, table: Array) -> Array:
+        def add_slot(slot: ArrayLike, table: Array) -> Array:
             place = _get(places, slot)
             return _put(table, place, _get(table, place) + _get(changes, slot))
 
@@ -129,91 +146,112 @@ class Counts(_Table):
             return add_slot(0, summary)
         return lax.fori_loop(0, len(places), add_slot, summary)
 
-    def odds(self, summary: Array, row: Slots, states: Array, count: int) -> Odds:
+    def odds(self, summary: Array, row: SlotRows, states: Array, count: int) -> Odds:
         slots, width = self.slots(row), len(row.offset)
         places, counts = self.read(summary, slots, states, count)
         counts, weights = jnp.maximum(counts, _LEAST_COUNT), slots.weight[:, None]
-        if width > 1 and (slots.others is not None or self.stride is None):
+        if width > 1 and (row.others_and_strides is not None or self.stride is None):
             # Several slots can address one entry. Each must then count what the earlier ones added.
             order = lax.iota(np.int32, width)
-            meets = (order[:, None] > order)[..., None] & (places[:, None] == places)
-            counts += (meets * weights).sum(1)
+            collides = (order[:, None] > order)[..., None] & (places[:, None] == places)
+            counts += (collides * weights).sum(1)
         if not self.are_units:
-            gains = lax.lgamma(counts + weights) - lax.lgamma(counts)
-            return Odds(log_factor=self.power * gains.sum(0))
+            log_ratios = lax.lgamma(counts + weights) - lax.lgamma(counts)
+            return Odds(log_factor=self.power * log_ratios.sum(0))
         counts = jnp.where(weights > 0, counts, 1)
         if width > _MOST_FACTORS:
             return Odds(log_factor=self.power * jnp.log(counts).sum(0))
         return Odds(factor=counts.prod(0) ** self.power)
 
 
+_PointRow = tuple[Array, Array]  # a point and its weight
+
+
 class NormalWisharts(NamedTuple):
     """The posterior of each component's mean and precision. `scale` is that of the Wishart."""
 
-    count: Any
-    degrees: Any
-    mean: Any
-    scale: Any
-    log_det: Any  # of the scale
+    pseudo_count: Array  # the mean's precision, as a multiple of the data's
+    degrees: Array
+    mean: Array
+    scale: Array
+    log_det: Array  # of the scale
 
 
 @dataclass(frozen=True)
-class Points(Part):
+class Points(Part[NormalWisharts, _PointRow]):
     """Each variable assigns one point to a Gaussian component. A point of weight 0 is ignored."""
 
     def add(
-        self, summary: NormalWisharts, row: Any, states: Array, state: Array, sign: Any
+        self,
+        summary: NormalWisharts,
+        row: _PointRow,
+        states: Array,
+        state: Array,
+        sign: Array | float,
     ) -> NormalWisharts:
         (point, weight), old = row, NormalWisharts(*(_get(x, state) for x in summary))
         weight, offset = sign * weight, point - old.mean
-        count = old.count + weight
+        count = old.pseudo_count + weight
         # The inverse scale changes by a term of rank one (Sherman & Morrison, 1950).
-        share, pull = weight * old.count / count, (old.scale * offset).sum(-1)
-        growth = 1 + share * (pull * offset).sum()
-        is_sound = (growth > 100 * np.finfo(growth.dtype).eps) & (count > 0)
+        share, scaled = weight * old.pseudo_count / count, (old.scale * offset).sum(-1)
+        growth = 1 + share * (scaled * offset).sum()
+        is_valid = (growth > 100 * np.finfo(growth.dtype).eps) & (count > 0)
         new = NormalWisharts(
             count,
             old.degrees + weight,
             old.mean + weight * offset / count,
-            old.scale - share / growth * pull[:, None] * pull,
-            old.log_det - jnp.log(jnp.where(is_sound, growth, np.nan)),
+            old.scale - share / growth * scaled[:, None] * scaled,
+            old.log_det - jnp.log(jnp.where(is_valid, growth, np.nan)),
         )
         return NormalWisharts(*(_put(x, state, y) for x, y in zip(summary, new, strict=True)))
 
-    def odds(self, summary: NormalWisharts, row: Any, states: Array, count: int) -> Odds:
+    def odds(self, summary: NormalWisharts, row: _PointRow, states: Array, count: int) -> Odds:
         """The posterior predictive density, a Student's t, up to a constant (Murphy, 2007)."""
         (point, weight), half = row, (summary.degrees + 1) / 2
-        offset, share = point - summary.mean, summary.count / (summary.count + 1)
+        offset, share = point - summary.mean, summary.pseudo_count / (summary.pseudo_count + 1)
         distance = (summary.scale * offset[:, :, None] * offset[:, None]).sum((1, 2))
-        height = lax.lgamma(half) - lax.lgamma(half - len(point) / 2)
-        height += (len(point) * jnp.log(share) + summary.log_det) / 2
-        return Odds(log_factor=weight * (height - half * jnp.log1p(share * distance)))
+        log_normalizer = lax.lgamma(half) - lax.lgamma(half - len(point) / 2)
+        log_normalizer += (len(point) * jnp.log(share) + summary.log_det) / 2
+        return Odds(log_factor=weight * (log_normalizer - half * jnp.log1p(share * distance)))
+
+
+# The variable to draw next, each part's summary, the states, and the last draw.
+_Carry = tuple[Array | np.int32, list[PyTree], Array, Array]
 
 
 def _sweep(
-    parts: tuple[Part, ...], count: int, rows: Any, summaries: Any, states: Array, uniforms: Array
+    parts: tuple[Part, ...],
+    count: int,
+    rows: Sequence[PyTree],
+    summaries: Sequence[PyTree],
+    states: Array,
+    uniforms: Array,
 ) -> Array:
-    def with_rows(summaries: Any, variable: Array) -> Any:
+    def with_rows(
+        summaries: list[PyTree], variable: ArrayLike
+    ) -> Iterator[tuple[Part, PyTree, PyTree]]:
         own = jax.tree.map(lambda array: _get(array, variable), rows)
         return zip(parts, summaries, own, strict=True)
 
-    def add(summaries: Any, states: Array, variable: Array, sign: Any) -> list[Any]:
+    def add(
+        summaries: list[PyTree], states: Array, variable: ArrayLike, sign: Array | float
+    ) -> list[PyTree]:
         state, each = jnp.maximum(_get(states, variable), 0), with_rows(summaries, variable)
         return [part.add(summary, row, states, state, sign) for part, summary, row in each]
 
     # A draw is written at the start of the next step: written after the summaries have been
     # read, it would make the compiler copy them.
-    def step(carry: Any) -> Any:
+    def step(carry: _Carry) -> _Carry:
         variable, summaries, states, drawn = carry
         last = jnp.maximum(variable - 1, 0)
         states = _put(states, last, drawn)
-        summaries = add(summaries, states, last, (variable > 0).astype(float))
+        summaries = add(summaries, states, last, jnp.astype(variable > 0, float))
         summaries = add(summaries, states, variable, -1.0)
         each = with_rows(summaries, variable)
         odds = [part.odds(summary, row, states, count) for part, summary, row in each]
         return variable + 1, summaries, states, _draw(odds, _get(uniforms, variable), count)
 
-    start = np.int32(0), list(summaries), states, states[0]
+    start: _Carry = np.int32(0), list(summaries), states, states[0]
     *_, last_states, drawn = lax.while_loop(lambda carry: carry[0] < len(states), step, start)
     return _put(last_states, len(states) - 1, drawn)
 
@@ -225,7 +263,7 @@ class Pass:
 
     inputs: Program  # maps latents to the states, and each part's varying rows and summary
     outputs: Program  # states -> latents
-    rows: list[Any]  # each part's rows, if the data fix them
+    rows: list[PyTree]  # each part's rows, if the data fix them
     parts: tuple[Part, ...] = field(metadata={"static": True})
     count: int = field(metadata={"static": True})
 
@@ -261,9 +299,9 @@ def _draw(odds: Sequence[Odds], uniform: Array, count: int) -> Array:
     return jnp.where((total > 0) & (total < np.inf), state, np.int32(BROKEN))
 
 
-def _get(array: Array, index: Any) -> Array:
+def _get(array: AnyArray, index: ArrayLike) -> Array:
     return lax.dynamic_index_in_dim(array, index, 0, False, allow_negative_indices=False)
 
 
-def _put(array: Array, index: Any, value: Array) -> Array:
+def _put(array: Array, index: ArrayLike, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)

@@ -1,8 +1,7 @@
-"""Keeps the draws of a run, within a budget of memory."""
+"""Keeping the draws of a Gibbs run, within a budget of memory."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from ppl.results.posteriors.kinds import Draws
 from ppl.results.posteriors.thinned import ThinnedDraws, witness_positions
 from ppl.runtime.limits import require_memory
+from ppl.runtime.types import PyTree
 from ppl.tracing.survey import SiteInfo
 
 _NEVER_THINNED = 100  # sites with at most this many elements keep every draw
@@ -20,15 +20,15 @@ _MOST_TALLIED_STATES = 256
 class Record:
     """The draws of a run. Sites that exceed `memory` are thinned, and summarised on the way.
 
-    `examples` holds an array like one draw of each site, and `stats` one of each statistic. Each
+    `examples` gives the type of one draw of each site, and `stats` that of each statistic. Each
     chain writes to its own rows, so threads need no lock.
     """
 
     def __init__(
         self,
         sites: Mapping[str, SiteInfo],
-        examples: Mapping[str, Any],
-        stats: Mapping[str, Any],
+        examples: Mapping[str, jax.ShapeDtypeStruct],
+        stats: Mapping[str, jax.ShapeDtypeStruct],
         shape: tuple[int, int],
         memory: float,
     ) -> None:
@@ -43,12 +43,14 @@ class Record:
             whole_size + thinned_size / self.every, "Keep fewer draws, or lower Gibbs's memory."
         )
 
-        def rows(count: int, like: Any) -> np.ndarray:
+        def rows(count: int, like: jax.ShapeDtypeStruct | np.ndarray) -> np.ndarray:
             return np.zeros((chains, count, *like.shape), like.dtype)
 
         lengths = {name: -(-draws // self._stride(name)) for name in examples}
         self.values = {name: rows(lengths[name], x) for name, x in examples.items()}
         self.stats = {name: rows(draws, x) for name, x in stats.items()}
+        # A thinned site keeps all draws of a few elements (`witnesses`), for R-hat and ESS, and
+        # either a count of each state (`tallies`) or running means and sums of squares (`moments`).
         self.witnesses, self.tallies, self.moments = {}, {}, {}
         for name in self.thinned:
             site = sites[name]
@@ -64,7 +66,11 @@ class Record:
         return self.every if name in self.thinned else 1
 
     def add(
-        self, chain: int, first: int, values: Mapping[str, Any], stats: Mapping[str, Any]
+        self,
+        chain: int,
+        first: int,
+        values: Mapping[str, np.ndarray],
+        stats: Mapping[str, np.ndarray],
     ) -> None:
         """Take in successive draws of one chain, the first of which has the number `first`."""
         for name, rows in stats.items():
@@ -109,11 +115,11 @@ class Record:
         witnesses = {name: x[:, :kept] for name, x in self.witnesses.items()}
         return ThinnedDraws(values, stats, probs, means, sds, witnesses, self.every)
 
-    def snapshot(self, kept: int) -> list[Any]:
+    def state(self, kept: int) -> PyTree:
         series = jax.tree.map(lambda x: x[:, :kept], [self.values, self.stats, self.witnesses])
         return [*series, self.tallies, self.moments]
 
-    def restore(self, state: list[Any]) -> None:
+    def restore(self, state: PyTree) -> None:
         parts = self.values, self.stats, self.witnesses, self.tallies, self.moments
         for arrays, saved in zip(parts, state, strict=True):
             for name, array in saved.items():

@@ -23,46 +23,46 @@ def favoured(sweeper: Sweeper, values: Point) -> Point:
     """
     for mixture in sweeper.joint.relabeller.mixtures:
         if not mixture.is_symmetric and mixture.components.count <= _MOST_SEARCHED:
-            values = _climbed(sweeper, mixture.components, values)
+            values = _best_after_swaps(sweeper, mixture.components, values)
     return values
 
 
-def _climbed(sweeper: Sweeper, components: Components, values: Point) -> Point:
-    count, level = components.count, _log_density(sweeper, values)
+def _best_after_swaps(sweeper: Sweeper, components: Components, values: Point) -> Point:
+    count, current = components.count, _log_density(sweeper, values)
     swaps = [swap(count, *pair) for pair in itertools.combinations(range(count), 2)]
     for _ in range(count):
         earlier = values
         for order in filter(components.allows, swaps):
             swapped = permuted(components, values, order)
-            if (new := _log_density(sweeper, swapped)) > level + _CLEAR_GAIN:
-                values, level = swapped, new
+            if (new := _log_density(sweeper, swapped)) > current + _CLEAR_GAIN:
+                values, current = swapped, new
         if values is earlier:
             break
     return values
 
 
-def matched(sweeper: Sweeper, values: Point, model: Point) -> Point:
-    """Relabel `values` to match the state `model`, if that leaves their density unchanged."""
+def matched(sweeper: Sweeper, values: Point, reference: Point) -> Point:
+    """Relabel `values` to match the state `reference`, if that leaves their density unchanged."""
     relabeller = sweeper.joint.relabeller
     for mixture in relabeller.mixtures:
         if mixture.components.labels:
-            values = _by_assignments(sweeper, mixture, values, model)
+            values = _by_assignments(sweeper, mixture, values, reference)
     return values
 
 
-def _by_assignments(sweeper: Sweeper, mixture: Mixture, values: Point, model: Point) -> Point:
+def _by_assignments(sweeper: Sweeper, mixture: Mixture, values: Point, reference: Point) -> Point:
     count, labels = mixture.components.count, mixture.components.labels
     own, wanted = (
         np.concatenate([x[name].ravel() - lowest for name, lowest in labels.items()])
-        for x in (values, model)
+        for x in (values, reference)
     )
     agreements = np.bincount(wanted * count + own, minlength=count**2).reshape(count, count)
     order = best_order(agreements, mixture.kinds)
     if np.trace(agreements[:, order]) == np.trace(agreements):
         return values
-    moved, level = permuted(mixture.components, values, order), _log_density(sweeper, values)
-    change = _log_density(sweeper, moved) - level
-    return moved if is_rounding(change, abs(level), sweeper.dtype) else values
+    moved, current = permuted(mixture.components, values, order), _log_density(sweeper, values)
+    change = _log_density(sweeper, moved) - current
+    return moved if is_rounding(change, abs(current), sweeper.dtype) else values
 
 
 def _log_density(sweeper: Sweeper, values: Point) -> float:

@@ -1,127 +1,124 @@
-"""One Gibbs run, which the driver advances through initialisation, warm-up and sampling."""
+"""The run of a Gibbs sampler, and its planning."""
 
-import os
-import time
-from collections.abc import Callable, Mapping
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from ppl.errors import InferenceError
-from ppl.inference.mcmc.chains import workers
+from ppl.inference.core.driver import Outcome
+from ppl.inference.core.sharding import require_one_process
+from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sizes
+from ppl.inference.mcmc.chains import map_over_chains
+from ppl.inference.mcmc.gibbs import diagnosis
+from ppl.inference.mcmc.gibbs.custom_updates import custom_programs
+from ppl.inference.mcmc.gibbs.kernel_update import KernelUpdate
+from ppl.inference.mcmc.gibbs.planning import describe, plan_sweep
 from ppl.inference.mcmc.gibbs.record import Record
+from ppl.inference.mcmc.gibbs.settings import Settings
 from ppl.inference.mcmc.gibbs.starting import Starter
 from ppl.inference.mcmc.gibbs.sweeps import Rows, State, Sweeper
 from ppl.inference.mcmc.gibbs.updates import Controls
-from ppl.inference.mcmc.gibbs.warmup import Warmup
+from ppl.inference.mcmc.gibbs.warmup import GibbsWarmup
+from ppl.inference.mixtures import Relabeller
+from ppl.inference.mixtures.label_switching import aligned
+from ppl.results.posteriors.kinds import Draws
+from ppl.runtime.devices import placement
 from ppl.runtime.precision import precision
-from ppl.runtime.program import stage
-from ppl.runtime.user_code.source import at
-from ppl.tracing.survey import SiteInfo
+from ppl.runtime.types import PyTree
+from ppl.tracing.problem import Problem, Values
 
-_WORTH_THREADS_SECONDS = 1.5e-3
+_METHOD = "Gibbs"
 _FIRST_SWEEPS = 2  # the most sweeps in the first call, before their cost is known
 
 
-class GibbsRun:
-    """The chains of one Gibbs run. Only the draws of `sites` are kept.
+@contextlib.contextmanager
+def plan_gibbs(kernel: Settings, problem: Problem, options: Options) -> Iterator[Plan]:
+    """Derive and compile a sweep. Within the block, all work is on the first of the devices."""
+    require_one_process("Gibbs sampling", "Use NUTS, or vbem.fit.")
+    with placement(mesh=None), jax.default_device(options.devices[0] if options.devices else None):
+        sweeper = Sweeper(*plan_sweep(problem, kernel))
+        starter, updates = Starter(sweeper, options.init), sweeper.updates
+        settings: dict[str, object] = {
+            "updates": describe(updates),
+            "blocks": [x.kernel.settings() for x in updates if isinstance(x, KernelUpdate)],
+            "memory": kernel.memory,
+        }
+        if options.run.checkpoint is not None:  # Only then are they worth tracing again.
+            settings["your updates"] = custom_programs(updates)
 
-    Each chain has its own random stream, so the draws do not depend on how the run is divided into
-    chunks or threads.
-    """
+        def start(seed: int) -> GibbsRun:
+            return GibbsRun(problem, sweeper, starter, kernel.memory, seed, options.sizes)
+
+        yield Plan(start, _METHOD, settings)
+
+
+class GibbsRun(MCMCRun[GibbsWarmup]):
+    """Chains of sweeps. Only the sites of `problem` are kept, and no auxiliary variable."""
 
     def __init__(
         self,
+        problem: Problem,
         sweeper: Sweeper,
         starter: Starter,
-        sites: Mapping[str, SiteInfo],
         memory: float,
-        *,
         seed: int,
-        chains: int,
-        warmup: int | None,
-        draws: int,
-        thin: int,
+        sizes: Sizes,
     ) -> None:
-        self.sweeper, self.starter, self.draws, self.thin = sweeper, starter, draws, thin
-        self.chains: list[State] = []
-        self.warmup = Warmup.plan(warmup, sweeper, chains, draws * thin)
-        self.seed, self._chain_count = seed, chains
-        self.rngs = [np.random.default_rng([seed, n]) for n in range(chains + self.warmup.scouts)]
-        like = sweeper.row_types
-        in_order = {name: like.sites[name] for name in sites if name in like.sites}
-        self.record = Record(sites, in_order, like.stats, (chains, draws), memory)
-        self.counts = {"warmup": 0, "sampled": 0, "evaluations": 0, "divergences": 0}
-        self.seconds = 0.0
-        self._seconds_per_sweep = 0.0
-
-    @property
-    def step(self) -> int:
-        return self.counts["warmup"] + self.counts["sampled"]
-
-    @property
-    def total(self) -> int:
-        return self.counts["warmup"] + self.warmup.remaining + self.draws * self.thin
-
-    @property
-    def finished(self) -> bool:
-        return self.step == self.total
-
-    @property
-    def kept(self) -> int:
-        """How many draws each chain has."""
-        return self.counts["sampled"] // self.thin
-
-    def status(self) -> str:
-        return "warming up" if self.warmup.windows else "sampling"
+        super().__init__(problem, _METHOD, seed, sizes, GibbsWarmup.plan(sweeper, sizes))
+        self.sweeper, self.starter = sweeper, starter
+        self.chains: list[State] = []  # The pilot chains come last, for as long as they run.
+        streams = range(self.chain_count + self.warmup.pilots)
+        self.rngs = [np.random.default_rng([seed, n]) for n in streams]
+        types, shape = sweeper.row_types, (self.chain_count, self.draws)
+        in_order = {name: types.sites[name] for name in problem.sites if name in types.sites}
+        self.record = Record(problem.sites, in_order, types.stats, shape, memory)
 
     def advance(self, most: int) -> None:
-        started = time.perf_counter()
-        if not self.chains:
-            count = self._chain_count
-            self.chains = [self.starter.draw(n, rng) for n, rng in enumerate(self.rngs[:count])]
-            self.chains += self.starter.scouts(self.chains[0], self.rngs[count:])
-        most = most if self._seconds_per_sweep else min(most, _FIRST_SWEEPS)
-        most = min(most, self.sweeper.capacity, self.total - self.step)
-        if self.warmup.windows:
-            controls = self.warmup.controls(most, self.sweeper)
-            parts = self._sweep_all(controls, lambda chain, rows: None)
-            self.counts["warmup"] += len(controls)
-            self.warmup.absorb(parts, len(controls), self.chains, self.sweeper, self.seed)
-        else:
-            is_recorded = (self.counts["sampled"] + 1 + np.arange(most)) % self.thin == 0
-            controls = np.column_stack(np.broadcast_arrays(*Controls(is_recorded=is_recorded)))
-            self._sweep_all(
-                controls, lambda chain, x: self.record.add(chain, self.kept, x.sites, x.stats)
-            )
-            self.counts["sampled"] += most
-        self.seconds += time.perf_counter() - started
+        most = most if self._seconds_per_step else min(most, _FIRST_SWEEPS)
+        super().advance(min(most, self.sweeper.capacity))
 
-    def _sweep_all(self, controls: np.ndarray, keep: Callable[[int, Rows], None]) -> list[Rows]:
-        """Advance every chain, and return the rows of the sweeps that are recorded."""
-        is_recorded = Controls(*controls.T).is_recorded > 0
+    def _initialize(self) -> None:
+        count = self.chain_count
+        self.chains = [self.starter.draw(n, rng) for n, rng in enumerate(self.rngs[:count])]
+        self.chains += self.starter.draw_pilots(self.chains[0], self.rngs[count:])
+
+    def _warm_up(self, most: int) -> int:
+        controls = self.warmup.controls(most, self.sweeper)
+        parts = self._sweep_all(controls)
+        self.warmup.absorb(parts, len(controls), self.chains, self.sweeper, self.seed)
+        return len(controls)
+
+    def _sample(self, most: int) -> None:
+        is_recorded = (self.counts["sampled"] + 1 + np.arange(most)) % self.thin == 0
+        self._sweep_all(Controls(is_recorded=is_recorded).as_rows())
+        self.counts["sampled"] += most
+
+    def _sweep_all(self, controls: np.ndarray) -> list[Rows]:
+        """Advance every chain. Returns the rows of the recorded sweeps, without their sites."""
+        is_recorded = controls[:, Controls._fields.index("is_recorded")] > 0
         chosen = slice(None) if is_recorded.all() else is_recorded
+        is_sampling = not self.warmup.windows
 
-        def advance(chain: int) -> tuple[State, Rows, dict[str, np.ndarray]]:
+        def advance(chain: int) -> tuple[State, Rows, Values]:
             with precision(self.sweeper.dtype):
                 state, rows = self.sweeper.run(self.chains[chain], self.rngs[chain], controls)
                 recorded = jax.tree.map(lambda x: x[chosen], rows)
-                if chain < self._chain_count:
+                if chain < self.chain_count:
                     self._require_finite(recorded)
-            keep(chain, recorded)
+            if is_sampling:
+                self.record.add(chain, self.kept, recorded.sites, recorded.stats)
             return state, recorded._replace(sites={}), rows.stats
 
-        started, chains = time.perf_counter(), range(len(self.chains))
-        is_long = len(controls) * self._seconds_per_sweep > _WORTH_THREADS_SECONDS
-        in_threads = is_long and len(chains) > 1 and not self.sweeper.is_wide
-        mapped: Any = workers(os.getpid()).map if in_threads else map
-        self.chains, parts, stats = map(list, zip(*mapped(advance, chains), strict=True))
-        self._seconds_per_sweep = (time.perf_counter() - started) / len(controls)
-        self.counts["evaluations"] += sum(int(x["n_steps"].sum(dtype=float)) for x in stats)
-        if not self.warmup.windows:
-            self.counts["divergences"] += sum(int(x["diverging"].sum()) for x in stats)
-        return parts
+        with self._timed(len(controls)) as is_long:
+            in_threads = is_long and not self.sweeper.uses_all_cores
+            results = map_over_chains(advance, range(len(self.chains)), in_threads)
+        self.chains = [state for state, _, _ in results]
+        for _, _, stats in results:
+            self.counts["evaluations"] += int(stats["n_steps"].sum(dtype=float))
+            self.counts["divergences"] += int(stats["diverging"].sum()) if is_sampling else 0
+        return [recorded for _, recorded, _ in results]
 
     def _require_finite(self, rows: Rows) -> None:
         broken = np.flatnonzero(~np.isfinite(rows.stats["lp"]))
@@ -129,45 +126,46 @@ class GibbsRun:
             values = {name: rows.sites[name][broken[0]] for name in self.sweeper.joint.example}
             raise InferenceError(
                 f"A chain left the posterior's support soon after sweep {self.step}. "
-                + _fault(self.sweeper, values)
+                + diagnosis.describe_fault(self.sweeper, values)
             )
 
-    def snapshot(self) -> dict[str, Any]:
-        return {
+    def state(self) -> PyTree:
+        return super().state() | {
             "chains": [list(state) for state in self.chains],
             "rngs": [rng.bit_generator.state for rng in self.rngs],
-            "warmup": vars(self.warmup),
-            "record": self.record.snapshot(self.kept),
-            "counts": self.counts,
-            "seconds": self.seconds,
+            "record": self.record.state(self.kept),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: PyTree) -> None:
+        super().restore(state)
         self.chains = [State(*saved) for saved in state["chains"]]
         for rng, saved in zip(self.rngs, state["rngs"], strict=False):
             rng.bit_generator.state = saved
         self.record.restore(state["record"])
-        self.warmup, self.counts = Warmup(**state["warmup"]), state["counts"]
-        self.seconds = state["seconds"]
 
-
-def _fault(sweeper: Sweeper, values: dict[str, np.ndarray]) -> str:
-    """Name the first update that gave its site an impossible value, or else the first bad term."""
-    joint, sites = sweeper.joint, sweeper.joint.problem.sites
-    if known := sweeper.updates[-1].fault(values):
-        return known
-    methods = {name: update.method for update in sweeper.updates for name in update.names}
-    suspects = [name for name in methods if not np.isfinite(values[name]).all()]
-    if not suspects:
-        terms = stage(joint.checked_terms, values).on_host(values)
-        suspects = [name for name in sites if not np.isfinite(terms.get(name, 0)).all()]
-    for name in suspects:
-        if name not in methods:
-            return f"Site {name!r} has a log density that is not finite.{at(sites[name].line)}"
-        return (
-            f"Site {name!r}, which is updated by {methods[name]}, has the value "
-            f"{values[name]!s:.80}, where it must be {sites[name].support} and have a finite "
-            "density. If its conditional is improper, give it a proper prior. If the data or "
-            "covariates lie far from 0, centre and scale them." + at(sites[name].line)
+    def _report(self, is_final: bool) -> Outcome:
+        problem, updates, sampled = (
+            self.problem,
+            self.sweeper.updates,
+            self.sweeper.joint.relabeller,
         )
-    return "The terms overflow when they are added up."
+        relabeller = sampled if sampled.problem is problem else Relabeller(problem)
+        posterior, relabelled = self.record.posterior(self.kept), set(self.warmup.relabelled)
+        # Warm-up has matched the chains by their assignments, if they have any.
+        if not any(x.components.labels for x in sampled.mixtures) and not self.record.thinned:
+            values, changed = aligned(relabeller, posterior.values)
+            posterior, relabelled = Draws(values, posterior.stats), relabelled.union(changed)
+        setup = diagnosis.convergence_setup(updates, problem)
+        measures, warning = self._check(posterior, relabeller, setup)
+        if not warning:
+            warning = diagnosis.unvisited_mode_warning(posterior, relabeller, self.warmup.modes)
+        if not warning and not self.record.thinned:
+            warning = diagnosis.distant_mode_warning(posterior, problem, updates, self.seed)
+        diagnostics = {
+            **measures,
+            "gradient_evaluations": self.counts["evaluations"],
+            "relabelled_chains": tuple(sorted(relabelled)),
+            "updates": describe(updates),
+            "thinned": tuple(self.record.thinned),
+        }
+        return self._outcome(posterior, diagnostics, warning)

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
 
 from ppl.errors import StructureError
 from ppl.inference.mcmc.gibbs.colouring import padded_groups
+from ppl.numerics.unique_rows import label_rows
+from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import FactorBatch
-from ppl.structure.solve.layers import label_rows
 
 _MOST_SLOTS = 2**26
 
@@ -23,7 +24,7 @@ class Addresses(NamedTuple):
     strides: np.ndarray
     weights: np.ndarray
 
-    def entries(self, states: Any) -> Any:
+    def entries(self, states: AnyArray) -> AnyArray:
         return self.offsets + (states[self.variables] * self.strides).sum(1)
 
 
@@ -33,20 +34,20 @@ class Slots(NamedTuple):
     The arrays have the same leading axes, and a slot of weight 0 is padding.
     """
 
-    offset: Any
-    stride: Any
-    others: Any
-    strides: Any
-    weight: Any
+    offset: AnyArray
+    stride: AnyArray
+    others: AnyArray
+    strides: AnyArray
+    weight: AnyArray
 
-    def first_entries(self, states: Array) -> Array:
+    def first_entries(self, states: Array) -> AnyArray:
         """The entry of each slot where its own variable is in state 0."""
-        if self.others is None or not self.others.shape[-1]:
+        if not self.others.shape[-1]:
             return self.offset
         return self.offset + (states[self.others] * self.strides).sum(-1, dtype=np.int32)
 
 
-def addresses_of(batches: Sequence[FactorBatch], tables: Sequence[Any]) -> list[Addresses]:
+def addresses_of(batches: Sequence[FactorBatch], tables: Sequence[AnyArray]) -> list[Addresses]:
     """Where the factors' entries lie, when their `tables` are flattened and laid end to end."""
     found, start = [], 0
     for batch, table in zip(batches, tables, strict=True):

@@ -1,10 +1,10 @@
 """Where a Gibbs chain starts."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
+from jax import Array
 
 from ppl.errors import ModelError
 from ppl.inference.core.starts import Starts
@@ -14,12 +14,13 @@ from ppl.inference.mixtures.components import state_count
 from ppl.numerics.kmeans import cluster
 from ppl.runtime.program import stage
 from ppl.tracing.observations import observations
+from ppl.tracing.problem import Values
 from ppl.tracing.survey import SiteInfo
 from ppl.tracing.unconstrained import Space, checked_init
 
 _SEARCH_SWEEPS = 60  # the most sweeps to find discrete values of positive probability
 _SEARCH_RATE = 1.0
-_LED_SWEEPS = 3
+_LABEL_SWEEPS = 3  # the sweeps in which a pilot draws its labels given its continuous latents
 _MOST_CLUSTERS = 1000
 
 
@@ -30,7 +31,7 @@ class Starter:
     chain tends to merge two components for good. Each chain makes a clustering of its own.
     """
 
-    def __init__(self, sweeper: Sweeper, init: Mapping[str, Any] | None) -> None:
+    def __init__(self, sweeper: Sweeper, init: Values | None) -> None:
         joint, latents = sweeper.joint, sweeper.joint.problem.latents
         self.sweeper, self.given = sweeper, checked_init(latents, init)
         self.discrete = {k: joint.example[k] for k, site in latents.items() if site.discrete}
@@ -45,9 +46,9 @@ class Starter:
         self.space = Space(joint.problem, latents.keys() - self.discrete.keys())
         continuous = {k: x for k, x in self.given.items() if k not in self.discrete}
         self._starts = Starts(self, continuous, self.discrete)
-        self._latest = self.discrete
+        self._latest: Values = self.discrete  # the values that `draw` last tried
 
-        def values(x: Any) -> dict[str, Any]:
+        def values(x: Array) -> Values:
             run = self.space.trace(x, self.discrete)
             return {name: run[name].value for name in self.space.shapes}
 
@@ -56,39 +57,40 @@ class Starter:
     def draw(self, chain: int, rng: np.random.Generator) -> State:
         """A state of finite density."""
 
-        def objective(x: np.ndarray) -> tuple[float, Any]:
+        def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
             state = self.sweeper.state_at(self._values.on_host(x) | self.discrete)
-            state, level = self._make_possible(state, rng, self.given)
-            self._latest = {name: state.values[name] for name in self.discrete}
-            return (level if np.isfinite(level) else -np.inf), state.values
+            state, log_density = self._find_feasible(state, rng, self.given)
+            self._latest = state.values
+            return (log_density if np.isfinite(log_density) else -np.inf), x  # with no gradient
 
-        values = self._starts.draw(objective, rng)[2]
+        self._starts.draw(objective, rng)
+        values = self._latest
         if not self.given and self._mixture:
             values = self._clustered(values, *self._mixture, rng, scaled=chain % 2 == 1)
-        return self._following_labels(self.sweeper.state_at(values), rng)
+        return self._fitted_to_labels(self.sweeper.state_at(values), rng)
 
-    def scouts(self, known: State, rngs: Sequence[np.random.Generator]) -> list[State]:
-        """Starts for the extra chains that search for modes, spread over the prior.
+    def draw_pilots(self, known: State, rngs: Sequence[np.random.Generator]) -> list[State]:
+        """Starts for the pilot chains, which search for modes, spread over the prior.
 
         They ignore `init`. One that has no finite density is replaced by the `known` state.
         """
         points = self._starts.disperse(len(rngs), rngs[0]) if rngs else ()
-        found = [self._scout(n, x, rngs[n]) for n, x in enumerate(points)]
-        return [state if np.isfinite(level) else known for state, level in found]
+        found = [self._pilot(n, x, rngs[n]) for n, x in enumerate(points)]
+        return [state if np.isfinite(log_density) else known for state, log_density in found]
 
-    def _scout(self, number: int, x: np.ndarray, rng: np.random.Generator) -> tuple[State, float]:
-        """Start a scout. By `number`, its labels are clusters, drawn given `x`, or random."""
+    def _pilot(self, number: int, x: np.ndarray, rng: np.random.Generator) -> tuple[State, float]:
+        """Start a pilot. By `number`, its labels are clusters, drawn given `x`, or random."""
         sweeper, kind = self.sweeper, number % 3
         state = sweeper.state_at(self._values.on_host(x) | self.discrete)
-        state, level = self._make_possible(state, rng, ())
-        if not (self.discrete and np.isfinite(level)):
-            return state, level
+        state, log_density = self._find_feasible(state, rng, ())
+        if not (self.discrete and np.isfinite(log_density)):
+            return state, log_density
         if kind == 0 and self._mixture:
             values = self._clustered(state.values, *self._mixture, rng, scaled=number % 2 == 1)
             state = sweeper.state_at(values)
-        for _ in range(_LED_SWEEPS if kind == 1 else 0):
-            state, level = sweeper.once(state, rng, Controls(moves_continuous=False))
-        return self._following_labels(state, rng), level
+        for _ in range(_LABEL_SWEEPS if kind == 1 else 0):
+            state, log_density = sweeper.once(state, rng, Controls(moves_continuous=False))
+        return self._fitted_to_labels(state, rng), log_density
 
     @functools.cached_property
     def _mixture(self) -> tuple[SiteInfo, np.ndarray] | None:
@@ -111,25 +113,30 @@ class Starter:
         return site, columns[0] if len(columns) == 1 else np.hstack(columns)
 
     def _clustered(
-        self, values: Any, site: SiteInfo, rows: np.ndarray, rng: np.random.Generator, scaled: bool
-    ) -> Any:
+        self,
+        values: Values,
+        site: SiteInfo,
+        rows: np.ndarray,
+        rng: np.random.Generator,
+        scaled: bool,
+    ) -> Values:
         """The values with the rows' clusters as labels, unless the prior rules those out."""
         found = cluster(rows, state_count(site), rng, scaled=scaled, quick=False)
         proposed = {**values, site.name: found.reshape(site.shape) + int(site.bounds[0])}
         prior = self.sweeper.joint.relabeller.all_terms(proposed, [site.name])
         return proposed if all(np.isfinite(x).all() for x in prior.values()) else values
 
-    def _following_labels(self, state: State, rng: np.random.Generator) -> State:
+    def _fitted_to_labels(self, state: State, rng: np.random.Generator) -> State:
         """A collapsed sweep draws the labels first, so the other latents must already fit them."""
         sweeper = self.sweeper
-        if not sweeper.updates[-1].collapsed or sweeper.is_lazy:
+        if not sweeper.updates[-1].collapsed or sweeper.skips_unrecorded:
             return state
         if not self.given.keys() <= self.discrete.keys():
             return state
-        moved, level = sweeper.once(state, rng, Controls(moves_discrete=False))
-        return moved if np.isfinite(level) else state
+        moved, log_density = sweeper.once(state, rng, Controls(moves_discrete=False))
+        return moved if np.isfinite(log_density) else state
 
-    def _make_possible(
+    def _find_feasible(
         self, state: State, rng: np.random.Generator, given: Collection[str]
     ) -> tuple[State, float]:
         sweeper = self.sweeper
@@ -137,16 +144,16 @@ class Starter:
             return sweeper.once(state, rng, Controls(False, False))
         # Labels drawn given random parameters would leave most of a mixture's components empty for
         # good, so unless `init` is given they are drawn uniformly.
-        search = Controls(moves_continuous=False, is_blind=not given, rate=_SEARCH_RATE)
+        search = Controls(moves_continuous=False, is_uniform=not given, learning_rate=_SEARCH_RATE)
         is_immediate = all(x.is_exact_block for x in sweeper.updates if x.names[0] in self.discrete)
         for _ in range(1 if is_immediate else _SEARCH_SWEEPS):
-            drawn = sweeper.updates[-1].start(state.values, rng, search.is_blind)
+            drawn = sweeper.updates[-1].start(state.values, rng, not given)
             state = State(sweeper.state_at({**state.values, **drawn}).values, state.tunings)
-            state, level = sweeper.once(state, rng, search)
-            if np.isfinite(level):
+            state, log_density = sweeper.once(state, rng, search)
+            if np.isfinite(log_density):
                 break
-        return state, level
+        return state, log_density
 
-    def fault_at(self, x: np.ndarray, _: Any = None) -> str:
+    def fault_at(self, x: np.ndarray, params: Values | None = None) -> str:
         """For `Starts`: why the density at `x` is not finite."""
-        return self.space.fault_at(x, self._latest)
+        return self.space.fault_at(x, {name: self._latest[name] for name in self.discrete})

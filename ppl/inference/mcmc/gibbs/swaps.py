@@ -28,10 +28,11 @@ def swap_labels(
     if last.is_exact_block:
         # Its sites are drawn afresh next, so they are summed out. A chain that must begin in a
         # known state could otherwise never be relabelled.
-        old, new = (last.move(key, x, None, Controls()).log_density for x in (values, moved))
+        old, new = (last.move(key, x, {}, Controls()).log_density for x in (values, moved))
+        assert old is not None and new is not None
         sites = joint.problem.latents.items()
         priors = total({name: after[name] for name, site in sites if not site.discrete})
-        gain = jnp.where(jnp.isfinite(priors), new - old, -jnp.inf)
+        log_ratio = jnp.where(jnp.isfinite(priors), new - old, -jnp.inf)
     else:
-        gain = total({name: after[name] - before[name] for name in before})
-    return moved, jnp.log1p(-draws[count + 1]) < gain
+        log_ratio = total({name: after[name] - before[name] for name in before})
+    return moved, jnp.log1p(-draws[count + 1]) < log_ratio

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,37 +11,38 @@ from jax import Array, lax
 
 from ppl.effects.recording import total
 from ppl.inference.mcmc.gibbs.swaps import swap_labels
-from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Update
+from ppl.inference.mcmc.gibbs.updates import Controls, FirstPass, Joint, Tunings, Update
 from ppl.inference.mixtures.components import Components
 from ppl.inference.mixtures.label_switching import is_swappable
 from ppl.runtime.compilation import jit
 from ppl.runtime.light_keys import light_key
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
+from ppl.runtime.types import PyTree
 from ppl.tracing.problem import Values
 
 _BUFFER_ENTRIES, _LONGEST_CALL = 2**18, 256
-_WIDE = 2**22  # entries of an array
+_LARGE_ARRAY = 2**22  # entries
 
 
 class State(NamedTuple):
     """A chain between sweeps: its latents, and the tuning of each update."""
 
-    values: dict[str, Any]
-    tunings: list[Any]
+    values: Values
+    tunings: list[Tunings]
 
 
 class Rows(NamedTuple):
     """What is recorded of one sweep, or of several along a leading axis."""
 
-    sites: dict[str, Any]
-    stats: dict[str, Any]
-    lessons: list[Any]
+    sites: Values
+    stats: Values
+    adaptation_samples: list[PyTree]  # each update's array, or None
 
 
-def without_position(tuning: Any) -> Any:
+def without_position(tuning: Tunings) -> Tunings:
     """Copy an update's tuning with its position reset, for values that were changed outside it."""
-    return tuning and {k: x * np.nan if k == "x" else x for k, x in tuning.items()}
+    return {k: x * np.nan if k == "x" else x for k, x in tuning.items()}
 
 
 def _sweep(
@@ -52,8 +53,8 @@ def _sweep(
     state: State,
     scalars: Array,
 ) -> tuple[State, Rows]:
-    *flags, rate, depth_limit = jnp.unstack(scalars)
-    controls = Controls(*(flag > 0 for flag in flags), rate, depth_limit.astype(np.int32))  # type: ignore[call-arg]
+    *flags, learning_rate, depth_limit = jnp.unstack(scalars)
+    controls = Controls(*(flag > 0 for flag in flags), learning_rate, depth_limit.astype(np.int32))  # type: ignore[call-arg]
     problem, values, tunings = joint.problem, dict(state.values), list(state.tunings)
     keys, moves = [light_key(own) for own in jnp.unstack(words)], []
     for number, update in enumerate(updates):
@@ -74,31 +75,31 @@ def _sweep(
             values[name] = jnp.where(may_move, value.astype(values[name].dtype), values[name])
         tunings[number] = jax.tree.map(functools.partial(jnp.where, may_move), move.tuning, tuning)
         moves.append(move)
-    level = moves[-1].log_density
-    level = total(joint.checked_terms(values)) if level is None else level
+    log_density = moves[-1].log_density
+    log_density = total(joint.checked_terms(values)) if log_density is None else log_density
     for move in moves:
-        level = jnp.where(move.is_valid | ~controls.moves_continuous, level, -np.inf)
+        log_density = jnp.where(move.is_valid | ~controls.moves_continuous, log_density, -np.inf)
     stats = {
-        "lp": level.astype(float),
+        "lp": log_density.astype(float),
         "n_steps": jnp.asarray(sum(move.evaluations for move in moves), np.int32),
-        "diverging": jnp.asarray(sum(move.diverged for move in moves) > 0),
+        "diverging": jnp.asarray(sum(move.diverged for move in moves)) > 0,
     }
     sites = dict(values)
     if derived := problem.of_kind("deterministic"):
         run = problem.trace(values)
         sites |= {name: jnp.asarray(run[name].value) for name in derived}
-    return State(values, tunings), Rows(sites, stats, [move.lesson for move in moves])
+    return State(values, tunings), Rows(sites, stats, [move.adaptation_sample for move in moves])
 
 
 def _sweeps(
     sweep: Program,
-    first_pass: Any,
+    first_pass: FirstPass | None,
     state: State,
     words: Array,
     scalars: Array,
     count: Array,
-    is_lazy: bool,
-) -> Any:
+    skips_unrecorded: bool,
+) -> tuple[State, Rows]:
     """Make `count` sweeps, each with its own row of random `words` and of `scalars`."""
     step = sweep.unpacked()
 
@@ -107,16 +108,16 @@ def _sweeps(
         return state, jax.tree.map(lambda rows, x: rows.at[number].set(x), carry[1], row)
 
     def pass_and_update(number: Array, carry: tuple[State, Rows]) -> tuple[State, Rows]:
+        assert first_pass is not None
         (state, rows), flags = carry, Controls(*jnp.unstack(scalars[number] > 0))
         key, moves_all = light_key(words[number, 0]), flags.moves_continuous & flags.moves_discrete
-        values = lax.cond(moves_all, first_pass.__call__, lambda _, x: x, key, state.values)
+        values = lax.cond(moves_all, lambda *x: first_pass(*x), lambda _, x: x, key, state.values)
         carry = State(values, state.tunings), rows
-        if is_lazy:
+        if skips_unrecorded:
             return lax.cond(flags.is_recorded, update_all, lambda _, x: x, number, carry)
         return update_all(number, carry)
 
-    like = _row_types(sweep)
-    rows = jax.tree.map(lambda x: jnp.zeros((len(words), *x.shape), x.dtype), like)
+    rows = jax.tree.map(lambda x: jnp.zeros((len(words), *x.shape), x.dtype), _row_types(sweep))
     advance = update_all if first_pass is None else pass_and_update
     return lax.fori_loop(0, count, advance, (state, rows))
 
@@ -147,17 +148,21 @@ class Sweeper:
         self.capacity = int(np.clip(_BUFFER_ENTRIES // entries, 1, _LONGEST_CALL))
         collapsed = set(updates[-1].collapsed)
         # If no other update reads the collapsed sites, they are drawn only in recorded sweeps.
-        self.is_lazy = bool(collapsed) and all(collapsed >= set(x.names) for x in updates[:-1])
+        self.skips_unrecorded = bool(collapsed) and all(
+            collapsed >= set(x.names) for x in updates[:-1]
+        )
         # XLA already spreads a sweep this large over the cores, so parallel chains would only use
         # more memory.
-        self.is_wide = not collapsed and any(x.size > _WIDE for x in program.code.types)
+        self.uses_all_cores = not collapsed and any(
+            x.size > _LARGE_ARRAY for x in program.code.types
+        )
         last = updates[-1]
         summed_out = last.names if last.sums_out_finite else ()
         # The latents on which the reported log density depends.
         self.not_summed_out = [name for name in joint.problem.latents if name not in summed_out]
         self.run(example, np.random.default_rng(0), [])  # compile it now
 
-    def state_at(self, values: Any) -> State:
+    def state_at(self, values: Values) -> State:
         """A state with these latents, and untuned updates."""
         latents = self.joint.problem.latents.items()
         integer = jax.dtypes.canonicalize_dtype(np.int64)
@@ -168,17 +173,19 @@ class Sweeper:
             ),
         )
 
-    def run(self, state: State, rng: np.random.Generator, controls: Any) -> tuple[State, Rows]:
+    def run(
+        self, state: State, rng: np.random.Generator, controls: np.ndarray | Sequence[Controls]
+    ) -> tuple[State, Rows]:
         """Make a sweep for each row of `controls`, of which there are at most `capacity`."""
         count = len(controls)
         words = np.zeros((self.capacity, 1 + len(self.updates)), np.uint64)
         words[:count] = rng.bit_generator.random_raw(words[:count].shape)
         scalars = np.zeros((self.capacity, len(Controls._fields)), self.dtype)
-        scalars[:count] = np.reshape(controls, scalars[:count].shape)
+        scalars[:count] = np.reshape(np.asarray(controls), scalars[:count].shape)
         pairs = words[..., None].view(np.uint32)
         compiled = _WITH_PASS if self.updates[-1].collapsed else _PLAIN
         state, rows = compiled(
-            *self._programs, state, pairs, scalars, np.int32(count), self.is_lazy
+            *self._programs, state, pairs, scalars, np.int32(count), self.skips_unrecorded
         )
         return jax.tree.map(np.asarray, state), jax.tree.map(lambda x: np.asarray(x)[:count], rows)
 

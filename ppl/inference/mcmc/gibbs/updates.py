@@ -2,16 +2,19 @@
 
 import abc
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from ppl.effects.recording import total
+from ppl.inference.mcmc.adaptation.schedule import NO_LIMIT
 from ppl.inference.mixtures import Relabeller
+from ppl.runtime.types import AnyArray
 from ppl.structure.ir.program import Program, trace_program
 from ppl.tracing.problem import Problem, Values
 
@@ -19,27 +22,38 @@ from ppl.tracing.problem import Problem, Values
 IMPOSSIBLE = -1e30
 
 
-class Controls(NamedTuple):
-    """The scalar settings of one sweep."""
+# What an update carries from sweep to sweep beside the latents, such as a step size.
+Tunings = Mapping[str, AnyArray]
+# Maps a key and the latents to new latents. It is a pytree, so its arrays stay arguments.
+FirstPass = Callable[[Array, Values], Values]
 
-    moves_discrete: Any = True
-    moves_continuous: Any = True
-    is_blind: Any = False  # draw finite sites uniformly from their possible states, to initialise
-    is_recorded: Any = True
-    rate: Any = 0.0  # the learning rate of step-size adaptation
-    depth_limit: Any = 30
+
+class Controls(NamedTuple):
+    """The scalar settings of one sweep. Within the sweep they are traced."""
+
+    moves_discrete: AnyArray | bool = True
+    moves_continuous: AnyArray | bool = True
+    # Whether to draw finite sites uniformly from their possible states, to initialise them.
+    is_uniform: AnyArray | bool = False
+    is_recorded: AnyArray | bool = True
+    learning_rate: AnyArray | float = 0.0  # of step-size adaptation
+    depth_limit: AnyArray | int = NO_LIMIT
+
+    def as_rows(self) -> np.ndarray:
+        """A row for each sweep, where some settings are vectors with an entry for each."""
+        return np.column_stack(np.broadcast_arrays(*self))
 
 
 class Move(NamedTuple):
     """The result of an update."""
 
     values: Values
-    tuning: Any = None
-    log_density: Any = None  # of the model after the move, where that comes cheaply
-    evaluations: Any = 0  # of a gradient
-    diverged: Any = False
-    lesson: Any = None  # the sample from which warm-up estimates a metric
-    is_valid: Any = True  # the values lie in their supports
+    tuning: Tunings = {}
+    log_density: Array | None = None  # of the model after the move, where that comes cheaply
+    evaluations: ArrayLike = 0  # of a gradient
+    diverged: ArrayLike = False
+    adaptation_sample: Array | None = None  # Warm-up estimates a metric from these.
+    is_valid: Array | bool = True  # The values lie in their supports.
 
 
 class Update(abc.ABC):
@@ -48,19 +62,20 @@ class Update(abc.ABC):
     names: tuple[str, ...]
     method: str  # a description for the user
     reason: str = ""  # why the update is not an exact draw
+    is_custom: bool = False  # the user wrote it
     is_exact_block: bool = False  # its finite sites are drawn jointly from their conditional
     sums_out_finite: bool = False  # its finite sites are summed out of the reported log density
     collapsed: Sequence[str] = ()  # the latents that it integrates out
 
-    def first_tuning(self) -> dict[str, np.ndarray] | None:
-        """What the update carries from sweep to sweep, beside the latents."""
-        return None
+    def first_tuning(self) -> Tunings:
+        """Its tuning before any warm-up."""
+        return {}
 
-    def start(self, values: Values, rng: np.random.Generator, is_blind: bool) -> Values:
+    def start(self, values: Values, rng: np.random.Generator, is_uniform: bool) -> Values:
         """First values of its discrete latents, if `move` does not draw them."""
         return {}
 
-    def first_pass(self, values: Values) -> Any:
+    def first_pass(self, values: Values) -> FirstPass | None:
         """What it does before the other updates. Only a collapsed sweep does anything."""
         return None
 
@@ -69,7 +84,7 @@ class Update(abc.ABC):
         return ""
 
     @abc.abstractmethod
-    def move(self, key: Array, values: Values, tuning: Any, controls: Controls) -> Move:
+    def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
         """Update the latents once. It is traced."""
 
 
@@ -83,11 +98,11 @@ class Joint:
         # A latent whose support depends on others restricts their values in turn.
         self.in_support = not any(site.support_moves for site in problem.latents.values())
 
-    def log_terms(self, values: Values) -> dict[str, Any]:
+    def log_terms(self, values: Values) -> dict[str, Array]:
         """Each site's log terms. Values are assumed to lie in their supports if those are fixed."""
         return self.problem.log_terms(values, in_support=self.in_support)
 
-    def checked_terms(self, values: Values) -> dict[str, Any]:
+    def checked_terms(self, values: Values) -> dict[str, Array]:
         """Each site's log terms, with a check that the values lie in their supports."""
         return self.problem.log_terms(values, in_support=False)
 
@@ -105,7 +120,7 @@ class Joint:
         read = (self.program.outputs[site].sites for site in self.readers(names))
         return set().union(*read).difference(names)
 
-    def log_conditional(self, names: Collection[str], terms: Mapping[str, Any]) -> Any:
+    def log_conditional(self, names: Collection[str], terms: Values) -> Array:
         """The sum of those `terms` that depend on some latents."""
         return total({site: terms[site] for site in self.readers(names)})
 

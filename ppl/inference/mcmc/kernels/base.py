@@ -1,41 +1,23 @@
 """`Kernel`, the base class of every MCMC kernel, whether it is ours or a user's."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypedDict, TypeVar
+import functools
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import TypeVar
 
-import jax
 from jax import Array
 
 from ppl.errors import ModelError
 from ppl.inference.core.target import Target
+from ppl.inference.mcmc.adaptation.base import Adaptation, WindowAdaptation
+from ppl.inference.mcmc.base import Options, Plan
+from ppl.inference.mcmc.kernels.checked import CheckedKernel
+from ppl.inference.mcmc.kernels.staged import BuiltInKernel, StagedKernel
 from ppl.inference.mcmc.kernels.transition import Density, Info, Noise, Point, State, Tuning
-from ppl.inference.mcmc.values import ValueTarget
-from ppl.results.fit import Fit
+from ppl.inference.mcmc.run import plan_chains
 from ppl.tracing.problem import Problem, Values
 
 Proposal = Callable[[Values], Mapping[str, object]]
-
-
-class Sizes(TypedDict):
-    """The arguments of `mcmc.fit` that set the length of a run."""
-
-    draws: int
-    warmup: int | None
-    chains: int
-    thin: int
-
-
-class Options(NamedTuple):
-    """The arguments of `mcmc.fit`, apart from the model, the data and the kernel."""
-
-    sizes: Sizes
-    rewrite: bool
-    seed: int | None
-    progress: bool | None
-    init: Values | None
-    checkpoint: str | os.PathLike[str] | None
-    devices: "Sequence[jax.Device] | None"
 
 
 class Kernel:
@@ -98,62 +80,43 @@ class Kernel:
             The next state, and how the transition went.
         """
         raise ModelError(
-            f"The kernel {self._name} does not define step(self, noise, state, density, tuning), "
-            "which must return the next state and an mcmc.Info. See help(mcmc.Kernel)."
+            f"The kernel {type(self).__name__} does not define step(self, noise, state, density, "
+            "tuning), which must return the next state and an mcmc.Info. See help(mcmc.Kernel)."
         )
 
-    def acceptance_goal(self, dimension: int) -> float | None:
-        """Return `target_accept`. Override it if the best acceptance depends on the dimension."""
-        return self.target_accept
+    def adaptation(self, dimension: int) -> Adaptation:
+        """Say what warm-up adapts. By default it is `WindowAdaptation(self.target_accept)`.
 
-    # The rest are hooks through which the engine learns what is special about a kernel of ours.
+        Args:
+            dimension: The length of the position.
 
-    _is_whitened = True  # If not, the kernel sees the target's own coordinates, and is not tuned.
-    _starts_at_modes = True  # Whether a chain that has a warm-up may begin at the mode it reached.
-    _suits_blocks = True  # Whether Gibbs can use the kernel for some latents given the others.
-    _first_trajectory_length = 0.0  # If positive, warm-up learns `Tuning.trajectory_steps`.
-    _memory_size = 0  # How many numbers a chain carries beside its point.
+        Returns:
+            A `WindowAdaptation`, a `ChEESAdaptation` or a `NoAdaptation`.
+        """
+        return WindowAdaptation(self.target_accept)
 
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
+    # Three private hooks remain, for kernels that are more than a step on the usual flat vector.
 
-    @property
-    def _is_built_in(self) -> bool:
-        """Whether `built_in` vouches for this very class. Its subclasses do not inherit that."""
-        return type(self) in _BUILT_IN
-
-    @property
-    def _allows_rewrites(self) -> bool:
-        return self.uses_gradients
+    _suits_blocks = True  # Whether `Gibbs` can use the kernel for some latents given the others.
 
     @property
     def _proposal(self) -> Proposal | None:
-        """The user's proposal for the latents' own values, if the kernel has one."""
+        """A proposal for the latents' own values, which `Gibbs` then uses in place of `step`."""
         return None
 
-    def _own_engine(self) -> Callable[[Problem, Options], Fit] | None:
-        """The function that makes the whole fit, for a kernel that does not move a flat vector."""
-        return None
+    def _plan(self, problem: Problem, options: Options) -> AbstractContextManager[Plan]:
+        """Plan the kernel's run. The driver runs it within the block, which sets its devices."""
+        stage, name = functools.partial(stage_kernel, self), type(self).__name__
+        may_rewrite = bool(self.uses_gradients)
+        return plan_chains(Target(problem), stage, options, method=name, may_rewrite=may_rewrite)
 
-    def _target(self, problem: Problem) -> Target | ValueTarget:
-        """The density that the chains sample, before any rewrites."""
-        return Target(problem)
 
-    def _staged(self, target: Target | ValueTarget) -> "Kernel | None":
-        """The kernel as a pytree that can be compiled, or None if it must be checked first."""
-        return self if self._is_built_in else None
-
-    def _settings(self) -> Mapping[str, object]:
-        """What tells a staged kernel from another in a checkpoint."""
-        return vars(self)
-
-    def _advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
-    ) -> tuple[Point, Array, Info]:
-        """`step`, with the rest of the state packed into `memory`, which is zero at a start."""
-        point, info = self.step(noise, point, density, tuning)
-        return point, memory, info
+def stage_kernel(kernel: Kernel, dimension: int) -> StagedKernel:
+    """Prepare a kernel to be compiled. Unless it is `built_in`, what it returns is checked."""
+    name = type(kernel).__name__
+    if type(kernel) in _BUILT_IN:
+        return BuiltInKernel(kernel, name, kernel.uses_gradients, kernel.adaptation(dimension))
+    return CheckedKernel(kernel, name, dimension)
 
 
 _BUILT_IN: set[type[Kernel]] = set()
@@ -161,11 +124,11 @@ _KernelType = TypeVar("_KernelType", bound=type[Kernel])
 
 
 def built_in(cls: _KernelType) -> _KernelType:
-    """Vouch for a kernel, so that the engine takes three shortcuts that save compilation.
+    """Vouch for a kernel, though not its subclasses, to allow shortcuts that save compilation.
 
     A step of size zero from a log density of -inf must return the density at the same position.
-    The kernel must not depend on where the origin lies. And its operations must all be such that
-    XLA can fuse its loop into one native function.
+    The kernel must not depend on where the origin lies, and its state must be just its point. And
+    XLA must be able to fuse its loop into one native function.
     """
     _BUILT_IN.add(cls)
     return cls

@@ -1,15 +1,16 @@
 """The kernels that ppl provides, apart from Gibbs sampling."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import ModelError
 from ppl.inference.core.sharding import require_one_process
-from ppl.inference.core.target import Target
-from ppl.inference.mcmc.adaptation.chees import BEST_FOR_A_NORMAL
+from ppl.inference.mcmc.adaptation.base import Adaptation, WindowAdaptation
+from ppl.inference.mcmc.adaptation.chees import ChEESAdaptation
+from ppl.inference.mcmc.base import Options, Plan
 from ppl.inference.mcmc.kernels.base import Kernel, Proposal, built_in
 from ppl.inference.mcmc.kernels.hmc import hmc_transition
 from ppl.inference.mcmc.kernels.nuts import nuts_transition
@@ -22,6 +23,7 @@ from ppl.inference.mcmc.kernels.transition import (
     Tuning,
     accept_or_reject,
 )
+from ppl.inference.mcmc.run import plan_chains
 from ppl.inference.mcmc.values import ValueTarget
 from ppl.runtime.limits import require_count
 from ppl.tracing.problem import Problem
@@ -36,7 +38,6 @@ def _require_probability(value: object) -> None:
 
 
 @built_in
-@jax.tree_util.register_static
 @dataclass(frozen=True, kw_only=True)
 class NUTS(Kernel):
     """The No-U-Turn sampler, which is the default kernel.
@@ -69,7 +70,6 @@ class NUTS(Kernel):
 
 
 @built_in
-@jax.tree_util.register_static
 @dataclass(frozen=True, kw_only=True)
 class HMC(Kernel):
     """Hamiltonian Monte Carlo.
@@ -108,7 +108,6 @@ class HMC(Kernel):
 
 
 @built_in
-@jax.tree_util.register_static
 @dataclass(frozen=True, kw_only=True)
 class ChEES(Kernel):
     """HMC whose chains all take equally many steps, so that none waits for another on a GPU.
@@ -127,7 +126,6 @@ class ChEES(Kernel):
 
     target_accept: float = 0.75
 
-    _first_trajectory_length = BEST_FOR_A_NORMAL
     _suits_blocks = False
 
     def __post_init__(self) -> None:
@@ -137,16 +135,19 @@ class ChEES(Kernel):
         self, noise: Noise, state: Point, density: Density, tuning: Tuning
     ) -> tuple[Point, Info]:
         # Multiples of the golden ratio spread the number of steps evenly over its range.
-        turn, longest = tuning.iteration.astype(np.uint32), tuning.trajectory_steps
-        count = jnp.ceil((turn * np.uint32(0x9E3779B9)).astype(longest.dtype) * 2.0**-32 * longest)
+        number, longest = tuning.iteration.astype(np.uint32), tuning.trajectory_steps
+        share = (number * np.uint32(0x9E3779B9)).astype(longest.dtype) * 2.0**-32
+        count = jnp.ceil(share * longest)
         count = jnp.clip(count, 1, jnp.minimum((1 << tuning.max_depth) - 1, _MOST_LEAPFROGS))
         # With one or two steps, only their size can keep a trajectory from closing on itself.
         step = tuning.step_size * (0.8 + 0.4 * noise.uniform(1))
         return hmc_transition(density, state, step, noise, count.astype(np.int32))
 
+    def adaptation(self, dimension: int) -> Adaptation:
+        return ChEESAdaptation(self.target_accept)
+
 
 @built_in
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class MetropolisHastings(Kernel):
     """Metropolis-Hastings. By default it is a random walk that learns the posterior's covariance.
@@ -180,23 +181,16 @@ class MetropolisHastings(Kernel):
         proposal = density(state.position + tuning.step_size * noise.normal)
         return accept_or_reject(noise.uniform(0), state, proposal)
 
-    def acceptance_goal(self, dimension: int) -> float:
-        return 0.234 + 0.2 / dimension  # Gelman, Roberts & Gilks (1996)
+    def adaptation(self, dimension: int) -> Adaptation:
+        return WindowAdaptation(0.234 + 0.2 / dimension)  # Gelman, Roberts & Gilks (1996)
 
     @property
     def _proposal(self) -> Proposal | None:
         return self.proposal
 
-    def _target(self, problem: Problem) -> Target | ValueTarget:
-        if self.proposal is None:
-            return Target(problem)
+    def _plan(self, problem: Problem, options: Options) -> AbstractContextManager[Plan]:
+        if (proposal := self.proposal) is None:
+            return super()._plan(problem, options)
         require_one_process("A proposal of your own", "Use the default one, or NUTS.")
-        return ValueTarget(problem)
-
-    def _staged(self, target: Target | ValueTarget) -> Kernel | None:
-        if self.proposal is None:
-            return super()._staged(target)
-        return stage_proposal(ValueTarget(target.problem), self.proposal)
-
-    def _settings(self) -> dict[str, object]:
-        return {}
+        target, name = ValueTarget(problem), type(self).__name__
+        return plan_chains(target, lambda _: stage_proposal(target, proposal), options, method=name)

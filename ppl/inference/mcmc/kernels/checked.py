@@ -1,7 +1,6 @@
 """Running a kernel that a user wrote: checking what it returns, and storing its state."""
 
 import contextlib
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import cast
 
@@ -12,7 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from ppl.errors import Error, ModelError
-from ppl.inference.mcmc.kernels.base import Kernel
+from ppl.inference.mcmc.adaptation.base import Adaptation
+from ppl.inference.mcmc.kernels.staged import KernelMethods, StagedKernel
 from ppl.inference.mcmc.kernels.transition import (
     Density,
     Info,
@@ -28,69 +28,75 @@ from ppl.runtime.program import Program, stage
 
 
 @jax.tree_util.register_static
-class CheckedKernel(Kernel):
+class CheckedKernel(StagedKernel):
     """A user's kernel, wrapped with checks, for a density with `dimension` coordinates.
 
     Two are equal if their traced steps are. So a second fit compiles nothing, a changed attribute
     or global variable is always noticed, and a checkpoint is resumed only by the same kernel.
     """
 
-    def __init__(self, kernel: Kernel, dimension: int) -> None:
-        self.kernel, self.dimension = kernel, dimension
+    def __init__(self, kernel: KernelMethods, name: str, dimension: int) -> None:
+        self.kernel, self.name, self.dimension = kernel, name, dimension
         self.uses_gradients = bool(kernel.uses_gradients)
-        self.target_accept = _checked_goal(kernel, dimension)
-        self._first_trajectory_length = kernel._first_trajectory_length
+        self.adaptation = self._checked_adaptation()
         self._layout = StateLayout(self._state_types())
         is_point = isinstance(self._layout.types, Point)
-        self._memory_size = 0 if is_point else 1 + self._layout.size
+        self.memory_size = 0 if is_point else 1 + self._layout.size
         self.program = self._trace()
         self._digest = digest((self.uses_gradients, self.program))
 
-    @property
-    def _name(self) -> str:
-        return self.kernel._name
-
-    def _settings(self) -> Mapping[str, object]:
-        return {"code": self._digest, "target_accept": self.target_accept}
+    def settings(self) -> Mapping[str, object]:
+        return {"code": self._digest, "adaptation": repr(self.adaptation)}
 
     def __hash__(self) -> int:
         return hash(self._digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, CheckedKernel) and self._digest == other._digest
+        return isinstance(other, CheckedKernel) and self.settings() == other.settings()
+
+    def _checked_adaptation(self) -> Adaptation:
+        with explained(f"The adaptation of the kernel {self.name}"):
+            adaptation = self.kernel.adaptation(self.dimension)
+        if not isinstance(adaptation, Adaptation):
+            raise ModelError(
+                f"The adaptation of the kernel {self.name} must return mcmc.WindowAdaptation(...), "
+                "mcmc.ChEESAdaptation(...) or mcmc.NoAdaptation(), but it returns "
+                f"{adaptation!r:.60}."
+            )
+        return adaptation
 
     def _trace(self) -> Program:
-        """Trace `_advance` on a stand-in density. It takes the other arguments in their order."""
+        """Trace `advance` on a stand-in density. It takes the other arguments in their order."""
 
-        def advance(noise: Noise, point: Point, memory: Array, tuning: Tuning) -> object:
-            return self._advance(noise, point, memory, _stand_in_density, tuning)
+        def on_stand_in(noise: Noise, point: Point, memory: Array, tuning: Tuning) -> object:
+            return self.advance(noise, point, memory, _stand_in_density, tuning)
 
         noise, point, tuning = self._examples()
-        return stage(advance, noise, point, np.zeros(self._memory_size), tuning)
+        return stage(on_stand_in, noise, point, np.zeros(self.memory_size), tuning)
 
     def step(
         self, noise: Noise, state: State, density: Density, tuning: Tuning
     ) -> tuple[State, Info]:
-        with explained(f"The step of the kernel {self._name}"):
+        with explained(f"The step of the kernel {self.name}"):
             result = self.kernel.step(noise, state, self._guarded(density), tuning)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Info)):
             raise ModelError(
-                f"The step of the kernel {self._name} must return the next state and an "
+                f"The step of the kernel {self.name} must return the next state and an "
                 f"mcmc.Info, as mcmc.accept_or_reject does, but it returns {_outline(result)}."
             )
         moved, info = result
         if _shapes(moved) != _shapes(state):
             raise ModelError(
-                f"The step of the kernel {self._name} is given the state {_outline(state)}, but "
+                f"The step of the kernel {self.name} is given the state {_outline(state)}, but "
                 f"returns {_outline(moved)}. They must have the same fields and shapes."
             )
         return moved, self._completed(info, _point_of(moved))
 
-    def _advance(
+    def advance(
         self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
         state, layout = point, self._layout
-        if self._memory_size:
+        if self.memory_size:
             # The first entry of the memory says whether the state has been initialised.
             key = jax.random.fold_in(noise.key, np.uint32(2**32 - 1))
             state = lax.cond(
@@ -99,16 +105,16 @@ class CheckedKernel(Kernel):
                 lambda: layout.converted(self.init(key, point, density)),
             )
         state, info = self.step(noise, state, density, tuning)
-        if self._memory_size:
+        if self.memory_size:
             memory = jnp.concatenate([jnp.ones(1), layout.pack(state)])
         return jax.tree.map(_as_float, _point_of(state)), memory, info
 
     def init(self, key: Array, point: Point, density: Density) -> State:
-        with explained(f"The init of the kernel {self._name}"):
+        with explained(f"The init of the kernel {self.name}"):
             state = self.kernel.init(key, point, self._guarded(density))
         if _shapes(_point_of(state)) != _shapes(point):
             raise ModelError(
-                f"The init of the kernel {self._name} must return its point, or a named tuple that "
+                f"The init of the kernel {self.name} must return its point, or a named tuple that "
                 f"holds it in a field named point, but it returns {_outline(state)}."
             )
         return state
@@ -128,14 +134,14 @@ class CheckedKernel(Kernel):
                 state, _ = self.step(noise, state, _stand_in_density, tuning)
             return state
 
-        with explained(f"The kernel {self._name}"):
+        with explained(f"The kernel {self.name}"):
             return jax.eval_shape(two_steps, *self._examples())
 
     def _guarded(self, density: Density) -> Density:
         def evaluate(position: Array) -> Point:
             if np.shape(position) != (self.dimension,):
                 raise ModelError(
-                    f"The kernel {self._name} gives density {_outline(position)}, but it takes "
+                    f"The kernel {self.name} gives density {_outline(position)}, but it takes "
                     f"one position of shape ({self.dimension},). Use jax.vmap for several."
                 )
             return finite_or_impossible(density(_as_float(position)))
@@ -147,7 +153,7 @@ class CheckedKernel(Kernel):
             info = info._replace(energy=-point.log_density)
         if any(value is None or np.shape(value) for value in info):
             raise ModelError(
-                f"Each field of an mcmc.Info must be one number, but the kernel {self._name} "
+                f"Each field of an mcmc.Info must be one number, but the kernel {self.name} "
                 f"returns {_outline(info)}."
             )
         # One NaN would otherwise spoil the step size for the rest of the run.
@@ -208,16 +214,6 @@ def explained(what: str) -> Iterator[None]:
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
             hint = " JAX traces it, so use jax.numpy, and jnp.where in place of an if on an array."
         raise ModelError(f"{what} raised {type(error).__name__}: {reason:.300}{hint}") from error
-
-
-def _checked_goal(kernel: Kernel, dimension: int) -> float | None:
-    goal = kernel.acceptance_goal(dimension)
-    if goal is not None and not (isinstance(goal, numbers.Real) and 0 < float(goal) < 1):
-        raise ModelError(
-            f"The target_accept of the kernel {kernel._name} must be between 0 and 1, or None to "
-            f"leave the step size untuned, but is {goal!r:.60}."
-        )
-    return None if goal is None else float(goal)
 
 
 def _stand_in_density(position: Array) -> Point:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -13,10 +14,13 @@ from jax import Array
 from ppl.errors import ModelError
 from ppl.inference.core.sharding import require_one_process
 from ppl.inference.core.target import Target
+from ppl.inference.mcmc.adaptation.base import Adaptation, NoAdaptation
+from ppl.inference.mcmc.base import Options, Plan
 from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.inference.mcmc.kernels.checked import CheckedKernel, explained
+from ppl.inference.mcmc.kernels.staged import StagedKernel
 from ppl.inference.mcmc.kernels.transition import Density, Info, Noise, Point, State, Tuning
-from ppl.inference.mcmc.values import ValueTarget
+from ppl.inference.mcmc.run import plan_chains
 from ppl.runtime.program import Program
 from ppl.tracing.problem import Problem
 
@@ -65,7 +69,7 @@ class External(Kernel):
     _: KW_ONLY
     uses_gradients: bool = True
 
-    _allows_rewrites = _suits_blocks = False
+    _suits_blocks = False
 
     def __post_init__(self) -> None:
         if not callable(self.build):
@@ -74,11 +78,15 @@ class External(Kernel):
                 f"{_EXAMPLE}, but is given {self.build!r:.80}."
             )
 
-    def _target(self, problem: Problem) -> Target:
-        require_one_process("An external kernel", "Use NUTS, or subclass mcmc.Kernel.")
-        return Target(problem)
+    def adaptation(self, dimension: int) -> Adaptation:
+        return NoAdaptation()
 
-    def _staged(self, target: Target | ValueTarget) -> Kernel:
+    def _plan(self, problem: Problem, options: Options) -> AbstractContextManager[Plan]:
+        require_one_process("An external kernel", "Use NUTS, or subclass mcmc.Kernel.")
+        target, name = Target(problem), type(self).__name__
+        return plan_chains(target, lambda _: self._stage(target), options, method=name)
+
+    def _stage(self, target: Target) -> StagedKernel:
         # The library gets the model's own density, which it can differentiate to any order.
         def log_density(position: Array) -> Array:
             return target.log_density(jnp.asarray(position, float))
@@ -90,15 +98,15 @@ class External(Kernel):
                 "The function given to mcmc.External must return an object with init(position) and "
                 f"step(key, state), as in {_EXAMPLE}, but it returns {algorithm!r:.80}."
             )
-        checked = CheckedKernel(
-            _Adapter(algorithm, log_density, target.dimension), target.dimension
-        )
-        return _StagedExternal(checked.program, checked._memory_size, self.uses_gradients)
+        dimension = target.dimension
+        name = f"mcmc.External (on a vector of length {dimension})"
+        checked = CheckedKernel(_Adapter(algorithm, log_density, dimension), name, dimension)
+        return _StagedExternal(checked.program, self.uses_gradients, checked.memory_size)
 
 
 class _AdapterState(NamedTuple):
     point: Point
-    foreign: State
+    external: State
 
 
 class _Adapter(Kernel):
@@ -107,32 +115,28 @@ class _Adapter(Kernel):
     def __init__(self, algorithm: Algorithm, log_density: LogDensity, dimension: int) -> None:
         self.algorithm, self.log_density, self.dimension = algorithm, log_density, dimension
 
-    @property
-    def _name(self) -> str:
-        return f"mcmc.External (on a vector of length {self.dimension})"
-
     def init(self, key: Array, point: Point, density: Density) -> _AdapterState:
         # Samplers with a persistent momentum, such as BlackJAX's ghmc, need a key to draw it.
         takes_key = "rng_key" in inspect.signature(self.algorithm.init).parameters
-        foreign = self.algorithm.init(point.position, **({"rng_key": key} if takes_key else {}))
-        self._position(foreign, "init")
-        return _AdapterState(point, foreign)
+        external = self.algorithm.init(point.position, **({"rng_key": key} if takes_key else {}))
+        self._position(external, "init")
+        return _AdapterState(point, external)
 
     def step(
         self, noise: Noise, state: _AdapterState, density: Density, tuning: Tuning
     ) -> tuple[_AdapterState, Info]:
-        result = self.algorithm.step(noise.key, state.foreign)
+        result = self.algorithm.step(noise.key, state.external)
         if not isinstance(result, tuple | list) or len(result) != 2 or hasattr(result, "position"):
             raise ModelError(
                 "The step of an external kernel must return a pair (state, info), but it returns "
                 f"a {type(result).__name__}."
             )
-        foreign, info = result
-        position = self._position(foreign, "step")
-        value = _field(foreign, "logdensity", None)
+        external, info = result
+        position = self._position(external, "step")
+        value = _field(external, "logdensity", None)
         value = self.log_density(position) if value is None else value
         has_moved = (position != state.point.position).any()
-        return _AdapterState(Point(position, value, state.point.gradient), foreign), Info(
+        return _AdapterState(Point(position, value, state.point.gradient), external), Info(
             acceptance=_field(info, "acceptance_rate", has_moved),
             evaluations=_field(info, "num_integration_steps", 1),
             diverged=_field(info, "is_divergent", False),
@@ -158,20 +162,19 @@ def _field(record: object, name: str, default: object) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _StagedExternal(Kernel):
+class _StagedExternal(StagedKernel):
     """The traced transition. It holds the model, so the data are arguments of the executable."""
 
     program: Program
-    _memory_size: int = field(metadata={"static": True})
     uses_gradients: bool = field(metadata={"static": True})
+    memory_size: int = field(metadata={"static": True})
 
-    _is_whitened = False
-    _name = "mcmc.External"
+    name, adaptation = "mcmc.External", NoAdaptation()
 
-    def _settings(self) -> Mapping[str, object]:
+    def settings(self) -> Mapping[str, object]:
         return {"its step on this model and these data": self.program}
 
-    def _advance(
+    def advance(
         self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
         return self.program(noise, point, memory, tuning)

@@ -4,7 +4,7 @@ The tree is built without recursion. Its points are numbered as they are made, a
 digits of a binary counter: point number 0b0111 completes subtrees of 2, 4 and 8 points.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,12 +18,14 @@ from ppl.inference.mcmc.kernels.transition import (
     choose,
     energy,
     leapfrog,
-    weigh,
+    relative_weight,
 )
 
 # The status of a tree. After a U-turn inside its newest half, or a divergence, that half must be
 # discarded.
 _GROWING, _TURNED, _TURNED_INSIDE, _DIVERGED = map(np.int32, range(4))
+# A depth. Loops start it from a NumPy scalar, which is cheaper to trace than a JAX array.
+_Depth = Array | np.int32
 
 
 class _End(NamedTuple):
@@ -43,20 +45,26 @@ class _Tree(NamedTuple):
     status: Array
 
 
+# The depth, the signed step size, the end that is not growing, and the tree.
+_Doubling = tuple[_Depth, Array, _End, _Tree]
+# The depth, the first momentum, the sum of the momenta, and whether there was a U-turn.
+_Merging = tuple[_Depth, Array, Array, Array | np.bool_]
+
+
 def nuts_transition(
     density: Density, start: Point, step: Array, noise: Noise, depth_limit: Array, max_depth: int
 ) -> tuple[Point, Info]:
     """Double a trajectory until it makes a U-turn. `max_depth` statically bounds `depth_limit`."""
     start_energy = energy(start, noise.normal)
 
-    def add_point(tree: _Tree, signed_step: Array, depth: Array) -> _Tree:
+    def add_point(tree: _Tree, signed_step: Array, depth: _Depth) -> _Tree:
         point, momentum = leapfrog(density, *tree.end, signed_step)
         point_energy = energy(point, momentum)
-        weight, diverged = weigh(start_energy, point_energy)
+        weight, diverged = relative_weight(start_energy, point_energy)
         total = tree.weight + weight
         sample = choose(noise.uniform(tree.size) * total < weight, point, tree.sample)
-        spans, level, turned = _merge(tree.spans, tree.size, momentum)
-        status = jnp.where(turned, jnp.where(level > depth, _TURNED, _TURNED_INSIDE), _GROWING)
+        spans, merged, turned = _merge(tree.spans, tree.size, momentum)
+        status = jnp.where(turned, jnp.where(merged > depth, _TURNED, _TURNED_INSIDE), _GROWING)
         return _Tree(
             _End(point, momentum),
             tree.size + 1,
@@ -68,12 +76,12 @@ def nuts_transition(
             jnp.where(diverged, _DIVERGED, status),
         )
 
-    def double(state: tuple[Array, Array, _End, _Tree]) -> tuple[Array, Array, _End, _Tree]:
+    def double(state: _Doubling) -> _Doubling:
         depth, signed_step, other_end, tree = state
-        turn_round = noise.uniform(-1 - 2 * depth) < 0.5
-        signed_step = jnp.where(turn_round, -signed_step, signed_step)
-        end, other_end = choose(turn_round, (other_end, tree.end), (tree.end, other_end))
-        whole = jnp.stack([other_end.momentum, end.momentum, _level(tree.spans, depth)[2]])
+        reverses = noise.uniform(-1 - 2 * depth) < 0.5
+        signed_step = jnp.where(reverses, -signed_step, signed_step)
+        end, other_end = choose(reverses, (other_end, tree.end), (tree.end, other_end))
+        whole = jnp.stack([other_end.momentum, end.momentum, _span_at(tree.spans, depth)[2]])
         grown = lax.while_loop(
             lambda half: (half.status == _GROWING) & (half.size < 2 * tree.size),
             lambda half: add_point(half, signed_step, depth),
@@ -88,7 +96,7 @@ def nuts_transition(
     zero, end = jnp.zeros_like(step), _End(start, noise.normal)
     spans = jnp.broadcast_to(noise.normal, (max_depth + 1, 3, len(noise.normal)))
     tree = _Tree(end, np.int32(1), spans, start, zero + 1, zero, start_energy, _GROWING)  # type: ignore[arg-type]
-    undoubled: Any = np.int32(0), step, end, tree
+    undoubled: _Doubling = np.int32(0), step, end, tree
     *_, tree = lax.while_loop(
         lambda state: (state[3].status == _GROWING) & (state[0] < depth_limit), double, undoubled
     )
@@ -97,34 +105,34 @@ def nuts_transition(
     return tree.sample, info
 
 
-def _merge(spans: Array, number: Array, momentum: Array) -> tuple[Array, Array, Array]:
+def _merge(spans: Array, number: Array, momentum: Array) -> tuple[Array, _Depth, Array | np.bool_]:
     """Merge the subtrees that a new point completes.
 
     Returns the new spans, the depth that was reached, and whether there was a U-turn.
     """
 
-    def completes(state: tuple[Array, Array, Array, Array]) -> Array:
-        level, *_, turned = state
-        return ((number >> level) & 1 == 1) & ~turned
+    def completes(state: _Merging) -> Array:
+        depth, *_, turned = state
+        return ((number >> depth) & 1 == 1) & ~turned
 
-    def merge(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        level, first, total, _ = state
-        old_first, old_last, old_total = _level(spans, level)
+    def merge(state: _Merging) -> _Merging:
+        depth, first, total, _ = state
+        old_first, old_last, old_total = _span_at(spans, depth)
         # Test the merged tree for a U-turn and, as in Stan, also each half extended by the nearest
         # point of the other half.
         whole, left, right = old_total + total, old_total + first, old_last + total
         products = [whole * old_first, whole * momentum, left * old_first, left * first]
         products += [right * old_last, right * momentum]
-        return level + 1, old_first, whole, jnp.min(jnp.sum(jnp.stack(products), axis=1)) <= 0
+        return depth + 1, old_first, whole, jnp.min(jnp.sum(jnp.stack(products), axis=1)) <= 0
 
-    alone: Any = np.int32(0), momentum, momentum, np.False_
-    level, first, total, turned = lax.while_loop(completes, merge, alone)
-    return _store(spans, level, jnp.stack([first, momentum, total])), level, turned
-
-
-def _level(spans: Array, level: Array) -> Array:
-    return lax.dynamic_index_in_dim(spans, level, keepdims=False, allow_negative_indices=False)
+    alone: _Merging = np.int32(0), momentum, momentum, np.False_
+    depth, first, total, turned = lax.while_loop(completes, merge, alone)
+    return _store(spans, depth, jnp.stack([first, momentum, total])), depth, turned
 
 
-def _store(spans: Array, level: Array, span: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(spans, span, level, 0, allow_negative_indices=False)
+def _span_at(spans: Array, depth: _Depth) -> Array:
+    return lax.dynamic_index_in_dim(spans, depth, keepdims=False, allow_negative_indices=False)
+
+
+def _store(spans: Array, depth: _Depth, span: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(spans, span, depth, 0, allow_negative_indices=False)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ppl.inference.mcmc.kernels.base import Kernel, Proposal, built_in
+from ppl.inference.mcmc.adaptation.base import NoAdaptation
+from ppl.inference.mcmc.kernels.base import Proposal
+from ppl.inference.mcmc.kernels.staged import StagedKernel
 from ppl.inference.mcmc.kernels.transition import (
     Density,
     Info,
@@ -21,30 +23,34 @@ from ppl.inference.mcmc.values import ValueTarget
 from ppl.runtime.program import Program, stage
 
 
-@built_in
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Proposed(Kernel):
+class StagedProposal(StagedKernel):
     """`propose` maps a point and a key to a proposal and its Hastings correction."""
 
     propose: Program
-    uses_gradients = _is_whitened = _starts_at_modes = False
 
-    def step(
-        self, noise: Noise, state: Point, density: Density, tuning: Tuning
-    ) -> tuple[Point, Info]:
-        position, correction = self.propose(state.position, noise.seed)
+    name, uses_gradients, is_built_in = "MetropolisHastings", False, True
+    # A normal approximation may not suit the latents' own values, which can be bounded.
+    adaptation = NoAdaptation(starts_near_mode=False)
+
+    def advance(
+        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+    ) -> tuple[Point, Array, Info]:
+        position, correction = self.propose(point.position, noise.seed)
         # A step size of 0 asks for the density where the chain is.
         moves = tuning.step_size > 0
-        proposal = density(jnp.where(moves, position, state.position))
-        return accept_or_reject(noise.uniform(0), state, proposal, jnp.where(moves, correction, 0))
+        proposal = density(jnp.where(moves, position, point.position))
+        correction = jnp.where(moves, correction, 0)
+        point, info = accept_or_reject(noise.uniform(0), point, proposal, correction)
+        return point, memory, info
 
 
-def stage_proposal(target: ValueTarget, proposal: Proposal) -> Proposed:
+def stage_proposal(target: ValueTarget, proposal: Proposal) -> StagedProposal:
     move = UserMove(target.problem, proposal, tuple(target.problem.latents))
 
     def propose(x: Array, key: Array) -> tuple[Array, Array]:
         new, correction = move.propose(key, target.split(x))
         return target.join(new), correction
 
-    return Proposed(stage(propose, np.zeros(target.dimension), np.zeros(2, np.uint32)))
+    return StagedProposal(stage(propose, np.zeros(target.dimension), np.zeros(2, np.uint32)))

@@ -1,7 +1,7 @@
 """What every kernel takes and gives. Kernels work on bare arrays, in whitened coordinates."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ppl.runtime.types import AnyArray, PyTree
+
 DIVERGENCE = 1000.0  # an energy error beyond this is a divergence, as in Stan
 SEED_COLUMNS = 2
+# What is recorded of a transition: the log density, the next log step size, and its `Info`.
+STATS = ("lp", "log_step", "acceptance_rate", "n_steps", "diverging", "energy", "max_energy_error")
 _Tree = TypeVar("_Tree")
 
 
@@ -30,7 +34,8 @@ class Point(NamedTuple):
 
 
 Density = Callable[[Array], Point]
-State = Any  # A `Point`, or a pytree of the kernel's own that has one in a field `point`.
+# A `Point`, or a pytree of the kernel's own that has one in a field `point`.
+State: TypeAlias = PyTree
 
 
 class Info(NamedTuple):
@@ -51,6 +56,27 @@ class Info(NamedTuple):
     max_energy_error: ArrayLike = 0.0
 
 
+class Transitions(NamedTuple):
+    """A table with a row for each transition: its position, its whitened gradient, and `STATS`."""
+
+    table: AnyArray
+
+    @property
+    def positions(self) -> AnyArray:
+        return self.table[..., : (self.table.shape[-1] - len(STATS)) // 2]
+
+    @property
+    def whitened_gradients(self) -> AnyArray:
+        return self.table[..., (self.table.shape[-1] - len(STATS)) // 2 : -len(STATS)]
+
+    @property
+    def stats(self) -> AnyArray:
+        return self.table[..., -len(STATS) :]
+
+    def stat(self, name: str) -> AnyArray:
+        return self.table[..., STATS.index(name) - len(STATS)]
+
+
 class Tuning(NamedTuple):
     """What warm-up has chosen for a transition. Most kernels read only `step_size`.
 
@@ -59,8 +85,8 @@ class Tuning(NamedTuple):
             `target_accept`. A longer step must lower the acceptance.
         max_depth: A trajectory should take fewer than 2 ** max_depth steps. It is low early in
             warm-up, where long trajectories are wasted.
-        trajectory_steps: For `ChEES`, the number of steps in its longest trajectory.
-        iteration: For `ChEES`, the number of the transition, which all chains share.
+        trajectory_steps: With `ChEESAdaptation`, the number of steps in the longest trajectory.
+        iteration: The number of the transition, modulo 2 ** 20. All chains share it.
     """
 
     step_size: Array
@@ -121,12 +147,12 @@ def energy(point: Point, momentum: Array) -> Array:
     return 0.5 * jnp.sum(momentum * momentum) - point.log_density
 
 
-def weigh(start_energy: Array, end_energy: Array) -> tuple[Array, Array]:
+def relative_weight(start_energy: Array, end_energy: Array) -> tuple[Array, Array]:
     """A point's probability relative to the start's, and whether reaching it was a divergence."""
-    gain = start_energy - end_energy
-    is_sound = (gain > -DIVERGENCE) & (end_energy > -np.inf)
+    log_ratio = start_energy - end_energy
+    is_valid = (log_ratio > -DIVERGENCE) & (end_energy > -np.inf)
     # The cap prevents overflow. A chain that has reached its posterior never meets it.
-    return jnp.where(is_sound, jnp.exp(jnp.minimum(gain, 60.0)), 0.0), ~is_sound
+    return jnp.where(is_valid, jnp.exp(jnp.minimum(log_ratio, 60.0)), 0.0), ~is_valid
 
 
 def accept_or_reject(
@@ -151,7 +177,7 @@ def accept_or_reject(
     >>> print(point.position, f"{info.acceptance:.3f}")
     [1.] 0.368
     """
-    weight, _ = weigh(-current.log_density, -proposal.log_density - log_correction)
+    weight, _ = relative_weight(-current.log_density, -proposal.log_density - log_correction)
     point = choose(uniform < weight, proposal, current)
     return point, Info(jnp.minimum(weight, 1.0), np.int32(1), np.False_, -current.log_density)
 

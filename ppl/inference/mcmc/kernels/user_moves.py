@@ -4,8 +4,7 @@ A point mass in a proposal is a deterministic map. The move is then valid only i
 proposal can undo it, and the ratio is multiplied by the map's Jacobian (Green, 1995).
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +16,9 @@ from ppl.distributions import Censored, Delta, Distribution, Mixture, ZeroInflat
 from ppl.distributions.arrays import append_axes
 from ppl.distributions.base import Independent
 from ppl.distributions.nesting import parts_of
-from ppl.effects.recording import total
+from ppl.effects.recording import Trace, total
 from ppl.errors import ModelError
+from ppl.inference.mcmc.kernels.base import Proposal
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.randomness import key_for_name
 from ppl.runtime.user_code.source import at
@@ -34,34 +34,34 @@ _PROBES, _KEYS = (0.3, 1.0, -1.0, 2.5, -2.5), 16  # the test points and keys for
 class UserMove:
     """Wraps `proposal`, which maps all latents' values to a distribution for each of `names`."""
 
-    def __init__(
-        self, problem: Problem, proposal: Callable[..., Any], names: Sequence[str]
-    ) -> None:
+    def __init__(self, problem: Problem, proposal: Proposal, names: Sequence[str]) -> None:
         self.problem, self.proposal, self.names = problem, freeze(proposal), names
         self._require_reversible()
 
     def propose(self, key: Array, old: Values) -> tuple[dict[str, Array], Array]:
         """Return proposed values, and the log Hastings correction."""
-        forward = self._ask(old)
+        forward = self._distributions(old)
         new = self._draw(forward, key, old)
-        backward, returns = self._way_back(forward, old, new)
-        back = total({name: backward[name].log_prob(old[name]) for name in self.names})
-        there = total({name: forward[name].log_prob(new[name]) for name in self.names})
+        backward, returns = self._reverse(forward, old, new)
+        log_reverse = total({name: backward[name].log_prob(old[name]) for name in self.names})
+        log_forward = total({name: forward[name].log_prob(new[name]) for name in self.names})
         if not returns:
-            return new, back - there
-        correction = back - there + self._log_jacobian(forward, key, old, new)
+            return new, log_reverse - log_forward
+        correction = log_reverse - log_forward + self._log_jacobian(forward, key, old, new)
         return new, jnp.where(jnp.stack(list(returns.values())).all(), correction, -jnp.inf)
 
-    def _draw(self, asked: Mapping[str, Distribution], key: Array, old: Values) -> dict[str, Array]:
-        return {k: x.sample(key_for_name(key, k)).astype(old[k].dtype) for k, x in asked.items()}
+    def _draw(
+        self, proposed: Mapping[str, Distribution], key: Array, old: Values
+    ) -> dict[str, Array]:
+        return {k: x.sample(key_for_name(key, k)).astype(old[k].dtype) for k, x in proposed.items()}
 
-    def _with_atoms(self, asked: Mapping[str, Distribution]) -> list[str]:
+    def _with_atoms(self, proposed: Mapping[str, Distribution]) -> list[str]:
         """The continuous latents whose proposals have point masses."""
         kinds = (Delta, Censored, ZeroInflated)
         continuous = (name for name in self.names if not self.problem.sites[name].discrete)
-        return [name for name in continuous if any(parts_of(asked[name], x) for x in kinds)]
+        return [name for name in continuous if any(parts_of(proposed[name], x) for x in kinds)]
 
-    def _way_back(
+    def _reverse(
         self, forward: Mapping[str, Distribution], old: Values, new: Values
     ) -> tuple[dict[str, Distribution], dict[str, Array]]:
         """The reverse proposal, and for each site with point masses whether it can undo the move.
@@ -69,9 +69,9 @@ class UserMove:
         A move to a point mass must be undone by a move to a point mass, since the ratio of a
         probability mass to a density is undefined.
         """
-        backward, returns = self._ask({**old, **new}), {}
+        backward, returns = self._distributions({**old, **new}), {}
         for name in self._with_atoms(forward):
-            backward[name] = _snapped(backward[name], old[name], abs(new[name] - old[name]))
+            backward[name] = _rounded_to(backward[name], old[name], abs(new[name] - old[name]))
             atoms = _at_atoms(forward[name], new[name]), _at_atoms(backward[name], old[name])
             returns[name] = (atoms[0] == atoms[1]).all()
         return backward, returns
@@ -86,36 +86,38 @@ class UserMove:
         # A simplex or a constrained matrix has fewer degrees of freedom than entries, so its
         # Jacobian is taken in unconstrained coordinates.
         sites = [self.problem.sites[name] for name in names]
-        curved = Space(self.problem, [x.name for x in sites if x.unconstrained_shape != x.shape])
+        manifold = Space(self.problem, [x.name for x in sites if x.unconstrained_shape != x.shape])
 
         def coordinates(values: Values) -> dict[str, Array]:
-            own = {name: values[name] for name in curved.shapes}
-            free = curved.inverted(np.zeros(curved.dimension), own, values) if own else {}
+            own = {name: values[name] for name in manifold.shapes}
+            free = manifold.inverted(np.zeros(manifold.dimension), own, values) if own else {}
             return {name: values[name] for name in names} | free
 
-        def run_at(free: Values, values: Values) -> Any:
-            others = {name: x for name, x in values.items() if name not in curved.shapes}
-            return self.problem.trace(others, unconstrained={k: free[k] for k in curved.shapes})
+        def run_at(free: Values, values: Values) -> Trace:
+            others = {name: x for name, x in values.items() if name not in manifold.shapes}
+            return self.problem.trace(others, unconstrained={k: free[k] for k in manifold.shapes})
 
         def mapped(flat: Array) -> Array:
             values = {**old, **(free := unravel(flat))}
-            if curved.shapes:
+            if manifold.shapes:
                 run = run_at(free, values)
-                values |= {name: run[name].value for name in curved.shapes}
-            asked = self._ask(values)
-            moved = self._draw({name: asked[name] for name in names}, key, values)
+                values |= {name: run[name].value for name in manifold.shapes}
+            proposed = self._distributions(values)
+            moved = self._draw({name: proposed[name] for name in names}, key, values)
             return ravel_pytree(coordinates({**old, **new, **moved}))[0]
 
         start, unravel = ravel_pytree(coordinates(old))
         atoms = {name: _at_atoms(forward[name], new[name]) for name in names}
         volume = 0.0
-        if curved.shapes:
+        if manifold.shapes:
             # Rows that moved at random keep their old values here, so they add nothing to the
             # Jacobian.
-            ends = {**old, **new} | {k: jnp.where(atoms[k], new[k], old[k]) for k in curved.shapes}
-            before, after = (curved.log_jacobian(run_at(coordinates(x), x)) for x in (old, ends))
+            ends = {**old, **new} | {
+                k: jnp.where(atoms[k], new[k], old[k]) for k in manifold.shapes
+            }
+            before, after = (manifold.log_jacobian(run_at(coordinates(x), x)) for x in (old, ends))
             volume = after - before
-        for name, shape in curved.shapes.items():
+        for name, shape in manifold.shapes.items():
             rows = atoms[name].reshape(*shape[:-1], -1).all(-1, keepdims=True)
             atoms[name] = jnp.broadcast_to(rows, shape)
         is_mapped = ravel_pytree(atoms)[0]
@@ -128,13 +130,15 @@ class UserMove:
         """Refuse a deterministic move that is not reversible at any of many test points."""
         points = [self.problem.probe_values(position) for position in _PROBES[:1]]
         found: list[str] = []
-        jax.eval_shape(lambda values: found.extend(self._with_atoms(self._ask(values))), points[0])
+        jax.eval_shape(
+            lambda values: found.extend(self._with_atoms(self._distributions(values))), points[0]
+        )
         if not found:
             return
 
         def returns(old: Values, words: Array) -> dict[str, Array]:
-            forward = self._ask(old)
-            return self._way_back(forward, old, self._draw(forward, words, old))[1]
+            forward = self._distributions(old)
+            return self._reverse(forward, old, self._draw(forward, words, old))[1]
 
         points += [self.problem.probe_values(position) for position in _PROBES[1:]]
         starts = jax.tree.map(lambda *x: np.repeat(x, _KEYS, 0), *points)
@@ -150,7 +154,7 @@ class UserMove:
                     + at(self.problem.sites[name].line)
                 )
 
-    def _ask(self, values: Values) -> dict[str, Distribution]:
+    def _distributions(self, values: Values) -> dict[str, Distribution]:
         """Call the user's proposal, and check that it suits the latents."""
         with translated_errors():
             given = self.proposal(dict(values))
@@ -200,14 +204,14 @@ def _at_atoms(proposal: Distribution, value: Array) -> Array:
     return jnp.broadcast_to(append_axes(is_atom, proposal.event_dim), value.shape)
 
 
-def _snapped(proposal: Distribution, value: Array, step: Array) -> Distribution:
+def _rounded_to(proposal: Distribution, value: Array, step: Array) -> Distribution:
     """Move each point mass of the proposal to `value`, if they differ only by rounding."""
     if isinstance(proposal, Delta):
         eps = jnp.finfo(value.dtype).eps
         is_near = abs(proposal.v - value) <= 64 * eps * abs(value) + eps**0.5 * step
         return proposal._replace(v=jnp.where(is_near, value, proposal.v), _ranks=())
     if isinstance(proposal, Independent):
-        return proposal._replace(base=_snapped(proposal.base, value, step))
+        return proposal._replace(base=_rounded_to(proposal.base, value, step))
     if not parts_of(proposal, Delta):
         return proposal
     if not isinstance(proposal, Mixture):
@@ -217,7 +221,7 @@ def _snapped(proposal: Distribution, value: Array, step: Array) -> Distribution:
         )
     if isinstance(proposal.components, tuple):
         return proposal._replace(
-            components=tuple(_snapped(x, value, step) for x in proposal.components)
+            components=tuple(_rounded_to(x, value, step) for x in proposal.components)
         )
     widened = (jnp.expand_dims(x, -1 - proposal.event_dim) for x in (value, step))
-    return proposal._replace(components=_snapped(proposal.components, *widened))
+    return proposal._replace(components=_rounded_to(proposal.components, *widened))

@@ -10,7 +10,7 @@ from scipy import special, stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
-from ppl.inference.mcmc.gibbs.masses import Scales, visit
+from ppl.inference.mcmc.gibbs.masses import MassEstimator, short_run
 from ppl.inference.mcmc.gibbs.planning import plan_sweep
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.tracing.preparation import prepare
@@ -127,8 +127,8 @@ def test_the_bounds_hold_the_true_mass():
 
     evidence = special.gammaln(14) - 14 * np.log(4) - special.gammaln(counts + 1).sum() - np.log(3)
     sweeper, rng = Sweeper(*plan_sweep(prepare(model, None), GIBBS)), np.random.default_rng(0)
-    seen = visit(sweeper, sweeper.state_at(sweeper.joint.example), 150, rng)
-    lower, upper = Scales(sweeper).bounds(seen, rng)
+    seen = short_run(sweeper, sweeper.state_at(sweeper.joint.example), 150, rng)
+    lower, upper = MassEstimator(sweeper).bounds(seen, rng)
     assert evidence - 1 < lower < evidence + 0.5 and evidence < upper < evidence + 2.5
 
 

@@ -1,0 +1,77 @@
+"""`StagedKernel`, the form in which the compiled sampler runs any kernel of a flat vector."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import jax
+from jax import Array
+
+from ppl.inference.mcmc.adaptation.base import Adaptation
+from ppl.inference.mcmc.kernels.transition import Density, Info, Noise, Point, State, Tuning
+
+
+class KernelMethods(Protocol):
+    """The public part of `mcmc.Kernel`."""
+
+    @property
+    def uses_gradients(self) -> bool: ...
+
+    def init(self, key: Array, point: Point, density: Density) -> State: ...
+
+    def step(
+        self, noise: Noise, state: State, density: Density, tuning: Tuning
+    ) -> tuple[State, Info]: ...
+
+    def adaptation(self, dimension: int) -> Adaptation: ...
+
+
+class StagedKernel(abc.ABC):
+    """A kernel for a known dimension. It is a pytree, and equal ones share a compilation.
+
+    Attributes:
+        name: What messages call it.
+        uses_gradients: Whether the density must give gradients.
+        adaptation: How warm-up adapts it.
+        memory_size: How many numbers a chain carries beside its point.
+        is_built_in: Whether it meets the conditions of `built_in`, which allow shortcuts.
+    """
+
+    name: str
+    uses_gradients: bool
+    adaptation: Adaptation
+    memory_size: int = 0
+    is_built_in: bool = False
+
+    @abc.abstractmethod
+    def advance(
+        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+    ) -> tuple[Point, Array, Info]:
+        """Make one transition. The rest of the state is in `memory`, which is zero at a start."""
+
+    def settings(self) -> Mapping[str, object]:
+        """What tells it from another kernel in a checkpoint."""
+        return vars(self)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class BuiltInKernel(StagedKernel):
+    """One of ppl's kernels, which needs no checks and has no state beside its point."""
+
+    kernel: KernelMethods
+    name: str
+    uses_gradients: bool
+    adaptation: Adaptation
+
+    is_built_in = True
+
+    def advance(
+        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+    ) -> tuple[Point, Array, Info]:
+        point, info = self.kernel.step(noise, point, density, tuning)
+        return point, memory, info
+
+    def settings(self) -> Mapping[str, object]:
+        return vars(self.kernel)
