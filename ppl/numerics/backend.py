@@ -29,3 +29,12 @@ def put(array: AnyArray, index: object, values: AnyArray | float) -> AnyArray:
         array[index] = values  # type: ignore[call-overload]
         return array
     return array.at[index].set(jnp.asarray(values, array.dtype))
+
+
+def add_at(array: AnyArray, rows: np.ndarray, values: AnyArray) -> AnyArray:
+    """Return a copy of `array` with each of `values` added to its row. Rows may repeat."""
+    if namespace(array, values) is jnp:
+        return jnp.asarray(array).at[rows].add(values, mode="promise_in_bounds")
+    result = np.array(array)
+    np.add.at(result, rows, values)
+    return result

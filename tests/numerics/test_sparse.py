@@ -1,0 +1,97 @@
+"""The sparse Cholesky factorisation against dense linear algebra."""
+
+import jax
+import numpy as np
+import pytest
+
+from ppl.numerics.sparse import factorize, plan_elimination
+
+
+def band(size, width):
+    rows = np.repeat(np.arange(size), width)
+    columns = rows + np.tile(1 + np.arange(width), size)
+    return rows[columns < size], columns[columns < size]
+
+
+def with_hub(rows, columns):
+    hub = max(rows.max(), columns.max()) + 1
+    return np.append(rows, np.arange(hub)), np.append(columns, np.full(hub, hub))
+
+
+def lattice(side):
+    cell = np.arange(side**2).reshape(side, side)
+    return np.append(cell[:, :-1], cell[:-1]), np.append(cell[:, 1:], cell[1:])
+
+
+def crossed(rng, first=150, second=25, rows=900):
+    return rng.integers(first, size=rows), first + rng.integers(second, size=rows)
+
+
+def uneven_blocks(rng):
+    group = np.repeat(np.arange(60), rng.integers(2, 6, 60))
+    return with_hub(*np.nonzero(group[:, None] == group))
+
+
+PATTERNS = {
+    "diagonal": lambda rng: (np.arange(200), np.arange(200)),
+    "chain": lambda rng: with_hub(*band(200, 1)),
+    "band": lambda rng: band(400, 12),
+    "lattice": lambda rng: lattice(16),
+    "crossed": crossed,
+    "blocks": uneven_blocks,
+    "random": lambda rng: tuple(rng.integers(250, size=(2, 400))),
+    "single": lambda rng: (np.zeros(1, int), np.zeros(1, int)),
+}
+
+
+def problem(name):
+    """A positive definite matrix of a pattern in shuffled order, with its plan and its entries."""
+    rng = np.random.default_rng(0)
+    rows, columns = PATTERNS[name](rng)
+    size = max(rows.max(), columns.max()) + 1
+    order = rng.permutation(size)
+    matrix = np.zeros((size, size))
+    matrix[order[rows], order[columns]] = rng.normal(size=len(rows))
+    matrix += matrix.T
+    np.fill_diagonal(matrix, np.abs(matrix).sum(1) + 0.1)
+    plan = plan_elimination(order[rows], order[columns], size)
+    upper = np.nonzero(np.triu(matrix))
+    entries = plan.padding.copy()
+    entries[plan.locate(*upper)] = matrix[upper]
+    return matrix, plan, entries
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_the_factor_is_a_square_root(name):
+    matrix, plan, entries = problem(name)
+    root, identity = factorize(plan, entries), np.eye(len(matrix))
+    upper = root.upper_times(identity)
+    np.testing.assert_allclose(upper.T @ upper, matrix, atol=1e-10)
+    np.testing.assert_allclose(root.solve_upper(upper), identity, atol=1e-10)
+    np.testing.assert_allclose(root.solve_lower(upper.T), identity, atol=1e-10)
+    assert 2 * root.log_det() == pytest.approx(np.linalg.slogdet(matrix)[1])
+
+
+def test_the_derivative_of_the_log_determinant_is_the_inverse(x64):
+    matrix, plan, entries = problem("blocks")
+    gradient = jax.jit(jax.grad(lambda x: factorize(plan, x).log_det()))(entries)
+    rows, columns = np.nonzero(np.triu(matrix))
+    expected = np.linalg.inv(matrix)[rows, columns] / (1 + (rows == columns))
+    np.testing.assert_allclose(gradient[plan.locate(rows, columns)], expected, atol=1e-12)
+
+
+def test_an_indefinite_matrix_gives_nan():
+    _, plan, entries = problem("band")
+    entries[plan.locate(np.array([7]), np.array([7]))] = -1
+    with np.errstate(invalid="ignore"):
+        assert np.isnan(factorize(plan, entries).log_det())
+
+
+def test_the_work_on_a_chain_is_linear_in_its_length():
+    short, long = (plan_elimination(*with_hub(*band(n, 1)), n + 1) for n in (2000, 20_000))
+    assert long.work < 10 * short.work
+    assert len(long.stages) <= len(short.stages) + 4
+
+
+def test_a_plan_that_costs_too_much_is_refused():
+    assert plan_elimination(*lattice(30), 900, most_work=1e5) is None
