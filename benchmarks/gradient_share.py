@@ -11,7 +11,7 @@ from benchmarks.nuts_tools import CHAINS, load
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.runtime.compilation import jit
-from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_fused_loop
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
 from ppl.tracing.preparation import prepare
@@ -27,8 +27,8 @@ def repeat(program, x, count):
 
 
 def seconds_per_call(program, x, count):
-    fused = for_one_kernel(program)
-    run, program = jit(repeat, one_kernel=fused is not None), jax.device_put(fused or program)
+    fused = for_fused_loop(program)
+    run, program = jit(repeat, fused_loop=fused is not None), jax.device_put(fused or program)
     times = timeit.repeat(lambda: run(program, x, count).block_until_ready(), number=1, repeat=6)
     return min(times) / count  # the first includes compilation
 

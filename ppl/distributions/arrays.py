@@ -58,7 +58,7 @@ def is_concrete(*values: object) -> bool:
     return not any(map(is_traced, jax.tree.leaves(values)))
 
 
-def namespace(*values: ArrayInput) -> tuple[Any, ...]:
+def to_common_backend(*values: ArrayInput) -> tuple[Any, ...]:
     """Choose one array library for the values, and convert them all to it.
 
     The library is NumPy if all the values are concrete, and `jax.numpy` otherwise. Each eager JAX

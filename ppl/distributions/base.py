@@ -18,8 +18,8 @@ from ppl.distributions.arrays import (
     describe,
     is_concrete,
     last_axes,
-    namespace,
     sum_last,
+    to_common_backend,
 )
 from ppl.distributions.batched import Batched
 from ppl.distributions.constraints import Constraint
@@ -87,7 +87,7 @@ class Distribution(Batched):
         return self.support
 
     @property
-    def _reach(self) -> Constraint:
+    def _effective_support(self) -> Constraint:
         """The smallest constraint that is known to contain every draw.
 
         It differs from `support` only for a point mass, whose `support` is the whole real line.
@@ -101,7 +101,7 @@ class Distribution(Batched):
 
     def _is_atom(self, value: ArrayInput) -> AnyArray | bool:
         """Return whether `log_prob(value)` is the probability of a point, and not a density."""
-        return self._reach.is_discrete
+        return self._effective_support.is_discrete
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """Draw from the distribution. A subclass defines this, and users call `sample`.
@@ -187,7 +187,7 @@ class Distribution(Batched):
             return broadcast(self._formula(value), self.batch_shape, value.shape[:batch_ndim])
         # Values outside the support are replaced before the formula sees them. Masking its result
         # alone would leave NaN in the gradients.
-        xp, value, placeholder, _ = namespace(value, domain.feasible_like(value), inside)
+        xp, value, placeholder, _ = to_common_backend(value, domain.feasible_like(value), inside)
         valid_value = xp.where(append_axes(inside, domain.event_dim), value, placeholder)
         inside = all_last(inside, self.event_dim - domain.event_dim)
         if_outside = jnp.where(xp.isnan(value).any(last_axes(self.event_dim)), jnp.nan, -jnp.inf)
@@ -211,9 +211,11 @@ class Distribution(Batched):
             One number for each event. It is 0 for an event that is wholly missing, and NaN for a
             partly missing event whose marginal density is not known.
         """
-        xp, present = namespace(present)
+        xp, present = to_common_backend(present)
         all_present, any_present = (f(present, last_axes(self.event_dim)) for f in (xp.all, xp.any))
-        xp, value, placeholder, _ = namespace(value, self.support.feasible_like(value), all_present)
+        xp, value, placeholder, _ = to_common_backend(
+            value, self.support.feasible_like(value), all_present
+        )
         density = self.log_density(
             xp.where(append_axes(all_present, self.event_dim), value, placeholder)
         )

@@ -41,7 +41,7 @@ from ppl.distributions.arrays import (
     describe,
     is_concrete,
     last_axes,
-    namespace,
+    to_common_backend,
 )
 from ppl.distributions.constraint import Bound, Constraint, broadcast_like
 from ppl.distributions.matrix_constraints import CorrCholesky, LowerCholesky, PositiveDefinite
@@ -128,7 +128,7 @@ class Interval(Constraint):
         )
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value, low, high = namespace(value, *self.bounds)
+        xp, value, low, high = to_common_backend(value, *self.bounds)
         if xp is np and np.float32 in (value.dtype, low.dtype, high.dtype):
             # If any of them is float32, compare them all in float32. Otherwise a value at a bound
             # could be rounded to just outside it.
@@ -142,7 +142,7 @@ class Interval(Constraint):
         return inside
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
-        xp, low, high = namespace(*self.bounds)
+        xp, low, high = to_common_backend(*self.bounds)
         has_low, has_high = xp.isfinite(low), xp.isfinite(high)
         low, high = xp.where(has_low, low, 0.0), xp.where(has_high, high, 0.0)
         # The distance from the bound grows with its size, so that rounding cannot remove it.
@@ -183,12 +183,12 @@ class IntegerInterval(Interval):
     is_discrete = True
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         is_whole = xp.floor(value) == value if xp.issubdtype(value.dtype, np.inexact) else True
         return super().check(value) & is_whole
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
-        xp, low, high = namespace(*self.bounds)
+        xp, low, high = to_common_backend(*self.bounds)
         return broadcast_like(xp, xp.minimum(xp.maximum(low, 0), high).astype(int), value)
 
     def __str__(self) -> str:
@@ -205,7 +205,7 @@ class ExtendedReal(Interval):
     """Numbers above a lower bound, with infinity allowed, as for logits and truncation limits."""
 
     def check(self, value: ArrayInput) -> AnyArray:
-        _, value, low = namespace(value, self.bounds[0])
+        _, value, low = to_common_backend(value, self.bounds[0])
         return value > low if self.open_low else value >= low
 
     def __str__(self) -> str:
@@ -216,7 +216,7 @@ class LogNonnegative(Interval):
     """Logarithms of non-negative numbers."""
 
     def check(self, value: ArrayInput) -> AnyArray:
-        return namespace(value)[1] < math.inf
+        return to_common_backend(value)[1] < math.inf
 
     def __str__(self) -> str:
         return "finite or -inf"
@@ -251,7 +251,7 @@ class Simplex(Constraint):
     bounds = (0, 1)
 
     def check(self, value: ArrayInput) -> AnyArray:
-        _, value = namespace(value)
+        _, value = to_common_backend(value)
         return (value >= 0).all(-1) & (abs(value.sum(-1) - 1) <= SUM_TOLERANCE)
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
@@ -267,7 +267,7 @@ class Logits(Constraint):
     event_dim = 1
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         return xp.isfinite(value.max(-1))
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
@@ -299,11 +299,11 @@ class Multinomial(Constraint):
         return 0, append_axes(as_array(self.total), 1) if np.ndim(self.total) else self.total
 
     def check(self, value: ArrayInput) -> AnyArray:
-        _, value, total = namespace(value, self.total)
+        _, value, total = to_common_backend(value, self.total)
         return nonnegative_integer.check(value).all(-1) & (value.sum(-1) == total)
 
     def feasible_like(self, value: ArrayInput) -> AnyArray:
-        xp, total = namespace(self.total)
+        xp, total = to_common_backend(self.total)
         first = np.arange(np.shape(value)[-1]) == 0
         return broadcast_like(xp, total.astype(int)[..., None] * first, value)
 
@@ -317,7 +317,7 @@ class OrderedVector(Constraint):
     event_dim = 1
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         inside = xp.isfinite(value) & (value > self.bounds[0])
         return inside.all(-1) & (value[..., 1:] > value[..., :-1]).all(-1)
 
@@ -352,7 +352,7 @@ class ZeroSum(Constraint):
         self.event_dim = event_dim
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         axes = last_axes(self.event_dim)
         tolerance = SUM_TOLERANCE * abs(value).max(axes, keepdims=True)
         inside = xp.isfinite(value)

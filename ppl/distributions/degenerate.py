@@ -116,7 +116,7 @@ class Delta(Distribution):
         return constraints.independent(constraints.real, self.event_dim)
 
     @property
-    def _reach(self) -> Constraint:
+    def _effective_support(self) -> Constraint:
         is_whole = np.all(np.asarray(self.v) % 1 == 0) if is_concrete(self.v) else self._is_integer
         kind = constraints.IntegerInterval if is_whole else constraints.WithAtoms
         return constraints.independent(kind(self.v, self.v), self.event_dim)

@@ -22,7 +22,7 @@ from ppl.distributions.arrays import (
     describe,
     is_concrete,
     last_axes,
-    namespace,
+    to_common_backend,
 )
 from ppl.distributions.base import Distribution, require_distribution
 from ppl.distributions.batched import Parameters, prefixed
@@ -81,9 +81,12 @@ class MarkovChain(Distribution):
         self.initial, self.step, self.inputs = initial, step, self._read_inputs(inputs)
         # The batch shape of the state that `step` sees. Any further batch axes run over independent
         # copies of the chain.
-        self._own_shape, self._discrete = initial.batch_shape, initial._reach.is_discrete
+        self._state_batch_shape, self._discrete = (
+            initial.batch_shape,
+            initial._effective_support.is_discrete,
+        )
         self._inspect_step()
-        super().__init__(self._own_shape, (self.length, *initial.event_shape))
+        super().__init__(self._state_batch_shape, (self.length, *initial.event_shape))
 
     def _read_inputs(self, inputs: PyTree) -> PyTree:
         inputs = jax.tree.map(as_array, inputs, is_leaf=lambda x: isinstance(x, list))
@@ -98,9 +101,9 @@ class MarkovChain(Distribution):
     def _inspect_step(self) -> None:
         """Trace `step` to find the state's shape, whether it is discrete, and its support."""
         traced, transition, step_support = self._trace_step()
-        shape = self._common_shape(initial=self._own_shape, step=transition.batch_shape)
-        if (shape, step_support.is_discrete) != (self._own_shape, self._discrete):
-            self._own_shape, self._discrete = shape, step_support.is_discrete
+        shape = self._common_shape(initial=self._state_batch_shape, step=transition.batch_shape)
+        if (shape, step_support.is_discrete) != (self._state_batch_shape, self._discrete):
+            self._state_batch_shape, self._discrete = shape, step_support.is_discrete
             traced, transition, step_support = self._trace_step()
         if self._common_shape(state=shape, step=transition.batch_shape) != shape:
             raise ModelError(
@@ -130,8 +133,8 @@ class MarkovChain(Distribution):
         found = []
 
         def run(state: Array, step_input: PyTree) -> Distribution:
-            transition = self._following(state, step_input)
-            found.append(_without_traced_bounds(transition._reach))
+            transition = self._transition(state, step_input)
+            found.append(_without_traced_bounds(transition._effective_support))
             self._has_fixed_support = found[0] == transition.support
             return transition
 
@@ -147,7 +150,7 @@ class MarkovChain(Distribution):
         state = abstract(self._state_shape, int if self._discrete else float)
         return state, jax.tree.map(lambda x: abstract(x.shape[1:], x.dtype), self.inputs)
 
-    def _following(self, state: Array, step_input: PyTree) -> Distribution:
+    def _transition(self, state: Array, step_input: PyTree) -> Distribution:
         """Return the distribution of the next state, given a state and that step's input."""
         try:
             transition = self.step(state) if self.inputs is None else self.step(state, step_input)
@@ -171,7 +174,7 @@ class MarkovChain(Distribution):
 
     @property
     def _state_shape(self) -> Shape:
-        return self._own_shape + self.initial.event_shape
+        return self._state_batch_shape + self.initial.event_shape
 
     @property
     def states(self) -> tuple[Hashable, ...] | None:
@@ -182,12 +185,12 @@ class MarkovChain(Distribution):
     def support(self) -> Constraint:
         if self._has_one_support:
             return constraints.independent(self._step_support, 1)
-        first = _without_traced_bounds(self.initial._reach)
+        first = _without_traced_bounds(self.initial._effective_support)
         return constraints.independent(bounding_box([first, self._step_support]), 1)
 
     @property
     def reparameterised(self) -> bool:  # type: ignore[override]
-        transition = jax.eval_shape(self._following, *self._abstract_arguments())
+        transition = jax.eval_shape(self._transition, *self._abstract_arguments())
         return self.initial.reparameterised and transition.reparameterised
 
     def parameters(self) -> Parameters:
@@ -204,7 +207,9 @@ class MarkovChain(Distribution):
         described: list[tuple[str, Constraint]] = []
 
         def values(state: AnyArray, step_input: PyTree) -> list[AnyArray | float]:
-            listed = self._following(jnp.full(self._own_shape, state), step_input).parameters()
+            listed = self._transition(
+                jnp.full(self._state_batch_shape, state), step_input
+            ).parameters()
             kept = [parameter for parameter in listed if is_concrete(parameter[2])]
             described[:] = [(name, constraint) for name, _, constraint in kept]
             return [value for _, value, _ in kept]
@@ -223,7 +228,7 @@ class MarkovChain(Distribution):
         fixed = []
 
         def compare(*arguments: tuple[Array, PyTree]) -> None:
-            pairs = zip(*(self._following(*pair).parameters() for pair in arguments), strict=True)
+            pairs = zip(*(self._transition(*pair).parameters() for pair in arguments), strict=True)
             for (name, value, constraint), (_, other, _) in pairs:
                 if (value is other or is_concrete(value)) and is_concrete(constraint):
                     fixed.append((name, value, constraint))
@@ -236,22 +241,24 @@ class MarkovChain(Distribution):
 
     def _copy_axes(self, shape: Shape) -> list[int]:
         """Return the axes of a batch shape that run over independent copies of the chain."""
-        extra = len(shape) - len(self._own_shape)
+        extra = len(shape) - len(self._state_batch_shape)
         return [
-            k for k, size in enumerate(shape) if k < extra or size != self._own_shape[k - extra]
+            k
+            for k, size in enumerate(shape)
+            if k < extra or size != self._state_batch_shape[k - extra]
         ]
 
     def _draw_one(self, key: Array) -> Array:
         """Draw one copy of the chain."""
 
         def advance(state: Array, key_and_input: tuple[Array, PyTree]) -> tuple[Array, Array]:
-            transition = self._following(state, key_and_input[1]).expand(self._own_shape)
+            transition = self._transition(state, key_and_input[1]).expand(self._state_batch_shape)
             return (self._as_states(transition.sample(key_and_input[0])),) * 2
 
         keys = jax.random.split(key, self.length)
-        first = self._as_states(self.initial.expand(self._own_shape).sample(keys[0]))
+        first = self._as_states(self.initial.expand(self._state_batch_shape).sample(keys[0]))
         _, later = lax.scan(advance, first, (keys[1:], self.inputs))
-        return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, len(self._own_shape))
+        return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, len(self._state_batch_shape))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         axes = self._copy_axes(shape)
@@ -272,12 +279,12 @@ class MarkovChain(Distribution):
 
         def score(distribution: Distribution, state: Array) -> Array:
             density = distribution.log_density if self._has_one_support else distribution.log_prob
-            return broadcast(density(state), self._own_shape)
+            return broadcast(density(state), self._state_batch_shape)
 
         def transition(state: Array, next_state: Array, step_input: PyTree) -> Array:
-            return score(self._following(state, step_input), next_state)
+            return score(self._transition(state, step_input), next_state)
 
-        states = jnp.moveaxis(value, len(self._own_shape), 0)
+        states = jnp.moveaxis(value, len(self._state_batch_shape), 0)
         later = jax.vmap(transition)(states[:-1], states[1:], self.inputs)
         return score(self.initial, states[0]), later
 
@@ -288,16 +295,16 @@ class MarkovChain(Distribution):
 
         The `others` must have the batch axes of `value`, and are mapped along with it.
         """
-        value = broadcast(self._as_states(value), self._own_shape + self.event_shape)
+        value = broadcast(self._as_states(value), self._state_batch_shape + self.event_shape)
         shape = value.shape[: value.ndim - self.event_dim]
         axes = self._copy_axes(shape)
         if not axes:
             return function(value, *others)
         front, count = range(len(axes)), math.prod(shape[axis] for axis in axes)
         moved = [jnp.moveaxis(x, axes, front) for x in (value, *others)]
-        copies = [x.reshape(count, *self._own_shape, *x.shape[len(shape) :]) for x in moved]
+        copies = [x.reshape(count, *self._state_batch_shape, *x.shape[len(shape) :]) for x in moved]
         results = jax.vmap(function)(*copies)
-        trailing = results.shape[1 + len(self._own_shape) :]
+        trailing = results.shape[1 + len(self._state_batch_shape) :]
         return jnp.moveaxis(results.reshape(moved[0].shape[: len(shape)] + trailing), front, axes)
 
     def log_density(self, value: AnyArray) -> Array:
@@ -323,7 +330,7 @@ class MarkovChain(Distribution):
             A mask of the states that are wholly present, with time as its last axis. Also, for each
             chain, whether those states come first and all the later ones are wholly missing.
         """
-        xp, present = namespace(present)
+        xp, present = to_common_backend(present)
         present = xp.broadcast_to(present, np.broadcast_shapes(present.shape, np.shape(value)))
         kept, any_present = (
             f(present, last_axes(self.initial.event_dim)) for f in (xp.all, xp.any)
@@ -349,19 +356,21 @@ class MarkovChain(Distribution):
         """
 
         def choose(key: Array, distribution: Distribution, state: Array, is_kept: Array) -> Array:
-            drawn = self._as_states(distribution.expand(self._own_shape).sample(key))
+            drawn = self._as_states(distribution.expand(self._state_batch_shape).sample(key))
             return jnp.where(append_axes(is_kept, self.initial.event_dim), state, drawn)
 
         def advance(state: Array, step: tuple[Array, PyTree, Array, Array]) -> tuple[Array, Array]:
             step_key, step_input, known, is_kept = step
-            return (choose(step_key, self._following(state, step_input), known, is_kept),) * 2
+            return (choose(step_key, self._transition(state, step_input), known, is_kept),) * 2
 
         def redraw_one(value: Array, kept: Array, copy_index: Array) -> Array:
             keys = jax.random.split(jax.random.fold_in(key, jnp.min(copy_index)), self.length)
-            states, kept = (jnp.moveaxis(x, len(self._own_shape), 0) for x in (value, kept))
+            states, kept = (jnp.moveaxis(x, len(self._state_batch_shape), 0) for x in (value, kept))
             first = choose(keys[0], self.initial, states[0], kept[0])
             _, later = lax.scan(advance, first, (keys[1:], self.inputs, states[1:], kept[1:]))
-            return jnp.moveaxis(jnp.concatenate([first[None], later]), 0, len(self._own_shape))
+            return jnp.moveaxis(
+                jnp.concatenate([first[None], later]), 0, len(self._state_batch_shape)
+            )
 
         shape = np.shape(kept)[:-1]
         return self._for_each_copy(

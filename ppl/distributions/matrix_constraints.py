@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ppl.distributions.arrays import ArrayInput, namespace
+from ppl.distributions.arrays import ArrayInput, to_common_backend
 from ppl.distributions.constraint import Constraint, broadcast_like
 from ppl.distributions.special import SUM_TOLERANCE
 from ppl.runtime.types import AnyArray
@@ -19,7 +19,7 @@ class LowerCholesky(_SquareMatrix):
     """Cholesky factors of covariance matrices."""
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         triangular = (xp.isfinite(value) & (xp.tril(value) == value)).all((-2, -1))
         return triangular & (xp.diagonal(value, 0, -2, -1) > 0).all(-1)
 
@@ -33,7 +33,7 @@ class CorrCholesky(LowerCholesky):
     bounds = (-1, 1)
 
     def check(self, value: ArrayInput) -> AnyArray:
-        _, value = namespace(value)
+        _, value = to_common_backend(value)
         return super().check(value) & (abs((value**2).sum(-1) - 1) <= SUM_TOLERANCE).all(-1)
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ class PositiveDefinite(_SquareMatrix):
     """Symmetric, positive definite matrices, such as covariances."""
 
     def check(self, value: ArrayInput) -> AnyArray:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         diagonal = xp.diagonal(value, 0, -2, -1)
         usable = xp.isfinite(value).all((-2, -1)) & (diagonal > 0).all(-1)
         value = xp.where(usable[..., None, None], value, np.eye(value.shape[-1], dtype=np.float32))

@@ -17,7 +17,7 @@ from ppl.distributions.arrays import (
     broadcast,
     is_concrete,
     last_axes,
-    namespace,
+    to_common_backend,
 )
 from ppl.distributions.base import Distribution, require_distribution
 from ppl.distributions.batched import Parameters, prefixed
@@ -132,7 +132,7 @@ class Mixture(Univariate):
     @property
     def _shares_support(self) -> bool:
         """Whether all the components are known to have the same support."""
-        supports = [part._reach for part in self._parts]
+        supports = [part._effective_support for part in self._parts]
         varies = not self._is_list and any(np.ndim(bound) for bound in supports[0].bounds)
         return not varies and all(support == supports[0] for support in supports[1:])
 
@@ -140,9 +140,9 @@ class Mixture(Univariate):
     def support(self) -> Constraint:
         """The smallest interval that contains the supports of all the components."""
         if self._shares_support:
-            return self._parts[0]._reach
+            return self._parts[0]._effective_support
         axis = None if self._is_list else -1 - self.event_dim
-        return bounding_box([part._reach for part in self._parts], axis)
+        return bounding_box([part._effective_support for part in self._parts], axis)
 
     @property
     def _domain(self) -> Constraint:
@@ -235,7 +235,7 @@ class Mixture(Univariate):
             if self._shares_support:
                 return part.partial_log_density(value, present)
             entries = constraints.elementwise(part.support)
-            xp, value, present, inside = namespace(value, present, entries.check(value))
+            xp, value, present, inside = to_common_backend(value, present, entries.check(value))
             outside = present & ~append_axes(inside, entries.event_dim)
             density = part.partial_log_density(value, present & ~outside)
             return jnp.where(xp.any(outside, last_axes(self.event_dim)), -jnp.inf, density)
@@ -339,7 +339,7 @@ class ZeroInflated(Univariate):
 
     @property
     def support(self) -> Constraint:
-        return bounding_box([self.base._reach, constraints.integer_interval(0, 0)])
+        return bounding_box([self.base._effective_support, constraints.integer_interval(0, 0)])
 
     def draw(self, key: Array, shape: Shape) -> Array:
         gate_key, base_key = jax.random.split(key)
@@ -358,7 +358,7 @@ class ZeroInflated(Univariate):
         return special.logaddexp(log_gate + log_zero, log_not_gate + log_base)
 
     def log_density(self, value: AnyArray) -> Array:
-        xp, value = namespace(value)
+        xp, value = to_common_backend(value)
         zero = value == 0
         if self.base.support.is_discrete:
             return self._mix(zero, self.base.log_prob(value))

@@ -17,7 +17,7 @@ from ppl.distributions.arrays import (
     float_dtype,
     floats,
     last_axes,
-    namespace,
+    to_common_backend,
 )
 from ppl.distributions.base import Distribution
 from ppl.distributions.batched import Parameters, prefixed
@@ -128,10 +128,10 @@ class GaussianProcess(Distribution):
         Raises:
             ModelError: If the shapes do not match, or `mean` is needed and not given.
         """
-        xp, value = namespace(self._as_events(value))
+        xp, value = to_common_backend(self._as_events(value))
         is_complete = xp is np and not np.isnan(value).any()
         present = None if is_complete else ~xp.isnan(value)
-        return given(self._prior_at(x, mean, noise), self, value, present)
+        return condition_process(self._prior_at(x, mean, noise), self, value, present)
 
     def _prior_at(
         self, x: ArrayInput, mean: ArrayInput | None, noise: ArrayInput = 0.0
@@ -219,7 +219,7 @@ def _per_row(name: str, value: ArrayInput, x: AnyArray) -> AnyArray:
     return value if value.ndim else value[None]
 
 
-def given(
+def condition_process(
     prior: GaussianProcess, known: GaussianProcess, value: AnyArray, present: AnyArray | None
 ) -> GaussianProcess:
     """Condition a Gaussian process on values of the same function at other inputs.

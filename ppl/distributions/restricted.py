@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from ppl.distributions import constraints, special
-from ppl.distributions.arrays import ArrayInput, as_float, floats, namespace
+from ppl.distributions.arrays import ArrayInput, as_float, floats, to_common_backend
 from ppl.distributions.base import Distribution, Independent, Wrapper
 from ppl.distributions.batched import Parameters
 from ppl.distributions.bijectors import Bijector
@@ -120,7 +120,7 @@ class Restricted(Wrapper):
     @property
     def support(self) -> Constraint:
         base_support = self.base.support
-        xp, low, high, lower_limit, upper_limit = namespace(
+        xp, low, high, lower_limit, upper_limit = to_common_backend(
             *base_support.bounds, self.limits.low, self.limits.high
         )
         ends = xp.maximum(low, lower_limit), xp.minimum(high, upper_limit)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl.distributions import constraints
-from ppl.distributions.arrays import is_concrete, namespace
+from ppl.distributions.arrays import is_concrete, to_common_backend
 from ppl.distributions.constraint import Bound
 from ppl.distributions.constraints import Constraint
 
@@ -24,7 +24,7 @@ def bounding_box(supports: Sequence[Constraint], axis: int | None = None) -> Con
         ends = [support.bounds[side] for support in supports]
         if any(is_unbounded(end) for end in ends):
             return None
-        xp, *ends = namespace(*ends)
+        xp, *ends = to_common_backend(*ends)
         end = functools.reduce(getattr(xp, f"{name}imum"), ends)
         return end if axis is None or end.ndim < -axis else getattr(xp, name)(end, axis)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ppl.distributions import bijectors, constraints
-from ppl.distributions.arrays import ArrayInput, as_float, broadcast, namespace, sum_last
+from ppl.distributions.arrays import ArrayInput, as_float, broadcast, sum_last, to_common_backend
 from ppl.distributions.base import Distribution, require_distribution
 from ppl.distributions.batched import Parameters
 from ppl.distributions.bijectors import Bijector
@@ -63,7 +63,7 @@ class Transformed(Univariate):
         for part in self._steps:
             if isinstance(part, bijectors.Affine):
                 yield "bijector.loc", part.loc, constraints.real
-                xp, scale = namespace(part.scale)
+                xp, scale = to_common_backend(part.scale)
                 yield "|bijector.scale|", xp.abs(scale), constraints.positive
 
     @property
@@ -115,7 +115,7 @@ class Transformed(Univariate):
         return self.base.log_density(x) - self._log_det_jacobian(x)
 
     def _inverse_of_present(self, value: ArrayInput, present: AnyArray) -> Array:
-        xp, value, placeholder, present = namespace(
+        xp, value, placeholder, present = to_common_backend(
             value, self.support.feasible_like(value), present
         )
         return self._inverse(xp.where(present, value, placeholder))

@@ -12,7 +12,7 @@ from ppl.distributions.arrays import (
     as_float,
     floats,
     is_concrete,
-    namespace,
+    to_common_backend,
 )
 from ppl.distributions.base import Distribution, require_distribution
 from ppl.distributions.batched import Parameters, prefixed
@@ -187,11 +187,11 @@ def _tighter(
     if limit is None:
         return bound, True
     if discrete:
-        xp, limit = namespace(limit)
+        xp, limit = to_common_backend(limit)
         limit = xp.ceil(limit) if direction > 0 else xp.floor(limit)
     if is_unbounded(bound):
         return limit, False
-    xp, bound, limit = namespace(bound, limit)
+    xp, bound, limit = to_common_backend(bound, limit)
     loose = direction * limit <= direction * bound
     tighter = xp.maximum(bound, limit) if direction > 0 else xp.minimum(bound, limit)
     return tighter, xp is np and bool(loose.all())

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ppl.distributions.arrays import is_concrete, namespace
+from ppl.distributions.arrays import is_concrete, to_common_backend
 from ppl.effects import shapes
 from ppl.effects.recording import duplicate_error
 from ppl.effects.shapes import Numbers
@@ -136,7 +136,9 @@ class Do(_WithValues):
             return request.replace(value=self.values[request.name])
         distribution = request.distribution
         shape = np.shape(request.value) if distribution is None else distribution.shape()
-        xp, value = namespace(shapes.aligned(request, self.value_for(request), "value", shape))
+        xp, value = to_common_backend(
+            shapes.aligned(request, self.value_for(request), "value", shape)
+        )
         if distribution is not None and distribution.support.is_discrete and xp is np:
             value = _as_states(request, value)
         return forward(

@@ -60,11 +60,11 @@ def _standardise(request: Site, given: Any) -> _Standardised:
 
 def _standardise_chain(request: Site, chain: dist.MarkovChain) -> _Standardised:
     """Split a Markov chain into standardised innovations and the recursion for its states."""
-    batch = chain._own_shape
+    batch = chain._state_batch_shape
     first, restore_first = _standardise(request, chain.initial.expand(batch))
 
     def step(state: Array, entry: PyTree = None) -> _Standardised:
-        return _standardise(request, chain._following(state, entry).expand(batch))
+        return _standardise(request, chain._transition(state, entry).expand(batch))
 
     block = trace_block(lambda *given: step(*given)[0], *chain._abstract_arguments())[0].block
     if not dependents(block, block.inputs[:1]).isdisjoint(block.outputs):

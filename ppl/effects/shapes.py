@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ppl.distributions import Distribution
-from ppl.distributions.arrays import append_axes, as_array, is_concrete, namespace
+from ppl.distributions.arrays import append_axes, as_array, is_concrete, to_common_backend
 from ppl.effects.site import Site
 from ppl.errors import DataError, ModelError
 from ppl.runtime.types import AnyArray, PyTree, Shape
@@ -177,7 +177,7 @@ def with_mask(site: Site, mask: Any) -> Site:
         shape = site.distribution.shape()
     mask = aligned(site, mask, "mask", shape)
     if site.mask is not None:
-        _, mask, earlier = namespace(mask, site.mask)
+        _, mask, earlier = to_common_backend(mask, site.mask)
         rank = max(mask.ndim, earlier.ndim)
         mask = append_axes(mask, rank - mask.ndim) & append_axes(earlier, rank - earlier.ndim)
     return site.replace(mask=mask)

@@ -10,7 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions.arrays import append_axes, as_float, broadcast, is_concrete, namespace
+from ppl.distributions.arrays import (
+    append_axes,
+    as_float,
+    broadcast,
+    is_concrete,
+    to_common_backend,
+)
 from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import Line, at
@@ -126,11 +132,11 @@ class Site:
         """Which entries of the value are neither masked nor missing; None if all are."""
         present = None
         if self.kind == "observe" and not self.complete and self.value is not None:
-            xp, value = namespace(self.value)
+            xp, value = to_common_backend(self.value)
             if value.dtype.kind == "f" and not (xp is np and not np.isnan(value).any()):
                 present = ~xp.isnan(value)
         if self.mask is not None:
-            xp, mask, known = namespace(self.mask, True if present is None else present)
+            xp, mask, known = to_common_backend(self.mask, True if present is None else present)
             mask = append_axes(mask, np.ndim(self.value) - mask.ndim)
             present = xp.broadcast_to(mask & known, np.shape(self.value))
         return None if present is not None and is_concrete(present) and present.all() else present
@@ -154,7 +160,7 @@ class Site:
         if present is None:
             return self.value
         filler = self.distribution.support.feasible_like(self.value)
-        xp, present, value, filler = namespace(present, self.value, filler)
+        xp, present, value, filler = to_common_backend(present, self.value, filler)
         return xp.where(present, value, filler)
 
     def part_of(self, whole: Any) -> Any:

@@ -10,7 +10,7 @@ from ppl.inference.coordinate.applicability import check_em, require_estimates, 
 from ppl.inference.core.density import Density
 from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine
-from ppl.inference.core.sharding import prepared
+from ppl.inference.core.sharding import fitting_context
 from ppl.inference.core.target import Target
 from ppl.inference.optimize import chosen_estimates, fit_point, require_objective
 from ppl.results.fit import Fit
@@ -84,7 +84,7 @@ def fit(
     [0.5, 10.0]
     """
     require_objective(objective)
-    with prepared(model, data, dtype, devices) as problem:
+    with fitting_context(model, data, dtype, devices) as problem:
         chosen = chosen_estimates(problem, estimate)
         estimated = usual_estimates(problem) if chosen is None else chosen
         require_estimates(problem, estimated)

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from ppl.errors import DataError, InferenceError, ModelError, suggest
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.engine import Engine, Verdict, graph_obstacle
-from ppl.inference.core.graphs import derive
+from ppl.inference.core.graphs import derive_graph
 from ppl.results.fit import Fit, make_fit
 from ppl.results.origin import Origin, element_name
 from ppl.results.posteriors.base import Posterior
@@ -83,7 +83,7 @@ def fit(
     """
     seed, memory = resolve_seed(seed), _checked_memory(memory)
     with precision(dtype):
-        origin, graph = derive(model, data)
+        origin, graph = derive_graph(model, data)
         names = _chosen_sites(origin, sites)
         if isinstance(graph, FactorGraph):
             graph = graph if sites is None else prune(graph, names)
@@ -149,7 +149,7 @@ def most_probable(
     resolve_seed(seed)
     memory = _checked_memory(memory)
     with precision(dtype):
-        origin, graph = derive(model, data)
+        origin, graph = derive_graph(model, data)
         if not isinstance(graph, FactorGraph):
             gaussian, solution = _solve_gaussian(origin, graph, memory)
             mode = gaussian.reference + solution.mean

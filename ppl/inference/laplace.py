@@ -18,8 +18,8 @@ from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.gaussians import normal_posterior, point_posterior
 from ppl.inference.core.maximization import fit_mode
 from ppl.inference.core.optimum import Optimum
-from ppl.inference.core.sharding import prepared
-from ppl.inference.core.target import Target, without_gaps
+from ppl.inference.core.sharding import fitting_context
+from ppl.inference.core.target import Target, point_estimate_target
 from ppl.inference.guides.covariances import Dense
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.precision import float_type
@@ -79,7 +79,7 @@ def fit(
     >>> fit.mean("mean").round(4).item(), fit.sd("mean").round(4).item()
     (1.5, 0.5)
     """
-    with prepared(model, data, dtype, devices) as problem:
+    with fitting_context(model, data, dtype, devices) as problem:
         density = Density(_target(problem), init)
         _check_size(density)
         return fit_mode(
@@ -95,7 +95,7 @@ def fit(
 def _target(problem: Problem) -> Target:
     """Missing values are integrated out where that is exact, and otherwise share the normal."""
     with contextlib.suppress(StructureError):
-        if (target := without_gaps(problem)).dimension:
+        if (target := point_estimate_target(problem)).dimension:
             return target
     return Target(problem)
 

@@ -12,8 +12,8 @@ from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.gaussians import point_posterior
 from ppl.inference.core.maximization import fit_mode
 from ppl.inference.core.optimum import Optimum
-from ppl.inference.core.sharding import prepared
-from ppl.inference.core.target import Target, without_gaps
+from ppl.inference.core.sharding import fitting_context
+from ppl.inference.core.target import Target, point_estimate_target
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.types import Devices, FilePath, Model
 from ppl.runtime.user_code.source import at
@@ -75,9 +75,9 @@ def fit(
     0.7
     """
     require_objective(objective)
-    with prepared(model, data, dtype, devices) as problem:
+    with fitting_context(model, data, dtype, devices) as problem:
         problem, names = for_point_estimates(problem), chosen_estimates(problem, estimate)
-        target = without_gaps(problem) if names is None else Target(problem, names)
+        target = point_estimate_target(problem) if names is None else Target(problem, names)
         density = Density(target, init, jacobian=False, priors=objective == "map")
         settings = {"objective": objective, "estimate": names, "init": density.init}
         options = RunOptions(seed, progress, checkpoint)

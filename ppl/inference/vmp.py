@@ -9,7 +9,7 @@ from ppl.inference.coordinate.api import fit_by_coordinate_ascent
 from ppl.inference.coordinate.applicability import check_mean_field, describe_updates
 from ppl.inference.core.driver import RunOptions
 from ppl.inference.core.engine import Engine
-from ppl.inference.core.sharding import prepared
+from ppl.inference.core.sharding import fitting_context
 from ppl.results.fit import Fit
 from ppl.runtime.types import FilePath, Model
 
@@ -63,7 +63,7 @@ def fit(
     >>> float(vmp.fit(coin, {"heads": 7}).marginal("bias").concentration1)
     9.0
     """
-    with prepared(model, data, dtype, devices, in_windows=True) as problem:
+    with fitting_context(model, data, dtype, devices, in_chunks=True) as problem:
         return fit_by_coordinate_ascent(
             problem,
             "vmp",

@@ -28,7 +28,7 @@ _MOST_TRIALS = 40  # in one line search
 
 
 @dataclass
-class Ascent:
+class BFGSState:
     """The state of a BFGS maximization. Its fields hold only arrays, numbers and lists."""
 
     x: np.ndarray

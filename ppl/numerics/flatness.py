@@ -3,7 +3,7 @@
 import numpy as np
 
 from ppl.numerics.evaluation import Gradient
-from ppl.numerics.hessians import curvature_times, measure
+from ppl.numerics.hessians import curvature_metric, curvature_times
 
 _MOST_ITERATIONS = 1000
 _TEST_EVERY = 10  # iterations
@@ -19,7 +19,7 @@ def flat_direction(gradient: Gradient, mode: np.ndarray, eps: float) -> np.ndarr
     Hessian H is nonsingular, and otherwise leaves the part of d in its null space. The direction is
     in rescaled coordinates. `eps` is the floating-point precision of the gradient.
     """
-    scale = measure(gradient, mode).scales
+    scale = curvature_metric(gradient, mode).scales
 
     def times(direction: np.ndarray, step: float = eps**0.25) -> np.ndarray:
         length = np.linalg.norm(direction)

@@ -112,7 +112,9 @@ def covariance_root_at(
     return root, False
 
 
-def measure(gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None) -> LowRankMetric:
+def curvature_metric(
+    gradient: Gradient, x: np.ndarray, scale: np.ndarray | None = None
+) -> LowRankMetric:
     """Return the metric whose precision approximates the curvature at `x`.
 
     It takes O(D k) time and memory, for D coordinates and k eigenvectors kept. `scale` is a first

@@ -71,7 +71,7 @@ class Checkpoint:
             "method": method,
             "dtype": float_type().name,
             **jax.tree.map(_storable, settings, is_leaf=lambda x: isinstance(x, Program)),
-            **({"rows": problem.windows.size} if problem.windows else {}),
+            **({"rows": problem.chunks.size} if problem.chunks else {}),
         }
         if hosts.count() > 1:
             self._compare_processes(problem, seed)
@@ -181,7 +181,7 @@ def _code_of(problem: Problem) -> _Code:
         "jax": jax.__version__,
         "sites": site_digests(problem),
         "batches": {name: plate.batch_size for name, plate in problem.plates.items()},
-        "rows": problem.windows and problem.windows.digest(),
+        "rows": problem.chunks and problem.chunks.digest(),
     }
 
 

@@ -21,7 +21,7 @@ class Deferred(Generic[_Value]):
         return {"value": self.value}  # the function may hold JAX traces, which cannot be pickled
 
 
-class Resolving(Mapping[str, Any]):
+class LazyMapping(Mapping[str, Any]):
     """A read-only mapping that computes a `Deferred` entry when it is looked up."""
 
     def __init__(self, entries: Mapping[str, object]) -> None:

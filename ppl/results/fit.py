@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ppl.results.deferred import Resolving
+from ppl.results.deferred import LazyMapping
 from ppl.results.origin import Origin
 from ppl.results.posteriors.base import Posterior, read_only
 from ppl.results.record import FitRecord
@@ -272,14 +272,14 @@ def make_fit(
         posterior: What the engine found. The other arguments become the attributes of `Fit`, and a
             diagnostic may be `Deferred`.
     """
-    windows = None
-    if isinstance(problem, Problem) and (windows := problem.windows):
-        held = problem.plates[windows.plate].size
-        diagnostics = {**diagnostics, "rows": windows.size, "rows_held": held}
-        problem = replace(problem, windows=None)
+    chunks = None
+    if isinstance(problem, Problem) and (chunks := problem.chunks):
+        held = problem.plates[chunks.plate].size
+        diagnostics = {**diagnostics, "rows": chunks.size, "rows_held": held}
+        problem = replace(problem, chunks=None)
     origin = Origin.of(problem)
-    if windows:
-        origin.windows = windows
+    if chunks:
+        origin.chunks = chunks
     return Fit(
         origin,
         posterior,
@@ -287,7 +287,7 @@ def make_fit(
         seed=seed,
         dtype=resolve_dtype(dtype),
         converged=bool(converged),
-        diagnostics=Resolving({key: _diagnostic_on_host(x) for key, x in diagnostics.items()}),
+        diagnostics=LazyMapping({key: _diagnostic_on_host(x) for key, x in diagnostics.items()}),
         history=read_only(np.array(() if history is None else history, float)),
         params=MappingProxyType(
             {name: jax.tree.map(_array_on_host, tree) for name, tree in (params or {}).items()}

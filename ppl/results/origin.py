@@ -9,7 +9,7 @@ import numpy as np
 from ppl.effects.site import Plate
 from ppl.errors import ModelError
 from ppl.runtime.types import Model, PyTree
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.data.labels import label_text
 from ppl.tracing.frozen.watching import watch
 from ppl.tracing.observations import observations
@@ -29,10 +29,10 @@ class Origin:
         model: For a fit that was loaded with a model, that model, including any `ppl.do` around it.
 
     Attributes:
-        windows: If the data were read in chunks, the object that can read them all again.
+        chunks: If the data were read in chunks, the object that can read them all again.
     """
 
-    windows: Windows | None = None
+    chunks: DataChunks | None = None
 
     def __init__(
         self,

@@ -92,7 +92,7 @@ def misplaced_mass(log_weights: np.ndarray) -> float:
         return float(np.abs(weights / weights.mean() - 1).mean() / 2)
 
 
-def enough_weights(draw: Callable[[int], AnyArray], terms: int) -> np.ndarray:
+def draw_log_weights(draw: Callable[[int], AnyArray], terms: int) -> np.ndarray:
     """Draw log weights until k-hat is clearly above or below 0.7, or the budget is spent.
 
     Args:

@@ -30,8 +30,8 @@ def on_this_thread() -> contextlib.AbstractContextManager[object]:
 def jit(
     function: Callable[..., PyTree],
     *,
-    one_kernel: bool = False,
-    holds_kernel: bool = False,
+    fused_loop: bool = False,
+    contains_fused_loop: bool = False,
     large_products: bool = False,
     joint: bool = False,
     **options: Any,
@@ -42,9 +42,9 @@ def jit(
 
     Args:
         function: The function to compile.
-        one_kernel: On CPU, compile the whole function as a fused loop (see `fusion`). It must
-            return one array, and the programs that it runs must come from `for_one_kernel`.
-        holds_kernel: Whether the function calls `as_one_kernel` on a part of itself.
+        fused_loop: On CPU, compile the whole function as a fused loop (see `fusion`). It must
+            return one array, and the programs that it runs must come from `for_fused_loop`.
+        contains_fused_loop: Whether the function calls `as_fused_loop` on a part of itself.
         large_products: Use options that suit a function dominated by matrix products.
         joint: Whether the function runs programs from `place`. If so, every process of the fit must
             call it.
@@ -57,8 +57,8 @@ def jit(
         if not is_cpu:
             return jax.jit(whole, **options)
         flags = internals.LARGE_PRODUCT_OPTIONS if large_products else internals.CPU_OPTIONS
-        flags = internals.FUSED_LOOP_OPTIONS if one_kernel or holds_kernel else flags
-        marked = internals.as_one_kernel(whole) if one_kernel else whole
+        flags = internals.FUSED_LOOP_OPTIONS if fused_loop or contains_fused_loop else flags
+        marked = internals.as_fused_loop(whole) if fused_loop else whole
         return jax.jit(marked, compiler_options=flags, **options)
 
     @functools.wraps(function)

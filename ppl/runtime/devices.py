@@ -102,13 +102,13 @@ def shard(array: AnyArray, mesh: jax.sharding.Mesh) -> jax.Array | Padded:
     return Padded(jax.device_put(np.pad(array, widths, "edge"), sharding), axis, rows)
 
 
-def parting_mesh() -> jax.sharding.Mesh | None:
+def task_mesh() -> jax.sharding.Mesh | None:
     """The mesh to shard chains or particles across, or None if the data rows are sharded."""
     current = _PLACEMENT.get()
     return None if current.rows else current.mesh
 
 
-def in_parts(
+def map_sharded(
     function: Callable[[PyTree, PyTree], PyTree],
     mesh: jax.sharding.Mesh | None,
     shared: PyTree,

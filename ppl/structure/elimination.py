@@ -21,7 +21,7 @@ from ppl.structure.graphs.quadratic import QuadraticForm
 from ppl.structure.graphs.tables import Factorisation
 from ppl.structure.solve import DiscretePlan, plan_discrete, plan_gaussian
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import is_trainable
 from ppl.tracing.unconstrained import Space
 
 
@@ -186,7 +186,7 @@ class Elimination:
         state = {name: site.take(point) + site.lowest for name, site in graph.sites.items()}
         space = Space(self.problem, given.unconstrained)
         x = np.concatenate([np.zeros(0), *(np.ravel(given.unconstrained[k]) for k in space.shapes)])
-        return space.fault_at(x, {**given.values, **state})
+        return space.explain_non_finite(x, {**given.values, **state})
 
     def form(self, given: Given, pointwise: Collection[str] = ()) -> Any:
         """Return the cached `Factorisation` or `QuadraticForm` of the log joint.
@@ -305,7 +305,7 @@ def _valid_values(problem: Problem) -> dict[str, list[np.ndarray]]:
     def params(values: Values) -> dict[str, list[AnyArray]]:
         run = problem.trace(values)
         leaves = {name: jax.tree.leaves(run[name].value) for name in problem.param_names}
-        return {name: [x for x in arrays if is_learnt(x)] for name, arrays in leaves.items()}
+        return {name: [x for x in arrays if is_trainable(x)] for name, arrays in leaves.items()}
 
     initial = stage(params, values).on_host(values) if problem.param_names else {}
     return {name: [value] for name, value in values.items()} | initial

@@ -42,7 +42,7 @@ class _Resized(Handler):
         return forward(request)
 
 
-class Windows:
+class DataChunks:
     """The data as a sequence of chunks, each of which is an ordinary, checked `Problem`.
 
     The attributes `plate` and `half` exist once `check_rows` has run.
@@ -81,7 +81,7 @@ class Windows:
                 )
         if not names:
             raise StructureError("No site of the model reads the rows of the data.")
-        if any(site.support_moves for site in self.first.of_kind("observe").values()):
+        if any(site.support_varies for site in self.first.of_kind("observe").values()):
             self._limits = tightest((chunk.limits for chunk in self), but=self._of_rows)
             self._checked = {k: with_limits(x, self._limits) for k, x in self._checked.items()}
             self.first = with_limits(self.first, self._limits)
@@ -172,7 +172,7 @@ def _digest_of(data: Data) -> str:
     return digest(list(data.arguments.items()))
 
 
-def prepare_in_windows(model: Model, data: object, *, needs_density: bool = True) -> Problem:
+def prepare_in_chunks(model: Model, data: object, *, needs_density: bool = True) -> Problem:
     """Like `prepare`, but data that are too large for memory are read in chunks.
 
     The result is then the problem on the first chunk, with an attribute that reads the others.
@@ -183,21 +183,21 @@ def prepare_in_windows(model: Model, data: object, *, needs_density: bool = True
     chunks = (
         _chunks_if_minibatched(model, parts)
         if isinstance(parts, FileParts)
-        else Windows(model, parts)
+        else DataChunks(model, parts)
     )
     if chunks is None:
         return prepare(model, data, needs_density=needs_density)
     chunks.check_rows()
-    return replace(chunks.first, windows=chunks)
+    return replace(chunks.first, chunks=chunks)
 
 
-def _chunks_if_minibatched(model: Model, parts: FileParts) -> Windows | None:
+def _chunks_if_minibatched(model: Model, parts: FileParts) -> DataChunks | None:
     """Divide a file into chunks only if the model asks for minibatches of its rows.
 
     Otherwise return None, and the model gets the whole file like any other array.
     """
     try:
-        chunks = Windows(model, parts)
+        chunks = DataChunks(model, parts)
     except DataError:
         raise
     # The model may need all the rows. If the cause is another, the error is raised again when the

@@ -127,7 +127,7 @@ def _problem_from_survey(
         plates=found.plates,
         param_names=tuple(name for name, site in found.sites.items() if site.kind == "param"),
         constants=_constants(found),
-        data_decide=frozenset(
+        data_only_sites=frozenset(
             name for name, depends in found.depends.items() if depends.get("value") is False
         ),
         written=model,

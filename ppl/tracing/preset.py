@@ -19,7 +19,7 @@ from ppl.effects.stack import Forward, isolated
 from ppl.runtime.types import AnyArray, Model
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.labels import value_of
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import is_trainable
 
 
 def _arbitrary_number(key: object) -> float:
@@ -27,7 +27,7 @@ def _arbitrary_number(key: object) -> float:
     return 0.5 + zlib.crc32(repr(key).encode()) / 2**33
 
 
-class AllAlike(Handler):
+class UniformPresets(Handler):
     """Gives all the entries of a random site the same value, which differs from site to site."""
 
     def run(self, data: Data, like: Model) -> Trace:
@@ -37,7 +37,7 @@ class AllAlike(Handler):
     def handle(self, request: Site, forward: Forward) -> Site:
         if request.kind == "param":  # convert to JAX arrays, so that a latent can index them
             site = forward(request)
-            value = jax.tree.map(lambda x: jnp.asarray(x) if is_learnt(x) else x, site.value)
+            value = jax.tree.map(lambda x: jnp.asarray(x) if is_trainable(x) else x, site.value)
             return site.replace(value=value)
         if request.distribution is None or request.fixed:
             return forward(request)
@@ -54,7 +54,7 @@ class AllAlike(Handler):
         return np.full(shape, _arbitrary_number(request.name))
 
 
-class ByIdentity(AllAlike):
+class LabelledPresets(UniformPresets):
     """Gives each entry of a latent a value that depends on what the entry stands for.
 
     That is its label, its input if it is part of a Gaussian process, or else its position. So two

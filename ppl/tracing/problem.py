@@ -20,7 +20,7 @@ from ppl.tracing.checks.translation import translated_errors
 from ppl.tracing.data.binding import Data
 from ppl.tracing.missing.gaps import Gaps, as_drawn
 from ppl.tracing.missing.shield import shielded
-from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.survey import SiteInfo, is_trainable
 
 Values = Mapping[str, PyTree]  # by site name; a param's value may be a whole network
 _Result = TypeVar("_Result")
@@ -39,15 +39,17 @@ class Problem:
     plates: Mapping[str, Plate]
     param_names: tuple[str, ...]
     constants: Mapping[str, np.ndarray]
-    data_decide: frozenset[str]  # the factors and deterministic sites that depend on no latent
+    data_only_sites: frozenset[str]  # the factors and deterministic sites that depend on no latent
     written: Model  # the frozen model, without the handlers that are specific to these data
     like: Model  # the function whose parameters name the data; for a guide, its model
     shielded: bool = False  # whether gradients need protection from NaN in the data
     own_rows: frozenset[str] = frozenset()  # the sites whose rows are divided among processes
-    windows: Any = None  # the `Windows` of data too large for memory; `data` is the first chunk
+    chunks: Any = None  # the `DataChunks` of data too large for memory; `data` is the first chunk
     # Limits on the latents that follow from the observations. See `supports.limits`.
     limits: Mapping[str, Limits] = field(default_factory=dict)
-    walls: tuple[str, ...] = ()  # sites whose supports restrict the latents, but not by `limits`
+    hard_bounds: tuple[
+        str, ...
+    ] = ()  # sites whose supports restrict the latents, but not by `limits`
     gaps: Gaps = field(default_factory=dict)  # for observed sites whose missing entries are used
     truncates_priors: bool = False  # whether priors are renormalised within their limits
 
@@ -186,7 +188,7 @@ class _SupplyValues(Handler):
         elif kind == "param":
             value = self.values.get(name, request.init if request.value is None else request.value)
             # Convert to JAX arrays, so that a latent can index them.
-            value = jax.tree.map(lambda x: jnp.asarray(x) if is_learnt(x) else x, value)
+            value = jax.tree.map(lambda x: jnp.asarray(x) if is_trainable(x) else x, value)
             request = request.replace(value=value)
         elif kind == "constant" and name in self.values:
             request = request.replace(value=request.part_of(self.values[name]))
@@ -199,7 +201,7 @@ class _SupplyValues(Handler):
         elif kind == "observe" and name in self.problem.sites:
             info = self.problem.sites[name]
             request = request.replace(
-                complete=info.complete or request.complete, in_support=not info.support_moves
+                complete=info.complete or request.complete, in_support=not info.support_varies
             )
             if info.complete and request.value is not None:
                 return as_drawn(forward(request))

@@ -171,7 +171,7 @@ def _uncensored(problem: Problem, model: Model) -> Problem:
 
 def _refuse_factors(problem: Problem) -> None:
     for name, site in problem.of_kind("factor").items():
-        if name not in problem.data_decide:
+        if name not in problem.data_only_sites:
             raise StructureError(
                 f"The factor {name!r} depends on latents, so running the model forwards would "
                 f"ignore it. Draw from this prior with mcmc.fit instead.{at(site.line)}"

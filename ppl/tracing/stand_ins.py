@@ -15,7 +15,7 @@ from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 
 
-class OnInputs(Handler):
+class InputStandIn(Handler):
     """Makes a simulator's term depend on the simulator's inputs, without running it."""
 
     def centre(self, request: Site) -> jnp.ndarray:
@@ -30,7 +30,7 @@ class OnInputs(Handler):
         return forward(request)
 
 
-class OnDraws(OnInputs):
+class DrawStandIn(InputStandIn):
     """Makes a simulator's term depend on one of its draws.
 
     This runs the simulator, and so also captures any latents that its function closes over.

@@ -23,7 +23,7 @@ from ppl.distributions import (
     Mixture,
     constraints,
 )
-from ppl.distributions.arrays import namespace
+from ppl.distributions.arrays import to_common_backend
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.missing import Missing
 from ppl.distributions.nesting import is_made_from, parts_of
@@ -66,7 +66,7 @@ class SiteInfo:
     states: tuple[str, ...] | None = None
     # The bounds of the support, over all entries. They are infinite if they depend on latents.
     bounds: tuple[float, float] = (-np.inf, np.inf)
-    support_moves: bool = False  # whether its support depends on other latents
+    support_varies: bool = False  # whether its support depends on other latents
     unconstrained_shape: tuple[int, ...] | None = None  # None for a discrete site
     has_data: bool = False  # an `observe` whose value is not None
     complete: bool = True  # no entry is NaN
@@ -197,7 +197,7 @@ class _Probe(Handler):
 
     def _tie_to_probe(self, leaf: PyTree) -> PyTree:
         """Make a param's array depend on the probe, without changing its value."""
-        if not is_learnt(leaf):
+        if not is_trainable(leaf):
             return leaf
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
         return leaf + (0 * self.position).astype(dtype)
@@ -231,12 +231,12 @@ def _without_gaps(site: Site) -> Site:
         return site
     if site.replace(mask=None).present is None:
         return as_drawn(site)
-    xp, value = namespace(site.value)
+    xp, value = to_common_backend(site.value)
     filled = with_fillers(site, xp.isnan(value))
     return site.replace(value=filled)
 
 
-def is_learnt(leaf: PyTree) -> bool:
+def is_trainable(leaf: PyTree) -> bool:
     """Whether a leaf of a param is a floating-point array, and so is estimated."""
     is_array = isinstance(leaf, jax.Array | np.ndarray | np.floating)
     return is_array and jnp.issubdtype(leaf.dtype, jnp.floating)
@@ -341,7 +341,7 @@ def _site_info(found: Survey, site: Site) -> SiteInfo:
         **facts["traits"],
         is_weight=site.is_weight,
         bounds=(low, high),
-        support_moves=not notes or any(depends["support"]) or may_leave_support,
+        support_varies=not notes or any(depends["support"]) or may_leave_support,
         unconstrained_shape=None if free_shape is None else steps + free_shape,
         has_data=facts["given"] and site.kind == "observe",
         complete=bool(notes) and not np.isnan(notes.get("value", 0)).any(),

@@ -15,7 +15,7 @@ from ppl.errors import ModelError, StructureError
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray, Model, PyTree
 from ppl.runtime.user_code.source import at
-from ppl.tracing.checks.sites import offender, unknown_name
+from ppl.tracing.checks.sites import describe_entry, unknown_name
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo, parameter_notes
 
@@ -114,7 +114,7 @@ class Space:
             x[self.slices[name]] = free.ravel()
         return x
 
-    def fault_at(self, x: np.ndarray, given: Values | None = None) -> str:
+    def explain_non_finite(self, x: np.ndarray, given: Values | None = None) -> str:
         """Explain which site makes the log density, or its gradient, infinite or NaN at `x`."""
         rules: dict[str, list[tuple[str, str]]] = {}
 
@@ -129,14 +129,15 @@ class Space:
             terms, notes = found[name]
             if not np.isfinite(terms).all():
                 cause = _invalid_parameter(rules.get(name, ()), notes)
-                entry = offender(terms, ~np.isfinite(terms))
+                entry = describe_entry(terms, ~np.isfinite(terms))
                 return f"Site {name!r} has the log density {entry}{cause}.{at(site.line)}"
         gradient = stage(jax.grad(lambda x: self.log_density(x, given)), x).on_host(x)
         for name, part in self.split(gradient).items():
             if not np.isfinite(part).all():
+                entry = describe_entry(part, ~np.isfinite(part))
                 return (
-                    f"The gradient for site {name!r} is {offender(part, ~np.isfinite(part))}. Look "
-                    "for a sqrt, log or division at 0, also on the unused branch of a jnp.where."
+                    f"The gradient for site {name!r} is {entry}. Look for a sqrt, log or division "
+                    "at 0, also on the unused branch of a jnp.where."
                     + at(self.problem.sites[name].line)
                 )
         return "The terms overflow when they are added up."
@@ -166,7 +167,7 @@ def _invalid_parameter(rules: Sequence[tuple[str, str]], notes: Values) -> str:
     """Return a clause that says why a site's log density is not finite."""
     for number, (name, rule) in enumerate(rules):
         if not notes["valid"][number].all():
-            entry = offender(notes["parameters"][number], ~notes["valid"][number])
+            entry = describe_entry(notes["parameters"][number], ~notes["valid"][number])
             return f", because its {name} is {entry}, but must be {rule}"
     return ", so its value is impossible there"
 

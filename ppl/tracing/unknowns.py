@@ -15,8 +15,8 @@ from ppl.runtime.jaxpr.digests import program_digests
 from ppl.runtime.program import stage
 from ppl.runtime.types import Model, PyTree
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.stand_ins import OnDraws
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.stand_ins import DrawStandIn
+from ppl.tracing.survey import is_trainable
 
 
 class UnknownParams(Handler):
@@ -37,7 +37,7 @@ class UnknownParams(Handler):
         bijector = biject_to(site.constraint)
 
         def unknown(path: KeyPath, leaf: PyTree) -> PyTree:
-            if not is_learnt(leaf):
+            if not is_trainable(leaf):
                 return leaf
             number = self.numbers.setdefault((site.name, path), len(self.numbers))
             free = jnp.full(bijector.inverse_shape(leaf.shape), self.scalar + number)
@@ -62,7 +62,7 @@ def site_digests(problem: Problem, names: Collection[str] | None = None) -> dict
         run = problem.trace(
             latents,
             in_support=False,
-            handler=lambda model: UnknownParams(OnDraws(model), scalar),
+            handler=lambda model: UnknownParams(DrawStandIn(model), scalar),
         )
         found = {name: run[name].value for name in problem.of_kind("deterministic", "constant")}
         found |= run.log_terms()

@@ -10,7 +10,7 @@ from ppl import distributions as dist
 from ppl.inference import laplace, mcmc, optimize
 from ppl.inference.mode_search import approximations
 from ppl.inference.mode_search.layout import Layout
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.inference.mode_search.rays import starts_along_rays
 from ppl.numerics.metrics import LowRankMetric
 
@@ -99,6 +99,6 @@ def test_the_scan_of_a_correlated_normal_takes_one_batch_and_starts_no_climb():
         batches.append(x)
         return -((x @ precision) * x).sum(1) / 2, -x @ precision
 
-    peak = Peak(np.zeros(2), 0.0, np.zeros(2), LowRankMetric.diagonal(np.ones(2)))
+    peak = LocalMaximum(np.zeros(2), 0.0, np.zeros(2), LowRankMetric.diagonal(np.ones(2)))
     assert len(starts_along_rays(evaluate, peak, Layout([slice(0, 2)], []))) == 0
     assert len(batches) == 1

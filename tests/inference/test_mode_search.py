@@ -53,9 +53,9 @@ def test_a_heavy_tailed_mode_gets_the_mass_that_laplaces_estimate_denies_it(dime
     first = np.eye(dimension)[0]
     scale = np.where(first, 0.03, 1.0)
     modes = search(students([0.9, 0.1], [first, -first], [scale] * 2, [5, 200]), dimension, 1.5)
-    heavy, light = sorted(modes.rivals, key=lambda mode: -mode.peak.x[0])
+    heavy, light = sorted(modes.competing, key=lambda mode: -mode.maximum.x[0])
     if dimension > 1:
-        assert heavy.peak.laplace_log_mass < light.peak.laplace_log_mass - 10
+        assert heavy.maximum.laplace_log_mass < light.maximum.laplace_log_mass - 10
     for mode, weight in ((heavy, 0.9), (light, 0.1)):
         assert mode.error < 1
         assert mode.log_mass == pytest.approx(np.log(weight), abs=4 * mode.error)
@@ -64,7 +64,7 @@ def test_a_heavy_tailed_mode_gets_the_mass_that_laplaces_estimate_denies_it(dime
 @pytest.mark.parametrize("weight", [1e-8, 1e-60])
 def test_a_negligible_mode_is_dropped_though_it_is_narrow(weight):
     modes = search(students([1, weight], [-2, 2], [0.1, 0.01], [1e4, 1e4]), 2)
-    assert not modes.rivals and (modes.best.x < 0).all()
+    assert not modes.competing and (modes.best.x < 0).all()
 
 
 def test_peaks_with_kinks_are_modes():
@@ -82,7 +82,7 @@ def test_a_ring_is_one_mode_at_most():
         radii = np.linalg.norm(x, axis=1)
         return -50 * (radii - 2) ** 2, -100 * ((radii - 2) / radii)[:, None] * x
 
-    assert not search(evaluate, 2).rivals
+    assert not search(evaluate, 2).competing
 
 
 def test_a_funnel_has_no_mode():
@@ -155,4 +155,4 @@ def test_only_labels_that_the_model_tells_apart_make_separate_modes(prior_means,
         means = ppl.sample("means", dist.Normal(np.array(prior_means), 5))
         ppl.observe("y", dist.Mixture(weights, dist.Normal(means, 0.5)), y)
 
-    assert len(density_modes(density_of(model), 0).peaks) == count
+    assert len(density_modes(density_of(model), 0).maxima) == count

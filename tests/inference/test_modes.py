@@ -8,7 +8,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import laplace, optimize
 from ppl.inference.core.density import Density
-from ppl.inference.core.maximization import Climb
+from ppl.inference.core.maximization import MultiStartBFGS
 from ppl.inference.core.target import Target
 from ppl.runtime import archive
 from ppl.tracing.preparation import prepare
@@ -135,7 +135,7 @@ def test_a_maximization_that_is_restored_again_and_again_repeats_an_unbroken_one
         ppl.sample("x", dist.Gamma(np.linspace(2, 9, size), 1))
 
     def start():
-        return Climb(density, 0, tolerance=1e-10, most_steps=100, by_mass=False)
+        return MultiStartBFGS(density, 0, tolerance=1e-10, most_steps=100, by_mass=False)
 
     density = Density(Target(prepare(model, None)), None)
     unbroken, resumed = start(), start()

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import optimize
 
-from ppl.numerics.bfgs import Ascent
+from ppl.numerics.bfgs import BFGSState
 
 
 def maximize(objective, x, steps=2000):
-    return Ascent(x, *objective(x), tolerance=1e-10).run(objective, steps)
+    return BFGSState(x, *objective(x), tolerance=1e-10).run(objective, steps)
 
 
 @pytest.mark.parametrize("dimension", [2, 10])

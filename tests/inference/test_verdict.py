@@ -106,8 +106,8 @@ def test_a_written_guide_is_judged():
 
 
 def test_it_costs_nothing_until_it_is_read_and_is_saved(monkeypatch, tmp_path):
-    calls, estimate = [], pareto.enough_weights
-    monkeypatch.setattr(pareto, "enough_weights", lambda *x: calls.append(1) or estimate(*x))
+    calls, estimate = [], pareto.draw_log_weights
+    monkeypatch.setattr(pareto, "draw_log_weights", lambda *x: calls.append(1) or estimate(*x))
     with far_off():
         fit = laplace.fit(banana, seed=0)
     assert "pareto_k" in fit.diagnostics and fit.diagnostics["starts"] and not calls
@@ -153,7 +153,7 @@ def test_the_log_weights_of_a_factorised_posterior_average_to_its_elbo(model, mo
     seen = []
     monkeypatch.setattr(weights, "judge", lambda *given, cost: seen.append(given[1:]) or {})
     fit = vbem.fit(model, restarts=1, seed=0)
-    draws = verdict.weigher(*seen[-1])(4096)
+    draws = verdict.log_weight_sampler(*seen[-1])(4096)
     slack = 3 * draws.std() / 64  # by which a bound from fresh draws is lowered
     assert draws.mean() == pytest.approx(fit.log_evidence, abs=4 * draws.std() / 64 + slack)
 

@@ -14,7 +14,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import laplace
 from ppl.runtime.jaxpr.blocks import trace_block
-from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_fused_loop
 from ppl.runtime.jaxpr.numpy_rules import RULES, apply_rule
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
@@ -314,7 +314,7 @@ def test_unusual_types_and_parameters_give_what_jax_does(name):
     function, x = UNUSUAL[name]
     program, expected = stage(function, x), jax.jit(function)(x)
     assert_same(program.on_host(x), expected)
-    assert_same(jax.jit(lambda x: (for_one_kernel(program) or program)(x))(x), expected)
+    assert_same(jax.jit(lambda x: (for_fused_loop(program) or program)(x))(x), expected)
 
 
 def test_a_fit_heeds_a_broadcast_that_permutes():

@@ -8,7 +8,7 @@ from jax import lax
 
 from ppl.runtime.batching import map_rows, map_rows_on_host
 from ppl.runtime.compilation import jit
-from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_fused_loop
 from ppl.runtime.program import stage
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -100,16 +100,16 @@ def test_one_kernel_survives_arguments_that_the_compiler_finds_unused():
 
         return jax.lax.fori_loop(0, count, step, x)
 
-    result = jit(doubled, one_kernel=True)(np.ones(3), 2, np.full(3, np.nan), np.zeros(0))
+    result = jit(doubled, fused_loop=True)(np.ones(3), 2, np.full(3, np.nan), np.zeros(0))
     assert result.tolist() == [4, 4, 4]
 
 
 def test_one_kernel_holds_a_gathers_gradient_and_refuses_libraries():
-    program = for_one_kernel(stage(jax.grad(lambda x: (x[INDEX[:4]] ** 2).sum()), X))
+    program = for_fused_loop(stage(jax.grad(lambda x: (x[INDEX[:4]] ** 2).sum()), X))
     expected = 2 * X * np.bincount(INDEX[:4], minlength=4)[:, None]
-    np.testing.assert_allclose(jit(lambda p, x: p(x), one_kernel=True)(program, X), expected)
+    np.testing.assert_allclose(jit(lambda p, x: p(x), fused_loop=True)(program, X), expected)
     for function in (jnp.sort, jnp.linalg.cholesky, lambda x: x @ x):
-        assert for_one_kernel(stage(function, np.eye(100))) is None
+        assert for_fused_loop(stage(function, np.eye(100))) is None
 
 
 SQUARE = X.T @ X
@@ -134,12 +134,12 @@ def test_stand_ins_compute_what_their_operations_do():
         return jnp.concatenate([jnp.ravel(result) for result in jax.tree.leaves(results)])
 
     program, run = (
-        for_one_kernel(stage(everything, SQUARE)),
-        jit(lambda p, x: p(x), one_kernel=True),
+        for_fused_loop(stage(everything, SQUARE)),
+        jit(lambda p, x: p(x), fused_loop=True),
     )
     lopsided = SQUARE + np.triu(SQUARE) / 10
     np.testing.assert_allclose(run(program, lopsided), jit(everything)(lopsided), atol=1e-12)
-    assert np.isnan(run(for_one_kernel(stage(jnp.linalg.cholesky, SQUARE)), -SQUARE)[-1, -1])
+    assert np.isnan(run(for_fused_loop(stage(jnp.linalg.cholesky, SQUARE)), -SQUARE)[-1, -1])
 
 
 def test_mapping_over_rows_in_chunks():

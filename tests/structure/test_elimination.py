@@ -201,7 +201,7 @@ def test_the_fault_names_the_site_that_no_state_can_explain():
         ppl.factor("first", jnp.where(top > 0.5, 0.0, -jnp.inf))
         ppl.factor("second", jnp.where(top > 5, 0.0, -jnp.inf))
 
-    assert "'second'" in Target(prepare(model, None)).fault_at(np.zeros(1))
+    assert "'second'" in Target(prepare(model, None)).explain_non_finite(np.zeros(1))
 
 
 def local_level(y, start):

@@ -13,7 +13,7 @@ from ppl import distributions as dist
 from ppl.inference import guides, laplace, mcmc, optimize, smc, svi
 from ppl.runtime.precision import precision
 from ppl.runtime.program import stage
-from ppl.tracing.chunks import prepare_in_windows
+from ppl.tracing.chunks import prepare_in_chunks
 from ppl.tracing.data import parts
 from ppl.tracing.preparation import prepare
 from ppl.tracing.unconstrained import Space
@@ -65,7 +65,7 @@ SOLVED = {
 @pytest.mark.parametrize(("observe", "low", "high"), SOLVED.values(), ids=SOLVED)
 def test_the_bound_of_the_data_becomes_the_support(observe, low, high):
     problem = prepared(observe)
-    assert problem.sites["t"].bounds == pytest.approx((low, high)) and not problem.walls
+    assert problem.sites["t"].bounds == pytest.approx((low, high)) and not problem.hard_bounds
 
 
 def test_counts_groups_and_parents_are_bounded():
@@ -102,7 +102,7 @@ def test_a_bound_that_is_not_monotone_in_one_latent_is_left_as_a_wall():
 
     for observe in (two, under(lambda t: dist.Uniform(0, t**2))):
         problem = prepared(observe)
-        assert problem.walls == ("y",) and not problem.limits
+        assert problem.hard_bounds == ("y",) and not problem.limits
 
 
 def pareto(y):
@@ -115,9 +115,9 @@ def test_all_parts_of_a_stream_bound_the_latent(monkeypatch):
     monkeypatch.setattr(parts, "_ROWS", 128)
     y = np.append(np.random.default_rng(0).uniform(100, 200, 383), 99)
     with precision(None):
-        problem = prepare_in_windows(pareto, ppl.Stream([{"y": y}], size=384))
-        for window in (problem, *problem.windows):
-            assert window.limits["low"].high == pytest.approx(99)
+        problem = prepare_in_chunks(pareto, ppl.Stream([{"y": y}], size=384))
+        for chunk in (problem, *problem.chunks):
+            assert chunk.limits["low"].high == pytest.approx(99)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from ppl.distributions.arrays import (
     broadcast,
     floats,
     is_concrete,
-    namespace,
+    to_common_backend,
 )
 from ppl.distributions.bijectors.base import Bijector
 from ppl.distributions.bijectors.image import Image
@@ -53,7 +53,7 @@ class Monotone(Bijector):
         entries = constraints.elementwise(support)
         if not _is_plain_interval(entries) and (entries.is_discrete or not entries.event_dim):
             raise ModelError(f"{self!r} cannot transform values that are {support}.")
-        _, low, domain_low = namespace(entries.bounds[0], self.domain.bounds[0])
+        _, low, domain_low = to_common_backend(entries.bounds[0], self.domain.bounds[0])
         if is_concrete(low, domain_low) and np.any(low < domain_low):
             raise ModelError(f"{self!r} maps values that are {self.domain}, not {entries}.")
         image = (
@@ -74,7 +74,7 @@ class Monotone(Bijector):
             return constraints.Interval(*ends, open_low=opens[0], open_high=opens[1])
         if entries == constraints.real and self.codomain == constraints.real:
             return entries
-        xp, first, second = namespace(*ends)
+        xp, first, second = to_common_backend(*ends)
         low, high = xp.minimum(first, second), xp.maximum(first, second)
         return constraints.Interval(low, high, open_low=all(opens), open_high=all(opens))
 
@@ -114,7 +114,7 @@ class Affine(Monotone):
 
     @property
     def increasing(self) -> AnyArray:
-        return namespace(self.scale)[1] > 0
+        return to_common_backend(self.scale)[1] > 0
 
     def forward(self, x: ArrayInput) -> Array:
         x, loc, scale = floats(x, self.loc, self.scale)
@@ -130,7 +130,7 @@ class Affine(Monotone):
     def _map_bound(self, bound: Bound) -> Bound:
         if is_concrete(bound, self.scale) and np.all(np.isinf(bound)):
             return bound * np.sign(np.asarray(self.scale))
-        xp, bound, loc, scale = namespace(bound, self.loc, self.scale)
+        xp, bound, loc, scale = to_common_backend(bound, self.loc, self.scale)
         # An infinite bound is kept out of the product, where it would make the gradient NaN.
         is_infinite = xp.isinf(bound)
         mapped = loc + scale * xp.where(is_infinite, 0, bound)
@@ -157,7 +157,7 @@ class Exp(Monotone):
         return as_float(x)
 
     def _map_bound(self, bound: Bound) -> Bound:
-        xp, bound = namespace(bound)
+        xp, bound = to_common_backend(bound)
         return xp.exp(bound)
 
 
@@ -224,7 +224,7 @@ class Sigmoid(Monotone):
         return x - 2 * special.softplus(x)
 
     def _map_bound(self, bound: Bound) -> Bound:
-        xp, bound = namespace(bound)
+        xp, bound = to_common_backend(bound)
         return 1 / (1 + np.exp(-bound)) if xp is np else jax.nn.sigmoid(bound)
 
 
@@ -246,7 +246,7 @@ class Power(Monotone):
 
     @property
     def increasing(self) -> AnyArray:
-        return namespace(self.exponent)[1] > 0
+        return to_common_backend(self.exponent)[1] > 0
 
     def forward(self, x: ArrayInput) -> Array:
         return as_float(x) ** as_float(self.exponent)
@@ -259,7 +259,7 @@ class Power(Monotone):
         return jnp.log(jnp.abs(exponent)) + special.xlogy(exponent - 1, x)
 
     def _map_bound(self, bound: Bound) -> Bound:
-        xp, bound, exponent = namespace(bound, self.exponent)
+        xp, bound, exponent = to_common_backend(bound, self.exponent)
         extreme = (bound == 0) | xp.isinf(bound)
         limit = xp.where((bound == 0) == (exponent > 0), 0.0, np.inf)
         return xp.where(extreme, limit, xp.where(extreme, 1.0, bound) ** exponent)
@@ -288,7 +288,7 @@ class Bounded(Bijector):
         neither. Each takes the bounds that are finite.
         """
         ends = self.codomain.bounds
-        has_low, has_high = (xp.isfinite(end) for xp, end in map(namespace, ends))
+        has_low, has_high = (xp.isfinite(end) for xp, end in map(to_common_backend, ends))
         low, high = (
             as_float(end) if _is_known_true(has) else jnp.where(has, as_float(end), 0)
             for end, has in zip(ends, (has_low, has_high), strict=True)
@@ -301,14 +301,14 @@ class Bounded(Bijector):
 
     def _width(self, low: Array, high: Array) -> Array | float:
         """Return the width of the interval where it is finite, and 1 elsewhere."""
-        xp, *ends = namespace(*self.codomain.bounds)
+        xp, *ends = to_common_backend(*self.codomain.bounds)
         return _lazy_where(
             xp.isfinite(ends[0]) & xp.isfinite(ends[1]), lambda: high - low, lambda: 1.0
         )
 
     def _one_sided_exp(self, x: Array) -> Array:
         """Return exp(x) where only one bound is finite, and 1, which cannot overflow, elsewhere."""
-        xp, *ends = namespace(*self.codomain.bounds)
+        xp, *ends = to_common_backend(*self.codomain.bounds)
         one_sided = xp.isfinite(ends[0]) != xp.isfinite(ends[1])
         return jnp.exp(_lazy_where(one_sided, lambda: x, lambda: 0.0))
 

@@ -16,7 +16,7 @@ from ppl.inference.mode_search import find_modes, is_affordable, missed_modes
 from ppl.inference.mode_search.approximations import search_budget
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
-from ppl.numerics.bfgs import Ascent
+from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.evaluation import Evaluate
 from ppl.results.posteriors.base import Posterior
 from ppl.tracing.problem import Problem
@@ -93,11 +93,11 @@ def _with_modes(
         )
     problem = missed and missed[0].lower() + missed[1:]
     return replace(
-        accuracy, problem=problem, modes=max(len(modes.peaks), 1), evaluations=evaluations
+        accuracy, problem=problem, modes=max(len(modes.maxima), 1), evaluations=evaluations
     )
 
 
-def _nearest_maximum(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
+def _nearest_maximum(evaluate: Evaluate, draws: np.ndarray) -> BFGSState:
     """Maximize from a good draw, in units of the draws' sds, so that no step leaves its mode."""
     start, scale = draws[np.argmax(evaluate(draws[:_SCREENED])[0])], draws.std(axis=0)
 
@@ -107,13 +107,13 @@ def _nearest_maximum(evaluate: Evaluate, draws: np.ndarray) -> Ascent:
 
     origin = np.zeros(len(start))
     with np.errstate(all="ignore"):
-        result = Ascent(origin, *objective(origin), _TOLERANCE).run(objective, _MOST_STEPS)
+        result = BFGSState(origin, *objective(origin), _TOLERANCE).run(objective, _MOST_STEPS)
     return replace(result, x=start + scale * result.x if result.converged else start)
 
 
 def warning(engine: str, accuracy: Accuracy, problem: Problem) -> str:
     """The warning for an approximation that failed its check, with advice for this model."""
-    if problem.param_names or problem.windows:
+    if problem.param_names or problem.chunks:
         advice = "Use svi.fit with a richer guide: FullRank keeps correlations, and Flow skew too."
         if problem.param_names:
             advice += " With priors on the params, mcmc.fit applies."

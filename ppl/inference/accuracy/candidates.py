@@ -15,7 +15,7 @@ from ppl.inference.core.target import Target
 from ppl.inference.guides.covariances import Covariance
 from ppl.numerics.evaluation import Evaluate, values_and_gradients
 from ppl.numerics.metrics import Metric
-from ppl.results.deferred import Resolving
+from ppl.results.deferred import LazyMapping
 from ppl.results.posteriors.base import Posterior
 from ppl.results.posteriors.kinds import Approximation
 from ppl.runtime.batching import map_rows_on_host
@@ -28,7 +28,7 @@ _CAPACITY = 32  # points for each call of a compiled density
 
 def misplaced_mass_of(posterior: Approximation) -> Callable[[], float]:
     """Return a function that reads this diagnostic, which is costly to compute, or gives NaN."""
-    return lambda: Resolving(posterior.verdict).get("misplaced_mass", np.nan)
+    return lambda: LazyMapping(posterior.verdict).get("misplaced_mass", np.nan)
 
 
 def coordinate_draws(

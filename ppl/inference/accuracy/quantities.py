@@ -39,7 +39,7 @@ class Quantities:
         return [
             name
             for name, site in problem.of_kind("deterministic").items()
-            if name not in problem.data_decide
+            if name not in problem.data_only_sites
             and name not in problem.own_rows
             and not site.discrete
             and site.size <= _MOST_DETERMINISTIC_ENTRIES

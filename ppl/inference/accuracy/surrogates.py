@@ -13,7 +13,7 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients, conditioned
 from ppl.inference.accuracy.report import Accuracy
 from ppl.inference.core.target import Target
 from ppl.numerics.evaluation import values_and_gradients
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.problem import Problem
 
 _MOST_FOR_CURVATURE = 64  # coordinates; each adds a point to the exact pass
@@ -43,27 +43,27 @@ def with_surrogate(candidate: Candidate, cheap: Gradients, exact: Gradients) -> 
     return replace(candidate, gradients=Gradients(evaluate, cheap.work), seeks_modes=False)
 
 
-def for_windows(candidate: Candidate, windows: Windows) -> Candidate | Accuracy:
+def for_chunks(candidate: Candidate, chunks: DataChunks) -> Candidate | Accuracy:
     """Prepare a candidate built on the first chunk of the data for a check against all chunks.
 
     If rows have continuous latents of their own, a check is possible only if no latent is shared.
     """
     sites = [candidate.target.problem.sites[name] for name in candidate.target.space.shapes]
-    is_local = [windows.plate in site.axes for site in sites]
+    is_local = [chunks.plate in site.axes for site in sites]
     if any(is_local):
         reason = "The data are read in parts, and rows have both shared and own latents."
-        return candidate if all(is_local) else Accuracy.unconfirmed(windows.first, reason)
+        return candidate if all(is_local) else Accuracy.unconfirmed(chunks.first, reason)
 
     def gradients_on(chunk: Problem) -> Gradients:
         fixed = conditioned(chunk, candidate.points)
-        return Gradients.compiled(Target(windows.weighted(fixed)), candidate.params)
+        return Gradients.compiled(Target(chunks.weighted(fixed)), candidate.params)
 
     def on_all_rows(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         totals = np.zeros((len(points), 1 + points.shape[1]))
-        for number, chunk in enumerate(windows):
+        for number, chunk in enumerate(chunks):
             results = np.column_stack(gradients_on(chunk).evaluate(points))
-            totals += windows.share(number) * results.astype(float)
+            totals += chunks.share(number) * results.astype(float)
         return values_and_gradients(totals)
 
-    first = gradients_on(windows.first)
-    return with_surrogate(candidate, first, Gradients(on_all_rows, first.work * windows.count))
+    first = gradients_on(chunks.first)
+    return with_surrogate(candidate, first, Gradients(on_all_rows, first.work * chunks.count))

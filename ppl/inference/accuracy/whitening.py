@@ -4,7 +4,7 @@ import numpy as np
 
 from ppl.inference.guides.covariances import Covariance, Dense, LowRank
 from ppl.numerics.evaluation import Evaluate
-from ppl.numerics.hessians import measure
+from ppl.numerics.hessians import curvature_metric
 from ppl.numerics.host_metrics import CholeskyMetric, ComposedMetric
 from ppl.numerics.metrics import LowRankMetric, Metric
 
@@ -48,4 +48,4 @@ def adjusted_to_curvature(metric: Metric, evaluate: Evaluate, centre: np.ndarray
         _, gradients = evaluate((centre + metric.unwhiten(z))[None])
         return metric.whiten_gradients(gradients[0])
 
-    return ComposedMetric(metric, measure(gradient, np.zeros(len(centre))))
+    return ComposedMetric(metric, curvature_metric(gradient, np.zeros(len(centre))))

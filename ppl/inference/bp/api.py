@@ -14,7 +14,7 @@ from ppl.inference.bp.runs import DiscreteRun, GaussianRun
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, Verdict, graph_obstacle
-from ppl.inference.core.graphs import derive
+from ppl.inference.core.graphs import derive_graph
 from ppl.results.fit import Fit
 from ppl.results.origin import Origin
 from ppl.runtime.precision import precision, resolve_dtype
@@ -168,7 +168,7 @@ def most_probable(
 def _start(
     model: Model, data: object, options: Options, init: object, maximise: bool
 ) -> DiscreteRun | GaussianRun:
-    origin, graph = derive(model, data)
+    origin, graph = derive_graph(model, data)
     values = _checked_init(origin, init)
     if isinstance(graph, FactorGraph):
         return DiscreteRun(origin, graph, options, values, maximise)

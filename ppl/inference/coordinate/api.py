@@ -40,8 +40,8 @@ def fit_by_coordinate_ascent(
     steps = None if steps is None else require_count("steps", steps)
     restarts = None if restarts is None else require_count("restarts", restarts)
     values, probs = checked_init_values(problem, init)
-    if problem.windows:
-        problem = in_batches(problem, problem.windows.plate)
+    if problem.chunks:
+        problem = in_batches(problem, problem.chunks.plate)
     derived = DerivedUpdates(problem, estimated, priors=priors, init=init)
 
     def start(seed: int) -> CoordinateRun:
@@ -64,12 +64,12 @@ def _method(
     derived: DerivedUpdates, name: str, seed: int
 ) -> tuple[FullBatch | Stochastic, dict[str, str]]:
     """Choose between minibatches and full sweeps. Also return diagnostics that say which."""
-    notes, windows = {}, derived.problem.windows
+    notes, chunks = {}, derived.problem.chunks
     if name != "em" and any(plate.batch_size for plate in derived.problem.plates.values()):
         try:
-            method = Streamed(derived, windows, seed) if windows else Stochastic(derived, seed)
+            method = Streamed(derived, chunks, seed) if chunks else Stochastic(derived, seed)
         except StructureError as error:
-            if windows:
+            if chunks:
                 raise StructureError(
                     f"{name}.fit cannot read the data in parts, as {error}. Use svi.fit, or pass "
                     "arrays that are in memory."

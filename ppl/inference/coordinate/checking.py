@@ -8,7 +8,7 @@ from ppl.errors import StructureError
 from ppl.inference.accuracy.assessment import assess
 from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.accuracy.surrogates import for_windows
+from ppl.inference.accuracy.surrogates import for_chunks
 from ppl.inference.coordinate.full_batch import FullBatch
 from ppl.inference.coordinate.gibbs_check import (
     BySite,
@@ -39,7 +39,7 @@ def check_fit(
 ) -> Accuracy:
     """Check a fit with the general accuracy check if it is cheap or needed, or else by Gibbs."""
     sweep, position = method.sweep, solution.position
-    derived, windows = sweep.derived, sweep.derived.original.windows
+    derived, chunks = sweep.derived, sweep.derived.original.chunks
     problem, posterior, params = as_fitted(derived, position, seed)
     dimension = sum(site.size for site in problem.latents.values() if not site.discrete)
     gradients = 4 + 3 * dimension**0.25  # evaluations in one trajectory of HMC
@@ -47,7 +47,7 @@ def check_fit(
     # A slow fit has slow directions, which Gibbs sweeps would be slow to explore too.
     passes = len(solution.history) / method.steps_per_pass
     is_cheap = is_small or _TRAJECTORIES * gradients < passes
-    needs_density = bool(derived.rules or windows)
+    needs_density = bool(derived.rules or chunks)
     target, obstacle = None, ""
     if dimension and (is_cheap or needs_density):
         try:
@@ -64,8 +64,8 @@ def check_fit(
         {k: finite_or_nan(x) for k, x in own.items()} for own in posterior.exact_moments[:2]
     )
     candidate = replace(Candidate.of_posterior(target, params, posterior), means=means, sds=sds)
-    if windows:
-        whole = for_windows(candidate, windows)
+    if chunks:
+        whole = for_chunks(candidate, chunks)
         return whole if isinstance(whole, Accuracy) else assess(whole, seed)
     compiled = Gradients.compiled(target, params)
     accuracy = assess(replace(candidate, gradients=compiled), seed)

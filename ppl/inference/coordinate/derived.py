@@ -25,7 +25,7 @@ from ppl.structure.conjugacy.families import Arrays
 from ppl.structure.conjugacy.finite import Finite
 from ppl.structure.conjugacy.plan import Plan, Product
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.survey import SiteInfo, is_trainable
 
 Unit = Node | NonConjugate  # a factor of q, which one update sets
 
@@ -162,7 +162,7 @@ class DerivedUpdates:
         """
         shapes = {name: site.unconstrained_shape for name, site in self.problem.latents.items()}
         numbers = {x: free(x, shape) for x, shape in shapes.items() if shape is not None}
-        arrays = {x: y for x, y in flat(self.params).items() if is_learnt(y)}
+        arrays = {x: y for x, y in flat(self.params).items() if is_trainable(y)}
         return self._constrain.on_host(numbers) | arrays
 
     @functools.cached_property
@@ -183,7 +183,7 @@ class DerivedUpdates:
             if isinstance(unit, Node) and self.is_point(unit):
                 state |= {site: values[site] for site in unit.sites}
             elif isinstance(unit, Node):
-                state |= unit.without_spread(values)
+                state |= unit.point_mass_entries(values)
         return {key: np.asarray(x, float_type()) for key, x in state.items()}
 
     def _refuse_unsupported(self) -> None:
@@ -196,7 +196,7 @@ class DerivedUpdates:
                     f"{self.plan.refusals[name]}\nNo normal can approximate a discrete site. "
                     "Use mcmc.fit with mcmc.Gibbs(), or bp.fit if all the latents are finite."
                 )
-            if site and site.support_moves:
+            if site and site.support_varies:
                 raise StructureError(
                     f"The support of site {name!r} depends on another latent, so the two cannot "
                     f"be updated in turn. Use svi.fit, optimize.fit or mcmc.fit.{at(site.line)}"
@@ -260,8 +260,8 @@ def site_of(key: str) -> str:
 
 def _informed_elsewhere(problem: Problem) -> list[str]:
     """List the latents that data in other chunks, or on other processes, may inform."""
-    if problem.windows:
-        return [x for x, site in problem.latents.items() if problem.windows.plate not in site.axes]
+    if problem.chunks:
+        return [x for x, site in problem.latents.items() if problem.chunks.plate not in site.axes]
     return [x for x in problem.latents if problem.own_rows and x not in problem.own_rows]
 
 

@@ -13,7 +13,7 @@ from ppl.inference.coordinate.multistart import MultiStart, Solution
 from ppl.inference.coordinate.posterior import result
 from ppl.inference.coordinate.starting import Initializer
 from ppl.inference.coordinate.stochastic import Stochastic
-from ppl.inference.coordinate.weights import lower_bound, pareto_diagnostics
+from ppl.inference.coordinate.weights import lower_bound, weight_diagnostics
 from ppl.inference.core.driver import Outcome
 from ppl.results.fit import Fit, make_fit
 from ppl.runtime.precision import float_type
@@ -105,7 +105,7 @@ class CoordinateRun(MultiStart):
                 **(accuracy.diagnostics if accuracy else {}),
                 **self._notes,
                 **(
-                    {} if self._is_em else pareto_diagnostics(derived, position, seed, is_posterior)
+                    {} if self._is_em else weight_diagnostics(derived, position, seed, is_posterior)
                 ),
             },
             history=solution.history,

@@ -79,7 +79,7 @@ def natural_step(
             old = {key: nodes.natural.get(key, 0.0) for key in fresh}
             if nodes.natural and isinstance(unit, Pair) and node is unit.scale:
                 shift = now[unit.normal.site] - before[unit.normal.site]
-                old[node.power] += unit.cost_of_moving(nodes.natural, shift)
+                old[node.power] += unit.centre_shift_correction(nodes.natural, shift)
             mixed = {key: jnp.asarray(rate * x + (1 - rate) * old[key]) for key, x in fresh.items()}
             # Drop the linear terms of a real node, which vanish once its centre moves to the new
             # mean.

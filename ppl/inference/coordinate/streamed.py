@@ -1,4 +1,4 @@
-"""Stochastic steps on data too large for memory, one chunk of rows (a "window") at a time."""
+"""Stochastic steps on data too large for memory, one chunk of rows (a "chunk") at a time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from ppl.inference.coordinate.derived import DerivedUpdates
 from ppl.inference.coordinate.stochastic import SharedNodes, Stochastic, natural_step
 from ppl.inference.coordinate.sweeps import Position
 from ppl.runtime.precision import float_type
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.problem import Problem
 
 _FULL_STEPS = 2
@@ -23,32 +23,32 @@ def in_batches(problem: Problem, plate: str, *, whole: bool = False) -> Problem:
 
 
 class Streamed(Stochastic):
-    """Minibatch steps over successive windows of the data.
+    """Minibatch steps over successive chunks of the data.
 
-    `derived` describes the first window. Runs start on it, and the result holds its rows.
+    `derived` describes the first chunk. Runs start on it, and the result holds its rows.
     """
 
-    def __init__(self, derived: DerivedUpdates, windows: Windows, seed: int) -> None:
-        super().__init__(derived, seed, windows.count)
-        self._windows = windows
+    def __init__(self, derived: DerivedUpdates, chunks: DataChunks, seed: int) -> None:
+        super().__init__(derived, seed, chunks.count)
+        self._chunks = chunks
         self._steps_per_window = self._batches.steps_per_pass
         self._visit_number = -1
 
     def _load_window(self, number: int, *, whole: bool = False) -> None:
-        window = self._windows.weighted(self._windows.read(number))
-        self.use_rows(in_batches(window, self._plate, whole=whole))
+        chunk = self._chunks.weighted(self._chunks.read(number))
+        self.use_rows(in_batches(chunk, self._plate, whole=whole))
 
     def advance(
         self, nodes: SharedNodes, history: Sequence[float], most: int, strict: bool | None
     ) -> tuple[SharedNodes, list[float]]:
         visit_number, done = divmod(len(history), self._steps_per_window)
         if visit_number != self._visit_number:
-            self._load_window(visit_number % self._windows.count)
+            self._load_window(visit_number % self._chunks.count)
             self._visit_number = visit_number
         return super().advance(nodes, history, min(most, self._steps_per_window - done), strict)
 
     def finish(self, nodes: SharedNodes, history: Sequence[float]) -> tuple[Position, float]:
-        """Take full-data steps, which remove the bias towards the most recent windows.
+        """Take full-data steps, which remove the bias towards the most recent chunks.
 
         The ELBO that is returned is the one from before the last step.
         """
@@ -57,11 +57,11 @@ class Streamed(Stochastic):
         return self._compiled_call(self._position, nodes, self.sweep.initial_local_state()), elbo
 
     def _full_step(self, nodes: SharedNodes) -> tuple[SharedNodes, float]:
-        """Average the messages of all windows."""
+        """Average the messages of all chunks."""
         average, seen, elbo, self._visit_number = nodes, 0.0, 0.0, -1
-        for number in range(self._windows.count):
+        for number in range(self._chunks.count):
             self._load_window(number, whole=True)
-            share = self._windows.share(number)
+            share = self._chunks.share(number)
             seen += share
             rate = np.asarray(share / seen, float_type())
             average, value = self._compiled_call(

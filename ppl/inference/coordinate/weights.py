@@ -9,7 +9,7 @@ from ppl.effects.recording import total
 from ppl.inference.coordinate.derived import DerivedUpdates
 from ppl.inference.coordinate.keys import as_key, random_key_data
 from ppl.inference.coordinate.sweeps import Position
-from ppl.inference.core.pareto_k import judge, weigher
+from ppl.inference.core.pareto_k import log_weight_sampler, pareto_diagnostics
 from ppl.runtime.types import AnyArray
 from ppl.structure.conjugacy.derivation import nested
 
@@ -48,15 +48,15 @@ def lower_bound(derived: DerivedUpdates, position: Position, objective: float, s
         return objective
     terms = sum(site.size for site in derived.problem.sites.values())
     count = int(np.clip(_ELBO_TERMS // terms, _FEWEST_DRAWS, _MOST_DRAWS))
-    log_weights = weigher(log_weight_of(derived, position), random_key_data, seed)(count).astype(
-        float
-    )
+    log_weights = log_weight_sampler(log_weight_of(derived, position), random_key_data, seed)(
+        count
+    ).astype(float)
     if not np.isfinite(log_weights).all():
         return -np.inf
     return float(log_weights.mean() - _MARGIN * log_weights.std(ddof=1) / np.sqrt(count))
 
 
-def pareto_diagnostics(
+def weight_diagnostics(
     derived: DerivedUpdates, position: Position, seed: int, is_exact: bool
 ) -> Mapping[str, object]:
     """The diagnostics that come from the weights. `is_exact` says that `q` is the posterior."""
@@ -64,6 +64,6 @@ def pareto_diagnostics(
     if is_exact or not qs:  # all the weights agree
         return {"pareto_k": 0.0} if qs else {}
     cost = _TERMS_PER_PARAMETER * sum(map(np.size, jax.tree.leaves(qs)))
-    return judge(
+    return pareto_diagnostics(
         derived.problem, log_weight_of(derived, position), random_key_data, seed, cost=cost
     )

@@ -15,7 +15,7 @@ from ppl.inference.core.target import Target
 from ppl.numerics.evaluation import Evaluate, values_and_gradients
 from ppl.results.origin import element_name
 from ppl.runtime.compilation import jit, on_this_thread
-from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_fused_loop
 from ppl.runtime.jaxpr.stand_ins import row_of, with_row
 from ppl.runtime.jaxpr.work import shared_work, work_of
 from ppl.runtime.placing import place
@@ -43,7 +43,7 @@ def _first_rows(program: Program, shared: PyTree, rows: PyTree, count: jax.Array
     return jax.lax.fori_loop(0, count, lambda i, results: with_row(results, i, at(i)), empty)
 
 
-_FUSED, _UNFUSED = jit(_first_rows, one_kernel=True), jit(_first_rows, joint=True)
+_FUSED, _UNFUSED = jit(_first_rows, fused_loop=True), jit(_first_rows, joint=True)
 
 
 class Evaluator:
@@ -60,7 +60,7 @@ class Evaluator:
         capacity: int,
     ) -> None:
         program = stage(function, shared, row)
-        fused = for_one_kernel(program)
+        fused = for_fused_loop(program)
         self._run = _UNFUSED if fused is None else _FUSED
         with on_this_thread():
             self._program = place(fused or program)
@@ -214,8 +214,8 @@ class Density:
     def params_at(self, point: np.ndarray) -> dict[str, PyTree]:
         return self.parameters.values(self.split(point)[1])
 
-    def fault_at(self, point: np.ndarray) -> str:
-        return self.target.fault_at(point[: self.latent_size], self.params_at(point))
+    def explain_non_finite(self, point: np.ndarray) -> str:
+        return self.target.explain_non_finite(point[: self.latent_size], self.params_at(point))
 
     def at_boundary(self, point: np.ndarray, distance: float) -> np.ndarray:
         """Which coordinates are beyond `distance`, on a side where their support is bounded."""

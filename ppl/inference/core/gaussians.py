@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from ppl import distributions as dist
 from ppl.distributions import constraints
 from ppl.distributions.bijectors import Bijector, Exp, Identity, biject_to
-from ppl.inference.core.pareto_k import judge, normals
+from ppl.inference.core.pareto_k import normals, pareto_diagnostics
 from ppl.inference.core.target import Target
 from ppl.inference.guides.covariances import Covariance
 from ppl.results.posteriors.base import REFERENCE_DRAWS, Posterior
@@ -147,7 +147,7 @@ def normal_posterior(
     size = covariance.noise_size
     posterior = image_posterior(target, points, size, params, seed, log_weight, known)
     if target.dimension:
-        posterior.verdict = judge(target.problem, log_weight, normals(size), seed)
+        posterior.verdict = pareto_diagnostics(target.problem, log_weight, normals(size), seed)
     return posterior
 
 
@@ -199,7 +199,7 @@ def _entrywise_bijectors(target: Target, params: Values) -> dict[str, Bijector]:
             bijectors[name] = Identity()
         elif site.support.removesuffix(" throughout") in map(str, _POSITIVE):
             bijectors[name] = Exp()
-        elif not site.support_moves and None not in site.axes:
+        elif not site.support_varies and None not in site.axes:
             others.append(name)
 
     def intervals(x: jax.Array) -> dict[str, tuple[ArrayLike, ArrayLike]]:

@@ -20,7 +20,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.survey import SiteInfo
 
 
-def derive(model: Model, data: object) -> tuple[Origin, FactorGraph | QuadraticForm]:
+def derive_graph(model: Model, data: object) -> tuple[Origin, FactorGraph | QuadraticForm]:
     """Return the model's sites, and its factor graph or, if it is Gaussian, its quadratic form.
 
     Call it in the precision of the run. Any other model is a `StructureError`.

@@ -11,11 +11,11 @@ from ppl.inference.core.density import Density
 from ppl.inference.core.driver import Outcome, RunOptions, drive
 from ppl.inference.core.optimum import Optimum, check_optimum, funnel_message
 from ppl.inference.mode_search import density_modes, is_affordable
-from ppl.numerics.bfgs import Ascent
+from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.quasi_newton import DENSE_LIMIT
 from ppl.results.fit import Fit
 from ppl.runtime.types import PyTree
-from ppl.tracing.supports.limits import with_walls_named
+from ppl.tracing.supports.limits import with_hard_bounds_named
 
 _MOST_STARTS = 4
 _MOST_STEPS = 5000
@@ -37,7 +37,7 @@ class _SearchResult:
     next_start: np.ndarray | None = None  # that mode, until a run has started from it
 
 
-class Climb:
+class MultiStartBFGS:
     """BFGS from random starts until two runs agree, and then from the best mode of a wider search.
 
     The runs take place one after another, to high precision, and move the params too. The search
@@ -50,7 +50,7 @@ class Climb:
     ) -> None:
         self.density, self.seed, self.by_mass = density, seed, by_mass
         self._tolerance, self._most_steps = tolerance, most_steps
-        self.runs: list[Ascent] = []
+        self.runs: list[BFGSState] = []
         self._histories: list[list[float]] = []
         self._search: _SearchResult | None = None
         self._start_run(self._random_start())
@@ -70,7 +70,7 @@ class Climb:
         return self._search is not None and self._search.has_one_mode
 
     @property
-    def best(self) -> Ascent:
+    def best(self) -> BFGSState:
         return self.runs[self._best_position()]
 
     @property
@@ -108,7 +108,7 @@ class Climb:
         }
 
     def restore(self, state: Mapping[str, PyTree]) -> None:
-        self.runs = [Ascent(**fields) for fields in state["runs"]]
+        self.runs = [BFGSState(**fields) for fields in state["runs"]]
         self._histories = [history.tolist() for history in state["histories"]]
         self._search = state["search"] and _SearchResult(**state["search"])
 
@@ -130,7 +130,7 @@ class Climb:
         return self.density.start(np.random.default_rng([0, len(self.runs), self.seed]))
 
     def _start_run(self, point: np.ndarray) -> None:
-        self.runs.append(Ascent(point, *self.density.objective(point), self._tolerance))
+        self.runs.append(BFGSState(point, *self.density.objective(point), self._tolerance))
         self._histories.append([])
 
     def _search_for_modes(self) -> _SearchResult:
@@ -143,14 +143,14 @@ class Climb:
         ):
             return _SearchResult()
         modes = density_modes(density, self.seed, best.x)
-        has_one_mode = len(modes.peaks) == 1 and density.size == density.latent_size
+        has_one_mode = len(modes.maxima) == 1 and density.size == density.latent_size
         found = modes.best if self.by_mass else modes.highest
         if found is None or (best.converged and abs(found.value - best.value) < _SAME_VALUE):
             return _SearchResult(has_one_mode)
         start = np.concatenate([found.x, best.x[density.latent_size :]])
         return _SearchResult(has_one_mode, found_better_mode=True, next_start=start)
 
-    def _has_ended(self, run: Ascent) -> bool:
+    def _has_ended(self, run: BFGSState) -> bool:
         if run.finished or run.steps >= self._most_steps:
             return True
         if run.steps < _FUNNEL_STEPS:
@@ -159,7 +159,7 @@ class Climb:
         return funnel_message(self.density, run, at_boundary) is not None
 
     def _best_position(self) -> int:
-        def merit(run: Ascent) -> tuple[bool, float]:
+        def merit(run: BFGSState) -> tuple[bool, float]:
             if self.by_mass and run.root is not None:
                 return run.converged, run.value + np.linalg.slogdet(run.root)[1]
             return run.converged, run.value
@@ -179,7 +179,7 @@ class _ModeRun:
 
     total = None
 
-    def __init__(self, optimizer: Climb, report: Report, method: str) -> None:
+    def __init__(self, optimizer: MultiStartBFGS, report: Report, method: str) -> None:
         self._optimizer, self._report, self._method = optimizer, report, method
         self._earlier_evaluations = 0
 
@@ -217,7 +217,7 @@ class _ModeRun:
         if optimum.failure:
             warning = f"{self._method}.fit has not found a proper optimum: {optimum.failure}"
         problem = self._optimizer.density.target.problem
-        return Outcome(fit, with_walls_named(warning, problem) if warning else None)
+        return Outcome(fit, with_hard_bounds_named(warning, problem) if warning else None)
 
     def _unchecked_optimum(self) -> Optimum:
         best = self._optimizer.best
@@ -263,7 +263,7 @@ def fit_mode(
     limit = most_steps or _MOST_STEPS
 
     def start(seed: int) -> _ModeRun:
-        optimizer = Climb(
+        optimizer = MultiStartBFGS(
             density, seed, tolerance=_TOLERANCE, most_steps=limit, by_mass=not is_estimate
         )
         return _ModeRun(optimizer, report, method)

@@ -6,9 +6,14 @@ import numpy as np
 
 from ppl.inference.accuracy.assessment import has_network
 from ppl.inference.core.density import Density
-from ppl.numerics.bfgs import Ascent
+from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.flatness import flat_direction
-from ppl.numerics.hessians import central_differences, measure, principal_axes, rounding_error
+from ppl.numerics.hessians import (
+    central_differences,
+    curvature_metric,
+    principal_axes,
+    rounding_error,
+)
 from ppl.runtime.precision import float_type
 
 _MOST_ROUNDS = 5  # rounds of refining the whitening axes
@@ -27,7 +32,9 @@ class Optimum:
     is_only_mode: bool = False  # as far as a search from dispersed starts shows
 
 
-def check_optimum(density: Density, end: Ascent, *, dense: bool, allow_boundary: bool) -> Optimum:
+def check_optimum(
+    density: Density, end: BFGSState, *, dense: bool, allow_boundary: bool
+) -> Optimum:
     """Check whether a maximization ended at a proper mode.
 
     If `allow_boundary`, an optimum on the boundary of a support is accepted. Unless `dense`, the
@@ -52,7 +59,7 @@ def check_optimum(density: Density, end: Ascent, *, dense: bool, allow_boundary:
         return _after_newton_step(density, end, axes)
 
 
-def _after_newton_step(density: Density, end: Ascent, axes: np.ndarray) -> Optimum:
+def _after_newton_step(density: Density, end: BFGSState, axes: np.ndarray) -> Optimum:
     """Refine a proper mode by one Newton step, unless that lowers the density."""
     point = end.x + (axes @ end.gradient) @ axes
     value = density.objective(point)[0]
@@ -60,11 +67,11 @@ def _after_newton_step(density: Density, end: Ascent, axes: np.ndarray) -> Optim
     return Optimum(point, value, axes) if is_no_worse else Optimum(end.x, end.value, axes)
 
 
-def _whitening_axes(density: Density, end: Ascent) -> np.ndarray:
+def _whitening_axes(density: Density, end: BFGSState) -> np.ndarray:
     """Find axes, as rows, along which minus the Hessian is about the identity."""
     x, root, eps = end.x, end.root, float(np.finfo(float_type()).eps)
     if root is None:
-        root = measure(lambda y: density.objective(y)[1], x).unwhiten(np.eye(len(x))).T
+        root = curvature_metric(lambda y: density.objective(y)[1], x).unwhiten(np.eye(len(x))).T
     for _ in range(_MOST_ROUNDS):
         noise = max(rounding_error(x, root, eps), eps * abs(end.value), eps)
         step = float(np.clip(3 * np.cbrt(noise), 1e-4, _QUADRATIC_RANGE))
@@ -95,7 +102,7 @@ def _singular_axis(axes: np.ndarray, products: np.ndarray) -> np.ndarray | None:
     return longest if is_dependent or is_beyond_precision else None
 
 
-def _failure_without_hessian(density: Density, end: Ascent, allow_boundary: bool) -> str | None:
+def _failure_without_hessian(density: Density, end: BFGSState, allow_boundary: bool) -> str | None:
     x, at_boundary = end.x, density.at_boundary(end.x, _NEAR_BOUNDARY)
     if message := funnel_message(density, end, at_boundary):
         return message
@@ -128,7 +135,7 @@ def _flat_in_interior(density: Density, x: np.ndarray, at_boundary: np.ndarray) 
 
 
 def _why_not_quadratic(
-    density: Density, end: Ascent, axes: np.ndarray, curvatures: np.ndarray, allow_boundary: bool
+    density: Density, end: BFGSState, axes: np.ndarray, curvatures: np.ndarray, allow_boundary: bool
 ) -> str | None:
     """Explain why the log density is not quadratic along `axes`, or return None if that is fine.
 
@@ -166,7 +173,7 @@ def _why_not_quadratic(
 
 
 def _diverging_coordinate(
-    density: Density, end: Ascent, curvatures: np.ndarray, weights: np.ndarray
+    density: Density, end: BFGSState, curvatures: np.ndarray, weights: np.ndarray
 ) -> int | None:
     """A coordinate with a large weight, along which the density rises to an asymptote, or None."""
     x, is_flat, is_steep = end.x, np.abs(curvatures) < 1 / 3, np.abs(curvatures) > 3
@@ -182,7 +189,7 @@ def _diverging_coordinate(
     return farthest if further_out > end.value - 1 else None
 
 
-def funnel_message(density: Density, state: Ascent, at_boundary: np.ndarray) -> str | None:
+def funnel_message(density: Density, state: BFGSState, at_boundary: np.ndarray) -> str | None:
     """Return a message if the density is unbounded at the boundary of a support.
 
     Near a boundary, the gradient of a bounded density in unconstrained coordinates tends to zero.
@@ -216,7 +223,7 @@ def _diverging(density: Density, x: np.ndarray, position: int) -> str:
     )
 
 
-def _unfinished(end: Ascent) -> str:
+def _unfinished(end: BFGSState) -> str:
     return (
         f"the density was still rising after {end.steps} steps. It may have no mode; if it "
         "has, start nearer with init=, or put the data on a scale of about 1."

@@ -18,9 +18,9 @@ from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray, PyTree, Shape
 from ppl.runtime.user_code.source import Line, at
-from ppl.tracing.checks.sites import offender
+from ppl.tracing.checks.sites import describe_entry
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import is_trainable
 
 # This many params are cheap to fit with second-order methods, whatever they represent.
 _FEW_PARAMS = 500
@@ -153,7 +153,7 @@ def _free_form(name: str, param: _Param) -> PyTree:
     for value, unconstrained in zip(*map(jax.tree.leaves, (learnt, free)), strict=True):
         wrong = ~np.asarray(param.constraint.check(value))
         if wrong.any() or not np.isfinite(unconstrained).all():
-            shown = offender(value, wrong) if wrong.any() else f"{value!s:.80}"
+            shown = describe_entry(value, wrong) if wrong.any() else f"{value!s:.80}"
             raise ModelError(
                 f"Param {name!r} starts at {shown}, but must be {param.constraint}, and not on "
                 f"the boundary.{at(param.line)}"
@@ -163,7 +163,7 @@ def _free_form(name: str, param: _Param) -> PyTree:
 
 def _started_at(name: str, param: _Param, given: object) -> _Param:
     def shaped(old: np.ndarray, new: object) -> np.ndarray:
-        return np.broadcast_to(np.asarray(new, float), old.shape) if is_learnt(old) else old
+        return np.broadcast_to(np.asarray(new, float), old.shape) if is_trainable(old) else old
 
     try:
         return replace(param, value=jax.tree.map(shaped, param.value, given))
@@ -190,7 +190,7 @@ def _declared(problem: Problem) -> dict[str, _Param]:
     params, computed = _read(problem, problem.probe_values())
     for name in computed:  # a bound made with jax.numpy may depend on a latent or another param
         shifted = {
-            other: jax.tree.map(lambda x: x * 1.01 + 0.01 if is_learnt(x) else x, param.value)
+            other: jax.tree.map(lambda x: x * 1.01 + 0.01 if is_trainable(x) else x, param.value)
             for other, param in params.items()
         }
         elsewhere, _ = _read(problem, problem.probe_values(-1.0), shifted)

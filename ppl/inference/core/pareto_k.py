@@ -14,7 +14,7 @@ from ppl.runtime.precision import float_type, precision
 from ppl.runtime.types import AnyArray, PyTree
 from ppl.tracing.problem import Problem
 
-Verdict = dict[str, Deferred]
+ParetoDiagnostics = dict[str, Deferred]
 # Returns the given number of independent draws of the noise from which an approximation samples.
 Noise = Callable[[np.random.Generator, int], PyTree]
 # A traceable function from one such draw to log p - log q.
@@ -30,9 +30,9 @@ def normals(size: int) -> Noise:
     return lambda rng, count: rng.standard_normal((count, size))
 
 
-def judge(
+def pareto_diagnostics(
     problem: Problem, log_weight: LogWeight, noise: Noise, seed: int, *, cost: int = 0
-) -> Verdict:
+) -> ParetoDiagnostics:
     """Return the Pareto k-hat and the misplaced mass of an approximation q, computed lazily.
 
     `cost` is that of one draw from q, counted in log density terms, if q is itself expensive.
@@ -41,14 +41,16 @@ def judge(
 
     # The diagnostics are NaN in two cases. In a distributed fit, the other processes may have
     # exited when they are read. With data read in chunks, each weight would take a full pass.
-    is_unavailable = bool(problem.own_rows or problem.windows)
+    is_unavailable = bool(problem.own_rows or problem.chunks)
 
     @functools.cache
     def estimates() -> tuple[float, float]:
         if terms > _MOST_TERMS or is_unavailable:
             return np.nan, np.nan
         with precision(dtype), np.errstate(all="ignore"):
-            log_weights = pareto.enough_weights(weigher(log_weight, noise, seed), terms)
+            log_weights = pareto.draw_log_weights(
+                log_weight_sampler(log_weight, noise, seed), terms
+            )
             return pareto.pareto_k(log_weights), pareto.misplaced_mass(log_weights)
 
     return {
@@ -57,7 +59,9 @@ def judge(
     }
 
 
-def weigher(log_weight: LogWeight, noise: Noise, seed: int) -> Callable[[int], np.ndarray]:
+def log_weight_sampler(
+    log_weight: LogWeight, noise: Noise, seed: int
+) -> Callable[[int], np.ndarray]:
     """Return a compiled function from a count to the log weights of that many new draws."""
     rng = np.random.default_rng([_RANDOM_STREAM, seed])
     example = jax.tree.map(lambda array: array[0], noise(rng, 1))

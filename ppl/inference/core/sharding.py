@@ -13,7 +13,7 @@ from ppl.runtime.program import Program
 from ppl.runtime.types import Devices, Model
 from ppl.tracing.checks.dropout import refuse_dropout
 from ppl.tracing.checks.rows import row_count
-from ppl.tracing.chunks import prepare_in_windows
+from ppl.tracing.chunks import prepare_in_chunks
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 from ppl.tracing.shares import prepare_share
@@ -23,23 +23,23 @@ _LARGE = 2**17
 
 
 @contextlib.contextmanager
-def prepared(
+def fitting_context(
     model: Model,
     data: object,
     dtype: DTypeLike | None,
     devices: "Devices | None",
     *,
-    in_windows: bool = False,
+    in_chunks: bool = False,
     with_dropout: bool = False,
 ) -> Iterator[Problem]:
     """Validate the model. Inside the `with` block, use `dtype` and shard rows across `devices`.
 
-    `in_windows` says that the engine can read data in chunks if they do not fit in memory, and
+    `in_chunks` says that the engine can read data in chunks if they do not fit in memory, and
     `with_dropout` that it can train networks that have dropout.
     """
     with placement(mesh=mesh_of(devices), rows=0), precision(dtype):
         if hosts.count() == 1:
-            problem = (prepare_in_windows if in_windows else prepare)(model, data)
+            problem = (prepare_in_chunks if in_chunks else prepare)(model, data)
         elif len({device.process_index for device in devices or ()}) < len(devices or ()):
             raise ModelError(
                 "Across processes, devices must list one device of each. Start a process for "
@@ -53,7 +53,7 @@ def prepared(
             yield problem
 
 
-def parting(program: Program, members: int) -> contextlib.AbstractContextManager[None]:
+def sharded_members(program: Program, members: int) -> contextlib.AbstractContextManager[None]:
     """Shard the `members` (chains or particles) across devices, unless rows suit better."""
     devices, sizes = mesh(), [x.size for x in program.constants if has_rows(x)]
     is_by_rows = devices is not None and sizes and (members < devices.size or sum(sizes) > _LARGE)

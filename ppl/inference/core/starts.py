@@ -42,7 +42,7 @@ class StartTarget(Protocol):
     @property
     def space(self) -> Space: ...
 
-    def fault_at(self, x: np.ndarray, params: Values | None, /) -> str:
+    def explain_non_finite(self, x: np.ndarray, params: Values | None, /) -> str:
         """Say why the log density or its gradient is not finite at `x`."""
 
 
@@ -88,7 +88,7 @@ class Starts(Generic[TargetType]):
                 break
         raise InferenceError(
             "No starting point has a finite log density and gradient. Correct the model, or give "
-            f"a start with init={{name: value}}. {self.target.fault_at(first, self.params)}"
+            "a start with init={name: value}. " + self.target.explain_non_finite(first, self.params)
         )
 
     def disperse(self, count: int, rng: np.random.Generator, tied: bool = False) -> np.ndarray:

@@ -149,14 +149,14 @@ class Target:
             for name, part in self.space.slices.items()
         }
 
-    def fault_at(self, x: np.ndarray, params: Values | None = None) -> str:
+    def explain_non_finite(self, x: np.ndarray, params: Values | None = None) -> str:
         """Say which site makes the log density or its gradient non-finite at `x`."""
         if self.hidden is None:
-            return self.space.fault_at(x, params)
+            return self.space.explain_non_finite(x, params)
         return self.hidden.fault(params or {}, self.space.split(x))
 
 
-def without_gaps(problem: Problem) -> Target:
+def point_estimate_target(problem: Problem) -> Target:
     """The target for a point estimate, with missing values integrated out.
 
     If they were maximised over instead, they would fit too well and bias every scale downward.

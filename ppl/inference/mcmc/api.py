@@ -6,7 +6,7 @@ from ppl.errors import ModelError, StructureError
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, check_gradients
-from ppl.inference.core.sharding import prepared
+from ppl.inference.core.sharding import fitting_context
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Sizes
 from ppl.inference.mcmc.kernels.base import Kernel
@@ -86,7 +86,7 @@ def fit(
         "thin": require_count("thin", thin),
     }
     options = Options(sizes, rewrite, init, devices, RunOptions(seed, progress, checkpoint))
-    with prepared(model, data, dtype, devices) as problem:
+    with fitting_context(model, data, dtype, devices) as problem:
         _check_suitable(problem)
         with kernel._plan(problem, options) as plan:
             settings = {**sizes, **plan.settings, "init": init and dict(init)}

@@ -32,7 +32,7 @@ from ppl.inference.mcmc.kernels.transition import (
 from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
-from ppl.runtime.jaxpr.fusion import for_one_kernel
+from ppl.runtime.jaxpr.fusion import for_fused_loop
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
@@ -151,10 +151,10 @@ def _all_chains(
         each: Callable[..., Array] = jax.vmap(_transitions, (None, None, 0, 0, 0, None))
         return each(*shared, *inputs, first)
 
-    return devices.in_parts(part, mesh, (kernel, program), inputs)
+    return devices.map_sharded(part, mesh, (kernel, program), inputs)
 
 
-_FUSED, _UNFUSED = jit(_transitions, one_kernel=True), jit(_transitions)
+_FUSED, _UNFUSED = jit(_transitions, fused_loop=True), jit(_transitions)
 
 
 @functools.cache
@@ -208,7 +208,7 @@ class Sampler:
         if self._evaluator:
             self._evaluator.use(program)
         may_fuse = self.kernel.is_built_in and not jax.tree.leaves(self.kernel)
-        fused = for_one_kernel(program) if may_fuse else None
+        fused = for_fused_loop(program) if may_fuse else None
         self._run = _UNFUSED if fused is None else _FUSED
         with on_this_thread():
             self._arguments = jax.device_put(self.kernel), place(fused or program)
@@ -225,7 +225,7 @@ class Sampler:
     def run_all(self, inputs: Sequence[Inputs]) -> np.ndarray:
         """Like `run`, for several chains that share their controls."""
         stacked = [np.stack(column, dtype=self.dtype) for column in zip(*inputs, strict=True)]
-        mesh = devices.parting_mesh() if len(inputs) > 1 else None
+        mesh = devices.task_mesh() if len(inputs) > 1 else None
         return np.asarray(_vectorised(mesh)(*self._arguments, stacked))
 
     def evaluate_all(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,8 +15,8 @@ from ppl.inference.mcmc.compiled import Controls
 from ppl.inference.mcmc.kernels.transition import Transitions
 from ppl.inference.mcmc.starting import first_log_step
 from ppl.inference.mode_search import Modes
-from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.masses import LEAST_OVERLAP
+from ppl.inference.mode_search.student_t import MultivariateTMixture
 from ppl.numerics.backend import put
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.types import PyTree
@@ -34,10 +34,10 @@ def can_jump(modes: Modes) -> bool:
     Label-switched copies rule jumps out, because modes can differ in how many copies they have.
     """
     wanted = modes.holding(WORTH_JUMPS)
-    numbers = [number for number, mode in enumerate(modes.rivals) if mode.peak in wanted]
+    numbers = [number for number, mode in enumerate(modes.competing) if mode.maximum in wanted]
     are_separated = len(set(modes.groups[numbers])) > 1
     least = LEAST_OVERLAP if are_separated else _GOOD_OVERLAP if modes.is_complete else np.inf
-    fits = all(modes.rivals[number].overlap > least for number in numbers)
+    fits = all(modes.competing[number].overlap > least for number in numbers)
     return len(numbers) > 1 and fits and not modes.has_copies
 
 
@@ -47,8 +47,10 @@ class Jumps:
     def __init__(self, modes: Modes, tunings: Sequence[tuple[LowRankMetric, float]]) -> None:
         assert modes.regions is not None
         self.regions, self.tunings = modes.regions, tunings
-        self._centres = [mode.ellipse.center for mode in modes.rivals]
-        self.proposal = Ellipses([mode.ellipse for mode in modes.rivals], modes.shares)
+        self._centres = [mode.ellipse.center for mode in modes.competing]
+        self.proposal = MultivariateTMixture(
+            [mode.ellipse for mode in modes.competing], modes.shares
+        )
 
     @classmethod
     def after_warmup(cls, modes: Modes, chains: Sequence[Chain]) -> "Jumps":
@@ -57,7 +59,7 @@ class Jumps:
         sampler = chains[0].sampler
         tunings = [
             (mode.ellipse.metric, min(mode.log_step, first_log_step(sampler)) + _SHORTER_IF_UNTUNED)
-            for mode in modes.rivals
+            for mode in modes.competing
         ]
         for chain in chains:
             tunings[modes.regions.of(chain.position[None])[0]] = chain.metric, chain.log_step

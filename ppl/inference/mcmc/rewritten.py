@@ -13,7 +13,7 @@ from ppl.inference.core.starts import Starts
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.compiled import Sampler
 from ppl.inference.mode_search.copies import LabelCopies
-from ppl.numerics.bfgs import Ascent
+from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.evaluation import Evaluate, Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.precision import float_type
@@ -95,8 +95,8 @@ class RewrittenStarts:
         for name in form.space.shapes:
             part = form.original.slices[name]
             values = points[:, part] - self.plain.centre[part] * (name in form.recentred)
-            if name in form.bent:
-                values = skew.unbend(values, self.target.tuning[name].reshape(3, -1))
+            if name in form.skewed:
+                values = skew.invert_skew(values, self.target.tuning[name].reshape(3, -1))
             columns.append(values)
         return np.hstack(columns)
 
@@ -141,20 +141,20 @@ class RewrittenStarts:
         """
         if not self.target.tuning:
             return
-        optimizer = Ascent(*self.draw(sampler.evaluate, rng), tolerance=_TOLERANCE)
+        optimizer = BFGSState(*self.draw(sampler.evaluate, rng), tolerance=_TOLERANCE)
         optimizer.run(sampler.evaluate, _STEPS)
         for _ in range(_ROUNDS if self.form.recentred else 0):
             optimizer, has_converged = self._recentre(optimizer, sampler, rng)
             if has_converged:
                 break
         skews = {
-            name: self._skews(name, optimizer, sampler.evaluate_all) for name in self.form.bent
+            name: self._skews(name, optimizer, sampler.evaluate_all) for name in self.form.skewed
         }
         self.use_tuning({**self.target.tuning, **skews}, sampler)
 
     def _recentre(
-        self, optimizer: Ascent, sampler: Sampler, rng: np.random.Generator
-    ) -> tuple[Ascent, bool]:
+        self, optimizer: BFGSState, sampler: Sampler, rng: np.random.Generator
+    ) -> tuple[BFGSState, bool]:
         """Update each random effect's centring from its likelihood's curvature, and maximise again.
 
         Returns the new state of the optimiser, and whether the widths have stopped changing.
@@ -173,27 +173,27 @@ class RewrittenStarts:
             return optimizer, True
         changes = [after.log_width - before[k].log_width for k, after in self._entries(x).items()]
         has_converged = all((np.abs(change) < _WIDTH_TOLERANCE).all() for change in changes)
-        optimizer = Ascent(x, value, gradient, tolerance=_TOLERANCE)
+        optimizer = BFGSState(x, value, gradient, tolerance=_TOLERANCE)
         return optimizer.run(sampler.evaluate, _STEPS), has_converged
 
-    def _skews(self, name: str, optimizer: Ascent, evaluate: Evaluate) -> np.ndarray:
+    def _skews(self, name: str, optimizer: BFGSState, evaluate: Evaluate) -> np.ndarray:
         part = self.form.space.slices[name]
         skews = [_fit_skew(evaluate, optimizer, at) for at in range(part.start, part.stop)]
         return np.transpose(skews).reshape(3, *self.form.space.shapes[name])
 
 
-def _fit_skew(evaluate: Evaluate, optimizer: Ascent, coordinate: int) -> np.ndarray:
+def _fit_skew(evaluate: Evaluate, optimizer: BFGSState, coordinate: int) -> np.ndarray:
     """Fit a transform that removes the skew of one log scale, unless its left tail is short."""
     points = np.tile(optimizer.x, (len(_OFFSETS), 1))
     points[:, coordinate] += _OFFSETS
     values = np.maximum(evaluate(points)[0], -1e30)
     if values[_OFFSETS == -1] < optimizer.value - 8:
-        return skew.no_bend(())
-    return skew.fit_bend(points[:, coordinate], values)
+        return skew.no_skew(())
+    return skew.fit_skew(points[:, coordinate], values)
 
 
 def _curvature(
-    objective: Objective, optimizer: Ascent, part: slice, size: int, rng: np.random.Generator
+    objective: Objective, optimizer: BFGSState, part: slice, size: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Minus the Hessian within each of a site's events, which have `size` coordinates each.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl.errors import InferenceError
 from ppl.inference.core.driver import Outcome
-from ppl.inference.core.sharding import parting
+from ppl.inference.core.sharding import sharded_members
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.adaptation.warmup import Warmup
 from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sizes
@@ -79,7 +79,7 @@ def plan_chains(
         sampler = Sampler(kernel, program, target.dimension, sizes["chains"])
         return ChainsRun(target, sampler, starts, method, seed, sizes)
 
-    with parting(program, sizes["chains"]):
+    with sharded_members(program, sizes["chains"]):
         yield Plan(start, method, {"kernel": kernel.settings(), "rewrites": _rewrites(target)})
 
 
@@ -152,13 +152,13 @@ class ChainsRun(MCMCRun[Warmup]):
         rng = np.random.default_rng([self.seed, 0, 2])
         with np.errstate(all="ignore"):
             self.modes = modes = start_chains(leaders, self.starts, rng)
-            if modes.best and not modes.rivals:
+            if modes.best and not modes.competing:
                 assert self.starts.slices is not None
                 evaluate = self.sampler.evaluate_all
                 self._slab = find_slab(evaluate, modes.best, self.starts.slices, rng)
         at_modes = bool(warmup.windows) and self.kernel.adaptation.starts_near_mode
         # If the user gave `init`, the chains stay in the mode that it leads to.
-        spread = at_modes and bool(modes.rivals) and not self.starts.init
+        spread = at_modes and bool(modes.competing) and not self.starts.init
         self._will_jump = spread and self._can_jump
         wanted = modes.holding(WORTH_JUMPS if self._will_jump else MOST_MISSED)
         # A chain that started in a narrow spike of the density would never leave it.
@@ -264,7 +264,7 @@ class ChainsRun(MCMCRun[Warmup]):
             **measures,
             f"{evaluated}_evaluations": self.counts["evaluations"],
             "rewrites": _rewrites(self.target),
-            "modes": max(len(self.modes.peaks), 1),
+            "modes": max(len(self.modes.maxima), 1),
             "relabelled_chains": relabelled,
         }
         return self._outcome(posterior, diagnostics, f"{warning} {about_modes}".strip())

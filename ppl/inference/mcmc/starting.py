@@ -13,7 +13,7 @@ from ppl.inference.mode_search import Modes, find_modes
 from ppl.inference.mode_search.copies import LabelCopies
 from ppl.inference.mode_search.layout import Layout
 from ppl.inference.mode_search.masses import NEGLIGIBLE
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.numerics.evaluation import Objective
 from ppl.numerics.metrics import LowRankMetric
 from ppl.numerics.quasi_newton import DENSE_LIMIT
@@ -43,7 +43,7 @@ class StartSource(Protocol):
 
     def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray: ...
 
-    def is_copy(self, x: np.ndarray, mode: Peak, /) -> bool: ...
+    def is_copy(self, x: np.ndarray, mode: LocalMaximum, /) -> bool: ...
 
 
 class TargetStarts(Starts):
@@ -95,7 +95,12 @@ def _place_at_start(chain: Chain, start: Start) -> None:
 
 
 def move_to_modes(
-    chains: Sequence[Chain], modes: Modes, wanted: Sequence[Peak], *, spread: bool, at_modes: bool
+    chains: Sequence[Chain],
+    modes: Modes,
+    wanted: Sequence[LocalMaximum],
+    *,
+    spread: bool,
+    at_modes: bool,
 ) -> list[int]:
     """Move chains to the `wanted` modes, and list those whose starts led to negligible modes.
 
@@ -108,19 +113,19 @@ def move_to_modes(
     dimension, moved = chains[0].sampler.dimension, []
     for number, chain in enumerate(chains):
         own = modes.reached[number]
-        if own is None and modes.heights[number] > modes.best.value - NEGLIGIBLE - dimension:
+        if own is None and modes.final_values[number] > modes.best.value - NEGLIGIBLE - dimension:
             if not spread:
                 continue  # it may be heading for a region with mass but no mode, such as a funnel
-        elif own not in modes.peaks:
+        elif own not in modes.maxima:
             moved.append(number)
         elif not (spread or (at_modes and dimension <= DENSE_LIMIT)):
             continue
-        chosen = own if own in modes.peaks and not spread else wanted[number % len(wanted)]
+        chosen = own if own in modes.maxima and not spread else wanted[number % len(wanted)]
         _place_at_mode(chain, chosen or modes.best)
     return moved
 
 
-def _place_at_mode(chain: Chain, mode: Peak) -> None:
+def _place_at_mode(chain: Chain, mode: LocalMaximum) -> None:
     adaptation = chain.sampler.kernel.adaptation
     if adaptation.is_adaptive:
         chain.place(mode.x, mode.value, mode.gradient, mode.metric)
@@ -131,7 +136,7 @@ def _place_at_mode(chain: Chain, mode: Peak) -> None:
         _place_at_start(chain, (mode.x, mode.value, mode.gradient))
 
 
-def _draw_near(mode: Peak, chain: Chain) -> Start:
+def _draw_near(mode: LocalMaximum, chain: Chain) -> Start:
     """Draw from the normal approximation at a mode, or take the mode if the draw is far too low.
 
     A kernel whose step suits the bulk of the posterior can reject every move from the mode itself,

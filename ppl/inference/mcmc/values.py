@@ -11,7 +11,7 @@ from ppl.errors import InferenceError
 from ppl.inference.core.starts import Starts
 from ppl.inference.core.target import Target
 from ppl.inference.mode_search.copies import LabelCopies
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.numerics.evaluation import Objective
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.program import stage
@@ -79,7 +79,7 @@ class ValueStarts:
 
         return map_rows_on_host(values, self._starts.disperse(count, rng, tied))
 
-    def is_copy(self, x: np.ndarray, mode: Peak) -> bool:
+    def is_copy(self, x: np.ndarray, mode: LocalMaximum) -> bool:
         return self._copies(x, mode)
 
     @functools.cached_property
@@ -107,7 +107,7 @@ class ValueStarts:
                 return x, value, gradient
         raise InferenceError(
             "No starting point has a finite log density. Correct the model, or give a start with "
-            f"init={{name: value}}. {self.space.fault_at(free, {**states, **self.given})}"
+            f"init={{name: value}}. {self.space.explain_non_finite(free, {**states, **self.given})}"
         )
 
     def _states(self, rng: np.random.Generator, attempt: int) -> dict[str, np.ndarray]:

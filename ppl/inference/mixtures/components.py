@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ppl.numerics.backend import namespace
 from ppl.structure.graphs.graph import Numbers
-from ppl.structure.ir.primitives import library
 from ppl.tracing.survey import SiteInfo
 
 Draws = Mapping[str, np.ndarray]  # by site, with the draws along a first axis
@@ -37,7 +37,7 @@ class Components:
 
     def permuted(self, draws: Draws, order: Numbers) -> dict[str, np.ndarray]:
         """The draws in which component k is what component `order[k]` was. Sites may be absent."""
-        xp, result = library(order), dict(draws)
+        xp, result = namespace(order), dict(draws)
         for row in self.rows:
             if (first := next(filter(None, row))) in draws:
                 stacked = xp.stack([draws[name or first] for name in row])[order]
@@ -76,7 +76,7 @@ class Components:
 
 def _in_own_triangles(draws: Numbers, axes: tuple[int, ...], order: Numbers) -> Numbers:
     """Mirror back the entries of permuted matrices that have crossed the diagonal."""
-    xp, places, square = library(order), np.arange(len(order)), [axis + 1 for axis in axes]
+    xp, places, square = namespace(order), np.arange(len(order)), [axis + 1 for axis in axes]
     crossed = (order[:, None] < order) != (places[:, None] < places)
     matrices = xp.moveaxis(draws, square, (-2, -1))
     return xp.moveaxis(xp.where(crossed, matrices.mT, matrices), (-2, -1), square)

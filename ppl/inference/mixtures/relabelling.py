@@ -100,7 +100,7 @@ class Relabeller:
         for mixture in self.mixtures:
             components = mixture.components
             distances = _distances(components, spread(draws), spread(reference))
-            order = best_order(-distances, mixture.kinds)
+            order = best_permutation(-distances, mixture.kinds)
             # Chains that each visit every labelling already agree.
             if np.trace(distances) - np.trace(distances[:, order]) < 1:
                 continue
@@ -213,7 +213,7 @@ def spread(draws: Draws, count: int = _IMPORTANCE_DRAWS) -> Draws:
     return {name: x[:: -(-len(x) // count)] for name, x in draws.items()}
 
 
-def best_order(scores: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+def best_permutation(scores: np.ndarray, kinds: np.ndarray) -> np.ndarray:
     """Solve the assignment problem: match rows to columns of their kind, for the best total."""
     scores = np.where(kinds[:, None] == kinds, scores, -np.inf)
     if len(set(best := scores.argmax(1))) == len(scores):

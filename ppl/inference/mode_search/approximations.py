@@ -69,10 +69,10 @@ def missed_modes(
     if modes.best is None:
         return None
     if fitted is None:
-        is_low = modes.heights[0] < far_below(modes.best.value, target.dimension)
+        is_low = modes.final_values[0] < far_below(modes.best.value, target.dimension)
         names = ", ".join(map(repr, list(slices)[:3]))
         return f"The fit of {names} lies far below the posterior's main mode." if is_low else None
-    if fitted not in modes.peaks:
+    if fitted not in modes.maxima:
         return (
             "The fit lies in a mode that holds almost none of the posterior's mass. The main mode "
             f"differs from it in {differing_sites(slices, fitted, [modes.best])}."
@@ -81,14 +81,14 @@ def missed_modes(
         return None
     if not modes.is_complete and len(set(modes.groups)) > 1:
         return unfinished_search(modes, slices, "fit")
-    weights = np.array([maximum is fitted for maximum in modes.peaks], float)
+    weights = np.array([maximum is fitted for maximum in modes.maxima], float)
     if draws is not None and not modes.has_copies:
         weights = np.bincount(modes.regions.of(draws), minlength=len(weights)) / len(draws)
     is_underweighted = weights < modes.shares
     if not is_distorted(modes, weights, modes.shares_favoring(is_underweighted), values):
         return None
-    others = list(itertools.compress(modes.peaks, is_underweighted))
-    sites = differing_sites(slices, modes.peaks[int(np.argmax(weights - modes.shares))], others)
+    others = list(itertools.compress(modes.maxima, is_underweighted))
+    sites = differing_sites(slices, modes.maxima[int(np.argmax(weights - modes.shares))], others)
     return (
         f"The posterior has {len(weights)} separate modes, which differ in {sites}, and the fit "
         f"misses {percent(np.maximum(modes.shares - weights, 0).sum())} of the mass."

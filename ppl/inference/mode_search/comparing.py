@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.inference.mode_search.search import Modes
 from ppl.runtime.precision import float_type
 
@@ -23,7 +23,7 @@ def is_distorted(
 
     `values` maps unconstrained points to the quantities that are judged.
     """
-    draws = [values(mode.draws) for mode in modes.rivals]
+    draws = [values(mode.draws) for mode in modes.competing]
     means, variances = np.array([x.mean(0) for x in draws]), np.array([x.var(0) for x in draws])
     sd, true_sd = (
         np.sqrt(w @ (variances + (means - w @ means) ** 2)) for w in (weights, true_weights)
@@ -34,7 +34,9 @@ def is_distorted(
     return bool(((is_shifted | is_misscaled) & varies).any())
 
 
-def differing_sites(slices: Mapping[str, slice], one: Peak, others: Sequence[Peak]) -> str:
+def differing_sites(
+    slices: Mapping[str, slice], one: LocalMaximum, others: Sequence[LocalMaximum]
+) -> str:
     """The names of the few sites in which other maxima differ most from one, quoted and listed."""
     distances = np.max(
         [np.abs(x.x - one.x) / (x.metric.scales + one.metric.scales) for x in others], 0
@@ -46,9 +48,9 @@ def differing_sites(slices: Mapping[str, slice], one: Peak, others: Sequence[Pea
 
 def unfinished_search(modes: Modes, slices: Mapping[str, slice], result: str) -> str:
     """The warning for a search that was incomplete. `result` is a word for what was fitted."""
-    sites = differing_sites(slices, modes.peaks[0], modes.peaks[1:])
+    sites = differing_sites(slices, modes.maxima[0], modes.maxima[1:])
     return (
-        f"The posterior has at least {len(modes.rivals)} separate modes, which differ in {sites}. "
+        f"The posterior has at least {len(modes.competing)} separate modes, which differ in {sites}. "
         f"The search for them kept finding new ones, so the {result} may miss some."
     )
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl.inference.core.target import Target
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
 from ppl.runtime.types import AnyArray
@@ -34,10 +34,10 @@ class LabelCopies:
     ) -> None:
         self.target, self.params, self.to_target = target, params, to_target
 
-    def __call__(self, x: np.ndarray, maximum: Peak) -> bool:
+    def __call__(self, x: np.ndarray, maximum: LocalMaximum) -> bool:
         return bool(hosts.gathered(self._is_copy_on_own_rows(x, maximum)).all())
 
-    def _is_copy_on_own_rows(self, x: np.ndarray, maximum: Peak) -> bool:
+    def _is_copy_on_own_rows(self, x: np.ndarray, maximum: LocalMaximum) -> bool:
         if not self._relabeller.mixtures:
             return False
         values, reference = self._values(x), self._values(maximum.x)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.ellipse import MultivariateT
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.inference.mode_search.region_chains import RegionChains
 from ppl.inference.mode_search.regions import Regions
+from ppl.inference.mode_search.student_t import MultivariateT
 from ppl.numerics.evaluation import Evaluate
 
 # A mode is negligible if an upper bound on its log mass is this far below a lower bound on
@@ -50,19 +50,24 @@ _PILOT_LEAPFROGS = 2
 class Mode:
     """A local maximum, with the estimates from sampling its region."""
 
-    peak: Peak
+    maximum: LocalMaximum
     log_mass: float
     error: float  # roughly the standard error of `log_mass`
     ellipse: MultivariateT  # fitted to the draws
     overlap: float  # between that Student's t and the density, from 0 to 1
     draws: np.ndarray
     log_step: float  # a log step size for HMC under the metric of the Student's t
-    neighbours: list[Peak]  # the maxima whose regions HMC moves to, if it often leaves this one
+    neighbours: list[
+        LocalMaximum
+    ]  # the maxima whose regions HMC moves to, if it often leaves this one
 
 
-def weigh(
-    evaluate: Evaluate, maxima: Sequence[Peak], rng: np.random.Generator, budget: float = np.inf
-) -> tuple[list[Peak], list[Mode]]:
+def estimate_masses(
+    evaluate: Evaluate,
+    maxima: Sequence[LocalMaximum],
+    rng: np.random.Generator,
+    budget: float = np.inf,
+) -> tuple[list[LocalMaximum], list[Mode]]:
     """Return the non-negligible maxima by decreasing mass, and their modes if there are several.
 
     A small `budget` of gradient evaluations means fewer chains, and so larger errors.
@@ -79,17 +84,17 @@ def weigh(
     floor = max(mode.log_mass - 3 * mode.error for mode in modes) - NEGLIGIBLE
     kept = [mode for mode in modes if not mode.log_mass + 3 * mode.error < floor]
     kept.sort(key=lambda mode: -mode.log_mass)
-    return [mode.peak for mode in kept], kept if len(kept) > 1 else []
+    return [mode.maximum for mode in kept], kept if len(kept) > 1 else []
 
 
-def measure_alone(evaluate: Evaluate, maximum: Peak, rng: np.random.Generator) -> Mode:
+def sample_only_mode(evaluate: Evaluate, maximum: LocalMaximum, rng: np.random.Generator) -> Mode:
     """Sample the only mode of a density, and estimate its mass."""
     return _sample_modes(evaluate, [maximum], Regions.around([maximum]), [0], rng)[0]
 
 
 def _sample_modes(
     evaluate: Evaluate,
-    maxima: Sequence[Peak],
+    maxima: Sequence[LocalMaximum],
     regions: Regions,
     chosen: Sequence[int],
     rng: np.random.Generator,
@@ -123,7 +128,7 @@ def _sample_modes(
 
 def _clearly_negligible(
     evaluate: Evaluate,
-    maxima: Sequence[Peak],
+    maxima: Sequence[LocalMaximum],
     regions: Regions,
     chosen: Sequence[int],
     pilot: _PilotRun,
@@ -144,7 +149,7 @@ def _clearly_negligible(
     return [number for number, *run in runs if _log_mass_bound(maxima[number], *run) < floor]
 
 
-def _log_mass_bound(maximum: Peak, draws: np.ndarray, values: np.ndarray) -> float:
+def _log_mass_bound(maximum: LocalMaximum, draws: np.ndarray, values: np.ndarray) -> float:
     """A rough upper bound on a mode's log mass, from a few draws and their log densities.
 
     The log mass is the mean log density plus the entropy. The entropy is at most that of a normal

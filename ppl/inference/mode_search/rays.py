@@ -6,7 +6,7 @@ With heavy tails, a conflict between the prior and the data can give each a mode
 import numpy as np
 
 from ppl.inference.mode_search.layout import Layout
-from ppl.inference.mode_search.peaks import VALUE_TOLERANCE, Peak
+from ppl.inference.mode_search.maxima import VALUE_TOLERANCE, LocalMaximum
 from ppl.numerics.evaluation import Evaluate
 from ppl.numerics.quasi_newton import dot
 
@@ -18,7 +18,7 @@ _MOST_ENTRIES = 64  # the most entries that are tried one at a time
 _MOST_STARTS = 16
 
 
-def starts_along_rays(evaluate: Evaluate, maximum: Peak, layout: Layout) -> np.ndarray:
+def starts_along_rays(evaluate: Evaluate, maximum: LocalMaximum, layout: Layout) -> np.ndarray:
     """Return starts that are separated from a maximum by a valley. There are usually none.
 
     All entries of a site move at once, so one batch of points serves a site of any size.
@@ -50,7 +50,7 @@ def _first_rise(derivatives: np.ndarray) -> np.ndarray:
 
 
 def _single_entry_offsets(
-    evaluate: Evaluate, maximum: Peak, offsets: np.ndarray, rises: np.ndarray
+    evaluate: Evaluate, maximum: LocalMaximum, offsets: np.ndarray, rises: np.ndarray
 ) -> np.ndarray:
     """The offsets of the entries whose gradient points outward even if they move alone."""
     rays, steps, entries = (index[:_MOST_ENTRIES] for index in np.nonzero(rises))

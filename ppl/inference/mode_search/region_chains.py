@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.inference.mode_search.regions import Regions
 from ppl.numerics.evaluation import Evaluate
 from ppl.numerics.host_hmc import ChainStates, acceptance_probabilities, leapfrog
@@ -20,7 +20,7 @@ class RegionChains:
     def __init__(
         self,
         evaluate: Evaluate,
-        maxima: Sequence[Peak],
+        maxima: Sequence[LocalMaximum],
         regions: Regions,
         chosen: Sequence[int],
         count: int,

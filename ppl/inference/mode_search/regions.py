@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Regions:
     offsets: np.ndarray
 
     @classmethod
-    def around(cls, maxima: Sequence[Peak]) -> "Regions":
+    def around(cls, maxima: Sequence[LocalMaximum]) -> "Regions":
         count = len(maxima)
         normals, offsets = np.zeros((count, count, len(maxima[0].x))), np.zeros((count, count))
         for i, j in itertools.combinations(range(count), 2):
@@ -36,7 +36,7 @@ class Regions:
         return sides.reshape(len(points), count, count).sum(2).argmax(1)
 
 
-def _hyperplane(one: Peak, other: Peak) -> tuple[np.ndarray, float]:
+def _hyperplane(one: LocalMaximum, other: LocalMaximum) -> tuple[np.ndarray, float]:
     line = other.x - one.x
     whitened = [maximum.metric.whiten(line) for maximum in (one, other)]
     a, b = (z @ z for z in whitened)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.inference.mode_search.layout import Layout
-from ppl.inference.mode_search.masses import NEGLIGIBLE, Mode, weigh
-from ppl.inference.mode_search.maximizations import Maximizations
-from ppl.inference.mode_search.peaks import (
+from ppl.inference.mode_search.masses import NEGLIGIBLE, Mode, estimate_masses
+from ppl.inference.mode_search.maxima import (
     VALUE_TOLERANCE,
-    Peak,
+    LocalMaximum,
     local_curvature,
     rises_toward,
     share_ridge,
 )
+from ppl.inference.mode_search.maximizations import Maximizations
 from ppl.inference.mode_search.rays import starts_along_rays
 from ppl.inference.mode_search.regions import Regions
 from ppl.numerics.evaluation import Evaluate
@@ -24,7 +24,7 @@ from ppl.numerics.quasi_newton import dot
 # Returns a number of points spread over the range of the prior, as `Starts.disperse` does.
 Disperse = Callable[[int, np.random.Generator, bool], np.ndarray]
 # Whether a point is a known maximum with the labels of exchangeable components swapped.
-IsCopy = Callable[[np.ndarray, Peak], bool]
+IsCopy = Callable[[np.ndarray, LocalMaximum], bool]
 
 LARGEST_DIMENSION = 10_000  # the search holds some 400 vectors at a time
 _STARTS, _SCREENED_STARTS, _POOL = 16, 4, 40
@@ -50,14 +50,14 @@ class Modes:
     """What a search found."""
 
     # the maximum of the mode with most mass; None if no maximum was found, as in a funnel
-    best: Peak | None
-    rivals: list[Mode]  # the non-negligible modes by decreasing mass; empty if there is only one
-    reached: list[Peak | None]  # the maximum reached from each of the given starts
-    heights: np.ndarray  # the final log density from each of those starts
+    best: LocalMaximum | None
+    competing: list[Mode]  # the non-negligible modes by decreasing mass; empty if there is only one
+    reached: list[LocalMaximum | None]  # the maximum reached from each of the given starts
+    final_values: np.ndarray  # the final log density from each of those starts
     has_copies: bool = False  # whether some starts led to label-switched copies of a maximum
     is_complete: bool = True  # false if important new modes were still being found at the end
     regions: Regions | None = None  # assigns each point to one of those modes
-    highest: Peak | None = None  # the maximum of highest density, whatever its mass
+    highest: LocalMaximum | None = None  # the maximum of highest density, whatever its mass
 
     @classmethod
     def unknown(cls, starts: int) -> "Modes":
@@ -65,32 +65,32 @@ class Modes:
         return cls(None, [], [None] * starts, np.full(starts, np.inf))
 
     @property
-    def peaks(self) -> list[Peak]:
+    def maxima(self) -> list[LocalMaximum]:
         """The maxima of the modes that are not negligible, by decreasing mass."""
-        return [mode.peak for mode in self.rivals] or ([self.best] if self.best else [])
+        return [mode.maximum for mode in self.competing] or ([self.best] if self.best else [])
 
     @property
     def groups(self) -> np.ndarray:
         """A group number for each mode. HMC moves easily between the modes of one group."""
-        maxima, groups = self.peaks, np.arange(len(self.rivals))
-        for number, mode in enumerate(self.rivals):
+        maxima, groups = self.maxima, np.arange(len(self.competing))
+        for number, mode in enumerate(self.competing):
             for neighbour in filter(maxima.__contains__, mode.neighbours):
                 groups[groups == groups[number]] = groups[maxima.index(neighbour)]
         return groups
 
-    def holding(self, share: float) -> list[Peak]:
+    def holding(self, share: float) -> list[LocalMaximum]:
         """The best maximum, and the others whose modes may hold more than `share` of the mass."""
-        upper = [self.shares_favoring(row) @ row for row in np.eye(len(self.rivals))]
-        return self.peaks[:1] + [self.peaks[k] for k in range(1, len(upper)) if upper[k] > share]
+        upper = [self.shares_favoring(row) @ row for row in np.eye(len(self.competing))]
+        return self.maxima[:1] + [self.maxima[k] for k in range(1, len(upper)) if upper[k] > share]
 
     @property
     def shares(self) -> np.ndarray:
         """Each mode's share of their total mass."""
-        return _shares(np.array([mode.log_mass for mode in self.rivals]))
+        return _shares(np.array([mode.log_mass for mode in self.competing]))
 
     def shares_favoring(self, shifts: np.ndarray) -> np.ndarray:
         """The shares if each mode's log mass is raised by `shifts` standard errors."""
-        masses, errors = np.array([(mode.log_mass, mode.error) for mode in self.rivals]).T
+        masses, errors = np.array([(mode.log_mass, mode.error) for mode in self.competing]).T
         return _shares(masses + shifts * errors)
 
 
@@ -199,11 +199,13 @@ class _Search:
     rng: np.random.Generator
     is_copy: IsCopy | None
     budget: float  # the gradient evaluations that remain
-    hits: dict[Peak, int] = field(default_factory=dict)  # how many runs reached each maximum
+    hits: dict[LocalMaximum, int] = field(
+        default_factory=dict
+    )  # how many runs reached each maximum
     has_copies: bool = False
 
     @property
-    def highest(self) -> Peak | None:
+    def highest(self) -> LocalMaximum | None:
         return max(self.hits, key=lambda found: found.value, default=None)
 
     @property
@@ -216,9 +218,9 @@ class _Search:
 
     def maximize(
         self, starts: np.ndarray, fixed: np.ndarray | None = None
-    ) -> tuple[list[Peak | None], np.ndarray]:
+    ) -> tuple[list[LocalMaximum | None], np.ndarray]:
         """Maximize from each start. Returns the maxima reached (or None) and the final values."""
-        reached: list[Peak | None] = [None] * len(starts)
+        reached: list[LocalMaximum | None] = [None] * len(starts)
         if not len(starts):
             return reached, np.zeros(0)
         values, gradients = self.evaluate(starts)
@@ -255,7 +257,7 @@ class _Search:
         runs: Maximizations,
         stalled: np.ndarray,
         stalls: np.ndarray,
-        reached: list[Peak | None],
+        reached: list[LocalMaximum | None],
     ) -> np.ndarray:
         """Record in `reached` the maxima that were reached, and return which runs have ended."""
         ended = np.zeros(len(stalled), bool)
@@ -269,7 +271,7 @@ class _Search:
             ended[row] = reached[number] is not None or stalls[number] == _MOST_STALLS
         return ended
 
-    def _maxima_just_above(self, runs: Maximizations) -> list[Peak]:
+    def _maxima_just_above(self, runs: Maximizations) -> list[LocalMaximum]:
         ceilings = np.array([maximum.value + VALUE_TOLERANCE for maximum in self.hits])
         shortfalls = ceilings[:, None] - runs.values
         is_near = ((shortfalls > 0) & (shortfalls < 2 + runs.x.shape[1] / 2)).any(1)
@@ -280,7 +282,7 @@ class _Search:
         projected = runs.values + 3 * (runs.values - before) * steps_left / _PROGRESS_STEPS
         return projected < far_below(self._highest_value, runs.x.shape[1])
 
-    def _maximum_at_stall(self, runs: Maximizations, row: int) -> Peak | None:
+    def _maximum_at_stall(self, runs: Maximizations, row: int) -> LocalMaximum | None:
         """Return the maximum at which a run has stalled, or restart the run if it is at none."""
         x = runs.x[row].copy()
         for maximum in sorted(self.hits, key=lambda found: found.distance(x))[:1]:
@@ -294,12 +296,12 @@ class _Search:
             curvature.is_dense or np.sum((curvature.root * gradient) ** 2) < VALUE_TOLERANCE
         )
         if curvature.converged and is_stationary:
-            return self._record(Peak(x, float(value), gradient, curvature.metric))
+            return self._record(LocalMaximum(x, float(value), gradient, curvature.metric))
         start = x if curvature.higher_point is None else curvature.higher_point
         runs.restart(row, start, self.evaluate, curvature.covariance)
         return None
 
-    def _record(self, new: Peak) -> Peak:
+    def _record(self, new: LocalMaximum) -> LocalMaximum:
         """Return a known maximum of the same mode as `new`, or else record and return `new`."""
         similar = [maximum for maximum in self.hits if abs(maximum.value - new.value) < 1]
         similar.sort(key=lambda found: found.distance(new.x))
@@ -370,12 +372,12 @@ class _Search:
         shares = _shares(np.array([maximum.laplace_log_mass for maximum in self.hits]))
         return bool(shares @ (np.array(list(self.hits.values())) < _FEWEST_HITS) > _MOST_UNSEEN)
 
-    def conclude(self, reached: list[Peak | None], final_values: np.ndarray) -> Modes:
-        maxima, found = weigh(self.evaluate, list(self.hits), self.rng, self.budget)
+    def conclude(self, reached: list[LocalMaximum | None], final_values: np.ndarray) -> Modes:
+        maxima, found = estimate_masses(self.evaluate, list(self.hits), self.rng, self.budget)
         if not found:
             return Modes(maxima[0] if maxima else None, [], reached, final_values, self.has_copies)
         # The modes never reached hold about as much mass as those reached once (Good, 1953).
-        is_single = np.array([self.hits[mode.peak] == 1 for mode in found])
+        is_single = np.array([self.hits[mode.maximum] == 1 for mode in found])
         shares = _shares(np.array([mode.log_mass for mode in found]))
         is_complete = bool(shares @ is_single < _MOST_UNSEEN or shares[0] > 1 - _MOST_UNSEEN)
         regions = Regions.around(maxima)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.numerics.evaluation import Evaluate
 
 # Shells are tried both inward and outward, as the measured width may be the spike's or the slab's.
@@ -26,7 +26,7 @@ class Slab(NamedTuple):
 
 
 def find_slab(
-    evaluate: Evaluate, maximum: Peak, slices: Mapping[str, slice], rng: np.random.Generator
+    evaluate: Evaluate, maximum: LocalMaximum, slices: Mapping[str, slice], rng: np.random.Generator
 ) -> Slab | None:
     """Find a site in which the mass of ever wider shells around a maximum falls and rises again.
 

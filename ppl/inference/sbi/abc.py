@@ -17,7 +17,7 @@ from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, concatenated
 from ppl.numerics.resampling import systematic_resample
 from ppl.results.posteriors.base import REFERENCE_DRAWS
-from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of, is_unlike
+from ppl.results.posteriors.scaling import EXTRAPOLATION_WARNING, Scaling, examples_of, is_unlike
 from ppl.results.posteriors.simulated import Simulated
 from ppl.runtime.types import PyTree
 from ppl.tracing.problem import Problem
@@ -191,7 +191,7 @@ class SequentialABC(SimulationRun):
 
     def warning(self, has_density_check: bool) -> str | None:
         if self._is_extrapolating:
-            return UNLIKE
+            return EXTRAPOLATION_WARNING
         size = _effective_sizes(self.weights)[-1]
         if size < 0.4 * self.particles:
             return f"ABC is left with {size:.0f} effective particles. Use more simulations."

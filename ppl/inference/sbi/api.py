@@ -109,7 +109,7 @@ def _obstacle(problem: Problem) -> str | None:
     for name in problem.param_names:
         return f"sbi.fit learns no params, and {name!r} is one. Give it a prior with ppl.sample."
     for name, site in problem.of_kind("factor").items():
-        if name not in problem.data_decide:
+        if name not in problem.data_only_sites:
             return f"Simulations would ignore the factor {name!r}. Remove it.{at(site.line)}"
     for name, site in problem.latents.items():
         if site.is_improper:

@@ -15,7 +15,7 @@ from ppl.inference.sbi.regression import regress
 from ppl.inference.sbi.simulations import BLOCKS, Batch, Simulations, concatenated
 from ppl.results.posteriors.base import REFERENCE_DRAWS
 from ppl.results.posteriors.estimator import Estimator, Weights, identity_weights, to_noise
-from ppl.results.posteriors.scaling import UNLIKE, Scaling, examples_of
+from ppl.results.posteriors.scaling import EXTRAPOLATION_WARNING, Scaling, examples_of
 from ppl.results.posteriors.simulated import Simulated
 from ppl.runtime.compilation import jit
 from ppl.runtime.types import AnyArray, PyTree
@@ -197,7 +197,7 @@ class NeuralEstimation(SimulationRun):
 
     def warning(self, has_density_check: bool) -> str | None:
         if self._estimator.is_extrapolating(self.simulations.observation):
-            return UNLIKE
+            return EXTRAPOLATION_WARNING
         if has_density_check:
             return None
         error = np.sqrt(_COVERAGE * (1 - _COVERAGE) / len(self._held_out[0]))

@@ -32,7 +32,7 @@ from ppl.runtime.precision import precision
 from ppl.runtime.stepping import watching_for_interrupts
 from ppl.runtime.types import Devices, FilePath, Model
 from ppl.runtime.user_code.source import Warned, held_warnings, warn
-from ppl.tracing.chunks import prepare_in_windows
+from ppl.tracing.chunks import prepare_in_chunks
 from ppl.tracing.problem import Values
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ def _choices(model: Model, data: object, dtype: DTypeLike | None) -> Iterator[Ch
     from ppl.inference.selection import suitability
 
     with _choosing(dtype):
-        analysis = ModelAnalysis(prepare_in_windows(model, data, needs_density=False))
+        analysis = ModelAnalysis(prepare_in_chunks(model, data, needs_density=False))
         choices = suitability.choices(analysis)
         choice = next(choices, None)
         if choice is None:

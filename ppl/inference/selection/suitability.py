@@ -29,7 +29,7 @@ def choices(analysis: ModelAnalysis) -> Iterator[Choice]:
     if problem.simulators:
         if _applies("sbi", analysis):
             yield Choice("sbi", f"{problem.simulators[0]!r} can only be simulated")
-    elif problem.windows:
+    elif problem.chunks:
         yield from _approximations(analysis, "the data are read in parts", is_last_resort=True)
     elif problem.param_names:
         yield from _for_params(analysis)

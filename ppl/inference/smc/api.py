@@ -10,7 +10,7 @@ from ppl.errors import ModelError, StructureError
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, Verdict, check_gradients
-from ppl.inference.core.sharding import prepared
+from ppl.inference.core.sharding import fitting_context
 from ppl.inference.core.target import Target
 from ppl.inference.smc.reporting import FEWEST_PARTICLES, SMCRun
 from ppl.results.fit import Fit
@@ -72,7 +72,7 @@ def fit(
     particles = require_count("particles", particles, FEWEST_PARTICLES)
     if init:
         raise ModelError("smc.fit takes no init: its particles must start as draws of the prior.")
-    with prepared(model, data, dtype, devices) as problem:
+    with fitting_context(model, data, dtype, devices) as problem:
         _check_suitable(problem, particles)
         return drive(
             functools.partial(SMCRun, Target(problem), particles),

@@ -14,9 +14,9 @@ from ppl.inference.core.target import Target
 from ppl.inference.mode_search import Modes, find_modes
 from ppl.inference.mode_search.comparing import differing_sites, percent
 from ppl.inference.mode_search.copies import LabelCopies
-from ppl.inference.mode_search.ellipse import Ellipses
 from ppl.inference.mode_search.layout import Layout
-from ppl.inference.mode_search.masses import LEAST_OVERLAP, Mode, bridge, measure_alone
+from ppl.inference.mode_search.masses import LEAST_OVERLAP, Mode, bridge, sample_only_mode
+from ppl.inference.mode_search.student_t import MultivariateTMixture
 from ppl.inference.smc.moves import Mover, Particles
 from ppl.runtime.precision import float_type
 
@@ -51,10 +51,10 @@ class ModeRecovery:
         is_copy = LabelCopies(self.target)
         layout = Layout.of(self.target.problem, self.target.space.slices)
         modes = find_modes(self._evaluate, self._disperse, rng, starts, is_copy, layout)
-        minor_modes = [x for x in modes.reached if x and x not in modes.peaks]
-        if modes.best is None or not (modes.rivals or minor_modes):
+        minor_modes = [x for x in modes.reached if x and x not in modes.maxima]
+        if modes.best is None or not (modes.competing or minor_modes):
             return Review()
-        measured = modes.rivals or [measure_alone(self._evaluate, modes.best, rng)]
+        measured = modes.competing or [sample_only_mode(self._evaluate, modes.best, rng)]
         review = (
             None if modes.has_copies else self._rebalance(particles, log_evidence, measured, rng)
         )
@@ -64,7 +64,7 @@ class ModeRecovery:
         if lost < _MOST_LOST:
             return Review()
         sites = differing_sites(
-            self.target.space.slices, modes.best, modes.peaks[1:] or minor_modes
+            self.target.space.slices, modes.best, modes.maxima[1:] or minor_modes
         )
         return Review(
             warning=f"The posterior has separate modes, which differ in {sites}, and the particles "
@@ -81,7 +81,7 @@ class ModeRecovery:
         fits_poorly = np.array([mode.overlap < LEAST_OVERLAP for mode in modes])
         if (shares * np.exp(errors)) @ fits_poorly > _MOST_STUCK:
             return None
-        proposal = Ellipses([mode.ellipse for mode in modes], shares)
+        proposal = MultivariateTMixture([mode.ellipse for mode in modes], shares)
         if log_evidence < masses.max() + np.log(_MOST_STUCK):
             # All that the particles found is negligible, and the proposal may not reach them.
             particles = self.mover.at(proposal.sample(len(particles.x), rng), 1.0)
@@ -124,7 +124,7 @@ def _lost_share(modes: Modes, measured: list[Mode], x: np.ndarray, log_evidence:
         # The regions cannot assign particles to modes here, so use the modes that were reached by
         # maximizing from some of the particles.
         occupied = [x for x in modes.reached if x]
-        is_lost = np.array([mode.peak not in occupied for mode in measured])
+        is_lost = np.array([mode.maximum not in occupied for mode in measured])
         shares = np.exp(masses - np.logaddexp.reduce(masses))
         lost = float(shares @ is_lost)
         return lost if (1 - lost) ** len(occupied) < 0.02 else 0.0

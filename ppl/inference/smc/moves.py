@@ -10,7 +10,7 @@ import numpy as np
 
 from ppl.inference.mcmc.kernels.hmc import hmc_transition
 from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, Noise, Point
-from ppl.inference.mode_search.ellipse import Ellipses
+from ppl.inference.mode_search.student_t import MultivariateTMixture
 from ppl.inference.smc.proposals import NormalMixture
 from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime import devices, hosts
@@ -78,7 +78,7 @@ def _for_all(function: PerParticle, mesh: jax.sharding.Mesh | None, at_once: int
         results = jax.lax.map(jax.vmap(each), jax.tree.map(lambda array: array[index], rows))
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
 
-    return jit(functools.partial(devices.in_parts, on_shard, mesh), joint=True)
+    return jit(functools.partial(devices.map_sharded, on_shard, mesh), joint=True)
 
 
 class Mover:
@@ -92,7 +92,7 @@ class Mover:
     def _call(
         self, function: PerParticle, settings: PyTree, rows: PyTree
     ) -> tuple[np.ndarray, ...]:
-        compiled = _for_all(function, devices.parting_mesh(), self._at_once)
+        compiled = _for_all(function, devices.task_mesh(), self._at_once)
         rows = jax.tree.map(lambda array: array.astype(float_type()), rows)
         return jax.device_get(compiled((self._program, settings), rows))
 
@@ -135,7 +135,7 @@ class Mover:
         self,
         particles: Particles,
         beta: float,
-        proposals: Sequence[NormalMixture | Ellipses],
+        proposals: Sequence[NormalMixture | MultivariateTMixture],
         rng: np.random.Generator,
     ) -> Particles:
         """An independence Metropolis-Hastings move. Each equal group has its own proposal."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.errors import InferenceError
 from ppl.inference.core.driver import Outcome
-from ppl.inference.core.sharding import parting
+from ppl.inference.core.sharding import sharded_members
 from ppl.inference.core.target import Target
 from ppl.inference.smc.lost_modes import ModeRecovery
 from ppl.inference.smc.moves import Mover
@@ -32,7 +32,7 @@ class SMCRun(Tempering):
         self.target, path = target, Path(target)
         x = path.prior_draws(count, seed)
         program = stage(path.evaluate, x[0], np.zeros((), float_type()))
-        self._sharding = functools.partial(parting, program, count)
+        self._sharding = functools.partial(sharded_members, program, count)
         with self._sharding():
             mover = Mover(program)
             super().__init__(mover, ModeRecovery(target, mover, x), x, seed)
@@ -46,7 +46,7 @@ class SMCRun(Tempering):
             raise InferenceError(
                 f"Only {is_finite.sum()} of {len(is_finite):,} draws of the prior give the data a "
                 "finite log density and gradient. Use more particles, or priors nearer to the "
-                f"posterior. {overflow if np.isnan(x).all() else self.target.fault_at(x)}"
+                f"posterior. {overflow if np.isnan(x).all() else self.target.explain_non_finite(x)}"
             )
 
     def advance(self, most: int) -> None:

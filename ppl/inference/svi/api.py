@@ -10,7 +10,7 @@ from ppl.inference import optimize
 from ppl.inference.core.density import Density, checked_init
 from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, check_gradients
-from ppl.inference.core.sharding import prepared, require_one_process
+from ppl.inference.core.sharding import fitting_context, require_one_process
 from ppl.inference.guides.base import Guide, is_automatic
 from ppl.inference.guides.checks import identity_of
 from ppl.inference.svi.checks import check_objective, check_roles
@@ -96,7 +96,7 @@ def fit(
         check_optimizer(optimizer)
     check_objective(objective, guide)
     particles = objective and objective.particles
-    with prepared(model, data, dtype, devices, in_windows=True, with_dropout=True) as problem:
+    with fitting_context(model, data, dtype, devices, in_chunks=True, with_dropout=True) as problem:
         check_minibatches(problem)
         if not is_automatic(guide):
             require_one_process("A guide of your own", "Use one of `guides`, or one process.")
@@ -119,8 +119,8 @@ def fit(
             )
 
         def make_stepper(options: Options) -> Stepper:
-            if problem.windows:
-                return stepper_for_chunks(problem.windows, guide, options)
+            if problem.chunks:
+                return stepper_for_chunks(problem.chunks, guide, options)
             return choose_stepper(problem, bound, options)
 
         def start(seed: int) -> Fitting:
@@ -133,7 +133,7 @@ def _density_to_maximize(
     problem: Problem, guide: Guide | Problem, init: Values | None
 ) -> Density | None:
     """The density, if the guide is a point mass whose optimum `optimize.fit` can find instead."""
-    if isinstance(guide, Problem) or not guide.is_point_mass or problem.windows:
+    if isinstance(guide, Problem) or not guide.is_point_mass or problem.chunks:
         return None
     density, _ = density_for(for_point_estimates(problem), guide, init)
     return None if density.parameters.is_network(()) or has_dropout(problem) else density

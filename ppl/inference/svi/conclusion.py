@@ -14,7 +14,7 @@ from ppl.results.fit import Fit, make_fit
 from ppl.runtime import hosts
 from ppl.runtime.precision import float_type
 from ppl.tracing.problem import Problem
-from ppl.tracing.supports.limits import with_walls_named
+from ppl.tracing.supports.limits import with_hard_bounds_named
 
 # An optimiser has stalled if it stops this far from the optimum, in posterior sds.
 _STALL_TOLERANCE = 0.1
@@ -44,7 +44,7 @@ class EndPoint(NamedTuple):
 def total_size(problem: Problem, *kinds: str) -> int:
     """The approximate number of entries in sites of these kinds, over all processes and chunks."""
     size = sum(site.size for site in problem.of_kind(*kinds).values())
-    return int(hosts.gathered(size).sum()) * (problem.windows.count if problem.windows else 1)
+    return int(hosts.gathered(size).sum()) * (problem.chunks.count if problem.chunks else 1)
 
 
 def end_point_of(problem: Problem, run: Run, *, is_replaceable: bool = False) -> EndPoint:
@@ -154,7 +154,7 @@ def _outcome(
             warning = assessment.warning("svi.fit", accuracy, problem)
     diagnostics = {**diagnostics, **(accuracy.diagnostics if accuracy else {})}
     fit = report(problem, run, result, diagnostics, elbo=end.elbo, converged=not warning)
-    return Outcome(fit, with_walls_named(warning, problem) if warning else None)
+    return Outcome(fit, with_hard_bounds_named(warning, problem) if warning else None)
 
 
 def _convergence_warning(run: Run, point: np.ndarray, is_replaceable: bool) -> str | None:

@@ -82,7 +82,7 @@ def is_unlike(examples: np.ndarray, distance: float) -> bool:
     return bool(distance > max(1.5 * distances.min(1).max(), 1.0))
 
 
-UNLIKE = (
+EXTRAPOLATION_WARNING = (
     "The observation is unlike any of the simulations, so the posterior is an extrapolation. "
     "Compare the data with ppl.simulate, and widen the priors or correct the simulator."
 )

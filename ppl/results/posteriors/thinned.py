@@ -13,7 +13,7 @@ from ppl.results.posteriors.kinds import Draws
 _MONITORED_ELEMENTS = 32
 
 
-def witness_positions(size: int) -> np.ndarray:
+def monitored_positions(size: int) -> np.ndarray:
     """Return the flat positions of the elements of a thinned site that keep all their draws.
 
     The site's convergence is diagnosed from these elements.
@@ -32,7 +32,7 @@ class ThinnedDraws(Draws):
         probs: The probabilities of the finite sites that were thinned or summed out.
         means: The means of the other thinned sites.
         sds: Their standard deviations.
-        witnesses: For each thinned site, all the draws of its elements at `witness_positions`.
+        witnesses: For each thinned site, all the draws of its elements at `monitored_positions`.
         every: The thinning interval.
     """
 
@@ -88,7 +88,7 @@ class ThinnedDraws(Draws):
         for name in set(self._witnesses).difference(self._convergence):
             shape = self.values[name].shape[2:]
             measures = np.full((3, math.prod(shape)), np.nan)
-            measures[:, witness_positions(math.prod(shape))] = diagnostics.convergence(
+            measures[:, monitored_positions(math.prod(shape))] = diagnostics.convergence(
                 self._witnesses[name]
             )
             self._convergence[name] = diagnostics.Convergence(*measures.reshape(3, *shape))

@@ -12,7 +12,7 @@ import numpy as np
 from ppl.errors import DataError, DataWarning, InferenceError
 from ppl.results.origin import Origin
 from ppl.results.posteriors.base import Arrays
-from ppl.results.posteriors.scaling import UNLIKE
+from ppl.results.posteriors.scaling import EXTRAPOLATION_WARNING
 from ppl.results.posteriors.simulated import Simulated, estimated_draws
 from ppl.results.storage import identity
 from ppl.runtime.program import stage
@@ -20,7 +20,7 @@ from ppl.runtime.user_code.source import warn
 from ppl.tracing.data.binding import Data
 from ppl.tracing.observations import observations
 from ppl.tracing.problem import Problem
-from ppl.tracing.stand_ins import OnInputs
+from ppl.tracing.stand_ins import InputStandIn
 
 _REFIT = "The estimator has learnt nothing about that: run sbi.fit on the new data."
 
@@ -51,7 +51,7 @@ def sample_for_observation(
     _require_same_settings(origin, new)
     _require_same_distributions(origin, new)
     if estimator.is_extrapolating(observation):
-        warn(UNLIKE, DataWarning)
+        warn(EXTRAPOLATION_WARNING, DataWarning)
     return estimated_draws(estimator, new, observation, n, seed)
 
 
@@ -113,7 +113,7 @@ def _require_same_distributions(origin: Origin, new: Problem) -> None:
         values[name] = np.nan_to_num(value)
 
     def terms(problem: Problem) -> dict[str, np.ndarray]:
-        return stage(lambda x: problem.log_terms(x, handler=OnInputs), values).on_host(values)
+        return stage(lambda x: problem.log_terms(x, handler=InputStandIn), values).on_host(values)
 
     before, now = terms(fitted), terms(new)
     for name in fitted.of_kind("sample", "observe"):

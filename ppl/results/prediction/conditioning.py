@@ -104,7 +104,7 @@ def _conditional_problem(problem: Problem, gaps: Mapping[str, Gap]) -> Problem:
     sites = dict(found.sites)
     for name in gaps:  # their values depend on latents, but cannot leave the support
         scored = conditional_name(name) if name in problem.latents else name
-        sites[scored] = replace(sites[scored], support_moves=problem.sites[name].support_moves)
+        sites[scored] = replace(sites[scored], support_varies=problem.sites[name].support_varies)
     return replace(found, sites=sites, shielded=True)
 
 

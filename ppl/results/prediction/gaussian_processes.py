@@ -11,7 +11,7 @@ import numpy as np
 from ppl.distributions import GaussianProcess
 from ppl.distributions.arrays import as_float
 from ppl.distributions.base import Wrapper
-from ppl.distributions.processes import given, predictive
+from ppl.distributions.processes import condition_process, predictive
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, StructureError
@@ -146,7 +146,7 @@ class _ConditionProcesses(Handler):
                 f"{prior.x.shape}. Give the same columns.",
                 DataError,
             )
-        conditional = given(prior, before, offset, present)
+        conditional = condition_process(prior, before, offset, present)
         if request.kind == "sample" and before.x.shape == prior.x.shape:
             has_same_inputs = jnp.all(as_float(before.x) == as_float(prior.x))
             kept = has_same_inputs if present is None else has_same_inputs & present

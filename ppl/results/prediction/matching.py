@@ -25,7 +25,7 @@ from ppl.runtime.types import Model, Shape
 from ppl.runtime.user_code.source import at, warn
 from ppl.tracing.data import labels
 from ppl.tracing.problem import Problem
-from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.survey import SiteInfo, is_trainable
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ class _MarkSources(Handler):
             return site
 
         def marked(x: jax.Array) -> jax.Array:
-            return jnp.where(self.flag, x, x) if request.kind != "param" or is_learnt(x) else x
+            return jnp.where(self.flag, x, x) if request.kind != "param" or is_trainable(x) else x
 
         return site.replace(value=jax.tree.map(marked, site.value))
 

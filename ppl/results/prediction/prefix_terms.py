@@ -23,7 +23,7 @@ from ppl.runtime.program import stage
 from ppl.runtime.types import Model
 from ppl.tracing.missing.gaps import with_fillers
 from ppl.tracing.problem import Problem
-from ppl.tracing.stand_ins import OnInputs
+from ppl.tracing.stand_ins import InputStandIn
 
 
 def prefix_terms_agree(origin: Origin, new: Problem, matches: Mapping[str, Match]) -> bool:
@@ -56,7 +56,7 @@ def prefix_terms_agree(origin: Origin, new: Problem, matches: Mapping[str, Match
 
 def _terms_at(problem: Problem, values: Arrays) -> dict[str, np.ndarray]:
     def terms(_: jax.Array) -> dict[str, jax.Array]:
-        run = problem.trace(handler=lambda model: _NoteStepTerms(OnInputs(model), values))
+        run = problem.trace(handler=lambda model: _NoteStepTerms(InputStandIn(model), values))
         return {name: run[name].notes["terms"] for name in values}
 
     return stage(terms, 0.0).on_host(0.0)

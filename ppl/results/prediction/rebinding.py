@@ -11,7 +11,7 @@ from typing import TypeGuard
 import jax
 import numpy as np
 
-from ppl.distributions.arrays import namespace
+from ppl.distributions.arrays import to_common_backend
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, DataWarning, Error
@@ -28,7 +28,7 @@ from ppl.tracing.data.binding import Data, bind
 from ppl.tracing.data.groups import Groups, continuing, watching_groups
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import is_trainable
 
 
 def new_arguments(origin: Origin, data: object) -> Data:
@@ -210,7 +210,7 @@ class AsFitted(Handler):
     def _param(self, request: Site) -> PyTree:
         learnt = self.params[request.name]
         old, new = (
-            [leaf.shape for leaf in jax.tree.leaves(tree) if is_learnt(leaf)]
+            [leaf.shape for leaf in jax.tree.leaves(tree) if is_trainable(leaf)]
             for tree in (learnt, request.init)
         )
         if old != new:
@@ -231,5 +231,5 @@ class AsFitted(Handler):
         plates = {str(plate.name): plate for plate in request.plates}
         now = replace(site, shape=np.shape(request.value), axes=tuple(plates))
         match = match_site(site, self.fitted.plates, now, plates)
-        xp, own = namespace(request.value)
+        xp, own = to_common_backend(request.value)
         return xp.where(match.seen, match.take(stored[None])[0], own)

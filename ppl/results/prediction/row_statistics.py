@@ -27,7 +27,7 @@ from ppl.runtime.user_code.source import Line, at
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.pooled import PooledRows, row_counts
 from ppl.tracing.data_inputs import DataInputs, Place, run_blank
-from ppl.tracing.preset import ByIdentity
+from ppl.tracing.preset import LabelledPresets
 from ppl.tracing.problem import Problem
 
 # The values that a model computes from its data alone, by the place where they are used.
@@ -57,7 +57,7 @@ def refuse_recomputed_statistics(
         priors: Latents whose priors are checked too. A latent that keeps its posterior does not use
             its prior, so by default a statistic there is allowed.
     """
-    if fitted.windows or fitted.own_rows:
+    if fitted.chunks or fitted.own_rows:
         return  # Data in chunks or across processes were checked for this before the fit.
     for sizes in row_counts(fitted.data, data)[:_MOST_TABLES]:
         rows = PooledRows(fitted.data, data, sizes)
@@ -153,10 +153,12 @@ class _Comparison:
             if before.shape == now.shape and not _close(before, now):
                 raise _statistic_error([division.line])
 
-    def _by_identity(self) -> ByIdentity:
+    def _by_identity(self) -> LabelledPresets:
         """Return the model with latents whose values follow their labels, not their positions."""
         rows, latents = row_plates(self.fitted), self.fitted.latents
-        return ByIdentity(self.model, [name for name, x in latents.items() if rows & set(x.axes)])
+        return LabelledPresets(
+            self.model, [name for name, x in latents.items() if rows & set(x.axes)]
+        )
 
     def _repeating(self, rows: np.ndarray, once: Inputs) -> set[Place]:
         """Return the places whose values simply repeat when the rows are given twice.

@@ -25,7 +25,7 @@ from ppl.runtime.user_code.source import at
 from ppl.tracing.data.arrays import as_data_array
 from ppl.tracing.data.groups import Groups
 from ppl.tracing.data.labels import label_text
-from ppl.tracing.preset import AllAlike
+from ppl.tracing.preset import UniformPresets
 from ppl.tracing.problem import Problem
 
 _SPARE = object()  # the label of the extra level
@@ -98,7 +98,7 @@ def _sites_with_spare(
 
     data = replace(problem.data, arguments=jax.tree.map(widened, problem.data.arguments))
     inner = model_with(jax.tree.map(widened, made))
-    model = AllAlike(_ZeroAtSpareLevel(inner) if _is_sorted(groups.levels) else inner)
+    model = UniformPresets(_ZeroAtSpareLevel(inner) if _is_sorted(groups.levels) else inner)
 
     def arrays() -> dict[str, jax.Array]:
         run = model.run(data, problem.like)

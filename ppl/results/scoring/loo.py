@@ -26,7 +26,7 @@ from ppl.runtime.randomness import resolve_seed
 from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.elimination import Elimination
 from ppl.structure.graphs.models import placeholders
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.observations import observations
 
 _FEWEST_DRAWS, _FEWEST_EFFECTIVE_DRAWS = 100, 20
@@ -58,10 +58,10 @@ def all_observations(name: str, fit: FitRecord) -> Mapping[str, np.ndarray]:
 
     If the data were read in chunks, this reads them all again.
     """
-    if (windows := _data_chunks(name, fit)) is None:
+    if (chunks := _data_chunks(name, fit)) is None:
         return fitted_observations(fit)
     with precision(fit.dtype):
-        return windows.joined(map(observations, windows.as_fitted()))
+        return chunks.joined(map(observations, chunks.as_fitted()))
 
 
 def loo(name: str, fit: FitRecord, sites: list[str]) -> Loo:
@@ -71,17 +71,17 @@ def loo(name: str, fit: FitRecord, sites: list[str]) -> Loo:
             f"LOO needs a posterior, but {name!r} is a point estimate. Use mcmc.fit or laplace.fit."
         )
     with precision(fit.dtype):
-        windows, seed = _data_chunks(name, fit), resolve_seed(fit.seed)
+        chunks, seed = _data_chunks(name, fit), resolve_seed(fit.seed)
         leading, draws = flat_chains(fit, seed)
-        if windows:
-            draws = _shared_draws(name, windows, draws)
-        log_ratios, uncorrected_reason = _log_ratios(fit, windows, draws, math.prod(leading))
+        if chunks:
+            draws = _shared_draws(name, chunks, draws)
+        log_ratios, uncorrected_reason = _log_ratios(fit, chunks, draws, math.prod(leading))
         score = functools.partial(_score, name, log_ratios, _relative_efficiency(fit))
-        if windows is None:
+        if chunks is None:
             by_site = score(pointwise(fit, None, seed, by_row=True), fit._origin.observations)
         else:
             terms = functools.partial(pointwise_on, fit, draws=draws, count=len(log_ratios))
-            by_site = windows.joined(score(terms(chunk), observations(chunk)) for chunk in windows)
+            by_site = chunks.joined(score(terms(chunk), observations(chunk)) for chunk in chunks)
     table = np.concatenate([by_site[site].reshape(-1, len(Scores._fields)) for site in sites])
     elpd, in_sample, k = table[~np.isnan(table[:, 0])].T
     return Loo(elpd, in_sample, k > _highest_k(len(log_ratios)), uncorrected_reason)
@@ -92,37 +92,37 @@ def _highest_k(draws: int) -> float:
     return min(1 - 1 / math.log10(draws), pareto.UNRELIABLE)
 
 
-def _data_chunks(name: str, fit: FitRecord) -> Windows | None:
+def _data_chunks(name: str, fit: FitRecord) -> DataChunks | None:
     """Return the chunks in which the fit's data were read, or None if they were held whole."""
     if "rows_held" not in fit.diagnostics:
         return None
-    if (windows := fit._origin.windows) is None:
+    if (chunks := fit._origin.chunks) is None:
         raise DataError(
             f"The fit {name!r} read {fit.diagnostics['rows']:,} rows in parts, and a stored fit "
             f"keeps only {fit.diagnostics['rows_held']:,} of them. Compare such fits before they "
             "are stored, or score held-out rows with fit.log_likelihood(rows)."
         )
-    return windows
+    return chunks
 
 
-def _shared_draws(name: str, windows: Windows, draws: Arrays) -> Arrays:
+def _shared_draws(name: str, chunks: DataChunks, draws: Arrays) -> Arrays:
     """Return the draws of the latents that are common to all the chunks.
 
     The latents of single rows have draws only for the first chunk, so they must be finite and be
     summed out.
     """
-    latents = windows.first.latents
+    latents = chunks.first.latents
     for site in latents.values():
-        if windows.plate in site.axes and not site.finite:
+        if chunks.plate in site.axes and not site.finite:
             raise StructureError(
                 f"The fit {name!r} read its rows in parts, so it has draws of {site.name!r} for "
                 "only some of them. Score held-out rows with fit.log_likelihood(rows)."
             )
-    return {key: draws[key] for key, site in latents.items() if windows.plate not in site.axes}
+    return {key: draws[key] for key, site in latents.items() if chunks.plate not in site.axes}
 
 
 def _log_ratios(
-    fit: FitRecord, windows: Windows | None, draws: Arrays, count: int
+    fit: FitRecord, chunks: DataChunks | None, draws: Arrays, count: int
 ) -> tuple[np.ndarray, str | None]:
     """Return log p - log q at each draw of an approximation q, and None.
 
@@ -136,9 +136,9 @@ def _log_ratios(
     from scipy.special import softmax
 
     ratios = log_ratios.values()
-    if windows:  # the engine's ratios cover only the first chunk
-        for number in range(1, windows.count):
-            ratios += _chunk_log_density(windows, number, draws, fit.params, count)
+    if chunks:  # the engine's ratios cover only the first chunk
+        for number in range(1, chunks.count):
+            ratios += _chunk_log_density(chunks, number, draws, fit.params, count)
     ratios[~np.isfinite(ratios)] = -np.inf
     with np.errstate(invalid="ignore"):
         k, shares = pareto.pareto_k(ratios), softmax(ratios)
@@ -154,17 +154,17 @@ def _log_ratios(
 
 
 def _chunk_log_density(
-    windows: Windows, number: int, draws: Arrays, params: Mapping[str, PyTree], count: int
+    chunks: DataChunks, number: int, draws: Arrays, params: Mapping[str, PyTree], count: int
 ) -> np.ndarray:
     """Return what the rows of one chunk add to the log joint density, at each draw."""
-    chunk = windows.read(number)
+    chunk = chunks.read(number)
     summed_out = [name for name in chunk.latents if name not in draws]
     elimination = Elimination(chunk, summed_out) if summed_out else None
 
     def log_density(draw: Arrays, _: jax.Array) -> AnyArray:
         values = {**params, **draw}
         terms = chunk.log_terms({**placeholders(chunk, summed_out), **values})
-        of_rows = {name for name in terms if windows.plate in chunk.sites[name].axes}
+        of_rows = {name for name in terms if chunks.plate in chunk.sites[name].axes}
         if elimination is None:
             return total({name: terms[name] for name in of_rows})
         common = total({name: x for name, x in terms.items() if name not in of_rows})

@@ -25,7 +25,7 @@ from ppl.tracing.frozen.unread import without_unread
 from ppl.tracing.observations import observations
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import is_trainable
 
 _SITE_FIELDS = (
     *("name", "kind", "shape", "axes", "fixed", "family", "support", "event_dim", "discrete"),
@@ -64,7 +64,7 @@ def _storable_param(tree: PyTree) -> PyTree:
 def learnt_by_path(tree: PyTree) -> dict[str, AnyArray]:
     """Return the learnt arrays of a network or another pytree, keyed by their paths in it."""
     leaves = jax.tree.flatten_with_path(tree)[0]
-    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if is_learnt(leaf)}
+    return {jax.tree_util.keystr(path): leaf for path, leaf in leaves if is_trainable(leaf)}
 
 
 def stored_model(fit: FitRecord) -> Mapping[str, PyTree]:

@@ -25,7 +25,7 @@ from ppl.tracing.data.binding import Data
 from ppl.tracing.data.groups import Groups
 from ppl.tracing.frozen.unread import Unread, masked_like
 from ppl.tracing.problem import Problem
-from ppl.tracing.stand_ins import OnInputs
+from ppl.tracing.stand_ins import InputStandIn
 
 _TOLERANCE = {"float64": 1e-10, "float32": 1e-4}
 _ARBITRARY_PROBES = 2
@@ -153,7 +153,7 @@ def _checksums_at(
     """
 
     def terms_and_values(values: Arrays) -> dict[str, AnyArray]:
-        run = problem.trace(values, handler=OnInputs)
+        run = problem.trace(values, handler=InputStandIn)
         recorded = problem.of_kind("deterministic", "constant")
         return run.log_terms() | {name: run[name].value for name in recorded}
 

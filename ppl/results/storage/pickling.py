@@ -15,7 +15,7 @@ from ppl.results.storage.unpickled import UnpickledModel
 from ppl.runtime.internals import Equation
 from ppl.runtime.precision import precision
 from ppl.runtime.user_code.pickler import Pickler
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.groups import Groups
 from ppl.tracing.frozen.freezing import Frozen
@@ -76,7 +76,7 @@ class _FitPickler(Pickler):
             return rebuild, (np.asarray(value._codes), value.levels)
         if isinstance(value, Equation):
             raise _HoldsProgram("a program that JAX has traced")
-        if isinstance(value, Windows):  # a stream or a huge file is not sent
+        if isinstance(value, DataChunks):  # a stream or a huge file is not sent
             return type(None), ()
         if isinstance(value, Frozen):
             return object.__new__, (UnpickledModel,), value.__getstate__()

@@ -46,7 +46,7 @@ from ppl.runtime.internals.xla import (
     FUSED_LOOP_OPTIONS,
     LARGE_PRODUCT_OPTIONS,
     after,
-    as_one_kernel,
+    as_fused_loop,
     inline_cpu,
     jitted_like,
 )
@@ -68,7 +68,7 @@ __all__ = [
     "Primitive",
     "SourceInfo",
     "after",
-    "as_one_kernel",
+    "as_fused_loop",
     "aval_of",
     "bind",
     "bind_throughout",

@@ -37,7 +37,7 @@ FUSED_LOOP_OPTIONS = {
 DIFFERENT_PROGRAMS_COMMUNICATE = jax.__version_info__ < (0, 11)
 
 
-def as_one_kernel(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def as_fused_loop(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Ask XLA on CPU to emit `function`, which returns one array, as a single native function."""
     from jax.experimental.xla_metadata import set_xla_metadata
 

@@ -22,7 +22,7 @@ _LARGEST_ARRAY = 2**17
 _LARGEST_PRODUCT = 2**12  # multiplications, in a product of two matrices
 
 
-def for_one_kernel(program: Program) -> Program | None:
+def for_fused_loop(program: Program) -> Program | None:
     """Return a version of the program that can be fused, or None if fusing does not suit it."""
     code = program.code
     block = code.block.mapped(lambda operation: with_stand_in(operation, code.types))

@@ -154,7 +154,7 @@ class _Source:
                 self.obstacles[name] = f"it is discrete, with too many states to list{line}"
             return
         shape = site.shape if site else getattr(self.params[name], "shape", None)
-        kind = None if shape is None or (site and site.support_moves) else _kind(constraint, shape)
+        kind = None if shape is None or (site and site.support_varies) else _kind(constraint, shape)
         if kind is None or 0 in shape:  # type: ignore[operator]
             support = site.support if site else constraint
             self.obstacles[name] = f"it must be {support}, and no conjugate family is{line}"
@@ -163,7 +163,7 @@ class _Source:
 
     def _probe(self, first: Values, rng: np.random.Generator) -> dict[str, np.ndarray]:
         values = flat({**first, **self.params})
-        has_varying_support = any(site.support_moves for site in self.problem.latents.values())
+        has_varying_support = any(site.support_varies for site in self.problem.latents.values())
         for name, states in self.states.items():
             if not has_varying_support:
                 values[name] = rng.integers(states.start, states.stop, values[name].shape)
@@ -185,7 +185,7 @@ class _Source:
 
         Bounds do not appear in the density's terms, but they still constrain those sites.
         """
-        varying = [x for x in self.problem.latents.values() if x.support_moves and not x.discrete]
+        varying = [x for x in self.problem.latents.values() if x.support_varies and not x.discrete]
         if not varying:
             return
 

@@ -54,7 +54,7 @@ class Node(ABC):
     def at(self, values: State) -> Arrays:
         """Return the sufficient statistics at a point, in NumPy unless it is a JAX array."""
 
-    def without_spread(self, values: State) -> Arrays:
+    def point_mass_entries(self, values: State) -> Arrays:
         """Return the state entries that `at` omits: a real site's centre and zero covariances."""
         return {}
 

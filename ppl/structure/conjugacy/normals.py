@@ -31,7 +31,7 @@ class Real(Node):
     def at(self, values: State) -> Arrays:
         return {}
 
-    def without_spread(self, values: State) -> Arrays:
+    def point_mass_entries(self, values: State) -> Arrays:
         squares = self.shapes.keys() - {key_of(site, "offset") for site in self.sites}
         return {x: values[x] for x in self.sites} | {x: np.zeros(self.shapes[x]) for x in squares}
 

@@ -45,10 +45,10 @@ class Pair(Node):
     def at(self, values: State) -> Arrays:
         return self.scale.at(values)
 
-    def without_spread(self, values: State) -> Arrays:
-        return self.normal.without_spread(values)
+    def point_mass_entries(self, values: State) -> Arrays:
+        return self.normal.point_mass_entries(values)
 
-    def cost_of_moving(self, natural: Arrays, shift: AnyArray) -> AnyArray:
+    def centre_shift_correction(self, natural: Arrays, shift: AnyArray) -> AnyArray:
         """Return the change in the precision's natural parameter when the centre shifts.
 
         `shift` is the centre's offset from the mean. `natural` holds the real site's natural

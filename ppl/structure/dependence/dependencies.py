@@ -13,7 +13,7 @@ from ppl.runtime.internals import is_traced
 from ppl.runtime.types import AnyArray, Model
 from ppl.structure.ir.program import trace_program
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.stand_ins import OnDraws
+from ppl.tracing.stand_ins import DrawStandIn
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,9 @@ def _trace(problem: Problem, unknown: list[str]) -> SiteGraph:
     def terms(inputs: Values) -> dict[str, AnyArray]:
         run = problem.trace(
             {name: x for name, x in inputs.items() if sites[name].kind != "deterministic"},
-            handler=lambda model: _CutsAtDeterministics(OnDraws(model), inputs, weighted, masked),
+            handler=lambda model: _CutsAtDeterministics(
+                DrawStandIn(model), inputs, weighted, masked
+            ),
             in_support=False,  # a parent may matter through the support alone
         )
         computed = {k: run[k].notes.get("computed", 0) for k in problem.of_kind("deterministic")}

@@ -26,8 +26,6 @@ IDEMPOTENT = frozenset(["reduce_and", "reduce_or", "reduce_max", "reduce_min"])
 REDUCTIONS = IDEMPOTENT | {"reduce_prod", "reduce_xor", "argmax", "argmin"}
 KEEP_REPEATS = POINTWISE | IDEMPOTENT | {"broadcast_in_dim", "squeeze", "transpose", "reduce_sum"}
 
-library = namespace
-
 
 def apply(equation: Equation, operands: Sequence[AnyArray], **changed: Hashable) -> list[AnyArray]:
     """Run an equation with any `changed` parameters, in NumPy unless an operand is a JAX array."""

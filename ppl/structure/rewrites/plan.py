@@ -59,8 +59,8 @@ class Rewritten:
             wrapped = recentring.Recentre(problem.model, names, self.recentred)
             model = TracedModel(replace(problem, model=wrapped), self._params(self.untuned))
         scales = [name for name in self.space.shapes if _is_scale(problem.sites[name])]
-        self.bent = [k for k in scales if k not in self.recentred][:_MOST_SKEWED] if names else []
-        self.untuned |= {name: skew.no_bend(self.space.shapes[name]) for name in self.bent}
+        self.skewed = [k for k in scales if k not in self.recentred][:_MOST_SKEWED] if names else []
+        self.untuned |= {name: skew.no_skew(self.space.shapes[name]) for name in self.skewed}
         self._model, self._density_of = model, density_of
         self._normals: dict[str, regression.AllRows | regression.CompressedRows] = {}
         self._merged: dict[str, duplicates.MergedRows] = {}
@@ -109,7 +109,7 @@ class Rewritten:
 
     def _split(self, x: AnyArray, tuning: Values) -> tuple[dict[str, AnyArray], jax.Array]:
         free, log_jacobian = self.space.split(x), jnp.zeros((), float_type())
-        for name in self.bent:
+        for name in self.skewed:
             free[name], derivative = skew.apply_skew(free[name], tuning[name])
             log_jacobian += jnp.sum(jnp.log(derivative))
         return free, log_jacobian

@@ -19,7 +19,7 @@ _PROBABILITIES = np.array([0.0062, 0.0228, 0.0668, 0.1587, 0.3085, 0.5])  # Φ o
 _LEAST_SKEW = 0.05
 
 
-def no_bend(shape: tuple[int, ...]) -> np.ndarray:
+def no_skew(shape: tuple[int, ...]) -> np.ndarray:
     """Return the transform that changes nothing, for each entry of a site of this shape."""
     return np.stack([np.zeros(shape), np.ones(shape), np.zeros(shape)])
 
@@ -35,7 +35,7 @@ def apply_skew(
     return v - amount * width * below**2, 1 + 2 * amount * below**2 / root
 
 
-def unbend(log_scale: np.ndarray, shape: np.ndarray) -> np.ndarray:
+def invert_skew(log_scale: np.ndarray, shape: np.ndarray) -> np.ndarray:
     """Invert `apply_skew` by Newton's method, which converges since the transform is concave."""
     v = np.array(log_scale, float)
     for _ in range(60):
@@ -46,7 +46,7 @@ def unbend(log_scale: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return v
 
 
-def fit_bend(grid: np.ndarray, log_density: np.ndarray) -> np.ndarray:
+def fit_skew(grid: np.ndarray, log_density: np.ndarray) -> np.ndarray:
     """Fit the shape that best maps normal quantiles to those of a density on an increasing grid."""
     fine = np.linspace(grid[0], grid[-1], 400)
     mass = np.cumsum(
@@ -57,5 +57,5 @@ def fit_bend(grid: np.ndarray, log_density: np.ndarray) -> np.ndarray:
     design = np.column_stack([np.ones(len(_SCORES)), _SCORES, curve])
     centre, width, amount = np.linalg.lstsq(design, quantiles)[0]
     if not amount > _LEAST_SKEW * width > 0:
-        return no_bend(())
+        return no_skew(())
     return np.array([centre, width, min(amount / width, 3)])

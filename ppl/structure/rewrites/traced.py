@@ -76,7 +76,7 @@ class TracedModel:
         if site.kind != "observe" or site.stacked_log_prob is not None:
             return False
         is_scalar = not recentring.elementwise(site.distribution).event_shape
-        return is_scalar and not self.problem.sites[site.name].support_moves
+        return is_scalar and not self.problem.sites[site.name].support_varies
 
     def _rows(self, site: Site) -> Rows:
         distribution = recentring.elementwise(site.distribution)

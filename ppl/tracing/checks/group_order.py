@@ -18,7 +18,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from ppl.distributions.arrays import namespace
+from ppl.distributions.arrays import to_common_backend
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import DataError, Error, listed
@@ -184,5 +184,5 @@ class _FillAbsentValues(Handler):
             return forward(request.replace(kind="sample"))
         if request.replace(mask=None).present is None:
             return as_drawn(forward(request))
-        xp, value = namespace(request.value)
+        xp, value = to_common_backend(request.value)
         return forward(request.replace(value=with_fillers(request, xp.isnan(value))))

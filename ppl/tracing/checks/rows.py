@@ -33,7 +33,7 @@ from ppl.tracing.checks.ties import tied_outputs
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.groups import Groups
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.survey import SiteInfo, is_learnt, site_infos, survey
+from ppl.tracing.survey import SiteInfo, is_trainable, site_infos, survey
 from ppl.tracing.unknowns import UnknownParams, blank_latents, site_digests
 
 # The operations are inspected on a number of rows that is a prime, and so large that the length of
@@ -100,7 +100,7 @@ class _PerturbZeroParams(Handler):
             small = np.random.default_rng(0).uniform(-0.3, 0.3, free.shape)
             return bijector(jnp.where(free == 0, small, free)).astype(leaf.dtype)
 
-        value = jax.tree.map(lambda leaf: moved(leaf) if is_learnt(leaf) else leaf, site.value)
+        value = jax.tree.map(lambda leaf: moved(leaf) if is_trainable(leaf) else leaf, site.value)
         return site.replace(value=value)
 
 
@@ -159,7 +159,7 @@ def check_minibatches(problem: Problem) -> None:
     Models with a neural network are exempt, because batch normalisation does that on purpose.
     """
     for name, plate in problem.plates.items():
-        if plate.batch_size and not problem.windows:  # chunks are checked as they are prepared
+        if plate.batch_size and not problem.chunks:  # chunks are checked as they are prepared
             check_minibatch_stays_inside(problem, name)
             _check_minibatches_of(problem, name)
 

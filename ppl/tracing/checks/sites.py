@@ -15,7 +15,7 @@ from ppl.runtime.user_code.source import warn
 from ppl.tracing.data.binding import Data
 from ppl.tracing.data.groups import Groups
 from ppl.tracing.missing.gaps import Gaps
-from ppl.tracing.survey import PROBES, Survey, is_learnt
+from ppl.tracing.survey import PROBES, Survey, is_trainable
 
 
 def check_arguments(data: Data) -> None:
@@ -146,7 +146,7 @@ def _row_text(position: Iterable[int]) -> str:
     return f"row {entry[0]}" + (f" (entry {entry})" if len(entry) > 1 else "")
 
 
-def offender(value: np.ndarray, wrong: np.ndarray) -> str:
+def describe_entry(value: np.ndarray, wrong: np.ndarray) -> str:
     """Describe the first entry or event of `value` at which `wrong` is true, and give its row."""
     position = tuple(np.argwhere(wrong)[0])
     try:
@@ -162,14 +162,15 @@ def offender(value: np.ndarray, wrong: np.ndarray) -> str:
 
 
 def _check_param(site: Site) -> None:
-    for leaf in filter(is_learnt, jax.tree.leaves(site.init)):
+    for leaf in filter(is_trainable, jax.tree.leaves(site.init)):
         if is_traced(leaf):
             continue  # it was made with jax.numpy, so an engine checks it later
         value = np.asarray(leaf)
         wrong = ~np.asarray(site.constraint.check(value))
         if wrong.any():
             raise site.error(
-                f"its initial value is {offender(value, wrong)}, but must be {site.constraint}."
+                f"its initial value is {describe_entry(value, wrong)}, but must be "
+                f"{site.constraint}."
             )
 
 
@@ -181,13 +182,13 @@ def _check_observation(found: Survey, site: Site, data: Data) -> None:
         partial = present.any(events) & ~present.all(events)
         if partial.any():
             raise site.error(
-                f"the value {offender(value, partial)} is partly missing, but {facts['family']} "
-                "needs all of an event or none. Set the whole event to NaN.",
+                f"the value {describe_entry(value, partial)} is partly missing, but "
+                f"{facts['family']} needs all of an event or none. Set the whole event to NaN.",
                 DataError,
             )
     if _has_computed_nan(site, value, data):
         raise site.error(
-            f"the observed value is {offender(value, np.isnan(value))}, though no argument "
+            f"the observed value is {describe_entry(value, np.isnan(value))}, though no argument "
             "holds NaN: arithmetic in the model made it, such as the log of a negative number. "
             "To mark entries as missing yourself, use np.where or a masked array.",
             DataError,
@@ -196,7 +197,7 @@ def _check_observation(found: Survey, site: Site, data: Data) -> None:
         return  # whether it is in the support depends on the latents
     if not notes["inside"].all():
         raise site.error(
-            f"the observed value is {offender(value, ~notes['inside'])}, but under "
+            f"the observed value is {describe_entry(value, ~notes['inside'])}, but under "
             f"{facts['family']} it must be {facts['support']}. Correct the data, mark the entry "
             "as missing with NaN, or choose a distribution that allows it.",
             DataError,
@@ -233,7 +234,7 @@ def _check_parameters(found: Survey, site: Site, data: Data) -> None:
             continue
         hint = " Give the latents behind it a prior or a link that ensures this." if depends else ""
         raise site.error(
-            f"{found.facts[site.name]['family']}'s {name} is {offender(value, wrong)}, "
+            f"{found.facts[site.name]['family']}'s {name} is {describe_entry(value, wrong)}, "
             f"but must be {rule}.{hint}"
         )
 
@@ -276,7 +277,7 @@ def _check_factor(found: Survey, site: Site, data: Data) -> None:
         _raise_for_non_finite_argument(found, site, data, wrong_at(PROBES[0]), "its log weight")
     if wrong_at(PROBES[0]).any() and not found.depends[site.name]["value"]:
         value = found.notes()[site.name]["value"]
-        raise site.error(f"its log weight is {offender(value, wrong_at(PROBES[0]))}.")
+        raise site.error(f"its log weight is {describe_entry(value, wrong_at(PROBES[0]))}.")
 
 
 def _raise_for_non_finite_argument(
@@ -298,7 +299,7 @@ def _raise_for_non_finite_argument(
             same_rows = bool((gaps & rows).any())
             gaps = gaps & rows if same_rows else gaps
         is_outcome = any(np.array_equal(array, value, equal_nan=True) for value in observed)
-        suspects.append((is_outcome, not same_rows, name, offender(array, gaps)))
+        suspects.append((is_outcome, not same_rows, name, describe_entry(array, gaps)))
     if suspects:
         *_, name, entry = min(suspects)
         raise site.error(

@@ -18,7 +18,7 @@ from ppl.runtime.jaxpr.digests import digest, traced_digests
 from ppl.runtime.types import PyTree
 from ppl.runtime.user_code.introspection import package_of
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.stand_ins import OnDraws, OnInputs
+from ppl.tracing.stand_ins import DrawStandIn, InputStandIn
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
 
@@ -32,7 +32,7 @@ def input_digests(
         python_calls: Passed on to `traced_digests`.
         simulates: Whether to call simulators. If not, only their inputs are hashed.
     """
-    traced, structure, forms = _traced_inputs(problem, OnDraws if simulates else OnInputs)
+    traced, structure, forms = _traced_inputs(problem, DrawStandIn if simulates else InputStandIn)
     hashes = structure.unflatten(traced_digests(traced, python_calls))
     return {name: digest([repr(form), *hashes[name]]) for name, form in forms.items()}
 
@@ -41,7 +41,7 @@ def simulates_in_numpy(problem: Problem) -> bool:
     """Whether the model has a simulator that cannot be traced."""
     if not problem.simulators:
         return False
-    block = _traced_inputs(problem, OnDraws)[0].block
+    block = _traced_inputs(problem, DrawStandIn)[0].block
     return any(operation.primitive is HOST_CALL for operation in block.operations())
 
 

@@ -30,7 +30,7 @@ def watch(problem: Problem) -> None:
     """
     if frozen := frozen_within(problem.written):
         frozen.writes.flush()  # a simulator in NumPy runs after the model has returned
-        frozen.check = frozen.check or _ProgramCheck(replace(problem, windows=None), frozen)
+        frozen.check = frozen.check or _ProgramCheck(replace(problem, chunks=None), frozen)
 
 
 class _ProgramCheck:

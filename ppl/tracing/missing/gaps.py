@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ppl.distributions.arrays import append_axes, last_axes, namespace
+from ppl.distributions.arrays import append_axes, last_axes, to_common_backend
 from ppl.distributions.missing import Missing, MissingStates
 from ppl.effects import Handler, Site
 from ppl.effects.site import Plate
@@ -135,7 +135,7 @@ def with_fillers(request: Site, missing: ArrayLike) -> AnyArray:
     support, shape = request.distribution.support, request.distribution.shape()
     filler = support.feasible_like(np.zeros(shape, int))
     given = filler if request.value is None else request.value
-    xp, missing, given, filler = namespace(missing, given, filler)
+    xp, missing, given, filler = to_common_backend(missing, given, filler)
     value = xp.where(missing, filler, given)
     return value.astype(int if support.is_discrete else float)
 

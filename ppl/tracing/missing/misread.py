@@ -17,7 +17,7 @@ from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import Block, Loop, Operation, Traced
 from ppl.runtime.jaxpr.evaluation import run_on_host
 from ppl.runtime.user_code.source import at
-from ppl.tracing.checks.sites import offender
+from ppl.tracing.checks.sites import describe_entry
 from ppl.tracing.data.arrays import reversing_tests_of_nan
 from ppl.tracing.problem import Problem, Values
 
@@ -113,7 +113,7 @@ def _error(
     name = max(gaps, key=overlap)
     flags = gaps[name] & differs if overlap(name) else gaps[name]
     return DataError(
-        f"Site {site!r}: the argument {name!r} is {offender(arrays[name], flags)}, and a "
+        f"Site {site!r}: the argument {name!r} is {describe_entry(arrays[name], flags)}, and a "
         "comparison or a cast takes that for an ordinary value. Drop or fill in such rows, or "
         "leave them out with observe(..., mask=). To impute the gaps, give it a distribution and "
         f"read the result: {name} = ppl.observe({name!r}, ..., {name})."

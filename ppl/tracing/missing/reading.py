@@ -29,7 +29,7 @@ from ppl.runtime.types import AnyArray, Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.missing.gaps import Gap, with_fillers
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.stand_ins import OnInputs
+from ppl.tracing.stand_ins import InputStandIn
 from ppl.tracing.unknowns import UnknownParams, blank_latents
 
 _Marks = tuple[jax.Array, jax.Array]  # see `_Marking`
@@ -55,7 +55,7 @@ class Reading:
 
     def _results(self, marks: Mapping[str, _Marks], latents: Values, scalar: jax.Array) -> Values:
         def handler(model: Model) -> Model:
-            marking = _Marking(OnInputs(model), self.missing, marks, self._requests)
+            marking = _Marking(InputStandIn(model), self.missing, marks, self._requests)
             return UnknownParams(marking, scalar)
 
         run = self.problem.trace(latents, in_support=False, handler=handler)

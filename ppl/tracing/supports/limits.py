@@ -37,7 +37,7 @@ _MARGIN = 4  # a limit moves inwards by this many rounding errors, so that it is
 def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
     """Restrict the latents' supports to the values under which the `observed` sites are possible.
 
-    A site whose condition cannot be solved for a latent is listed in the result's `walls`.
+    A site whose condition cannot be solved for a latent is listed in the result's `hard_bounds`.
     """
     traced, margins, on_intervals, open_sides = _trace_margins(problem, observed)
     latents = dict(zip(traced.block.inputs, sorted(problem.latents), strict=False))
@@ -46,7 +46,7 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
     continuous = [x for x in traced.block.inputs if x not in sites or not sites[x].discrete]
     on_continuous = blocks.dependents(traced.block, continuous)
     found: dict[str, list[Bounds]] = defaultdict(list)
-    limits, walls, at_open_end = {}, [], set[str]()
+    limits, hard_bounds, at_open_end = {}, [], set[str]()
 
     def require(site: str, side: str, least: np.ndarray) -> None:
         solved, unsolved = solver.solve(margins[site][side], least)
@@ -56,12 +56,12 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
                 at_open_end.update([latents[bounds.slot]] if (site, side) in open_sides else [])
             else:
                 unsolved.add(bounds.slot)
-        walls.extend([site] if unsolved & on_continuous else [])
+        hard_bounds.extend([site] if unsolved & on_continuous else [])
 
     for name in observed:
         counted = solver.known(margins[name]["counted"])
         if counted is None:
-            walls.append(name)  # a latent decides which rows count
+            hard_bounds.append(name)  # a latent decides which rows count
             continue
         for side in ("above", "below"):
             require(name, side, np.where(counted, 0, -np.inf))
@@ -71,10 +71,10 @@ def with_found_limits(problem: Problem, observed: Collection[str]) -> Problem:
             # At an open end, such as a log-normal's, the density falls smoothly to zero. A spacing
             # of 0 selects the plain logarithmic transformation, which suits that.
             limits[name] = own._replace(spacing=own.spacing * (name not in at_open_end))
-            if site.support_moves:
+            if site.support_varies:
                 require(name, "high", own.low)
                 require(name, "minus low", -own.high)
-    return with_limits(replace(problem, walls=tuple(dict.fromkeys(walls))), limits)
+    return with_limits(replace(problem, hard_bounds=tuple(dict.fromkeys(hard_bounds))), limits)
 
 
 def with_limits(problem: Problem, limits: Mapping[str, Limits]) -> Problem:
@@ -106,16 +106,17 @@ def for_point_estimates(problem: Problem) -> Problem:
     return replace(problem, limits=limits)
 
 
-def with_walls_named(warning: str, problem: Problem) -> str:
-    """Add the likely cause to a warning about a fit, if the problem has `walls`."""
-    return f"{warning} {describe_walls(problem)}" if problem.walls else warning
+def with_hard_bounds_named(warning: str, problem: Problem) -> str:
+    """Add the likely cause to a warning about a fit, if the problem has `hard_bounds`."""
+    return f"{warning} {describe_hard_bounds(problem)}" if problem.hard_bounds else warning
 
 
-def describe_walls(problem: Problem) -> str:
+def describe_hard_bounds(problem: Problem) -> str:
     """Explain, for a warning, that the density drops to zero inside the latents' supports."""
     return (
-        f"The support of {', '.join(map(repr, problem.walls))} depends on the latents in a way "
-        "that cannot be solved for one of them, so the density drops to zero in their supports. "
+        f"The support of {', '.join(map(repr, problem.hard_bounds))} depends on the latents in "
+        "a way that cannot be solved for one of them, so the density drops to zero in their "
+        "supports. "
         "Make each bound a latent of its own, as in Uniform(low, high), or use smc.fit."
     )
 
@@ -180,7 +181,7 @@ def _trace_margins(
             the sides of observed sites on which the support excludes the bound itself.
     """
     margin_handler = _Margins(problem.model, observed)
-    names = [*observed, *(name for name, site in problem.latents.items() if site.support_moves)]
+    names = [*observed, *(name for name, site in problem.latents.items() if site.support_varies)]
 
     def margins(latents: Values, scalar: jax.Array) -> Values:
         run = replace(problem, model=UnknownParams(margin_handler, scalar)).trace(latents)

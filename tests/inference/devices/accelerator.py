@@ -33,7 +33,9 @@ def imitated():
     LOWERED.clear()
     with (
         mock.patch.object(devices, "platform", lambda: "gpu"),
-        mock.patch.object(compilation, "jax", SimpleNamespace(jit=_lowering_jit)),
+        mock.patch.object(
+            compilation, "jax", SimpleNamespace(jit=_lowering_jit, sharding=jax.sharding)
+        ),
     ):
         yield
     assert LOWERED

@@ -6,8 +6,8 @@ import numpy as np
 
 from ppl.inference.mcmc.adaptation.window import Window
 from ppl.inference.mcmc.chains import Chain
-from ppl.inference.mode_search.masses import weigh
-from ppl.inference.mode_search.peaks import Peak
+from ppl.inference.mode_search.masses import estimate_masses
+from ppl.inference.mode_search.maxima import LocalMaximum
 
 _APART = 8  # standard deviations
 
@@ -30,12 +30,14 @@ def find_stuck_chains(
         width = np.maximum(draws[number].std(0), chains[number].metric.scales)
         return (np.abs(centres - centres[number]) > _APART * width).any(1)
 
-    def mode_of(number: int) -> Peak:
+    def mode_of(number: int) -> LocalMaximum:
         """Approximate a chain's mode by its best draw or its mean, whichever is more probable."""
         points = np.array([centres[number], draws[number, log_densities[number].argmax()]])
         values, gradients = sampler.with_gradients(points)
         higher = values.argmax()
-        return Peak(points[higher], float(values[higher]), gradients[higher], chains[number].metric)
+        return LocalMaximum(
+            points[higher], float(values[higher]), gradients[higher], chains[number].metric
+        )
 
     is_low = log_masses < log_masses[best] - 4 - window.tolerance
     is_suspect = is_low & apart_from(best) & is_stationary
@@ -46,7 +48,7 @@ def find_stuck_chains(
         suspect = int(is_suspect.argmax())
         group = np.flatnonzero(is_suspect & ~apart_from(suspect)).tolist()
         modes = [mode_of(best), mode_of(suspect)]
-        kept, _ = weigh(sampler.with_gradients, modes, chains[best].rng)
+        kept, _ = estimate_masses(sampler.with_gradients, modes, chains[best].rng)
         (substantial if modes[1] in kept else negligible).extend(group)
         is_suspect[group] = False
     return negligible, substantial

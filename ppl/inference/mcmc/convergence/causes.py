@@ -15,7 +15,7 @@ from ppl.results import diagnostics
 from ppl.results.posteriors.kinds import Draws
 from ppl.structure.ir.program import trace_program
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.supports.limits import describe_walls
+from ppl.tracing.supports.limits import describe_hard_bounds
 
 # The energy mixes slowly if its ESS per draw is below this, as at a BFMI of about 0.35.
 _SLOW_ENERGY = 0.1
@@ -57,8 +57,8 @@ def advice_for_shorter_steps(kernel: StagedKernel) -> str:
 
 def cause_of_divergences(posterior: Draws, problem: Problem, setup: Setup) -> str:
     """Say why transitions diverge, and what would help."""
-    if problem.walls:
-        return describe_walls(problem)
+    if problem.hard_bounds:
+        return describe_hard_bounds(problem)
     if scale := _funnel_scale(posterior, problem, posterior.stats["diverging"]):
         hint = _funnel_hint(problem, scale, setup)
         return f"They come where {scale!r} is small, which is a funnel. {hint}"

@@ -22,7 +22,7 @@ def warning_about_modes(modes: Modes, regions: np.ndarray, slices: Mapping[str, 
 
     `regions` gives the index of the mode that each draw belongs to, with shape (chain, draw).
     """
-    count, sites = len(modes.rivals), differing_sites(slices, modes.peaks[0], modes.peaks[1:])
+    count, sites = len(modes.competing), differing_sites(slices, modes.maxima[0], modes.maxima[1:])
     observed, groups = np.bincount(regions.ravel(), minlength=count) / regions.size, modes.groups
     if len(set(groups)) == 1:
         return ""  # no mode traps a chain, so the usual diagnostics hold

@@ -146,7 +146,7 @@ class KernelUpdate(Update):
         x = jnp.concatenate([run[name].notes["coordinates"].ravel() for name in self.names])
         moves = np.zeros(len(x), bool)
         for name, part in self.space.slices.items():
-            moves[part] = problem.sites[name].support_moves
+            moves[part] = problem.sites[name].support_varies
         return jnp.where(moves | jnp.isnan(stored), x, stored)
 
 

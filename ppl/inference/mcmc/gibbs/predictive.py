@@ -20,7 +20,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ppl.inference.mcmc.gibbs.slots import Slots
 from ppl.inference.mcmc.gibbs.updates import floored
 from ppl.runtime.compilation import on_cpu
-from ppl.runtime.internals import as_one_kernel
+from ppl.runtime.internals import as_fused_loop
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
 from ppl.runtime.types import AnyArray, PyTree
@@ -276,7 +276,7 @@ class Pass:
         given = lax.optimization_barrier(
             (rows, summaries, states, jax.random.uniform(key, states.shape))
         )
-        drawn = (as_one_kernel(loop) if on_cpu() else loop)(*given)
+        drawn = (as_fused_loop(loop) if on_cpu() else loop)(*given)
         # A `BROKEN` state is kept, so that it is noticed at the next recorded sweep.
         drawn = self.outputs(jnp.where(states == BROKEN, states, drawn))
         return {**values, **{name: x.astype(values[name].dtype) for name, x in drawn.items()}}

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ppl.results.posteriors.kinds import Draws
-from ppl.results.posteriors.thinned import ThinnedDraws, witness_positions
+from ppl.results.posteriors.thinned import ThinnedDraws, monitored_positions
 from ppl.runtime.limits import require_memory
 from ppl.runtime.types import PyTree
 from ppl.tracing.survey import SiteInfo
@@ -54,7 +54,7 @@ class Record:
         self.witnesses, self.tallies, self.moments = {}, {}, {}
         for name in self.thinned:
             site = sites[name]
-            self.witnesses[name] = rows(draws, witness_positions(site.size).astype(float))
+            self.witnesses[name] = rows(draws, monitored_positions(site.size).astype(float))
             if site.finite and (states := int(np.ptp(site.bounds)) + 1) <= _MOST_TALLIED_STATES:
                 self.tallies[name] = np.zeros(
                     (chains, site.size, states), np.min_scalar_type(draws)
@@ -86,7 +86,7 @@ class Record:
                 self._summarise(name, chain, number, row.ravel())
 
     def _summarise(self, name: str, chain: int, number: int, row: np.ndarray) -> None:
-        self.witnesses[name][chain, number] = row[witness_positions(len(row))]
+        self.witnesses[name][chain, number] = row[monitored_positions(len(row))]
         if name in self.tallies:
             tally = self.tallies[name][chain]
             starts = np.arange(0, tally.size, tally.shape[1]) - int(self.sites[name].bounds[0])

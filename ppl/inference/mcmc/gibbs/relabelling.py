@@ -10,7 +10,13 @@ import numpy as np
 
 from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.inference.mixtures.components import Components, swap
-from ppl.inference.mixtures.relabelling import Mixture, Point, best_order, is_rounding, permuted
+from ppl.inference.mixtures.relabelling import (
+    Mixture,
+    Point,
+    best_permutation,
+    is_rounding,
+    permuted,
+)
 
 _MOST_SEARCHED = 12  # with up to this many labels, every pair is tried in a swap
 _CLEAR_GAIN = 1.0  # in log density
@@ -57,7 +63,7 @@ def _by_assignments(sweeper: Sweeper, mixture: Mixture, values: Point, reference
         for x in (values, reference)
     )
     agreements = np.bincount(wanted * count + own, minlength=count**2).reshape(count, count)
-    order = best_order(agreements, mixture.kinds)
+    order = best_permutation(agreements, mixture.kinds)
     if np.trace(agreements[:, order]) == np.trace(agreements):
         return values
     moved, current = permuted(mixture.components, values, order), _log_density(sweeper, values)

@@ -154,6 +154,8 @@ class Starter:
                 break
         return state, log_density
 
-    def fault_at(self, x: np.ndarray, params: Values | None = None) -> str:
+    def explain_non_finite(self, x: np.ndarray, params: Values | None = None) -> str:
         """For `Starts`: why the density at `x` is not finite."""
-        return self.space.fault_at(x, {name: self._latest[name] for name in self.discrete})
+        return self.space.explain_non_finite(
+            x, {name: self._latest[name] for name in self.discrete}
+        )

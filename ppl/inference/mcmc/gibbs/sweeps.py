@@ -128,7 +128,7 @@ def _row_types(sweep: Program) -> Rows:
 
 
 _PLAIN = jit(_sweeps, static_argnums=6)
-_WITH_PASS = jit(_sweeps, holds_kernel=True, static_argnums=6)
+_WITH_PASS = jit(_sweeps, contains_fused_loop=True, static_argnums=6)
 
 
 class Sweeper:

@@ -96,7 +96,7 @@ class Joint:
         self.example = problem.probe_values()
         self.relabeller = Relabeller(problem)
         # A latent whose support depends on others restricts their values in turn.
-        self.in_support = not any(site.support_moves for site in problem.latents.values())
+        self.in_support = not any(site.support_varies for site in problem.latents.values())
 
     def log_terms(self, values: Values) -> dict[str, Array]:
         """Each site's log terms. Values are assumed to lie in their supports if those are fixed."""

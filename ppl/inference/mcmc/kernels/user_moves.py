@@ -171,7 +171,7 @@ class UserMove:
                     f"The proposal must give a distribution for every latent, but for {name!r} "
                     f"gives {distribution!r:.60}."
                 )
-            if site.discrete and not distribution._reach.is_discrete:
+            if site.discrete and not distribution._effective_support.is_discrete:
                 raise ModelError(f"{name!r} is discrete, so its proposal must be discrete too.")
             if not site.discrete and distribution.support.is_discrete:
                 raise ModelError(f"{name!r} is continuous, so its proposal must be continuous too.")

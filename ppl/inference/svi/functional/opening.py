@@ -123,7 +123,7 @@ def open_arrays(problem: Problem, example: Arrays, also_checked: Collection[str]
     for name in observed - (Reading(problem, everywhere).used if observed else set()):
         sites[name] = replace(sites[name], complete=False)
     checked = {*problem.of_kind("observe"), *dependent["supports"], *also_checked} & sites.keys()
-    sites |= {name: replace(sites[name], support_moves=True) for name in checked}
+    sites |= {name: replace(sites[name], support_varies=True) for name in checked}
     latents = problem.probe_values() if dependent["params"] else {}
     return Opening(
         replace(opened, sites=sites), dependent["supports"], dependent["params"], latents

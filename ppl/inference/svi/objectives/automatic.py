@@ -11,14 +11,14 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients, misplaced_ma
 from ppl.inference.core.density import Density
 from ppl.inference.core.gaussians import image_posterior, paired_normals, point_posterior
 from ppl.inference.core.parameters import Layout
-from ppl.inference.core.pareto_k import judge, normals
+from ppl.inference.core.pareto_k import normals, pareto_diagnostics
 from ppl.inference.guides.base import Guide, Params, Start
 from ppl.inference.guides.checks import initial_params
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
 from ppl.inference.svi.objectives.base import Result, detached, gradient_not_finite, normal_result
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
-from ppl.tracing.survey import is_learnt
+from ppl.tracing.survey import is_trainable
 
 _CHUNK_DRAWS, _CHUNK_ENTRIES = 512, 2**22
 _NO_KEYS = np.zeros((0, 2), np.uint32)
@@ -26,7 +26,7 @@ _NO_KEYS = np.zeros((0, 2), np.uint32)
 
 def learnt_part(params: Params) -> Params:
     """The parameters, with None in place of each leaf that is not learnt."""
-    return jax.tree.map(lambda leaf: leaf if is_learnt(leaf) else None, params)
+    return jax.tree.map(lambda leaf: leaf if is_trainable(leaf) else None, params)
 
 
 class GuideBound:
@@ -68,7 +68,7 @@ class GuideBound:
     def guide_params(self, free: Params) -> Params:
         """The parameters as the guide's methods take them."""
         learnt = iter(jax.tree.leaves({name: free[name] for name in self._initial}))
-        return jax.tree.map(lambda x: next(learnt) if is_learnt(x) else x, self._initial)
+        return jax.tree.map(lambda x: next(learnt) if is_trainable(x) else x, self._initial)
 
     def _model_params(self, free: Params) -> Params:
         if self._units is None:
@@ -105,7 +105,9 @@ class GuideBound:
         x = self._draws(free, np.asarray(noise[0])[None])[0]
         if not np.isfinite(x).all():
             return f"The draws of the guide {type(self.guide).__name__} are not finite."
-        return self.density.target.fault_at(x, self.parameters.values(self._model_params(free)))
+        return self.density.target.explain_non_finite(
+            x, self.parameters.values(self._model_params(free))
+        )
 
     def explain_gradient(self, position: int) -> str:
         positions = self.layout.unflatten(np.arange(self.layout.size))
@@ -136,7 +138,9 @@ class GuideBound:
 
         posterior = image_posterior(target, draws, size, params, seed, log_weight)
         cost = self.layout.size // 16
-        posterior.verdict = judge(target.problem, log_weight, normals(size), seed, cost=cost)
+        posterior.verdict = pareto_diagnostics(
+            target.problem, log_weight, normals(size), seed, cost=cost
+        )
 
         def draw(rng: np.random.Generator, count: int) -> np.ndarray:
             return draws(paired_normals(rng, count, size))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl.effects.recording import total
 from ppl.errors import StructureError
-from ppl.inference.core.pareto_k import Verdict, weigher
+from ppl.inference.core.pareto_k import ParetoDiagnostics, log_weight_sampler
 from ppl.inference.svi.noise import Noise, Rows
 from ppl.inference.svi.open_data import reads_for_any_data
 from ppl.inference.svi.written.sampling import Sampler
@@ -84,7 +84,7 @@ def pareto_k_by_row(
     rows: Rows,
     terms: Callable[[Noise], Terms],
     seed: int,
-) -> Verdict:
+) -> ParetoDiagnostics:
     """Summarise the rows' own Pareto k-hats. Over all rows at once, small errors add up."""
     dtype, size = float_type(), problem.plates[plate].size
     share = len(rows[plate]) / size if rows else 1
@@ -103,7 +103,7 @@ def pareto_k_by_row(
             def log_weights_by_row(noise: Noise) -> jax.Array:
                 return share * split(terms(noise))[0][:: -int(-share * size // _MOST_ROWS)]
 
-            draw = weigher(
+            draw = log_weight_sampler(
                 log_weights_by_row, lambda rng, n: sampler.independent_noise(n, rng), seed
             )
             log_weights = draw(int(np.clip(_WORK // work, _FEWEST_DRAWS, _MOST_DRAWS)))

@@ -15,7 +15,7 @@ from ppl.effects.stack import Forward
 from ppl.errors import ModelError
 from ppl.inference.core.density import checked_init
 from ppl.inference.core.parameters import Parameters
-from ppl.inference.core.pareto_k import Verdict, judge
+from ppl.inference.core.pareto_k import ParetoDiagnostics, pareto_diagnostics
 from ppl.inference.guides.base import Params
 from ppl.inference.svi.noise import Minibatches, Noise, NoiseShape, Rows
 from ppl.inference.svi.objectives.base import Result, detached, gradient_not_finite
@@ -92,7 +92,7 @@ class WrittenBound:
             run = self._run_model(params, {name: guided[name].value for name in latents}, {})
             for name in latents:
                 q, p = guided[name].distribution, run[name].distribution
-                if not support_is_proven(name, run, guided) or latents[name].support_moves:
+                if not support_is_proven(name, run, guided) or latents[name].support_varies:
                     self._checked_supports.add(name)
                 if isinstance(unwrapped(q), dist.Delta):
                     points.add(name)
@@ -105,7 +105,7 @@ class WrittenBound:
         valid = {name for name, (_, p) in is_random.items() if not any(jax.tree.leaves(p))}
         # Dropping the score term of log q ("sticking the landing") biases the gradient if the
         # parameters move the support.
-        needs_score = points | {name for name, site in latents.items() if site.support_moves}
+        needs_score = points | {name for name, site in latents.items() if site.support_varies}
         # Dropping it removes all noise only if the guide can match the posterior exactly. A network
         # hardly can, so there closed-form KL divergences are preferred.
         is_better = self.is_network and self._uses_analytic_kl
@@ -220,7 +220,7 @@ class WrittenBound:
             posterior, params, lambda: prepare_check(posterior, sampler, log_weight, seed)
         )
 
-    def _pareto_k(self, params: Values, seed: int, amortised: bool) -> Verdict:
+    def _pareto_k(self, params: Values, seed: int, amortised: bool) -> ParetoDiagnostics:
         def terms(rows: Rows) -> Callable[[Noise], Terms]:
             sampler = self.samplers[bool(rows)]
             return lambda noise: self.terms(params, sampler.run(params, noise, rows), rows, None)
@@ -234,7 +234,9 @@ class WrittenBound:
                     self.problem, plate, sampler, params, rows, terms(rows), seed
                 )
         noise = self.samplers[False].independent_noise
-        return judge(self.problem, lambda x: total(terms({})(x)), lambda r, n: noise(n, r), seed)
+        return pareto_diagnostics(
+            self.problem, lambda x: total(terms({})(x)), lambda r, n: noise(n, r), seed
+        )
 
 
 def _same_terms(guided: Site, site: Site) -> bool:
@@ -258,4 +260,4 @@ class _OnRows(Handler):
 
 def _explain_density(problem: Problem, values: Values, rows: Rows) -> str:
     on_rows = replace(problem, model=_OnRows(problem.model, rows))
-    return Space(on_rows, ()).fault_at(np.zeros(0), values)
+    return Space(on_rows, ()).explain_non_finite(np.zeros(0), values)

@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 from ppl.errors import StructureError
 from ppl.inference.accuracy.candidates import Candidate
 from ppl.inference.accuracy.report import Accuracy
-from ppl.inference.accuracy.surrogates import for_windows
+from ppl.inference.accuracy.surrogates import for_chunks
 from ppl.inference.svi.objectives.base import Result
 from ppl.inference.svi.steppers.base import Stepper
 from ppl.inference.svi.steppers.newton import NewtonStepper
 from ppl.inference.svi.steppers.schedule import Scatter, Schedule
 from ppl.runtime.types import PyTree
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.problem import Problem
 
 _NEWTON_STEPS = 16  # Newton steps per chunk; an optax optimiser takes one pass instead
@@ -30,7 +30,7 @@ class ChunkedStepper:
     """
 
     def __init__(
-        self, chunks: Windows, make: Callable[[Problem, Callable[[Problem], Problem]], Stepper]
+        self, chunks: DataChunks, make: Callable[[Problem, Callable[[Problem], Problem]], Stepper]
     ) -> None:
         self._chunks, self._make = chunks, make
         self._inner = make(chunks.first, chunks.weighted)
@@ -127,7 +127,7 @@ class ChunkedStepper:
             candidate = result.candidate()
             if not isinstance(candidate, Candidate):
                 return candidate
-            return for_windows(candidate, self._chunks)
+            return for_chunks(candidate, self._chunks)
 
         return result._replace(candidate=on_all_rows)
 

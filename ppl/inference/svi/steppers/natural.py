@@ -8,7 +8,7 @@ from ppl.inference.accuracy.candidates import Candidate, Gradients
 from ppl.inference.accuracy.surrogates import with_surrogate
 from ppl.inference.core.density import Density, value_and_gradient
 from ppl.inference.core.gaussians import balanced_normals, paired_normals
-from ppl.inference.core.maximization import Climb
+from ppl.inference.core.maximization import MultiStartBFGS
 from ppl.inference.core.parameters import Layout
 from ppl.inference.guides import Guide, Start
 from ppl.inference.guides.covariances import Covariance, Diagonal
@@ -30,8 +30,8 @@ from ppl.inference.svi.steppers.newton import (
 )
 from ppl.inference.svi.steppers.schedule import Scatter, scatter_of
 from ppl.inference.svi.steppers.subsample import subsample_of
-from ppl.numerics.bfgs import Ascent
-from ppl.numerics.hessians import measure
+from ppl.numerics.bfgs import BFGSState
+from ppl.numerics.hessians import curvature_metric
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.types import PyTree
 
@@ -105,7 +105,7 @@ class NormalStepper(NewtonStepper):
     def start(self) -> Iterator[None]:
         """Start from the Laplace approximation if it is good, or else from a mean-field fit."""
         density = self._start_density
-        search = Climb(
+        search = MultiStartBFGS(
             density, self.seed, tolerance=START_TOLERANCE, most_steps=START_STEPS, by_mass=True
         )
         centre = search.best.x
@@ -116,7 +116,7 @@ class NormalStepper(NewtonStepper):
         self._has_one_mode = search.has_one_mode
         if search.best.converged:  # It may not, since a centred hierarchical model has no mode.
             centre = search.best.x
-            self.metric = measure(
+            self.metric = curvature_metric(
                 lambda x: density.objective(x)[1], centre, _conditional_sds(search.best)
             )
             self.point = self._packed(centre, self._matching(self.metric, self.size))
@@ -137,7 +137,7 @@ class NormalStepper(NewtonStepper):
         squares = residuals * self.metric.covariance_times(residuals)
         return bool(squares.mean() < 0.25 and squares.mean(axis=0).max() < 2)
 
-    def _fit_mean_field(self, centre: np.ndarray, best: Ascent) -> Iterator[None]:
+    def _fit_mean_field(self, centre: np.ndarray, best: BFGSState) -> Iterator[None]:
         """Maximise the ELBO on fixed draws (Giordano, Ingram and Broderick, 2024).
 
         Unlike the density, this objective has a maximum whenever the posterior is proper.
@@ -173,7 +173,7 @@ class NormalStepper(NewtonStepper):
         def gradient(x: np.ndarray) -> np.ndarray:
             return self._at_draws(self._around(x, offsets))[:, 1:].mean(axis=0, dtype=float)
 
-        self.metric = measure(
+        self.metric = curvature_metric(
             gradient, centre, np.append(covariance.sd, self.metric.scales[self.size :])
         )
 
@@ -198,7 +198,11 @@ class NormalStepper(NewtonStepper):
 
         def explain() -> str:
             wrong = ~np.isfinite(results).all(axis=1)
-            return self.density.fault_at(points[np.argmax(wrong)]) if wrong.any() else OVERFLOW
+            return (
+                self.density.explain_non_finite(points[np.argmax(wrong)])
+                if wrong.any()
+                else OVERFLOW
+            )
 
         if not np.isfinite(results).all():
             return np.nan, self.point, explain
@@ -282,6 +286,6 @@ class GuideNewtonStepper(BoundNewtonStepper):
         super().restore(state)
 
 
-def _conditional_sds(bfgs: Ascent) -> np.ndarray | None:
+def _conditional_sds(bfgs: BFGSState) -> np.ndarray | None:
     """Each coordinate's conditional sd given the others, if BFGS has measured the Hessian."""
     return None if bfgs.root is None else 1 / np.linalg.norm(np.linalg.pinv(bfgs.root, 0), axis=0)

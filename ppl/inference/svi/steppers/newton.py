@@ -17,8 +17,8 @@ from ppl.inference.svi.noise import Minibatches, Noise, Purpose, Rows, generator
 from ppl.inference.svi.objectives.base import NewtonBound, Result
 from ppl.inference.svi.steppers.base import NonFiniteStep
 from ppl.inference.svi.steppers.schedule import Scatter, Schedule, scatter_of
-from ppl.numerics.bfgs import Ascent, Objective
-from ppl.numerics.hessians import measure
+from ppl.numerics.bfgs import BFGSState, Objective
+from ppl.numerics.hessians import curvature_metric
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.types import PyTree
 
@@ -119,7 +119,7 @@ class NewtonStepper(ABC):
 
 def _maximize(objective: Objective, x: np.ndarray) -> Generator[None, None, np.ndarray | None]:
     """Maximise a deterministic objective by BFGS. Returns None if it is not finite at `x`."""
-    bfgs = Ascent(x, *objective(x), START_TOLERANCE)
+    bfgs = BFGSState(x, *objective(x), START_TOLERANCE)
     if bfgs.value == -np.inf:
         return None
     while not bfgs.finished and bfgs.steps < START_STEPS:
@@ -136,7 +136,7 @@ def maximize_with_restarts(
     if end is None:
         return None
     for _ in range(_MOST_RESTARTS):
-        metric = measure(lambda y: objective(y)[1], end)
+        metric = curvature_metric(lambda y: objective(y)[1], end)
         gradient = objective(end)[1]
         if gradient @ metric.covariance_times(gradient) < 1:
             break
@@ -218,7 +218,9 @@ class BoundNewtonStepper(NewtonStepper):
             self.update_curvature(end)
 
     def update_curvature(self, point: np.ndarray) -> None:
-        self.metric = measure(lambda x: self._on_fixed_draws(x)[1], point, self.metric.scales)
+        self.metric = curvature_metric(
+            lambda x: self._on_fixed_draws(x)[1], point, self.metric.scales
+        )
 
     def anchor_here(self) -> Anchor | None:
         if not self._allows_anchor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.errors import ModelError, StructureError
 from ppl.inference.core.density import Density
-from ppl.inference.core.target import Target, without_gaps
+from ppl.inference.core.target import Target, point_estimate_target
 from ppl.inference.guides import Guide, MeanField, Start
 from ppl.inference.guides.checks import check_methods
 from ppl.inference.guides.covariances import Diagonal
@@ -28,7 +28,7 @@ from ppl.inference.svi.steppers.plateaus import NetworkGuideStepper
 from ppl.inference.svi.written.checks import bind_guide
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.types import Model
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.problem import Problem, Values
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def choose_stepper(problem: Problem, guide: Guide | Problem, options: Options) -
     return _for_automatic(problem, guide, options)
 
 
-def stepper_for_chunks(chunks: Windows, guide: Guide | Model, options: Options) -> Stepper:
+def stepper_for_chunks(chunks: DataChunks, guide: Guide | Model, options: Options) -> Stepper:
     """The stepper for data that are read in chunks."""
     if options.weighted and not chunks.first.plates[chunks.plate].batch_size:
         raise StructureError(
@@ -109,7 +109,7 @@ def density_for(problem: Problem, guide: Guide, init: Values | None) -> tuple[De
     simplest one stands in for any other.
     """
     if guide.is_point_mass:
-        return Density(for_any_data(without_gaps(problem)), init, jacobian=False), guide
+        return Density(for_any_data(point_estimate_target(problem)), init, jacobian=False), guide
     target = for_any_data(Target(problem))
     if not target.dimension and not problem.param_names:
         raise ModelError(

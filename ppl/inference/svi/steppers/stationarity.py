@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ppl.numerics.hessians import measure
+from ppl.numerics.hessians import curvature_metric
 
 _GRADIENT_DRAWS, _CURVATURE_DRAWS = 32, 8
 _MOST_FOR_CURVATURE = 2000  # parameters
@@ -97,6 +97,8 @@ def _trial_steps(point: np.ndarray, gradients: Gradients, *, is_network: bool) -
     # Once a scale has collapsed, rounding hides its gradient. Its logarithm is then far from zero.
     steps += [-point / 10 * (positions == i) for i in np.argsort(-np.abs(point))[:_FEW]]
     if len(point) <= _MOST_FOR_CURVATURE:
-        metric = measure(lambda x: gradients(x, _CURVATURE_DRAWS).mean(axis=0, dtype=float), point)
+        metric = curvature_metric(
+            lambda x: gradients(x, _CURVATURE_DRAWS).mean(axis=0, dtype=float), point
+        )
         steps += [length * metric.covariance_times(gradient) for length in _NEWTON_LENGTHS]
     return steps

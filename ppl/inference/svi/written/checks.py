@@ -20,19 +20,19 @@ from ppl.inference.svi.written.missing import WithMissingValues
 from ppl.runtime.internals import is_traced
 from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
-from ppl.tracing.chunks import Windows
+from ppl.tracing.chunks import DataChunks
 from ppl.tracing.preparation import prepare
 from ppl.tracing.problem import Problem
 
 
 def bind_guide(
-    guide: Guide | Model, problem: Problem, chunks: Windows | None = None
+    guide: Guide | Model, problem: Problem, chunks: DataChunks | None = None
 ) -> Guide | Problem:
     """A written guide bound to the problem's data, or an automatic guide as it is."""
     if is_automatic(guide):
         return guide
     assert callable(guide)
-    if chunks := chunks or problem.windows:
+    if chunks := chunks or problem.chunks:
         guide = chunks.resized(guide, problem.plates[chunks.plate].size)
     return prepare_guide(guide, problem)
 

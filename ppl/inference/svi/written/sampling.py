@@ -26,7 +26,7 @@ from ppl.structure import recovery
 from ppl.structure.dependence.alignment import Reads
 from ppl.tracing.frozen.watching import watch
 from ppl.tracing.problem import Problem, Values
-from ppl.tracing.survey import SiteInfo, is_learnt
+from ppl.tracing.survey import SiteInfo, is_trainable
 
 Reparameterisation = tuple[tuple[int, ...], Callable[[AnyArray], AnyArray]]
 
@@ -215,11 +215,11 @@ def _has_params_by_row(problem: Problem, sampler: Sampler, params: Values) -> bo
     local = {n: problem.sites[n] for n in guide.latents if rows.intersection(problem.sites[n].axes)}
     sizes = {problem.plates[axis].size for s in local.values() for axis in rows & {*s.axes}}
     own = {name: params[name] for name in guide.param_names}
-    if any(is_learnt(x) and sizes.intersection(x.shape[:1]) for x in own.values()):
+    if any(is_trainable(x) and sizes.intersection(x.shape[:1]) for x in own.values()):
         return True
     # Inside a pytree a matching size is weak evidence, so look at how the array is read.
     leaves, structure = jax.tree.flatten(own)
-    suspects = {str(i): x for i, x in enumerate(leaves) if is_learnt(x) and sizes & {*x.shape}}
+    suspects = {str(i): x for i, x in enumerate(leaves) if is_trainable(x) and sizes & {*x.shape}}
     if not suspects:
         return False
 

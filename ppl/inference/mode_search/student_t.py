@@ -53,7 +53,7 @@ class MultivariateT:
 
 
 @dataclass(frozen=True)
-class Ellipses:
+class MultivariateTMixture:
     """A mixture of multivariate Student's t distributions."""
 
     parts: Sequence[MultivariateT]

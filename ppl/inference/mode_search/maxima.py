@@ -21,7 +21,7 @@ _RIDGE_STEPS = 60
 
 
 @dataclass(frozen=True, eq=False)
-class Peak:
+class LocalMaximum:
     """A local maximum of a log density. Its `metric` whitens the normal approximation there."""
 
     x: np.ndarray
@@ -104,7 +104,7 @@ def _root_of(covariance: np.ndarray) -> np.ndarray:
     return square_root(covariance) if np.isfinite(covariance).all() else np.eye(len(covariance))
 
 
-def rises_toward(evaluate: Evaluate, x: np.ndarray, maximum: Peak) -> bool:
+def rises_toward(evaluate: Evaluate, x: np.ndarray, maximum: LocalMaximum) -> bool:
     """Whether the density never falls along the straight line from `x` to a maximum."""
     values, gradients = evaluate(x + _ALONG_LINE * (maximum.x - x))
     slack = VALUE_TOLERANCE + 8 * np.finfo(gradients.dtype).eps * abs(maximum.value)
@@ -112,7 +112,7 @@ def rises_toward(evaluate: Evaluate, x: np.ndarray, maximum: Peak) -> bool:
     return bool((values >= np.maximum.accumulate(values) - slack).all())
 
 
-def share_ridge(evaluate: Evaluate, one: Peak, other: Peak) -> bool:
+def share_ridge(evaluate: Evaluate, one: LocalMaximum, other: LocalMaximum) -> bool:
     """Whether a path, possibly curved, joins two maxima without falling below the lower one.
 
     Such a path crosses every plane between the two, so the density is maximized over a few planes.
