@@ -12,9 +12,9 @@ from ppl.distributions.arrays import as_float
 from ppl.distributions.subclasses import family_of
 from ppl.effects import Site
 from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.arrays import TracedArrays
 from ppl.runtime.jaxpr.blocks import Operation
-from ppl.runtime.jaxpr.evaluation import SlotValues, run_in_jax, run_on_host
-from ppl.runtime.jaxpr.moves import Move, find_move
+from ppl.runtime.jaxpr.evaluation import SlotValues, run_in_jax
 from ppl.runtime.types import PyTree
 from ppl.structure.graphs.models import placeholders
 from ppl.structure.rewrites import recentring
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     parameters: list[int]
 
 
-class TracedModel:
+class TracedModel(TracedArrays):
     """A model's terms, traced as functions of its unconstrained latents and of `given`.
 
     Its arrays are identified by slot numbers, as in `runtime.jaxpr.blocks`.
@@ -45,19 +45,15 @@ class TracedModel:
         free = {name: np.zeros(shape or ()) for name, shape in shapes.items()}
         self._states = placeholders(problem, [name for name in latents if name not in free])
         examples = free, {**given, **self._states}
-        self._traced, layout = blocks.trace_block(self._run, *examples, differentiable=True)
-        self.block = block = self._traced.block
+        traced, layout = blocks.trace_block(self._run, *examples, differentiable=True)
+        super().__init__(traced)
+        block = self.block
         self.free, given_slots = jax.tree.unflatten(jax.tree.structure(examples), block.inputs)
         self.totals, self.rows, self.scales, self.maps = layout.unflatten(block.outputs)
-        self.varying = blocks.dependents(block, block.inputs)
         from_states = blocks.dependents(block, [given_slots[name] for name in self._states])
         # Do not recentre a site whose prior depends on a discrete latent. Every term that reads the
         # site would then depend on that latent too.
         self.scales = {k: s for k, s in self.scales.items() if self.totals[k] not in from_states}
-        self.producers = {
-            s: op for op in block.steps if isinstance(op, Operation) for s in op.outputs
-        }
-        self._data: dict[int, np.ndarray] = {}
 
     def _run(self, free: Values, given: Values) -> PyTree:
         run = self.problem.trace(given, unconstrained=free)
@@ -87,22 +83,6 @@ class TracedModel:
         # Tracing replaces these arrays with their slots.
         return Rows(site.filled_value(), used, parameters)
 
-    def shape(self, slot: int) -> tuple[int, ...]:
-        return self._traced.types[slot].shape
-
-    def size(self, slot: int) -> int:
-        return self._traced.size(slot)
-
-    def largest_data(self) -> int:
-        return max(map(self.size, self._traced.constants), default=0)
-
-    def data(self, slot: int) -> np.ndarray:
-        """The value of a slot that no latent affects."""
-        if slot not in self._data:
-            block = blocks.prune(replace(self.block, inputs=(), outputs=(slot,)))
-            (self._data[slot],) = run_on_host(block, self._traced.types, self._traced.constants, ())
-        return self._data[slot]
-
     def observed(self, name: str) -> tuple[np.ndarray, np.ndarray] | None:
         """The values and the weights of an observed site's entries, if no latent affects them."""
         value, weight, _ = self.rows[name]
@@ -115,17 +95,7 @@ class TracedModel:
         wanted = tuple(jax.tree.leaves(slots))
         block = blocks.prune(replace(self.block, outputs=wanted))
         inputs = jax.tree.leaves((dict(free), {**given, **self._states}))
-        return dict(zip(wanted, run_in_jax(block, self._traced.constants, inputs), strict=True))
-
-    def move(self, slot: int) -> Move | None:
-        """Return the index map of a slot that only rearranges others using constant indices."""
-        if self._traced.types[slot].dtype.kind != "f":
-            return None
-
-        def known(source: int) -> np.ndarray | None:
-            return None if source in self.varying else self.data(source)
-
-        return find_move(self.producers[slot], slot, self._traced.types, known)
+        return dict(zip(wanted, run_in_jax(block, self.constants, inputs), strict=True))
 
 
 def align_product(

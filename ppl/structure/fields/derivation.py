@@ -1,0 +1,137 @@
+"""Deriving a model's latent Gaussian field from its traced program."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.arrays import TracedArrays
+from ppl.runtime.jaxpr.blocks import Block, Operation
+from ppl.structure.fields.centring import centre, renumbered
+from ppl.structure.fields.degrees import LINEAR, NONLINEAR, Degrees, find_degrees
+from ppl.structure.fields.expansion import Expansion
+from ppl.structure.fields.field import Field
+from ppl.structure.fields.forms import ONE, Form, NoField, concatenate
+from ppl.structure.fields.membership import degrees_in
+from ppl.structure.fields.precision import Precision
+from ppl.structure.fields.unrolling import Unrolled
+from ppl.structure.rewrites.traced import TracedModel
+
+# Operations that rescale or shift each entry of an array, if their other operand is data.
+_RESCALINGS = frozenset(
+    "add sub mul div neg copy convert_element_type reshape squeeze broadcast_in_dim".split()  # noqa: SIM905
+)
+
+
+def derive_field(model: TracedModel, sites: list[str], most_work: float) -> Field | None:
+    """Return the field of some sites that `choose_sites` gave.
+
+    The result is None if its precision cannot be derived, or if factorising and differentiating
+    that would cost more than `most_work`.
+    """
+    try:
+        with np.errstate(all="ignore"):
+            return _derive(model, sites, most_work)
+    except NoField:
+        return None
+
+
+def _derive(model: TracedModel, sites: list[str], most_work: float) -> Field:
+    unrolled = Unrolled(model, degrees_in(model, sites))
+    examples = {slot: np.zeros(model.shape(slot)) for slot in model.free.values()}, unrolled.states
+    traced, layout = blocks.trace_block(unrolled.run, *examples, differentiable=True)
+    program, block = TracedArrays(traced), traced.block
+    inputs, states = jax.tree.unflatten(jax.tree.structure(examples), block.inputs)
+    inputs = {name: inputs[slot] for name, slot in model.free.items()}
+    terms, residuals = layout.unflatten(block.outputs)
+    degrees = find_degrees(block, traced.types, [*(inputs[k] for k in sites), *states.values()])
+    if any(degrees.get(slot) != LINEAR for slot in residuals.values()):
+        raise NoField
+
+    exact = [slot for slot in terms if degrees.get(slot, NONLINEAR) < NONLINEAR]
+    others = [slot for slot in terms if degrees.get(slot) == NONLINEAR]
+    predictors = _find_predictors(program, degrees, _leading_to(block, others))
+    operands = _operands(_leading_to(block, exact), degrees) + predictors + [*residuals.values()]
+    size = sum(map(program.size, block.inputs)) + program.largest_data()
+    expansion = Expansion(program, degrees, _leading_to(block, operands).reads(), 2**20 + 32 * size)
+    entries = np.concatenate([expansion.declare(inputs[name]) for name in sites])
+    own = [expansion.declare(states[key]) for key in residuals]
+    equations = expansion.expand(_leading_to(block, [*residuals.values()]))
+    total = sum(expansion.expand(_leading_to(block, exact)), Form.of(1, numbers=0.0))
+    design = concatenate([Form.of(0), *expansion.expand(_leading_to(block, predictors))])
+
+    table, variables = expansion.coefficients, np.arange(len(expansion.sources))
+    recurrences = [*zip(own, equations, strict=True), *expansion.recurrences]
+    centring = centre(recurrences, expansion.sources, np.isin(variables, entries), table)
+    products = [product.variables for product in expansion.products]
+    kept = np.setdiff1d(variables, np.concatenate([[ONE], centring.solved, *products]))
+    images = renumbered(centring.images, kept)
+
+    def changed(form: Form) -> Form:
+        return form.substituted(images, table)
+
+    pairs = [(changed(left), changed(right)) for left, right in _as_products(total, expansion)]
+    design = changed(design)
+    return Field(
+        program=program,
+        hyperparameters={name: slot for name, slot in inputs.items() if name not in sites},
+        shapes={name: program.shape(inputs[name]) for name in sites},
+        coefficients=table,
+        precision=Precision(pairs, design, expansion.sources[kept], table, most_work),
+        entries=images.take(entries),
+        divisors=centring.divisors,
+        constraints=changed(concatenate([Form.of(0), *expansion.totals])),
+        design=design,
+        predictors=tuple(predictors),
+        other_terms=tuple(others),
+    )
+
+
+def _leading_to(block: Block, slots: list[int]) -> Block:
+    return blocks.prune(replace(block, outputs=tuple(slots)))
+
+
+def _operands(block: Block, degrees: Degrees) -> list[int]:
+    """The linear slots that are read by a step whose result is not linear."""
+    found: dict[int, None] = {}
+    for step in block.steps:
+        if not isinstance(step, Operation):
+            if not degrees.keys().isdisjoint(step.outputs):
+                raise NoField  # a loop within a loop
+        elif any(degrees.get(slot, LINEAR) > LINEAR for slot in step.outputs):
+            found |= dict.fromkeys(slot for slot in step.inputs if degrees.get(slot) == LINEAR)
+    return list(found)
+
+
+def _find_predictors(program: TracedArrays, degrees: Degrees, block: Block) -> list[int]:
+    """The linear arrays through which alone the field reaches the outputs of `block`.
+
+    A log density may use its predictor several times, as in `y * η - softplus(η)`. Each use is
+    traced back to the one array.
+    """
+
+    def origin(slot: int) -> int:
+        while (operation := program.producers.get(slot)) and operation.name in _RESCALINGS:
+            varying = [source for source in operation.inputs if source in program.varying]
+            if len(varying) > 1 or program.size(varying[0]) != program.size(slot):
+                break
+            slot = varying[0]
+        return slot
+
+    return list(dict.fromkeys(map(origin, _operands(block, degrees))))
+
+
+def _as_products(total: Form, expansion: Expansion) -> list[tuple[Form, Form]]:
+    """Write a quadratic with one entry as a sum of inner products of linear arrays."""
+    _, numbers, coefficients, variables = total.terms()
+    is_linear, pairs = np.ones(len(variables), bool), []
+    for product in expansion.products:
+        is_own = np.isin(variables, product.variables)
+        is_linear &= ~is_own
+        rows = variables[is_own] - product.variables[0]
+        left = product.left.take(rows).scaled(numbers[is_own])
+        left = left.times(coefficients[is_own], expansion.coefficients)
+        pairs.append((left, product.right.take(rows)))
+    parts = (x[is_linear] for x in (numbers, coefficients, variables))
+    return [*pairs, (Form.from_terms(1, np.zeros(is_linear.sum(), int), *parts), Form.of(1))]

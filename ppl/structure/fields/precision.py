@@ -1,0 +1,110 @@
+"""Assembling a field's precision matrix from its quadratic terms and its predictors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from ppl.numerics.backend import add_at, namespace
+from ppl.numerics.sparse import plan_elimination
+from ppl.runtime.types import AnyArray
+from ppl.structure.fields.forms import ONE, Coefficients, Form, NoField
+
+_WORK_PER_TERM = 10  # to assemble one term and to differentiate it; see `runtime.jaxpr.work`
+_MOST_MULTIPLICATIONS = 10**9  # in a sum over the rows, which is done a few dozen times
+
+
+class Precision:
+    """The quadratic -yᵀ P y / 2 + hᵀ y in a field's variables y.
+
+    It is the sum of the exact quadratic terms, and of `slope * η - curvature * η² / 2` for each
+    entry η of the predictors. Every entry of P and h is a weighted sum of a few coefficients. The
+    weights hold all the sums over rows, and only they change with the slopes and curvatures.
+
+    Attributes:
+        plan: How P is factorised.
+        largest_block: The most entries of one array that depend on each other, given the rest.
+        work: The estimated cost of assembling and factorising it, with the derivative.
+    """
+
+    def __init__(
+        self,
+        products: Sequence[tuple[Form, Form]],
+        predictors: Form,
+        sources: np.ndarray,
+        table: Coefficients,
+        most_work: float,
+    ) -> None:
+        """The exact terms are the inner products of the pairs in `products`.
+
+        `sources` gives each variable a number that it shares with the other entries of its array.
+        """
+        self._table, most_terms = table, 2 * most_work / _WORK_PER_TERM
+        # The column of ones makes the slopes' terms a part of the same product.
+        self._design, ones = predictors.numbers, Form.of(len(predictors))
+        pairs = [*products, (predictors, predictors), (predictors, ones)]
+        _require_affordable(pairs, most_terms)
+        sums = [sparse.coo_array(left.numbers.T @ right.numbers) for left, right in products]
+        self._pattern = sparse.coo_array(abs(self._design).T @ abs(self._design))
+        sums += [self._pattern, sparse.coo_array(np.ones((self._design.shape[1], 1)))]
+        columns = [_columns_of(x, *pair, table) for x, pair in zip(sums, pairs, strict=True)]
+        first, second, coefficients = map(np.concatenate, zip(*columns, strict=True))
+        in_matrix = (first != ONE) & (second != ONE)
+        entries = first[in_matrix] - 1, second[in_matrix] - 1
+        if (plan := plan_elimination(*entries, len(sources), most_work)) is None:
+            raise NoField
+        self.largest_block = _largest_block(*entries, sources)
+        # h is stored after P. Constant terms go to the spare entry between them.
+        places = len(plan.padding) - 1 + np.maximum(first, second)
+        places[in_matrix] = plan.locate(*entries)
+        self._signs = np.where(in_matrix, -1.0 - (first == second), (first != second) * 1.0)
+        self._coefficients, own = np.unique(coefficients * (self._signs != 0), return_inverse=True)
+        keys, self._merged = np.unique(places * len(self._coefficients) + own, return_inverse=True)
+        self._places, self._own = np.divmod(keys, len(self._coefficients))
+        self._exact = [x.data for x in sums[: len(products)]]
+        self.plan, self.work = plan, plan.work + _WORK_PER_TERM * len(keys)
+        if self.work > most_work:
+            raise NoField
+
+    def weights(self, slopes: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+        """The weight of each term, given a quadratic in each entry of the predictors."""
+        design, pattern = self._design, self._pattern
+        squares = sparse.csr_array(design.T @ (design * (-curvatures[:, None] / 2)))
+        squares.sort_indices()
+        inner = squares[pattern.row, pattern.col] if pattern.nnz else np.zeros(0)
+        numbers = np.concatenate([*self._exact, inner, design.T @ slopes])
+        return np.bincount(self._merged, np.where(self._signs == 0, 0, self._signs * numbers))
+
+    def assemble(self, factors: AnyArray, weights: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Return the entries of P, in the form that `factorize` takes, and h."""
+        terms = weights * self._table.evaluate(self._coefficients, factors)[self._own]
+        empty = np.append(self.plan.padding, np.zeros(self.plan.size))
+        total = add_at(namespace(terms).asarray(empty), self._places, terms)
+        return total[: len(self.plan.padding)], total[len(self.plan.padding) :]
+
+
+def _largest_block(rows: np.ndarray, columns: np.ndarray, sources: np.ndarray) -> int:
+    is_within, size = sources[rows] == sources[columns], len(sources)
+    edges = np.ones(is_within.sum()), (rows[is_within], columns[is_within])
+    blocks = csgraph.connected_components(sparse.csr_array(edges, (size, size)), directed=False)[1]
+    return np.bincount(blocks).max()
+
+
+def _require_affordable(pairs: Sequence[tuple[Form, Form]], most_terms: float) -> None:
+    for left, right in pairs:
+        multiplications = left.term_counts().astype(float) @ right.term_counts()
+        terms = min(multiplications, len(left.variables) * len(right.variables))
+        # Rows that share variables also share terms, so the bound on the terms is a loose one.
+        if multiplications > _MOST_MULTIPLICATIONS or terms > 8 * most_terms:
+            raise NoField
+
+
+def _columns_of(
+    sums: sparse.coo_array, left: Form, right: Form, table: Coefficients
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The two variables and the coefficient of each term of an inner product."""
+    if not len(right.variables):
+        return np.zeros(0, int), np.zeros(0, int), np.zeros(0, int)
+    coefficients = table.product(left.coefficients[sums.row], right.coefficients[sums.col])
+    return left.variables[sums.row], right.variables[sums.col], coefficients
