@@ -39,8 +39,8 @@ def describe(name, posteriordb, result):
         target = rewritten(Target(prepare(*load(name, posteriordb, ppl_language))))
         x, rewrites = np.full(target.dimension, 0.1), []
         if isinstance(target, RewrittenTarget):
-            program = stage(target.value_and_gradient, x, target.tuning).with_last(target.tuning)
-            rewrites = list(target.form.descriptions())
+            program = target.program
+            rewrites = list(target.descriptions)
         else:
             program = stage(jax.value_and_grad(target.log_density), x)
         each = seconds_per_call(program, x, int(result["gradients"]) // 10)

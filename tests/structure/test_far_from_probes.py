@@ -17,6 +17,7 @@ from ppl.structure.conjugacy.derivation import derive
 from ppl.structure.graphs.verification import verify
 from ppl.structure.ir.program import trace_program
 from ppl.structure.rewrites.plan import rewrite
+from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.preparation import prepare
 
 
@@ -64,7 +65,7 @@ def test_rewrites_keep_a_distant_kink(kink):
 
     with precision(None):
         problem, far = prepare(model, None), np.array([15.0])
-        form = rewrite(problem, lambda problem: Target(problem).log_density)
+        form = rewrite(TracedModel(problem, {}), lambda problem: Target(problem).log_density)
         density = (lambda x: form.log_density(x, {})) if form else Target(problem).log_density
         expected = stats.norm(1e9 + np.asarray(kink(15 * x))).logpdf(y).sum()
         found = stage(density, far).on_host(far) - stats.norm(0, 100).logpdf(15)

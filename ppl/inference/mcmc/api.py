@@ -11,7 +11,7 @@ from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Sizes
 from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.inference.mcmc.kernels.built_in import NUTS
-from ppl.inference.mcmc.rewritten import find_rewrites
+from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.results.fit import Fit
 from ppl.runtime.limits import require_count
 from ppl.runtime.types import Devices, FilePath, Model
@@ -105,8 +105,8 @@ def _check_suitable(problem: Problem) -> None:
 
 def _describe(analysis: ModelAnalysis) -> tuple[str, ...]:
     """A line for each way in which NUTS changes the density that it samples."""
-    form = find_rewrites(Target(analysis.problem))
-    return tuple(form.descriptions()) if form else ()
+    target = rewritten(Target(analysis.problem))
+    return target.descriptions if isinstance(target, RewrittenTarget) else ()
 
 
 ENGINE = Engine(

@@ -77,7 +77,15 @@ def plan_chains(
 
     def start(seed: int) -> ChainsRun:
         sampler = Sampler(kernel, program, target.dimension, sizes["chains"])
-        return ChainsRun(target, sampler, starts, method, seed, sizes)
+        run = ChainsRun(target, sampler, starts, method, seed, sizes)
+        if isinstance(target, RewrittenTarget) and target.fallback and not run.tune():
+            other = target.fallback
+            density, other_starts = _density_and_starts(other, True, options.init)
+            sampler = Sampler(
+                stage_kernel(other.dimension), density, other.dimension, sizes["chains"]
+            )
+            return ChainsRun(other, sampler, other_starts, method, seed, sizes)
+        return run
 
     with sharded_members(program, sizes["chains"]):
         yield Plan(start, method, {"kernel": kernel.settings(), "rewrites": _rewrites(target)})
@@ -87,19 +95,17 @@ def _density_and_starts(
     target: AnyTarget, with_gradient: bool, init: Values | None
 ) -> tuple[Program, AnyStarts]:
     """Stage the target's density, and choose the source of starts that suits its coordinates."""
-    example = np.zeros(target.dimension)
     if isinstance(target, RewrittenTarget):
-        program = stage(target.value_and_gradient, example, target.tuning)
-        return program.with_last(target.tuning), RewrittenStarts(target, init, program)
+        return target.program, target.starts(init)
     starts = (
         ValueStarts(target, init) if isinstance(target, ValueTarget) else TargetStarts(target, init)
     )
     density = jax.value_and_grad(target.log_density) if with_gradient else target.log_density
-    return stage(density, example), starts
+    return stage(density, np.zeros(target.dimension)), starts
 
 
 def _rewrites(target: AnyTarget) -> tuple[str, ...]:
-    return tuple(target.form.descriptions()) if isinstance(target, RewrittenTarget) else ()
+    return target.descriptions if isinstance(target, RewrittenTarget) else ()
 
 
 class ChainsRun(MCMCRun[Warmup]):
@@ -114,12 +120,8 @@ class ChainsRun(MCMCRun[Warmup]):
         seed: int,
         sizes: Sizes,
     ) -> None:
-        self.target, self.sampler, self.starts, self.kernel = (
-            target,
-            sampler,
-            starts,
-            sampler.kernel,
-        )
+        self.target, self.sampler, self.starts = target, sampler, starts
+        self.kernel = sampler.kernel
         count, adaptation = sizes["chains"], self.kernel.adaptation
         schedule = adaptation.schedule(
             sizes["warmup"], target.dimension, self.kernel.uses_gradients
@@ -132,18 +134,24 @@ class ChainsRun(MCMCRun[Warmup]):
         self.modes = Modes.unknown(count)
         self._jumps: Jumps | None = None
         self._slab: Slab | None = None
-        self._will_jump = False
+        self._will_jump = self._is_tuned = False
 
     def advance(self, most: int) -> None:
-        # The search for modes, the jumps and the tests of stuck chains query the density.
-        queries = self.sampler.evaluations
         super().advance(min(most, self._longest_chunk))
-        self.counts["evaluations"] += self.sampler.evaluations - queries
+        # The tuning, the search for modes, the jumps and the tests of stuck chains make queries.
+        self.counts["evaluations"] += self.sampler.evaluations
+        self.sampler.evaluations = 0
+
+    def tune(self) -> bool:
+        """Tune a rewritten target, and return whether it proves accurate. The seed decides both."""
+        if self._is_tuned or not isinstance(self.starts, RewrittenStarts):
+            return True
+        self._is_tuned = True
+        with np.errstate(all="ignore"):
+            return self.starts.tune(self.sampler, np.random.default_rng([self.seed, 0, 1]))
 
     def _initialize(self) -> None:
-        if isinstance(self.starts, RewrittenStarts):
-            with np.errstate(all="ignore"):
-                self.starts.tune(self.sampler, np.random.default_rng([self.seed, 0, 1]))
+        self.tune()
         self._place_chains()
 
     def _place_chains(self) -> None:
@@ -239,10 +247,11 @@ class ChainsRun(MCMCRun[Warmup]):
         }
 
     def restore(self, state: PyTree) -> None:
-        if isinstance(self.starts, RewrittenStarts):
-            self.starts.use_tuning(state["tuning"], self.sampler)
+        if isinstance(self.target, RewrittenTarget):
+            self.target.use_tuning(state["tuning"], self.sampler)
         self._place_chains()  # This repeats the search, which is cheaper than storing its modes.
         super().restore(state)
+        self.sampler.evaluations = 0  # The first run has counted them.
         if state["jumps"]:
             self._jumps = Jumps.restored(self.modes, state["jumps"])
         for chain, saved in zip(self.chains, state["chains"], strict=True):
@@ -279,7 +288,7 @@ class ChainsRun(MCMCRun[Warmup]):
         return Setup(
             continuous,
             by_user=() if self.kernel.is_built_in else continuous,
-            recentred=target.form.recentred if isinstance(target, RewrittenTarget) else (),
+            recentred=target.recentred if isinstance(target, RewrittenTarget) else (),
             shorter_steps=advice_for_shorter_steps(self.kernel),
             slow_advice=_UNTUNED_ADVICE if is_untuned else Setup.slow_advice,
             is_untuned=is_untuned,

@@ -50,8 +50,8 @@ def unfinished_search(modes: Modes, slices: Mapping[str, slice], result: str) ->
     """The warning for a search that was incomplete. `result` is a word for what was fitted."""
     sites = differing_sites(slices, modes.maxima[0], modes.maxima[1:])
     return (
-        f"The posterior has at least {len(modes.competing)} separate modes, which differ in {sites}. "
-        f"The search for them kept finding new ones, so the {result} may miss some."
+        f"The posterior has at least {len(modes.competing)} separate modes, which differ in "
+        f"{sites}. The search for them kept finding new ones, so the {result} may miss some."
     )
 
 

@@ -33,8 +33,8 @@ class Rewritten:
     """A model's density in fewer or better coordinates, with the map back to its own coordinates.
 
     The methods take a `tuning`. For each `recentred` site it holds a Gaussian approximation to the
-    likelihood (see `recentring`), and for each `bent` site the parameters of a skew correction (see
-    `skew`).
+    likelihood (see `recentring`), and for each `skewed` site the parameters of a skew correction
+    (see `skew`).
     """
 
     def __init__(
@@ -185,9 +185,9 @@ def _is_scale(site: SiteInfo) -> bool:
     return site.bounds == (0, np.inf) and not site.event_dim and 0 < site.size <= _MOST_SKEWED
 
 
-def rewrite(problem: Problem, density_of: DensityOf) -> Rewritten | None:
+def rewrite(model: TracedModel, density_of: DensityOf) -> Rewritten | None:
     """Apply as many rewrites as agree with the model's own density. Return None if none does."""
-    model = TracedModel(problem, {})
+    problem = model.problem
     recentred = [name for name, slot in model.scales.items() if slot in model.varying]
     # The other rewrites need the individual terms. Those are not available if sites are summed out,
     # or if the problem is shielded.

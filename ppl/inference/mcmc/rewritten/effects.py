@@ -1,7 +1,4 @@
-"""Sampling a reparameterised or partly marginalised density.
-
-This covers its initial points, the tuning of its coordinates, and converting draws back.
-"""
+"""Sampling a model whose group effects are integrated out or recentred, or its rows merged."""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +6,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from ppl.inference.core.starts import Starts
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.compiled import Sampler
-from ppl.inference.mode_search.copies import LabelCopies
+from ppl.inference.mcmc.rewritten.base import RewrittenStarts, RewrittenTarget, measure_skew
 from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.evaluation import Evaluate, Objective
 from ppl.runtime.batching import map_rows_on_host
@@ -20,19 +16,20 @@ from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.structure.rewrites import Rewritten, rewrite, skew
 from ppl.structure.rewrites.recentring import Standardised
+from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.problem import Problem, Values
 
 # Each round maximises for some steps and measures the likelihood's curvature again.
 _ROUNDS, _STEPS = 5, 20
 _TOLERANCE = 0.01
 _PROBES = 16
-_OFFSETS = np.array([-9, -4, -2.5, -1.5, -1, -0.6, -0.3, 0, 0.2, 0.4, 0.7, 1, 1.5, 2, 3, 5])
 # The rounds stop once no random effect's width changes by more than this factor.
 _WIDTH_TOLERANCE = np.log(1.2)
 _MOST_PASSES = 10
 
 
-def find_rewrites(target: Target) -> Rewritten | None:
+def find_rewrites(target: Target, model: TracedModel) -> Rewritten | None:
+    """The rewrites of a target's effects and rows. `model` is the trace of its problem."""
     targets = {id(target.problem): target}
 
     def density_of(problem: Problem) -> Callable[..., jax.Array]:
@@ -41,50 +38,40 @@ def find_rewrites(target: Target) -> Rewritten | None:
         return targets[id(problem)].log_density
 
     with np.errstate(all="ignore"):
-        return rewrite(target.problem, density_of)
+        return rewrite(model, density_of)
 
 
-def rewritten(target: Target) -> "Target | RewrittenTarget":
-    form = find_rewrites(target)
-    return target if form is None else RewrittenTarget(target, form)
-
-
-class RewrittenTarget:
-    """A `Target` in other coordinates. `draws` converts back to the original, `plain` target."""
+class EffectsTarget(RewrittenTarget):
+    """The target that a `Rewritten` defines."""
 
     def __init__(self, plain: Target, form: Rewritten) -> None:
-        self.plain, self.form, self.problem = plain, form, plain.problem
-        self.dimension, self.tuning = form.space.dimension, form.untuned
-        self.value_and_gradient = jax.value_and_grad(form.log_density)
+        super().__init__(plain, form.space.dimension, form.untuned)
+        self.form, self.recentred = form, form.recentred
+        self.descriptions = tuple(form.descriptions())
 
-    def draws(self, points: np.ndarray, params: Values | None, seed: int) -> dict[str, np.ndarray]:
+    def log_density(self, x: jax.Array, tuning: Values) -> jax.Array:
+        return self.form.log_density(x, tuning)
+
+    def restore(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         form = self.form
-        if form.effects or form.recentred:
-            shape = (len(points), *form.noise_shape)
-            noise = np.random.default_rng([seed, 1, 1]).standard_normal(shape, float_type())
-            points = map_rows_on_host(
-                lambda x, z: form.restore(x, z, self.tuning)[0], points, noise
-            )
-        return self.plain.draws(points, params, seed)
+        if not (form.effects or form.recentred):
+            return points
+        noise = rng.standard_normal((len(points), *form.noise_shape), float_type())
+        return map_rows_on_host(lambda x, z: form.restore(x, z, self.tuning)[0], points, noise)
+
+    def starts(self, init: Values | None) -> "EffectsStarts":
+        return EffectsStarts(self, init)
 
 
-class RewrittenStarts:
-    """The original target's starts in the new coordinates. `program`'s last input is the tuning."""
+class EffectsStarts(RewrittenStarts):
+    """The starts of an `EffectsTarget`, and its tuning."""
 
-    def __init__(self, target: RewrittenTarget, init: Values | None, program: Program) -> None:
-        self.target, self.form, self.program = target, target.form, program
-        self.plain, self.slices = Starts(target.plain, init), self.form.space.slices
-        self.init, self.problem = self.plain.init, target.problem
-        self.is_copy = LabelCopies(target.plain, to_target=self._in_plain)
+    def __init__(self, target: EffectsTarget, init: Values | None) -> None:
+        super().__init__(target.plain, init, target.form.space.slices)
+        self.target, self.form = target, target.form
         if self.form.recentred:
             example = np.zeros(target.dimension), target.tuning
             self._standardise = stage(self.form.standardised, *example)
-
-    def draw(
-        self, objective: Objective, rng: np.random.Generator
-    ) -> tuple[np.ndarray, float, np.ndarray]:
-        point, value, gradient = self.plain.draw(lambda point: objective(self._convert(point)), rng)
-        return self._convert(point), value, gradient
 
     def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray:
         return self._convert_rows(self.plain.disperse(count, rng, tied))
@@ -107,7 +94,6 @@ class RewrittenStarts:
         return self._moved_to(self._convert_rows(point[None])[0], given)
 
     def _in_plain(self, x: np.ndarray) -> np.ndarray:
-        """The plain target's coordinates, with integrated effects at their conditional means."""
         return self._restore.on_host(x, np.zeros(self.form.noise_shape), self.target.tuning)[0]
 
     @functools.cached_property
@@ -129,18 +115,14 @@ class RewrittenStarts:
     def _entries(self, x: np.ndarray) -> dict[str, Standardised]:
         return self._standardise.on_host(x, self.target.tuning)
 
-    def use_tuning(self, tuning: Values, sampler: Sampler) -> None:
-        self.target.tuning = dict(tuning)
-        sampler.use(self.program.with_last(self.target.tuning))
-
-    def tune(self, sampler: Sampler, rng: np.random.Generator) -> None:
+    def tune(self, sampler: Sampler, rng: np.random.Generator) -> bool:
         """Tune the reparameterisation to the posterior near a mode.
 
         Unlike the centred density, this one has a mode. It lies near the mode of the
         hyperparameters' marginal posterior.
         """
         if not self.target.tuning:
-            return
+            return True
         optimizer = BFGSState(*self.draw(sampler.evaluate, rng), tolerance=_TOLERANCE)
         optimizer.run(sampler.evaluate, _STEPS)
         for _ in range(_ROUNDS if self.form.recentred else 0):
@@ -150,7 +132,8 @@ class RewrittenStarts:
         skews = {
             name: self._skews(name, optimizer, sampler.evaluate_all) for name in self.form.skewed
         }
-        self.use_tuning({**self.target.tuning, **skews}, sampler)
+        self.target.use_tuning({**self.target.tuning, **skews}, sampler)
+        return True
 
     def _recentre(
         self, optimizer: BFGSState, sampler: Sampler, rng: np.random.Generator
@@ -165,11 +148,11 @@ class RewrittenStarts:
             shape, part = entries.width.shape, slices[name]
             curvature = _curvature(sampler.evaluate, optimizer, part, shape[-1], rng).reshape(shape)
             measured[name] = entries.evidence(optimizer.gradient[part], curvature)
-        self.use_tuning({**old, **measured}, sampler)
+        self.target.use_tuning({**old, **measured}, sampler)
         x = self._moved_to(optimizer.x, {name: entries.value for name, entries in before.items()})
         value, gradient = sampler.evaluate(x)
         if not value > -np.inf:
-            self.use_tuning(old, sampler)
+            self.target.use_tuning(old, sampler)
             return optimizer, True
         changes = [after.log_width - before[k].log_width for k, after in self._entries(x).items()]
         has_converged = all((np.abs(change) < _WIDTH_TOLERANCE).all() for change in changes)
@@ -178,18 +161,8 @@ class RewrittenStarts:
 
     def _skews(self, name: str, optimizer: BFGSState, evaluate: Evaluate) -> np.ndarray:
         part = self.form.space.slices[name]
-        skews = [_fit_skew(evaluate, optimizer, at) for at in range(part.start, part.stop)]
+        skews = [measure_skew(evaluate, optimizer.x, at) for at in range(part.start, part.stop)]
         return np.transpose(skews).reshape(3, *self.form.space.shapes[name])
-
-
-def _fit_skew(evaluate: Evaluate, optimizer: BFGSState, coordinate: int) -> np.ndarray:
-    """Fit a transform that removes the skew of one log scale, unless its left tail is short."""
-    points = np.tile(optimizer.x, (len(_OFFSETS), 1))
-    points[:, coordinate] += _OFFSETS
-    values = np.maximum(evaluate(points)[0], -1e30)
-    if values[_OFFSETS == -1] < optimizer.value - 8:
-        return skew.no_skew(())
-    return skew.fit_skew(points[:, coordinate], values)
 
 
 def _curvature(
@@ -201,17 +174,14 @@ def _curvature(
     do not interact.
     """
     events = np.arange(part.start, part.stop).reshape(-1, size)
-    curvature, length = (
-        np.zeros((len(events), size, size)),
-        np.finfo(optimizer.gradient.dtype).eps ** 0.4,
-    )
+    curvature = np.zeros((len(events), size, size))
+    length = np.finfo(optimizer.gradient.dtype).eps ** 0.4
     for first, entry in np.ndindex(min(_PROBES, len(events)), size):
         moved, x = events[first::_PROBES], optimizer.x.copy()
         step = length * rng.choice([-1.0, 1.0], len(moved))
         x[moved[:, entry]] += step
         value, gradient = objective(x)
         if value > -np.inf:
-            curvature[first::_PROBES, entry] = (optimizer.gradient - gradient)[moved] / step[
-                :, None
-            ]
+            change = (optimizer.gradient - gradient)[moved]
+            curvature[first::_PROBES, entry] = change / step[:, None]
     return curvature

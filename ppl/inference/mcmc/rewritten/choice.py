@@ -1,0 +1,71 @@
+"""Choosing the form of a model's density that will be quickest to sample."""
+
+import jax
+import numpy as np
+
+from ppl.inference.core.target import Target
+from ppl.inference.mcmc.rewritten.base import RewrittenTarget
+from ppl.inference.mcmc.rewritten.effects import EffectsTarget, find_rewrites
+from ppl.runtime import devices
+from ppl.runtime.jaxpr.work import work_of
+from ppl.runtime.precision import float_type
+from ppl.runtime.program import stage
+from ppl.structure.rewrites.traced import TracedModel
+
+# A field takes some seconds longer to compile, which a site with fewer entries would not repay.
+_FEWEST_ENTRIES = 24
+_MOST_HYPERPARAMETERS = 32  # With more, they and not the field are what makes sampling slow.
+# The rest are in the units of `runtime.jaxpr.work`. With a field, a gradient costs more and far
+# fewer are needed. These say how many of the ordinary gradients one of its own may cost, where
+# the field is integrated out or has a funnel that nothing else removes, and elsewhere.
+_MOST_IF_DECISIVE, _MOST_OTHERWISE = 30, 5
+_CHEAP = 150_000  # Even 20,000 factorisations of this cost take only a few seconds.
+
+
+def rewritten(plain: Target) -> Target | RewrittenTarget:
+    """Return the target to sample, which is `plain` itself if no rewrite helps."""
+    with np.errstate(all="ignore"):
+        model = TracedModel(plain.problem, {})
+        form = find_rewrites(plain, model)
+        ordinary = plain if form is None else EffectsTarget(plain, form)
+        return _with_field(plain, model, ordinary) or ordinary
+
+
+def _with_field(
+    plain: Target, model: TracedModel, ordinary: Target | EffectsTarget
+) -> RewrittenTarget | None:
+    """The target in the coordinates of a latent Gaussian field, if there is one that pays."""
+    form = ordinary.form if isinstance(ordinary, EffectsTarget) else None
+    sampled = form.space if form else plain.space
+    large = {name for name in sampled.shapes if model.size(model.free[name]) >= _FEWEST_ENTRIES}
+    if not large or plain.hidden or plain.problem.shielded:
+        return None
+    # The factorisation needs float64, and its costs have been measured only on a CPU.
+    if float_type() != np.float64 or devices.is_vectorised():
+        return None
+    from ppl.structure.fields import membership
+
+    sites = membership.choose_sites(model)
+    others = sum(model.size(slot) for name, slot in model.free.items() if name not in sites)
+    if large.isdisjoint(sites) or others > _MOST_HYPERPARAMETERS:
+        return None
+    is_centred = membership.is_centred(model, sites)
+    if not (is_centred or membership.is_noncentred(model, sites)):
+        return None  # With no hyperparameter to change its shape, a fixed metric suits the field.
+    from ppl.inference.mcmc.rewritten.fields import FieldTarget
+    from ppl.structure.fields.derivation import derive_field
+
+    plain_work = work_of(stage(jax.value_and_grad(plain.log_density), np.zeros(plain.dimension)))
+    work = work_of(ordinary.program) if isinstance(ordinary, EffectsTarget) else plain_work
+    # The field's density reads all the rows, though the other rewrites may have compressed them.
+    field = derive_field(model, sites, _CHEAP + _MOST_IF_DECISIVE * work - plain_work)
+    if field is None:
+        return None
+    # If the entries of a site depend on each other, no centring of single entries can suit them.
+    is_dependent = field.precision.largest_block >= _FEWEST_ENTRIES
+    is_slow = work > _CHEAP and set(sites).isdisjoint(form.recentred if form else ())
+    is_decisive = field.is_exact or (is_centred and is_dependent)
+    is_affordable = is_decisive or plain_work + field.precision.work < _MOST_OTHERWISE * work
+    if (is_dependent or is_slow) and is_affordable:
+        return FieldTarget(plain, field, ordinary)
+    return None

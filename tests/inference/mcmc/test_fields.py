@@ -1,0 +1,112 @@
+"""NUTS through a latent Gaussian field, against quadrature."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import ppl
+from ppl import distributions as dist
+from ppl.inference import mcmc
+from ppl.inference.mcmc.run import ChainsRun
+from ppl.results.diagnostics import mcse
+
+pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
+
+N = 30
+RNG = np.random.default_rng(0)
+LEVELS = np.cumsum(0.3 * RNG.normal(size=N))
+Y = np.where(np.isin(np.arange(N), [4, 17, 28, 29]), np.nan, 100 + LEVELS + RNG.normal(size=N))
+COUNTS = RNG.poisson(np.exp(LEVELS))
+SCALES = (np.arange(120) + 0.5) / 40
+
+
+def local_level(y):
+    scale = ppl.sample("scale", dist.HalfNormal(1.0))
+    walk = dist.MarkovChain(dist.Normal(100.0, 5.0), lambda x: dist.Normal(x, scale), len(y))
+    ppl.observe("y", dist.Normal(ppl.sample("level", walk), 1.0), y)
+
+
+def poisson_walk(counts):
+    scale = ppl.sample("scale", dist.HalfNormal(1.0))
+    walk = dist.MarkovChain(dist.Normal(0.0, 1.0), lambda x: dist.Normal(x, scale), len(counts))
+    ppl.observe("counts", dist.Poisson(log_rate=ppl.sample("level", walk)), counts)
+
+
+def assert_moments(fit, log_likelihoods, means, squares):
+    """Compare the scale and the last level with their moments given each of `SCALES`."""
+    weights = np.exp(log_likelihoods - np.max(log_likelihoods)) * stats.halfnorm.pdf(SCALES)
+    scale, last = fit.draws["scale"], fit.draws["level"][..., -1]
+    pairs = [(scale, SCALES), (scale**2, SCALES**2), (last, means), (last**2, squares)]
+    for draws, given in pairs:
+        assert abs(draws.mean() - np.average(given, weights=weights)) < 4 * mcse(draws)
+
+
+@pytest.mark.long
+def test_a_local_level_with_gaps_is_integrated_out():
+    fit, seen, rows = mcmc.fit(local_level, Y, seed=0), ~np.isnan(Y), []
+    assert "integrated out" in fit.diagnostics["rewrites"][0]
+    for scale in SCALES:
+        prior = 25 + scale**2 * np.minimum.outer(np.arange(N), np.arange(N))
+        covariance = prior[seen][:, seen] + np.eye(seen.sum())
+        gain = np.linalg.solve(covariance, prior[-1, seen])
+        mean, variance = 100 + gain @ (Y[seen] - 100), prior[-1, -1] - gain @ prior[-1, seen]
+        likelihood = stats.multivariate_normal.logpdf(Y[seen] - 100, cov=covariance)
+        rows.append((likelihood, mean, variance + mean**2))
+    assert_moments(fit, *np.transpose(rows))
+    assert fit.diagnostics["gradient_evaluations"] < 40 * fit.diagnostics["min_ess"]
+
+
+@pytest.mark.long
+def test_a_poisson_walk_is_standardised_and_resumes(tmp_path, monkeypatch):
+    fit, grid, rows = mcmc.fit(poisson_walk, COUNTS, seed=0), np.linspace(-7, 5, 601), []
+    assert "standardised" in fit.diagnostics["rewrites"][0]
+    emissions = stats.poisson.pmf(COUNTS[:, None], np.exp(grid))
+    for scale in SCALES:
+        transition = stats.norm.pdf(grid[:, None], grid, scale)
+        transition /= transition.sum(0)
+        filtered = stats.norm.pdf(grid) * emissions[0]
+        for emission in emissions[1:]:
+            filtered = transition @ filtered * emission
+        total = filtered.sum()
+        rows.append((np.log(total), filtered @ grid / total, filtered @ grid**2 / total))
+    assert_moments(fit, *np.transpose(rows))
+
+    def stop_after_a_while(run, most):
+        if run.step > 300:
+            raise KeyboardInterrupt
+        advance(run, min(most, 100))
+
+    advance, path = ChainsRun.advance, tmp_path / "walk.npz"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ChainsRun, "advance", stop_after_a_while)
+        mcmc.fit(poisson_walk, COUNTS, seed=0, checkpoint=path)
+    resumed = mcmc.fit(poisson_walk, COUNTS, checkpoint=path)
+    np.testing.assert_array_equal(resumed.draws["level"], fit.draws["level"])
+    assert resumed.diagnostics["gradient_evaluations"] == fit.diagnostics["gradient_evaluations"]
+
+
+@pytest.mark.long
+def test_a_precision_lost_to_rounding_is_not_used():
+    def constant_level(y):
+        scale = ppl.sample("scale", dist.LogNormal(-17.0, 0.3))
+        steps = ppl.sample("steps", dist.Normal(jnp.zeros(N), 1.0))
+        start = ppl.sample("start", dist.Normal(100.0, 5.0))
+        ppl.observe("y", dist.Normal(start + jnp.cumsum(scale * steps), 1.0), y)
+
+    fit = mcmc.fit(constant_level, Y, seed=0)
+    assert not any("field" in line for line in fit.diagnostics["rewrites"])
+    truth = (np.nansum(Y) + 100 / 25) / (np.isfinite(Y).sum() + 1 / 25)
+    assert abs(fit.mean("start") - truth) < 4 * mcse(fit.draws["start"])
+
+
+def test_explain_reports_the_field():
+    assert "level: a latent Gaussian field" in str(ppl.explain(poisson_walk, COUNTS))
+
+
+def test_a_plain_regression_needs_no_field():
+    def regression(x, y):
+        slopes = ppl.sample("slopes", dist.Normal(jnp.zeros(N), 1.0))
+        ppl.observe("y", dist.Normal(x @ slopes, ppl.sample("noise", dist.HalfNormal(1.0))), y)
+
+    assert not ppl.explain(regression, (np.eye(N) + 1, LEVELS)).rewrites
