@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator
 
 import jax
@@ -76,15 +77,13 @@ def plan_chains(
     program, starts = _density_and_starts(target, kernel.uses_gradients, options.init)
 
     def start(seed: int) -> ChainsRun:
-        sampler = Sampler(kernel, program, target.dimension, sizes["chains"])
-        run = ChainsRun(target, sampler, starts, method, seed, sizes)
-        if isinstance(target, RewrittenTarget) and target.fallback and not run.tune():
-            other = target.fallback
-            density, other_starts = _density_and_starts(other, True, options.init)
-            sampler = Sampler(
-                stage_kernel(other.dimension), density, other.dimension, sizes["chains"]
-            )
-            return ChainsRun(other, sampler, other_starts, method, seed, sizes)
+        run = ChainsRun(target, kernel, program, starts, method, seed, sizes)
+        if run.tune() or not isinstance(target, RewrittenTarget) or target.fallback is None:
+            return run
+        other = target.fallback
+        parts = stage_kernel(other.dimension), *_density_and_starts(other, True, options.init)
+        run = ChainsRun(other, *parts, method, seed, sizes)
+        run.tune()
         return run
 
     with sharded_members(program, sizes["chains"]):
@@ -114,14 +113,15 @@ class ChainsRun(MCMCRun[Warmup]):
     def __init__(
         self,
         target: AnyTarget,
-        sampler: Sampler,
+        kernel: StagedKernel,
+        program: Program,
         starts: AnyStarts,
         method: str,
         seed: int,
         sizes: Sizes,
     ) -> None:
-        self.target, self.sampler, self.starts = target, sampler, starts
-        self.kernel = sampler.kernel
+        self.target, self.kernel, self.starts = target, kernel, starts
+        self.sampler = sampler = Sampler(kernel, program, target.dimension, sizes["chains"])
         count, adaptation = sizes["chains"], self.kernel.adaptation
         schedule = adaptation.schedule(
             sizes["warmup"], target.dimension, self.kernel.uses_gradients
@@ -134,7 +134,7 @@ class ChainsRun(MCMCRun[Warmup]):
         self.modes = Modes.unknown(count)
         self._jumps: Jumps | None = None
         self._slab: Slab | None = None
-        self._will_jump = self._is_tuned = False
+        self._will_jump = False
 
     def advance(self, most: int) -> None:
         super().advance(min(most, self._longest_chunk))
@@ -144,17 +144,15 @@ class ChainsRun(MCMCRun[Warmup]):
 
     def tune(self) -> bool:
         """Tune a rewritten target, and return whether it proves accurate. The seed decides both."""
-        if self._is_tuned or not isinstance(self.starts, RewrittenStarts):
+        if not isinstance(self.starts, RewrittenStarts):
             return True
-        self._is_tuned = True
+        started, rng = time.perf_counter(), np.random.default_rng([self.seed, 0, 1])
         with np.errstate(all="ignore"):
-            return self.starts.tune(self.sampler, np.random.default_rng([self.seed, 0, 1]))
+            is_accurate = self.starts.tune(self.sampler, rng)
+        self.seconds += time.perf_counter() - started
+        return is_accurate
 
     def _initialize(self) -> None:
-        self.tune()
-        self._place_chains()
-
-    def _place_chains(self) -> None:
         """Search for modes and initialise the chains. The outcome depends only on the seed."""
         leaders, warmup = self.chains[: superchains(self.chain_count)], self.warmup
         rng = np.random.default_rng([self.seed, 0, 2])
@@ -249,7 +247,7 @@ class ChainsRun(MCMCRun[Warmup]):
     def restore(self, state: PyTree) -> None:
         if isinstance(self.target, RewrittenTarget):
             self.target.use_tuning(state["tuning"], self.sampler)
-        self._place_chains()  # This repeats the search, which is cheaper than storing its modes.
+        self._initialize()  # This repeats the search, which is cheaper than storing its modes.
         super().restore(state)
         self.sampler.evaluations = 0  # The first run has counted them.
         if state["jumps"]:

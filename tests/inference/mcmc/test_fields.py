@@ -1,5 +1,6 @@
 """NUTS through a latent Gaussian field, against quadrature."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -92,7 +93,8 @@ def test_a_precision_lost_to_rounding_is_not_used():
         scale = ppl.sample("scale", dist.LogNormal(-17.0, 0.3))
         steps = ppl.sample("steps", dist.Normal(jnp.zeros(N), 1.0))
         start = ppl.sample("start", dist.Normal(100.0, 5.0))
-        ppl.observe("y", dist.Normal(start + jnp.cumsum(scale * steps), 1.0), y)
+        _, levels = jax.lax.scan(lambda x, step: (x + scale * step,) * 2, start, steps)
+        ppl.observe("y", dist.Normal(levels, 1.0), y)
 
     fit = mcmc.fit(constant_level, Y, seed=0)
     assert not any("field" in line for line in fit.diagnostics["rewrites"])

@@ -120,7 +120,7 @@ class FieldStarts(RewrittenStarts):
         # A precision is worst conditioned where its scales are small.
         centre, width, amount = skews
         low = np.where(amount > 0, skew.apply_skew(centre - _TAIL * width, skews)[0], mode)
-        noise = self._antithetic(1, rng)
+        noise = self._antithetic(_FEW_PAIRS, rng)
         return all(
             normality_error(self._density, quadratics, x, noise) < _MOST_ERROR for x in (mode, low)
         )
