@@ -119,7 +119,8 @@ def public_members(name, cls):
     """Yield the name of each method or property that the reference shows, with the object."""
     if not inspect.isclass(cls):
         return
-    with_inherited = {key: x for base in cls.__mro__[::-1] for key, x in vars(base).items()}
+    own = [base for base in cls.__mro__[::-1] if base.__module__.startswith("ppl.")]
+    with_inherited = {key: x for base in own for key, x in vars(base).items()}
     shown = with_inherited if name in WITH_MEMBERS else SELECTED_MEMBERS.get(name, ())
     for key in shown:
         member = with_inherited[key]

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.effects import condition
-from ppl.inference.accuracy.whitening import metric_of_covariance
 from ppl.inference.core.density import Density, Evaluator, with_gradient
 from ppl.inference.core.gaussians import paired_normals
 from ppl.inference.core.target import Target
@@ -113,7 +112,7 @@ class Candidate:
             return point[: density.latent_size] + offsets
 
         means, sds, _ = posterior.exact_moments
-        metric, gradients = metric_of_covariance(covariance), Gradients.of_density(density, point)
+        metric, gradients = covariance.metric(), Gradients.of_density(density, point)
         return cls(density.target, density.params_at(point), draw, means, sds, metric, gradients)
 
     @classmethod

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ppl.inference.guides.covariances import Covariance, Dense, LowRank
 from ppl.numerics.evaluation import Evaluate
 from ppl.numerics.hessians import curvature_metric
 from ppl.numerics.host_metrics import CholeskyMetric, ComposedMetric
@@ -11,17 +10,6 @@ from ppl.numerics.metrics import LowRankMetric, Metric
 _DRAWS_PER_COORDINATE = 10  # with fewer, a sample covariance is too noisy to whiten by
 # the smallest scale relative to a coordinate's size; less would be lost to rounding
 _SMALLEST_RELATIVE_SCALE = 1e-13
-
-
-def metric_of_covariance(covariance: Covariance) -> Metric:
-    """The metric that whitens a normal approximation."""
-    if isinstance(covariance, Dense):
-        return CholeskyMetric(np.asarray(covariance.factor))
-    if not isinstance(covariance, LowRank):
-        return LowRankMetric.diagonal(np.asarray(covariance.sd))
-    scales = np.exp(covariance.log_own)
-    _, widths, directions = np.linalg.svd(covariance.loadings / scales, full_matrices=False)
-    return LowRankMetric(scales, directions, np.sqrt(1 + widths**2))
 
 
 def metric_of_draws(draws: np.ndarray) -> Metric:

@@ -30,6 +30,9 @@ class Start:
         metric: The curvature of the log density, or None if the start is a guess that has not
             looked at the posterior, as in `svi.build`.
         seed: A seed for random initial values, such as the weights of a network.
+
+    >>> def init(self, start):
+    ...     return {"loc": start.loc, "log_scale": np.log(start.scale)}
     """
 
     loc: np.ndarray
@@ -114,56 +117,70 @@ class Guide:
                 setattr(cls, name, vars(Guide)[name])
 
     def init(self, start: Start) -> Params:
-        """Return the first parameters, as a dict of unconstrained arrays or pytrees.
-
-        Floating numbers are learnt, and everything else is passed on unchanged.
+        """Choose the first parameters. Floating numbers are learnt, and the rest stay unchanged.
 
         Args:
             start: A rough approximation of the posterior, with `loc`, `scale` and `dimension`.
+
+        Returns:
+            A dict of unconstrained arrays or pytrees.
         """
         raise NotImplementedError
 
     def sample(self, params: Params, noise: jax.Array) -> ArrayLike:
-        """Return one draw, of shape (dimension,), as a differentiable function of the parameters.
+        """Make one draw, as a differentiable function of the parameters.
 
         Args:
             params: A dict like the one that `init` returned.
             noise: Independent standard normals, `noise_size` of them.
+
+        Returns:
+            A vector of shape (dimension,).
         """
         raise NotImplementedError
 
     def log_prob(self, params: Params, x: jax.Array) -> ArrayLike:
-        """Return the normalised log density of the draws, as one number.
+        """Evaluate the density of the draws.
 
         Args:
             params: A dict like the one that `init` returned.
             x: A vector of shape (dimension,).
+
+        Returns:
+            The normalised log density, as one number.
         """
         raise NotImplementedError
 
     def noise_size(self, dimension: int) -> int:
-        """Return how many normals one draw takes.
-
-        By default that is one for each coordinate, and then `sample` must be one-to-one.
+        """Say how many normals one draw takes.
 
         Args:
             dimension: The number of unconstrained coordinates of the model.
+
+        Returns:
+            By default, one for each coordinate. `sample` must then be one-to-one.
         """
         return dimension
 
     def defaults(self, dimension: int) -> Defaults:
-        """Return the settings with which to fit this guide, where the caller gives none.
+        """Choose the settings with which to fit this guide, where the caller gives none.
 
         Args:
             dimension: The number of unconstrained coordinates of the model.
+
+        Returns:
+            A `Defaults`.
         """
         return Defaults()
 
     def describe(self, params: Params) -> Params:
-        """Return the parameters as `svi.build` should show them. By default they are unchanged.
+        """Convert the parameters to the form in which `svi.build` shows them.
 
         Args:
             params: A dict like the one that `init` returned.
+
+        Returns:
+            A dict of arrays. By default it is `params` itself.
         """
         return params
 

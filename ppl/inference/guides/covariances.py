@@ -17,7 +17,8 @@ from jax import lax
 from ppl import distributions as dist
 from ppl.inference.guides.steps import ControlVariate, newton_step
 from ppl.numerics.backend import namespace
-from ppl.numerics.metrics import LowRankMetric
+from ppl.numerics.host_metrics import CholeskyMetric
+from ppl.numerics.metrics import LowRankMetric, Metric
 
 Draws = TypeVar("Draws", np.ndarray, jax.Array)
 
@@ -57,6 +58,10 @@ class Covariance(ABC):
     @abstractmethod
     def entropy_estimates(self, noise: np.ndarray, control: ControlVariate) -> np.ndarray:
         """Unbiased estimates of the entropy, whose noise cancels that of the log density."""
+
+    @abstractmethod
+    def metric(self) -> Metric:
+        """The metric that whitens this covariance."""
 
     @abstractmethod
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
@@ -142,6 +147,9 @@ class Diagonal(Covariance):
         expected = self.sd**2 @ control.metric.precision_diagonal[: self.dimension]
         return _entropy_estimates(self, noise, control, expected)
 
+    def metric(self) -> Metric:
+        return LowRankMetric.diagonal(np.asarray(self.sd))
+
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
         return dist.Normal(loc, self.sd[part])
 
@@ -199,6 +207,9 @@ class Dense(Covariance):
 
     def entropy_estimates(self, noise: np.ndarray, control: ControlVariate) -> np.ndarray:
         return -self.log_density_of(noise)
+
+    def metric(self) -> Metric:
+        return CholeskyMetric(np.asarray(self.factor))
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
         factor = np.transpose(np.linalg.qr(self.factor[part].T, mode="r"))
@@ -288,6 +299,11 @@ class LowRank(Covariance):
         expected = variances @ control.metric.precision_diagonal[: len(variances)]
         expected += control.quadratic_form(self.loadings).sum()
         return _entropy_estimates(self, noise, control, expected)
+
+    def metric(self) -> Metric:
+        scales = np.exp(self.log_own)
+        _, widths, directions = np.linalg.svd(self.loadings / scales, full_matrices=False)
+        return LowRankMetric(scales, directions, np.sqrt(1 + widths**2))
 
     def marginal(self, loc: np.ndarray, part: slice) -> dist.Distribution:
         variances = np.exp(2 * self.log_own[part])

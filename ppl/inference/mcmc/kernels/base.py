@@ -78,6 +78,9 @@ class Kernel:
 
         Returns:
             The next state, and how the transition went.
+
+        Raises:
+            ModelError: If the subclass does not define this method.
         """
         raise ModelError(
             f"The kernel {type(self).__name__} does not define step(self, noise, state, density, "

@@ -26,6 +26,11 @@ class Point(NamedTuple):
         log_density: The log posterior density, up to a constant. It is -inf where the position is
             impossible.
         gradient: The gradient of `log_density`. It is zero if the kernel does not use gradients.
+
+    >>> def standard_normal(x):
+    ...     return Point(x, -x @ x / 2, -x)
+    >>> print(standard_normal(np.ones(2)).log_density)
+    -1.0
     """
 
     position: Array
@@ -47,6 +52,9 @@ class Info(NamedTuple):
         diverged: Whether the integrator diverged. A fit with any divergence is not converged.
         energy: The Hamiltonian. By default it is minus the log density.
         max_energy_error: The largest rise of the Hamiltonian along the trajectory.
+
+    >>> Info(acceptance=0.8, evaluations=5).diverged
+    False
     """
 
     acceptance: ArrayLike
@@ -87,6 +95,9 @@ class Tuning(NamedTuple):
             warm-up, where long trajectories are wasted.
         trajectory_steps: With `ChEESAdaptation`, the number of steps in the longest trajectory.
         iteration: The number of the transition, modulo 2 ** 20. All chains share it.
+
+    >>> Tuning(step_size=0.1).step_size
+    0.1
     """
 
     step_size: Array
@@ -102,10 +113,15 @@ class Noise(NamedTuple):
         normal: One standard normal draw for each coordinate.
         uniform(number): A uniform draw on [0, 1). Each integer `number` gives another draw.
         key: A key for `jax.random`, for anything else. The other two compile faster.
+        seed: Two random 32-bit words, from which `uniform` and `key` are made.
+
+    >>> noise = Noise(np.zeros(3, np.float32), np.array([1, 2], np.uint32))
+    >>> print(0 <= noise.uniform(0) < 1)
+    True
     """
 
     normal: Array
-    seed: Array  # Two random 32-bit words, from which `uniform` and `key` are made.
+    seed: Array
 
     @property
     def key(self) -> Array:

@@ -61,6 +61,9 @@ class State(NamedTuple):
         first_elbo: The objective at the first step.
         data: The arrays that `init` was given in place of the example's, as of the last step.
         checksum: A hash of the data of the last step.
+
+    >>> def one_of(states, number):  # from a batch that `jax.vmap` made
+    ...     return jax.tree.map(lambda x: x[number], states)
     """
 
     free: Params
@@ -152,11 +155,14 @@ class Functions:
         self._compiled_step = jit(self._step)
 
     def init(self, key: jax.Array, data: object = None) -> State:
-        """Return the first state, which keeps the `data` for later steps and for `result`.
+        """Start a fit.
 
         Args:
             key: A JAX key. It moves the first mean of an automatic guide a little.
             data: The data to fit. By default they are the example.
+
+        Returns:
+            The first `State`, which keeps the `data` for later steps and for `result`.
 
         Raises:
             DataError: If the data do not have the form and the shapes of the example.
@@ -176,7 +182,7 @@ class Functions:
         return State(free, optimizer_state, steps, elbo, arrays, self._example.checksum(arrays))
 
     def step(self, state: State, key: jax.Array, data: object = None) -> tuple[State, jax.Array]:
-        """Take one step, and return the new state and the estimate of the objective before it.
+        """Take one step of the optimiser.
 
         Traced data cannot raise an error. If they are invalid, as with a negative count or an index
         out of range, the objective and the parameters become NaN, and `result` says why.
@@ -185,6 +191,9 @@ class Functions:
             state: From `init` or the last step.
             key: A fresh JAX key, for the guide's draws and the rows of any minibatch.
             data: The data of this step. By default they are those that the state keeps.
+
+        Returns:
+            The new state, and the estimate of the objective before the step.
 
         Raises:
             ModelError: If `state` is a batch, or was made in another precision.
@@ -198,13 +207,16 @@ class Functions:
         return (self._step if is_transforming() else self._compiled_step)(state, key, arrays)
 
     def params(self, state: State) -> Params:
-        """Return the value of each `ppl.param` by name, for one state or a batch of them.
+        """Read the parameters of one state, or of a batch of states.
 
         The parameters of an automatic guide are added with the prefix "guide.". For a normal guide
         they are "guide.loc" and "guide.scale", in the coordinates of `ppl.unconstrained`.
 
         Args:
             state: From `init` or `step`.
+
+        Returns:
+            The value of each `ppl.param` and of the guide's parameters, by name.
         """
         _require_state(state)
         plan = self._plan({})
@@ -223,12 +235,15 @@ class Functions:
             return named | parameters.constrain(state.free["params"])
 
     def result(self, state: State, data: object = None, *, seed: int | None = None) -> Fit:
-        """Return the `Fit` of one state, checked against the density as that of `svi.fit` is.
+        """Finish the fit of one state.
 
         Args:
             state: A concrete state. From a batch, take `jax.tree.map(lambda x: x[i], states)`.
             data: The data of the last step. They are needed only if `init` was not given them.
             seed: For the draws of the check and of the fit.
+
+        Returns:
+            A `Fit`, which has been checked against the density as that of `svi.fit` is.
 
         Raises:
             DataError: If the data are invalid, or are not those of the last step.

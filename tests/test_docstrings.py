@@ -1,12 +1,11 @@
-"""The API reference describes every distribution, constraint, bijector and kernel."""
+"""The API reference describes every public name."""
 
 from docs import build_api, check_docstrings
 from ppl.distributions import constraints
 
 
 def test_docstrings_give_arguments_results_errors_and_an_example():
-    ours = ("dist.", "constraints.", "bijectors.", "kernels.")
-    assert {k: v for k, v in check_docstrings.gaps().items() if k.startswith(ours)} == {}
+    assert check_docstrings.gaps() == {}
 
 
 def test_the_reference_has_every_public_constraint():
