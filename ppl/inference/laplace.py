@@ -121,7 +121,7 @@ def _report(
             candidate = Candidate.of_normal(density, optimum.point, covariance, normal)
             accuracy = assess(replace(candidate, has_one_mode=optimum.is_only_mode), seed)
             diagnostics = {**diagnostics, **accuracy.diagnostics}
-            message = accuracy.problem and warning("laplace.fit", accuracy, target.problem)
+            message = accuracy.failure and warning("laplace.fit", accuracy, target.problem)
     result = make_fit(
         target.problem,
         posterior,

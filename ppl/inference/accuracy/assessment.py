@@ -46,7 +46,7 @@ def assess(candidate: Candidate, seed: int, spent: int = 0) -> Accuracy:
     if candidate.has_one_mode:
         return replace(accuracy, modes=1)
     can_search = is_affordable(gradients.work, candidate.target.dimension, spent)
-    if accuracy.problem or not (candidate.seeks_modes and can_search):
+    if accuracy.failure or not (candidate.seeks_modes and can_search):
         return accuracy
     return _with_modes(accuracy, candidate, gradients, seed, spent)
 
@@ -61,7 +61,7 @@ def modes_missed_by(problem: Problem, posterior: Posterior, seed: int) -> str | 
     if not is_affordable(gradients.work, target.dimension):
         return None
     candidate = Candidate(target, {}, coordinate_draws(target, {}, posterior))
-    return _with_modes(Accuracy(None), candidate, gradients, seed, spent=0).problem
+    return _with_modes(Accuracy(None), candidate, gradients, seed, spent=0).failure
 
 
 def _with_modes(
@@ -91,9 +91,9 @@ def _with_modes(
         missed = (
             f"The posterior has another mode, higher than the fit's, which differs in {name!r}."
         )
-    problem = missed and missed[0].lower() + missed[1:]
+    failure = missed and missed[0].lower() + missed[1:]
     return replace(
-        accuracy, problem=problem, modes=max(len(modes.maxima), 1), evaluations=evaluations
+        accuracy, failure=failure, modes=max(len(modes.maxima), 1), evaluations=evaluations
     )
 
 
@@ -121,4 +121,4 @@ def warning(engine: str, accuracy: Accuracy, problem: Problem) -> str:
         advice = "Use smc.fit, which weighs the modes."
     else:
         advice = "Use mcmc.fit, or ppl.fit, which goes on to a more exact engine by itself."
-    return f"Do not trust this result of {engine}: {accuracy.problem} {advice}"
+    return f"Do not trust this result of {engine}: {accuracy.failure} {advice}"

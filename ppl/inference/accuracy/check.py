@@ -142,11 +142,11 @@ class _Check:
         # confirm the approximation instead.
         if stuck is None or errors.far_off.any() or self.candidate.misplaced_mass() < _CLOSE_MASS:
             return self._verdict(errors)
-        problem = (
+        failure = (
             "the approximation could not be confirmed, because Markov chains that start at its "
             f"draws hardly move in {stuck!r}. The posterior is curved or narrows there."
         )
-        return Accuracy.of(errors, problem, self.evaluations)
+        return Accuracy.of(errors, failure, self.evaluations)
 
     def _stages(self, chains: Chains) -> Iterator[tuple[Errors, str | None]]:
         """Double the chains' length while that is affordable, and assess each new half.

@@ -91,7 +91,7 @@ class Errors:
     """How far each entry of an approximation is from the posterior. All arrays are (2, entries)."""
 
     signed: np.ndarray  # the approximation minus the posterior
-    likely: np.ndarray  # absolute errors, minus what chance adds to the largest in a site
+    debiased: np.ndarray  # absolute errors, minus what chance adds to the largest in a site
     least: np.ndarray  # simultaneous lower confidence bounds on the absolute errors
     standard_error: np.ndarray
 
@@ -119,7 +119,7 @@ class Errors:
         """Whether more draws could hardly change the verdict that nothing is far off."""
         is_bounded = self.size + 2 * self.standard_error < WRONG
         # An error that is still growing with the chains' length looks modest at first.
-        return bool(np.all(is_bounded & (self.likely - self.standard_error <= 1.5 * GOOD)))
+        return bool(np.all(is_bounded & (self.debiased - self.standard_error <= 1.5 * GOOD)))
 
 
 @np.errstate(all="ignore")
@@ -168,14 +168,14 @@ def compare(
     critical = -special.ndtri(levels) if groups is None else -special.stdtrit(groups - 1, levels)
     least = np.abs(signed) - np.repeat(critical, sizes) * standard_error
     chance = np.repeat(np.sqrt(2 * np.log(np.maximum(sizes, 1))), sizes)
-    likely = np.maximum(np.abs(signed) - chance * standard_error, 0)
+    debiased = np.maximum(np.abs(signed) - chance * standard_error, 0)
     # how far the reference log sd may be too low
     shortfall = np.minimum(allowance, np.maximum(ratio, 0))
     least = np.stack([least[0] * np.exp(-shortfall), least[1] - shortfall])
     # A constant, such as the corner of a Cholesky factor, has nothing to compare.
     varies = (posterior.sd > resolution) & np.isfinite(standard_error).all(axis=0)
     return Errors(
-        *(np.where(varies, array, 0) for array in (signed, likely, least, standard_error))
+        *(np.where(varies, array, 0) for array in (signed, debiased, least, standard_error))
     )
 
 

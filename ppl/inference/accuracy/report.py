@@ -15,22 +15,22 @@ _MOST_NAMED = 4  # sites in a message
 class Accuracy:
     """The result of a check.
 
-    `problem` is a sentence that names the sites at fault, or None if the check was passed.
+    `failure` is a sentence that names the sites at fault, or None if the check was passed.
     """
 
-    problem: str | None
+    failure: str | None
     mean_error: float = np.nan  # the largest, in posterior sds
     sd_ratio: float = np.nan  # the approximation's sd over the posterior's, where furthest from 1
     evaluations: int = 0
     modes: int = 0  # the number of non-negligible modes found; 0 if there was no search
 
     @classmethod
-    def of(cls, errors: Errors, problem: str | None, evaluations: int) -> "Accuracy":
+    def of(cls, errors: Errors, failure: str | None, evaluations: int) -> "Accuracy":
         """The result of a check that found these errors, summarized by the largest ones."""
-        sizes = np.where(errors.far_off, errors.size, errors.likely)
+        sizes = np.where(errors.far_off, errors.size, errors.debiased)
         worst = np.argmax(sizes[1])
         ratio = np.exp(np.copysign(sizes[1, worst], errors.signed[1, worst]))
-        return cls(problem, float(sizes[0].max()), float(ratio), evaluations)
+        return cls(failure, float(sizes[0].max()), float(ratio), evaluations)
 
     @classmethod
     def unconfirmed(cls, problem: Problem, reason: str) -> "Accuracy":
@@ -41,7 +41,7 @@ class Accuracy:
     @property
     def diagnostics(self) -> dict[str, bool | int | float]:
         return {
-            "check_passed": self.problem is None,
+            "check_passed": self.failure is None,
             **({"modes": self.modes} if self.modes else {}),
             "mean_error": self.mean_error,
             "sd_ratio": self.sd_ratio,
@@ -69,8 +69,8 @@ def verdict_on(
     """
     faulty = errors.far_off if faulty is None else faulty
     at_fault = [span for span in spans if faulty[:, span].any()]
-    problem = describe(errors, faulty, at_fault, label) if at_fault else None
-    return Accuracy.of(errors, problem, evaluations)
+    failure = describe(errors, faulty, at_fault, label) if at_fault else None
+    return Accuracy.of(errors, failure, evaluations)
 
 
 def describe(

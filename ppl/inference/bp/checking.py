@@ -54,9 +54,9 @@ def check_discrete(solver: DiscreteBP, state: State, rng: np.random.Generator) -
         require_possible(graph, plan, log_partition)
         return _against_probabilities(graph, probs, pad_states(flat, graph.cardinalities))
     mixed = _against_probabilities(graph, probs, _over_fixed_points(solver, state, rng))
-    if mixed.problem:
-        problem = f"it has found only one of several fixed points, and {mixed.problem}"
-        return dataclasses.replace(mixed, problem=problem)
+    if mixed.failure:
+        failure = f"it has found only one of several fixed points, and {mixed.failure}"
+        return dataclasses.replace(mixed, failure=failure)
     return _against_gibbs(graph, probs, rng)
 
 

@@ -108,8 +108,8 @@ class _Run(ABC, Generic[_Solver]):
         accuracy = (
             Accuracy(None, 0, 1) if is_exact else self.check(np.random.default_rng(self.seed))
         )
-        warning = accuracy.problem and (
-            f"Do not trust this result of bp.fit: {accuracy.problem} The messages have converged, "
+        warning = accuracy.failure and (
+            f"Do not trust this result of bp.fit: {accuracy.failure} The messages have converged, "
             "but the loops are too strong. Use exact.fit if the graph is narrow, or else mcmc.fit."
         )
         return Outcome(self._fit(accuracy), warning)
@@ -144,7 +144,7 @@ class _Run(ABC, Generic[_Solver]):
             method=f"bp ({self.method})",
             seed=self.seed,
             dtype=self.options.dtype,
-            converged=accuracy is not None and accuracy.problem is None,
+            converged=accuracy is not None and accuracy.failure is None,
             diagnostics={
                 **self.settings,
                 "tree": is_tree,

@@ -58,8 +58,8 @@ def check_fit(
         return Accuracy.unconfirmed(derived.original, obstacle)
     if target is None:
         accuracy = check_by_gibbs(sweep, position, method.work, seed)
-        reason = accuracy.problem or _other_optimum(method, initializer, solution, seed)
-        return replace(accuracy, problem=reason)
+        reason = accuracy.failure or _other_optimum(method, initializer, solution, seed)
+        return replace(accuracy, failure=reason)
     means, sds = (
         {k: finite_or_nan(x) for k, x in own.items()} for own in posterior.exact_moments[:2]
     )
@@ -69,9 +69,9 @@ def check_fit(
         return whole if isinstance(whole, Accuracy) else assess(whole, seed)
     compiled = Gradients.compiled(target, params)
     accuracy = assess(replace(candidate, gradients=compiled), seed)
-    if accuracy.problem or accuracy.modes:
+    if accuracy.failure or accuracy.modes:
         return accuracy
-    return replace(accuracy, problem=_other_optimum(method, initializer, solution, seed))
+    return replace(accuracy, failure=_other_optimum(method, initializer, solution, seed))
 
 
 def _other_optimum(

@@ -157,4 +157,4 @@ def _describe(sweep: Sweep, moments: BySite, errors: Errors) -> str | None:
         name = element_name(site, problem.plates, element)
         return f"{name} == {int(site.bounds[0]) + state}" if site.finite else name
 
-    return verdict_on(errors, map(slice, ends[:-1], ends[1:]), label).problem
+    return verdict_on(errors, map(slice, ends[:-1], ends[1:]), label).failure

@@ -57,7 +57,7 @@ class CoordinateRun(MultiStart):
             accuracy = Accuracy(None, 0, 1)
         else:
             accuracy = check_fit(self.method, self.initializer, solution, self.seed)
-        message = warning(engine, accuracy, problem) if accuracy.problem else None
+        message = warning(engine, accuracy, problem) if accuracy.failure else None
         return Outcome(self._fit(solution, True, accuracy), message)
 
     def _why_unconverged(self, solution: Solution) -> str | None:
@@ -94,7 +94,7 @@ class CoordinateRun(MultiStart):
             method=self._name,
             seed=seed,
             dtype=float_type(),
-            converged=is_at_optimum and not (accuracy and accuracy.problem),
+            converged=is_at_optimum and not (accuracy and accuracy.failure),
             diagnostics={
                 "log_density" if self._is_em else "elbo": value,
                 "objective_kind": kind,

@@ -77,7 +77,7 @@ class SimulationRun(ABC):
             accuracy = _against_density(problem, posterior, self.seed)
             is_continuous = not any(site.discrete for site in problem.latents.values())
             message = self.warning(accuracy is not None and is_continuous)
-            if accuracy and accuracy.problem and not message:
+            if accuracy and accuracy.failure and not message:
                 message = warning("sbi.fit", accuracy, problem)
         else:
             accuracy, message = None, f"sbi.fit was interrupted ({self.status()})."

@@ -233,7 +233,7 @@ class NeuralEstimation(SimulationRun):
             self.simulations.coordinates.slices.values(),
             self.simulations.label,
             faulty=errors.far_off | errors.likely_wrong,
-        ).problem
+        ).failure
         return problem and (
             f"On the simulations that are most like the observation, {problem} Use more "
             "simulations, narrower priors, or fewer and better summaries of the data."

@@ -77,7 +77,7 @@ def outcome_of_own_loop(
     result, diagnostics = stepper.result(point), _diagnostics(run, end)
     accuracy = _accuracy(problem, run, result, end)
     # The last iterate is noisy, but that needs no warning if the accuracy check passes.
-    if accuracy and not accuracy.problem and not problem.param_names:
+    if accuracy and not accuracy.failure and not problem.param_names:
         end = end._replace(warning=None)
     return _outcome(problem, run, result, end, accuracy, diagnostics)
 
@@ -147,9 +147,9 @@ def _outcome(
     diagnostics: Diagnostics,
 ) -> Outcome:
     warning = end.warning
-    if accuracy and accuracy.problem:
+    if accuracy and accuracy.failure:
         if warning:
-            warning += f" As it stands, {accuracy.problem}"
+            warning += f" As it stands, {accuracy.failure}"
         else:
             warning = assessment.warning("svi.fit", accuracy, problem)
     diagnostics = {**diagnostics, **(accuracy.diagnostics if accuracy else {})}

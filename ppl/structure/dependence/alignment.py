@@ -27,9 +27,15 @@ _MOST_COMPARED = 2**24  # entries of an index that is computed from the data
 
 
 class Reads:
-    """What the terms `function(values, given)` read of `values`, whatever `given` holds.
+    """The sites on which each term depends, and the axes along which it does so row by row.
 
-    An answer may overstate what a term reads, but never understates it.
+    The analysis is conservative: it may report a dependence that does not exist, but misses none.
+
+    Args:
+        function: Takes `values` and `given`, and returns the terms as a dict of arrays.
+        values: An example value of each site.
+        given: An example of the other inputs, such as params. Their numbers are treated as unknown,
+            so the result holds for any inputs of the same shapes.
 
     >>> def terms(values, weights):
     ...     return {"rows": values["z"] @ weights, "all": values["z"].sum()}
@@ -54,7 +60,7 @@ class Reads:
             )
 
         self._program = trace_program(terms, {**values, **arrays}, values)
-        self._lowering = _AcrossLayers(self._program.tracked, {})
+        self._lowering = _ImagewiseLowering(self._program.tracked, {})
         self._element = functools.cache(self._lower)
         self.sites = {
             term: [name for name in values if name in array.sites]
@@ -77,8 +83,8 @@ class Reads:
         return position, self._lowering.element(array, position)
 
 
-class _AcrossLayers(Lowering):
-    """Treats a convolution or pooling as reading one whole image, which keeps images separate."""
+class _ImagewiseLowering(Lowering):
+    """Lowers a convolution or pooling so that each output depends on its own image alone."""
 
     def _result(self, array: Array, call: Call, position: Position) -> Steps[ex.Expression]:
         kept = _untouched_axes(call)

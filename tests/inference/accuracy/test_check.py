@@ -45,9 +45,9 @@ def test_a_wrong_mean_or_sd_is_flagged(shape, shift, factor):
 
     mean, sd = (0, 1) if shape == np.inf else (special.digamma(8), special.polygamma(1, 8) ** 0.5)
     for found in outcomes(model, np.array([0, mean + shift * sd]), np.array([1, factor * sd])):
-        assert "'x' has" in found.problem and "other" not in found.problem
+        assert "'x' has" in found.failure and "other" not in found.failure
     for found in outcomes(model, np.array([0.1, mean - 0.1 * sd]), np.array([1.1, sd / 1.1])):
-        assert found.problem is None
+        assert found.failure is None
 
 
 def test_the_errors_are_measured():
@@ -63,7 +63,7 @@ def test_moments_are_compared_on_the_scale_of_the_site():
     exact = stats.lognorm(sd, scale=np.exp(mean))
     known = {"means": {"x": exact.mean()}, "sds": {"x": exact.std()}}
     for found in outcomes(only(dist.Gamma(0.4, 1.0)), mean, sd, **known):
-        assert "times too large" in found.problem
+        assert "times too large" in found.failure
 
 
 def test_a_heavy_tail_that_the_approximation_lacks_is_found():
@@ -73,7 +73,7 @@ def test_a_heavy_tail_that_the_approximation_lacks_is_found():
         )
 
     for found in outcomes(model, 0.0, 1.0):
-        assert "times too small" in found.problem
+        assert "times too small" in found.failure
 
 
 def test_a_heavy_tail_that_both_have_is_not_faulted():
@@ -84,7 +84,7 @@ def test_a_heavy_tail_that_both_have_is_not_faulted():
     exact = stats.lognorm(2.0)
     known = {"means": {"x": exact.mean()}, "sds": {"x": exact.std()}}
     loc, sd = np.r_[np.zeros(20), np.log(20)], np.r_[np.full(20, 2.0), 20**-0.5]
-    assert [found.problem for found in outcomes(model, loc, sd, **known)] == [None] * 3
+    assert [found.failure for found in outcomes(model, loc, sd, **known)] == [None] * 3
 
 
 @pytest.mark.parametrize("outside", [-4.0, -np.inf])
@@ -93,7 +93,7 @@ def test_a_step_in_the_density_is_seen_though_no_gradient_shows_it(outside):
         ppl.factor("step", jnp.where(ppl.sample("x", dist.Normal(0, 1)) > -0.3, 0, outside))
 
     for found in outcomes(model, 0.0, 1.0):
-        assert "'x' has a mean" in found.problem
+        assert "'x' has a mean" in found.failure
 
 
 def test_an_entry_far_from_zero_is_no_constant():
@@ -109,15 +109,15 @@ def test_a_deterministic_site_is_checked_too():
         ppl.deterministic("gap", x[0] - x[1])
 
     (found,) = outcomes(model, 0.0, 1.0, seeds=1)
-    assert "'gap' has an sd" in found.problem and "'x" not in found.problem
+    assert "'gap' has an sd" in found.failure and "'x" not in found.failure
 
 
 def test_it_is_quiet_in_thousands_of_dimensions_and_finds_one_bad_entry():
     model, loc = only(dist.Gamma(np.full(2000, 30.0), 1.0)), np.log(30) - 1 / 60
     (found,) = outcomes(model, loc, 30**-0.5, seeds=1)
-    assert found.problem is None and found.evaluations < 10_000
+    assert found.failure is None and found.evaluations < 10_000
     (found,) = outcomes(model, loc + 0.5 * 30**-0.5 * (np.arange(2000) == 7), 30**-0.5, seeds=1)
-    assert "'x[7]' has a mean" in found.problem
+    assert "'x[7]' has a mean" in found.failure
 
 
 def test_a_soft_direction_spread_over_thousands_of_coordinates_is_found():
@@ -129,7 +129,7 @@ def test_a_soft_direction_spread_over_thousands_of_coordinates_is_found():
         ppl.factor("f", -jnp.sum(gaps**2 / 2 + gaps**4 / 100) - x.mean() ** 2 / 8)
 
     (found,) = outcomes(model, 0.0, 1.0, seeds=1)
-    assert "times too small" in found.problem
+    assert "times too small" in found.failure
 
 
 def test_the_chains_keep_the_posterior():

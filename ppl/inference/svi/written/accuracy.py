@@ -54,7 +54,7 @@ def prepare_check(
         accuracy = check_probabilities(
             problem, own, exact, RARE if is_exact else 10 / REFERENCE_DRAWS
         )
-        if accuracy.problem or not kept:
+        if accuracy.failure or not kept:
             return accuracy
     return replace(Candidate.of_posterior(target, params, posterior), points=points)
 
