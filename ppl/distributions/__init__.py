@@ -6,12 +6,15 @@ Normal(loc=0, scale=[1, 2], batch_shape=(2,))
 """
 
 from ppl.distributions import bijectors, constraints, kernels
+from ppl.distributions.areal import BYM2, CAR, ICAR
+from ppl.distributions.autoregressive import Autoregressive
 from ppl.distributions.base import Distribution, Independent
 from ppl.distributions.bounded import Beta, Dirichlet, Uniform, VonMises
 from ppl.distributions.categorical import Bernoulli, Categorical, DiscreteUniform, OrderedLogistic
 from ppl.distributions.counts import BetaBinomial, Binomial, Geometric, NegativeBinomial2, Poisson
 from ppl.distributions.degenerate import Delta, Flat
 from ppl.distributions.elementary import Gumbel, Laplace, Logistic, Pareto, Weibull
+from ppl.distributions.fields import GaussianField
 from ppl.distributions.gamma import Chi2, Exponential, Gamma, InverseGamma
 from ppl.distributions.kl import kl_divergence
 from ppl.distributions.markov import MarkovChain
@@ -32,6 +35,10 @@ from ppl.distributions.transformed import Transformed
 from ppl.distributions.truncated import Censored, Truncated
 
 __all__ = [
+    "BYM2",
+    "CAR",
+    "ICAR",
+    "Autoregressive",
     "Bernoulli",
     "Beta",
     "BetaBinomial",
@@ -48,6 +55,7 @@ __all__ = [
     "Exponential",
     "Flat",
     "Gamma",
+    "GaussianField",
     "GaussianProcess",
     "Geometric",
     "Gumbel",

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from ppl.distributions import linalg, special
 from ppl.distributions.arrays import as_float, floats
+from ppl.distributions.autoregressive import Autoregressive
 from ppl.distributions.base import Distribution, Independent
 from ppl.distributions.markov import MarkovChain
 from ppl.distributions.multivariate import (
@@ -82,8 +83,8 @@ def _given_the_others(
         return (jnp.log(precisions) - weights**2 / precisions) / 2 - special.LOG_SQRT_2PI
     if has_family(distribution, MultivariateStudentT):
         return _of_student(distribution, value, present)
-    if has_family(distribution, MarkovChain):  # each step given the one before it, as in a `scan`
-        return distribution.step_log_densities(value)
+    if has_family(distribution, MarkovChain) or has_family(distribution, Autoregressive):
+        return distribution.step_log_densities(value)  # each given those before it, as in a `scan`
     if not distribution.allows_partial or parts_of(distribution, MarkovChain):
         return None
     if not distribution.event_shape:

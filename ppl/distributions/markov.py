@@ -332,9 +332,7 @@ class MarkovChain(Distribution):
         """
         xp, present = to_common_backend(present)
         present = xp.broadcast_to(present, np.broadcast_shapes(present.shape, np.shape(value)))
-        kept, any_present = (
-            f(present, last_axes(self.initial.event_dim)) for f in (xp.all, xp.any)
-        )
+        kept, any_present = (f(present, last_axes(self.event_dim - 1)) for f in (xp.all, xp.any))
         return kept, (kept == any_present).all(-1) & (kept[..., 1:] <= kept[..., :-1]).all(-1)
 
     def partial_log_density(self, value: AnyArray, present: AnyArray) -> Array:

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import integrate, special, stats
+from scipy import integrate, sparse, special, stats
 
 from ppl import distributions as dist
 from ppl.distributions import bijectors
 from ppl.runtime.internals import CPU_OPTIONS
+from tests.distributions import covariances
 
 
 @functools.cache
@@ -237,6 +238,7 @@ COV = TRIL @ TRIL.T
 FACTOR, DIAGONAL = TRIL[:, :2], np.array([0.3, 1, 2])
 ALPHA = np.array([0.8, 2, 3.5])
 PROBS = ALPHA / ALPHA.sum()
+EDGES = [[0, 2], [2, 5], [5, 0], [5, 7], [6, 1], [1, 4], [2, 0]]  # two parts, and an island
 
 
 def distance(x, loc, cov):
@@ -343,6 +345,38 @@ VECTORS = [
         normal(np.zeros(4), chain_covariance(0.7)),
         "MarkovChain",
         lacks=NO_MOMENTS,
+    ),
+    case(
+        lambda weight, loc: dist.GaussianField(
+            [(weight, sparse.csr_array(COV)), (0.5, sparse.csr_array(np.eye(3)[::-1]))], loc
+        ),
+        (4, LOC),
+        normal(LOC, np.linalg.inv(4 * COV + 0.5 * np.eye(3)[::-1])),
+        "GaussianField",
+    ),
+    case(
+        lambda scale: dist.ICAR(EDGES, 8, scale),
+        (2,),
+        normal(np.zeros(8), 4 * covariances.icar(EDGES, 8)),
+        "ICAR",
+    ),
+    case(
+        lambda scale, correlation: dist.CAR(EDGES, 8, scale, correlation),
+        (2, 0.9),
+        normal(np.zeros(8), 4 * covariances.car(EDGES, 8, 0.9)),
+        "CAR",
+    ),
+    case(
+        lambda scale, share: dist.BYM2(EDGES, 8, scale, share),
+        (2, 0.7),
+        normal(np.zeros(8), 4 * covariances.bym2(EDGES, 8, 0.7)),
+        "BYM2",
+    ),
+    case(
+        lambda coefficients, scale, loc: dist.Autoregressive(coefficients, scale, 6, loc=loc),
+        ([1.1, -0.6, 0.2], 2, 1),
+        normal(np.ones(6), 4 * covariances.autoregressive([1.1, -0.6, 0.2], 6)),
+        "Autoregressive",
     ),
     case(
         dist.Dirichlet,

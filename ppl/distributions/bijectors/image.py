@@ -92,6 +92,8 @@ def _free_entries(support: Constraint, shape: Shape) -> np.ndarray:
     support = constraints.elementwise(support)
     if isinstance(support, Image):
         return _free_entries(support.base, shape)
+    if hasattr(support, "free_entries"):
+        return support.free_entries
     if support in (constraints.lower_cholesky, constraints.positive_definite):
         return np.tri(shape[-1], dtype=bool)
     if support == constraints.corr_cholesky:

@@ -1,0 +1,70 @@
+"""Planning a sparse factorisation by nested dissection (George & Liu, 1978), which suits maps.
+
+A connected region is cut in two by a thin separator, which is eliminated after both halves. On a
+planar graph of n variables, that takes O(log n) rounds and O(n log n) memory.
+"""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from ppl.numerics.sparse import Plan
+from ppl.numerics.sparse.ordering import Round, _as_graph, _layers, _work, choose_rounds
+
+_LARGEST_LEAF = 12  # variables in a region that is not cut
+_MOST_CUTS = 32  # one within another
+_REQUIRED_SAVING = 2  # for the general order to be used, since its many rounds are slow to compile
+
+
+def plan_by_dissection(rows: np.ndarray, columns: np.ndarray, size: int) -> Plan:
+    """As `plan_elimination`, but by nested dissection unless that costs far more."""
+    pattern = sparse.csr_array((np.ones(len(rows)), (rows, columns)), (size, size))
+    rounds = _dissect(_as_graph(pattern + pattern.T))
+    most_work = sum(x.work for x in rounds) / _REQUIRED_SAVING
+    return Plan(choose_rounds(pattern, most_work) or rounds, size)
+
+
+def _dissect(graph: sparse.csr_array) -> list[Round]:
+    """Cut all regions at once, level by level, and then group the separators into rounds."""
+    size = graph.shape[0]
+    remaining, levels = np.arange(size), list[tuple[np.ndarray, ...]]()
+    while len(remaining):
+        inner = graph[remaining][:, remaining]
+        regions = csgraph.connected_components(inner, directed=False)[1]
+        is_cut = _separators(inner, regions) | (len(levels) == _MOST_CUTS)
+        levels.append((remaining, regions, is_cut))
+        remaining = remaining[~is_cut]
+    # A separator's round is the one after the last of those within its region.
+    members, boundaries, numbers, last_round = [], [], [], np.full(size, -1)
+    for variables, regions, is_cut in reversed(levels):
+        shape = (regions.max() + 1, size)
+        inside = sparse.csr_array((np.ones(len(regions)), (regions, variables)), shape)
+        reached = inside @ graph
+        boundaries.append(reached - reached.multiply(inside))
+        members.append(
+            sparse.csr_array((np.ones(is_cut.sum()), (regions[is_cut], variables[is_cut])), shape)
+        )
+        numbers.append(np.zeros(shape[0], int))
+        np.maximum.at(numbers[-1], regions, last_round[variables] + 1)
+        last_round[variables] = numbers[-1][regions]
+    groups, neighbours = sparse.vstack(members, "csr"), sparse.vstack(boundaries, "csr")
+    number = np.concatenate(numbers)
+    chosen = (np.flatnonzero(number == k) for k in range(number.max() + 1))
+    return [_round(groups[rows], neighbours[rows]) for rows in chosen]
+
+
+def _round(members: sparse.csr_array, neighbours: sparse.csr_array) -> Round:
+    count = members.shape[0]
+    width, degree = (np.diff(x.indptr).max() for x in (members, neighbours))
+    return Round(members, neighbours, False, float(_work(count, width, degree, count)))
+
+
+def _separators(graph: sparse.csr_array, regions: np.ndarray) -> np.ndarray:
+    """Mark the middle layer of each connected region, or all of one that is small or compact."""
+    layers, sizes = _layers(graph), np.bincount(regions)
+    in_order, ends = layers[np.lexsort((layers, regions))], np.cumsum(sizes)
+    deepest = in_order[ends - 1]
+    middle = np.minimum(in_order[ends - 1 - sizes // 2], deepest - 1)[regions]
+    leads_on = graph @ (layers == middle + 1) > 0
+    is_leaf = (sizes <= _LARGEST_LEAF) | (deepest < 2)
+    return is_leaf[regions] | ((layers == middle) & leads_on)
