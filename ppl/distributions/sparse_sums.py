@@ -6,7 +6,7 @@ their content. SciPy's sparse modules are slow to load, so they are imported on 
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -164,16 +164,11 @@ class SparseSum:
 
     @cached_property
     def _plan(self) -> "Plan":
-        from ppl.distributions.dissection import plan_by_dissection
+        from ppl.numerics.sparse import plan_elimination
 
         _, rows, columns, _ = map(np.concatenate, zip(*self.matrices, strict=True))
-        plan = plan_by_dissection(rows, columns, self.size)
-        # JAX keeps a NumPy array at the precision of its first use, and only int32 suits both.
-        plan.variables, plan.positions = _as_int32(plan.variables), _as_int32(plan.positions)
-        plan.stages = [
-            replace(x, neighbours=_as_int32(x.neighbours), targets=_as_int32(x.targets))
-            for x in plan.stages
-        ]
+        plan = plan_elimination(rows, columns, self.size)
+        assert plan is not None  # There is no limit on the work.
         return plan
 
     @cached_property

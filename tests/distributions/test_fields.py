@@ -18,8 +18,8 @@ from ppl import distributions as dist
 from ppl.distributions import areal, sparse_sums
 from ppl.distributions.bijectors import biject_to
 from ppl.distributions.conditionals import row_log_densities
-from ppl.distributions.dissection import plan_by_dissection
 from ppl.errors import ModelError
+from ppl.numerics.sparse import plan_elimination
 from tests.distributions import covariances
 from tests.distributions.table import EDGES, run
 
@@ -240,7 +240,7 @@ def test_importing_ppl_loads_no_sparse_module():
 
 
 def test_the_factor_of_a_lattice_is_nearly_linear_in_size():
-    small, large = (plan_by_dissection(*covariances.lattice(n).T, n * n) for n in (24, 48))
+    small, large = (plan_elimination(*covariances.lattice(n).T, n * n) for n in (24, 48))
     assert len(large.padding) < 6 * len(small.padding)
     assert len(large.stages) <= len(small.stages) + 3
 

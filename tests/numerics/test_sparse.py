@@ -36,7 +36,7 @@ PATTERNS = {
     "diagonal": lambda rng: (np.arange(200), np.arange(200)),
     "chain": lambda rng: with_hub(*band(200, 1)),
     "band": lambda rng: band(400, 12),
-    "lattice": lambda rng: lattice(16),
+    "lattice": lambda rng: with_hub(*lattice(16)),
     "crossed": crossed,
     "blocks": uneven_blocks,
     "random": lambda rng: tuple(rng.integers(250, size=(2, 400))),
@@ -95,3 +95,7 @@ def test_the_work_on_a_chain_is_linear_in_its_length():
 
 def test_a_plan_that_costs_too_much_is_refused():
     assert plan_elimination(*lattice(30), 900, most_work=1e5) is None
+
+
+def test_a_lattice_with_an_intercept_takes_few_rounds():
+    assert len(plan_elimination(*with_hub(*lattice(50)), 2501).stages) < 15

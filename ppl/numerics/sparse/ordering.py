@@ -50,7 +50,7 @@ class Round(NamedTuple):
 def choose_rounds(pattern: sparse.csr_array, most_work: float) -> list[Round] | None:
     """Return rounds that eliminate every variable, or None if they would cost over `most_work`."""
     size = pattern.shape[0]
-    graph, remaining = _as_graph(pattern + pattern.T), np.arange(size)
+    graph, remaining = as_graph(pattern + pattern.T), np.arange(size)
     rounds: list[Round] = []
     while len(remaining):
         chosen = _next_round(graph, must_finish=len(rounds) + 1 == _MOST_ROUNDS)
@@ -62,11 +62,11 @@ def choose_rounds(pattern: sparse.csr_array, most_work: float) -> list[Round] | 
         kept = np.setdiff1d(np.arange(len(remaining)), chosen.members.indices)
         # Eliminating a group joins all of its neighbours to each other.
         filled = graph + chosen.neighbours.T @ chosen.neighbours
-        graph, remaining = _as_graph(filled[kept][:, kept]), remaining[kept]
+        graph, remaining = as_graph(filled[kept][:, kept]), remaining[kept]
     return rounds
 
 
-def _as_graph(matrix: sparse.csr_array) -> sparse.csr_array:
+def as_graph(matrix: sparse.csr_array) -> sparse.csr_array:
     """The adjacency matrix of a symmetric pattern, with ones for its edges and no diagonal."""
     entries = sparse.coo_array(matrix)
     is_edge = entries.row != entries.col
@@ -102,7 +102,7 @@ def _candidates(graph: sparse.csr_array) -> Iterator[np.ndarray]:
     for most in (*distinct[gaps], distinct[-1]):
         inner = np.flatnonzero(degrees <= most)
         yield inner
-        yield inner[_layers(graph[inner][:, inner]) % 2 == 0]
+        yield inner[find_layers(graph[inner][:, inner]) % 2 == 0]
 
 
 def _independent_set(graph: sparse.csr_array, degrees: np.ndarray) -> np.ndarray:
@@ -115,7 +115,7 @@ def _independent_set(graph: sparse.csr_array, degrees: np.ndarray) -> np.ndarray
     return np.sort(chosen)
 
 
-def _layers(graph: sparse.csr_array) -> np.ndarray:
+def find_layers(graph: sparse.csr_array) -> np.ndarray:
     """Each variable's distance from one end of its connected part. Edges span at most one layer."""
     parts = csgraph.connected_components(graph, directed=False)[1]
     distances = np.zeros(len(parts))
@@ -137,18 +137,18 @@ def _rounds_within(graph: sparse.csr_array, chosen: np.ndarray) -> Iterator[Roun
     neighbours.eliminate_zeros()
     widths, degrees = np.diff(members.indptr), np.diff(neighbours.indptr)
     # All groups are padded to the largest, so it may pay to leave the largest ones for later.
-    order = np.argsort(_work(1, widths, degrees, 1), kind="stable")
+    order = np.argsort(work_of_round(1, widths, degrees, 1), kind="stable")
     counts = np.arange(1, count + 1)
     widest, highest = (np.maximum.accumulate(x[order]) for x in (widths, degrees))
-    work = _work(counts, widest, highest, counts)
+    work = work_of_round(counts, widest, highest, counts)
     best = np.argmin(work / np.cumsum(widths[order]))
     taken = np.sort(order[: best + 1])
     yield Round(members[taken], neighbours[taken], False, work[best])
     shared = len(np.unique(neighbours.indices))
-    yield Round(members, neighbours, True, float(_work(count, widths.max(), shared, 1)))
+    yield Round(members, neighbours, True, float(work_of_round(count, widths.max(), shared, 1)))
 
 
-def _work(
+def work_of_round(
     groups: np.ndarray | int,
     width: np.ndarray | int,
     degree: np.ndarray | int,
@@ -163,4 +163,4 @@ def _work(
 
 
 def _dense_work(size: int) -> float:
-    return float(_work(1, size, 0, 0)) if size else 0.0
+    return float(work_of_round(1, size, 0, 0)) if size else 0.0

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from ppl.numerics.sparse.dissection import dissect
 from ppl.numerics.sparse.ordering import Round, choose_rounds
+
+# Rounds are slow to compile, so a greedy order that has more of them must cost this much less.
+_REQUIRED_SAVING = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +50,10 @@ class Plan:
     def __init__(self, rounds: list[Round], size: int) -> None:
         self.size, self.work = size, sum(x.work for x in rounds)
         members = [_padded(x.members, size) for x in rounds]
-        self.variables = np.concatenate([x.ravel() for x in members] + [[size]])
+        # JAX keeps an array at the precision of its first use, and only int32 suits both of them.
+        self.variables = np.concatenate([*map(np.ravel, members), [size]], dtype=np.int32)
         self._spare = len(self.variables) - 1
-        positions = np.full(size + 1, self._spare)
+        positions = np.full(size + 1, self._spare, np.int32)
         is_real = self.variables < size
         positions[self.variables[is_real]] = np.flatnonzero(is_real)
         self.positions = positions[:size]
@@ -63,7 +68,9 @@ class Plan:
         self.padding[self._find(alone, alone)] = 1
         stops = np.cumsum([x.size for x in keys])
         self.stages = [
-            Stage(front.shape, near - end, self._update_targets(near) - stop)
+            Stage(
+                front.shape, near - int(end), (self._update_targets(near) - stop).astype(np.int32)
+            )
             for front, near, end, stop in zip(keys, neighbours, ends, stops, strict=True)
         ]
 
@@ -120,5 +127,11 @@ def plan_elimination(
         The plan, or None if the factorisation would cost more than that.
     """
     pattern = sparse.csr_array((np.ones(len(rows)), (rows, columns)), (size, size))
-    rounds = choose_rounds(pattern, most_work)
-    return None if rounds is None else Plan(rounds, size)
+    dissected = dissect(pattern)
+    work = sum(x.work for x in dissected)
+    greedy = choose_rounds(pattern, min(work, most_work))
+    if work > most_work:
+        return None if greedy is None else Plan(greedy, size)
+    if greedy and len(greedy) > len(dissected):
+        greedy = greedy if _REQUIRED_SAVING * sum(x.work for x in greedy) < work else None
+    return Plan(greedy or dissected, size)

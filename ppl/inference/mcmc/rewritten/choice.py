@@ -66,6 +66,8 @@ def _with_field(
     is_slow = work > _CHEAP and set(sites).isdisjoint(form.recentred if form else ())
     is_decisive = field.is_exact or (is_centred and is_dependent)
     is_affordable = is_decisive or plain_work + field.precision.work < _MOST_OTHERWISE * work
-    if (is_dependent or is_slow) and is_affordable:
+    # In a small model, the innovations of a non-centred series are sampled as quickly as its field.
+    has_innovations = len(field.divisors) > 0 and not is_decisive
+    if is_affordable and (is_slow or (is_dependent and not has_innovations)):
         return FieldTarget(plain, field, ordinary)
     return None

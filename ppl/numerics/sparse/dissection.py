@@ -1,4 +1,4 @@
-"""Planning a sparse factorisation by nested dissection (George & Liu, 1978), which suits maps.
+"""Ordering a sparse factorisation by nested dissection (George & Liu, 1978), which suits maps.
 
 A connected region is cut in two by a thin separator, which is eliminated after both halves. On a
 planar graph of n variables, that takes O(log n) rounds and O(n log n) memory.
@@ -8,26 +8,23 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ppl.numerics.sparse import Plan
-from ppl.numerics.sparse.ordering import Round, _as_graph, _layers, _work, choose_rounds
+from ppl.numerics.sparse.ordering import Round, as_graph, find_layers, work_of_round
 
 _LARGEST_LEAF = 12  # variables in a region that is not cut
+_HUB_RATIO = 10  # of a hub's degree to the usual one
 _MOST_CUTS = 32  # one within another
-_REQUIRED_SAVING = 2  # for the general order to be used, since its many rounds are slow to compile
 
 
-def plan_by_dissection(rows: np.ndarray, columns: np.ndarray, size: int) -> Plan:
-    """As `plan_elimination`, but by nested dissection unless that costs far more."""
-    pattern = sparse.csr_array((np.ones(len(rows)), (rows, columns)), (size, size))
-    rounds = _dissect(_as_graph(pattern + pattern.T))
-    most_work = sum(x.work for x in rounds) / _REQUIRED_SAVING
-    return Plan(choose_rounds(pattern, most_work) or rounds, size)
-
-
-def _dissect(graph: sparse.csr_array) -> list[Round]:
+def dissect(pattern: sparse.csr_array) -> list[Round]:
     """Cut all regions at once, level by level, and then group the separators into rounds."""
+    graph = as_graph(pattern + pattern.T)
     size = graph.shape[0]
     remaining, levels = np.arange(size), list[tuple[np.ndarray, ...]]()
+    degrees = np.diff(graph.indptr)
+    # A hub, such as an intercept, is next to every region, so the hubs are the first separator.
+    if (is_hub := degrees > _HUB_RATIO * (np.median(degrees) + 1)).any():
+        levels.append((remaining, np.zeros(size, int), is_hub))
+        remaining = remaining[~is_hub]
     while len(remaining):
         inner = graph[remaining][:, remaining]
         regions = csgraph.connected_components(inner, directed=False)[1]
@@ -56,12 +53,12 @@ def _dissect(graph: sparse.csr_array) -> list[Round]:
 def _round(members: sparse.csr_array, neighbours: sparse.csr_array) -> Round:
     count = members.shape[0]
     width, degree = (np.diff(x.indptr).max() for x in (members, neighbours))
-    return Round(members, neighbours, False, float(_work(count, width, degree, count)))
+    return Round(members, neighbours, False, float(work_of_round(count, width, degree, count)))
 
 
 def _separators(graph: sparse.csr_array, regions: np.ndarray) -> np.ndarray:
     """Mark the middle layer of each connected region, or all of one that is small or compact."""
-    layers, sizes = _layers(graph), np.bincount(regions)
+    layers, sizes = find_layers(graph), np.bincount(regions)
     in_order, ends = layers[np.lexsort((layers, regions))], np.cumsum(sizes)
     deepest = in_order[ends - 1]
     middle = np.minimum(in_order[ends - 1 - sizes // 2], deepest - 1)[regions]
