@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ppl.inference.mcmc.compiled import CYCLE, Controls, Inputs, Sampler
+from ppl.inference.mcmc.compiled import ITERATION_PERIOD, Controls, Inputs, Sampler
 from ppl.inference.mcmc.kernels.transition import STATS, Transitions
 from ppl.numerics.metrics import LowRankMetric
 from ppl.runtime.precision import precision
@@ -19,7 +19,17 @@ _Result = TypeVar("_Result")
 
 
 class Chain:
-    """One chain. Its state stays whitened between calls, so chunking changes no rounding."""
+    """One chain, between calls of the compiled sampler.
+
+    It keeps the whitened position `z` exactly as the sampler left it. Recomputing that from
+    `position` would round it, and the draws would then depend on where the calls begin and end.
+
+    Attributes:
+        position: The position in the density's own coordinates.
+        z: The same position in the kernel's coordinates, which `metric` whitens around `origin`.
+        gradient: The gradient of `log_density` with respect to `z`.
+        auxiliary: The rest of the kernel's state, such as a momentum, packed in one vector.
+    """
 
     log_step: float  # the log step size, which is set at initialisation and then adapted
 
@@ -41,7 +51,7 @@ class Chain:
         self.position, self.origin = x, x if origin is None else origin
         self.z = np.zeros(len(x)) if origin is None else metric.whiten(x - origin)
         self.log_density, self.gradient = value, metric.whiten_gradients(gradient)
-        self.memory = np.zeros(kernel.memory_size)  # The kernel will make its state anew.
+        self.auxiliary = np.zeros(kernel.auxiliary_size)  # Zeros make the kernel call its `init`.
         self._use(metric)
 
     @property
@@ -62,28 +72,33 @@ class Chain:
         self.log_step = other.log_step
 
     def inputs(self, controls: Controls) -> Inputs:
-        """What the sampler takes for one call."""
+        """The arguments of one call of the sampler, with fresh random numbers."""
         noise = self.sampler.empty_noise()
         self.rng.standard_normal(out=noise[: controls.transitions], dtype=noise.dtype)
         scalars = self.log_density, self.log_step, *controls
-        state = np.concatenate([self.origin, self.z, self.gradient, self.memory, scalars])
+        state = np.concatenate([self.origin, self.z, self.gradient, self.auxiliary, scalars])
         return state, self._packed, noise
 
-    def take_output(self, table: np.ndarray, count: int) -> np.ndarray:
-        """Update the chain from a call's output, and return the rows of its `count` transitions."""
-        last, dimension = table[count - 1].astype(float), self.sampler.dimension
-        self.z, self.position = table[-1, :dimension].copy(), last[:dimension]
+    def take_output(self, output: np.ndarray, count: int) -> np.ndarray:
+        """Update the chain from a call's output, and return the rows of its `count` transitions.
+
+        The output has a row for each transition that a call can make, then the rows that hold the
+        auxiliary state, and then one row for `z`.
+        """
+        last, dimension = output[count - 1].astype(float), self.sampler.dimension
+        self.z, self.position = output[-1, :dimension].copy(), last[:dimension]
         self.gradient = last[dimension : -len(STATS)]
         self.log_density, self.log_step = last[-len(STATS) :][:2]
-        self.memory = table[self.sampler.capacity :].ravel()[: len(self.memory)].copy()
-        return table[:count]
+        remaining = output[self.sampler.max_transitions :]
+        self.auxiliary = remaining.ravel()[: len(self.auxiliary)].copy()
+        return output[:count]
 
     def state(self) -> PyTree:
         arrays = {name: getattr(self, name) for name in ("origin", "position", "z", "gradient")}
         scalars = np.array([self.log_density, self.log_step])
         return {
             **arrays,
-            "memory": self.memory,
+            "auxiliary": self.auxiliary,
             "scalars": scalars,
             "metric": vars(self.metric),
             "rng": self.rng.bit_generator.state,
@@ -92,7 +107,7 @@ class Chain:
     def restore(self, state: PyTree) -> None:
         for name in ("origin", "position", "z", "gradient"):
             setattr(self, name, state[name])
-        self.memory = state["memory"]
+        self.auxiliary = state["auxiliary"]
         self.log_density, self.log_step = state["scalars"]
         self.rng.bit_generator.state = state["rng"]
         self._use(LowRankMetric(**state["metric"]))
@@ -118,24 +133,24 @@ def advance_all(chains: Sequence[Chain], controls: Controls, in_threads: bool) -
     sampler = chains[0].sampler
     calls = [
         controls._replace(
-            transitions=min(sampler.capacity, controls.transitions - done),
+            transitions=min(sampler.max_transitions, controls.transitions - done),
             offset=controls.offset + done,
-            iteration=(controls.iteration + done) % CYCLE,
+            iteration=(controls.iteration + done) % ITERATION_PERIOD,
         )
-        for done in range(0, controls.transitions, sampler.capacity)
+        for done in range(0, controls.transitions, sampler.max_transitions)
     ]
 
     def advance(chain: Chain) -> np.ndarray:
         with precision(sampler.dtype):
-            tables = [
+            rows = [
                 chain.take_output(sampler.run(*chain.inputs(call)), call.transitions)
                 for call in calls
             ]
-        return np.concatenate(tables)
+        return np.concatenate(rows)
 
     def advance_together(call: Controls) -> np.ndarray:
         pairs = zip(chains, sampler.run_all([x.inputs(call) for x in chains]), strict=True)
-        return np.stack([chain.take_output(table, call.transitions) for chain, table in pairs])
+        return np.stack([chain.take_output(output, call.transitions) for chain, output in pairs])
 
     if sampler.is_vectorised:
         return Transitions(np.concatenate([advance_together(call) for call in calls], axis=1))

@@ -40,7 +40,8 @@ from ppl.runtime.types import AnyArray
 
 # A kernel without gradients searches for modes, by finite differences, up to this dimension.
 _MOST_DIFFERENCED = 50
-CYCLE = 2**20  # Transition numbers wrap around here, so that float32 holds them exactly.
+# Transitions are numbered modulo this, so that float32 holds their numbers exactly.
+ITERATION_PERIOD = 2**20
 
 # The state, the packed metric and the noise of one chain, as `_transitions` takes them.
 Inputs = tuple[np.ndarray, AnyArray, np.ndarray]
@@ -55,7 +56,7 @@ class Controls(NamedTuple):
     gain: float = 0.0
     offset: int = 1
     trajectory_steps: float = 1.0
-    iteration: int = 0  # the number of the first transition, modulo `CYCLE`
+    iteration: int = 0  # the number of the first transition, modulo `ITERATION_PERIOD`
     is_query: bool = False  # The noise holds points at which to evaluate the density.
 
 
@@ -73,7 +74,7 @@ class _Scalars(NamedTuple):
     is_query: Array
 
 
-# The number of the transition, the point, the memory, the log step size and the results so far.
+# The number of the transition, the point, the auxiliary state, the log step size and the results.
 _Carry = tuple[Array | np.int32, Point, Array, Array, Array]
 
 
@@ -87,16 +88,16 @@ def _transitions(
 ) -> Array:
     """Run some transitions of one chain.
 
-    `state` holds the origin, the whitened position z, its gradient, the kernel's own state
-    ("memory") and the scalars. The result has a row (x, whitened gradient, stats) for each row of
-    `noise`, then the rows that hold the kernel's memory, and then one row for the last z.
+    `state` holds the origin, the whitened position z, its gradient, the kernel's auxiliary state
+    and the scalars. The result has a row (x, whitened gradient, stats) for each row of `noise`,
+    then the rows that hold the auxiliary state, and then one row for the last z.
 
     Inputs and outputs are packed, since every array adds to the cost of a call. Vectorised chains
     share the `common` scalars, so that their loops stay synchronised.
     """
-    capacity, dimension = noise.shape[0], noise.shape[1] - SEED_COLUMNS
-    ends = np.cumsum([dimension, dimension, dimension, kernel.memory_size])
-    origin, z, gradient, memory, scalars = jnp.split(state, ends)
+    max_transitions, dimension = noise.shape[0], noise.shape[1] - SEED_COLUMNS
+    ends = np.cumsum([dimension, dimension, dimension, kernel.auxiliary_size])
+    origin, z, gradient, auxiliary, scalars = jnp.split(state, ends)
     controls, whitening = _Scalars(*jnp.unstack(scalars)), Whitening(origin, metric)
     common = controls if common is None else common
     count, max_depth = common.transitions.astype(np.int32), common.depth_limit.astype(np.int32)
@@ -109,7 +110,7 @@ def _transitions(
         return Point(z, value, whitening.gradient(unwhitened))
 
     def advance(carry: _Carry) -> _Carry:
-        number, point, memory, log_step, rows = carry
+        number, point, auxiliary, log_step, rows = carry
         normals = lax.dynamic_index_in_dim(noise, number, 0, False, allow_negative_indices=False)
         # To evaluate the density at a given point (a query), take a step of size 0 there from a log
         # density of -inf. The kernel then accepts the point if its log density is finite.
@@ -117,27 +118,27 @@ def _transitions(
         point, normals = choose(
             controls.is_query > 0, (asked, jnp.zeros_like(normals)), (point, normals)
         )
-        in_cycle = (common.iteration.astype(np.int32) + number) & (CYCLE - 1)
-        tuning = Tuning(jnp.exp(log_step), max_depth, common.trajectory_steps, in_cycle)
-        point, memory, info = kernel.advance(
-            Noise.from_normals(normals), point, memory, density, tuning
+        iteration = (common.iteration.astype(np.int32) + number) & (ITERATION_PERIOD - 1)
+        tuning = Tuning(jnp.exp(log_step), max_depth, common.trajectory_steps, iteration)
+        point, auxiliary, info = kernel.advance(
+            Noise.from_normals(normals), point, auxiliary, density, tuning
         )
         learning_rate = controls.gain * lax.rsqrt(controls.offset + number)
         log_step = kernel.adaptation.update(log_step, info, learning_rate)
         stats = jnp.array([point.log_density, log_step, *info], rows.dtype)
         row = jnp.concatenate([whitening.position(point.position), point.gradient, stats])
         rows = lax.dynamic_update_index_in_dim(rows, row, number, 0, allow_negative_indices=False)
-        return number + 1, point, memory, log_step, rows
+        return number + 1, point, auxiliary, log_step, rows
 
     width = 2 * dimension + len(STATS)
-    last = capacity + -(-len(memory) // width)
+    last = max_transitions + -(-len(auxiliary) // width)
     rows = jnp.zeros((last + 1, width), state.dtype)
     first = Point(z, controls.log_density, gradient)
-    start: _Carry = np.int32(0), first, memory, controls.log_step, rows
-    _, point, memory, _, rows = lax.while_loop(lambda carry: carry[0] < count, advance, start)
-    if len(memory):
-        memory = jnp.pad(memory, (0, -len(memory) % width)).reshape(-1, width)
-        rows = lax.dynamic_update_slice(rows, memory, (capacity, 0))
+    start: _Carry = np.int32(0), first, auxiliary, controls.log_step, rows
+    _, point, auxiliary, _, rows = lax.while_loop(lambda carry: carry[0] < count, advance, start)
+    if len(auxiliary):
+        auxiliary = jnp.pad(auxiliary, (0, -len(auxiliary) % width)).reshape(-1, width)
+        rows = lax.dynamic_update_slice(rows, auxiliary, (max_transitions, 0))
     return lax.dynamic_update_slice(rows, point.position[None], (last, 0))
 
 
@@ -172,21 +173,21 @@ class _Evaluation(StagedKernel):
     name, adaptation, is_built_in = "evaluation", NoAdaptation(), True
 
     def advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+        self, noise: Noise, point: Point, auxiliary: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
-        return finite_or_impossible(density(point.position)), memory, Info(1.0, energy=0.0)
+        return finite_or_impossible(density(point.position)), auxiliary, Info(1.0, energy=0.0)
 
 
 class Sampler:
     """A kernel compiled for a density. `program` gives its value, with the gradient if needed.
 
     On an accelerator, or if devices were given, `is_vectorised` is true and one call advances all
-    the `chains`.
+    the `chains`. A call makes at most `max_transitions` transitions.
     """
 
     def __init__(self, kernel: StagedKernel, program: Program, dimension: int, chains: int) -> None:
         self.kernel, self.dimension, self.dtype = kernel, dimension, float_type()
-        self.capacity = int(np.clip(2**13 // dimension, 16, 256))
+        self.max_transitions = int(np.clip(2**13 // dimension, 16, 256))
         self.is_vectorised = devices.is_vectorised()
         self.evaluations = 0
         self._evaluator: Sampler | None = None
@@ -197,7 +198,7 @@ class Sampler:
         with on_this_thread():
             self._identity = jax.device_put(identity)
         self._query = np.zeros(3 * dimension + len(_Scalars._fields), self.dtype)
-        state = np.zeros(len(self._query) + kernel.memory_size, self.dtype)
+        state = np.zeros(len(self._query) + kernel.auxiliary_size, self.dtype)
         idle = state, self._identity, self.empty_noise()
         self.run(*idle)  # Compile now, so that the run's timing excludes compilation.
         if self.is_vectorised and chains:
@@ -214,7 +215,7 @@ class Sampler:
             self._arguments = jax.device_put(self.kernel), place(fused or program)
 
     def empty_noise(self) -> np.ndarray:
-        return np.zeros((self.capacity, self.dimension + SEED_COLUMNS), self.dtype)
+        return np.zeros((self.max_transitions, self.dimension + SEED_COLUMNS), self.dtype)
 
     def run(self, state: np.ndarray, metric: AnyArray, noise: np.ndarray) -> np.ndarray:
         if self.is_vectorised:
@@ -231,8 +232,8 @@ class Sampler:
     def evaluate_all(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density at each row, and the gradient, which is 0 if the kernel uses none."""
         dimension, tables, run = self.dimension, [], (self._evaluator or self).run
-        for first in range(0, len(points), self.capacity):
-            part, noise = points[first : first + self.capacity], self.empty_noise()
+        for first in range(0, len(points), self.max_transitions):
+            part, noise = points[first : first + self.max_transitions], self.empty_noise()
             noise[: len(part), :dimension] = part
             self._query[3 * dimension :] = -np.inf, -np.inf, *Controls(len(part), 1, is_query=True)
             tables.append(run(self._query, self._identity, noise)[: len(part)])

@@ -38,7 +38,7 @@ class KernelUpdate(Update):
         self.is_custom = not self.kernel.is_built_in
         is_walk = self.kernel.is_built_in and not self.kernel.uses_gradients
         self.method = "a random walk" if is_walk else self.kernel.name
-        if self.kernel.memory_size:
+        if self.kernel.auxiliary_size:
             raise ModelError(
                 f"blocks gives {self.names} the kernel {self.method}, whose init makes a state of "
                 "its own, which a sweep cannot keep. Use a kernel whose state is just its Point."

@@ -41,7 +41,7 @@ class CheckedKernel(StagedKernel):
         self.adaptation = self._checked_adaptation()
         self._layout = StateLayout(self._state_types())
         is_point = isinstance(self._layout.types, Point)
-        self.memory_size = 0 if is_point else 1 + self._layout.size
+        self.auxiliary_size = 0 if is_point else 1 + self._layout.size
         self.program = self._trace()
         self._digest = digest((self.uses_gradients, self.program))
 
@@ -68,11 +68,11 @@ class CheckedKernel(StagedKernel):
     def _trace(self) -> Program:
         """Trace `advance` on a stand-in density. It takes the other arguments in their order."""
 
-        def on_stand_in(noise: Noise, point: Point, memory: Array, tuning: Tuning) -> object:
-            return self.advance(noise, point, memory, _stand_in_density, tuning)
+        def on_stand_in(noise: Noise, point: Point, auxiliary: Array, tuning: Tuning) -> object:
+            return self.advance(noise, point, auxiliary, _stand_in_density, tuning)
 
         noise, point, tuning = self._examples()
-        return stage(on_stand_in, noise, point, np.zeros(self.memory_size), tuning)
+        return stage(on_stand_in, noise, point, np.zeros(self.auxiliary_size), tuning)
 
     def step(
         self, noise: Noise, state: State, density: Density, tuning: Tuning
@@ -93,21 +93,21 @@ class CheckedKernel(StagedKernel):
         return moved, self._completed(info, _point_of(moved))
 
     def advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+        self, noise: Noise, point: Point, auxiliary: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
         state, layout = point, self._layout
-        if self.memory_size:
-            # The first entry of the memory says whether the state has been initialised.
+        if self.auxiliary_size:
+            # The first entry says whether the state has been initialised.
             key = jax.random.fold_in(noise.key, np.uint32(2**32 - 1))
             state = lax.cond(
-                memory[0] > 0,
-                lambda: layout.unpack(memory[1:]),
+                auxiliary[0] > 0,
+                lambda: layout.unpack(auxiliary[1:]),
                 lambda: layout.converted(self.init(key, point, density)),
             )
         state, info = self.step(noise, state, density, tuning)
-        if self.memory_size:
-            memory = jnp.concatenate([jnp.ones(1), layout.pack(state)])
-        return jax.tree.map(_as_float, _point_of(state)), memory, info
+        if self.auxiliary_size:
+            auxiliary = jnp.concatenate([jnp.ones(1), layout.pack(state)])
+        return jax.tree.map(_as_float, _point_of(state)), auxiliary, info
 
     def init(self, key: Array, point: Point, density: Density) -> State:
         with explained(f"The init of the kernel {self.name}"):

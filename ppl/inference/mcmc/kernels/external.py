@@ -101,7 +101,7 @@ class External(Kernel):
         dimension = target.dimension
         name = f"mcmc.External (on a vector of length {dimension})"
         checked = CheckedKernel(_Adapter(algorithm, log_density, dimension), name, dimension)
-        return _StagedExternal(checked.program, self.uses_gradients, checked.memory_size)
+        return _StagedExternal(checked.program, self.uses_gradients, checked.auxiliary_size)
 
 
 class _AdapterState(NamedTuple):
@@ -167,7 +167,7 @@ class _StagedExternal(StagedKernel):
 
     program: Program
     uses_gradients: bool = field(metadata={"static": True})
-    memory_size: int = field(metadata={"static": True})
+    auxiliary_size: int = field(metadata={"static": True})
 
     name, adaptation = "mcmc.External", NoAdaptation()
 
@@ -175,6 +175,6 @@ class _StagedExternal(StagedKernel):
         return {"its step on this model and these data": self.program}
 
     def advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+        self, noise: Noise, point: Point, auxiliary: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
-        return self.program(noise, point, memory, tuning)
+        return self.program(noise, point, auxiliary, tuning)

@@ -35,7 +35,7 @@ class StagedProposal(StagedKernel):
     adaptation = NoAdaptation(starts_near_mode=False)
 
     def advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+        self, noise: Noise, point: Point, auxiliary: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
         position, correction = self.propose(point.position, noise.seed)
         # A step size of 0 asks for the density where the chain is.
@@ -43,7 +43,7 @@ class StagedProposal(StagedKernel):
         proposal = density(jnp.where(moves, position, point.position))
         correction = jnp.where(moves, correction, 0)
         point, info = accept_or_reject(noise.uniform(0), point, proposal, correction)
-        return point, memory, info
+        return point, auxiliary, info
 
 
 def stage_proposal(target: ValueTarget, proposal: Proposal) -> StagedProposal:

@@ -34,21 +34,21 @@ class StagedKernel(abc.ABC):
         name: What messages call it.
         uses_gradients: Whether the density must give gradients.
         adaptation: How warm-up adapts it.
-        memory_size: How many numbers a chain carries beside its point.
+        auxiliary_size: How many numbers a chain carries beside its point.
         is_built_in: Whether it meets the conditions of `built_in`, which allow shortcuts.
     """
 
     name: str
     uses_gradients: bool
     adaptation: Adaptation
-    memory_size: int = 0
+    auxiliary_size: int = 0
     is_built_in: bool = False
 
     @abc.abstractmethod
     def advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+        self, noise: Noise, point: Point, auxiliary: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
-        """Make one transition. The rest of the state is in `memory`, which is zero at a start."""
+        """Make one transition. `auxiliary` is the rest of the state, and is zero at a start."""
 
     def settings(self) -> Mapping[str, object]:
         """What tells it from another kernel in a checkpoint."""
@@ -68,10 +68,10 @@ class BuiltInKernel(StagedKernel):
     is_built_in = True
 
     def advance(
-        self, noise: Noise, point: Point, memory: Array, density: Density, tuning: Tuning
+        self, noise: Noise, point: Point, auxiliary: Array, density: Density, tuning: Tuning
     ) -> tuple[Point, Array, Info]:
         point, info = self.kernel.step(noise, point, density, tuning)
-        return point, memory, info
+        return point, auxiliary, info
 
     def settings(self) -> Mapping[str, object]:
         return vars(self.kernel)
