@@ -25,6 +25,7 @@ from ppl.tracing.unknowns import site_digests
 
 # Raise this when an engine's state changes its meaning. Older files then still open as results.
 _STATE_VERSION = 3
+_CODE = "<code "  # how a setting begins if it is stored as a hash
 
 
 class _Code(TypedDict):
@@ -160,8 +161,7 @@ class Checkpoint:
         before, now = identity.digests(run["call"]), identity.digests(self._call)
         for name in {**now, **before}:
             if before.get(name) != now.get(name):
-                old, new = run["call"].get(name), self._call.get(name)
-                return f"it was made with {name}={old!r:.80}, and this call has {new!r:.80}"
+                return _setting_obstacle(name, run["call"].get(name), self._call.get(name))
         if seed not in (None, run["seed"]):
             return f"it was made with seed={run['seed']}, and this call has {seed}"
         return None
@@ -173,7 +173,33 @@ def _storable(setting: object) -> object:
         return setting
     if hasattr(setting, "__array__"):
         return np.asarray(setting, float)
-    return f"<code {digest(_code_of(setting) if isinstance(setting, Problem) else setting)}>"
+    return f"{_CODE}{digest(_code_of(setting) if isinstance(setting, Problem) else setting)}>"
+
+
+def _setting_obstacle(name: str, old: object, new: object) -> str:
+    """Say how a setting differs. A hash would tell the user nothing, so none is shown."""
+    option = f"{name}=" if name.isidentifier() else name
+    key, old, new = _first_difference(None, old, new)
+    if any(isinstance(x, str) and x.startswith(_CODE) for x in jax.tree.leaves([old, new])):
+        return (
+            f"this call differs in {option}: the code has changed, or a setting or constant that "
+            "it reads"
+        )
+    made = f"{name}={old!r:.80}" if key is None else f"{key}={old!r:.80} in {option}"
+    return f"it was made with {made}, and this call has {new!r:.80}"
+
+
+def _first_difference(key: object, old: object, new: object) -> tuple[object, object, object]:
+    """The innermost key at which two settings differ, and its two values."""
+    parts: list[tuple[object, object, object]] = []
+    if isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys():
+        parts = [(name, old[name], new[name]) for name in new]
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        parts = [(key, a, b) for a, b in zip(old, new, strict=True) if isinstance(a, Mapping)]
+    for part in parts:
+        if len(set(identity.digests({"old": part[1], "new": part[2]}).values())) > 1:
+            return _first_difference(*part)
+    return key, old, new
 
 
 def _code_of(problem: Problem) -> _Code:

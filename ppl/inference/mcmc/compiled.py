@@ -231,13 +231,17 @@ class Sampler:
 
     def evaluate_all(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density at each row, and the gradient, which is 0 if the kernel uses none."""
+        self.evaluations += len(points)
+        return self.evaluate_uncounted(points)
+
+    def evaluate_uncounted(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `evaluate_all`, without adding to `evaluations`."""
         dimension, tables, run = self.dimension, [], (self._evaluator or self).run
         for first in range(0, len(points), self.max_transitions):
             part, noise = points[first : first + self.max_transitions], self.empty_noise()
             noise[: len(part), :dimension] = part
             self._query[3 * dimension :] = -np.inf, -np.inf, *Controls(len(part), 1, is_query=True)
             tables.append(run(self._query, self._identity, noise)[: len(part)])
-        self.evaluations += len(points)
         table = np.concatenate(tables)
         return table[:, 2 * dimension].astype(float), table[:, dimension : 2 * dimension]
 

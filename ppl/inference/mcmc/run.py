@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from ppl.errors import InferenceError
 from ppl.inference.core.driver import Outcome
 from ppl.inference.core.sharding import sharded_members
 from ppl.inference.core.target import Target
@@ -17,6 +16,7 @@ from ppl.inference.mcmc.adaptation.warmup import Warmup
 from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sizes
 from ppl.inference.mcmc.chains import Chain, advance_all
 from ppl.inference.mcmc.compiled import Controls, Sampler
+from ppl.inference.mcmc.consistency import require_current, require_finite
 from ppl.inference.mcmc.convergence.causes import Setup, advice_for_shorter_steps
 from ppl.inference.mcmc.convergence.visits import MOST_MISSED, warning_about_modes
 from ppl.inference.mcmc.draws import AnyTarget, FlatDraws, exact_probs, require_room_for_draws
@@ -217,17 +217,12 @@ class ChainsRun(MCMCRun[Warmup]):
             else:
                 made = self._jumps.advance(self.chains, controls)
         if not self.kernel.is_built_in:
-            self._require_finite(made)
+            require_finite(self.kernel, made)
+            # A jump changes a transition's position and log density, but not its gradient.
+            with_gradients = self.kernel.returns_gradients and self._jumps is None
+            require_current(self.chains, made, self.step, with_gradients)
         self.counts["evaluations"] += int(made.stat("n_steps").sum(dtype=float))
         return made
-
-    def _require_finite(self, made: Transitions) -> None:
-        if not (np.isfinite(made.stat("lp")).all() and np.isfinite(made.positions).all()):
-            raise InferenceError(
-                f"The kernel {self.kernel.name} moved a chain to a point where the position or the "
-                "log density is not finite. It must reject such a proposal. If it has no "
-                "Metropolis-Hastings test, give it a smaller step size."
-            )
 
     def _keep(self, made: Transitions) -> None:
         first = (-self.counts["sampled"] - 1) % self.thin

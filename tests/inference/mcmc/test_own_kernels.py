@@ -111,7 +111,7 @@ class Counted(NamedTuple):
 @pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=slow)])
 def test_an_external_state_lasts_and_its_position_is_not_whitened(dtype):
     def step(key, state):
-        position = jnp.full(1, (state.count - 2**30) / 1000)
+        position = jnp.full(1, (state.count - 2**30) / 1000) + 0 * jax.random.uniform(key)
         return Counted(position, state.count + 1, jax.random.split(state.key)[0]), None
 
     counter = SimpleNamespace(init=lambda x: Counted(x, 2**30, jax.random.key(0)), step=step)
@@ -159,17 +159,17 @@ def test_a_changed_kernel_is_not_stale_and_an_equal_one_compiles_nothing(caplog,
     assert "Compiling" not in caplog.text
     kernel.scale = 2.5
     assert (fit(kernel) != first).any()
-    with pytest.raises(ppl.DataError, match="made with kernel="):
+    with pytest.raises(ppl.DataError, match="differs in kernel=: the code has changed"):
         fit(kernel, checkpoint=tmp_path / "run")
 
 
 @slow
 def test_an_external_step_that_is_too_long_is_named():
-    with pytest.warns(ppl.ConvergenceWarning, match="accepts only .* smaller step size"):
+    with pytest.warns(ppl.ConvergenceWarning, match="accepts only .* smaller step size") as caught:
         fit = mcmc.fit(
             poisson, COUNTS, kernel=mcmc.External(lambda f: blackjax.mala(f, 9.0)), seed=0
         )
-    assert not fit.converged
+    assert not fit.converged and "random part" not in str(caught[0].message)
 
 
 def own(**members):
@@ -214,5 +214,6 @@ def test_external_takes_a_function_and_not_a_sampler():
 
 @slow
 def test_a_chain_that_leaves_the_posterior_is_an_error():
+    kernel = foreign(lambda key, x: (x + 10 + jax.random.uniform(key), None))
     with pytest.raises(ppl.InferenceError, match="not finite"):
-        mcmc.fit(poisson, COUNTS, kernel=foreign(lambda key, x: (x + 10, None)), seed=0)
+        mcmc.fit(poisson, COUNTS, kernel=kernel, seed=0)

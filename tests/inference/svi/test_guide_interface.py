@@ -88,7 +88,7 @@ def test_a_checkpoint_knows_a_guide_by_its_code(tmp_path):
     first = svi.fit(models.regression, make(1.0), DATA, **options)
     again = svi.fit(models.regression, make(1.0), DATA, **options)
     np.testing.assert_array_equal(again.mean("beta"), first.mean("beta"))
-    with pytest.raises(ppl.Error, match="made with guide="):
+    with pytest.raises(ppl.Error, match="differs in guide="):
         svi.fit(models.regression, make(0.5), DATA, **options)
 
 

@@ -71,6 +71,13 @@ def cause_of_divergences(posterior: Draws, problem: Problem, setup: Setup) -> st
     )
 
 
+def acceptance_if_stuck(posterior: Draws) -> float | None:
+    """The lowest of the chains' acceptance rates, if that chain rejects nearly every proposal."""
+    rates = posterior.stats.get("acceptance_rate")
+    lowest = 1.0 if rates is None else float(rates.mean(1).min())
+    return lowest if lowest < _LEAST_ACCEPTANCE else None
+
+
 def cause_of_slow_mixing(
     posterior: Draws, relabeller: Relabeller, names: Sequence[str], setup: Setup, diverged: bool
 ) -> str:
@@ -78,13 +85,11 @@ def cause_of_slow_mixing(
     problem = relabeller.problem
     if improper := _improper_warning(posterior, problem):
         return "" if diverged else improper
-    if setup.is_untuned:
-        acceptance = posterior.stats["acceptance_rate"].mean(1).min()
-        if acceptance < _LEAST_ACCEPTANCE:
-            return (
-                f"A chain accepts only {acceptance:.1%} of its proposals. ppl does not tune this "
-                "kernel, so give it a smaller step size."
-            )
+    if setup.is_untuned and (acceptance := acceptance_if_stuck(posterior)) is not None:
+        return (
+            f"A chain accepts only {acceptance:.1%} of its proposals. ppl does not tune this "
+            "kernel, so give it a smaller step size."
+        )
     if switched := label_switching.switched_site(relabeller, posterior.chains):
         return (
             f"One cause is label switching: the chains agree far better on {switched[1]!r} once "

@@ -108,9 +108,12 @@ def _unreached(posterior: Draws, problem: Problem, setup: Setup) -> Iterator[str
         # Some entries of a constrained value are fixed, as a correlation matrix's diagonal is.
         if (distinct >= _LEAST_DISTINCT).sum() < np.prod(site.unconstrained_shape):
             position = int(distinct.argmin())
+            fix = "Give the move a random part there."
+            if causes.acceptance_if_stuck(posterior) is not None:
+                fix = "Nearly all proposals are rejected, so propose smaller moves."
             yield (
                 f"{element_name(site, problem.plates, position)} is continuous, but takes only "
                 f"{distinct[position]} distinct value{'s' * int(distinct[position] > 1)}, so your "
-                "move does not reach all of the posterior. Give the move a random part there."
+                f"move does not reach all of the posterior. {fix}"
             )
             return

@@ -13,7 +13,9 @@ from ppl.errors import ModelError
 from ppl.inference.mcmc.gibbs.settings import Conditional
 from ppl.inference.mcmc.gibbs.updates import Controls, Joint, Move, Tunings, Update, floored
 from ppl.inference.mcmc.kernels.base import Proposal
+from ppl.inference.mcmc.kernels.randomness import TracedMove
 from ppl.inference.mcmc.kernels.user_moves import UserMove
+from ppl.runtime.light_keys import light_key
 from ppl.runtime.program import Program, stage
 from ppl.tracing.checks.translation import translated_errors
 from ppl.tracing.frozen.freezing import freeze
@@ -33,8 +35,23 @@ class CustomConditional(Update):
 
     def __init__(self, joint: Joint, names: Sequence[str], conditional: Conditional) -> None:
         self.joint, self.names, self.conditional = joint, tuple(names), freeze(conditional)
+        what = f"The conditional of {self.names}"
+        fix = "Draw with jax.random, from the key that is its first argument."
+        move = TracedMove(
+            lambda words, values: self._draw(light_key(words), values),
+            np.zeros(2, np.uint32),
+            blank_latents(joint.problem),
+        )
+        move.require_fresh_numbers(what, fix)
+        move.require_random(what, fix)
 
     def move(self, key: Array, values: Values, tuning: Tunings, controls: Controls) -> Move:
+        arrays = self._draw(key, values)
+        terms = self.joint.checked_terms({**values, **arrays})
+        return Move(arrays, is_valid=jnp.isfinite(total({name: terms[name] for name in arrays})))
+
+    def _draw(self, key: Array, values: Values) -> dict[str, Array]:
+        """Call the user's conditional, and check that its result suits the latents."""
         problem = self.joint.problem
         with isolated(), translated_errors():
             drawn = self.conditional(_standard_key(key), dict(values), dict(problem.data.arguments))
@@ -57,8 +74,7 @@ class CustomConditional(Update):
                     f"{name!r} is discrete, but its conditional gives {array.dtype}. Return "
                     "integers, as .astype(int) does."
                 )
-        terms = self.joint.checked_terms({**values, **arrays})
-        return Move(arrays, is_valid=jnp.isfinite(total({name: terms[name] for name in arrays})))
+        return arrays
 
 
 class CustomProposal(Update):

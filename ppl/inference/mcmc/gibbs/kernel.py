@@ -86,12 +86,18 @@ def _names(given: object, what: str) -> tuple[str, ...]:
 def _check_rule(names: tuple[str, ...], rule: object) -> None:
     if not names:
         raise ModelError("A key of blocks is empty. Name at least one site in it.")
-    if not (rule._suits_blocks if isinstance(rule, Kernel) else _is_function(rule)):
+    choices = (
+        "mcmc.NUTS(), mcmc.HMC() or mcmc.MetropolisHastings(), with the parentheses, a Kernel of "
+        "your own, or a function conditional(key, values, data)"
+    )
+    if isinstance(rule, Kernel) and not rule._suits_blocks:
         raise ModelError(
-            f"blocks gives {names} {rule!r:.60}, but needs mcmc.NUTS(), mcmc.HMC() or "
-            "mcmc.MetropolisHastings(), with the parentheses, a Kernel of your own, or a function "
-            "conditional(key, values, data)."
+            f"blocks gives {names} to {type(rule).__name__}, which can only sample a whole model, "
+            f"and not one block of a sweep. Pass it to mcmc.fit as kernel=, or give the block "
+            f"{choices}."
         )
+    if not (isinstance(rule, Kernel) or _is_function(rule)):
+        raise ModelError(f"blocks gives {names} {rule!r:.60}, but needs {choices}.")
 
 
 def _is_function(rule: object) -> bool:

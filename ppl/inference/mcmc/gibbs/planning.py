@@ -13,7 +13,7 @@ from ppl.inference.mcmc.gibbs.local import CountWalk, SingleSite
 from ppl.inference.mcmc.gibbs.settings import Rule, Settings
 from ppl.inference.mcmc.gibbs.updates import Joint, Update
 from ppl.inference.mcmc.kernels.base import Kernel
-from ppl.inference.mcmc.kernels.built_in import NUTS
+from ppl.inference.mcmc.kernels.built_in import NUTS, MetropolisHastings
 from ppl.inference.mixtures import with_assignments
 from ppl.runtime.user_code.source import at
 from ppl.structure.conjugacy.derivation import derive
@@ -99,11 +99,13 @@ def _chosen_updates(joint: Joint, names: Sequence[str], rule: Rule) -> list[Upda
     if rule._proposal is not None:
         return [CustomProposal(joint, names, rule._proposal)]
     discrete = [site for site in sites if site.discrete]
-    if discrete and rule.uses_gradients:
+    # Only the built-in random walk has a counterpart on the integers.
+    if discrete and type(rule) is not MetropolisHastings:
         raise ModelError(
             f"blocks gives the discrete site {discrete[0].name!r} to {type(rule).__name__}, "
-            "which needs gradients. Leave it out, and it gets an update of its own."
-            + at(discrete[0].line)
+            "which moves only continuous sites. Leave it out, and it gets an update of its own. "
+            "Or give it mcmc.MetropolisHastings(proposal), or a function conditional(key, values, "
+            "data)." + at(discrete[0].line)
         )
     updates: list[Update] = [CountWalk(joint, site.name, "") for site in discrete]
     if continuous := [site.name for site in sites if not site.discrete]:

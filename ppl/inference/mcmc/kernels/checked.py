@@ -1,7 +1,8 @@
 """Running a kernel that a user wrote: checking what it returns, and storing its state."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import cast
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import ArrayLike
 
 from ppl.errors import Error, ModelError
 from ppl.inference.mcmc.adaptation.base import Adaptation
+from ppl.inference.mcmc.kernels.randomness import TracedMove
 from ppl.inference.mcmc.kernels.staged import KernelMethods, StagedKernel
 from ppl.inference.mcmc.kernels.transition import (
     Density,
@@ -33,26 +35,38 @@ class CheckedKernel(StagedKernel):
 
     Two are equal if their traced steps are. So a second fit compiles nothing, a changed attribute
     or global variable is always noticed, and a checkpoint is resumed only by the same kernel.
+    `log_density` is the model's, for an external kernel, which calls it in place of `density`.
     """
 
-    def __init__(self, kernel: KernelMethods, name: str, dimension: int) -> None:
+    def __init__(
+        self,
+        kernel: KernelMethods,
+        name: str,
+        dimension: int,
+        log_density: Callable[[Array], Array] | None = None,
+    ) -> None:
         self.kernel, self.name, self.dimension = kernel, name, dimension
         self.uses_gradients = bool(kernel.uses_gradients)
         self.adaptation = self._checked_adaptation()
+        self._check_randomness(log_density)
         self._layout = StateLayout(self._state_types())
         is_point = isinstance(self._layout.types, Point)
         self.auxiliary_size = 0 if is_point else 1 + self._layout.size
         self.program = self._trace()
-        self._digest = digest((self.uses_gradients, self.program))
+        self._digest = digest((self.uses_gradients, repr(self.adaptation), self.program))
 
     def settings(self) -> Mapping[str, object]:
-        return {"code": self._digest, "adaptation": repr(self.adaptation)}
+        return {
+            "adaptation": repr(self.adaptation),
+            "uses_gradients": self.uses_gradients,
+            "code": self.program,
+        }
 
     def __hash__(self) -> int:
         return hash(self._digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, CheckedKernel) and self.settings() == other.settings()
+        return isinstance(other, CheckedKernel) and self._digest == other._digest
 
     def _checked_adaptation(self) -> Adaptation:
         with explained(f"The adaptation of the kernel {self.name}"):
@@ -64,6 +78,29 @@ class CheckedKernel(StagedKernel):
                 f"{adaptation!r:.60}."
             )
         return adaptation
+
+    def _check_randomness(self, log_density: Callable[[Array], Array] | None) -> None:
+        """Call this before any other trace of the kernel, whose parts JAX may then cache."""
+        what, examples = f"The kernel {self.name}", self._examples()
+
+        def first_step(noise: Noise, point: Point, tuning: Tuning) -> State:
+            state = self.init(noise.key, point, _stand_in_density)
+            return self.step(noise, state, _stand_in_density, tuning)[0]
+
+        model, sources = (
+            None,
+            "noise.normal, noise.uniform(i) or noise.key in step, and from key in init",
+        )
+        if log_density is not None:
+            model = functools.partial(
+                TracedMove, lambda _, x: log_density(x), (), examples[1].position
+            )
+            sources = "the key that step is given, with jax.random"
+        fix = f"Take every random number from {sources}."
+        with explained(what):
+            move = TracedMove(first_step, *examples)
+            move.require_fresh_numbers(what, fix, model)
+            move.require_random(what, fix)
 
     def _trace(self) -> Program:
         """Trace `advance` on a stand-in density. It takes the other arguments in their order."""

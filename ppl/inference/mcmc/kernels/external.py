@@ -21,6 +21,8 @@ from ppl.inference.mcmc.kernels.checked import CheckedKernel, explained
 from ppl.inference.mcmc.kernels.staged import StagedKernel
 from ppl.inference.mcmc.kernels.transition import Density, Info, Noise, Point, State, Tuning
 from ppl.inference.mcmc.run import plan_chains
+from ppl.runtime.jaxpr.blocks import trace_block
+from ppl.runtime.jaxpr.digests import traced_digests
 from ppl.runtime.program import Program
 from ppl.tracing.problem import Problem
 
@@ -100,7 +102,9 @@ class External(Kernel):
             )
         dimension = target.dimension
         name = f"mcmc.External (on a vector of length {dimension})"
-        checked = CheckedKernel(_Adapter(algorithm, log_density, dimension), name, dimension)
+        with explained(f"The init of the kernel {name}"):
+            adapter = _Adapter(algorithm, log_density, dimension)
+        checked = CheckedKernel(adapter, name, dimension, log_density)
         return _StagedExternal(checked.program, self.uses_gradients, checked.auxiliary_size)
 
 
@@ -114,13 +118,35 @@ class _Adapter(Kernel):
 
     def __init__(self, algorithm: Algorithm, log_density: LogDensity, dimension: int) -> None:
         self.algorithm, self.log_density, self.dimension = algorithm, log_density, dimension
+        self._trusts_state = self._stores_log_density()
 
     def init(self, key: Array, point: Point, density: Density) -> _AdapterState:
-        # Samplers with a persistent momentum, such as BlackJAX's ghmc, need a key to draw it.
-        takes_key = "rng_key" in inspect.signature(self.algorithm.init).parameters
-        external = self.algorithm.init(point.position, **({"rng_key": key} if takes_key else {}))
+        external = self._first_state(key, point.position)
         self._position(external, "init")
         return _AdapterState(point, external)
+
+    def _first_state(self, key: Array, position: Array) -> State:
+        # Samplers with a persistent momentum, such as BlackJAX's ghmc, need a key to draw it.
+        takes_key = "rng_key" in inspect.signature(self.algorithm.init).parameters
+        return self.algorithm.init(position, **({"rng_key": key} if takes_key else {}))
+
+    def _stores_log_density(self) -> bool:
+        """Whether the state's field `logdensity` is computed just as the model's log density is.
+
+        In BlackJAX's elliptical slice sampler, for one, it is only the log likelihood.
+        """
+
+        def candidates(noise: Noise) -> list[Array]:
+            x = noise.normal
+            state = self._first_state(noise.key, x)
+            values = [_field(state, "logdensity", np.nan), self.log_density(x)]
+            if _field(state, "logdensity_grad", None) is not None:
+                values.append(jax.value_and_grad(self.log_density)(x)[0])
+            return values
+
+        example = Noise(np.zeros(self.dimension), np.zeros(2, np.uint32))  # type: ignore[arg-type]
+        stored, *own = traced_digests(trace_block(candidates, example)[0], python_calls=False)
+        return stored in own
 
     def step(
         self, noise: Noise, state: _AdapterState, density: Density, tuning: Tuning
@@ -133,7 +159,7 @@ class _Adapter(Kernel):
             )
         external, info = result
         position = self._position(external, "step")
-        value = _field(external, "logdensity", None)
+        value = _field(external, "logdensity", None) if self._trusts_state else None
         value = self.log_density(position) if value is None else value
         has_moved = (position != state.point.position).any()
         return _AdapterState(Point(position, value, state.point.gradient), external), Info(
@@ -170,6 +196,11 @@ class _StagedExternal(StagedKernel):
     auxiliary_size: int = field(metadata={"static": True})
 
     name, adaptation = "mcmc.External", NoAdaptation()
+    fix_for_stale_state = "Its step must update the field logdensity whenever it changes position."
+
+    @property
+    def returns_gradients(self) -> bool:
+        return False
 
     def settings(self) -> Mapping[str, object]:
         return {"its step on this model and these data": self.program}

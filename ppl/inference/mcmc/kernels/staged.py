@@ -36,6 +36,7 @@ class StagedKernel(abc.ABC):
         adaptation: How warm-up adapts it.
         auxiliary_size: How many numbers a chain carries beside its point.
         is_built_in: Whether it meets the conditions of `built_in`, which allow shortcuts.
+        fix_for_stale_state: The advice if its state holds the log density of another position.
     """
 
     name: str
@@ -43,6 +44,15 @@ class StagedKernel(abc.ABC):
     adaptation: Adaptation
     auxiliary_size: int = 0
     is_built_in: bool = False
+    fix_for_stale_state = (
+        "Return the whole Point that density(position) gives, and do not change one of its fields "
+        "alone, as state._replace(position=...) does."
+    )
+
+    @property
+    def returns_gradients(self) -> bool:
+        """Whether the point that it returns should hold the gradient at its position."""
+        return self.uses_gradients
 
     @abc.abstractmethod
     def advance(

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from ppl.runtime.internals import is_traced
 from ppl.runtime.types import AnyArray, PyTree
 
 DIVERGENCE = 1000.0  # an energy error beyond this is a divergence, as in Stan
@@ -186,6 +187,10 @@ def accept_or_reject(
     Returns:
         The next point and its `Info`, as `Kernel.step` must return them.
 
+    Raises:
+        ValueError: If a point is not a `Point`, if `uniform` or `log_correction` is not one number,
+            or if `uniform` is a constant in traced code. `mcmc.fit` reports it as a `ModelError`.
+
     >>> def density(x):
     ...     return Point(x, -jnp.sum(x**2), -2 * x)
     >>> here, there = density(jnp.zeros(1)), density(jnp.ones(1))
@@ -193,9 +198,43 @@ def accept_or_reject(
     >>> print(point.position, f"{info.acceptance:.3f}")
     [1.] 0.368
     """
+    _check_decision(uniform, current, proposal, log_correction)
     weight, _ = relative_weight(-current.log_density, -proposal.log_density - log_correction)
     point = choose(uniform < weight, proposal, current)
     return point, Info(jnp.minimum(weight, 1.0), np.int32(1), np.False_, -current.log_density)
+
+
+def _check_decision(
+    uniform: Array, current: object, proposal: object, correction: ArrayLike
+) -> None:
+    for name, point, fix in (
+        ("current", current, "Pass the state, or its field point."),
+        ("proposal", proposal, "Pass density(position)."),
+    ):
+        if not hasattr(point, "log_density"):
+            found = "an array" if hasattr(point, "shape") else f"a {type(point).__name__}"
+            raise ValueError(
+                f"accept_or_reject takes a Point as {name}, but is given {found}. {fix}"
+            )
+    for name, number, fix in (
+        ("uniform", uniform, "Pass noise.uniform(0)."),
+        ("log_correction", correction, "Add up the coordinates' terms with jnp.sum."),
+    ):
+        if shape := np.shape(number):
+            raise ValueError(
+                f"accept_or_reject takes one number as {name}, but is given shape {shape}. {fix}"
+            )
+    # A constant of 0 is allowed, as a way to accept every possible proposal.
+    if (
+        any(map(is_traced, jax.tree.leaves(proposal)))
+        and not is_traced(uniform)
+        and np.any(np.asarray(uniform))
+    ):
+        raise ValueError(
+            f"accept_or_reject is given the constant {float(uniform):.3g} as uniform. JAX traces a "
+            "step once, so a number from np.random or random would be the same at every "
+            "transition, and the draws would be wrong. Pass noise.uniform(0)."
+        )
 
 
 def finite_or_impossible(point: Point) -> Point:

@@ -19,6 +19,7 @@ from ppl.distributions.nesting import parts_of
 from ppl.effects.recording import Trace, total
 from ppl.errors import ModelError
 from ppl.inference.mcmc.kernels.base import Proposal
+from ppl.inference.mcmc.kernels.randomness import TracedMove
 from ppl.runtime.batching import map_rows_on_host
 from ppl.runtime.randomness import key_for_name
 from ppl.runtime.user_code.source import at
@@ -36,6 +37,7 @@ class UserMove:
 
     def __init__(self, problem: Problem, proposal: Proposal, names: Sequence[str]) -> None:
         self.problem, self.proposal, self.names = problem, freeze(proposal), names
+        self._check_randomness()
         self._require_reversible()
 
     def propose(self, key: Array, old: Values) -> tuple[dict[str, Array], Array]:
@@ -125,6 +127,17 @@ class UserMove:
             is_mapped[:, None] & is_mapped, jax.jacfwd(mapped)(start), np.eye(len(start))
         )
         return jnp.linalg.slogdet(matrix)[1] + volume
+
+    def _check_randomness(self) -> None:
+        def draw(key: Array, old: Values) -> Values:
+            return self._draw(self._distributions(old), key, old)
+
+        move = TracedMove(draw, np.zeros(2, np.uint32), self.problem.probe_values(_PROBES[0]))
+        move.require_fresh_numbers(
+            f"The proposal for {tuple(self.names)}",
+            "Draw nothing in it: return distributions, and ppl draws from them. To choose among "
+            "moves at random, return a dist.Mixture.",
+        )
 
     def _require_reversible(self) -> None:
         """Refuse a deterministic move that is not reversible at any of many test points."""

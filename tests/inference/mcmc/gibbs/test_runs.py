@@ -161,7 +161,10 @@ def test_mistakes_in_the_options_are_named(options, message):
 
 @pytest.mark.slow
 def test_a_conditional_that_leaves_the_support_is_named():
-    blocks = {"rate": lambda *_: {"rate": -1.0}, "count": count_given_rate}
+    blocks = {
+        "rate": lambda key, *_: {"rate": -1 - jax.random.uniform(key)},
+        "count": count_given_rate,
+    }
     with pytest.raises(ppl.InferenceError, match="'rate', which is updated by your conditional"):
         run(small, blocks=blocks)
 
