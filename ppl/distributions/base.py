@@ -22,6 +22,7 @@ from ppl.distributions.arrays import (
     to_common_backend,
 )
 from ppl.distributions.batched import Batched
+from ppl.distributions.conformance import check_class
 from ppl.distributions.constraints import Constraint
 from ppl.distributions.pytree import derived
 from ppl.distributions.subclasses import guard_closed_forms
@@ -71,6 +72,7 @@ class Distribution(Batched):
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         guard_closed_forms(cls, Distribution)
+        check_class(cls)
 
     @derived
     def support(self) -> Constraint:
@@ -127,10 +129,11 @@ class Distribution(Batched):
             value: A NumPy or JAX array of events, all of which lie in the support.
 
         Returns:
-            One number for each event.
+            One number for each event: summed over the axes of the event, but not over the batch.
 
         Raises:
-            ModelError: If the subclass defines neither this nor `log_prob`.
+            ModelError: If the subclass defines neither this nor `log_prob`, or if its result has
+                another shape.
         """
         if type(self).log_prob is Distribution.log_prob:
             raise self._undefined("density (`log_density`)")

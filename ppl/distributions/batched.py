@@ -37,8 +37,16 @@ class Batched(Pytree):
         self, batch_shape: ShapeInput = (), event_shape: ShapeInput = (), **parameters: ArrayInput
     ) -> None:
         """Store the parameters as attributes, and broadcast their batch shapes together."""
-        self.event_shape = as_shape(event_shape)
-        shapes = {"the rest": as_shape(batch_shape)}
+        try:
+            shapes, self.event_shape = {"the rest": as_shape(batch_shape)}, as_shape(event_shape)
+        except ModelError as error:
+            if parameters or not self.arg_constraints:
+                raise
+            name = next(iter(self.arg_constraints))
+            raise ModelError(
+                f"{error} {type(self).__name__} must pass its parameters to the base class by "
+                f"name, as in super().__init__({name}={name})."
+            ) from None
         for name, value in parameters.items():
             value = self._read(name, value)
             vars(self)[name] = value

@@ -17,6 +17,7 @@ from ppl.distributions.arrays import (
     is_concrete,
     to_common_backend,
 )
+from ppl.distributions.conformance import DensityError
 from ppl.errors import ModelError
 from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import Line, at
@@ -124,7 +125,10 @@ class Site:
             terms = as_float(self.value)
             terms = terms if self.mask is None else jnp.where(self.mask, terms, 0.0)
         else:
-            terms = broadcast(self._log_density(), self.distribution.batch_shape)
+            try:
+                terms = broadcast(self._log_density(), self.distribution.batch_shape)
+            except DensityError as error:
+                raise self.error(str(error), type(error)) from error.__cause__
         return terms if self.scale is None else terms * self.scale
 
     @property

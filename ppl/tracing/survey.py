@@ -25,6 +25,7 @@ from ppl.distributions import (
 )
 from ppl.distributions.arrays import to_common_backend
 from ppl.distributions.bijectors import biject_to
+from ppl.distributions.conformance import require_support
 from ppl.distributions.missing import Missing
 from ppl.distributions.nesting import is_made_from, parts_of
 from ppl.distributions.simulator import is_simulated
@@ -269,11 +270,12 @@ def _describe(request: Site) -> SiteFacts:
     distribution = request.distribution
     support, given = distribution.support, request.value is not None
     free_shape = None
-    if not support.is_discrete and not (given and request.kind == "observe"):
-        try:
+    try:
+        require_support(type(distribution).__name__, support)
+        if not support.is_discrete and not (given and request.kind == "observe"):
             free_shape = biject_to(support).inverse_shape(distribution.shape())
-        except ModelError as error:
-            raise request.error(str(error)) from None
+    except ModelError as error:
+        raise request.error(str(error)) from None
     return {
         "family": type(distribution).__name__,
         "support": str(support),

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+from ppl.distributions.conformance import DensityError
 from ppl.errors import DataError, Error, ModelError
 from ppl.runtime.internals import users_line
 from ppl.runtime.user_code.source import at
@@ -75,6 +76,8 @@ def _error_about_columns(error: Exception, with_gaps: Sequence[Groups]) -> Error
 
 def _reworded(error: Exception) -> Error | None:
     """Return a clearer error for a known mistake, or None if the error is not recognised."""
+    if isinstance(error, DensityError):
+        return error
     if isinstance(error, Error) and type(error) in (ModelError, DataError):
         return error
     for kind, message in _MESSAGES.items():
