@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ppl.errors import StructureError
+from ppl.errors import ModelError, StructureError
 from ppl.runtime.jaxpr.blocks import dependents, trace_block
+from ppl.runtime.randomness import is_key
 from ppl.runtime.types import Model
 from ppl.runtime.user_code.source import at
 from ppl.tracing.preparation import prepare
@@ -35,7 +36,7 @@ class Unconstrained:
 
     def log_density(self, x: ArrayLike) -> Array:
         """Return the log joint density at a vector, with the Jacobians of the constraints."""
-        return jnp.asarray(self._target.log_density(jnp.asarray(x, float)))
+        return jnp.asarray(self._target.log_density(self._vectors(x)))
 
     def constrain(self, x: ArrayLike, key: Array | None = None) -> dict[str, Array]:
         """Return the values of the latents and the deterministic sites.
@@ -44,8 +45,15 @@ class Unconstrained:
             x: One vector, or an array of vectors along its last axis.
             key: A key with which to draw the finite latents from their exact conditional. Without
                 it, they and the sites whose values depend on them are left out.
+
+        Raises:
+            ModelError: If `x` does not hold vectors of the right length, or `key` is not a JAX key.
         """
-        x, space, hidden = jnp.asarray(x, float), self._target.space, self._target.hidden
+        x, space, hidden = self._vectors(x), self._target.space, self._target.hidden
+        if key is not None and not is_one_key(key):
+            raise ModelError(
+                f"key must be one JAX key, such as jax.random.key(0), but is {key!r:.60}."
+            )
         if x.ndim > 1:
             keys = None if key is None else jax.random.split(key, len(x))
             return jax.vmap(self.constrain)(x, keys)
@@ -57,6 +65,15 @@ class Unconstrained:
         values = space.constrain(x, space.completed(None))
         return {name: value for name, value in values.items() if name not in self._undetermined}
 
+    def _vectors(self, x: ArrayLike) -> Array:
+        try:
+            return jnp.asarray(x, float)
+        except (TypeError, ValueError):
+            raise ModelError(
+                f"x must be a flat vector of {self.dimension} unconstrained numbers, but is "
+                f"{x!r:.60}. For the density at the sites' values by name, use ppl.log_joint."
+            ) from None
+
     @functools.cached_property
     def _undetermined(self) -> set[str]:
         """The finite latents, and the sites whose values are computed from them."""
@@ -67,6 +84,12 @@ class Unconstrained:
         reached = dependents(traced.block, traced.block.inputs[1:])
         slots = result.unflatten(traced.block.outputs)
         return {name for name in slots if not reached.isdisjoint(jax.tree.leaves(slots[name]))}
+
+
+def is_one_key(key: Array) -> bool:
+    """Whether this is a single JAX key, either typed or in the older form of raw integers."""
+    is_raw = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
+    return is_raw or (is_key(key) and key.ndim == 0)
 
 
 def unconstrained(model: Model, data: object = None) -> Unconstrained:

@@ -62,3 +62,11 @@ def test_with_only_finite_latents_the_density_is_the_evidence():
     target = ppl.unconstrained(model)
     assert target.dimension == 0
     np.testing.assert_allclose(target.log_density([]), np.log(0.35), rtol=1e-5)
+
+
+def test_a_seed_for_a_key_and_named_values_for_a_vector_are_refused():
+    target = ppl.unconstrained(lambda: ppl.sample("x", dist.Normal(0, 1)))
+    with pytest.raises(ppl.ModelError, match=r"jax.random.key\(0\), but is 0"):
+        target.constrain([0.0], 0)
+    with pytest.raises(ppl.ModelError, match=r"flat vector of 1 .*ppl.log_joint"):
+        target.log_density({"x": 0.0})

@@ -108,7 +108,7 @@ def rises_toward(evaluate: Evaluate, x: np.ndarray, maximum: LocalMaximum) -> bo
     """Whether the density never falls along the straight line from `x` to a maximum."""
     values, gradients = evaluate(x + _ALONG_LINE * (maximum.x - x))
     slack = VALUE_TOLERANCE + 8 * np.finfo(gradients.dtype).eps * abs(maximum.value)
-    values = np.append(values, maximum.value)
+    values = np.append(values.astype(float), maximum.value)
     return bool((values >= np.maximum.accumulate(values) - slack).all())
 
 
