@@ -174,7 +174,7 @@ class Guide:
         return Defaults()
 
     def describe(self, params: Params) -> Params:
-        """Convert the parameters to the form in which `svi.build` shows them.
+        """Convert the parameters to the form in which `fit.params` and `svi.build` show them.
 
         Args:
             params: A dict like the one that `init` returned.

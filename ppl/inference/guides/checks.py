@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from ppl.errors import ModelError
-from ppl.inference.guides.base import REQUIRED_METHODS, Guide, Params, Start
+from ppl.inference.guides.base import REQUIRED_METHODS, Defaults, Guide, Params, Start
+from ppl.inference.guides.consistency import as_traced, density_mismatch, perturbed
 from ppl.numerics.metrics import LowRankMetric
+from ppl.runtime.limits import require_count
 from ppl.runtime.program import stage
 from ppl.tracing.checks.translation import translated_errors
-
-_MOST_COMPARED = 500  # the most coordinates for which the Jacobian of a draw is cheap
-_TOLERANCE = 0.01  # nats
 
 
 def identity_of(guide: Guide) -> object:
@@ -45,7 +44,15 @@ def initial_params(guide: Guide, start: Start) -> Params:
     """Call `guide.init`, and make arrays of any plain floats so that they are learnt."""
     # From a concrete start the parameters are concrete, even if the caller is being traced.
     with translated_errors(), jax.ensure_compile_time_eval():
-        params = guide.init(start)
+        try:
+            params = guide.init(start)
+        except AttributeError as error:
+            if error.obj is not start:
+                raise
+            raise ModelError(
+                f"{type(guide).__name__}.init reads start.{error.name}, which does not exist. Use "
+                "start.loc, start.scale, start.dimension or start.seed."
+            ) from None
     if not isinstance(params, Mapping) or "params" in params:
         raise ModelError(
             f"{type(guide).__name__}.init must return a dict of arrays, in which the key 'params' "
@@ -55,33 +62,72 @@ def initial_params(guide: Guide, start: Start) -> Params:
 
 
 def check_methods(guide: Guide, dimension: int) -> None:
-    """Refuse results of the wrong shape, and a density that is not that of the draws."""
+    """Refuse results of the wrong kind or shape, and a density that is not that of the draws."""
     if guide.is_verified:
         return
-    rng, name = np.random.default_rng(0), type(guide).__name__
+    _check_settings(guide, dimension)
+    if guide.is_point_mass:
+        return
+    rng = np.random.default_rng(0)
     metric = LowRankMetric.diagonal(rng.uniform(0.4, 0.7, dimension))
     covariance = guide.defaults(dimension).covariance(metric, dimension)
     params = initial_params(guide, Start(rng.normal(size=dimension), covariance, metric, 0))
-    noise = rng.normal(size=guide.noise_size(dimension))
-    is_compared = len(noise) == dimension <= _MOST_COMPARED
-
-    def log_densities(noise: jax.Array) -> tuple[object, object]:
-        x = jnp.asarray(guide.sample(params, noise))
-        _require_shape(f"{name}.sample", x, (dimension,), "an entry for each coordinate")
-        claimed = guide.log_prob(params, x)
-        _require_shape(f"{name}.log_prob", claimed, (), "the sum over the coordinates")
-        if not is_compared:
-            return claimed, claimed
-        jacobian = jax.jacrev(lambda noise: guide.sample(params, noise))(noise)
-        return claimed, jax.scipy.stats.norm.logpdf(noise).sum() - jnp.linalg.slogdet(jacobian)[1]
-
     with translated_errors():
-        claimed, implied = stage(log_densities, noise).on_host(noise)
-    if not abs(claimed - implied) < _TOLERANCE:
+        _check_one_draw(guide, params, dimension, rng.normal(size=guide.noise_size(dimension)))
+        where = "parameters near the initial ones"
+        mismatch = density_mismatch(guide, perturbed(params, rng), dimension, where)
+    if mismatch:
+        raise ModelError(mismatch)
+
+
+def _check_settings(guide: Guide, dimension: int) -> None:
+    name = type(guide).__name__
+    for method in ("defaults", "noise_size"):
+        if not callable(setting := getattr(guide, method)):
+            raise ModelError(
+                f"{name}.{method} must be a method that takes the dimension, but is "
+                f"{setting!r:.60}."
+            )
+    defaults = guide.defaults(dimension)
+    if not isinstance(defaults, Defaults):
         raise ModelError(
-            f"{name}.log_prob gives {claimed:.6g} at a draw to which {name}.sample gives the log "
-            f"density {implied:.6g}. It must be finite and normalised: check its constants and "
-            "the Jacobian of each transformation."
+            f"{name}.defaults must return a guides.Defaults, such as guides.Defaults(particles=16),"
+            f" but returned {defaults!r:.60}."
+        )
+    require_count(f"The particles of {name}.defaults", defaults.particles)
+    if defaults.optimizer is not None and not hasattr(defaults.optimizer, "update"):
+        raise ModelError(
+            f"The optimizer of {name}.defaults must be an optax optimiser, such as "
+            f"optax.adam(0.01), but is {defaults.optimizer!r:.60}."
+        )
+    if not guide.is_point_mass:
+        require_count(f"The result of {name}.noise_size", guide.noise_size(dimension))
+
+
+def _check_one_draw(guide: Guide, params: Params, dimension: int, noise: np.ndarray) -> None:
+    name = type(guide).__name__
+
+    def log_density(noise: jax.Array) -> object:
+        traced = as_traced(params)
+        try:
+            x = guide.sample(traced, noise)
+        except (TypeError, ValueError) as error:
+            if "PRNG" not in str(error):
+                raise
+            raise ModelError(
+                f"{name}.sample uses its noise as a random key, but it is a vector of standard "
+                "normal draws. Transform those, and define noise_size if a draw needs more of them."
+            ) from None
+        x = jnp.asarray(x) if isinstance(x, list | tuple) else x
+        _require_shape(f"{name}.sample", x, (dimension,), "an entry for each coordinate")
+        claimed = guide.log_prob(traced, jnp.asarray(x))
+        _require_shape(f"{name}.log_prob", claimed, (), "the sum over the coordinates")
+        return claimed
+
+    if not np.isfinite(claimed := stage(log_density, noise).on_host(noise)):
+        raise ModelError(
+            f"{name}.log_prob gives {claimed} at a draw of {name}.sample, with the initial "
+            "parameters. It must be finite and normalised, and the parameters unconstrained."
         )
 
 

@@ -15,6 +15,7 @@ from ppl.inference.guides.base import Guide, is_automatic
 from ppl.inference.guides.checks import identity_of
 from ppl.inference.svi.checks import check_objective, check_roles
 from ppl.inference.svi.fitting import Fitting
+from ppl.inference.svi.objectives.automatic import PREFIX
 from ppl.inference.svi.objectives.dropout import check_dropout
 from ppl.inference.svi.objectives.options import ELBO, IWAE
 from ppl.inference.svi.steppers.base import Stepper
@@ -63,7 +64,8 @@ def fit(
         steps: The number of steps. By default the run stops once the guide has converged.
         optimizer: Any optax optimiser. The default steps need no learning rate.
         objective: `svi.ELBO(particles)`, which is the default, or `svi.IWAE(particles)`.
-        init: Starting values of latents or params, by name.
+        init: Starting values of latents or params, by name. It may be an earlier `fit.params`,
+            whose entries under "guide." are skipped.
         seed: The seed of the run. By default a fresh one is drawn.
         progress: Whether to show progress.
         dtype: "float64", which is the default, or "float32".
@@ -73,7 +75,8 @@ def fit(
     Returns:
         A `Fit`, whose `log_evidence` is the final value of the objective. If the run has not
         converged, or a check finds the guide far from the posterior, a `ConvergenceWarning` says
-        so, and `fit.converged` is false.
+        so, and `fit.converged` is false. For a `guides.Guide` of your own, `fit.params` also holds
+        its learnt parameters, with the prefix "guide.".
 
     Raises:
         ModelError: If the guide is incomplete, or does not match the model.
@@ -100,7 +103,7 @@ def fit(
         check_minibatches(problem)
         if not is_automatic(guide):
             require_one_process("A guide of your own", "Use one of `guides`, or one process.")
-        bound = bind_guide(guide, problem)
+        bound, init = bind_guide(guide, problem), _without_guide_params(init, guide, problem)
         check_dropout(problem, bound if isinstance(bound, Problem) else None)
         settings: dict[str, object] = {
             "steps": steps,
@@ -137,6 +140,14 @@ def _density_to_maximize(
         return None
     density, _ = density_for(for_point_estimates(problem), guide, init)
     return None if density.parameters.is_network(()) or has_dropout(problem) else density
+
+
+def _without_guide_params(init: Values | None, guide: object, problem: Problem) -> Values | None:
+    """Skip a `Guide`'s entries of `fit.params`, since it starts from the latents' values."""
+    if not (is_automatic(guide) and isinstance(init, Mapping)):
+        return init
+    known = {*problem.sites, *problem.param_names}
+    return {k: x for k, x in init.items() if k in known or not str(k).startswith(PREFIX)}
 
 
 def _storable(init: object) -> dict[str, list[object]]:

@@ -147,7 +147,9 @@ def _outcome(
     diagnostics: Diagnostics,
 ) -> Outcome:
     warning = end.warning
-    if accuracy and accuracy.failure:
+    if mismatch := result.mismatch():
+        warning = f"Do not trust this result of svi.fit. {mismatch}"
+    elif accuracy and accuracy.failure:
         if warning:
             warning += f" As it stands, {accuracy.failure}"
         else:

@@ -295,3 +295,16 @@ def test_mistaken_calls():
         loop.step((loop.init(KEY), 0.0), KEY)
     with pytest.raises(ppl.DataError, match="cannot be traced"):
         jax.vmap(lambda y: build(level, level_guide, {"y": y}))(np.zeros((2, 3)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_state_that_holds_numpy_data_steps_in_float32_without_warnings():
+    def model(y):
+        ppl.observe("y", dist.Normal(ppl.sample("mean", dist.Normal(0, 2)), 1), y)
+
+    ys, key = np.array([[1.0, 2.0], [3.0, 4.0]]), jax.random.key(0)
+    with jax.enable_x64(False):
+        loop = svi.build(model, guides.MeanField(), {"y": ys[0]}, optimizer=optax.sgd(0.1))
+        states = jax.vmap(lambda y: loop.init(key, {"y": y}))(ys)
+        state = jax.tree.map(lambda x: x[1], states)
+        assert loop.step(state, key)[1] == loop.step(state, key, {"y": ys[1]})[1]

@@ -2,16 +2,18 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.scipy.stats import norm
+from jax.scipy.stats import norm, t
 from scipy import optimize, stats
 
 import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, svi
+from ppl.inference.guides.checks import check_methods
 from tests.inference.svi import models
 
 DATA = models.regression_data()
@@ -64,6 +66,7 @@ def test_a_family_that_holds_the_posterior_finds_it(guide):
     assert fit.converged and fit.log_evidence == pytest.approx(0, abs=0.005)
     assert fit.mean("x") == pytest.approx(mean, abs=0.05)
     assert fit.diagnostics["misplaced_mass"] < 0.02
+    assert fit.params["guide.skew"] == pytest.approx([0.8], abs=0.05)
     copy = pickle.loads(pickle.dumps(fit))
     np.testing.assert_array_equal(copy.sample(5, seed=1)["x"], fit.sample(5, seed=1)["x"])
 
@@ -120,6 +123,11 @@ def changed(**methods):
         (changed(log_prob=lambda self, p, x: -(x**2)), "log_prob must return the sum"),
         (changed(log_prob=lambda self, p, x: Normals().log_prob(p, x) + 1), "normalised"),
         (changed(sample=lambda self, p, noise: np.sinh(noise)), "NumPy met"),
+        (changed(defaults=lambda self, d: {"particles": 4}), "must return a guides.Defaults"),
+        (changed(defaults=lambda self, d: guides.Defaults(optax.adam)), "an optax optimiser"),
+        (changed(noise_size=6), "noise_size must be a method"),
+        (changed(init=lambda self, start: {"loc": start.mean}), "reads start.mean"),
+        (changed(sample=lambda self, p, key: jax.random.normal(key, (3,))), "as a random key"),
     ],
 )
 def test_a_guide_that_breaks_the_interface_is_refused(guide, message):
@@ -147,3 +155,76 @@ def test_a_point_guide_integrates_missing_values_out(optimizer):
     best = optimize.minimize_scalar(minus_log_likelihood, bounds=(0.1, 10)).x
     fit = svi.fit(model, guides.Point(), {"x": x, "y": y}, optimizer=optimizer, seed=0)
     assert fit.mean("sd") == pytest.approx(best, rel=0.01)
+
+
+class WithoutJacobian(Skewed):
+    """Its density is right only with no skew, which is where it starts."""
+
+    def log_prob(self, params, x):
+        z = (x - params["loc"]) * jnp.exp(-params["log_scale"])
+        angle = jnp.arcsinh(z) - params["skew"]
+        return jnp.sum(norm.logpdf(jnp.sinh(angle)) - params["log_scale"])
+
+
+class Students(Normals):
+    """Draws with 5 degrees of freedom, and a density that is right by default."""
+
+    def __init__(self, log_density=lambda z, log_scale: t.logpdf(z, 5) - log_scale):
+        self.log_density = log_density
+
+    def noise_size(self, dimension):
+        return 6 * dimension
+
+    def sample(self, params, noise):
+        noise = noise.reshape(6, -1)
+        return super().sample(params, noise[0] / jnp.sqrt(jnp.mean(noise[1:] ** 2, axis=0)))
+
+    def log_prob(self, params, x):
+        z = (x - params["loc"]) * jnp.exp(-params["log_scale"])
+        return self.log_density(z, params["log_scale"]).sum()
+
+
+class RenamedLowRank(guides.LowRank):
+    pass
+
+
+@pytest.mark.parametrize(
+    "guide, dimension",
+    [
+        (WithoutJacobian(), 1),
+        (WithoutJacobian(), 600),
+        (Students(lambda z, log_scale: norm.logpdf(z) - log_scale), 1),
+        (Students(lambda z, log_scale: t.logpdf(z, 2) - log_scale), 50),
+        (Students(lambda z, log_scale: t.logpdf(z, 5)), 3),
+        (Students(lambda z, log_scale: t.logpdf(z, 5) - log_scale + 0.2), 1),
+    ],
+)
+def test_a_density_that_is_not_that_of_the_draws_is_refused(guide, dimension):
+    with pytest.raises(ppl.ModelError, match=r"near the initial ones.*normalised"):
+        check_methods(guide, dimension)
+
+
+@pytest.mark.parametrize(
+    "guide, dimension",
+    [(Students(), 1), (Skewed(), 600), (models.Cholesky(), 100), (RenamedLowRank(2), 5)],
+)
+def test_a_correct_density_passes_in_float32(guide, dimension):
+    check_methods(guide, dimension)
+
+
+def test_a_density_that_is_wrong_only_where_the_fit_ends_is_reported(tmp_path):
+    def log_prob(self, params, x):
+        return Normals().log_prob(params, x) + (params["loc"][0] > 10)
+
+    def model(y=None):
+        ppl.observe("y", dist.Normal(ppl.sample("x", dist.Normal(20, 1)), 1), y)
+
+    with pytest.warns(ppl.ConvergenceWarning, match="At the fitted parameters, Mine.log_prob"):
+        init = {"guide.loc": np.zeros(1)}
+        fit = svi.fit(model, changed(log_prob=log_prob), {"y": 22.0}, init=init, seed=0)
+    assert not fit.converged
+    fit.save(tmp_path / "fit.npz")
+    loaded = ppl.load(tmp_path / "fit.npz", model)
+    assert loaded.params["guide.loc"] == pytest.approx([21], abs=0.02)
+    assert loaded.predict({"y": None}, seed=0)["y"].mean() == pytest.approx(21, abs=0.2)
+    assert "guide.log_scale" in str(loaded.summary())

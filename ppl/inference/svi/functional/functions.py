@@ -30,13 +30,14 @@ from ppl.inference.svi.steppers.natural import INITIAL_SD
 from ppl.inference.svi.steppers.optimizers import check_optimizer
 from ppl.inference.svi.steppers.selection import Options, density_for, written_bound
 from ppl.inference.svi.written.checks import bind_guide, prepare_guide
+from ppl.inference.unconstrained import is_one_key
 from ppl.numerics.metrics import LowRankMetric
 from ppl.results.fit import Fit
 from ppl.runtime import hosts
 from ppl.runtime.compilation import jit
 from ppl.runtime.internals import is_transforming
 from ppl.runtime.precision import float_type, precision
-from ppl.runtime.randomness import is_key, resolve_seed
+from ppl.runtime.randomness import resolve_seed
 from ppl.runtime.settings import usual_promotion
 from ppl.runtime.types import Model
 from ppl.tracing.checks.rows import check_minibatches
@@ -224,15 +225,10 @@ class Functions:
         with _model_settings():
             if bound is None:
                 return parameters.constrain(state.free)
-
-            def describe(free: Params) -> Params:
-                return learnt_part(bound.guide.describe(bound.guide_params(free)))
-
+            named = bound.named_params
             for _ in range(np.ndim(state.steps)):
-                describe = jax.vmap(describe)
-            own = {k: x for k, x in describe(state.free).items() if jax.tree.leaves(x)}
-            named = {f"guide.{name}": x for name, x in own.items()}
-            return named | parameters.constrain(state.free["params"])
+                named = jax.vmap(named)
+            return named(state.free) | parameters.constrain(state.free["params"])
 
     def result(self, state: State, data: object = None, *, seed: int | None = None) -> Fit:
         """Finish the fit of one state.
@@ -268,13 +264,15 @@ class Functions:
         """The arrays that stand in for the example's: those given, and else those that are kept."""
         given = self._example.given(data)
         renewed = {k: self._example.typed(k, x) for k, x in given.items() if k in state.data}
+        # `jax.vmap` returns an input as it came, so a state may hold NumPy's 64-bit arrays.
+        types = {name: jnp.result_type(x) for name, x in state.data.items()}
         for name, array in renewed.items():
-            if jnp.result_type(array, state.data[name]) != state.data[name].dtype:
+            if jnp.result_type(array, types[name]) != types[name]:
                 raise DataError(
-                    f"{name!r} now holds {array.dtype}, but init was given {state.data[name].dtype}"
-                    ". Give both the same type."
+                    f"{name!r} now holds {array.dtype}, but init was given {types[name]}. Give "
+                    "both the same type."
                 )
-        kept = {k: jnp.asarray(renewed.get(k, x), x.dtype) for k, x in state.data.items()}
+        kept = {k: jnp.asarray(renewed.get(k, x), types[k]) for k, x in state.data.items()}
         return self._example.changed({k: x for k, x in given.items() if k not in kept}) | kept
 
     def _step(self, state: State, key: jax.Array, arrays: Arrays) -> tuple[State, jax.Array]:
@@ -332,7 +330,7 @@ class Functions:
             return _Plan(
                 stepper(written, minibatches=minibatches, particles=1 if takes_all else particles)
             )
-        density, guide = density_for(problem, guide, None)
+        density, guide = density_for(problem, guide, None, checks_guide=self._start is None)
         if self._start is None:
             # The start does not look at the example's posterior, as other data have other ones.
             size = density.latent_size
@@ -391,8 +389,7 @@ def _model_settings() -> Iterator[None]:
 
 
 def _require_key(key: jax.Array) -> None:
-    is_raw = getattr(key, "dtype", None) == np.uint32 and key.ndim == 1
-    if not (is_raw or (is_key(key) and key.ndim == 0)):
+    if not is_one_key(key):
         raise ModelError(
             f"key must be one JAX key, such as jax.random.key(0), but is {key!r:.60}. The calls "
             "are init(key, data) and step(state, key, data)."

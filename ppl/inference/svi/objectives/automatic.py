@@ -14,12 +14,14 @@ from ppl.inference.core.parameters import Layout
 from ppl.inference.core.pareto_k import normals, pareto_diagnostics
 from ppl.inference.guides.base import Guide, Params, Start
 from ppl.inference.guides.checks import initial_params
+from ppl.inference.guides.consistency import as_traced, density_mismatch
 from ppl.inference.svi.noise import Noise, NoiseShape, Rows
 from ppl.inference.svi.objectives.base import Result, detached, gradient_not_finite, normal_result
 from ppl.runtime.batching import map_rows
 from ppl.runtime.program import stage
 from ppl.tracing.survey import is_trainable
 
+PREFIX = "guide."  # of a guide's parameters, where they are listed with the model's
 _CHUNK_DRAWS, _CHUNK_ENTRIES = 512, 2**22
 _NO_KEYS = np.zeros((0, 2), np.uint32)
 
@@ -91,7 +93,7 @@ class GuideBound:
         """The draws that rows of noise give, a fixed number at a time so as to compile once."""
 
         def draw(noise: jax.Array) -> jax.Array:
-            return jnp.asarray(self.guide.sample(self.guide_params(_traced(free)), noise))
+            return jnp.asarray(self.guide.sample(self.guide_params(as_traced(free)), noise))
 
         program = stage(draw, noise[0])
         if len(noise) == 1:
@@ -115,7 +117,23 @@ class GuideBound:
         owner = "the model's params" if name == "params" else f"the guide's parameter {name!r}"
         return gradient_not_finite(owner)
 
+    def named_params(self, free: Params) -> Params:
+        """The guide's learnt parameters, as the user sees them."""
+        described = learnt_part(self.guide.describe(self.guide_params(free)))
+        return {PREFIX + name: x for name, x in described.items() if jax.tree.leaves(x)}
+
     def result(self, free: Params, seed: int) -> Result:
+        result, guide = self._result(free, seed), self.guide
+        if guide.is_verified or guide.natural_step is not None or guide.is_point_mass:
+            return result
+        sites, size = self.density.target.problem.sites, self.density.latent_size
+        own = {k: x for k, x in self.named_params(as_traced(free)).items() if k not in sites}
+        mismatch = functools.partial(
+            density_mismatch, guide, self.guide_params(free), size, "the fitted parameters"
+        )
+        return result._replace(params=own | result.params, mismatch=mismatch)
+
+    def _result(self, free: Params, seed: int) -> Result:
         flat_params = self.parameters.layout.flatten(self._model_params(free))
         if self.guide.as_normal is not None:
             loc, covariance = self.guide.as_normal(self.guide_params(free))
@@ -134,7 +152,7 @@ class GuideBound:
         draws: Callable[[np.ndarray], np.ndarray] = functools.partial(self._draws, free)
 
         def log_weight(noise: jax.Array) -> jax.Array:
-            return self.elbo(_traced(free), (noise, _NO_KEYS), {})
+            return self.elbo(as_traced(free), (noise, _NO_KEYS), {})
 
         posterior = image_posterior(target, draws, size, params, seed, log_weight)
         cost = self.layout.size // 16
@@ -152,8 +170,3 @@ class GuideBound:
             return Candidate(target, params, draw, gradients=gradients, misplaced_mass=distance)
 
         return Result(posterior, params, candidate)
-
-
-def _traced(free: Params) -> Params:
-    """Convert to JAX arrays, which is what a guide's methods get during the fit."""
-    return jax.tree.map(jnp.asarray, free)

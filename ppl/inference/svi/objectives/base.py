@@ -23,12 +23,14 @@ class Result(NamedTuple):
     """The posterior and the params that a fitted guide represents.
 
     `candidate()` prepares the guide for the accuracy check. It may instead return a finished
-    `Accuracy`, or None for a point estimate.
+    `Accuracy`, or None for a point estimate. `mismatch()` says how a user's `Guide` has a density
+    that is not that of its draws, if it has.
     """
 
     posterior: Posterior
     params: Params
     candidate: Callable[[], Candidate | Accuracy | None] = lambda: None
+    mismatch: Callable[[], str | None] = lambda: None
 
 
 def normal_result(

@@ -1,7 +1,7 @@
 """Choosing the objective and the way to maximise it, for a model and its guide."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -43,6 +43,7 @@ class Options:
     objective: ELBO | IWAE | None
     init: Values | None
     seed: int
+    checks_guide: bool = True  # false once a `Guide` has passed its checks
 
     @property
     def particles(self) -> int | None:
@@ -69,10 +70,13 @@ def stepper_for_chunks(chunks: DataChunks, guide: Guide | Model, options: Option
         )
 
     def make(chunk: Problem, weigh: Callable[[Problem], Problem]) -> Stepper:
+        nonlocal options
         own = bind_guide(guide, chunk, chunks)
-        return choose_stepper(
+        stepper = choose_stepper(
             weigh(chunk), weigh(own) if isinstance(own, Problem) else own, options
         )
+        options = replace(options, checks_guide=False)
+        return stepper
 
     return ChunkedStepper(chunks, make)
 
@@ -102,14 +106,18 @@ def _for_written(problem: Problem, guide: Problem, options: Options) -> Stepper:
     return OptaxStepper(bound, optimizer, minibatches, options.particles or 1, seed)
 
 
-def density_for(problem: Problem, guide: Guide, init: Values | None) -> tuple[Density, Guide]:
+def density_for(
+    problem: Problem, guide: Guide, init: Values | None, *, checks_guide: bool = True
+) -> tuple[Density, Guide]:
     """The density that a guide is fitted to, and the guide to use on it.
 
     A model with params but no continuous latent leaves a guide nothing to describe, so there the
     simplest one stands in for any other.
     """
     if guide.is_point_mass:
-        return Density(for_any_data(point_estimate_target(problem)), init, jacobian=False), guide
+        target = for_any_data(point_estimate_target(problem))
+        check_methods(guide, target.dimension)
+        return Density(target, init, jacobian=False), guide
     target = for_any_data(Target(problem))
     if not target.dimension and not problem.param_names:
         raise ModelError(
@@ -117,13 +125,14 @@ def density_for(problem: Problem, guide: Guide, init: Values | None) -> tuple[De
             "model whose latents are all discrete, use exact.fit."
         )
     guide = guide if target.dimension else MeanField()
-    check_methods(guide, target.dimension)
+    if checks_guide:
+        check_methods(guide, target.dimension)
     return Density(target, init, capacity=FIXED_DRAWS + 1), guide
 
 
 def _for_automatic(problem: Problem, guide: Guide, options: Options) -> Stepper:
     optimizer, particles, weighted = options.optimizer, options.particles, options.weighted
-    density, guide = density_for(problem, guide, options.init)
+    density, guide = density_for(problem, guide, options.init, checks_guide=options.checks_guide)
     minibatches, defaults = Minibatches(options.seed, problem), guide.defaults(density.latent_size)
     if guide.is_point_mass:
         return _for_point_mass(density, guide, minibatches, options)
