@@ -123,8 +123,8 @@ class FitRecord:
         marginal = self._posterior.marginal(self._site(name).name)
         if marginal is None:
             raise InferenceError(
-                f"This fit by {self.method} has no closed form for {name!r}. exact.fit, bp.fit, "
-                "laplace.fit and svi.fit have them for some latents; or use fit.sample(n)."
+                f"This fit by {self.method} has no closed form for {name!r}. Use fit.sample(n). "
+                "Only exact.fit, bp.fit, vbem.fit and normal approximations give closed forms."
             )
         return marginal
 

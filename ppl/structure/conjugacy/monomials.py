@@ -28,7 +28,7 @@ class Atom(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """One where `condition` has the value `case`, and zero elsewhere."""
+    """An indicator, which is 1 where `condition` has the value `case`, and 0 elsewhere."""
 
     condition: Expression
     case: int
