@@ -30,6 +30,9 @@ def derive_field(model: TracedModel, sites: list[str], most_work: float) -> Fiel
     The result is None if its precision cannot be derived, or if factorising and differentiating
     that would cost more than `most_work`.
     """
+    # The steps of a scan are run side by side, which a callback may not allow.
+    if any("callback" in operation.name for operation in model.block.operations()):
+        return None
     try:
         with np.errstate(all="ignore"):
             return _derive(model, sites, most_work)
@@ -46,6 +49,7 @@ def _derive(model: TracedModel, sites: list[str], most_work: float) -> Field:
     inputs = {name: inputs[slot] for name, slot in model.free.items()}
     terms, residuals = layout.unflatten(block.outputs)
     degrees = find_degrees(block, traced.types, [*(inputs[k] for k in sites), *states.values()])
+    residuals = {key: slot for key, slot in residuals.items() if program.size(slot)}
     if any(degrees.get(slot) != LINEAR for slot in residuals.values()):
         raise NoField
 
@@ -56,13 +60,16 @@ def _derive(model: TracedModel, sites: list[str], most_work: float) -> Field:
     size = sum(map(program.size, block.inputs)) + program.largest_data()
     expansion = Expansion(program, degrees, _leading_to(block, operands).reads(), 2**20 + 32 * size)
     entries = np.concatenate([expansion.declare(inputs[name]) for name in sites])
-    own = [expansion.declare(states[key]) for key in residuals]
+    own = {key: expansion.declare(slot) for key, slot in states.items()}
     equations = expansion.expand(_leading_to(block, [*residuals.values()]))
     total = sum(expansion.expand(_leading_to(block, exact)), Form.of(1, numbers=0.0))
     design = concatenate([Form.of(0), *expansion.expand(_leading_to(block, predictors))])
 
     table, variables = expansion.coefficients, np.arange(len(expansion.sources))
-    recurrences = [*zip(own, equations, strict=True), *expansion.recurrences]
+    recurrences = [
+        *zip(map(own.__getitem__, residuals), equations, strict=True),
+        *expansion.recurrences,
+    ]
     centring = centre(recurrences, expansion.sources, np.isin(variables, entries), table)
     products = [product.variables for product in expansion.products]
     kept = np.setdiff1d(variables, np.concatenate([[ONE], centring.solved, *products]))

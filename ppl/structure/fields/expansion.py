@@ -75,7 +75,7 @@ class Expansion:
 
     def _new_variables(self, count: int) -> np.ndarray:
         first = len(self.sources)
-        self.sources = np.append(self.sources, np.full(count, self.sources[-1] + 1))
+        self.sources = np.append(self.sources, np.full(count, self.sources[-1] + 1, int))
         return np.arange(first, first + count)
 
     def _require_room(self, terms: float) -> None:

@@ -1,5 +1,6 @@
 """Fitting a quadratic to the log likelihood of each of a field's predictors."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from ppl.structure.fields.field import Conditional
 
 _MOST_HALVINGS = 12
 _LEAST_GAIN = 0.1  # in the ELBO, for which another step is worth taking
+# Concavity is checked at these distances from a predictor, and to this relative error.
+_DISTANCES = np.geomspace(0.1, 1000, 12)
+_OFFSETS, _ROUNDING = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES]), 1e-3
 
 # Gives the mean log density of a `FieldDensity` over some rows of vectors, under some weights.
 MeanDensity = Callable[[np.ndarray, np.ndarray], float]
@@ -43,7 +47,7 @@ class QuadraticFitter:
 
     def __init__(self, density: FieldDensity, mean_density: MeanDensity) -> None:
         self._density, self._mean_density = density, mean_density
-        self._gradients: dict[int, Program] = {}
+        self._gradients = functools.cache(functools.partial(_staged_gradients, density))
 
     def improve(
         self, quadratics: Quadratics, hyperparameters: np.ndarray, noise: np.ndarray, steps: int
@@ -75,7 +79,7 @@ class QuadraticFitter:
         fallback: Quadratics,
     ) -> Quadratics:
         predictors = conditional.predictors(conditional.variables(noise)).T
-        gradients = self._gradient(len(predictors)).on_host(hyperparameters, predictors)
+        gradients = self._gradients(len(predictors)).on_host(hyperparameters, predictors)
         means = predictors.mean(0)
         deviations = predictors - means
         curvatures = -(deviations * gradients).sum(0) / (deviations**2).sum(0)
@@ -85,17 +89,34 @@ class QuadraticFitter:
         is_known = np.isfinite(slopes)
         return Quadratics(*np.where(is_known, [slopes, curvatures], fallback))
 
-    def _gradient(self, draws: int) -> Program:
-        if draws not in self._gradients:
-            field, space = self._density.field, self._density.hyperparameters
 
-            def gradients(x: jax.Array, predictors: jax.Array) -> jax.Array:
-                gradient = jax.grad(field.other_log_density, 1)
-                return jax.vmap(gradient, (None, 0))(space.split(x), predictors)
+def _staged_gradients(density: FieldDensity, rows: int) -> Program:
+    """The gradient of the likelihood, given the hyperparameters and some rows of predictors."""
+    field, space = density.field, density.hyperparameters
 
-            examples = np.zeros(space.dimension), np.zeros((draws, len(field.design)))
-            self._gradients[draws] = stage(gradients, *examples)
-        return self._gradients[draws]
+    def gradients(x: jax.Array, predictors: jax.Array) -> jax.Array:
+        gradient = jax.grad(field.other_log_density, 1)
+        return jax.vmap(gradient, (None, 0))(space.split(x), predictors)
+
+    return stage(gradients, np.zeros(space.dimension), np.zeros((rows, len(field.design))))
+
+
+def is_log_concave(density: FieldDensity, hyperparameters: np.ndarray, centre: np.ndarray) -> bool:
+    """Whether each row's log likelihood is concave in each predictor, on a grid about `centre`.
+
+    If it is not, the field may have several modes. The quadratics would suit only one of them, and
+    would draw the chains and the search for modes towards it.
+    """
+    field = density.field
+    gradients = _staged_gradients(density, len(_OFFSETS))
+    sizes = [field.program.size(slot) for slot in field.predictors]
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    for number in range(len(sizes)):
+        predictors = centre + np.outer(_OFFSETS, owners == number)
+        slopes = gradients.on_host(hyperparameters, predictors)[:, owners == number]
+        if (np.diff(slopes, axis=0) > _ROUNDING * (_ROUNDING + np.abs(slopes[1:]))).any():
+            return False
+    return True
 
 
 def normality_error(

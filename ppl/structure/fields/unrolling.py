@@ -28,7 +28,7 @@ class Unrolled:
         self._block = blocks.prune(replace(model.block, outputs=tuple(model.totals.values())))
         # Zeros for each state, under the slot that holds it at the start of a step.
         self.states = {
-            slot: np.zeros((step.length, *model.shape(slot)))
+            slot: np.zeros((step.length, *model.shape(slot)), model.types[slot].dtype)
             for step in self._block.steps
             if isinstance(step, Loop)
             for slot in step.body.inputs[: step.carried]
@@ -77,7 +77,8 @@ class Unrolled:
             if slot in states:
                 residuals[slot] = states[slot] - computed
         last = 0 if loop.reverse else -1
-        return [after[slot][last] for slot in carried] + results[loop.carried :]
+        ends = [after[slot][last] for slot in carried] if loop.length else starts
+        return ends + results[loop.carried :]
 
     def _other_carries(self, loop: Loop, values: SlotValues) -> SlotValues:
         """The values after each step of what a loop carries that does not depend on the field."""
@@ -103,7 +104,8 @@ def _pick(slots: Sequence[int], positions: Sequence[int]) -> tuple[int, ...]:
 def _shifted(start: AnyArray, after: AnyArray, reverse: bool) -> AnyArray:
     """The values before each step, given those after each step."""
     first = jnp.asarray(start, after.dtype)[None]
-    return jnp.concatenate([after[1:], first] if reverse else [first, after[:-1]])
+    values = jnp.concatenate([after, first] if reverse else [first, after])
+    return values[1:] if reverse else values[:-1]
 
 
 def _solve_by_inverse(operation: Operation, matrix: AnyArray, columns: AnyArray) -> AnyArray:

@@ -88,6 +88,22 @@ def test_a_poisson_walk_is_standardised_and_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.long
+def test_a_scale_that_may_be_zero_is_not_divided_by():
+    def maybe_constant(y):
+        scale = jnp.maximum(ppl.sample("slack", dist.Normal(0.0, 0.3)), 0)
+        steps = ppl.sample("steps", dist.Normal(jnp.zeros(N), 1.0))
+        ppl.observe("y", dist.Normal(jnp.cumsum(scale * steps), 1.0), y)
+
+    y = 0.25 * LEVELS + np.random.default_rng(1).normal(size=N)
+    slacks, walk = np.linspace(-1.5, 1.5, 300), 1 + np.minimum.outer(np.arange(N), np.arange(N))
+    weights = stats.norm.pdf(slacks, 0, 0.3) * [
+        stats.multivariate_normal.pdf(y, cov=max(x, 0) ** 2 * walk + np.eye(N)) for x in slacks
+    ]
+    draws = mcmc.fit(maybe_constant, y, seed=0).draws["slack"]
+    assert abs(draws.mean() - np.average(slacks, weights=weights)) < 4 * mcse(draws)
+
+
+@pytest.mark.long
 def test_a_precision_lost_to_rounding_is_not_used():
     def constant_level(y):
         scale = ppl.sample("scale", dist.LogNormal(-17.0, 0.3))
@@ -112,3 +128,30 @@ def test_a_plain_regression_needs_no_field():
         ppl.observe("y", dist.Normal(x @ slopes, ppl.sample("noise", dist.HalfNormal(1.0))), y)
 
     assert not ppl.explain(regression, (np.eye(N) + 1, LEVELS)).rewrites
+
+
+@pytest.mark.parametrize(
+    "likelihood", [lambda x: dist.Normal(x**2, 0.5), lambda x: dist.StudentT(3.0, x, 0.5)]
+)
+def test_a_field_that_may_have_several_modes_is_left_alone(likelihood):
+    def model(y):
+        scale = ppl.sample("scale", dist.HalfNormal(1.0))
+        walk = dist.MarkovChain(dist.Normal(0.0, 3.0), lambda x: dist.Normal(x, scale), N)
+        ppl.observe("y", likelihood(ppl.sample("level", walk)), y)
+
+    assert not ppl.explain(model, 8 + LEVELS).rewrites
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_scan_of_no_steps_or_of_another_precision_is_no_obstacle(dtype):
+    def model(y):
+        def step(level, shock):
+            return ((level + scale * shock).astype(dtype),) * 2
+
+        scale = ppl.sample("scale", dist.HalfNormal(1.0))
+        past = ppl.sample("past", dist.Normal(jnp.zeros(N), 1.0))
+        last, levels = jax.lax.scan(step, dtype(0), past)
+        last, future = jax.lax.scan(step, last, past[:0])
+        ppl.observe("y", dist.Normal(jnp.append(levels, future) + last, 1.0), y)
+
+    assert "field" in ppl.explain(model, LEVELS).rewrites[0]

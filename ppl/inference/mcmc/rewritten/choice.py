@@ -47,7 +47,7 @@ def _with_field(
 
     sites = membership.choose_sites(model)
     others = sum(model.size(slot) for name, slot in model.free.items() if name not in sites)
-    if large.isdisjoint(sites) or others > _MOST_HYPERPARAMETERS:
+    if large.isdisjoint(sites) or not 0 < others <= _MOST_HYPERPARAMETERS:
         return None
     is_centred = membership.is_centred(model, sites)
     if not (is_centred or membership.is_noncentred(model, sites)):
@@ -69,5 +69,6 @@ def _with_field(
     # In a small model, the innovations of a non-centred series are sampled as quickly as its field.
     has_innovations = len(field.divisors) > 0 and not is_decisive
     if is_affordable and (is_slow or (is_dependent and not has_innovations)):
-        return FieldTarget(plain, field, ordinary)
+        target = FieldTarget(plain, field, ordinary)
+        return target if target.may_have_one_mode() else None
     return None

@@ -16,7 +16,12 @@ from ppl.runtime.program import Program, stage
 from ppl.runtime.types import AnyArray
 from ppl.structure.fields.density import FieldDensity
 from ppl.structure.fields.field import Field
-from ppl.structure.fields.likelihoods import QuadraticFitter, Quadratics, normality_error
+from ppl.structure.fields.likelihoods import (
+    QuadraticFitter,
+    Quadratics,
+    is_log_concave,
+    normality_error,
+)
 from ppl.structure.rewrites import skew
 from ppl.tracing.problem import Values
 
@@ -25,8 +30,9 @@ _MOST_ROUNDS, _FITTING_STEPS, _MAXIMIZING_STEPS = 6, 6, 20
 _TOLERANCE, _LEAST_GAIN = 0.01, 0.2  # in the log density: within a round, and for another round
 _FEW_PAIRS, _MANY_PAIRS = 4, 32  # of antithetic draws, for the rounds and for the last fit
 _MOST_ENTRIES = 2**21  # of the predictors, over all the draws of the last fit
-_TAIL = 3.0  # The accuracy is also checked with every scale this many sds below its mode.
-_MOST_ERROR = 0.02  # in the log density
+# The posterior reaches along each hyperparameter until its log density has fallen by this much.
+_FALL, _DISTANCES = 7.0, np.geomspace(0.01, 100, 32)
+_MOST_ERROR, _MOST_ERROR_IN_TAILS = 0.02, 0.2  # in the log density
 
 
 class FieldTarget(RewrittenTarget):
@@ -58,6 +64,11 @@ class FieldTarget(RewrittenTarget):
 
         examples = np.zeros(self.dimension), np.zeros(self.density.noise_size)
         return stage(restore, *examples, self.tuning)
+
+    def may_have_one_mode(self) -> bool:
+        """A first check that the likelihood is log-concave, before anything is compiled."""
+        origin = np.zeros(self.density.hyperparameters.dimension)
+        return is_log_concave(self.density, origin, np.zeros(len(self.density.field.design)))
 
     def starts(self, init: Values | None) -> "FieldStarts":
         return FieldStarts(self, init)
@@ -111,19 +122,50 @@ class FieldStarts(RewrittenStarts):
         except InferenceError:
             return False  # The ordinary target will find a start, or say why there is none.
         mode, quadratics = self._find_mode(start, sampler, rng)
+        if not self._is_accurate(mode, quadratics, sampler, rng):
+            return False
         skews = skew.no_skew(mode.shape)
         for name, part in self._space.slices.items():
             if self.problem.sites[name].bounds == (0, np.inf):
                 for entry in range(part.start, part.stop):
                     skews[:, entry] = measure_skew(sampler.evaluate_all, self._at_mean(mode), entry)
         self._target.use_tuning({**self._target.tuning, "skew": skews}, sampler)
-        # A precision is worst conditioned where its scales are small.
-        centre, width, amount = skews
-        low = np.where(amount > 0, skew.apply_skew(centre - _TAIL * width, skews)[0], mode)
-        noise = self._antithetic(_FEW_PAIRS, rng)
-        return all(
-            normality_error(self._density, quadratics, x, noise) < _MOST_ERROR for x in (mode, low)
-        )
+        return True
+
+    def _is_accurate(
+        self, mode: np.ndarray, quadratics: Quadratics, sampler: Sampler, rng: np.random.Generator
+    ) -> bool:
+        """Whether the coordinates serve wherever the hyperparameters have posterior mass.
+
+        A very small scale makes the precision ill-conditioned, and a zero one makes it undefined.
+        """
+        density, noise = self._density, self._antithetic(_FEW_PAIRS, rng)
+        if not normality_error(density, quadratics, mode, noise) < _MOST_ERROR:
+            return False
+        for direction in (-1, 1):
+            tail = self._tail(mode, direction, sampler)
+            if tail is None:
+                return False
+            if not normality_error(density, quadratics, tail, noise) < _MOST_ERROR_IN_TAILS:
+                return False
+        conditional = density.conditional(mode, self._target.tuning["weights"])
+        mean = conditional.predictors(conditional.variables(np.zeros((self._field.size, 1))))
+        return is_log_concave(density, mode, mean[:, 0])
+
+    def _tail(self, mode: np.ndarray, direction: int, sampler: Sampler) -> np.ndarray | None:
+        """How far each hyperparameter reaches one way, or None if the density fails sooner."""
+        floor, tail = sampler.evaluate(self._at_mean(mode))[0] - _FALL, mode.copy()
+        for entry in range(len(mode)):
+            moved = mode.copy()
+            for distance in _DISTANCES:
+                moved[entry] = mode[entry] + direction * distance
+                value = sampler.evaluate(self._at_mean(moved))[0]
+                if not np.isfinite(value):
+                    return None
+                if value < floor:
+                    break
+                tail[entry] = moved[entry]
+        return tail
 
     def _find_mode(
         self, hyperparameters: np.ndarray, sampler: Sampler, rng: np.random.Generator
