@@ -10,7 +10,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import guides, laplace, svi, vbem, vmp
 from ppl.inference.coordinate import weights
-from ppl.inference.core import pareto_k as verdict
+from ppl.inference.core import pareto_k
 from ppl.results import pareto
 from tests.inference.accuracy.marks import far_off, may_be_far_off
 from tests.structure.conjugacy import models
@@ -118,7 +118,7 @@ def test_it_costs_nothing_until_it_is_read_and_is_saved(monkeypatch, tmp_path):
 
 def test_a_point_has_no_verdict_and_a_huge_model_says_that_it_has_none(monkeypatch):
     assert "pareto_k" not in svi.fit(banana, guides.Point(), seed=0).diagnostics
-    monkeypatch.setattr(verdict, "_MOST_TERMS", 1)
+    monkeypatch.setattr(pareto_k, "_MOST_TERMS", 1)
     with far_off():
         assert "k-hat is not known" in str(laplace.fit(banana, seed=0))
 
@@ -151,9 +151,11 @@ def mixture():
 )
 def test_the_log_weights_of_a_factorised_posterior_average_to_its_elbo(model, monkeypatch, x64):
     seen = []
-    monkeypatch.setattr(weights, "judge", lambda *given, cost: seen.append(given[1:]) or {})
+    monkeypatch.setattr(
+        weights, "pareto_diagnostics", lambda *given, cost: seen.append(given[1:]) or {}
+    )
     fit = vbem.fit(model, restarts=1, seed=0)
-    draws = verdict.log_weight_sampler(*seen[-1])(4096)
+    draws = pareto_k.log_weight_sampler(*seen[-1])(4096)
     slack = 3 * draws.std() / 64  # by which a bound from fresh draws is lowered
     assert draws.mean() == pytest.approx(fit.log_evidence, abs=4 * draws.std() / 64 + slack)
 

@@ -22,7 +22,7 @@ def linear(library):
     """A layer from three inputs to one output, and how it is applied to rows."""
     if library == "equinox":
         return eqx.nn.Linear(3, 1, use_bias=False, key=jax.random.key(0)), jax.vmap
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     return nnx.Linear(3, 1, use_bias=False, rngs=nnx.Rngs(0)), lambda layer: layer
 
 
