@@ -65,7 +65,7 @@ def walled():
 )
 def test_shorter_steps_mend_divergences(kernel):
     text = complaint(walled, kernel=kernel)
-    assert mended(walled, kernel=advised(r"mcmc\.\S+( \S+)?\)(?=[.,])", text))
+    assert mended(walled, kernel=advised(r"mcmc\.\S+( \S+)?\)(?=[.,])", text), draws=2000)
 
 
 def test_a_support_mends_an_invalid_parameter():

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from benchmarks import posteriors, suite
@@ -12,10 +13,10 @@ MOST_GRADIENTS_PER_ESS = {"garch11": 25, "gp_poisson": 800, "lynx_hare": 20}
 @pytest.mark.parametrize("name", posteriors.WITH_REFERENCE)
 def test_default_nuts_matches_the_reference(name, reference_data):
     posteriordb = reference_data / "posteriordb"
-    fit = mcmc.fit(*suite.load(name, posteriordb), seed=0)
-    mean_error, sd_error = posteriors.errors(
-        fit.draws, posteriors.reference_moments(name, posteriordb)
-    )
-    assert mean_error < 0.15 and sd_error < 0.15
-    cost = fit.diagnostics["gradient_evaluations"] / fit.diagnostics["min_ess"]
-    assert cost < MOST_GRADIENTS_PER_ESS.get(name, 8)
+    reference, costs = posteriors.reference_moments(name, posteriordb), []
+    for seed in range(3):  # A run that meets a divergence starts again, at twice the cost.
+        fit = mcmc.fit(*suite.load(name, posteriordb), seed=seed)
+        mean_error, sd_error = posteriors.errors(fit.draws, reference)
+        assert mean_error < 0.15 and sd_error < 0.15
+        costs.append(fit.diagnostics["gradient_evaluations"] / fit.diagnostics["min_ess"])
+    assert np.median(costs) < MOST_GRADIENTS_PER_ESS.get(name, 8)
