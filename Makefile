@@ -7,7 +7,7 @@ PYTEST = OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesse
 
 GPU_EXTRA = $(if $(shell command -v nvidia-smi),$(VENV)/.cuda)
 
-.PHONY: demo test test-long test-gpu quick lint bench bench-gpu
+.PHONY: demo test test-long test-oldest test-gpu lint bench bench-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/eight_schools.py
@@ -18,11 +18,11 @@ test: $(VENV)/.$(EXTRAS)
 test-long: $(VENV)/.$(EXTRAS)
 	$(PYTEST) -m long
 
+test-oldest: $(VENV)/.$(EXTRAS)
+	$(PYTEST) -m "not long or oldest"
+
 test-gpu: $(VENV)/.$(EXTRAS) $(GPU_EXTRA)
 	$(BIN)/python -m pytest -q -rs -m gpu tests/inference/devices
-
-quick: $(VENV)/.$(EXTRAS)
-	$(PYTEST) -m "not slow and not long"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

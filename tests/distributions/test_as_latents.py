@@ -9,7 +9,7 @@ from ppl import distributions as dist
 from ppl.inference import mcmc
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_nuts_explores_a_reflected_half_line_and_a_circle():
     def model():
         ppl.sample("minus", dist.Transformed(dist.HalfNormal(1), dist.bijectors.Affine(0, -1)))

@@ -169,7 +169,7 @@ def test_vmap_over_the_batch_of_a_distribution():
     assert_allclose(mapped, direct, strict=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_batched_parameters_score_as_their_members_do(x64):
     """The rows of vectors and matrices, with a batch axis on their first parameter alone."""
     cases = [c for c in VECTORS if c.name != "Multinomial"]

@@ -57,7 +57,7 @@ def check_bijector(bijector, shape, free):
     return y
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("support", "shape", "free"), SUPPORTS, ids=lambda x: str(x)[:24])
 def test_round_trips_and_jacobians(support, shape, free, x64):
     y = check_bijector(bijectors.biject_to(support), shape, free)
@@ -67,7 +67,7 @@ def test_round_trips_and_jacobians(support, shape, free, x64):
     assert run(lambda support, y: support.check(y), support, y).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("bijector", OTHERS, ids=lambda b: type(b).__name__)
 def test_other_bijectors(bijector, x64):
     check_bijector(bijector, (), ...)

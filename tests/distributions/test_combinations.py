@@ -40,7 +40,7 @@ def test_a_truncated_hurdle(low, has_zero):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_draws_and_moments_of_a_truncated_hurdle():
     cut, mass = dist.Truncated(hurdle(dist.Normal(1, 2)), -1, 2), 0.4
     mass += 0.6 * (NORMAL.cdf(2) - NORMAL.cdf(-1))
@@ -70,7 +70,7 @@ def test_a_limit_on_the_point_mass_keeps_it():
         assert np.exp(clipped.log_prob(0)) == pytest.approx(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_gradient_of_a_limited_hurdle():
     @jax.jit
     def log_density(rate):
@@ -119,7 +119,7 @@ def test_maps_of_tied_entries(steps):
     assert mapped.support.check(mapped.support.feasible_like(onto(x)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ordered_latents_within_bounds_and_a_simplex_of_unknown_total():
     def model():
         u = ppl.sample("u", dist.Flat(constraints.ordered_vector, (3,)))

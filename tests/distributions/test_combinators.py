@@ -168,7 +168,7 @@ PARTIAL = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("d", "marginal"), PARTIAL, ids=[type(d).__name__ for d, _ in PARTIAL])
 def test_partly_missing_vectors(d, marginal):
     x, present = (
@@ -228,7 +228,7 @@ KL_PAIRS = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_kl_divergences_match_monte_carlo():
     def compare(key, p, q):
         draws = p.sample(key, (8000,))

@@ -52,7 +52,7 @@ def log_gamma_density(x, a, rate):
     return a * mp.log(rate) + (a - 1) * mp.log(x) - rate * x - mp.loggamma(a)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_edges_of_the_support_and_of_the_parameters(tolerance):
     minus_half_normal = dist.Transformed(dist.HalfNormal(1), bijectors.Affine(0, -1))
     check(
@@ -113,7 +113,7 @@ def test_edges_of_the_support_and_of_the_parameters(tolerance):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_huge_counts_and_concentrations(tolerance):
     n, half = 10**7, mp.mpf(0.5)
     check(
@@ -157,7 +157,7 @@ def test_huge_counts_and_concentrations(tolerance):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_far_tails(tolerance):
     def log_upper_gamma(a, x):
         return mp.log(mp.gammainc(a, x, mp.inf, regularized=True))
@@ -199,7 +199,7 @@ def test_far_tails(tolerance):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gradients_at_the_edges(tolerance):
     def slope(f, at):
         return jax.grad(f)(jnp.asarray(at, float))
@@ -283,7 +283,7 @@ def test_invalid_parameters_never_give_a_plausible_density():
     assert not np.flatnonzero(np.array(run(densities)) > -INF).tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_extreme_draws_have_finite_densities(tolerance):
     distributions = [
         dist.Gamma(0.001, 0.001),
@@ -302,7 +302,7 @@ def test_extreme_draws_have_finite_densities(tolerance):
     assert [np.isfinite(values).mean() for values in found] == [1] * len(distributions)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_draws_far_in_the_tails_and_at_huge_counts(tolerance):
     pairs = [
         (dist.Truncated(dist.Normal(0, 1), low=40), stats.truncnorm(40, INF)),
@@ -317,7 +317,7 @@ def test_draws_far_in_the_tails_and_at_huge_counts(tolerance):
     assert draws[0].mean() == pytest.approx(40.02497, abs=4 * 0.025 / np.sqrt(4000))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gradients_flow_through_draws(x64):
     def mean_slope(build, at):
         draws = lambda x: build(x).sample(jax.random.key(0), (4000,))  # noqa: E731

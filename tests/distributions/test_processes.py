@@ -35,7 +35,7 @@ def in_numpy(function):
     return stage(lambda _: function(), 0.0).on_host(0.0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", PAIRS)
 def test_regression_matches_scikit_learn(name):
     ours, kernel = PAIRS[name]

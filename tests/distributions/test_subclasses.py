@@ -105,7 +105,7 @@ def test_wrappers_and_subclasses_keep_the_traits_of_a_site():
         sbi.fit(model, None)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_em_treats_a_subclass_of_a_chain_as_a_chain():
     rng = np.random.default_rng(0)
     y = np.cumsum(rng.normal(0, 0.5, 40)) + rng.normal(size=40)

@@ -18,9 +18,9 @@ LEVELS = np.array([0.03, 0.11, 0.43, 0.77, 0.996])
 MOMENTS = {"mean": "mean", "variance": "var", "entropy": "entropy"}
 
 
-def each(cases, slow=()):
+def each(cases, long=()):
     rows = [
-        pytest.param(case, id=case.name, marks=[pytest.mark.slow] if case.name in slow else [])
+        pytest.param(case, id=case.name, marks=[pytest.mark.long] if case.name in long else [])
         for case in cases
     ]
     return pytest.mark.parametrize("case", rows)
@@ -76,7 +76,7 @@ def test_the_table_covers_every_distribution():
     assert covered >= {name for name in dist.__all__ if name[0].isupper()} - others
 
 
-@each(SCALARS, slow=("BetaBinomial", "StudentT", "Truncated", "Truncated-discrete"))
+@each(SCALARS, long=("BetaBinomial", "StudentT", "Truncated", "Truncated-discrete"))
 def test_single_numbers_match_scipy(case, x64):
     def summarise(key):
         d = case.make()
@@ -115,7 +115,7 @@ def test_single_numbers_match_scipy(case, x64):
     check_untraced_densities(case, points, expected)
 
 
-@each(VECTORS, slow=("DirichletMultinomial",))
+@each(VECTORS, long=("DirichletMultinomial",))
 def test_vectors_and_matrices_match_scipy(case, x64):
     def summarise(key):
         d = case.make()

@@ -40,7 +40,7 @@ def test_a_draw_depends_on_the_seed_and_the_name_alone():
     assert a != trace(seed(chain, 2))()["a"].value != trace(seed(longer, 2))()["new"].value
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_seed_works_under_jit_and_vmap():
     draws = jax.jit(jax.vmap(lambda key: seed(chain, key)()))(
         jax.random.split(jax.random.key(0), 4000)
@@ -55,7 +55,7 @@ def test_condition_keeps_the_term_and_do_drops_it():
     np.testing.assert_allclose(conditioned - intervened, stats.norm.logpdf(1, 0.5, 2))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("fix", [ppl.condition, ppl.do])
 def test_fixed_sites_stay_fixed_in_simulate(fix):
     draws = ppl.simulate(fix(chain, {"b": 5.0}), {"y": 0.0}, draws=2000, seed=0)
@@ -129,7 +129,7 @@ def test_a_duplicate_name_is_an_error(wrap):
         wrap(twice)()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "prior",
     [

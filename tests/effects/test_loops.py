@@ -32,13 +32,13 @@ def test_scan_gives_the_log_joint_of_the_unrolled_loop():
     assert np.isfinite(gradient["x"]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_step_draws_afresh():
     steps = np.diff(ppl.simulate(walk, draws=2000, seed=0)["x"], prepend=0)
     np.testing.assert_allclose(np.cov(steps.T), 4 * np.eye(4), atol=4 * 4 * np.sqrt(2 / 2000))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_stacked_site_has_a_working_distribution():
     site = effects.trace(effects.seed(walk, 0))()["x"]
     np.testing.assert_allclose(site.distribution.log_prob(site.value), site.log_prob)
@@ -57,7 +57,7 @@ def test_handlers_reach_into_a_scan():
         effects.seed(ppl.condition(walk, {"x": np.ones(3)}), 0)()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_nested_loops_and_plates_stack_from_the_outside():
     def series(start):
         def step(before, _):

@@ -14,7 +14,7 @@ def in_plates(sizes, statement):
         return in_plates(sizes[1:], statement)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("plates", "batch", "event", "shape"),
     [

@@ -100,7 +100,7 @@ def test_a_default_row_cannot_ask_for_a_huge_table(read, parents, message):
         read(text + f"probability ( {' '.join(names)} ) {{ default 0.5 0.5; }}")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_published_networks_and_their_dialects(reference_data):
     answers = sorted((reference_data / "bayesnets").rglob("*.json"))
     assert len(answers) == 19

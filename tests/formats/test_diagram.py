@@ -30,7 +30,7 @@ def edges(diagram):
     return [(names[a], names[b]) for a, b in re.findall(r"(\w+) -> (\w+)", diagram.dot)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_plate_diagram_needs_no_observations():
     diagram = ppl.draw(model, {"group": ["a", "b", "a"]})
     expected = {("scale", "level"), ("raw", "level"), ("scale", "penalty"), ("level", "y")}

@@ -32,7 +32,7 @@ def test_a_plate_of_cases(lawn):
     assert log_joint({"rain": np.array([1, 0])}) == pytest.approx(np.log(expected))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_simulation(lawn):
     soaked = ppl.simulate(lawn, draws=4000, seed=0)["wet"] == 2
     expected = 0.2 * (0.1 * 0.75 + 0.9 * 0.5) + 0.8 * 0.4 * 0.3

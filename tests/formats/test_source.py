@@ -67,7 +67,7 @@ def test_the_size_limit_applies_after_decompression(tmp_path, monkeypatch):
         read_uai(tmp_path / "a.gz")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @each_sample
 @pytest.mark.filterwarnings("ignore::ppl.errors.DataWarning", "error::RuntimeWarning")
 def test_a_damaged_file_gives_a_sound_network_or_an_error_with_a_line(tmp_path, read, text):

@@ -73,7 +73,7 @@ def test_the_structure_decides(model, data, words):
     assert words in choice(model, data)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "engine"), [(level, "exact"), (arrivals, "vbem"), (log_linear, "svi"), (grid, "bp")]
 )
@@ -90,7 +90,7 @@ def test_an_exact_fit_says_why_and_keeps_that_when_stored(tmp_path):
     assert "ppl.fit chose exact.fit" in str(fit)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_conjugate_model_is_sampled_by_gibbs_as_explain_foretells():
     fit = ppl.fit(arrivals, seed=3)
     assert (fit.method, fit.seed, fit.converged) == ("Gibbs", 3, True)
@@ -132,7 +132,7 @@ def grouped(groups):
     return model, np.sqrt(1.1 / groups)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("most_dense", "method"), [(2000, "laplace"), (200, "NUTS")])
 def test_a_large_hierarchy_never_gets_a_mean_field(most_dense, method, monkeypatch):
     monkeypatch.setattr(suitability, "_LARGE", 5)
@@ -150,7 +150,7 @@ def bent(batch=1):
         ppl.observe("z", dist.Normal(1e-6 * y, 1), jnp.zeros(2)[rows])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_goes_on_to_a_sampler_says_so_and_resumes_there(tmp_path):
     fit = ppl.fit(bent, seed=0, checkpoint=tmp_path / "run")
     assert fit.method == "NUTS" and fit.converged
@@ -160,7 +160,7 @@ def test_it_goes_on_to_a_sampler_says_so_and_resumes_there(tmp_path):
     np.testing.assert_array_equal(again.draws["y"], fit.draws["y"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
     ppl.fit(log_linear, seed=0, checkpoint=tmp_path / "run")
     before = (tmp_path / "run").read_bytes()

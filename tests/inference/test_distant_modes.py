@@ -41,6 +41,7 @@ def conflicting(y):
     ppl.observe("y", dist.StudentT(20, effects, 0.25), y)
 
 
+@pytest.mark.long
 def test_one_group_among_many_has_a_second_mode_at_its_data():
     y, grid = np.where(np.arange(12) == 7, -9.0, 0.1), np.linspace(-15, 6, 4001)
     logs = stats.t.logpdf(grid, 20, 0, 0.25) + stats.t.logpdf(y[7], 20, grid, 0.25)
@@ -51,6 +52,7 @@ def test_one_group_among_many_has_a_second_mode_at_its_data():
     assert fit.mean("effects")[7] == pytest.approx(mean, abs=4 * sd / np.sqrt(400))
 
 
+@pytest.mark.long
 def test_an_approximation_is_not_converged_while_modes_keep_turning_up():
     with pytest.warns(ppl.ConvergenceWarning, match="'effects'.*kept finding new ones"):
         assert not laplace.fit(conflicting, {"y": np.full(6, 9.0)}, seed=0).converged
@@ -70,6 +72,7 @@ def wave(span, rows):
     return model, *moments(-squares / 2 / 0.6**2, grid)
 
 
+@pytest.mark.long
 def test_a_rugged_density_is_screened_for_its_narrow_main_mode():
     model, mean, sd = wave(400, 60)
     for seed in range(4):

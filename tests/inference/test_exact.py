@@ -240,7 +240,7 @@ def test_a_hierarchy_matches_dense_conditioning():
     assert fit.log_evidence == pytest.approx(evidence)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "data", "site"),
     [(hidden_markov, np.arange(8.0) / 4, "state"), (regression, ROWS, "slopes")],
@@ -316,7 +316,7 @@ def test_other_models_are_refused_with_the_reason(statements, message):
         exact.fit(statements)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_wide_model_is_refused_with_its_width():
     def ising():
         spin = ppl.sample("spin", dist.Bernoulli(0.5).expand((60, 60)))

@@ -96,7 +96,7 @@ def load(folder, name):
     return ppl.read_bif(path), answers["queries"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_reference_query(reference_data, name):
     network, queries = load(reference_data, name)
@@ -107,7 +107,7 @@ def test_every_reference_query(reference_data, name):
             np.testing.assert_allclose(fit.probs(site), expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["munin1", "link"])
 def test_wide_networks_answer_single_site_queries_in_little_memory(reference_data, name):
     network, queries = load(reference_data, name)

@@ -70,7 +70,7 @@ def test_an_observation_used_in_numpy_may_affect_all_that_follows():
     assert ppl.explain(model, {"y": Y}).parents["later"] == ("y",)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_hidden_markov_model():
     def model(y):
         stay = ppl.sample("stay", dist.Beta(2, 2))
@@ -95,7 +95,7 @@ def test_a_hidden_markov_model():
     assert ppl.explain(ppl.condition(model, {"stay": 0.8}), {"y": Y}).recommended == "exact"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_wide_grid_is_left_to_belief_propagation_and_gibbs():
     def model():
         s = ppl.sample("s", dist.Bernoulli(0.4).expand((40, 50)))

@@ -108,7 +108,7 @@ def test_starts_cover_the_range_of_each_prior():
     assert np.quantile(special.expit(points[:, 4]), 0.75) == pytest.approx(0.8, abs=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_frequency_of_a_sinusoid_is_found():
     times = np.linspace(0, 20, 80)
     y = np.sin(7.3 * times + 1) + 0.5 * np.random.default_rng(0).normal(size=80)

@@ -34,7 +34,7 @@ def test_estimates_have_no_jacobian(objective, expected):
     assert fit.converged and fit.mean("rate") == pytest.approx(expected, rel=1e-7)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_params_are_estimated_and_other_latents_integrated_out():
     def model(y):
         mean, spread = ppl.sample("mean", dist.Flat()), ppl.param("spread", 1.0, models.positive)
@@ -97,7 +97,7 @@ PARTLY_SEPARABLE = {"X": np.column_stack([np.ones(20), x > 0.5]), "y": (x > 0.5)
 COLLINEAR = {"X": np.column_stack([x, 2 * x]), "y": np.arange(20) % 3 == 0}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("engine", [optimize, laplace])
 @pytest.mark.parametrize(
     "model, data, cause",
@@ -114,7 +114,7 @@ def test_no_proper_mode_gives_a_warning_with_the_cause(engine, model, data, caus
         assert not fit.converged and fit.log_evidence is None
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("engine", [optimize, laplace])
 def test_a_funnel_is_named(engine):
     for seed in range(4):
@@ -159,7 +159,7 @@ def test_mistakes_in_the_call(options, message):
         optimize.fit(counts, {"y": [1]}, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name, accuracy, log_likelihood", [("yeast", 0.801, -0.449), ("scene", 0.894, -0.259)]
 )

@@ -65,9 +65,10 @@ def hidden_mode(log_weight):
     ppl.factor("modes", jnp.logaddexp(wide, log_weight + narrow))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "log_weight",
-    [pytest.param(3.0, marks=pytest.mark.slow), pytest.param(40.0, marks=pytest.mark.long)],
+    [3.0, 40.0],
 )
 def test_a_mode_that_tempering_misses_is_restored_with_its_evidence(log_weight):
     fit = smc.fit(hidden_mode, log_weight, particles=400, seed=0)
@@ -134,7 +135,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     assert loaded.predict({"X": X[:2], "y": None}, draws=5)["y"].shape == (5, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_path_starts_from_the_prior_of_every_finite_state():
     def spike_or_slab(y):
         is_slab = ppl.sample("is_slab", dist.Bernoulli(0.3))
@@ -150,7 +151,7 @@ def test_the_path_starts_from_the_prior_of_every_finite_state():
     assert likelihood == pytest.approx(stats.norm.logpdf(3, 2))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_draws_beyond_the_range_of_a_float_are_ruled_out():
     def vague():
         ppl.observe("y", dist.Poisson(ppl.sample("rate", dist.Gamma(0.001, 0.001))), 5)

@@ -33,6 +33,7 @@ def test_the_shape_of_a_pareto_tail_is_recovered(shape):
 
 
 @pytest.mark.long
+@pytest.mark.oldest
 def test_it_agrees_with_arviz():
     psis = pytest.importorskip("arviz").__dict__.get("psislw") or pytest.skip("not in this ArviZ")
     log_weights = 2 * np.random.default_rng(0).normal(size=4000)
@@ -77,7 +78,7 @@ def test_an_approximation_that_is_far_too_wide_is_not_called_good():
     assert "sds may be off" in pareto.interpret({**fit.diagnostics, "check_passed": None})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_family_that_holds_the_posterior_passes():
     for fit in (
         svi.fit(correlated, guides.FullRank(), {"rho": 0.95}, seed=0),

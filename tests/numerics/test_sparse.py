@@ -72,6 +72,7 @@ def test_the_factor_is_a_square_root(name):
     assert 2 * root.log_det() == pytest.approx(np.linalg.slogdet(matrix)[1])
 
 
+@pytest.mark.long
 def test_the_derivative_of_the_log_determinant_is_the_inverse(x64):
     matrix, plan, entries = problem("blocks")
     gradient = jax.jit(jax.grad(lambda x: factorize(plan, x).log_det()))(entries)

@@ -30,6 +30,7 @@ def exact_loo(y, prior_sd):
     return stats.norm.logpdf(y, (y.sum() - y) / precision, np.sqrt(1 + 1 / precision))
 
 
+@pytest.mark.long
 def test_terms_of_fitted_and_of_held_out_rows():
     fit = noisy_radon_fit()
     level, slope = fit.draws["level"], fit.draws["slope"][..., None]
@@ -61,7 +62,7 @@ def test_a_rows_own_assignment_is_summed_out():
     np.testing.assert_allclose(terms, np.broadcast_to(expected, (2, 5, 2)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_compare_agrees_with_exact_leave_one_out():
     table = ppl.compare({"tight": exact_fit(Y, 0.1), "wide": exact_fit(Y, 5)})
     wide, tight = exact_loo(Y, 5), exact_loo(Y, 0.1)

@@ -49,7 +49,7 @@ def level_by_own_plate(y):
         ppl.observe("y", dist.Normal(first + jnp.r_[0, jnp.cumsum(shocks)], 1), y)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_shocks_in_a_plate_of_their_own_belong_to_the_series():
     fit, y = exact.fit(level_by_own_plate, {"y": Y}), np.r_[Y, NAN]
     drawn = fit.predict({"y": y}, draws=DRAWS, seed=0)["y"]
@@ -83,6 +83,7 @@ def kalman(model, y):
 SERIES = [level_by_scan, level_by_chain, level_by_cumsum, ar_by_scan, ar_by_chain]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", SERIES)
 def test_a_forecast_fitted_with_nan_equals_the_kalman_filter(model):
     y = np.r_[Y, NAN, NAN]
@@ -90,13 +91,14 @@ def test_a_forecast_fitted_with_nan_equals_the_kalman_filter(model):
     assert_moments(drawn[:, np.isnan(y)], *kalman(model, y))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", SERIES)
 @pytest.mark.parametrize(
     "y",
     [
         np.r_[Y, NAN, NAN],
-        pytest.param(np.r_[Y, 14, NAN], marks=pytest.mark.slow),
-        pytest.param(np.r_[7, NAN, 6, NAN, NAN, NAN], marks=pytest.mark.slow),
+        np.r_[Y, 14, NAN],
+        np.r_[7, NAN, 6, NAN, NAN, NAN],
     ],
     ids=["continued", "with news", "another series"],
 )
@@ -105,7 +107,7 @@ def test_a_forecast_on_new_data_equals_the_kalman_filter(model, y):
     assert_moments(drawn[:, np.isnan(y)], *kalman(model, y))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("model", SERIES)
 def test_appended_test_values_are_forecast_and_do_not_leak(model):
     drawn = exact.fit(model, {"y": Y}).predict({"y": np.r_[Y, 99, 99]}, draws=DRAWS, seed=0)["y"]
@@ -113,7 +115,7 @@ def test_appended_test_values_are_forecast_and_do_not_leak(model):
     assert_moments(drawn[:, -2:], mean[1:], sd[1:])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_labelled_series_continue_by_label_and_a_new_one_is_inferred():
     def panel(store, y):
         walk = dist.MarkovChain(dist.Normal(10, 0.5), lambda x: dist.Normal(x, 0.5), y.shape[1])
@@ -129,7 +131,7 @@ def test_labelled_series_continue_by_label_and_a_new_one_is_inferred():
             assert_moments(drawn[:, row, np.isnan(y[row])], *kalman(level_by_chain, y[row]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_chain_indexed_by_time_goes_on_for_later_rows():
     def long_format(t, y=None):
         walk = dist.MarkovChain(dist.Normal(10, 0.5), lambda x: dist.Normal(x, 0.5), t.max() + 1)
@@ -142,7 +144,7 @@ def test_a_chain_indexed_by_time_goes_on_for_later_rows():
     assert_moments(drawn, *kalman(level_by_chain, np.r_[Y, NAN, NAN]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_later_labels_continue_a_running_sum():
     def by_day(day, y=None):
         with ppl.plate("day", day.levels):
@@ -157,6 +159,7 @@ def test_later_labels_continue_a_running_sum():
         fit.predict({"day": ["a"]})
 
 
+@pytest.mark.long
 def test_a_rounded_series_is_pointed_out():
     with pytest.warns(ppl.DataWarning, match="another series"):
         exact.fit(level_by_scan, {"y": Y}).predict({"y": np.r_[Y + 1e-3, 11]}, draws=1)
@@ -171,7 +174,7 @@ def driven(x, y=None):
     ppl.scan(step, jnp.asarray(10.0), (x, y))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_other_future_inputs_give_another_forecast():
     y = np.r_[Y, NAN, NAN]
     fit = exact.fit(driven, {"x": np.zeros(8), "y": y})
@@ -180,7 +183,7 @@ def test_other_future_inputs_give_another_forecast():
     assert_moments(drawn[:, -2:], mean[1:] + np.array([5, 10]), sd[1:])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_longer_covariates_continue_the_series():
     fit = exact.fit(driven, {"x": np.zeros(6), "y": Y})
     mean, sd = kalman(level_by_scan, np.r_[Y, NAN])
@@ -198,6 +201,7 @@ def covariate(x, y=None):
         ppl.observe("y", dist.Normal(ppl.deterministic("mean", slope * x), 1), y)
 
 
+@pytest.mark.long
 def test_a_covariate_is_imputed_for_new_rows():
     fit = laplace.fit(covariate, {"x": [1.0, 2.0], "y": [2.0, 4.0]}, seed=0)
     drawn = fit.predict({"x": [5, NAN]}, draws=DRAWS, seed=0)
@@ -205,6 +209,7 @@ def test_a_covariate_is_imputed_for_new_rows():
     np.testing.assert_allclose(drawn["mean"][:, 0], 10, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_a_response_informs_its_missing_covariate_but_not_its_own_prediction():
     fit = laplace.fit(covariate, {"x": [1.0, 2.0], "y": [2.0, 4.0]}, seed=0)
     drawn = fit.predict({"x": [NAN], "y": [16.0]}, draws=DRAWS, seed=0)
@@ -213,12 +218,14 @@ def test_a_response_informs_its_missing_covariate_but_not_its_own_prediction():
     assert_moments(drawn["mean"], 6, 2)
 
 
+@pytest.mark.long
 def test_a_passed_response_of_an_imputed_covariate_gets_advice():
     fit = laplace.fit(covariate, {"x": [1, NAN], "y": [2.0, 4.0]}, seed=0)
     with pytest.warns(ppl.DataWarning, match="leave 'y' out"):
         fit.predict({"x": [1.0], "y": [2.0]}, draws=2, seed=0)
 
 
+@pytest.mark.long
 def test_a_new_group_does_not_carry_one_row_to_another():
     def model(group, y):
         with ppl.plate("group", group.levels):
@@ -240,7 +247,7 @@ def nonlinear(link):
     return laplace.fit(model, {"x": [0.5], "y": [1]}, seed=0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_covariate_with_no_closed_form_is_sampled():
     fit = nonlinear(lambda slope, x: dist.Poisson(log_rate=slope * x))
     drawn = fit.predict({"x": [NAN] * 3, "y": [0, 3, 40]}, draws=DRAWS, seed=0)["x"]
@@ -250,13 +257,14 @@ def test_a_covariate_with_no_closed_form_is_sampled():
     assert_moments(drawn, weight @ x, np.sqrt(weight @ x**2 - (weight @ x) ** 2))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_covariate_with_two_modes_is_refused():
     fit = nonlinear(lambda slope, x: dist.Normal(slope * x**2, 0.2))
     with pytest.raises(ppl.InferenceError, match=r"(?s)depend on 'x'.*several modes"):
         fit.predict({"x": [NAN], "y": [4.0]}, seed=0)
 
 
+@pytest.mark.long
 def test_a_mixture_fills_a_row_from_its_other_column():
     def model(a, b):
         shift = ppl.param("shift", 3.0)
@@ -309,7 +317,7 @@ def test_only_fixed_limits_of_censoring_clip_predictions(limit, clips):
     assert (completed[:, :2] == [0.5, 1.0]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_group_keeps_the_covariate_that_the_fit_imputed():
     def model(group, u, x, y=None):
         with ppl.plate("group", group.levels):
@@ -329,6 +337,7 @@ def test_a_group_keeps_the_covariate_that_the_fit_imputed():
     assert_moments(drawn["y"][:, 1], 3, 1.5**0.5)
 
 
+@pytest.mark.long
 def test_a_row_with_no_label_is_classified():
     def model(group, y):
         prior = dist.Categorical([0.5, 0.5], states=["a", "b"])

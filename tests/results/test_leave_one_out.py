@@ -156,6 +156,7 @@ def too_wide(x, y):
     ppl.sample("w", dist.Normal(loc, 0.25))
 
 
+@pytest.mark.long
 def test_an_approximation_is_corrected_also_after_loading(tmp_path):
     with pytest.warns(ppl.ConvergenceWarning):
         fit = svi.fit(regression, too_wide, LINE, seed=0)
@@ -190,7 +191,7 @@ def batches(data):
     return [{name: x[i : i + 70] for name, x in data.items()} for i in range(0, 601, 70)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_data_read_in_parts_are_scored_whole_and_in_order(small_parts, tmp_path):
     data, pieces = small_parts, batches(small_parts)
     for name, array in data.items():

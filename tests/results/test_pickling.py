@@ -134,7 +134,7 @@ pickle.dump((own, given.predict({"x": [10.0], "y": [0.0]}, draws=5, seed=0)), sy
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_fits_cross_between_processes_both_ways():
     fit = exact.fit(regression(lambda slope: 2 * slope), FRAME)
     command = [sys.executable, "-c", WORKER]
@@ -167,6 +167,7 @@ def test_a_global_that_only_eval_reads_is_reported_as_not_sent(model, data):
         copy.deepcopy(fit).predict(data)
 
 
+@pytest.mark.long
 def test_a_global_that_only_a_simulators_eval_reads_is_reported_as_not_sent():
     def simulate(key, x):
         return eval("MULTIPLIER") * float(x)

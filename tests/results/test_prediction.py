@@ -18,7 +18,7 @@ def predict(fit, data=None, **options):
     return fit.predict(data, draws=N, seed=1, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_fitted_rows_are_drawn_afresh_whether_or_not_y_is_passed():
     fit = radon_fit()
     assert_normal(predict(fit)["y"], [20, 11, 30, 11], 0.5)
@@ -27,7 +27,7 @@ def test_fitted_rows_are_drawn_afresh_whether_or_not_y_is_passed():
     assert not np.array_equal(fit.predict(draws=N)["y"], fit.predict(draws=N)["y"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "data", [NEW, pd.DataFrame(NEW).astype({"county": "category"}), tuple(NEW.values())]
 )
@@ -45,7 +45,7 @@ def test_draws_stay_joint():
     assert (np.unique(found["mean"], return_counts=True)[1] == N / 20).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("labelled", [True, False])
 def test_groups_made_inside_the_model_keep_their_codes(labelled):
     def model(ids, y=None):
@@ -74,7 +74,7 @@ def test_labels_in_another_order_are_matched_by_label():
     assert_normal(predict(fit, {"ids": [9, 10, 7]})["y"], [30, 0, 20], [0.5, UNSEEN_SD, 0.5])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_crossed_and_nested_plates():
     def model(site, crop, y=None):
         with ppl.plate("site", site.levels):
@@ -90,7 +90,7 @@ def test_crossed_and_nested_plates():
     assert np.cov(found[:, 2:].T)[0, 1] == pytest.approx(9, abs=2.5)  # they share a new site
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_noncentred_sites_predict_as_centred_ones_do():
     model = effects.noncentre(radon, ["level"])
     fit = fit_at(model, ROWS, mean=-5.0, slope=1.0, level_raw=(LEVELS + 5) / 2)
@@ -105,14 +105,14 @@ def mixture(n, y=None):
         ppl.observe("y", dist.Normal(10 * z, 1), y)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_fitted_rows_keep_their_assignments_and_new_rows_draw_their_own():
     fit = fit_at(mixture, {"n": 3, "y": [0.0, 10, 10]}, weight=0.25, z=[0, 1, 1])
     assert_normal(predict(fit)["y"], [0, 10, 10], 1)
     assert predict(fit, {"n": 3})["z"].mean(0) == pytest.approx(0.25, abs=0.045)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_new_rows_are_assigned_given_their_observations():
     fit = fit_at(mixture, {"n": 3, "y": [0.0, 10, 10]}, weight=0.25, z=[0, 1, 1])
     found = fit.sample(N, {"n": 4, "y": [10.0, 0, 5, np.nan]}, seed=0)
@@ -124,7 +124,7 @@ def test_new_rows_are_assigned_given_their_observations():
         radon_fit().sample(5, {**NEW, "y": [0.0, 0]})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_scan_that_holds_observations_is_a_new_series():
     def model(length, y=None):
         drift = ppl.sample("drift", dist.Normal(0, 1))
@@ -141,7 +141,7 @@ def test_a_scan_that_holds_observations_is_a_new_series():
     assert_normal(predict(fit, {"length": 3})["y"], [3, 6, 9], np.sqrt([2, 3, 4]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_labelled_plate_inside_a_scan():
     def model(unit, y=None):
         def step(x, _):
@@ -192,7 +192,7 @@ def test_an_absent_outcome_that_the_prediction_needs_is_an_error():
             fit_at(model, ([1.0, 2], [3.0, 4]), b=1.0).predict({"x": [5.0]})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_new_series_is_decoded_with_a_chain_of_its_own():
     def model(y):
         moves = jnp.array([[0.9, 0.1], [0.1, 0.9]])
@@ -230,7 +230,7 @@ def test_constants_of_groups_are_matched_by_label():
     assert_normal(predict(fit, {"group": ["c", "a"], "x": [1.0, 2]})["y"], [20, 2], 0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_missing_values_are_filled_given_the_rest_of_their_event():
     def model(y):
         mean = ppl.sample("mean", dist.Normal(0, 1).expand(2))
@@ -253,7 +253,7 @@ def test_a_masked_row_without_covariates_has_no_prediction():
     assert (found[:, 0] == 1).all() and np.isnan(found[:, 1]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sites_fixed_before_the_fit_stay_fixed():
     model = ppl.do(ppl.condition(radon, {"mean": 3.0}), {"slope": 2.0})
     found = predict(fit_at(model, ROWS, level=LEVELS), NEW)
@@ -261,7 +261,7 @@ def test_sites_fixed_before_the_fit_stay_fixed():
     assert_normal(found["y"], [32, 3], [0.5, UNSEEN_SD])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_way_to_intervene_redraws_what_is_downstream(tmp_path):
     fit, setting = radon_fit(), {"mean": 7.0}
     found = predict(fit, NEW, model=ppl.do(radon, setting))
@@ -332,7 +332,7 @@ def test_a_latent_for_each_row_outside_their_plate_is_not_reused_in_silence():
         fit.predict({"x": [5.0, 6, 7]})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_new_rows_that_make_a_parameter_invalid_are_refused():
     def model(x, y=None):
         ppl.observe("y", dist.Poisson(1 + ppl.sample("slope", dist.Normal(0, 1)) * x), y)

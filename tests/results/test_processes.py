@@ -54,7 +54,7 @@ def latent(x, y=None):
         ppl.observe("y", dist.Normal(f, 0.3), y)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_learnt_kernel_is_scikit_learns():
     fit = optimize.fit(regression, {"x": X, "y": Y}, seed=0)
     kernel = 1.0 * theirs.RBF() + theirs.WhiteKernel()
@@ -65,7 +65,7 @@ def test_learnt_kernel_is_scikit_learns():
     assert fit.params["length"] == pytest.approx(best.kernel_.k1.k2.length_scale, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_observed_process_predicts_given_the_fitted_rows(tmp_path):
     at_unit_kernel().save(tmp_path / "fit")
     fit = ppl.load(tmp_path / "fit", regression)

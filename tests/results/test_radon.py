@@ -9,7 +9,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def partial(county, floor, log_radon=None):

@@ -140,6 +140,7 @@ def test_models_that_are_told_their_size(size):
     assert fit.predict(new, draws=2)["y"].shape == (2, len(new["x"]))
 
 
+@pytest.mark.long
 def test_statistics_in_loops_kernels_and_groups():
     def looped(x, y):
         slope = ppl.sample("slope", dist.Normal(0, 100))
@@ -167,6 +168,7 @@ def test_statistics_in_loops_kernels_and_groups():
             optimize.fit(model, (X, X, *more)).predict((NEW[1], NEW[1], *new))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("by", ["label", "input"])
 @pytest.mark.parametrize("centred", [False, True])
 def test_codes_of_np_unique_may_follow_labels_or_inputs(by, centred):

@@ -91,7 +91,7 @@ def test_a_checkpoint_neither_keeps_nor_compares_unread_columns(tmp_path):
         laplace.fit(model, COLUMNS | {"x": [0.0] * 3}, checkpoint=path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")
 def test_what_only_the_guide_reads_is_kept(tmp_path):
     def guide(data):

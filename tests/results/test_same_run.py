@@ -62,7 +62,7 @@ def test_a_distant_knot_changes_the_digest():
     assert set(digests_of_models(18.0)).isdisjoint(digests_of_models(19.0))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_digests_are_the_same_in_another_process():
     code = f"import runpy; print(runpy.run_path({__file__!r})['digests_of_models'](18.0))"
     found = subprocess.check_output([sys.executable, "-c", code], text=True)
@@ -110,7 +110,7 @@ def _last_row(value, path):
     return vbem.fit(model, ppl.Stream([{"y": y}], size=384), checkpoint=path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "run", [_model, _proposal, _conditional, _written_guide, _schedule, _last_row]
 )

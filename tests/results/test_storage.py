@@ -68,7 +68,7 @@ def test_files_of_format_1_still_open():
     assert load("checkpoint").draws["level"].shape == (1, 20, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_predicting_needs_the_model_and_then_is_unchanged(path):
     fit = noisy_radon_fit()
     fit.save(path)
@@ -82,7 +82,7 @@ def test_predicting_needs_the_model_and_then_is_unchanged(path):
     np.testing.assert_array_equal(draws["twice"], 2 * draws["slope"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_fit_opens_in_a_process_that_has_never_seen_the_model(path):
     fit = noisy_radon_fit()
     fit.save(path)
@@ -119,6 +119,7 @@ def test_a_model_is_known_at_its_learnt_params_and_not_at_their_starts(path):
         ppl.load(path, make(0.0, 2))
 
 
+@pytest.mark.long
 def test_networks_dates_and_arguments_that_a_file_cannot_keep(path):
     def model(day, link, y=None):
         network = ppl.param("network", equinox.nn.Linear(1, 1, key=jax.random.key(0)))

@@ -72,6 +72,7 @@ def test_a_print_runs_for_each_row_of_a_mapped_program(capsys):
     assert sorted(capsys.readouterr().out.splitlines()) == sorted(f"row {i}.0" for i in range(2000))
 
 
+@pytest.mark.long
 def test_chains_run_through_callbacks():
     seen = set()
 

@@ -128,6 +128,7 @@ STOOD_IN = {
 }
 
 
+@pytest.mark.long
 def test_stand_ins_compute_what_their_operations_do():
     def everything(a):
         results = [function(a) for function in STOOD_IN.values()]

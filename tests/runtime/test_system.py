@@ -26,6 +26,7 @@ def model(y):
         ppl.observe("y", dist.Normal(mean, 1).independent(1), y)
 
 
+@pytest.mark.long
 def test_a_programs_settings_change_no_result():
     def results():
         fit = laplace.fit(model, DATA, seed=0)
@@ -51,6 +52,7 @@ def test_a_programs_settings_change_no_result():
     np.testing.assert_equal(found, expected)
 
 
+@pytest.mark.long
 def test_a_model_runs_by_hand_under_strict_settings():
     def counts(y=None):
         rate = ppl.sample("rate", dist.Gamma(2, np.ones(2)))

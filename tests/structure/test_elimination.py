@@ -90,7 +90,7 @@ def test_density_and_gradient_are_those_of_the_sum(model, likelihood):
     assert without_priors == pytest.approx(likelihood(MU), abs=1e-10)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_draws_hold_assignments_from_the_posterior():
     count = 4000
     draws = Target(prepare(mixture, {"y": Y})).draws(np.tile(MU, (count, 1)), None, 0)
@@ -210,7 +210,7 @@ def local_level(y, start):
     ppl.observe("y", dist.Normal(ppl.sample("level", walk), noise), y)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("offset", [0.0, 1e8])
 def test_a_gaussian_chain_is_integrated_out(offset):
     def truth(x):

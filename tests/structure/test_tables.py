@@ -118,7 +118,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_ordinary_code_gives_the_tightest_graph(name):
     function, expected = PROGRAMS[name]
@@ -127,7 +127,7 @@ def test_ordinary_code_gives_the_tightest_graph(name):
     assert_agrees(graph, function)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_long_python_loop():
     graph = derive(accumulated, (4,))
     weights = [sum(DATA[i % N] for i in range(j, 1200, 3)) for j in range(3)]
@@ -265,7 +265,7 @@ def test_only_a_normalised_conditional_names_its_child():
     assert children == {"a": 0, "b": 1, "c": None}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("first", range(0, 300, 50))
 def test_random_programs(first):
     outcomes = {seed: random_programs.check(seed) for seed in range(first, first + 50)}

@@ -106,7 +106,7 @@ def stepwise(x, y, mask=None):
     ppl.scan(step, None, (x, y, mask))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("model", [regression, design, stepwise])
 @pytest.mark.parametrize("gap", [np.nan, np.inf])
 def test_a_gap_in_a_covariate_is_an_error_unless_its_row_is_left_out(model, gap):
@@ -130,7 +130,7 @@ def test_a_gap_is_traced_through_centring_and_into_a_factor():
         prepare(lambda x: ppl.factor("f", x * ppl.sample("a", dist.Normal(0, 1))), x)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_model_may_impute_a_covariate():
     def model(x, y):
         regression(jnp.where(np.isnan(x), ppl.sample("filler", dist.Normal(0, 1)), x), y)
@@ -142,7 +142,7 @@ def test_a_model_may_impute_a_covariate():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_partly_missing_vector_gives_its_marginal():
     with pytest.warns(ppl.DataWarning):
         log_joint = ppl.log_joint(
@@ -154,7 +154,7 @@ def test_a_partly_missing_vector_gives_its_marginal():
         prepare(lambda y: ppl.observe("y", dist.Dirichlet(np.ones(3)), y), [0.5, np.nan, 0.2])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("likelihood", "y", "words"),
     [

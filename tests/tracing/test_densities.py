@@ -56,7 +56,7 @@ def test_log_joint_checks_its_argument(values, words):
         ppl.log_joint(nested, Y)(values)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_unconstrained_has_the_jacobian_of_a_support_that_moves():
     target, x = ppl.unconstrained(nested, Y), np.array([0.3, -0.7, 0.2, 1.1])
 
@@ -75,7 +75,7 @@ def test_unconstrained_refuses_a_discrete_latent():
         ppl.unconstrained(lambda: ppl.sample("z", dist.Poisson(2)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_simulate_draws_observations_afresh_and_repeats_with_a_seed():
     draws = ppl.simulate(nested, Y, draws=4000, seed=1)
     assert list(draws) == ["top", "inner", "weights", "mean", "y"]
@@ -85,7 +85,7 @@ def test_simulate_draws_observations_afresh_and_repeats_with_a_seed():
     np.testing.assert_array_equal(draws["y"], ppl.simulate(nested, Y, draws=4000, seed=1)["y"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_simulate_refuses_what_it_would_get_wrong():
     def latent():
         return ppl.sample("x", dist.Normal(0, 1))

@@ -17,7 +17,7 @@ from ppl.tracing.preparation import prepare, prepare_part
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
 NAN = np.nan
 DRAWS = 4000
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (1, 2, 3))]
 
 
 def random_graph(rng, nodes):
@@ -66,6 +66,7 @@ def assert_frequencies(filled, weights, states):
         assert (np.abs((filled[f"x{i}"] == 1).mean(0) - right) <= 4.5 * error + 1e-9).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_finite_programs(seed):
     model, draw, by_row, states = random_network(seed)
@@ -89,6 +90,7 @@ def conditioned(mean, covariance, values):
     return mean + gain @ (values - mean)[seen], np.sqrt(np.maximum(variance, 0))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_linear_gaussian_programs(seed):
     rng, nodes, rows = np.random.default_rng(seed), 4, 3
@@ -147,18 +149,16 @@ def own_guide(x, y=None):
         ppl.sample(name, family(ppl.param(f"{name} mean", 1.0), scale))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "engine",
     [
         laplace.fit,
-        pytest.param(mcmc.fit, marks=pytest.mark.slow),
-        pytest.param(ppl.fit, marks=pytest.mark.slow),
-        pytest.param(vbem.fit, marks=pytest.mark.long),
-        pytest.param(smc.fit, marks=pytest.mark.long),
-        pytest.param(
-            lambda model, data, seed: svi.fit(model, own_guide, data, seed=seed),
-            marks=pytest.mark.slow,
-        ),
+        mcmc.fit,
+        ppl.fit,
+        vbem.fit,
+        smc.fit,
+        lambda model, data, seed: svi.fit(model, own_guide, data, seed=seed),
     ],
 )
 def test_engines_impute_a_covariate(engine):
@@ -172,7 +172,8 @@ def test_engines_impute_a_covariate(engine):
         assert abs(fit.sd(name) / sd - 1) < 0.2
 
 
-@pytest.mark.parametrize("engine", [optimize.fit, pytest.param(em.fit, marks=pytest.mark.slow)])
+@pytest.mark.long
+@pytest.mark.parametrize("engine", [optimize.fit, em.fit])
 def test_point_estimates_integrate_missing_values_out(engine):
     best = search.minimize(lambda p: -marginal_likelihood(*p[:, None])[0], [2, 1]).x
     fit = engine(regression, DATA, objective="mle", seed=0)
@@ -188,7 +189,7 @@ def test_a_point_estimate_refuses_missing_values_that_it_cannot_integrate_out():
         optimize.fit(model, {"x": [NAN, 1.0], "y": [1, 0]})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_minibatches_sum_out_their_own_missing_states():
     def model(x, y, batch_size):
         p = ppl.sample("p", dist.Beta(1, 1))
@@ -413,7 +414,7 @@ def test_the_likelihood_has_terms_only_for_what_was_seen():
         np.testing.assert_allclose(np.exp(terms["rain"][0, 0]), [0.3, 1])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_group_of_the_export_has_the_same_rows():
     data = {"x": [1, NAN, 2, 3], "y": [2, 3, NAN, 6]}
     exported = laplace.fit(simple_regression, data, seed=0).to_arviz(predictive=True)
@@ -428,6 +429,7 @@ def simple_regression(x, y=None):
         ppl.observe("y", dist.Normal(level + ppl.observe("x", dist.Normal(0, 1), x), 1), y)
 
 
+@pytest.mark.long
 def test_a_fit_with_imputed_values_is_stored_whole(tmp_path):
     fit = exact.fit(simple_regression, {"x": [1, NAN], "y": [2.0, 3.0]})
     fit.save(tmp_path / "fit")
@@ -436,7 +438,7 @@ def test_a_fit_with_imputed_values_is_stored_whole(tmp_path):
     np.testing.assert_allclose(loaded.predict(seed=0)["x"], fit.predict(seed=0)["x"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_missing_counts_are_sampled_as_the_error_advises():
     def model(count, y):
         level = ppl.sample("level", dist.Normal(0, 1))

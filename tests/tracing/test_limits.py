@@ -120,7 +120,7 @@ def test_all_parts_of_a_stream_bound_the_latent(monkeypatch):
             assert chunk.limits["low"].high == pytest.approx(99)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_every_engine_finds_the_scale_of_a_pareto():
     y = 100 * (1 + np.random.default_rng(0).pareto(3, 50))
     grid = np.linspace(85, y.min(), 20_000)
@@ -144,7 +144,7 @@ def test_every_engine_finds_the_scale_of_a_pareto():
     assert point.converged and point.mean("low") == pytest.approx(y.min(), abs=1e-3 * sd)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_fit_that_runs_into_a_wall_names_the_site():
     def model(y):
         centre, width = ppl.sample("centre", dist.Normal(5, 3)), ppl.sample("width", dist.Chi2(5))
@@ -156,7 +156,7 @@ def test_a_fit_that_runs_into_a_wall_names_the_site():
         assert not laplace.fit(model, {"y": Y}, seed=0).converged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_guide_may_start_at_the_very_limit():
     def model(y):
         ppl.observe("y", dist.Uniform(0, ppl.sample("top", dist.Pareto(1.0, 2.0))), y)

@@ -112,6 +112,7 @@ def test_a_deterministic_site_is_checked_too():
     assert "'gap' has an sd" in found.failure and "'x" not in found.failure
 
 
+@pytest.mark.long
 def test_it_is_quiet_in_thousands_of_dimensions_and_finds_one_bad_entry():
     model, loc = only(dist.Gamma(np.full(2000, 30.0), 1.0)), np.log(30) - 1 / 60
     (found,) = outcomes(model, loc, 30**-0.5, seeds=1)

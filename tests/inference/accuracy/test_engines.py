@@ -43,7 +43,7 @@ def test_a_mean_field_is_returned_as_asked_for_but_is_not_converged():
     assert_right(svi.fit(model, guides.FullRank(), seed=0), truth)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_laplace_on_skewed_rates_warns_and_its_advice_works():
     model, truth = traps.rare_events()
     with pytest.warns(ppl.ConvergenceWarning, match=r"'rate\[[013]\]' has .* Use mcmc.fit"):
@@ -51,7 +51,7 @@ def test_laplace_on_skewed_rates_warns_and_its_advice_works():
     assert_right(mcmc.fit(model, seed=0), truth, 0.15)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_missed_mode_is_flagged_and_the_advice_works():
     model, truth = traps.distant_roots()
 
@@ -76,6 +76,7 @@ def test_the_one_mode_that_matters_is_found_among_many(seed):
     assert optimize.fit(model, seed=seed).mean("w") == pytest.approx(truth["w"][0], abs=0.005)
 
 
+@pytest.mark.long
 def test_a_guide_that_starts_in_a_minor_mode_is_flagged():
     model, _ = traps.frequency()
 
@@ -90,6 +91,7 @@ def test_a_guide_that_starts_in_a_minor_mode_is_flagged():
         assert not fit.converged and fit.mean("w") > 5  # the truth is 4.2
 
 
+@pytest.mark.long
 def test_swapped_labels_are_no_second_mode():
     model, truth = traps.unlabelled_mixture()
     fit = laplace.fit(model, seed=0)
@@ -97,7 +99,8 @@ def test_swapped_labels_are_no_second_mode():
     np.testing.assert_allclose(np.sort(fit.mean("means")), truth["means"][0], atol=0.02)
 
 
-@pytest.mark.parametrize("seeds", [2, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("seeds", [2, 20])
 def test_a_recursion_that_can_explode_is_right_on_every_seed(seeds):
     model, truth = traps.arma()
     for seed in range(seeds):
@@ -111,7 +114,7 @@ STALLING = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", STALLING)
 def test_the_default_steps_take_over_from_an_optimiser_that_stalls(name, tmp_path):
     options = {"optimizer": STALLING[name], "seed": 0, "checkpoint": tmp_path / "run"}
@@ -121,7 +124,7 @@ def test_the_default_steps_take_over_from_an_optimiser_that_stalls(name, tmp_pat
         assert "the default steps were used" in str(fit)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_frozen_run_of_a_given_length_is_not_converged_even_for_a_point():
     with pytest.warns(ppl.ConvergenceWarning, match="the ELBO still rises"):
         frozen = optax.adam(optax.cosine_decay_schedule(0.01, 300))
@@ -146,7 +149,7 @@ def test_the_other_sites_of_a_guide_are_checked_beside_a_point_estimate():
     assert fit.diagnostics["sd_ratio"] == pytest.approx((1 - 0.95**2) ** 0.5, rel=0.15)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_finite_sites_of_a_guide_are_checked():
     def model(coupling):
         spins = ppl.sample("spins", dist.Bernoulli(0.55).expand((2,)))
@@ -160,7 +163,7 @@ def test_the_finite_sites_of_a_guide_are_checked():
         assert svi.fit(model, guide, {"coupling": 5.0}, seed=0).probs("spins")[0, 1] > 0.95
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_count_that_cannot_be_summed_out_is_checked_by_weights():
     def model(seen):
         ppl.observe("y", dist.Normal(ppl.sample("n", dist.Poisson(20.0)), seen), 20.0)
@@ -231,6 +234,7 @@ def test_a_singular_hessian_is_found_at_any_size(engine, groups):
     assert vague.converged and vague.mean("base") == pytest.approx(y.mean(), abs=0.05)
 
 
+@pytest.mark.long
 def test_a_curved_ridge_is_singular_too():
     table = np.outer(*np.random.default_rng(0).uniform(1, 2, (2, 110)))
 
@@ -263,7 +267,7 @@ def test_a_ring_of_optima_is_called_singular_and_not_unbounded():
             optimize.fit(model, seed=seed)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_em_with_nothing_hidden_finds_the_best_mode_or_says_that_there_is_none():
     model, truth = traps.frequency()
     assert em.fit(model, seed=1).mean("w") == pytest.approx(truth["w"][0], abs=0.005)
@@ -271,13 +275,13 @@ def test_em_with_nothing_hidden_finds_the_best_mode_or_says_that_there_is_none()
         assert not em.fit(traps.separable()[0], seed=0).converged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_default_random_walk_mixes_enough_to_be_converged():
     model, truth = traps.redundant_intercept()
     assert_right(mcmc.fit(model, kernel=mcmc.MetropolisHastings(), seed=0), truth, 0.15)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_gibbs_is_not_converged_if_it_misses_a_mode_at_the_data():
     def model():  # by symmetry, half of the mass lies near 0 and half near 8
         ppl.observe("y", dist.StudentT(10, ppl.sample("x", dist.StudentT(10, 0, 0.3)), 0.3), 8.0)

@@ -45,7 +45,7 @@ def max_product(factor_graph, **options):
     return solver.most_probable(settle(solver)[0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @each_variant
 @pytest.mark.parametrize("graph", ["factor", "cluster"])
 def test_exact_on_forests_with_zeros(variant, graph):
@@ -81,7 +81,7 @@ def test_weak_distant_evidence_overturns_a_near_certainty(variant):
     assert check_exact(graph_of([2] * 7, factors), **variant)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @each_variant
 def test_compiled_sweeps_match_numpy(variant, x64):
     rng = np.random.default_rng(3)

@@ -155,7 +155,7 @@ def test_single_precision():
     assert_allclose(single, bp.fit(ising, FIELD).probs("up"), atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_several_devices_give_the_same_answer():
     script = (
         "import jax; from tests.inference.bp.test_engine import *;"

@@ -35,7 +35,7 @@ def solve(graph, initial=None, **options):
     return *solver.moments(state), solver.log_evidence(state)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @each_variant
 @pytest.mark.parametrize("compiled", [False, True])
 def test_exact_on_a_forest(variant, compiled, x64):

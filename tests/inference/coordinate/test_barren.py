@@ -37,7 +37,7 @@ def scanned(y):
     ppl.scan(step, jnp.asarray(STATES[:, 0]), y.T[1:])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("model", [chains, scanned])
 def test_padding_does_not_count_as_transitions(model, tmp_path):
     counts = np.ones((2, 2))
@@ -77,7 +77,7 @@ def test_factors_and_scaled_sites_count_as_evidence(x64):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("batch_size", [None, 30])
 def test_missing_rows_do_not_count_towards_the_weights(batch_size):
     def model(y):
@@ -92,7 +92,7 @@ def test_missing_rows_do_not_count_towards_the_weights(batch_size):
     assert np.abs(fit.probs("z")[3:] - [0.4, 0.6]).max() < NOISE
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_empty_groups_and_predictions_change_nothing():
     y, group = np.array([1.2, 0.7, 3.1, 2.6, -0.9, -1.4]), np.repeat(np.arange(3), 2)
 

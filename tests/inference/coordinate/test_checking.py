@@ -8,7 +8,7 @@ from ppl import distributions as dist
 from ppl.inference import exact, vbem, vmp
 from ppl.inference.coordinate import checking
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture(params=["against the density", "by Gibbs sweeps"])

@@ -12,7 +12,7 @@ from ppl.inference.coordinate.full_batch import StoppingRule
 from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def baum_welch_step(y, moves, mean, tau):

@@ -100,7 +100,7 @@ def all_pairs():
         ppl.observe(f"data of {name}", likelihood(ppl.sample(name, prior)), data)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_each_conjugate_pair(x64):
     fit = vmp.fit(all_pairs, seed=0)
     point = {name: np.asarray(pair[3].mean()) for name, pair in PAIRS.items()}
@@ -127,7 +127,7 @@ def test_normal_gamma_regression():
     assert_close(fit.marginal("tau").rate, rate)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_normal_inverse_wishart():
     def model():
         cov = ppl.sample("cov", dist.InverseWishart(4.0, SCALE))
@@ -145,7 +145,7 @@ def test_normal_inverse_wishart():
     np.testing.assert_allclose(draws.std(0), fit.sd("mean"), rtol=4 / np.sqrt(2 * 4000))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jointly_gaussian_sites_keep_their_correlation():
     fit = vbem.fit(models.hierarchy, seed=0)
     members = np.eye(4)[GROUPS]

@@ -13,7 +13,7 @@ from ppl.inference.coordinate.derived import DerivedUpdates
 from ppl.tracing.preparation import prepare
 from tests.inference.coordinate.checks import assert_close, assert_rises
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def test_a_skewed_site_gets_the_best_lognormal_and_a_true_bound():

@@ -13,7 +13,7 @@ from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import POINTS
 
 # The optimum is under test here. Its marginals miss the chance that a spare cluster is in use.
-pytestmark = [pytest.mark.slow, may_be_far_off]
+pytestmark = [pytest.mark.long, may_be_far_off]
 
 
 def mixture(x, centre):

@@ -23,7 +23,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(savings, "_LARGE", 2**11)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mixture_in_chunks_that_do_not_divide_its_rows(as_if_large, x64):
     x, probs = conjugate.blobs(1000)[:, :3], np.random.default_rng(0).dirichlet(np.ones(4), 1000)
     fit = vbem.fit(conjugate.gmm, (x, 4), init={"z": probs}, steps=5, seed=0)
@@ -31,7 +31,7 @@ def test_a_mixture_in_chunks_that_do_not_divide_its_rows(as_if_large, x64):
     assert_rises(fit)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_principal_components_with_opened_residuals(as_if_large, x64):
     x, scores = conjugate.factors(1000), np.random.default_rng(0).normal(size=(1000, 5))
     fit = vbem.fit(conjugate.ppca, x, init={"z": scores}, steps=5, seed=0)
@@ -46,7 +46,7 @@ def test_tokens_come_in_bags_and_the_rows_of_a_mixture_do_not(x64):
     assert bags_of(derive(prepare(models.poisson_mixture, None)), "z") is None
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_topics_of_the_associated_press_after_three_steps(reference_data):
     train, held_out = conjugate.split_corpus()
     fit = vbem.fit(conjugate.lda, conjugate.tokens(train), steps=3, seed=0)

@@ -14,7 +14,7 @@ from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import COUNTS, DESIGN, GROUPS, OUTCOME
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 NEAR = 1e-4  # a run ends within 1e-10 nats of its optimum, so within about 1e-5 in its parameters
 

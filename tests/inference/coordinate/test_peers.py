@@ -13,7 +13,7 @@ from tests.inference.coordinate.checks import assert_close, assert_rises
 from tests.structure.conjugacy import models
 from tests.structure.conjugacy.models import GROUPS, POINTS, WORDS
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*converge")]
+pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:.*converge")]
 
 START = np.random.default_rng(1).dirichlet(np.ones(3), len(POINTS))
 

@@ -30,12 +30,13 @@ def fit():
     return vbem.fit(mixture, COUNTS, restarts=3, seed=0)
 
 
+@pytest.mark.long
 def test_the_best_start_is_kept(fit):
     starts = fit.diagnostics["starts"]
     assert len(starts) == 3 and fit.log_evidence == fit.history[-1] >= starts.max() - 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_predictions_and_new_rows(fit):
     drawn = fit.predict({"rows": 5}, draws=2000, seed=0)["counts"]
     assert drawn.shape == (2000, 5)
@@ -44,7 +45,7 @@ def test_predictions_and_new_rows(fit):
     assert (z == np.argsort(fit.mean("rate"))).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_saved_fit_is_unchanged(fit, tmp_path):
     fit.save(tmp_path / "fit")
     loaded = ppl.load(tmp_path / "fit", mixture)
@@ -54,7 +55,7 @@ def test_a_saved_fit_is_unchanged(fit, tmp_path):
     assert "rate[1]" in str(loaded) and loaded.predict(draws=3)["counts"].shape == (3, 600)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_files_of_format_1_still_open():
     """They hold fits of `mixture` to the counts 1 and 90."""
     stored = ppl.load(FOLDER / "vbem.npz", mixture)
@@ -65,7 +66,8 @@ def test_files_of_format_1_still_open():
     assert_close(stored.probs("z"), np.eye(2))
 
 
-@pytest.mark.parametrize("batch_size", [None, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.long
+@pytest.mark.parametrize("batch_size", [None, 50])
 def test_an_interrupted_run_resumes(batch_size, tmp_path, monkeypatch):
     data, advance = {"counts": COUNTS, "batch_size": batch_size}, MultiStart.advance
     whole = vbem.fit(mixture, data, restarts=3, seed=0)
@@ -85,7 +87,7 @@ def test_an_interrupted_run_resumes(batch_size, tmp_path, monkeypatch):
     np.testing.assert_array_equal(resumed.diagnostics["starts"], whole.diagnostics["starts"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_minibatches_reach_the_full_batch_optimum(fit):
     noisy = vbem.fit(mixture, {"counts": COUNTS, "batch_size": 50}, seed=0)
     assert noisy.converged and noisy.diagnostics["minibatches"] == "used"

@@ -26,6 +26,7 @@ def correlated_window(dimension):
     return Transitions(np.concatenate([z @ root, -z @ np.linalg.inv(root), stats], axis=-1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("dimension", "uses_gradients", "decision"),
     [

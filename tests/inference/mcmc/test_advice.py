@@ -10,7 +10,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def complaint(model, data=None, **options):

@@ -55,6 +55,7 @@ def test_every_kernel_agrees_with_the_closed_form(options):
     assert_moments(fit.draws["rate"], POSTERIOR.mean(), POSTERIOR.var())
 
 
+@pytest.mark.long
 def test_a_log_density_too_large_for_float32_is_named():
     def model():
         ppl.factor("offset", ppl.sample("x", dist.Normal(0, 1)) - 3e6)
@@ -64,7 +65,7 @@ def test_a_log_density_too_large_for_float32_is_named():
     assert mcmc.fit(model, kernel=mcmc.MetropolisHastings(), dtype="float64", seed=0).converged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_proposal_may_move_an_unbounded_count():
     def model():
         ppl.observe("seen", dist.Binomial(ppl.sample("n", dist.Poisson(10)), 0.4), 6)
@@ -100,7 +101,7 @@ def regression(x, y):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "gap", "offset"),
     [(0.0, 1.0, 1e9), (1_700_000_000, 86_400, 0), (1_700_000_000 * 10**9, 86_400 * 10**9, 0)],
@@ -116,7 +117,7 @@ def test_huge_numbers_come_out_right(first, gap, offset):
         assert_moments(draws["beta"][..., 1] * gap, line.slope, line.stderr**2 * 98 / 95)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_funnel_is_named():
     def funnel():
         spread = ppl.sample("spread", dist.LogNormal(0, 1.5))
@@ -128,7 +129,7 @@ def test_a_funnel_is_named():
     assert mcmc.fit(ppl.effects.noncentre(funnel, ["x"]), seed=0, rewrite=False).converged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_separable_data_under_a_flat_prior_are_named():
     def logistic(x, prior=dist.Flat):
         ppl.observe("y", dist.Bernoulli(logits=ppl.sample("slope", prior()) * x), x > 0)
@@ -152,6 +153,7 @@ def test_few_draws_warn():
         assert not mcmc.fit(poisson, COUNTS, draws=20, seed=0).converged
 
 
+@pytest.mark.long
 def test_the_seed_fixes_the_draws_however_the_run_is_chunked(monkeypatch):
     first = mcmc.fit(poisson, COUNTS, seed=5)
     monkeypatch.setattr(driver, "_FIRST_CHUNK", 7)
@@ -168,6 +170,7 @@ def test_thinning_keeps_every_nth_draw():
     )
 
 
+@pytest.mark.long
 def test_new_data_of_the_same_shape_compile_nothing(caplog):
     def centred(x, y):
         regression((x - x.mean()) / x.std(), y)
@@ -219,7 +222,7 @@ def test_bad_options(options, error, words):
         mcmc.fit(poisson, COUNTS, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_density_that_is_never_finite_names_its_site():
     def impossible():
         ppl.observe("y", dist.Uniform(0, ppl.sample("top", dist.Uniform(0, 1))), [0.5, 2.0])

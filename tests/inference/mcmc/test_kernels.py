@@ -49,7 +49,7 @@ def worst_p_value(kernel, step):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kernel", "step"),
     [
@@ -68,7 +68,7 @@ def test_a_kernel_leaves_its_target_invariant(kernel, step):
     assert worst_p_value(kernel, step) > 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("module", "kernel"), [(nuts, NUTS()), (hmc, HMC())])
 def test_a_kernel_that_ignores_its_energy_error_fails(monkeypatch, module, kernel):
     sound = module.relative_weight

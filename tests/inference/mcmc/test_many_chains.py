@@ -21,7 +21,7 @@ def assert_moments(fit):
     np.testing.assert_allclose(fit.sd("x"), np.sqrt(SHAPES), rtol=0.08)
 
 
-@pytest.mark.parametrize("vectorised", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("vectorised", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_chees_with_many_short_chains(vectorised):
     options = {"chains": 128, "draws": 40, "devices": jax.devices()[:1] if vectorised else None}
     fit = mcmc.fit(gammas, kernel=mcmc.ChEES(), seed=0, **options)
@@ -30,7 +30,7 @@ def test_chees_with_many_short_chains(vectorised):
     assert not np.ptp(fit._posterior.stats["n_steps"], axis=0).any()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_chees_finds_the_best_length_of_a_normal(monkeypatch):
     found, convert = [], chees.trajectory_steps
 
@@ -48,7 +48,7 @@ def test_chees_finds_the_best_length_of_a_normal(monkeypatch):
     assert found[-1] == pytest.approx(chees.BEST_FOR_A_NORMAL, rel=0.3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_many_short_chains_in_two_modes_are_told_apart(monkeypatch):
     monkeypatch.setattr("ppl.inference.mcmc.run.can_jump", lambda modes: False)
 

@@ -26,13 +26,14 @@ def two_modes(weight, widths=(0.02, 0.02)):
     ppl.factor("modes", dist.Mixture(np.array([weight, 1 - weight]), parts).log_prob(x))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        pytest.param({"chains": 1, "draws": 2000}, marks=pytest.mark.slow),
-        pytest.param({"kernel": mcmc.HMC(), "dtype": "float32"}, marks=pytest.mark.slow),
-        pytest.param({"kernel": mcmc.MetropolisHastings()}, marks=pytest.mark.slow),
+        {"chains": 1, "draws": 2000},
+        {"kernel": mcmc.HMC(), "dtype": "float32"},
+        {"kernel": mcmc.MetropolisHastings()},
     ],
 )
 def test_jumps_weigh_modes_of_different_widths(options):
@@ -43,14 +44,14 @@ def test_jumps_weigh_modes_of_different_widths(options):
     assert_mean(np.where(x < 0, (x + 1) / 0.005, (x - 1) / 0.05) ** 2, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jumps_leave_overlapping_modes_unbiased():
     fit = mcmc.fit(two_modes, {"weight": 0.4, "widths": (0.3, 0.7)}, seed=0)
     assert_mean(fit.draws["x"], 0.2)
     assert_mean(fit.draws["x"] ** 2, 1 + 0.4 * 0.3**2 + 0.6 * 0.7**2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_mode_far_outside_the_box_of_starts_is_sampled():
     def model():
         x = ppl.sample("x", dist.Normal(0, 20))
@@ -60,7 +61,7 @@ def test_a_mode_far_outside_the_box_of_starts_is_sampled():
     assert_mean(mcmc.fit(model, seed=0).draws["x"] > 12, odds / (1 + odds))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_chain_is_told_of_more_modes_than_the_search_can_list():
     y = np.full(9, 2.0)
 
@@ -71,7 +72,7 @@ def test_one_chain_is_told_of_more_modes_than_the_search_can_list():
         mcmc.fit(model, chains=1, draws=20, seed=0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_chains_do_not_start_on_a_spike_that_stands_on_a_slab():
     def model(log_odds):
         x = ppl.sample("x", dist.Flat().expand((10,)))
@@ -95,13 +96,14 @@ def test_init_chooses_the_mode_and_the_other_is_reported():
     assert (fit.draws["x"] < 0).all() and not fit.converged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_chain_of_a_users_proposal_is_told_of_the_other_mode():
     kernel = mcmc.MetropolisHastings(lambda values: {"x": dist.Normal(values["x"], 0.05)})
     with pytest.warns(ppl.ConvergenceWarning, match="2 separate modes.* 'x'"):
         mcmc.fit(two_modes, 0.5, kernel=kernel, chains=1, draws=4000, seed=0)
 
 
+@pytest.mark.long
 def test_a_resumed_run_repeats_the_jumps(tmp_path, monkeypatch):
     options = {"chains": 2, "draws": 400, "seed": 0}
     whole, advance = mcmc.fit(two_modes, 0.5, **options).draws["x"], run.ChainsRun.advance
@@ -120,7 +122,7 @@ def test_a_resumed_run_repeats_the_jumps(tmp_path, monkeypatch):
     np.testing.assert_array_equal(resumed.draws["x"], whole)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")
 @pytest.mark.parametrize(("log_weight", "is_kept"), [(0.0, True), (-60.0, False)])
 def test_warm_up_leaves_a_mode_for_its_mass_and_not_its_height(log_weight, is_kept, monkeypatch):
@@ -168,7 +170,8 @@ def exact_mean_of_ma(y):
     return weights @ grid / weights.sum()
 
 
-@pytest.mark.parametrize("seeds", [3, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("seeds", [3, 20])
 def test_a_recursion_that_explodes_over_most_of_its_prior_is_sampled(seeds):
     y = signal.lfilter([1, 0.5], [1, -0.6], np.random.default_rng(1).normal(size=200))
     fits = [mcmc.fit(arma, y, seed=seed) for seed in range(seeds)]
@@ -177,7 +180,7 @@ def test_a_recursion_that_explodes_over_most_of_its_prior_is_sampled(seeds):
         assert_mean(fit.draws["ma"], exact_mean_of_ma(y))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sampling_begins_again_with_a_shorter_step_after_a_rare_divergence(monkeypatch):
     keep = run.ChainsRun._keep
 

@@ -18,7 +18,6 @@ from ppl.inference.mcmc.run import ChainsRun
 from tests.inference.mcmc.own_kernels import MALA, GuidedWalk, Independent
 from tests.inference.mcmc.test_engine import COUNTS, POSTERIOR, assert_moments, poisson
 
-slow = pytest.mark.slow
 EXTERNAL = {
     "mala": lambda f: blackjax.mala(f, 0.05),
     "rmh": lambda f: blackjax.rmh(f, lambda key, x: x + 0.5 * jax.random.normal(key, x.shape)),
@@ -28,7 +27,9 @@ EXTERNAL = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(k, marks=[slow] * (k != "mala")) for k in EXTERNAL])
+@pytest.mark.parametrize(
+    "name", [pytest.param(k, marks=[pytest.mark.long] * (k != "mala")) for k in EXTERNAL]
+)
 def test_a_blackjax_kernel_agrees_with_the_closed_form(name):
     fit = mcmc.fit(poisson, COUNTS, kernel=mcmc.External(EXTERNAL[name]), thin=3, seed=0)
     assert fit.converged and fit.method == "External" and fit.diagnostics["rewrites"] == ()
@@ -42,7 +43,7 @@ def contaminated(y):
         ppl.observe("y", dist.Normal(mean, jnp.where(is_wild, 5.0, 1.0)), y)
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize("kernel", [MALA(), mcmc.External(lambda f: blackjax.mala(f, 0.3))])
 def test_finite_latents_are_summed_out_and_then_drawn(kernel):
     y, grid = np.array([0.2, -0.4, 0.9, 3.5]), np.linspace(-15, 15, 6001)
@@ -56,7 +57,7 @@ def test_finite_latents_are_summed_out_and_then_drawn(kernel):
     assert_moments(draws["is_wild"], probs, probs * (1 - probs))
 
 
-@slow
+@pytest.mark.long
 def test_a_users_kernel_is_whitened():
     covariance = np.array([[100.0, 0.99], [0.99, 0.01]])
     prior = dist.MultivariateNormal(np.array([50.0, 0.0]), covariance)
@@ -64,7 +65,7 @@ def test_a_users_kernel_is_whitened():
     assert_moments(fit.draws["x"], [50, 0], np.diag(covariance))
 
 
-@slow
+@pytest.mark.long
 def test_a_kernel_that_depends_on_the_origin_weighs_two_modes():
     prior = dist.Mixture(np.array([0.3, 0.7]), dist.Normal(np.array([-20.0, 20.0]), 1))
     x = mcmc.fit(lambda: ppl.sample("x", prior), kernel=Independent(), seed=0).draws["x"]
@@ -72,7 +73,7 @@ def test_a_kernel_that_depends_on_the_origin_weighs_two_modes():
     assert_moments(np.abs(x), 20, 1)
 
 
-@slow
+@pytest.mark.long
 def test_a_users_kernel_updates_a_gibbs_block():
     fit = mcmc.fit(poisson, COUNTS, kernel=mcmc.Gibbs(blocks={"rate": MALA()}), seed=0)
     assert fit.diagnostics["updates"] == ("rate: MALA",)
@@ -81,6 +82,7 @@ def test_a_users_kernel_updates_a_gibbs_block():
         mcmc.fit(poisson, COUNTS, kernel=mcmc.Gibbs(blocks={"rate": GuidedWalk()}))
 
 
+@pytest.mark.long
 def test_a_gibbs_block_may_have_a_kernel_that_depends_on_the_origin():
     kernel = mcmc.Gibbs(blocks={"rate": Independent()})
     fit = mcmc.fit(poisson, COUNTS, kernel=kernel, thin=3, seed=0)
@@ -108,7 +110,7 @@ class Counted(NamedTuple):
 
 
 @pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")
-@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=slow)])
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.long)])
 def test_an_external_state_lasts_and_its_position_is_not_whitened(dtype):
     def step(key, state):
         position = jnp.full(1, (state.count - 2**30) / 1000) + 0 * jax.random.uniform(key)
@@ -120,7 +122,7 @@ def test_an_external_state_lasts_and_its_position_is_not_whitened(dtype):
     np.testing.assert_allclose(np.log(fit.draws["rate"][0]), np.arange(100, 1100) / 1000, atol=1e-5)
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kernel", "other"),
     [
@@ -147,7 +149,7 @@ def test_a_resumed_run_repeats_an_unbroken_one(kernel, other, tmp_path, monkeypa
     np.testing.assert_array_equal(resumed.draws["rate"], whole.draws["rate"])
 
 
-@slow
+@pytest.mark.long
 def test_a_changed_kernel_is_not_stale_and_an_equal_one_compiles_nothing(caplog, tmp_path):
     def fit(kernel, **options):
         return mcmc.fit(poisson, COUNTS, kernel=kernel, seed=0, **options).draws["rate"]
@@ -163,7 +165,7 @@ def test_a_changed_kernel_is_not_stale_and_an_equal_one_compiles_nothing(caplog,
         fit(kernel, checkpoint=tmp_path / "run")
 
 
-@slow
+@pytest.mark.long
 def test_an_external_step_that_is_too_long_is_named():
     with pytest.warns(ppl.ConvergenceWarning, match="accepts only .* smaller step size") as caught:
         fit = mcmc.fit(
@@ -212,7 +214,7 @@ def test_external_takes_a_function_and_not_a_sampler():
         mcmc.External(blackjax.mala(jnp.sum, 0.1))
 
 
-@slow
+@pytest.mark.long
 def test_a_chain_that_leaves_the_posterior_is_an_error():
     kernel = foreign(lambda key, x: (x + 10 + jax.random.uniform(key), None))
     with pytest.raises(ppl.InferenceError, match="not finite"):

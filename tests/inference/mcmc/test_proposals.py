@@ -51,7 +51,7 @@ def both(v):
     return {k: dist.Mixture([0.5, 0.5], [dist.Delta(x), q]) for k, (x, q) in maps.items()}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -67,7 +67,7 @@ def test_deterministic_moves_keep_the_posterior(kernel):
     assert worst_error(np.stack([fit.draws["a"], fit.draws["b"]], -1), [2.5, 1]) < LIMIT
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_map_of_a_simplex_has_the_jacobian_within_it():
     def proposal(v):
         inverse = dist.Delta(1 / v["p"] / (1 / v["p"]).sum(), event_dim=1)
@@ -92,6 +92,7 @@ def test_a_move_with_no_way_back_is_refused(proposal):
         mcmc.fit(pair, kernel=MH(proposal))
 
 
+@pytest.mark.long
 def test_an_element_that_is_never_moved_is_named():
     def model():
         ppl.sample("x", dist.Normal(np.zeros(2), 1))

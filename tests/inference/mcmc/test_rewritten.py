@@ -13,7 +13,7 @@ from ppl.inference import mcmc
 from ppl.inference.mcmc.run import ChainsRun
 from ppl.results.diagnostics import mcse
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 ESTIMATE = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 ERROR = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
 TRIALS = np.array([0, 1, 2, 3, 5, 8, 20, 50, 200, 1000, 3000, 3000])

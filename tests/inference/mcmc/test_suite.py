@@ -8,7 +8,7 @@ from ppl.inference import mcmc
 MOST_GRADIENTS_PER_ESS = {"garch11": 25, "gp_poisson": 800, "lynx_hare": 20}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")  # a few divergences, in two of them
 @pytest.mark.parametrize("name", posteriors.WITH_REFERENCE)
 def test_default_nuts_matches_the_reference(name, reference_data):

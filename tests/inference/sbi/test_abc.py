@@ -56,7 +56,7 @@ def test_discrete_and_bounded_latents():
     assert (abs(fit.probs("kind") - chances) < 4.5 * error).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rows_of_a_plate_are_simulated_apart_and_missing_ones_are_left_out():
     def model(y):
         size = ppl.sample("size", dist.Normal(0, 1))
@@ -78,13 +78,13 @@ def test_a_model_with_a_density_can_be_simulated_too():
     models.assert_near(fit, "rate", stats.gamma(7, scale=0.5))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_data_with_no_noise_pin_the_latent():
     fit = abc(models.measured_by(lambda key, size: 3 * size), 1.5, simulations=2000)
     assert fit.converged and fit.mean("size") == pytest.approx(0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_failures_are_counted_and_shape_the_posterior():
     def fragile(key, size):
         return jnp.where(size > 1, np.nan, models.in_jax(key, size))
@@ -97,13 +97,13 @@ def test_failures_are_counted_and_shape_the_posterior():
         abc(models.measured_by(lambda key, size: np.nan), simulations=100)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_observation_that_the_model_cannot_give_is_flagged():
     with pytest.warns(ppl.ConvergenceWarning, match="unlike any of the simulations"):
         assert not abc(models.measurement, 50.0).converged
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_tolerance_that_is_too_wide_is_flagged():
     def model(y):
         spread = ppl.sample("spread", dist.LogNormal(0, 1))
@@ -113,7 +113,7 @@ def test_a_tolerance_that_is_too_wide_is_flagged():
         abc(model, np.random.default_rng(0).normal(size=50))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_saves_predicts_and_refuses_new_observations(tmp_path):
     fit = abc(models.measurement)
     fit.save(tmp_path / "fit")
@@ -143,7 +143,7 @@ def test_no_fit_that_is_half_an_sd_off_is_converged():
         assert not fit.converged or abs(fit.mean("spread") - mean) < 0.5 * sd
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_model_with_a_density_is_checked_against_it():
     def model(y):
         ppl.observe("y", dist.Normal(0, ppl.sample("spread", dist.LogNormal(0, 1))), y)

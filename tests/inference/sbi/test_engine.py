@@ -91,12 +91,13 @@ def test_a_simulators_own_exception_comes_through_with_its_inputs():
         sbi.fit(models.measured_by(divide), DATA, method="abc", simulations=100)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("method", "runner", "step"),
     [
         ("abc", SequentialABC, 150),
         ("abc", SequentialABC, 2300),
-        pytest.param("npe", NeuralEstimation, 5003, marks=pytest.mark.long),
+        ("npe", NeuralEstimation, 5003),
     ],
 )
 def test_an_interrupted_run_resumes_to_the_same_bits(method, runner, step, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ def test_a_fit_by_abc_of_format_1_still_opens():
     models.assert_near(fit, "size", models.posterior_given(2.0))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_estimator_of_format_1_still_answers():
     """Two moons, since a normal posterior would leave the flow's layers nothing to do."""
     fit, x = ppl.load(FOLDER / "npe.npz", two_moons.two_moons), np.array([0.1, -0.3])

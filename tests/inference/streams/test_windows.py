@@ -228,7 +228,7 @@ def test_faulty_streams_are_refused(line):
         vbem.fit(regression, streamed({name: np.sort(x, axis=0) for name, x in line.items()}))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("is_file", [False, True])
 def test_a_bad_value_is_named_by_its_row_in_the_whole(is_file, tmp_path):
     data = {"y": np.where(np.arange(ROWS) == 17_001, -1, 3)}

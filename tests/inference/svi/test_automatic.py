@@ -16,7 +16,7 @@ COVARIANCE = np.linalg.inv(PRECISION)
 SD = np.sqrt(np.diag(COVARIANCE))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("guide", [guides.FullRank(), guides.LowRank(2)])
 def test_a_guide_that_can_be_exact_is(guide):
     fit = svi.fit(models.regression, guide, DATA, seed=0)
@@ -88,7 +88,7 @@ def test_low_rank_reaches_the_optimum_of_its_family():
     np.testing.assert_allclose(fit.sd("beta"), best_sds_of_rank_one(), rtol=0.04)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("guide", [guides.FullRank(), guides.LowRank(2), models.Cholesky()])
 def test_an_optimizer_of_ones_own_stops_by_itself(guide):
     objective, optimizer = svi.ELBO(2), optax.adam(0.02)
@@ -102,7 +102,7 @@ def test_an_optimizer_of_ones_own_stops_by_itself(guide):
     [
         guides.FullRank(),
         guides.MeanField(),
-        pytest.param(models.Cholesky(), marks=pytest.mark.slow),
+        pytest.param(models.Cholesky(), marks=pytest.mark.long),
     ],
 )
 def test_minibatches_give_the_posterior_of_all_rows(guide):
@@ -117,7 +117,7 @@ def test_minibatches_give_the_posterior_of_all_rows(guide):
     assert fit.log_evidence == pytest.approx(evidence - gap, abs=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_minibatches_with_a_latent_for_each_row():
     y = np.random.default_rng(0).normal(3, 1.4, 300)
     fit = svi.fit(models.noisy_rows, guides.MeanField(), {"y": y, "batch": 50}, seed=0)
@@ -127,7 +127,7 @@ def test_minibatches_with_a_latent_for_each_row():
     np.testing.assert_allclose(fit.sd("z"), 0.5**0.5, rtol=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ten_thousand_dimensions():
     y = np.random.default_rng(0).normal(3, 1.4, 10_000)
     fit = svi.fit(models.noisy_rows, guides.LowRank(2), {"y": y}, seed=0)
@@ -140,7 +140,7 @@ def test_full_rank_refuses_an_absurd_size():
         svi.fit(models.noisy_rows, guides.FullRank(), {"y": np.zeros(10_000)})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_centred_hierarchy_has_no_mode_to_start_from():
     with far_off():
         fit = svi.fit(models.centred_schools, guides.MeanField(), seed=0)
@@ -162,7 +162,7 @@ def test_params_of_the_model_maximise_the_evidence():
     assert fit.log_evidence == pytest.approx(best, abs=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("offset, spread", [(1e9, 1.0), (1_700_000_000_000, 1e5), (0.0, 1e-6)])
 @pytest.mark.parametrize("guide", [guides.FullRank(), models.Cholesky()])
 def test_data_on_awkward_scales(guide, offset, spread):
@@ -175,7 +175,7 @@ def test_data_on_awkward_scales(guide, offset, spread):
         assert fit.sd("mean") == pytest.approx(noise.std() / 200**0.5, rel=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_finite_latents_are_summed_out():
     y = np.repeat([10.0, -10.0], [30, 10])
     fit = svi.fit(models.mixture, guides.MeanField(), {"y": y}, seed=0)
@@ -184,7 +184,7 @@ def test_finite_latents_are_summed_out():
 
 
 @pytest.mark.parametrize(
-    "guide", [guides.FullRank(), pytest.param(models.Cholesky(), marks=pytest.mark.slow)]
+    "guide", [guides.FullRank(), pytest.param(models.Cholesky(), marks=pytest.mark.long)]
 )
 def test_single_precision(guide):
     fit = svi.fit(models.regression, guide, DATA, seed=0, dtype="float32")
@@ -192,7 +192,7 @@ def test_single_precision(guide):
     np.testing.assert_allclose(fit.sd("beta"), SD, rtol=0.03)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["kidiq", "ar5"])
 def test_real_posteriors_on_ten_seeds(name, reference_data):
     model, data = suite.load(name, reference_data / "posteriordb")
@@ -207,7 +207,7 @@ def test_real_posteriors_on_ten_seeds(name, reference_data):
             assert diagonal.mean(site)[index] == pytest.approx(mean, abs=0.1 * sd)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["kidiq", "ar5"])
 def test_a_users_guide_on_real_posteriors(name, reference_data):
     model, data = suite.load(name, reference_data / "posteriordb")

@@ -15,7 +15,6 @@ from ppl.tracing.preparation import prepare
 from tests.inference.svi import models
 
 KEY, STEPS = jax.random.key(0), 1500
-slow = pytest.mark.slow
 
 
 def build(model, guide, data, **options):
@@ -49,7 +48,8 @@ def level_truth(y):
 
 
 @pytest.mark.parametrize(
-    "guide, prefix", [(level_guide, ""), pytest.param(guides.MeanField(), "guide.", marks=slow)]
+    "guide, prefix",
+    [(level_guide, ""), pytest.param(guides.MeanField(), "guide.", marks=pytest.mark.long)],
 )
 def test_a_thousand_data_sets_of_unequal_lengths_in_one_call(guide, prefix):
     rng = np.random.default_rng(0)
@@ -80,7 +80,7 @@ MEAN, PRECISION, EVIDENCE = models.regression_truth(**OTHER)
 SD = np.diag(np.linalg.inv(PRECISION)) ** 0.5
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "guide, objective, batch",
     [
@@ -99,7 +99,7 @@ def test_automatic_guides_on_other_data(guide, objective, batch, x64):
     assert fit.log_evidence == pytest.approx(EVIDENCE, abs=0.05)
 
 
-@slow
+@pytest.mark.long
 def test_a_flow_on_other_data():
     adam = optax.adam(optax.cosine_decay_schedule(0.02, STEPS))
     loop = svi.build(level, guides.Flow(), {"y": np.zeros(3)}, optimizer=adam)
@@ -125,7 +125,8 @@ def beta_guide(y):
     ppl.sample("weight", dist.Beta(a, b))
 
 
-@pytest.mark.parametrize("guide", [guides.MeanField(), pytest.param(beta_guide, marks=slow)])
+@pytest.mark.long
+@pytest.mark.parametrize("guide", [guides.MeanField(), beta_guide])
 def test_finite_latents_are_summed_out_for_each_data_set(guide):
     loop = build(models.mixture, guide, {"y": np.full(20, -10.0)}, objective=svi.ELBO(2))
     for ones in (15, 8):
@@ -148,7 +149,7 @@ def coins_guide(y, which):
     ppl.sample("z", dist.Bernoulli(logits=ppl.param("logits", np.zeros(3))))
 
 
-@slow
+@pytest.mark.long
 def test_a_discrete_guide_does_not_assume_the_examples_indices():
     y, which = np.array([2.0, -1.0, 0.5]), np.array([1, 2, 0])
     loop = build(coins, coins_guide, {"y": y, "which": np.arange(3)})
@@ -156,7 +157,7 @@ def test_a_discrete_guide_does_not_assume_the_examples_indices():
     np.testing.assert_allclose(logits[which], y - 0.5, atol=0.15)
 
 
-@slow
+@pytest.mark.long
 @pytest.mark.parametrize("objective", [svi.ELBO(2), svi.IWAE(2)])
 def test_an_amortised_guide_on_minibatches_of_other_data(objective):
     def model(y):
@@ -174,6 +175,7 @@ def test_an_amortised_guide_on_minibatches_of_other_data(objective):
     np.testing.assert_allclose(fit.sd("z"), 0.5**0.5, rtol=0.02)
 
 
+@pytest.mark.long
 def test_minibatches_take_all_rows_equally_often_and_none_twice():
     minibatches = Minibatches(0, prepare(models.noisy_rows, {"y": np.zeros(7), "batch": 3}))
     rows = np.asarray(jax.vmap(minibatches.from_key)(jax.random.split(KEY, 7000))["row"])
@@ -181,6 +183,7 @@ def test_minibatches_take_all_rows_equally_often_and_none_twice():
     assert np.abs(np.bincount(rows.ravel()) - 3000).max() < 4 * np.sqrt(3000 * 4 / 7)
 
 
+@pytest.mark.long
 def test_a_python_loop_and_the_data_that_a_state_keeps():
     loop, y = build(level, level_guide, {"y": np.zeros(3)}), np.array([3.0, 4.0, 5.0])
     keeps, forgets = loop.init(KEY, {"y": y}), loop.init(jax.random.PRNGKey(0))

@@ -59,7 +59,7 @@ class SkewedByAdam(Skewed):
         return guides.Defaults(optimizer=optax.adam(0.02), particles=16)
 
 
-@pytest.mark.parametrize("guide", [Skewed(), pytest.param(SkewedByAdam(), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("guide", [Skewed(), pytest.param(SkewedByAdam(), marks=pytest.mark.long)])
 def test_a_family_that_holds_the_posterior_finds_it(guide):
     fit = svi.fit(skewed_posterior, guide, seed=0)
     mean = stats.norm.expect(lambda z: 3 + 2 * np.sinh(np.arcsinh(z) + 0.8))
@@ -71,14 +71,14 @@ def test_a_family_that_holds_the_posterior_finds_it(guide):
     np.testing.assert_array_equal(copy.sample(5, seed=1)["x"], fit.sample(5, seed=1)["x"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_importance_weighted_bound_takes_any_guide():
     fit = svi.fit(models.regression, models.Cholesky(), DATA, objective=svi.IWAE(4), seed=0)
     assert fit.log_evidence == pytest.approx(EVIDENCE, abs=0.03)
     np.testing.assert_allclose(fit.mean("beta"), MEAN, atol=0.1 * SD.min())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_checkpoint_knows_a_guide_by_its_code(tmp_path):
     def make(factor):
         class Mine(Normals):
@@ -135,10 +135,9 @@ def test_a_guide_that_breaks_the_interface_is_refused(guide, message):
         svi.fit(models.regression, guide, DATA, seed=0)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Missing values")
-@pytest.mark.parametrize(
-    "optimizer", [None, pytest.param(optax.adam(0.05), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("optimizer", [None, optax.adam(0.05)])
 def test_a_point_guide_integrates_missing_values_out(optimizer):
     def model(x, y):
         sd = ppl.sample("sd", dist.Flat(models.positive))

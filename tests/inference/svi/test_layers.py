@@ -11,6 +11,8 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import em, guides, optimize, svi
 
+pytestmark = pytest.mark.oldest  # Flax NNX does not import with the newest JAX.
+
 X = np.linspace(-1, 1, 20)[:, None]
 DATA = {"x": X, "y": 3 * X[:, 0]}
 
@@ -50,6 +52,7 @@ def equinox_dropout():
     return layers, lambda net, x: jax.vmap(net)(x, key=jax.random.split(key, len(x)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("build", [nnx_dropout, linen_dropout, equinox_dropout])
 def test_dropout_is_drawn_at_each_step_and_is_off_in_predictions(build):
     network, apply = build()

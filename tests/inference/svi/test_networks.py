@@ -27,7 +27,7 @@ def linear(library):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("library", ["equinox", "flax"])
+@pytest.mark.parametrize("library", ["equinox", pytest.param("flax", marks=pytest.mark.oldest)])
 def test_a_network_as_a_param_reaches_least_squares(library, tmp_path):
     layer, on_rows = linear(library)
     before = np.array(jax.tree.leaves(layer))
@@ -46,7 +46,7 @@ def test_a_network_as_a_param_reaches_least_squares(library, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("library", ["equinox", "flax"])
+@pytest.mark.parametrize("library", ["equinox", pytest.param("flax", marks=pytest.mark.oldest)])
 def test_a_prior_over_weights_is_bayesian_regression(library):
     layer, on_rows = linear(library)
 

@@ -26,7 +26,7 @@ CALLS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options", [{"steps": 5}, {"steps": 2000, "optimizer": optax.adam(1e-7)}], ids=["short", "slow"]
 )
@@ -44,7 +44,7 @@ def root_guide():
     ppl.sample("variance", dist.Normal(ppl.param("loc", 3.0), ppl.param("s", 0.1, models.positive)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("guide", [guides.MeanField(), root_guide])
 @pytest.mark.parametrize("optimizer", [None, optax.adam(0.05)])
 def test_a_nan_loss_names_the_step_and_the_site(guide, optimizer):
@@ -76,7 +76,7 @@ def interrupted_at(step, monkeypatch):
         yield
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("call", CALLS)
 @may_be_far_off
 def test_an_interrupted_run_resumes_to_the_same_bits(call, tmp_path, monkeypatch):
@@ -107,7 +107,7 @@ ENGINES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("engine", ENGINES)
 @may_be_far_off
 def test_new_data_of_the_same_shapes_compile_nothing(engine, caplog):

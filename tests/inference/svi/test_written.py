@@ -21,7 +21,7 @@ def coin(flips):
     ppl.observe("flips", dist.Bernoulli(ppl.sample("bias", dist.Beta(2, 3))), flips)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_conjugate_guide_reaches_the_posterior_and_the_evidence():
     def guide(flips):
         shapes = ppl.param("shapes", {"a": np.array(1.0), "b": np.array(1.0)}, positive)
@@ -36,7 +36,7 @@ def test_a_conjugate_guide_reaches_the_posterior_and_the_evidence():
     assert stats.kstest(fit.sample(500, seed=0)["bias"], stats.beta(16, 9).cdf).pvalue > 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [{}, {"optimizer": optax.adam(0.02)}, {"optimizer": optax.adam(0.02), "steps": 6000}],
@@ -72,7 +72,7 @@ def test_a_guide_whose_sites_depend_on_each_other():
         fit.marginal("first")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_guide_whose_support_moves_is_not_biased():
     def guide():
         half = ppl.param("half", 0.3, positive)
@@ -94,7 +94,7 @@ def test_data_far_from_the_guides_start():
     assert fit.mean("sigma") == pytest.approx(noise.std(), rel=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("optimizer", [None, optax.adam(0.01)])
 def test_minibatches(optimizer):
     data = models.regression_data(rows=1000)
@@ -106,7 +106,7 @@ def test_minibatches(optimizer):
     np.testing.assert_allclose(fit.sd("beta"), sd, rtol=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_guide_sees_the_rows_of_the_model():
     def guide(y, batch):
         loc, scale = ppl.param("loc", np.zeros(len(y))), ppl.param("scale", np.ones(2), positive)
@@ -121,7 +121,7 @@ def test_the_guide_sees_the_rows_of_the_model():
         fit.sample(5, {"y": y[::-1], "batch": 20})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_amortised_network_serves_new_rows():
     equinox = pytest.importorskip("equinox")
 
@@ -147,7 +147,7 @@ def test_an_amortised_network_serves_new_rows():
     np.testing.assert_allclose(draws.std(0), 0.5**0.5, rtol=0.08)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_point_mass_and_summed_out_latents():
     def guide(y):
         ppl.sample("weight", dist.Delta(ppl.param("at", 0.5, dist.constraints.unit_interval)))

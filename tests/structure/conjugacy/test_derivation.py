@@ -7,7 +7,7 @@ from benchmarks.random_conjugate import conditional_errors
 from tests.structure.conjugacy.models import FAMILIES
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Missing values")
 @pytest.mark.parametrize("model", FAMILIES, ids=lambda model: model.__name__)
 def test_ordinary_models_get_their_exact_conditionals(model):

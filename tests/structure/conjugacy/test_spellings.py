@@ -47,7 +47,7 @@ def families(model):
     return ", ".join(node.family for node in plan.nodes)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("spelling", MIXTURES)
 def test_gaussian_mixtures(spelling):
     def model():
@@ -67,7 +67,7 @@ TOPICS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("spelling", TOPICS)
 def test_topic_models(spelling):
     def model():
@@ -91,7 +91,7 @@ REGRESSIONS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("spelling", REGRESSIONS)
 def test_regressions(spelling):
     def model():
@@ -112,7 +112,7 @@ def test_a_refusal_names_the_site_the_operation_and_the_line():
     assert "`tanh`" in plan.refusals["w"] and "test_spellings.py" in plan.refusals["w"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_random_programs():
     outcomes = [random_conjugate.check(seed) for seed in range(8)]
     assert [outcome for outcome in outcomes if outcome.verdict.isupper()] == []

@@ -65,7 +65,7 @@ def linear(mean, scale=lambda s, a: s, outcome=y, mask=None):
     return model
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", MEANS)
 def test_a_linear_mean_shrinks(name):
     mean, rows = MEANS[name]
@@ -75,7 +75,7 @@ def test_a_linear_mean_shrinks(name):
     assert_same_density(target, form)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [
@@ -124,7 +124,7 @@ cell, dose = rng.integers(0, 4, 2000), rng.integers(0, 3, 2000) / 2
 flags = rng.integers(0, 2, 2000)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "likelihood",
     [
@@ -177,7 +177,7 @@ def correlated_by_hand(mu, tau):
     return mu + pairs[0, group] + x * pairs[1, group]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("is_linear", [True, False], ids=["shrunk", "all rows"])
 @pytest.mark.parametrize(
     ("effects", "slope_factor"),
@@ -275,7 +275,7 @@ def test_other_effects_are_recentred_instead(use):
     assert form.effects is None and form.recentred == ["a"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "prior",
     [

@@ -27,7 +27,7 @@ def standard_errors(hits, expected, draws):
     return np.abs(hits - expected) / np.sqrt((expected * (1 - expected) + 2 / draws) / draws)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_matches_a_tensor_contraction(form, variant):
@@ -67,7 +67,7 @@ def test_most_probable_state_is_the_limit_of_cooling(form):
     assert best == pytest.approx(cold, abs=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_random_graphs_match_enumeration():
     for seed in range(150):
         graph = random_graph(seed)
@@ -81,7 +81,7 @@ def test_random_graphs_match_enumeration():
             assert np.allclose(marginal[: len(expected)], expected, rtol=0, atol=1e-12), seed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("form", TRACED)
 def test_traced_results_agree_and_gradients_are_the_factors_marginals(form, x64):
     graph = VARIANTS["zeros"][form]
@@ -190,12 +190,12 @@ def grid(rows, columns):
     return replace(graph, sites={"pixel": SiteLayout(0, ids.shape)})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_grid_comes_within_one_of_its_treewidth():
     assert plan_discrete(grid(18, 25)).width in (18, 19)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("side", "memory"), [(12, 1e4), (300, 4e9)])
 def test_a_wide_graph_is_refused_with_its_width_and_the_alternatives(side, memory):
     with pytest.raises(StructureError, match=r"width \d+.*pixel\[\d+, \d+\].*sites=.*bp\.fit"):

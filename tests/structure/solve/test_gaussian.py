@@ -79,7 +79,7 @@ def test_each_form_matches_the_dense_inverse(form):
     assert_standard_normal(graph, draws)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["regression", "vector chain", "chain and coefficients"])
 def test_traced_results_agree_and_gradients_are_the_moments(form, x64):
     graph = FORMS[form]

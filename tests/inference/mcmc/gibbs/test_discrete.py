@@ -39,21 +39,21 @@ def no_exact_draws(monkeypatch):
     monkeypatch.setattr(finite, "_MOST_STEPS", 0)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_chromatic_sweep_agrees_with_enumeration(no_exact_draws):
     fit = run(potts)
     assert "chromatic" in methods(fit)
     assert_matches(fit.draws["s"].reshape(2, -1, 9), potts_weight, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_sweep_that_updates_neighbours_at_once_fails(no_exact_draws, monkeypatch):
     monkeypatch.setattr(finite, "colour", lambda size, scopes: np.zeros(size, int))
     with pytest.raises(AssertionError):
         assert_matches(run(potts).draws["s"].reshape(2, -1, 9), potts_weight, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_wide_grid_gets_two_colours_and_finds_its_way_out_of_forbidden_states():
     def hard_core():
         s = ppl.sample("s", dist.Bernoulli(np.full((24, 24), 0.5)))
@@ -68,7 +68,7 @@ def test_a_wide_grid_gets_two_colours_and_finds_its_way_out_of_forbidden_states(
     assert worst_error(s[..., 6:-6, 6:-6].mean((2, 3))[..., None], 0.22657) < LIMIT
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_chain_with_zeros_in_its_table_is_drawn_backwards():
     moves = np.array([[0.7, 0.3, 0.0], [0.0, 0.6, 0.4], [0.0, 0.0, 1.0]])
     y = np.array([0.1, 0.9, 0.2, np.nan, 1.4, 0.8, 2.1, 1.2])
@@ -90,7 +90,7 @@ def test_a_chain_with_zeros_in_its_table_is_drawn_backwards():
     assert_matches(fit.draws["z"], log_weight, 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sites_of_unequal_sizes_share_a_chromatic_sweep(no_exact_draws):
     tables = np.random.default_rng(3).dirichlet(np.ones(3), (2, 4))
 
@@ -108,7 +108,7 @@ def test_sites_of_unequal_sizes_share_a_chromatic_sweep(no_exact_draws):
         assert worst_error(fit.draws[name][..., None], truth.mean(name)) < LIMIT
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_term_that_reads_every_element_gets_single_site_draws():
     chances = np.linspace(0.1, 0.7, 40)
 
@@ -129,7 +129,7 @@ def test_a_term_that_reads_every_element_gets_single_site_draws():
     assert worst_error(fit.draws["z"], np.array(on) / (total(chances) @ likelihood)) < LIMIT
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_unbounded_counts_walk_from_an_impossible_start():
     def model(seen):
         n = ppl.sample("n", dist.Poisson(np.array([3.0, 40.0, 5000.0])))

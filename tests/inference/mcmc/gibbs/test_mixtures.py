@@ -7,7 +7,7 @@ import ppl
 from ppl import distributions as dist
 from tests.inference.mcmc.gibbs.checks import methods, run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 RNG = np.random.default_rng(0)
 

@@ -8,7 +8,7 @@ import ppl
 from ppl import distributions as dist
 from tests.inference.mcmc.gibbs.checks import LIMIT, methods, run, worst_error
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 N = 200_000
 DRAW = np.arange(N)[:, None]

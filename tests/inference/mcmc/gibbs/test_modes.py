@@ -16,7 +16,7 @@ from ppl.inference.mcmc.gibbs.sweeps import Sweeper
 from ppl.tracing.preparation import prepare
 from tests.inference.mcmc.gibbs.checks import LIMIT, worst_error
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 GIBBS = mcmc.Gibbs()
 
@@ -62,7 +62,6 @@ def test_a_block_model_is_found(model):
     assert_blocks_found(model, 40, TWO, [0])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "nodes", "chances", "seeds"),
     [

@@ -38,7 +38,7 @@ def whole():
     return mcmc.fit(mixture, Y, kernel=mcmc.Gibbs(), seed=1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestOneMixture:
     def test_chains_share_their_labels(self, whole):
         assert whole.converged
@@ -159,7 +159,7 @@ def test_mistakes_in_the_options_are_named(options, message):
         run(small, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_conditional_that_leaves_the_support_is_named():
     blocks = {
         "rate": lambda key, *_: {"rate": -1 - jax.random.uniform(key)},
