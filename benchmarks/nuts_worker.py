@@ -9,8 +9,8 @@ import warnings
 
 from benchmarks.nuts_tools import TOOLS
 
-MOST_SEEDS = 5
-ENOUGH_SECONDS = 2  # no further seed is run after this much sampling
+FEWEST_SEEDS, MOST_SEEDS = 3, 5
+ENOUGH_SECONDS = 2  # after this much sampling, only the fewest seeds are run
 LONG_CALL = 20  # seconds; a second public call is left out after a first as long as this
 
 
@@ -35,8 +35,10 @@ def score(draws, gradients, divergences, seconds):
 
 def medians(timed):
     scores = []
-    while len(scores) < MOST_SEEDS and sum(s["seconds"] for s in scores) < ENOUGH_SECONDS:
+    while len(scores) < MOST_SEEDS:
         scores.append(score(*timed(len(scores))))
+        if len(scores) >= FEWEST_SEEDS and sum(s["seconds"] for s in scores) > ENOUGH_SECONDS:
+            break
     return {key: statistics.median(entry[key] for entry in scores) for key in scores[0]}
 
 
