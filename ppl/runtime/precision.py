@@ -8,12 +8,13 @@ import numpy as np
 
 from ppl.errors import ModelError
 from ppl.runtime.devices import mesh_of, platform
-from ppl.runtime.settings import own_settings
+from ppl.runtime.settings import default_settings, own_settings
 from ppl.runtime.types import Devices
 
 # A cast loses data if it moves a value by more than this fraction of the array's standard
 # deviation.
 _TOLERATED_ROUNDING = 1e-3
+_NEVER_LEFT: list[contextlib.ExitStack] = []  # A context that is garbage would be left.
 
 
 def resolve_dtype(dtype: object, devices: Devices | None = None) -> str:
@@ -39,8 +40,22 @@ def product_precision() -> str:
 @contextlib.contextmanager
 def precision(dtype: object) -> Iterator[None]:
     """Compute in `dtype`, under ppl's JAX settings. Each thread must enter this context itself."""
-    is_wide = resolve_dtype(dtype) == "float64"
-    with own_settings(), jax.enable_x64(is_wide), jax.default_matmul_precision(product_precision()):
+    name = resolve_dtype(dtype)
+    with own_settings(), _arithmetic(name):
+        yield
+
+
+def enter_precision_for_good(dtype: np.dtype) -> None:
+    """As `precision`, for the whole life of one of ppl's own threads."""
+    stack = contextlib.ExitStack()
+    _NEVER_LEFT.append(stack)
+    stack.enter_context(default_settings())
+    stack.enter_context(_arithmetic(dtype.name))
+
+
+@contextlib.contextmanager
+def _arithmetic(name: str) -> Iterator[None]:
+    with jax.enable_x64(name == "float64"), jax.default_matmul_precision(product_precision()):
         yield
 
 

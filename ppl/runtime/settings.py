@@ -44,8 +44,14 @@ def own_settings() -> Iterator[None]:
             "data of the same shapes reuse the compiled code. For a density that JAX can "
             f"transform, use ppl.log_joint.{at(internals.calling_line())}"
         )
+    with one_call(), default_settings():
+        yield
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """Undo, on this thread, the program's changes to the JAX settings that ppl relies on."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(one_call())
         stack.enter_context(usual_promotion())
         for setting, value in _SETTINGS:
             stack.enter_context(setting(value))

@@ -11,7 +11,7 @@ import numpy as np
 from ppl.inference.mcmc.compiled import ITERATION_PERIOD, Controls, Inputs, Sampler
 from ppl.inference.mcmc.kernels.transition import STATS, Transitions
 from ppl.numerics.metrics import LowRankMetric
-from ppl.runtime.precision import precision
+from ppl.runtime.precision import enter_precision_for_good, float_type
 from ppl.runtime.types import PyTree
 
 _Item = TypeVar("_Item")
@@ -114,17 +114,21 @@ class Chain:
 
 
 @functools.cache
-def _thread_pool(process: int) -> ThreadPoolExecutor:
-    """A pool for each process, since a forked child inherits no threads."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="ppl-chain")
+def _thread_pool(process: int, dtype: np.dtype) -> ThreadPoolExecutor:
+    """A pool for each precision, and for each process, since a forked child inherits no threads."""
+    # Entering ppl's settings takes as long as a short call of the sampler, so it is done only once.
+    return ThreadPoolExecutor(os.cpu_count(), "ppl-chain", enter_precision_for_good, (dtype,))
 
 
 def map_over_chains(
     function: Callable[[_Item], _Result], chains: Sequence[_Item], in_threads: bool
 ) -> list[_Result]:
-    """Call a function on each chain. Compiled code releases the GIL, so threads use all cores."""
+    """Call a function on each chain, in the precision now in force.
+
+    Compiled code releases the GIL, so threads use all cores.
+    """
     if in_threads and len(chains) > 1:
-        return list(_thread_pool(os.getpid()).map(function, chains))
+        return list(_thread_pool(os.getpid(), float_type()).map(function, chains))
     return list(map(function, chains))
 
 
@@ -141,11 +145,9 @@ def advance_all(chains: Sequence[Chain], controls: Controls, in_threads: bool) -
     ]
 
     def advance(chain: Chain) -> np.ndarray:
-        with precision(sampler.dtype):
-            rows = [
-                chain.take_output(sampler.run(*chain.inputs(call)), call.transitions)
-                for call in calls
-            ]
+        rows = [
+            chain.take_output(sampler.run(*chain.inputs(call)), call.transitions) for call in calls
+        ]
         return np.concatenate(rows)
 
     def advance_together(call: Controls) -> np.ndarray:

@@ -25,7 +25,6 @@ from ppl.inference.mixtures import Relabeller
 from ppl.inference.mixtures.label_switching import aligned
 from ppl.results.posteriors.kinds import Draws
 from ppl.runtime.devices import placement
-from ppl.runtime.precision import precision
 from ppl.runtime.types import PyTree
 from ppl.tracing.problem import Problem, Values
 
@@ -102,11 +101,10 @@ class GibbsRun(MCMCRun[GibbsWarmup]):
         is_sampling = not self.warmup.windows
 
         def advance(chain: int) -> tuple[State, Rows, Values]:
-            with precision(self.sweeper.dtype):
-                state, rows = self.sweeper.run(self.chains[chain], self.rngs[chain], controls)
-                recorded = jax.tree.map(lambda x: x[chosen], rows)
-                if chain < self.chain_count:
-                    self._require_finite(recorded)
+            state, rows = self.sweeper.run(self.chains[chain], self.rngs[chain], controls)
+            recorded = jax.tree.map(lambda x: x[chosen], rows)
+            if chain < self.chain_count:
+                self._require_finite(recorded)
             if is_sampling:
                 self.record.add(chain, self.kept, recorded.sites, recorded.stats)
             return state, recorded._replace(sites={}), rows.stats
