@@ -2,5 +2,5 @@
 
 The field reaches each term of the log density either through a quadratic, or through linear
 predictors. Its precision is derived from the traced program, as a sparse matrix whose entries are
-functions of the hyperparameters. Importing this package imports SciPy's sparse matrices.
+functions of the hyperparameters.
 """

@@ -1,5 +1,7 @@
 """Choosing the form of a model's density that will be quickest to sample."""
 
+from collections.abc import Collection
+
 import jax
 import numpy as np
 
@@ -10,6 +12,7 @@ from ppl.runtime import devices
 from ppl.runtime.jaxpr.work import work_of
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
+from ppl.structure.fields import membership
 from ppl.structure.rewrites.traced import TracedModel
 
 # A field takes some seconds longer to compile, which a site with fewer entries would not repay.
@@ -36,22 +39,10 @@ def _with_field(
 ) -> RewrittenTarget | None:
     """The target in the coordinates of a latent Gaussian field, if there is one that pays."""
     form = ordinary.form if isinstance(ordinary, EffectsTarget) else None
-    sampled = form.space if form else plain.space
-    large = {name for name in sampled.shapes if model.size(model.free[name]) >= _FEWEST_ENTRIES}
-    if not large or plain.hidden or plain.problem.shielded:
+    sites = _field_sites(plain, model, form.space.shapes if form else plain.space.shapes)
+    if not sites:
         return None
-    # The factorisation needs float64, and its costs have been measured only on a CPU.
-    if float_type() != np.float64 or devices.is_vectorised():
-        return None
-    from ppl.structure.fields import membership
-
-    sites = membership.choose_sites(model)
-    others = sum(model.size(slot) for name, slot in model.free.items() if name not in sites)
-    if large.isdisjoint(sites) or not 0 < others <= _MOST_HYPERPARAMETERS:
-        return None
-    is_centred = membership.is_centred(model, sites)
-    if not (is_centred or membership.is_noncentred(model, sites)):
-        return None  # With no hyperparameter to change its shape, a fixed metric suits the field.
+    # These load SciPy's sparse matrices, which most fits do not need.
     from ppl.inference.mcmc.rewritten.fields import FieldTarget
     from ppl.structure.fields.derivation import derive_field
 
@@ -64,11 +55,30 @@ def _with_field(
     # If the entries of a site depend on each other, no centring of single entries can suit them.
     is_dependent = field.precision.largest_block >= _FEWEST_ENTRIES
     is_slow = work > _CHEAP and set(sites).isdisjoint(form.recentred if form else ())
-    is_decisive = field.is_exact or (is_centred and is_dependent)
-    is_affordable = is_decisive or plain_work + field.precision.work < _MOST_OTHERWISE * work
-    # In a small model, the innovations of a non-centred series are sampled as quickly as its field.
-    has_innovations = len(field.divisors) > 0 and not is_decisive
-    if is_affordable and (is_slow or (is_dependent and not has_innovations)):
-        target = FieldTarget(plain, field, ordinary)
-        return target if target.may_have_one_mode() else None
+    if field.is_exact or (is_dependent and membership.is_centred(model, sites)):
+        pays = is_dependent or is_slow
+    else:
+        # In a small model, the innovations of a non-centred series are sampled as quickly.
+        is_series = len(field.divisors) > 0
+        is_affordable = plain_work + field.precision.work < _MOST_OTHERWISE * work
+        pays = is_affordable and (is_slow or (is_dependent and not is_series))
+    if pays and (target := FieldTarget(plain, field, ordinary)).may_have_one_mode():
+        return target
     return None
+
+
+def _field_sites(plain: Target, model: TracedModel, sampled: Collection[str]) -> list[str]:
+    """The sites of a field that is worth deriving, if any. Other rewrites leave `sampled`."""
+    large = {name for name in sampled if model.size(model.free[name]) >= _FEWEST_ENTRIES}
+    if not large or plain.hidden or plain.problem.shielded:
+        return []
+    # The factorisation needs float64, and its costs have been measured only on a CPU.
+    if float_type() != np.float64 or devices.is_vectorised():
+        return []
+    sites = membership.choose_sites(model)
+    others = sum(model.size(slot) for name, slot in model.free.items() if name not in sites)
+    if large.isdisjoint(sites) or not 0 < others <= _MOST_HYPERPARAMETERS:
+        return []
+    # With no hyperparameter to change its shape, a fixed metric suits the field.
+    is_scaled = membership.is_centred(model, sites) or membership.is_noncentred(model, sites)
+    return sites if is_scaled else []
