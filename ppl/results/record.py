@@ -124,7 +124,7 @@ class FitRecord:
         if marginal is None:
             raise InferenceError(
                 f"This fit by {self.method} has no closed form for {name!r}. Use fit.sample(n). "
-                "Only exact.fit, bp.fit, vbem.fit and normal approximations give closed forms."
+                "Only exact.fit, bp.fit, vbem.fit, laplace.fit and normal guides give closed forms."
             )
         return marginal
 
