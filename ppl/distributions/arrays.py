@@ -1,7 +1,7 @@
 """Converting parameters and values to arrays, and small helpers for their shapes.
 
 Values that are not JAX arrays stay NumPy arrays at their full precision until a computation uses
-them. The same distribution can thus serve a float32 session and a float64 fit.
+them. The same distribution can thus serve a float32 program and a float64 fit.
 """
 
 import operator

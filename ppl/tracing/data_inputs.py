@@ -8,7 +8,6 @@ would change with the new rows.
 import collections
 import functools
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -133,14 +132,14 @@ class DataInputs:
     def result(self, operation: Operation) -> np.ndarray:
         """Evaluate an operation that is outside any loop, at an arbitrary value of the latents."""
         traced = self._traced
-        work = blocks.prune(replace(traced.block, outputs=operation.outputs))
+        work = blocks.leading_to(traced.block, operation.outputs)
         scalar = np.asarray(0.7, traced.types[work.inputs[0]].dtype)
         return run_on_host(work, traced.types, traced.constants, [scalar])[0]
 
     def _needed_by(self, names: Collection[str]) -> Block:
         """Return the part of the program that the named sites depend on."""
         outputs = tuple(slot for name in names for slot in self._outputs[name])
-        return blocks.prune(replace(self._traced.block, outputs=outputs))
+        return blocks.leading_to(self._traced.block, outputs)
 
     def _site_line(self, name: str) -> Line:
         return self.sites[name].line

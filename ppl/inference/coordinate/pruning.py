@@ -24,6 +24,7 @@ from ppl.effects.stack import Forward
 from ppl.inference.coordinate.barren import finest_terms
 from ppl.runtime.types import AnyArray, Model, Shape
 from ppl.tracing.problem import Problem, Values
+from ppl.tracing.simulation import Completed
 from ppl.tracing.survey import SiteInfo
 
 Informed = Mapping[str, np.ndarray]  # see `Barren`
@@ -131,19 +132,12 @@ class _Redraw(Handler):
         return forward(request)
 
 
-class _BarrenRedrawn(Wrapper):
-    """Draws the entries that are not `informed`, and has the `known` values in the others."""
-
-    def __init__(self, base: dist.Distribution, known: AnyArray, informed: AnyArray) -> None:
-        self.base, self.known, self.informed = base, known, informed
-        super().__init__(base.batch_shape, base.event_shape)
+class _BarrenRedrawn(Completed):
+    """As `Completed`, where `present` marks the events or steps that are not barren."""
 
     def draw(self, key: jax.Array, shape: Shape) -> jax.Array:
-        present = append_axes(self.informed, len(self.shape()) - np.ndim(self.informed))
+        present = append_axes(self.present, len(self.shape()) - np.ndim(self.present))
         if isinstance(unwrapped(self.base), dist.MarkovChain):
-            return self.base.complete(key, self.known, present)
+            return self.base.complete(key, self.value, present)
         # Any other event is barren as a whole, so a family's own conditioning would be wasted.
-        return dist.Distribution.complete(self.base, key, self.known, present)
-
-    def log_density(self, value: AnyArray) -> jax.Array:
-        return self.base.log_density(value)
+        return dist.Distribution.complete(self.base, key, self.value, present)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ppl.errors import ModelError, printable, suggest
+from ppl.errors import ModelError, listed, printable, suggest
 from ppl.inference.selection.engines import ENGINE_NAMES, engine
 from ppl.runtime.precision import precision
 from ppl.runtime.types import Model
@@ -191,8 +191,7 @@ def _title(engine: str) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(printable, names[:_MOST_NAMES])) + more
+    return listed([printable(name) for name in names], _MOST_NAMES)
 
 
 def _table(rows: Iterator[Sequence[str]]) -> list[str]:

@@ -226,12 +226,17 @@ def prune(
     return replace(block, steps=tuple(reversed(steps)))
 
 
+def leading_to(block: Block, slots: Iterable[int]) -> Block:
+    """Return the part of a block that computes `slots`, with those as its outputs."""
+    return prune(replace(block, outputs=tuple(slots)))
+
+
 def _prune_loop(
     loop: Loop, needed: set[int], known: set[int], keep: Callable[[Operation], bool] | None
 ) -> Loop:
     kept = [i for i, slot in enumerate(loop.outputs) if slot in needed]
     while True:  # a carried value is needed if the body reads it, which may need others in turn
-        body = prune(replace(loop.body, outputs=_pick(loop.body.outputs, kept)), known, keep)
+        body = prune(replace(loop.body, outputs=pick(loop.body.outputs, kept)), known, keep)
         reads = body.reads()
         read = [i for i, slot in enumerate(body.inputs) if slot in reads]
         missing = {i for i in read if i < loop.carried} - set(kept)
@@ -242,14 +247,15 @@ def _prune_loop(
     given = sorted({*carried, *read})
     return replace(
         loop,
-        body=replace(body, inputs=_pick(body.inputs, given)),
-        inputs=_pick(loop.inputs, given),
-        outputs=_pick(loop.outputs, kept),
+        body=replace(body, inputs=pick(body.inputs, given)),
+        inputs=pick(loop.inputs, given),
+        outputs=pick(loop.outputs, kept),
         carried=len(carried),
     )
 
 
-def _pick(slots: Slots, positions: Sequence[int]) -> Slots:
+def pick(slots: Slots, positions: Sequence[int]) -> Slots:
+    """Return the slots at some positions of a step's inputs or outputs."""
     return tuple(slots[position] for position in positions)
 
 

@@ -1,7 +1,5 @@
 """Deriving a model's latent Gaussian field from its traced program."""
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 
@@ -55,15 +53,19 @@ def _derive(model: TracedModel, sites: list[str], most_work: float) -> Field:
 
     exact = [slot for slot in terms if degrees.get(slot, NONLINEAR) < NONLINEAR]
     others = [slot for slot in terms if degrees.get(slot) == NONLINEAR]
-    predictors = _find_predictors(program, degrees, _leading_to(block, others))
-    operands = _operands(_leading_to(block, exact), degrees) + predictors + [*residuals.values()]
+    predictors = _find_predictors(program, degrees, blocks.leading_to(block, others))
+    operands = (
+        _operands(blocks.leading_to(block, exact), degrees) + predictors + [*residuals.values()]
+    )
     size = sum(map(program.size, block.inputs)) + program.largest_data()
-    expansion = Expansion(program, degrees, _leading_to(block, operands).reads(), 2**20 + 32 * size)
+    expansion = Expansion(
+        program, degrees, blocks.leading_to(block, operands).reads(), 2**20 + 32 * size
+    )
     entries = np.concatenate([expansion.declare(inputs[name]) for name in sites])
     own = {key: expansion.declare(slot) for key, slot in states.items()}
-    equations = expansion.expand(_leading_to(block, [*residuals.values()]))
-    total = sum(expansion.expand(_leading_to(block, exact)), Form.of(1, numbers=0.0))
-    design = concatenate([Form.of(0), *expansion.expand(_leading_to(block, predictors))])
+    equations = expansion.expand(blocks.leading_to(block, [*residuals.values()]))
+    total = sum(expansion.expand(blocks.leading_to(block, exact)), Form.of(1, numbers=0.0))
+    design = concatenate([Form.of(0), *expansion.expand(blocks.leading_to(block, predictors))])
 
     table, variables = expansion.coefficients, np.arange(len(expansion.sources))
     recurrences = [
@@ -93,10 +95,6 @@ def _derive(model: TracedModel, sites: list[str], most_work: float) -> Field:
         predictors=tuple(predictors),
         other_terms=tuple(others),
     )
-
-
-def _leading_to(block: Block, slots: list[int]) -> Block:
-    return blocks.prune(replace(block, outputs=tuple(slots)))
 
 
 def _operands(block: Block, degrees: Degrees) -> list[int]:

@@ -108,6 +108,8 @@ def is_log_concave(density: FieldDensity, hyperparameters: np.ndarray, centre: n
     would draw the chains and the search for modes towards it.
     """
     field = density.field
+    if field.is_exact:
+        return True
     gradients = _staged_gradients(density, len(_OFFSETS))
     sizes = [field.program.size(slot) for slot in field.predictors]
     owners = np.repeat(np.arange(len(sizes)), sizes)

@@ -1,7 +1,6 @@
 """Choosing the sites that make up a model's latent Gaussian field."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import Block, Loop
@@ -29,7 +28,7 @@ def choose_sites(model: TracedModel) -> list[str]:
     parameters = [slot for rows in model.rows.values() for slot in rows.parameters]
     other_terms = [slot for name, slot in model.totals.items() if name not in model.rows]
     # These must stay linear. Inside an observed site's density the field may do anything.
-    protected = _ancestors(model.block, parameters + other_terms)
+    protected = blocks.leading_to(model.block, parameters + other_terms).reads()
     chosen: list[str] = []
     degrees: Degrees = {}
     for name in sorted(sizes, key=lambda name: -sizes[name])[:_MOST_SITES]:
@@ -78,12 +77,8 @@ def _is_scaled_before(model: TracedModel, sites: list[str], ends: list[int]) -> 
         (operation.name in PRODUCTS or operation.name in SCALINGS)
         and degrees.get(operation.outputs[0]) in (LINEAR, QUADRATIC)
         and not varying.isdisjoint(operation.inputs)
-        for operation in blocks.prune(replace(model.block, outputs=tuple(ends))).operations()
+        for operation in blocks.leading_to(model.block, ends).operations()
     )
-
-
-def _ancestors(block: Block, slots: list[int]) -> set[int]:
-    return blocks.prune(replace(block, outputs=tuple(slots))).reads()
 
 
 def _loops(block: Block) -> Iterator[Loop]:

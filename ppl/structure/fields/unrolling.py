@@ -5,7 +5,6 @@ run side by side, and a residual says how far each state is from what its step c
 is recovered by setting the residuals to zero.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -25,7 +24,7 @@ class Unrolled:
 
     def __init__(self, model: TracedModel, degrees: Degrees) -> None:
         self._model, self._degrees = model, degrees
-        self._block = blocks.prune(replace(model.block, outputs=tuple(model.totals.values())))
+        self._block = blocks.leading_to(model.block, model.totals.values())
         # Zeros for each state, under the slot that holds it at the start of a step.
         self.states = {
             slot: np.zeros((step.length, *model.shape(slot)), model.types[slot].dtype)
@@ -88,17 +87,17 @@ class Unrolled:
         if not carries:
             return {}
         kept = tuple(body.outputs[i] for i in carries)
-        inner = blocks.prune(Block(_pick(body.inputs, inputs), body.steps, kept + kept))
+        inner = blocks.prune(Block(blocks.pick(body.inputs, inputs), body.steps, kept + kept))
         results = tuple(range(-2 * len(kept), 0))  # negative, so as to differ from all other slots
         alone = replace(
-            loop, body=inner, inputs=_pick(loop.inputs, inputs), outputs=results, carried=len(kept)
+            loop,
+            body=inner,
+            inputs=blocks.pick(loop.inputs, inputs),
+            outputs=results,
+            carried=len(kept),
         )
         stacked = run_in_jax(Block((), (alone,), results[len(kept) :]), values, ())
-        return dict(zip(_pick(body.inputs, carries), stacked, strict=True))
-
-
-def _pick(slots: Sequence[int], positions: Sequence[int]) -> tuple[int, ...]:
-    return tuple(slots[position] for position in positions)
+        return dict(zip(blocks.pick(body.inputs, carries), stacked, strict=True))
 
 
 def _shifted(start: AnyArray, after: AnyArray, reverse: bool) -> AnyArray:

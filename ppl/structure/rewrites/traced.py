@@ -1,6 +1,5 @@
 """A model traced to array operations, which the rewrites analyse and partly evaluate."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +92,7 @@ class TracedModel(TracedArrays):
     def evaluate(self, slots: PyTree, free: Values, given: Values) -> SlotValues:
         """Compute a pytree of slots in JAX, running only the operations that they need."""
         wanted = tuple(jax.tree.leaves(slots))
-        block = blocks.prune(replace(self.block, outputs=wanted))
+        block = blocks.leading_to(self.block, wanted)
         inputs = jax.tree.leaves((dict(free), {**given, **self._states}))
         return dict(zip(wanted, run_in_jax(block, self.constants, inputs), strict=True))
 

@@ -71,7 +71,7 @@ class IndexWatch:
         ]
         block, holders = blocks.expose(traced, block, {use.slot for use in self.uses})
         watched = tuple(holders[use.slot] for use in self.uses)
-        self.block = blocks.prune(replace(block, outputs=block.outputs + watched))
+        self.block = blocks.leading_to(block, block.outputs + watched)
 
     def _search(self, block: Block, is_run: int | None) -> Block:
         """Find the indices in a block, and return it with the steps that are needed to check them.

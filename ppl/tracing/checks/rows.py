@@ -290,7 +290,7 @@ def _constants(problem: Problem) -> dict[str, list[np.ndarray]]:
         numbers.update(slot for loop in loops for slot in (*loop.inputs, *loop.body.reads()))
         outside = {*traced.constants, *(slot for step in block.steps for slot in step.outputs)}
         slots = tuple(numbers.union(*(op.inputs for op in readers)) & outside - dependent)
-        work = blocks.prune(replace(block, outputs=slots))
+        work = blocks.leading_to(block, slots)
         values = run_on_host(work, traced.types, traced.constants, ())
         numbers -= {slot for loop in loops for slot in loop.inputs}
         found[name] = [

@@ -188,10 +188,8 @@ class FieldStarts(RewrittenStarts):
                 target.use_tuning({**target.tuning, "weights": weights}, sampler)
             return quadratics
 
-        fitter, noise = (
-            QuadraticFitter(self._density, mean_density),
-            self._antithetic(_FEW_PAIRS, rng),
-        )
+        fitter = QuadraticFitter(self._density, mean_density)
+        noise = self._antithetic(_FEW_PAIRS, rng)
         quadratics = Quadratics.standard(len(field.design))
         for _ in range(_MOST_ROUNDS):
             quadratics = refit(quadratics, noise)

@@ -83,7 +83,7 @@ class Opening:
             if slot not in dependent and not has_chosen_mode(use.operation)
         ]
         outputs = (*flags, *(slot for _, slot in uses))
-        block = blocks.prune(replace(watch.block, outputs=outputs))
+        block = blocks.leading_to(watch.block, outputs)
         results = run_in_jax(block, traced.constants, [*jax.tree.leaves(latents), 0.0])
         passed = results[: len(flags)]
         for (use, _), index in zip(uses, results[len(flags) :], strict=True):
