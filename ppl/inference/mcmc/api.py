@@ -9,8 +9,8 @@ from ppl.inference.core.engine import Engine, check_gradients
 from ppl.inference.core.sharding import fitting_context
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Sizes
+from ppl.inference.mcmc.default import plan_default
 from ppl.inference.mcmc.kernels.base import Kernel
-from ppl.inference.mcmc.kernels.built_in import NUTS
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.results.fit import Fit
 from ppl.runtime.limits import require_count
@@ -72,8 +72,7 @@ def fit(
     >>> print(mcmc.fit(coin, {"heads": 70}, seed=0).mean("bias").round(2))
     0.7
     """
-    kernel = NUTS() if kernel is None else kernel
-    if not isinstance(kernel, Kernel):
+    if kernel is not None and not isinstance(kernel, Kernel):
         raise ModelError(
             "kernel must be an mcmc.Kernel such as mcmc.NUTS() or mcmc.Gibbs(), with the "
             f"parentheses, but is {kernel!r:.80}. Wrap a kernel from another library in "
@@ -88,7 +87,8 @@ def fit(
     options = Options(sizes, rewrite, init, devices, RunOptions(seed, progress, checkpoint))
     with fitting_context(model, data, dtype, devices) as problem:
         _check_suitable(problem)
-        with kernel._plan(problem, options) as plan:
+        planner = plan_default if kernel is None else kernel._plan
+        with planner(problem, options) as plan:
             settings = {**sizes, **plan.settings, "init": init and dict(init)}
             return drive(plan.start, problem, options.run, method=plan.method, settings=settings)
 
