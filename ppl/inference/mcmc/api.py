@@ -13,6 +13,7 @@ from ppl.inference.mcmc.default import plan_default
 from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.results.fit import Fit
+from ppl.runtime.blas import one_blas_thread
 from ppl.runtime.limits import require_count
 from ppl.runtime.types import Devices, FilePath, Model
 from ppl.tracing.problem import Problem, Values
@@ -85,7 +86,7 @@ def fit(
         "thin": require_count("thin", thin),
     }
     options = Options(sizes, rewrite, init, devices, RunOptions(seed, progress, checkpoint))
-    with fitting_context(model, data, dtype, devices) as problem:
+    with one_blas_thread(), fitting_context(model, data, dtype, devices) as problem:
         _check_suitable(problem)
         planner = plan_default if kernel is None else kernel._plan
         with planner(problem, options) as plan:

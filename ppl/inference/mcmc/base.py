@@ -15,6 +15,7 @@ from ppl.inference.mcmc.convergence.verdict import check_convergence
 from ppl.inference.mixtures import Relabeller
 from ppl.results.fit import Fit, make_fit
 from ppl.results.posteriors.kinds import Draws
+from ppl.runtime.blas import one_blas_thread
 from ppl.runtime.precision import float_type
 from ppl.runtime.types import Devices, PyTree
 from ppl.tracing.problem import Problem, Values
@@ -109,6 +110,7 @@ class MCMCRun(abc.ABC, Generic[_Warmup]):
     def status(self) -> str:
         return "warming up" if self.warmup.windows else f"{self.counts['divergences']} divergences"
 
+    @one_blas_thread()  # Compiling the model may have loaded another BLAS since the fit began.
     def advance(self, most: int) -> None:
         started = time.perf_counter()
         if not self._is_initialized:
