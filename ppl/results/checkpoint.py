@@ -24,7 +24,7 @@ from ppl.tracing.problem import Problem
 from ppl.tracing.unknowns import site_digests
 
 # Raise this when an engine's state changes its meaning. Older files then still open as results.
-_STATE_VERSION = 3
+_STATE_VERSION = 4
 _CODE = "<code "  # how a setting begins if it is stored as a hash
 
 

@@ -53,9 +53,14 @@ def _group_limits() -> Iterator[int]:
                 yield int((root / folder / name).read_text())
 
 
+def fits_in_memory(size: float) -> bool:
+    """Whether there is room for results of `size` bytes."""
+    return size <= _MEMORY_SHARE * physical_memory()
+
+
 def require_memory(size: float, hint: str) -> None:
     """Raise if results of `size` bytes would not fit in memory. `hint` ends the message."""
-    if size > _MEMORY_SHARE * physical_memory():
+    if not fits_in_memory(size):
         raise InferenceError(
             f"The draws would take {size / 1e9:,.1f} GB, but the limit is half of the "
             f"{physical_memory() / 1e9:,.1f} GB of memory that this process may use. {hint}"

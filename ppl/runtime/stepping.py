@@ -48,7 +48,10 @@ def run_in_chunks(
     progress: bool | None = None,
     save: Callable[[], None] | None = None,
 ) -> None:
-    """Advance `run` until it finishes or Ctrl-C is pressed. Call `save` periodically and last."""
+    """Advance `run` until it finishes or Ctrl-C is pressed.
+
+    `save` is called periodically, and after Ctrl-C. Saving a finished run is left to the caller.
+    """
     chunk, next_save, progress = _FIRST_CHUNK, 0.0, progress if hosts.is_first() else False
     with _deferred_interrupt() as interrupted, _progress_bar(run, label, progress) as show:
         while not run.finished and not hosts.gathered(interrupted.is_set()).any():
@@ -62,7 +65,7 @@ def run_in_chunks(
                 save()
                 cost = time.monotonic() - ended
                 next_save = ended + max(_CHECKPOINT_SECONDS, cost / _CHECKPOINT_SHARE)
-        if save:
+        if save and not run.finished:
             save()
     if not run.finished and (watcher := _WATCHER.get()):
         watcher.set()

@@ -26,10 +26,10 @@ class Counter:
         return "counting"
 
 
-def test_a_run_finishes_and_is_saved_at_the_end():
+def test_a_run_is_saved_on_the_way_and_its_end_is_left_to_the_caller():
     run, saved = Counter(), []
     run_in_chunks(run, label="Count", save=lambda: saved.append(run.step))
-    assert run.finished and saved[-1] == 1000
+    assert run.finished and 0 < saved[-1] < 1000
 
 
 def test_the_first_ctrl_c_keeps_the_work_and_the_second_propagates():

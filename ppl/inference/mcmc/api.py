@@ -1,5 +1,8 @@
 """`mcmc.fit`, which checks its arguments and drives the run that the kernel plans."""
 
+import math
+import numbers
+
 from jax.typing import DTypeLike
 
 from ppl.errors import ModelError, StructureError
@@ -9,6 +12,7 @@ from ppl.inference.core.engine import Engine, check_gradients
 from ppl.inference.core.sharding import fitting_context
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Sizes
+from ppl.inference.mcmc.convergence.length import DEFAULT_DRAWS
 from ppl.inference.mcmc.default import plan_default
 from ppl.inference.mcmc.kernels.base import Kernel
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
@@ -24,7 +28,8 @@ def fit(
     data: object = None,
     *,
     kernel: Kernel | None = None,
-    draws: int = 1000,
+    draws: int | None = None,
+    min_ess: float | None = None,
     warmup: int | None = None,
     chains: int = 4,
     thin: int = 1,
@@ -42,7 +47,10 @@ def fit(
         model: The model function.
         data: Its arguments, as for `ppl.fit`.
         kernel: The transition: one of ppl's kernels, an `External` one, or your own `Kernel`.
-        draws: How many draws each chain keeps.
+        draws: How many draws each chain keeps. By default it keeps 1,000, and a run that is nearly
+            long enough goes on, with more thinning.
+        min_ess: Go on until every latent has this bulk and tail effective sample size, or warn why
+            not. The chains keep more than `draws` draws if thinning cannot reach it.
         warmup: How many transitions to adapt on and discard. By default, as many as are needed.
         chains: The number of chains.
         thin: Keep one draw for this many transitions.
@@ -80,10 +88,12 @@ def fit(
             "mcmc.External(lambda log_density: ...), or subclass mcmc.Kernel to write your own."
         )
     sizes: Sizes = {
-        "draws": require_count("draws", draws),
+        "draws": DEFAULT_DRAWS if draws is None else require_count("draws", draws),
         "warmup": None if warmup is None else require_count("warmup", warmup, 0),
         "chains": require_count("chains", chains),
         "thin": require_count("thin", thin),
+        "min_ess": None if min_ess is None else _require_ess(min_ess),
+        "has_default_draws": draws is None,
     }
     options = Options(sizes, rewrite, init, devices, RunOptions(seed, progress, checkpoint))
     with one_blas_thread(), fitting_context(model, data, dtype, devices) as problem:
@@ -91,7 +101,19 @@ def fit(
         planner = plan_default if kernel is None else kernel._plan
         with planner(problem, options) as plan:
             settings = {**sizes, **plan.settings, "init": init and dict(init)}
+            if settings.pop("has_default_draws"):
+                settings["draws"] = None
             return drive(plan.start, problem, options.run, method=plan.method, settings=settings)
+
+
+def _require_ess(value: object) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
+        raise ModelError(f"min_ess must be a positive number, but is {value!r:.60}.")
+    return float(value)
 
 
 def _check_suitable(problem: Problem) -> None:

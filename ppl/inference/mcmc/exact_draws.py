@@ -1,10 +1,12 @@
 """The run for a model whose latents are all summed out, so that its draws are exact."""
 
+import math
+
 import numpy as np
 
 from ppl.inference.core.driver import Outcome
 from ppl.inference.mcmc.base import Sizes
-from ppl.inference.mcmc.draws import AnyTarget, exact_probs
+from ppl.inference.mcmc.draws import AnyTarget, exact_probs, require_room_for_draws
 from ppl.results.fit import make_fit
 from ppl.results.posteriors.kinds import Draws
 from ppl.runtime.precision import float_type
@@ -18,7 +20,9 @@ class ExactRun:
 
     def __init__(self, target: AnyTarget, method: str, sizes: Sizes, seed: int) -> None:
         self.target, self.method, self.seed = target, method, seed
-        self.shape = sizes["chains"], sizes["draws"]
+        chains = sizes["chains"]
+        self.shape = chains, max(sizes["draws"], math.ceil((sizes["min_ess"] or 0) / chains))
+        require_room_for_draws(target.problem, math.prod(self.shape))
 
     def advance(self, most: int) -> None:
         pass

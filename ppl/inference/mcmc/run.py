@@ -4,34 +4,31 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import numpy as np
 
-from ppl.inference.core.driver import Outcome
 from ppl.inference.core.sharding import sharded_members
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.adaptation.warmup import Warmup
-from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sizes
+from ppl.inference.mcmc.base import Options, Plan, Sizes
 from ppl.inference.mcmc.chains import Chain, advance_all
 from ppl.inference.mcmc.compiled import Controls, Sampler
 from ppl.inference.mcmc.consistency import require_current, require_finite
 from ppl.inference.mcmc.convergence.causes import Setup, advice_for_shorter_steps
 from ppl.inference.mcmc.convergence.visits import MOST_MISSED, warning_about_modes
-from ppl.inference.mcmc.draws import AnyTarget, FlatDraws, exact_probs, require_room_for_draws
+from ppl.inference.mcmc.draws import AnyTarget, require_room_for_draws
 from ppl.inference.mcmc.exact_draws import ExactRun
+from ppl.inference.mcmc.flat_run import FlatRun
 from ppl.inference.mcmc.jumps import WORTH_JUMPS, Jumps, can_jump
 from ppl.inference.mcmc.kernels.staged import StagedKernel
 from ppl.inference.mcmc.kernels.transition import Transitions
 from ppl.inference.mcmc.rewritten import RewrittenStarts, RewrittenTarget, rewritten
 from ppl.inference.mcmc.starting import TargetStarts, move_to_modes, start_chains, superchains
 from ppl.inference.mcmc.values import ValueStarts, ValueTarget
-from ppl.inference.mixtures import Relabeller
-from ppl.inference.mixtures.label_switching import aligned
 from ppl.inference.mode_search import Modes
 from ppl.inference.mode_search.spikes import Slab, find_slab
-from ppl.results.posteriors.kinds import Draws
 from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
 from ppl.runtime.types import PyTree
@@ -107,7 +104,7 @@ def _rewrites(target: AnyTarget) -> tuple[str, ...]:
     return target.descriptions if isinstance(target, RewrittenTarget) else ()
 
 
-class ChainsRun(MCMCRun[Warmup]):
+class ChainsRun(FlatRun[Warmup]):
     """Chains of a kernel that moves one flat vector."""
 
     def __init__(
@@ -127,17 +124,17 @@ class ChainsRun(MCMCRun[Warmup]):
             sizes["warmup"], target.dimension, self.kernel.uses_gradients
         )
         warmup = Warmup(**vars(schedule), trajectory_length=adaptation.trajectory_length)
-        super().__init__(target.problem, method, seed, sizes, warmup)
+        super().__init__(target, method, seed, sizes, warmup)
         self.chains = [Chain(sampler, np.random.default_rng([seed, n])) for n in range(count)]
-        self.flat_draws = FlatDraws(count, self.draws, target.dimension)
-        self._longest_chunk = 1 + self.flat_draws.block_size // 4
+        self._knows_step_size = adaptation.is_adaptive
+        self._visits = np.zeros((count, 0), int)  # the mode of each draw that was converted
         self.modes = Modes.unknown(count)
         self._jumps: Jumps | None = None
         self._slab: Slab | None = None
         self._will_jump = False
 
     def advance(self, most: int) -> None:
-        super().advance(min(most, self._longest_chunk))
+        super().advance(most)
         # The tuning, the search for modes, the jumps and the tests of stuck chains make queries.
         self.counts["evaluations"] += self.sampler.evaluations
         self.sampler.evaluations = 0
@@ -200,8 +197,8 @@ class ChainsRun(MCMCRun[Warmup]):
             return
         divergent_share = self.counts["divergences"] / (end * self.chain_count)
         if change := self.warmup.log_step_change_for_retry(divergent_share):
-            self.counts |= {"warmup": self.step, "sampled": 0, "divergences": 0}
-            self.flat_draws.blocks = []
+            self._discard_draws()
+            self._visits = self._visits[:, :0]
             for chain in self.chains:
                 chain.log_step += change
             if self._jumps:
@@ -225,16 +222,12 @@ class ChainsRun(MCMCRun[Warmup]):
         return made
 
     def _keep(self, made: Transitions) -> None:
-        first = (-self.counts["sampled"] - 1) % self.thin
-        rows = np.concatenate([made.positions, made.stats], axis=-1)
-        self.flat_draws.add(self.kept, rows[:, first :: self.thin])
-        self.counts["sampled"] += rows.shape[1]
-        self.counts["divergences"] += int(made.stat("diverging").sum())
+        self._keep_rows(np.asarray(made.positions), np.asarray(made.stats))
 
     def state(self) -> PyTree:
         return super().state() | {
             "chains": [chain.state() for chain in self.chains],
-            "blocks": list(self.flat_draws.blocks),  # a copy, since `conclude` empties the list
+            "visits": self._visits,
             "jumps": self._jumps and self._jumps.state(),
             "tuning": self.target.tuning if isinstance(self.target, RewrittenTarget) else None,
         }
@@ -249,34 +242,21 @@ class ChainsRun(MCMCRun[Warmup]):
             self._jumps = Jumps.restored(self.modes, state["jumps"])
         for chain, saved in zip(self.chains, state["chains"], strict=True):
             chain.restore(saved)
-        self.flat_draws.blocks = [np.array(block) for block in state["blocks"]]
+        self._visits = state["visits"]
 
-    def _report(self, is_final: bool) -> Outcome:
-        about_modes = self._warning_about_modes()  # It reads the blocks, so it comes first.
-        values, stats = self.flat_draws.convert(self.target, self.kept, self.seed, is_final)
-        log_step = stats.pop("log_step")
-        if self.kernel.adaptation.is_adaptive:  # Otherwise ppl does not know the step size.
-            stats["step_size"] = np.exp(log_step)
-        relabeller = Relabeller(self.problem)
-        values, relabelled = aligned(relabeller, values)
-        posterior = Draws(values, stats, exact_probs(self.target, values) if self.kept else None)
-        measures, warning = self._check(posterior, relabeller, self._setup())
+    def _diagnostics(self) -> Mapping[str, object]:
         evaluated = "gradient" if self.kernel.uses_gradients else "density"
-        diagnostics = {
-            **measures,
+        return {
             f"{evaluated}_evaluations": self.counts["evaluations"],
             "rewrites": _rewrites(self.target),
             "modes": max(len(self.modes.maxima), 1),
-            "relabelled_chains": relabelled,
         }
-        return self._outcome(posterior, diagnostics, f"{warning} {about_modes}".strip())
 
     def _setup(self) -> Setup:
         latents, target, groups = self.problem.latents, self.target, superchains(self.chain_count)
         if isinstance(target, ValueTarget):
             return Setup(latents, by_user=latents, superchains=groups)
-        # Finite sites are summed out and then drawn exactly, so they need no check of their own.
-        continuous = [name for name, site in latents.items() if not site.finite]
+        continuous = super()._setup().checked
         is_untuned = not self.kernel.adaptation.is_adaptive
         return Setup(
             continuous,
@@ -289,16 +269,16 @@ class ChainsRun(MCMCRun[Warmup]):
         )
 
     def _warning_about_modes(self) -> str:
-        """A warning if the draws may weight the modes wrongly, or ""."""
         if self._slab and not self._slab.is_dominant:
             return (
                 f"The posterior of {self._slab.site!r} has a narrow spike on top of a wide slab, "
                 "and no chain can move between the two to weigh them. Fit a model with each alone."
             )
         regions, slices = self.modes.regions, self.starts.slices
-        if regions is None or slices is None or not self.finished:
+        if regions is None or slices is None:
             return ""
-        parts = [[regions.of(chain) for chain in block] for block in self.flat_draws.positions()]
-        warning = warning_about_modes(self.modes, np.hstack(parts), slices)
+        parts = [[regions.of(chain) for chain in block] for block in self.store.positions()]
+        self._visits = np.hstack([self._visits, *parts])
+        warning = warning_about_modes(self.modes, self._visits, slices)
         advice = _INIT_ADVICE if self.starts.init and self._can_jump else _MODES_ADVICE
         return warning and f"{warning} {advice}"

@@ -124,7 +124,7 @@ def test_a_funnel_is_named():
         ppl.sample("x", dist.Normal(0, spread).expand(9))
 
     with pytest.warns(ppl.ConvergenceWarning, match="'spread' is small.*funnel.*noncentre"):
-        mcmc.fit(funnel, seed=0, rewrite=False)
+        mcmc.fit(funnel, draws=1000, seed=0, rewrite=False)
     assert mcmc.fit(funnel, seed=0).converged
     assert mcmc.fit(ppl.effects.noncentre(funnel, ["x"]), seed=0, rewrite=False).converged
 

@@ -96,18 +96,13 @@ def cause_of_slow_mixing(
             "the components are sorted. So means and sds mix the components up. "
             + labelling_hint(relabeller, switched[0], setup)
         )
-    chains, draws = posterior.shape
-    for name in names if chains > 1 and draws >= 100 else ():
-        values = posterior.values[name]
-        if values[0, 0].size <= 1000 and (values.mean(1).std(0) > 3 * values.std(1).max(0)).any():
-            if setup.is_untuned:
-                break  # Steps that are far too short look the same.
-            return (
-                f"They sit in different modes of {name!r}, which the draws do not weigh rightly. "
-                + MODES_ADVICE
-            )
+    if separated := site_in_separate_modes(posterior, names, setup):
+        return (
+            f"They sit in different modes of {separated!r}, which the draws do not weigh rightly. "
+            + MODES_ADVICE
+        )
     uses_gradients = "energy" in posterior.stats and posterior.stats["n_steps"].max() > 1
-    if uses_gradients and draws >= 100 and not diverged:
+    if uses_gradients and posterior.shape[1] >= 100 and not diverged:
         energy = posterior.stats["energy"]
         mixes_slowly = diagnostics.ess(energy) < _SLOW_ENERGY * energy.size
         # The density is highest in the neck of a funnel, so the energy is lowest there.
@@ -116,6 +111,18 @@ def cause_of_slow_mixing(
             hint = _funnel_hint(problem, scale, setup)
             return f"The posterior narrows where {scale!r} is small: a funnel. {hint}"
     return setup.slow_advice
+
+
+def site_in_separate_modes(posterior: Draws, names: Sequence[str], setup: Setup) -> str | None:
+    """A site in which the chains lie far apart, compared with the spread of each."""
+    chains, draws = posterior.shape
+    if chains == 1 or draws < 100 or setup.is_untuned:  # Far too short steps look the same.
+        return None
+    for name in names:
+        values = posterior.values[name]
+        if values[0, 0].size <= 1000 and (values.mean(1).std(0) > 3 * values.std(1).max(0)).any():
+            return name
+    return None
 
 
 def labelling_hint(relabeller: Relabeller, mixture: Mixture, setup: Setup) -> str:

@@ -1,6 +1,7 @@
 """Convergence checks and their warnings. The thresholds are from Vehtari et al. (2021)."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,14 +22,44 @@ _LARGEST_IN_FLOAT32 = 2**20  # At log densities of this size, neighbouring float
 _COUNTED_DRAWS, _LEAST_DISTINCT = 400, 20
 
 
-def check_convergence(
-    posterior: Draws, relabeller: Relabeller, setup: Setup, divergences: int, transitions: int
-) -> tuple[dict[str, float], str]:
-    """Return the largest R-hat and smallest bulk ESS of the latents, and a warning or "".
+class Extreme(NamedTuple):
+    """The worst value of a diagnostic, and the name of the element that has it."""
 
-    `divergences` counts those among all the chains' `transitions`, including any thinned away.
-    """
-    problem, superchains = relabeller.problem, setup.superchains
+    value: float
+    element: str
+
+
+class Mixing(NamedTuple):
+    """How well the chains have mixed in the latents `names`."""
+
+    names: list[str]
+    rhat: Extreme
+    ess_bulk: Extreme
+    ess_tail: Extreme
+    is_nested: bool  # whether `rhat` is the nested R-hat
+    most_excess: float  # how far R-hat may exceed 1
+
+    @property
+    def ess(self) -> Extreme:
+        """The lesser of the two effective sample sizes."""
+        return min(self.ess_bulk, self.ess_tail)
+
+    @property
+    def length_factor(self) -> float:
+        """About how many times as long the run must be to pass both checks. It may be NaN."""
+        # The ESS grows in proportion to the length, and R-hat's excess falls in proportion.
+        return max(_LEAST_ESS / self.ess.value, (self.rhat.value - 1) / self.most_excess)
+
+    @property
+    def measures(self) -> dict[str, float]:
+        """The entries for `fit.diagnostics`."""
+        nested = {"nested_rhat": self.rhat.value} if self.is_nested else {}
+        return {"max_rhat": self.rhat.value, "min_ess": self.ess_bulk.value, **nested}
+
+
+def measure_mixing(posterior: Draws, problem: Problem, setup: Setup) -> Mixing:
+    """Find the largest R-hat and the smallest effective sample sizes of the latents."""
+    superchains = setup.superchains
     latents = {name: site for name, site in problem.latents.items() if site.size}
     names = [name for name in latents if name in setup.checked] or list(latents)
     found = posterior.convergence(names)
@@ -40,39 +71,57 @@ def check_convergence(
             nested = diagnostics.nested_rhat(posterior.values[name], superchains)
             found[name] = found[name]._replace(rhat=nested)
 
-    def worst(measure: str, sign: int) -> tuple[float, str]:
+    def worst(measure: str, sign: int) -> Extreme:
         arrays = {name: np.ravel(getattr(found[name], measure)) for name in names}
         scores = {name: np.nan_to_num(sign * x, nan=-np.inf) for name, x in arrays.items()}
         name = max(names, key=lambda name: scores[name].max())
         position = int(scores[name].argmax())
-        return float(arrays[name][position]), element_name(latents[name], problem.plates, position)
+        element = element_name(latents[name], problem.plates, position)
+        return Extreme(float(arrays[name][position]), element)
 
     rhat, bulk, tail = worst("rhat", 1), worst("ess_bulk", -1), worst("ess_tail", -1)
+    # Among thousands of elements, the largest R-hat exceeds 1.01 by chance alone, so the threshold
+    # grows with their number. The effective sample size must still be large enough.
+    count = sum(latents[name].size for name in names)
+    most_excess = (_MOST_RHAT - 1) * max(1, float(np.log10(count)) - 2)
+    return Mixing(names, rhat, bulk, tail, is_nested, most_excess)
+
+
+def convergence_warning(
+    posterior: Draws,
+    mixing: Mixing,
+    relabeller: Relabeller,
+    setup: Setup,
+    divergences: int,
+    transitions: int,
+) -> str:
+    """Say why the draws should not be trusted, or return "".
+
+    `divergences` counts those among all the chains' `transitions`, including any thinned away.
+    """
+    problem, names, rhat, least = relabeller.problem, mixing.names, mixing.rhat, mixing.ess
+    found, is_undefined = posterior.convergence(names), np.isnan(mixing.ess_bulk.value)
     warnings = list(_rounding(posterior))
     if divergences:
         warnings.append(f"{divergences} of {transitions} transitions diverged.")
         warnings.append(causes.cause_of_divergences(posterior, problem, setup))
     for name in names:
-        must_vary = not latents[name].discrete or (setup.checked and np.isnan(bulk[0]))
+        must_vary = not problem.sites[name].discrete or (setup.checked and is_undefined)
         if must_vary and np.isnan(found[name].ess_bulk).all():
             warnings.append(f"{name!r} has too few distinct draws to be judged.")
             break
     else:
         warnings += _unreached(posterior, problem, setup)
-    # Among thousands of elements, the largest R-hat exceeds 1.01 by chance alone, so the threshold
-    # grows with their number. The effective sample size must still be large enough.
-    count = sum(latents[name].size for name in names)
-    disagree = rhat[0] - 1 > (_MOST_RHAT - 1) * max(1, np.log10(count) - 2)
+    disagree = rhat.value - 1 > mixing.most_excess
     if disagree:
-        measure = "nested R-hat" if is_nested else "R-hat"
-        warnings.append(f"The chains disagree: {measure} is {rhat[0]:.3f} for {rhat[1]}.")
-    least = min(bulk, tail)
-    if least[0] < _LEAST_ESS:
+        measure = "nested R-hat" if mixing.is_nested else "R-hat"
+        warnings.append(f"The chains disagree: {measure} is {rhat.value:.3f} for {rhat.element}.")
+    if least.value < _LEAST_ESS:
         warnings.append(
-            f"The effective sample size is only {least[0]:.0f} for {least[1]}, where {_LEAST_ESS} "
-            "are needed."
+            f"The effective sample size is only {least.value:.0f} for {least.element}, where "
+            f"{_LEAST_ESS} are needed."
         )
-    if disagree or least[0] < _LEAST_ESS:
+    if disagree or least.value < _LEAST_ESS:
         diverged = bool(divergences)
         warnings.append(causes.cause_of_slow_mixing(posterior, relabeller, names, setup, diverged))
     elif missed := label_switching.missed_labelling(relabeller, posterior.chains):
@@ -80,8 +129,7 @@ def check_convergence(
             f"The draws miss a labelling of the components, which differs in {missed[1]!r} and "
             f"holds mass of its own. {causes.labelling_hint(relabeller, missed[0], setup)}"
         )
-    measures = {"max_rhat": rhat[0], "min_ess": bulk[0]}
-    return measures | ({"nested_rhat": rhat[0]} if is_nested else {}), " ".join(warnings)
+    return " ".join(warnings)
 
 
 def _rounding(posterior: Draws) -> Iterator[str]:

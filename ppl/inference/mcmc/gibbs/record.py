@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from ppl.inference.mcmc.draws import lengthened
 from ppl.results.posteriors.kinds import Draws
 from ppl.results.posteriors.thinned import ThinnedDraws, monitored_positions
-from ppl.runtime.limits import require_memory
+from ppl.runtime.limits import fits_in_memory, require_memory
 from ppl.runtime.types import PyTree
 from ppl.tracing.survey import SiteInfo
 
@@ -33,6 +34,10 @@ class Record:
         memory: float,
     ) -> None:
         chains, draws = shape
+        self._draws, self._memory = draws, memory
+        self._dropped = (
+            0  # the draws that `halve` took from each chain, which the summaries include
+        )
         sizes = {name: chains * draws * x.size * x.dtype.itemsize for name, x in examples.items()}
         self.thinned = _too_large(sites, sizes, memory)
         thinned_size = sum(sizes[name] for name in self.thinned)
@@ -65,6 +70,32 @@ class Record:
     def _stride(self, name: str) -> int:
         return self.every if name in self.thinned else 1
 
+    def can_hold(self, draws: int) -> bool:
+        size = sum(x.nbytes for x in self.values.values()) * draws / self._draws
+        return size <= self._memory and fits_in_memory(2 * size)
+
+    def reserve(self, draws: int) -> None:
+        if draws > self._draws:
+            for arrays, name, stride in self._series():
+                arrays[name] = lengthened(arrays[name], -(-draws // stride))
+        self._draws = draws
+        self._widen_tallies()
+
+    def halve(self) -> None:
+        for arrays, name, _ in self._series():
+            kept = arrays[name][:, ::2]
+            arrays[name][:, : kept.shape[1]] = kept
+        self._dropped += self._draws - self._draws // 2
+
+    def _series(self) -> list[tuple[dict[str, np.ndarray], str, int]]:
+        """Each array with an axis of draws: its dict, its key and its thinning."""
+        whole = [(arrays, name, 1) for arrays in (self.stats, self.witnesses) for name in arrays]
+        return whole + [(self.values, name, self._stride(name)) for name in self.values]
+
+    def _widen_tallies(self) -> None:
+        dtype = np.min_scalar_type(self._draws + self._dropped)
+        self.tallies = {name: x.astype(dtype, copy=False) for name, x in self.tallies.items()}
+
     def add(
         self,
         chain: int,
@@ -94,7 +125,7 @@ class Record:
         else:  # Welford (1962)
             mean, squares = self.moments[name][chain]
             deviation = row - mean
-            mean += deviation / (number + 1)
+            mean += deviation / (self._dropped + number + 1)
             squares += deviation * (row - mean)
 
     def posterior(self, kept: int) -> Draws:
@@ -103,23 +134,25 @@ class Record:
         stats = {name: x[:, :kept] for name, x in self.stats.items()}
         if not self.thinned or not kept:
             return Draws(values, stats)
-        probs, means, sds = {}, {}, {}
+        probs, means, sds, count = {}, {}, {}, self._dropped + kept
         for name, tally in self.tallies.items():
             probs[name] = tally.sum(0, float).reshape(*self.sites[name].shape, -1)
-            probs[name] /= len(tally) * kept
+            probs[name] /= len(tally) * count
         for name, moments in self.moments.items():
             mean, squares = moments.swapaxes(0, 1).reshape(2, -1, *self.sites[name].shape)
             means[name] = mean.mean(0)
-            spread = (squares + kept * (mean - means[name]) ** 2).sum(0)
-            sds[name] = np.sqrt(spread / max(len(mean) * kept - 1, 1))
+            spread = (squares + count * (mean - means[name]) ** 2).sum(0)
+            sds[name] = np.sqrt(spread / max(len(mean) * count - 1, 1))
         witnesses = {name: x[:, :kept] for name, x in self.witnesses.items()}
         return ThinnedDraws(values, stats, probs, means, sds, witnesses, self.every)
 
     def state(self, kept: int) -> PyTree:
         series = jax.tree.map(lambda x: x[:, :kept], [self.values, self.stats, self.witnesses])
-        return [*series, self.tallies, self.moments]
+        return [*series, self.tallies, self.moments, self._dropped]
 
     def restore(self, state: PyTree) -> None:
+        *state, self._dropped = state
+        self._widen_tallies()
         parts = self.values, self.stats, self.witnesses, self.tallies, self.moments
         for arrays, saved in zip(parts, state, strict=True):
             for name, array in saved.items():

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 
 from ppl.errors import InferenceError
-from ppl.inference.core.driver import Outcome
 from ppl.inference.core.sharding import require_one_process
-from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sizes
+from ppl.inference.mcmc.base import MCMCRun, Options, Plan, Sample, Sizes
 from ppl.inference.mcmc.chains import map_over_chains
 from ppl.inference.mcmc.gibbs import diagnosis
 from ppl.inference.mcmc.gibbs.custom_updates import custom_programs
@@ -56,6 +55,8 @@ def plan_gibbs(kernel: Settings, problem: Problem, options: Options) -> Iterator
 class GibbsRun(MCMCRun[GibbsWarmup]):
     """Chains of sweeps. Only the sites of `problem` are kept, and no auxiliary variable."""
 
+    store: Record
+
     def __init__(
         self,
         problem: Problem,
@@ -72,7 +73,7 @@ class GibbsRun(MCMCRun[GibbsWarmup]):
         self.rngs = [np.random.default_rng([seed, n]) for n in streams]
         types, shape = sweeper.row_types, (self.chain_count, self.draws)
         in_order = {name: types.sites[name] for name in problem.sites if name in types.sites}
-        self.record = Record(problem.sites, in_order, types.stats, shape, memory)
+        self.store = Record(problem.sites, in_order, types.stats, shape, memory)
 
     def advance(self, most: int) -> None:
         most = most if self._seconds_per_step else min(most, _FIRST_SWEEPS)
@@ -106,7 +107,7 @@ class GibbsRun(MCMCRun[GibbsWarmup]):
             if chain < self.chain_count:
                 self._require_finite(recorded)
             if is_sampling:
-                self.record.add(chain, self.kept, recorded.sites, recorded.stats)
+                self.store.add(chain, self.kept, recorded.sites, recorded.stats)
             return state, recorded._replace(sites={}), rows.stats
 
         with self._timed(len(controls)) as is_long:
@@ -131,7 +132,7 @@ class GibbsRun(MCMCRun[GibbsWarmup]):
         return super().state() | {
             "chains": [list(state) for state in self.chains],
             "rngs": [rng.bit_generator.state for rng in self.rngs],
-            "record": self.record.state(self.kept),
+            "record": self.store.state(self.kept),
         }
 
     def restore(self, state: PyTree) -> None:
@@ -139,31 +140,32 @@ class GibbsRun(MCMCRun[GibbsWarmup]):
         self.chains = [State(*saved) for saved in state["chains"]]
         for rng, saved in zip(self.rngs, state["rngs"], strict=False):
             rng.bit_generator.state = saved
-        self.record.restore(state["record"])
+        self.store.restore(state["record"])
 
-    def _report(self, is_final: bool) -> Outcome:
+    def _collect(self, may_release: bool) -> Sample:
         problem, updates, sampled = (
             self.problem,
             self.sweeper.updates,
             self.sweeper.joint.relabeller,
         )
         relabeller = sampled if sampled.problem is problem else Relabeller(problem)
-        posterior, relabelled = self.record.posterior(self.kept), set(self.warmup.relabelled)
+        posterior, relabelled = self.store.posterior(self.kept), set(self.warmup.relabelled)
         # Warm-up has matched the chains by their assignments, if they have any.
-        if not any(x.components.labels for x in sampled.mixtures) and not self.record.thinned:
+        if not any(x.components.labels for x in sampled.mixtures) and not self.store.thinned:
             values, changed = aligned(relabeller, posterior.values)
             posterior, relabelled = Draws(values, posterior.stats), relabelled.union(changed)
-        setup = diagnosis.convergence_setup(updates, problem)
-        measures, warning = self._check(posterior, relabeller, setup)
-        if not warning:
-            warning = diagnosis.unvisited_mode_warning(posterior, relabeller, self.warmup.modes)
-        if not warning and not self.record.thinned:
-            warning = diagnosis.distant_mode_warning(posterior, problem, updates, self.seed)
         diagnostics = {
-            **measures,
             "gradient_evaluations": self.counts["evaluations"],
             "relabelled_chains": tuple(sorted(relabelled)),
             "updates": describe(updates),
-            "thinned": tuple(self.record.thinned),
+            "thinned": tuple(self.store.thinned),
         }
-        return self._outcome(posterior, diagnostics, warning)
+        setup = diagnosis.convergence_setup(updates, problem)
+        return Sample(posterior, relabeller, setup, diagnostics)
+
+    def _last_warning(self, sample: Sample) -> str:
+        posterior, updates = sample.posterior, self.sweeper.updates
+        warning = diagnosis.unvisited_mode_warning(posterior, sample.relabeller, self.warmup.modes)
+        if warning or self.store.thinned:
+            return warning
+        return diagnosis.distant_mode_warning(posterior, self.problem, updates, self.seed)
