@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from ppl.runtime.compilation import jit
 from ppl.runtime.host_calls import HOST_CALL
 from ppl.runtime.jaxpr.blocks import dependents
+from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.runtime.types import AnyArray, PyTree
 
 _CHUNK_ENTRIES = 2**22  # the most entries in any intermediate array of a chunk
 _CACHED_ENTRIES = 2**16
+_MOST_SHAPES = 8  # for which a `HostMap` keeps its programs
 
 
 @functools.partial(jit, static_argnums=2)
@@ -46,16 +48,43 @@ def map_rows(program: Program, *rows: PyTree) -> PyTree:
 
 def map_rows_on_host(function: Callable[..., PyTree], *rows: PyTree) -> PyTree:
     """Like `map_rows`, but in NumPy, for work that is too small to be worth compiling."""
-    count = len(jax.tree.leaves(rows)[0])
+    return HostMap(function)(*rows)
 
-    def staged(chunk: int) -> Program:
-        return stage(jax.vmap(function), *jax.tree.map(lambda array: array[:chunk], rows))
 
-    program, chunk = staged(count), count
-    if _largest_array(program) > _CHUNK_ENTRIES:
+class HostMap:
+    """`map_rows_on_host` for repeated use. It traces `function` once for each shape of its rows.
+
+    So `function` must read nothing that changes. Pass such arrays as `shared`: they follow the rows
+    as further arguments, and are the same for each row.
+    """
+
+    def __init__(self, function: Callable[..., PyTree]) -> None:
+        self._function = function
+        self._staged: dict[Hashable, tuple[Program, int]] = {}
+
+    def __call__(self, *rows: PyTree, shared: tuple[PyTree, ...] = ()) -> PyTree:
+        leaves, structure = jax.tree.flatten((rows, shared))
+        key = structure, float_type(), *map(jax.typeof, leaves)
+        if (staged := self._staged.get(key)) is None:
+            if len(self._staged) >= _MOST_SHAPES:
+                self._staged = {}
+            staged = self._staged[key] = self._stage(rows, shared)
+        program, chunk = staged
+        return _in_chunks(lambda part: program.on_host(*part, *shared), rows, chunk)
+
+    def _stage(self, rows: tuple[PyTree, ...], shared: tuple[PyTree, ...]) -> tuple[Program, int]:
+        """The program for a chunk of the rows, and the length of a chunk."""
+        count, axes = len(jax.tree.leaves(rows)[0]), (0,) * len(rows) + (None,) * len(shared)
+
+        def staged(chunk: int) -> Program:
+            part = jax.tree.map(lambda array: array[:chunk], rows)
+            return stage(jax.vmap(self._function, axes), *part, *shared)
+
+        program = staged(count)
+        if _largest_array(program) <= _CHUNK_ENTRIES:
+            return program, count
         chunk = max(1, count * _CHUNK_ENTRIES // _largest_array(program))
-        program = staged(chunk)
-    return _in_chunks(lambda part: program.on_host(*part), rows, chunk)
+        return staged(chunk), chunk
 
 
 def rows_at_once(program: Program, is_accelerated: bool) -> int:

@@ -1,7 +1,7 @@
 """Initial points for samplers and optimisers."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Generic, Protocol, TypeVar
 
 import jax.numpy as jnp
@@ -15,10 +15,11 @@ from ppl.distributions.nesting import parts_of
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.errors import InferenceError, ModelError
+from ppl.inference.core.reuse import once
 from ppl.numerics.evaluation import Objective
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray, PyTree
-from ppl.tracing.problem import Values
+from ppl.tracing.problem import Problem, Values
 from ppl.tracing.unconstrained import Space
 
 # The unconstrained values at which each prior is evaluated: dense within ±10, and sparse beyond.
@@ -67,7 +68,12 @@ class Starts(Generic[TargetType]):
         self, target: TargetType, init: Values | None = None, params: Values | None = None
     ) -> None:
         self.target, self.init, self.params = target, init_as_dict(init), params
-        self._profiles = _prior_profiles(target.space, params)
+        space = target.space
+        self._profiles = (
+            _prior_profiles(space.problem, tuple(space.shapes), params)
+            if params
+            else once(space.problem, _prior_profiles, tuple(space.shapes))
+        )
         self.centre, self.radius = _prior_box(target.space, self._profiles)
 
     def draw(
@@ -149,9 +155,12 @@ def _prior_box(space: Space, profiles: Mapping[str, np.ndarray]) -> tuple[np.nda
     return centre, radius
 
 
-def _prior_profiles(space: Space, params: Values | None) -> dict[str, np.ndarray]:
+def _prior_profiles(
+    problem: Problem, names: Collection[str], params: Values | None = None
+) -> dict[str, np.ndarray]:
     """Each site's log prior on `_GRID`, of shape (coordinate, grid point), where available."""
-    others = space.problem.probe_values() if len(space.shapes) < len(space.problem.latents) else {}
+    space = Space(problem, names)
+    others = problem.probe_values() if len(space.shapes) < len(problem.latents) else {}
     given = {name: value for name, value in others.items() if name not in space.shapes}
 
     def profiles(x: AnyArray) -> dict[str, AnyArray]:

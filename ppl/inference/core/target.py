@@ -1,5 +1,6 @@
 """The differentiable log posterior density on which the gradient-based engines work."""
 
+import functools
 from collections.abc import Collection
 
 import jax
@@ -9,7 +10,7 @@ from ppl.effects import Trace
 from ppl.effects.recording import total
 from ppl.errors import StructureError
 from ppl.runtime import hosts
-from ppl.runtime.batching import map_rows_on_host
+from ppl.runtime.batching import HostMap
 from ppl.runtime.precision import float_type
 from ppl.runtime.types import AnyArray, PyTree
 from ppl.runtime.user_code.source import at
@@ -128,13 +129,23 @@ class Target:
             drawn = recovery.draw_eliminated(
                 self.hidden, len(points), seed, params, unconstrained=free
             )
+        constrain = self._constraining(params) if params else self._constrain
+        values = constrain(points, drawn) | drawn
+        return {name: values[name] for name in self.problem.sites if name in values}
+
+    @functools.cached_property
+    def _constrain(self) -> HostMap:
+        return self._constraining({})
+
+    def _constraining(self, params: Values) -> HostMap:
+        """The map from points and eliminated sites to the other latent and deterministic sites."""
+        space = self.space
 
         def others(x: jax.Array, hidden: Values) -> dict[str, AnyArray]:
-            values = self.space.constrain(x, {**(params or {}), **hidden})
+            values = space.constrain(x, {**params, **hidden})
             return {name: value for name, value in values.items() if name not in hidden}
 
-        values = map_rows_on_host(others, points, drawn) | drawn
-        return {name: values[name] for name in self.problem.sites if name in values}
+        return HostMap(others)
 
     def probs(self, points: np.ndarray, params: Values | None) -> dict[str, np.ndarray]:
         """The probabilities of the sites that were summed out, averaged over rows of `points`."""

@@ -9,6 +9,7 @@ from ppl.errors import ModelError, StructureError
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, check_gradients
+from ppl.inference.core.reuse import reusing
 from ppl.inference.core.sharding import fitting_context
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Sizes
@@ -99,7 +100,7 @@ def fit(
     with one_blas_thread(), fitting_context(model, data, dtype, devices) as problem:
         _check_suitable(problem)
         planner = plan_default if kernel is None else kernel._plan
-        with planner(problem, options) as plan:
+        with reusing(problem), planner(problem, options) as plan:
             settings = {**sizes, **plan.settings, "init": init and dict(init)}
             if settings.pop("has_default_draws"):
                 settings["draws"] = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ppl.inference.core.reuse import as_given, once
 from ppl.inference.mcmc.base import MCMCRun, Sample, Sizes, WarmupType
 from ppl.inference.mcmc.convergence.causes import Setup
 from ppl.inference.mcmc.draws import FlatDraws, FlatTarget, exact_probs
@@ -27,9 +28,9 @@ class FlatRun(MCMCRun[WarmupType]):
     def __init__(
         self, target: FlatTarget, method: str, seed: int, sizes: Sizes, warmup: WarmupType
     ) -> None:
-        super().__init__(target.problem, method, seed, sizes, warmup)
+        super().__init__(as_given(target.problem), method, seed, sizes, warmup)
         self.store = FlatDraws(target, self.chain_count, self.draws)
-        self._relabeller = Relabeller(self.problem)
+        self._relabeller = once(self.problem, Relabeller)
 
     def advance(self, most: int) -> None:
         super().advance(min(most, 1 + self.store.block_size // 4))

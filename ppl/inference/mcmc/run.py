@@ -1,6 +1,7 @@
 """The run of a kernel that moves one flat vector, such as NUTS, and its planning."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import time
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 import numpy as np
 
+from ppl.inference.core.reuse import once
 from ppl.inference.core.sharding import sharded_members
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.adaptation.warmup import Warmup
@@ -32,7 +34,7 @@ from ppl.inference.mode_search.spikes import Slab, find_slab
 from ppl.runtime import hosts
 from ppl.runtime.program import Program, stage
 from ppl.runtime.types import PyTree
-from ppl.tracing.problem import Values
+from ppl.tracing.problem import Problem, Values
 
 AnyStarts = TargetStarts | RewrittenStarts | ValueStarts
 
@@ -69,7 +71,9 @@ def plan_chains(
         return
     # The rewrites read all the rows, so they cannot be used across processes.
     may_rewrite = may_rewrite and options.rewrite and hosts.count() == 1
-    target: AnyTarget = rewritten(plain) if may_rewrite and isinstance(plain, Target) else plain
+    target: AnyTarget = plain
+    if isinstance(plain, Target):
+        target = _untuned(once(plain.problem, _easiest_target if may_rewrite else Target))
     kernel = stage_kernel(target.dimension)
     program, starts = _density_and_starts(target, kernel.uses_gradients, options.init)
 
@@ -87,17 +91,40 @@ def plan_chains(
         yield Plan(start, method, {"kernel": kernel.settings(), "rewrites": _rewrites(target)})
 
 
+def _easiest_target(problem: Problem) -> Target | RewrittenTarget:
+    target = rewritten(once(problem, Target))
+    if isinstance(target, RewrittenTarget):
+        _ = target.program  # Once it is staged, all copies of the target share it.
+    return target
+
+
+def _untuned(target: Target | RewrittenTarget) -> Target | RewrittenTarget:
+    """A copy of a shared target, which a run is free to tune."""
+    if isinstance(target, RewrittenTarget):
+        target = copy.copy(target)
+        target.fallback = target.fallback and _untuned(target.fallback)
+    return target
+
+
 def _density_and_starts(
     target: AnyTarget, with_gradient: bool, init: Values | None
 ) -> tuple[Program, AnyStarts]:
     """Stage the target's density, and choose the source of starts that suits its coordinates."""
     if isinstance(target, RewrittenTarget):
         return target.program, target.starts(init)
-    starts = (
-        ValueStarts(target, init) if isinstance(target, ValueTarget) else TargetStarts(target, init)
-    )
+    if isinstance(target, ValueTarget):
+        starts = ValueStarts(target, init)
+        return _staged_density(target, with_gradient), starts
+    return once(target.problem, _plain_density, with_gradient), TargetStarts(target, init)
+
+
+def _plain_density(problem: Problem, with_gradient: bool) -> Program:
+    return _staged_density(once(problem, Target), with_gradient)
+
+
+def _staged_density(target: Target | ValueTarget, with_gradient: bool) -> Program:
     density = jax.value_and_grad(target.log_density) if with_gradient else target.log_density
-    return stage(density, np.zeros(target.dimension)), starts
+    return stage(density, np.zeros(target.dimension))
 
 
 def _rewrites(target: AnyTarget) -> tuple[str, ...]:

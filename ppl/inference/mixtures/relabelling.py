@@ -124,6 +124,8 @@ class Relabeller:
         order = np.arange(mixture.components.count)
         for kind in np.unique(mixture.kinds):
             order[mixture.kinds == kind] = np.roll(order[mixture.kinds == kind], 1)
+        if len(set(mixture.kinds)) == len(order):
+            return mixture
         points = self._points(spread(draws, _RECHECKED_DRAWS))
         changes = self._changes(self.some_terms, mixture.components, points, order)
         return (
@@ -136,16 +138,26 @@ class Relabeller:
         for row in range(len(draws[next(iter(latents))])):
             yield self._probes[0] | {name: draws[name][row] for name in latents}
 
-    @staticmethod
     def _changes(
+        self,
         terms: Terms,
         components: Components,
         points: Iterable[Point],
         order: np.ndarray,
         sites: Collection[str] | None = None,
     ) -> Iterator[float]:
+        # A reordering may leave a support, as that of an ordered vector. The priors of the
+        # continuous latents show this, at far less cost than the likelihood.
+        sites = self.problem.sites if sites is None else sites
+        priors = {k for k, site in self.problem.latents.items() if k in sites and not site.discrete}
+        others = set(sites) - priors
         for point in points:
-            yield _change(terms(point, sites), terms(permuted(components, point, order), sites))
+            moved = permuted(components, point, order)
+            before, after = terms(point, priors), terms(moved, priors)
+            if _change(before, after) == -np.inf:
+                yield -np.inf
+            else:
+                yield _change(before | terms(point, others), after | terms(moved, others))
 
     @functools.cached_property
     def _probes(self) -> list[dict[str, np.ndarray]]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppl.inference.core.reuse import once
 from ppl.inference.core.target import Target
 from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.runtime import hosts
@@ -60,7 +61,7 @@ class LabelCopies:
     def _relabeller(self) -> "Relabeller":
         from ppl.inference.mixtures import Relabeller  # most fits never need it
 
-        return Relabeller(self.target.problem)
+        return once(self.target.problem, Relabeller)
 
     @functools.cached_property
     def _constrain(self) -> Program:

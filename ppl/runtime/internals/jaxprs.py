@@ -155,9 +155,7 @@ def is_from_jax_linalg(closed: ClosedJaxpr | Jaxpr) -> bool:
 def inner_primitives(params: Params) -> Iterable[str]:
     """The names of all primitives in the jaxprs among an equation's parameters."""
     for jaxpr in core.jaxprs_in_params(params):
-        for equation in jaxpr.eqns:
-            yield equation.primitive.name
-            yield from inner_primitives(equation.params)
+        yield from (equation.primitive.name for equation in _all_equations(jaxpr))
 
 
 def scan_layout(params: Params) -> tuple[int, int]:
@@ -176,13 +174,42 @@ def hashable(value: object) -> Hashable:
         return tuple((name, hashable(entry)) for name, entry in sorted(value.items()))
     if type(value) is tuple or type(value) is list:
         return tuple(map(hashable, value))
-    if isinstance(value, np.ndarray | float):  # by bytes, since NaN is not equal to itself
+    if isinstance(value, np.ndarray | float) or _is_plain_array(value):
+        # It is compared by its bytes, since NaN is not equal to itself.
         return np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
     try:
         hash(value)
     except TypeError:
         return object()
     return value
+
+
+def _is_plain_array(value: object) -> bool:
+    is_array = isinstance(value, jax.Array) and isinstance(value.dtype, np.dtype)
+    return is_array and not is_traced(value)
+
+
+def key_with_derivatives(closed: ClosedJaxpr) -> Hashable | None:
+    """Like `hashable`, but equal keys also imply the same first derivatives.
+
+    It is None if the jaxpr runs Python code, as a callback or the backward pass of a `custom_vjp`.
+    """
+    rules = []
+    for equation in _all_equations(_opened(closed)[0]):
+        name = equation.primitive.name
+        if equation.effects or "callback" in name or name in ("host_call", "custom_vjp_call"):
+            return None
+        if name == "custom_jvp_call":
+            are_zero = [False] * (len(equation.invars) - equation.params["num_consts"])
+            rules.append(hashable(equation.params["jvp_jaxpr_fun"].call_wrapped(*are_zero)))
+    return hashable(closed), *rules
+
+
+def _all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _all_equations(inner)
 
 
 def _jaxpr_key(closed: ClosedJaxpr | Jaxpr) -> Hashable:
