@@ -11,12 +11,10 @@ from ppl.inference.core.driver import RunOptions, drive
 from ppl.inference.core.engine import Engine, check_gradients
 from ppl.inference.core.reuse import reusing
 from ppl.inference.core.sharding import fitting_context
-from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Sizes
 from ppl.inference.mcmc.convergence.length import DEFAULT_DRAWS
-from ppl.inference.mcmc.default import plan_default
+from ppl.inference.mcmc.default import describe_default, plan_default
 from ppl.inference.mcmc.kernels.base import Kernel
-from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.results.fit import Fit
 from ppl.runtime.blas import one_blas_thread
 from ppl.runtime.limits import require_count
@@ -128,9 +126,7 @@ def _check_suitable(problem: Problem) -> None:
 
 
 def _describe(analysis: ModelAnalysis) -> tuple[str, ...]:
-    """A line for each way in which NUTS changes the density that it samples."""
-    target = rewritten(Target(analysis.problem))
-    return target.descriptions if isinstance(target, RewrittenTarget) else ()
+    return describe_default(analysis.problem)
 
 
 ENGINE = Engine(

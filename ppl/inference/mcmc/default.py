@@ -2,11 +2,27 @@
 
 from contextlib import AbstractContextManager
 
+from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Plan
+from ppl.inference.mcmc.fields.choice import find_field
 from ppl.inference.mcmc.kernels.built_in import NUTS
+from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.tracing.problem import Problem
 
 
 def plan_default(problem: Problem, options: Options) -> AbstractContextManager[Plan]:
     """Plan a sampler that is made for the model's structure if one pays, and otherwise NUTS."""
+    if options.rewrite and (posterior := find_field(Target(problem))):
+        from ppl.inference.mcmc.fields.handover import plan_field  # It is slow to import.
+
+        return plan_field(posterior, options)
     return NUTS()._plan(problem, options)
+
+
+def describe_default(problem: Problem) -> tuple[str, ...]:
+    """A line for each way in which the default sampler changes the density that it samples."""
+    plain = Target(problem)
+    if posterior := find_field(plain):
+        return (posterior.description,)
+    target = rewritten(plain)
+    return target.descriptions if isinstance(target, RewrittenTarget) else ()

@@ -1,6 +1,6 @@
 """Maximizing from many dispersed starts, until the important modes have been found repeatedly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -144,6 +144,19 @@ def find_modes(
         rays_finished = search.follow_rays(layout)
         modes = search.conclude(reached[: len(starts)], final_values[: len(starts)])
     return replace(modes, is_complete=modes.is_complete and rays_finished, highest=search.highest)
+
+
+def maxima_from(
+    evaluate: Evaluate,
+    starts: np.ndarray,
+    rng: np.random.Generator,
+    known: Sequence[LocalMaximum] = (),
+) -> list[LocalMaximum]:
+    """The `known` maxima, and then the others that are reached from just these starts."""
+    search = _Search(evaluate, rng, None, np.inf, dict.fromkeys(known, 0))
+    with np.errstate(all="ignore"):
+        search.maximize(starts)
+    return list(search.hits)
 
 
 def _count_of_starts(dimension: int, budget: float) -> int:

@@ -1,7 +1,9 @@
-"""The sparse Cholesky factorisation, in NumPy or in JAX, where it can be differentiated.
+"""The sparse Cholesky factorisation.
 
-`plan_elimination` reads a sparsity pattern once. `factorize` then serves any matrix with that
-pattern.
+A plan reads a sparsity pattern once, and then serves any matrix with that pattern. There are two
+kinds. `plan_elimination` and `factorize` work in batched rounds, in NumPy or in JAX on any device,
+and can be differentiated. `columns` and `sequential` work in scalar loops, which are the fastest on
+a CPU.
 """
 
 from ppl.numerics.sparse.cholesky import Cholesky, factorize

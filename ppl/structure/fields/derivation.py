@@ -25,8 +25,8 @@ _RESCALINGS = frozenset(
 def derive_field(model: TracedModel, sites: list[str], most_work: float) -> Field | None:
     """Return the field of some sites that `choose_sites` gave.
 
-    The result is None if its precision cannot be derived, or if factorising and differentiating
-    that would cost more than `most_work`.
+    The result is None if its precision cannot be derived, or if factorising that would cost more
+    than `most_work`.
     """
     # The steps of a scan are run side by side, which a callback may not allow.
     if any("callback" in operation.name for operation in model.block.operations()):

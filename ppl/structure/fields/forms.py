@@ -62,7 +62,8 @@ class Coefficients:
         monomials = [self._monomials[number] for number in numbers.tolist()]
         above = [[x for x, power in pairs for _ in range(power)] for pairs in monomials]
         below = [[x for x, power in pairs for _ in range(-power)] for pairs in monomials]
-        return _products(factors, above) / _products(factors, below)
+        values = _products(factors, above)
+        return values / _products(factors, below) if any(below) else values
 
     def factors_from(self, arrays: Mapping[int, AnyArray]) -> AnyArray:
         """Join the values of the slots in `offsets` into one vector."""

@@ -6,12 +6,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from ppl.numerics.backend import add_at, namespace
-from ppl.numerics.sparse import plan_elimination
-from ppl.runtime.types import AnyArray
+from ppl.numerics.sparse.columns import PER_LISTED_OPERATION, plan_columns
 from ppl.structure.fields.forms import ONE, Coefficients, Form, NoField
 
-_WORK_PER_TERM = 10  # to assemble one term and to differentiate it; see `runtime.jaxpr.work`
 _MOST_MULTIPLICATIONS = 10**9  # in a sum over the rows, which is done a few dozen times
 
 
@@ -24,8 +21,11 @@ class Precision:
 
     Attributes:
         plan: How P is factorised.
+        places: Where each term is added, in a vector that holds P as the plan stores it, and then
+            h in the order of elimination.
+        coefficients: The coefficient of each term.
         largest_block: The most entries of one array that depend on each other, given the rest.
-        work: The estimated cost of assembling and factorising it, with the derivative.
+        work: The estimated cost of assembling and factorising it.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Precision:
 
         `sources` gives each variable a number that it shares with the other entries of its array.
         """
-        self._table, most_terms = table, 2 * most_work / _WORK_PER_TERM
+        most_terms = 2 * most_work / PER_LISTED_OPERATION
         # The column of ones makes the slopes' terms a part of the same product.
         self._design, ones = predictors.numbers, Form.of(len(predictors))
         pairs = [*products, (predictors, predictors), (predictors, ones)]
@@ -52,18 +52,19 @@ class Precision:
         first, second, coefficients = map(np.concatenate, zip(*columns, strict=True))
         in_matrix = (first != ONE) & (second != ONE)
         entries = first[in_matrix] - 1, second[in_matrix] - 1
-        if (plan := plan_elimination(*entries, len(sources), most_work)) is None:
+        if (plan := plan_columns(*entries, len(sources), most_work)) is None:
             raise NoField
         self.largest_block = _largest_block(*entries, sources)
-        # h is stored after P. Constant terms go to the spare entry between them.
-        places = len(plan.padding) - 1 + np.maximum(first, second)
+        stored = plan.columns.stored
+        places = stored + plan.positions[np.maximum(first, second) - 1]
         places[in_matrix] = plan.locate(*entries)
+        # Terms that read no variable are constant, and get a weight of zero.
         self._signs = np.where(in_matrix, -1.0 - (first == second), (first != second) * 1.0)
-        self._coefficients, own = np.unique(coefficients * (self._signs != 0), return_inverse=True)
-        keys, self._merged = np.unique(places * len(self._coefficients) + own, return_inverse=True)
-        self._places, self._own = np.divmod(keys, len(self._coefficients))
+        keys = coefficients * (self._signs != 0) * (stored + len(sources)) + places
+        keys, self._merged = np.unique(keys, return_inverse=True)
+        self.coefficients, self.places = np.divmod(keys, stored + len(sources))
         self._exact = [x.data for x in sums[: len(products)]]
-        self.plan, self.work = plan, plan.work + _WORK_PER_TERM * len(keys)
+        self.plan, self.work = plan, plan.work + PER_LISTED_OPERATION * len(keys)
         if self.work > most_work:
             raise NoField
 
@@ -75,13 +76,6 @@ class Precision:
         inner = squares[pattern.row, pattern.col] if pattern.nnz else np.zeros(0)
         numbers = np.concatenate([*self._exact, inner, design.T @ slopes])
         return np.bincount(self._merged, np.where(self._signs == 0, 0, self._signs * numbers))
-
-    def assemble(self, factors: AnyArray, weights: AnyArray) -> tuple[AnyArray, AnyArray]:
-        """Return the entries of P, in the form that `factorize` takes, and h."""
-        terms = weights * self._table.evaluate(self._coefficients, factors)[self._own]
-        empty = np.append(self.plan.padding, np.zeros(self.plan.size))
-        total = add_at(namespace(terms).asarray(empty), self._places, terms)
-        return total[: len(self.plan.padding)], total[len(self.plan.padding) :]
 
 
 def _largest_block(rows: np.ndarray, columns: np.ndarray, sources: np.ndarray) -> int:

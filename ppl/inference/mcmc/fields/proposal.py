@@ -1,0 +1,182 @@
+"""The distribution from which the hyperparameters are proposed, and how it is fitted to draws.
+
+Each hyperparameter is a monotone function of a score that is nearly standard normal. The function
+lengthens a tail, as the logarithm of a scale that may be near 0 requires. The scores follow a
+mixture of normals, which bends around ridges and covers separate modes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ppl.numerics.backend import namespace
+from ppl.numerics.kmeans import cluster
+from ppl.runtime.types import AnyArray
+
+MOST_MODES = 3
+_MOST_FITTED = 4  # components
+# The weights and the relative sds of wide components, which reach wherever the others fall short.
+_WIDE = (0.07, 1.7), (0.01, 4.0)
+_COMPONENTS = _MOST_FITTED + MOST_MODES + len(_WIDE)
+_WEIGHT_OF_MODE = 0.05
+_EM_STEPS, _MOST_ROWS = 10, 1500
+_SCORES = np.linspace(-2.5, 2.5, 11)  # at which a marginal is matched
+_GRID = np.sinh(np.linspace(-8, 8, 1601))  # of scores, on which a marginal is inverted
+_LEAST_WIDTH = 0.15  # of a marginal, relative to the best normal's
+
+
+class Normal(NamedTuple):
+    mean: np.ndarray
+    covariance: np.ndarray
+
+
+class Marginals(NamedTuple):
+    """For each hyperparameter, a line in its score, plus a square in either tail."""
+
+    centre: AnyArray
+    width: AnyArray
+    left: AnyArray
+    right: AnyArray
+
+    def apply(self, scores: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """The hyperparameters, and their derivatives."""
+        below, above, root = _tails(scores)
+        values = self.centre + self.width * scores - self.left * below + self.right * above
+        return values, self.width + 2 * (self.left * below + self.right * above) / root
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        """An approximate inverse of `apply`."""
+        tables = self.apply(_GRID[:, None])[0].T
+        return np.transpose([np.interp(x, y, _GRID) for x, y in zip(rows.T, tables, strict=True)])
+
+
+def _tails(scores: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Smooth versions of min(score, 0)², max(score, 0)² and |score|."""
+    root = namespace(scores).sqrt(scores * scores + 1)
+    return (root - scores) ** 2 / 4, (root + scores) ** 2 / 4, root
+
+
+def _fit_marginal(draws: np.ndarray) -> np.ndarray:
+    """The numbers of one marginal, by non-negative least squares on the quantiles."""
+    quantiles, (below, above, _) = np.quantile(draws, special.ndtr(_SCORES)), _tails(_SCORES)
+    design = np.column_stack([np.ones(len(_SCORES)), _SCORES, -below, above])
+    tails = [0, 0], [1, 0], [0, 1], [1, 1]
+    fits = [np.linalg.lstsq(design * [1, 1, *used], quantiles)[0] * [1, 1, *used] for used in tails]
+    valid = [x for x in fits if x[1] >= _LEAST_WIDTH * fits[0][1] and x[2:].min() >= 0]
+    return min(valid, key=lambda x: np.sum((design @ x - quantiles) ** 2))
+
+
+class Proposal(NamedTuple):
+    """The marginals and the mixture. It always has the same shapes, so that nothing recompiles.
+
+    Attributes:
+        marginals: The map from the scores to the hyperparameters.
+        weights: The weight of each component. Those that are not in use have 0.
+        means: Their means.
+        roots: The Cholesky factors of their covariances.
+        whiteners: The inverses of those.
+        log_heights: The log of each weighted component at its mean, up to a constant.
+    """
+
+    marginals: Marginals
+    weights: AnyArray
+    means: AnyArray
+    roots: AnyArray
+    whiteners: AnyArray
+    log_heights: AnyArray
+
+    @classmethod
+    def of(cls, marginals: Marginals, parts: Sequence[tuple[float, Normal]]) -> "Proposal":
+        parts = [*parts, *[(0.0, parts[0][1])] * (_COMPONENTS - len(parts))]
+        weights, roots = np.array([x for x, _ in parts]), np.array([x[1] for _, x in parts])
+        weights, roots = weights / weights.sum(), np.linalg.cholesky(roots)
+        log_heights = np.log(weights.clip(1e-300)) - np.log(roots.diagonal(0, 1, 2)).sum(1)
+        means = np.array([part.mean for _, part in parts])
+        return cls(marginals, weights, means, roots, np.linalg.inv(roots), log_heights)
+
+    @classmethod
+    def standard(cls, dimension: int) -> "Proposal":
+        """A proposal whose scores are the hyperparameters themselves."""
+        zeros = np.zeros(dimension)
+        marginals = Marginals(zeros, zeros + 1, zeros, zeros)
+        return cls.of(marginals, [(1.0, Normal(zeros, np.eye(dimension)))])
+
+    def log_parts(self, scores: AnyArray) -> AnyArray:
+        """The log density of each weighted component, at one vector of scores."""
+        whitened = (self.whiteners * (scores - self.means)[:, None]).sum(2)
+        return self.log_heights - (whitened**2).sum(1) / 2
+
+    def draw_typical(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw hyperparameters from the mixture without its wide components, which come first."""
+        weights = np.append(np.zeros(len(_WIDE)), self.weights[len(_WIDE) :])
+        chosen = rng.choice(len(weights), count, p=weights / weights.sum())
+        noise = rng.standard_normal((count, self.means.shape[1], 1))
+        return self.marginals.apply(self.means[chosen] + (self.roots[chosen] @ noise)[..., 0])[0]
+
+
+def fit_proposal(
+    draws: np.ndarray, effective: float, modes: Sequence[Normal], rng: np.random.Generator
+) -> Proposal:
+    """Fit a proposal to some draws of the hyperparameters.
+
+    Args:
+        draws: A row for each draw.
+        effective: How many independent draws they are worth.
+        modes: The normal approximation at each mode. If there are several, each keeps a component
+            of its own, however seldom the draws visit it.
+        rng: The source of the first clusters.
+    """
+    marginals = Marginals(*np.transpose([_fit_marginal(column) for column in draws.T]))
+    scores = marginals.scores(rng.permutation(draws)[:_MOST_ROWS])
+    whole = Normal(scores.mean(0), np.atleast_2d(np.cov(scores.T)))
+    parts = [(weight, Normal(whole.mean, sd**2 * whole.covariance)) for weight, sd in _WIDE]
+    parts += _best_mixture(scores, min(effective, len(scores)), whole, rng)
+    for mode in modes if len(modes) > 1 else ():
+        mean = marginals.scores(mode.mean[None])[0]
+        slopes = marginals.apply(mean)[1]
+        parts.append((_WEIGHT_OF_MODE, Normal(mean, mode.covariance / np.outer(slopes, slopes))))
+    return Proposal.of(marginals, parts)
+
+
+def _best_mixture(
+    scores: np.ndarray, effective: float, whole: Normal, rng: np.random.Generator
+) -> list[tuple[float, Normal]]:
+    """Add components for as long as Akaike's criterion improves."""
+    dimension = scores.shape[1]
+    penalty = (dimension + 1) * (dimension + 2) / 2 / effective  # per component and draw
+    best, highest = [(1.0, whole)], float(_log_normal(scores, whole).mean())
+    for count in range(2, _MOST_FITTED + 1):
+        labels = cluster(scores, count, rng, scaled=False, quick=True)
+        parts, fit = _fit_mixture(scores, np.eye(count)[labels].T, effective, whole)
+        if not fit - penalty > highest:
+            break
+        best, highest = parts, fit
+    return best
+
+
+def _fit_mixture(
+    scores: np.ndarray, shares: np.ndarray, effective: float, whole: Normal
+) -> tuple[list[tuple[float, Normal]], float]:
+    """Improve each component's `shares` of the draws by EM. Also return the mean log density."""
+    # A chain repeats its draws, so a component is kept from collapsing by a few imaginary ones.
+    prior = (scores.shape[1] + 2) / effective
+    for _ in range(_EM_STEPS):
+        parts = []
+        for own in shares / len(scores):
+            weight = own.sum()
+            mean = (own @ scores + 1e-9 * whole.mean) / (weight + 1e-9)
+            scatter = (scores - mean).T * own @ (scores - mean) + prior * whole.covariance
+            parts.append((weight + prior, Normal(mean, scatter / (weight + prior))))
+        total = sum(weight for weight, _ in parts)
+        logs = np.array([np.log(x / total) + _log_normal(scores, part) for x, part in parts])
+        densities = np.logaddexp.reduce(logs)
+        shares = np.exp(logs - densities)
+    return [(weight / total, part) for weight, part in parts], float(densities.mean())
+
+
+def _log_normal(rows: np.ndarray, normal: Normal) -> np.ndarray:
+    whitener = np.linalg.inv(np.linalg.cholesky(normal.covariance))
+    squares = (((rows - normal.mean) @ whitener.T) ** 2).sum(1)
+    return np.log(whitener.diagonal()).sum() - squares / 2

@@ -1,0 +1,190 @@
+"""A run of the field sampler."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ppl.inference.mcmc.base import Sizes
+from ppl.inference.mcmc.chains import map_over_chains
+from ppl.inference.mcmc.convergence.causes import Setup
+from ppl.inference.mcmc.fields.compiled import LONGEST, Controls, FieldSampler, Rows
+from ppl.inference.mcmc.fields.posterior import FieldPosterior
+from ppl.inference.mcmc.fields.proposal import Marginals, Normal, Proposal, fit_proposal
+from ppl.inference.mcmc.fields.tuning import MOST_ENTRIES, Tuner, Unsuited
+from ppl.inference.mcmc.fields.warmup import DEAR_MOVE, FieldWarmup, Summary
+from ppl.inference.mcmc.flat_run import FlatRun
+from ppl.runtime.types import PyTree
+from ppl.structure.fields.likelihoods import Quadratics
+from ppl.tracing.problem import Values
+
+METHOD = "LatentGaussian"
+_FIRST_LOGS = np.array([np.log(0.5), LONGEST[1]])
+_GAIN, _OFFSET = 1.5, 3
+_START_ATTEMPTS, _TYPICAL_DROP = 8, 20
+# The quadratics are fitted again to this many draws of the chains, if memory allows the fewest.
+_FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 32, 128
+_IMAGINED_PER_DIMENSION = 15  # the draws that the last proposal is worth, when it is fitted again
+# Windows double while the proposals are accepted less often than this, and less if they are dear.
+_GOOD_ACCEPTANCE, _GOOD_IF_DEAR, _MOST_ADDED = 0.65, 0.5, 4
+_SLOWEST = 100  # the autocorrelation time, in transitions, beyond which NUTS takes over
+_REVIEWS = (100, 250, 500, 1000)  # the numbers of draws after which divergences are reviewed
+_MOST_RETRIES, _SHORTER = 3, np.log(0.6)
+
+
+class FieldRun(FlatRun[FieldWarmup]):
+    """Chains of the field sampler. Until warm-up ends, `advance` may raise `Unsuited`."""
+
+    def __init__(
+        self, posterior: FieldPosterior, init: Values | None, seed: int, sizes: Sizes
+    ) -> None:
+        warmup = FieldWarmup.plan(sizes["warmup"], posterior)
+        super().__init__(posterior.plain, METHOD, seed, sizes, warmup)
+        self._posterior, self._init, dimension = posterior, init, posterior.space.dimension
+        self._knows_step_size = not posterior.field.is_exact
+        self._sampler = FieldSampler(
+            posterior.map, dimension, posterior.log_joint, posterior.gradient
+        )
+        self._streams = [np.random.default_rng([seed, n]) for n in range(self.chain_count)]
+        self._chains: list[np.ndarray] = []
+        self._modes: list[Normal] = []
+        self._proposal = Proposal.standard(dimension)
+        self._quadratics = Quadratics.around(np.zeros(len(posterior.field.design)))
+
+    def _use(self, quadratics: Quadratics, proposal: Proposal) -> None:
+        self._quadratics, self._proposal = quadratics, proposal
+        self._sampler.use_weights(self._posterior.field.precision.weights(*quadratics))
+        self._sampler.use_proposal(proposal)
+
+    def _initialize(self) -> None:
+        rng = np.random.default_rng([self.seed, 0, 1])
+        tuner = Tuner(self._posterior, self._sampler, rng)
+        with np.errstate(all="ignore"):
+            quadratics, self._modes, draws = tuner.tune(self._init)
+        self.counts["evaluations"] += tuner.evaluations
+        self._use(quadratics, fit_proposal(draws, len(draws) / 4, self._modes, rng))
+        self._chains = [self._start(number, rng) for number in range(self.chain_count)]
+
+    def _start(self, number: int, rng: np.random.Generator) -> np.ndarray:
+        """A chain near a mode. Chains take the modes in turn, so R-hat shows if they cannot mix."""
+        mode, size = self._modes[number % len(self._modes)], self._sampler.size
+        chain, height = self._placed(mode.mean, np.zeros(size), _FIRST_LOGS)
+        for _ in range(_START_ATTEMPTS):
+            x = rng.multivariate_normal(*mode, method="eigh")
+            drawn, value = self._placed(x, rng.standard_normal(size), _FIRST_LOGS)
+            if value > height - size - len(x) - _TYPICAL_DROP:
+                return drawn
+        return chain
+
+    def _placed(
+        self, hyperparameters: np.ndarray, coordinates: np.ndarray, logs: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        self.counts["evaluations"] += 1
+        scores = self._proposal.marginals.scores(hyperparameters[None])[0]
+        return self._sampler.place(scores, coordinates, logs)
+
+    def _transitions(self, count: int, controls: Controls) -> Rows:
+        tries = self.warmup.tries_in(self.step, count)
+
+        def advance(number: int) -> np.ndarray:
+            chain, rng = self._chains[number], self._streams[number]
+            self._chains[number], table = self._sampler.advance(chain, rng, tries, controls)
+            return table
+
+        tables = map_over_chains(advance, range(self.chain_count), in_threads=True)
+        rows = Rows(np.stack(tables), self._sampler.dimension)
+        self.counts["evaluations"] += int(rows.stat("n_steps").sum())
+        return rows
+
+    def _warm_up(self, most: int) -> int:
+        warmup, field = self.warmup, self._posterior.field
+        count, length = warmup.next_count(most), warmup.windows[0][1]
+        rows = self._transitions(count, Controls(_GAIN, _OFFSET + warmup.done, True))
+        snapshots = min(MOST_ENTRIES // max(len(field.design), field.size), _MOST_SNAPSHOTS)
+        warmup.record(rows, field.size, 0 if field.is_exact else snapshots // self.chain_count)
+        if warmup.advance(count) and length >= 10:
+            with np.errstate(all="ignore"):
+                self._end_window(length)
+        return count
+
+    def _end_window(self, length: int) -> None:
+        warmup, posterior = self.warmup, self._posterior
+        rows, snapshots = warmup.take_window(self._sampler.dimension)
+        summary = warmup.summarize(rows)
+        is_dear = posterior.move_work > DEAR_MOVE
+        is_good = summary.acceptance > (_GOOD_IF_DEAR if is_dear else _GOOD_ACCEPTANCE)
+        if not warmup.windows and not (is_good and summary.time < length / 5):
+            needs_more = summary.time > length / 25
+            warmup.extend("metric", 2 * length, _MOST_ADDED if needs_more else 0)
+        if not warmup.windows and warmup.is_flexible:
+            if summary.time > _SLOWEST:
+                raise Unsuited
+            warmup.choose_pace(summary, posterior, self.draws)
+        self._adapt(rows, snapshots, summary, keeps_proposal=is_good)
+
+    def _adapt(self, rows: Rows, snapshots: Rows, summary: Summary, keeps_proposal: bool) -> None:
+        """Fit the approximations to a window's draws, and give all chains the mean step size."""
+        old, likelihood, size = self._proposal, self._posterior.likelihood, self._sampler.size
+        quadratics, proposal = self._quadratics, old
+        if len(snapshots.table) >= _FEWEST_SNAPSHOTS:
+            given = old.marginals.apply(snapshots.scores)[0]
+            predictors = likelihood.predictors(given, snapshots.table[:, :size])
+            quadratics = quadratics.towards(likelihood.regress(given, predictors, quadratics), 0.6)
+        if not keeps_proposal:
+            rng = np.random.default_rng([self.seed, 1, rows.table.shape[1]])
+            draws = old.marginals.apply(rows.scores.reshape(-1, rows.dimension))[0]
+            time, imagined = (
+                summary.time_of_hyperparameters,
+                _IMAGINED_PER_DIMENSION * rows.dimension,
+            )
+            more = old.draw_typical(round(imagined * time), rng)
+            effective = len(draws) / time + imagined
+            proposal = fit_proposal(np.vstack([draws, more]), effective, self._modes, rng)
+        places = [self._sampler.unpack(chain) for chain in self._chains]
+        logs = np.mean([logs for _, _, logs in places], 0)
+        logs[0] = rows.stat("log_step")[:, rows.table.shape[1] // 3 :].mean()
+        self._use(quadratics, proposal)
+        for number, (scores, coordinates, _) in enumerate(places):
+            x = old.marginals.apply(scores)[0]
+            self._chains[number] = self._placed(x, coordinates, logs)[0]
+
+    def _sample(self, most: int) -> None:
+        """Sample up to `most` transitions. At a review, divergences restart with a shorter step."""
+        sampled, wanted = self.counts["sampled"], self.draws * self.thin
+        reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
+        end = min([review for review in reviews if review > sampled], default=wanted)
+        rows = self._transitions(min(most, end - sampled), Controls())
+        self._keep_rows(rows.table[..., : self._posterior.plain.dimension], rows.stats)
+        may_retry = self.warmup.is_flexible and self.warmup.retries < _MOST_RETRIES
+        if self.counts["sampled"] in reviews and self.counts["divergences"] and may_retry:
+            self.warmup.retries += 1
+            self._discard_draws()
+            self._chains = [np.append(x[0] + _SHORTER, x[1:]) for x in self._chains]
+
+    def state(self) -> PyTree:
+        return super().state() | {
+            "chains": list(self._chains),
+            "streams": [rng.bit_generator.state for rng in self._streams],
+            "modes": [list(mode) for mode in self._modes],
+            "quadratics": list(self._quadratics),
+            "proposal": [list(self._proposal.marginals), *self._proposal[1:]],
+        }
+
+    def restore(self, state: PyTree) -> None:
+        super().restore(state)
+        self._chains = list(state["chains"])
+        self._modes = [Normal(*mode) for mode in state["modes"]]
+        for rng, saved in zip(self._streams, state["streams"], strict=True):
+            rng.bit_generator.state = saved
+        marginals, *mixture = state["proposal"]
+        self._use(Quadratics(*state["quadratics"]), Proposal(Marginals(*marginals), *mixture))
+
+    def _setup(self) -> Setup:
+        return Setup(
+            self.problem.latents,
+            recentred=self._posterior.sites,
+            shorter_steps="kernel=mcmc.NUTS()",
+        )
+
+    def _diagnostics(self) -> Mapping[str, object]:
+        own = {"rewrites": (self._posterior.description,), "modes": max(len(self._modes), 1)}
+        return {**super()._diagnostics(), **own}

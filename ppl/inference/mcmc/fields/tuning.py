@@ -1,0 +1,275 @@
+"""Finding the modes of the hyperparameters, and the approximations that the sampler starts with."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from ppl.errors import InferenceError
+from ppl.inference.core.starts import Starts
+from ppl.inference.mcmc.chains import map_over_chains
+from ppl.inference.mcmc.fields.compiled import FieldSampler, Rows
+from ppl.inference.mcmc.fields.posterior import FieldPosterior
+from ppl.inference.mcmc.fields.proposal import MOST_MODES, Normal
+from ppl.inference.mode_search.masses import NEGLIGIBLE
+from ppl.inference.mode_search.maxima import LocalMaximum
+from ppl.inference.mode_search.maximizations import Maximizations
+from ppl.inference.mode_search.search import maxima_from
+from ppl.structure.fields.likelihoods import Quadratics
+from ppl.tracing.problem import Values
+
+# Each round fits the quadratics, and then maximises over the hyperparameters.
+_MOST_ROUNDS, _FITTING_STEPS, _MAXIMIZING_STEPS, _MOST_HALVINGS = 12, 6, 12, 12
+_LEAST_GAIN = 0.3  # in the log density, for which another step or round is worth taking
+_FEW_PAIRS, _MANY_PAIRS = 4, 32  # of antithetic draws, for the rounds and for the last fit
+MOST_ENTRIES = 2**20  # of the predictors, over all the draws of one fit
+_DIFFERENCE = 1e-6  # the relative step of a finite difference
+# The search for other modes has a budget of work. One start needs about this many gradients.
+_SEARCH_WORK, _GRADIENTS_PER_START, _FEWEST_STARTS, _MOST_STARTS = 2e8, 25, 2, 12
+_POOL_PER_START = 8
+_WORTH_THREADS = 2e6
+# Each hyperparameter is followed, in its sds, until the log density has fallen by `_FALL`.
+_FALL, _DISTANCES = 7.0, 1.5 ** np.arange(20)
+_MOST_ERROR, _MOST_ERROR_IN_TAILS = 0.02, 0.2  # in the log density
+_IMAGINED_DRAWS = 1500
+
+
+class Unsuited(Exception):
+    """The field sampler would not serve this posterior."""
+
+
+class Tuning(NamedTuple):
+    """The approximations of a posterior.
+
+    Attributes:
+        quadratics: Those that suit the mode with most mass.
+        modes: The normal approximation of the hyperparameters at each mode, with that one first.
+        draws: Draws of a better approximation of the hyperparameters.
+    """
+
+    quadratics: Quadratics
+    modes: list[Normal]
+    draws: np.ndarray
+
+
+class _Optimum(NamedTuple):
+    """A mode of the hyperparameters under the quadratics that suit it."""
+
+    maximum: LocalMaximum
+    quadratics: Quadratics
+    log_mass: float
+
+
+class Tuner:
+    """Explores the density of the hyperparameters with the field at its approximate mean.
+
+    That is their exact marginal if the field is normal, and is like Laplace's approximation of it
+    otherwise. Nothing that is found here can bias the draws, unless a mode is missed.
+    """
+
+    def __init__(
+        self, posterior: FieldPosterior, sampler: FieldSampler, rng: np.random.Generator
+    ) -> None:
+        self._posterior, self._sampler, self._rng = posterior, sampler, rng
+        self._field, self._likelihood = posterior.field, posterior.likelihood
+        self._noise = self._antithetic(_FEW_PAIRS)
+        self.evaluations = 0
+
+    def tune(self, init: Values | None) -> Tuning:
+        """Approximate the posterior.
+
+        Raises:
+            Unsuited: If that fails, or the field's coordinates are not accurate.
+        """
+        starts = Starts(self._posterior.plain, init)
+        quadratics = self._use(Quadratics.around(np.zeros(len(self._field.design))))
+        first = self._optimize(self._first_start(starts), quadratics)
+        best, *others = self._with_other_modes(first, starts)
+        mode = best.maximum
+        pairs = np.clip(MOST_ENTRIES // (2 * len(self._field.design) + 1), _FEW_PAIRS, _MANY_PAIRS)
+        quadratics = self._fit(self._use(best.quadratics), mode.x, self._antithetic(pairs), 1)
+        centre = self._predictors(mode.x, np.zeros((1, self._field.size)))[0]
+        if not self._likelihood.is_log_concave(mode.x, centre):
+            raise Unsuited
+        modes = [_normal_at(optimum.maximum) for optimum in (best, *others)]
+        draws = [self._imagined_draws(modes[0], quadratics)]
+        for optimum, normal in zip(others, modes[1:], strict=True):
+            count = round(_IMAGINED_DRAWS * np.exp(optimum.log_mass - best.log_mass))
+            draws.append(self._rng.multivariate_normal(*normal, count, method="eigh"))
+        return Tuning(quadratics, modes, np.concatenate(draws))
+
+    def _use(self, quadratics: Quadratics) -> Quadratics:
+        self._sampler.use_weights(self._field.precision.weights(*quadratics))
+        return quadratics
+
+    def _antithetic(self, pairs: int) -> np.ndarray:
+        half = self._rng.standard_normal((pairs, self._field.size))
+        return np.vstack([half, -half])
+
+    def _at(self, hyperparameters: np.ndarray, coordinates: np.ndarray) -> Rows:
+        """The density at one value of the hyperparameters, and at rows of coordinates."""
+        self.evaluations += len(coordinates)
+        return self._sampler.evaluate(np.tile(hyperparameters, (len(coordinates), 1)), coordinates)
+
+    def _predictors(self, hyperparameters: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
+        return self._predictors_in(self._at(hyperparameters, coordinates))
+
+    def _predictors_in(self, rows: Rows) -> np.ndarray:
+        return self._likelihood.predictors(rows.scores, rows.table[:, : self._field.size])
+
+    def _marginal(self, points: np.ndarray) -> np.ndarray:
+        self.evaluations += len(points)
+        is_dear = len(points) * self._posterior.move_work > _WORTH_THREADS
+        parts = np.array_split(points, min(os.cpu_count() or 1, len(points)) if is_dear else 1)
+        rows = map_over_chains(lambda part: self._sampler.evaluate(part).log_densities, parts, True)
+        return np.concatenate(rows)
+
+    def _with_gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The marginal and its gradient, by forward differences."""
+        dimension, steps = points.shape[1], _DIFFERENCE * (1 + np.abs(points))
+        moved = points[:, None] + np.eye(dimension + 1, dimension, -1) * steps[:, None]
+        values = self._marginal(moved.reshape(-1, dimension)).reshape(len(points), -1)
+        gradients = (values[:, 1:] - values[:, :1]) / steps
+        return np.where(np.isfinite(gradients).all(1), values[:, 0], -np.inf), gradients
+
+    def _first_start(self, starts: Starts) -> np.ndarray:
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            return self._marginal(self._posterior.hyperparameters_of(point)[None])[0], point
+
+        try:
+            return self._posterior.hyperparameters_of(starts.draw(objective, self._rng)[0])
+        except InferenceError:
+            raise Unsuited from None  # NUTS will find a start, or say why there is none.
+
+    def _optimize(self, x: np.ndarray, quadratics: Quadratics) -> _Optimum:
+        """Fit the quadratics and maximise over the hyperparameters, in turn."""
+        for _ in range(0 if self._field.is_exact else _MOST_ROUNDS):
+            quadratics = self._fit(quadratics, x, self._noise, _FITTING_STEPS)
+            run = Maximizations(x[None], *self._with_gradients(x[None]))
+            before = run.values[0]
+            for _ in range(_MAXIMIZING_STEPS):
+                latest = run.values[0]
+                if run.step(self._with_gradients)[0] or 0 < run.values[0] - latest < 0.01:
+                    break
+            x = run.x[0]
+            if not run.values[0] - before > _LEAST_GAIN:
+                break
+        maxima = maxima_from(self._with_gradients, x[None], self._rng)
+        if not maxima:
+            raise Unsuited
+        return _Optimum(maxima[0], quadratics, self._log_mass(maxima[0]))
+
+    def _log_mass(self, maximum: LocalMaximum) -> float:
+        """A rough log mass of a mode, from the field's ELBO there."""
+        if self._field.is_exact:
+            return maximum.laplace_log_mass
+        return self._at(maximum.x, self._noise).log_densities.mean() + maximum.metric.log_det
+
+    def _fit(
+        self, quadratics: Quadratics, x: np.ndarray, noise: np.ndarray, steps: int
+    ) -> Quadratics:
+        """Improve the quadratics that are in use by up to `steps` natural-gradient steps."""
+        if self._field.is_exact:
+            return quadratics
+        rows = self._at(x, noise)
+        for _ in range(steps):
+            aim = self._likelihood.regress(rows.scores, self._predictors_in(rows), quadratics)
+            for halvings in range(_MOST_HALVINGS):
+                trial = self._use(quadratics.towards(aim, 0.5**halvings))
+                tried = self._at(x, noise)
+                gain = tried.log_densities.mean() - rows.log_densities.mean()
+                if gain > -_LEAST_GAIN:
+                    break
+            else:
+                return self._use(quadratics)
+            quadratics, rows = trial, tried
+            if gain < _LEAST_GAIN:
+                break
+        return quadratics
+
+    def _with_other_modes(self, first: _Optimum, starts: Starts) -> list[_Optimum]:
+        """Maximise from dispersed starts. Return the modes that matter, by decreasing mass."""
+        known, found = first.maximum, [first]
+        work = _GRADIENTS_PER_START * (len(known.x) + 1) * self._posterior.move_work
+        count = int(np.clip(_SEARCH_WORK / work, _FEWEST_STARTS, _MOST_STARTS))
+        pool = starts.disperse(_POOL_PER_START * count, self._rng)
+        pool = self._posterior.hyperparameters_of(pool)
+        values = self._marginal(pool)
+        # Half of the starts are random, and half are the best of the others.
+        pool, values = pool[values > -np.inf], values[values > -np.inf]
+        half = count // 2
+        chosen = np.append(np.arange(len(pool))[:half], half + np.argsort(-values[half:]))[:count]
+        for maximum in maxima_from(self._with_gradients, pool[chosen], self._rng, [known])[1:]:
+            if self._field.is_exact:
+                optimum = _Optimum(maximum, first.quadratics, maximum.laplace_log_mass)
+            else:  # The first mode's quadratics may understate this one.
+                optimum = self._optimize(maximum.x, self._use(first.quadratics))
+            if all(other.maximum.distance(optimum.maximum.x) > 1 for other in found):
+                found.append(optimum)
+        found.sort(key=lambda optimum: -optimum.log_mass)
+        found = [x for x in found if x.log_mass > found[0].log_mass - NEGLIGIBLE]
+        self._use(found[0].quadratics)
+        # A chain could hardly enter a mode whose field is far from the approximation.
+        losses = [x.log_mass - self._log_mass(x.maximum) for x in found[1:]]
+        if not 0 < len(found) <= MOST_MODES or not all(loss < NEGLIGIBLE / 2 for loss in losses):
+            raise Unsuited
+        return found
+
+    def _imagined_draws(self, mode: Normal, quadratics: Quadratics) -> np.ndarray:
+        """Draws with the correlations at the mode, and with marginals that are measured.
+
+        Each marginal is measured along the line of the others' conditional means, as in Martins,
+        Simpson, Lindgren & Rue (2013).
+        """
+        sds = np.sqrt(mode.covariance.diagonal())
+        correlation = mode.covariance / np.outer(sds, sds)
+        scores = self._rng.multivariate_normal(0 * sds, correlation, _IMAGINED_DRAWS, method="eigh")
+        height, columns = self._marginal(mode.mean[None])[0], []
+        self._require_accurate(mode.mean, quadratics, _MOST_ERROR)
+        for entry, line in enumerate(mode.covariance / sds[:, None]):
+            left, right = (self._profile(mode.mean, x, height, quadratics) for x in (-line, line))
+            distances, roots = np.vstack([-left[::-1], [0, 0], right]).T
+            grid = np.linspace(distances[0], distances[-1], 400)
+            mass = np.cumsum(np.exp(-(np.interp(grid, distances, roots) ** 2) / 2))
+            columns.append(np.interp(special.ndtr(scores[:, entry]), mass / mass[-1], grid))
+        return mode.mean + sds * np.transpose(columns)
+
+    def _profile(
+        self, mode: np.ndarray, line: np.ndarray, height: float, quadratics: Quadratics
+    ) -> np.ndarray:
+        """Rows of a distance along a line, and the root of twice the fall in log density there.
+
+        The field's coordinates must serve as far as the posterior reaches. A very small scale makes
+        the precision ill-conditioned, and a zero one makes it undefined.
+        """
+        rows, inside = [], 0.0
+        for distance in _DISTANCES:
+            fall = height - self._marginal((mode + distance * line)[None])[0]
+            if not np.isfinite(fall):
+                break
+            rows.append((distance, np.sqrt(2 * max(fall, 0))))
+            if fall > _FALL:
+                self._require_accurate(mode + inside * line, quadratics, _MOST_ERROR_IN_TAILS)
+                return np.array(rows)
+            inside = distance
+        raise Unsuited
+
+    def _require_accurate(self, x: np.ndarray, quadratics: Quadratics, tolerance: float) -> None:
+        """Check that the model agrees with the approximation, once its likelihood is quadratic.
+
+        The log density should then fall from the mean by half the squared length of the
+        coordinates. This shows any rounding that the factorisation has magnified.
+        """
+        noise = np.vstack([np.zeros(self._field.size), self._noise[0], -self._noise[0]])
+        rows = self._at(x, noise)
+        predictors = self._predictors_in(rows)
+        values = rows.log_densities - self._likelihood.evaluate(rows.scores, predictors)[0]
+        values += quadratics.at(predictors) + (noise**2).sum(1) / 2
+        if not np.abs(values - values[0]).max() < tolerance:
+            raise Unsuited
+
+
+def _normal_at(maximum: LocalMaximum) -> Normal:
+    root = maximum.metric.unwhiten(np.eye(len(maximum.x)))
+    return Normal(maximum.x, root.T @ root)
