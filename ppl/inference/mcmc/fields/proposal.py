@@ -5,7 +5,7 @@ lengthens a tail, as the logarithm of a scale that may be near 0 requires. The s
 mixture of normals, which bends around ridges and covers separate modes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +13,20 @@ from scipy import special
 
 from ppl.numerics.backend import namespace
 from ppl.numerics.kmeans import cluster
+from ppl.numerics.resampling import systematic_resample
 from ppl.runtime.types import AnyArray
 
 MOST_MODES = 3
 _MOST_FITTED = 4  # components
 # The weights and the relative sds of wide components, which reach wherever the others fall short.
-_WIDE = (0.07, 1.7), (0.01, 4.0)
+_WIDE = (0.1, 1.7), (0.015, 4.0)
 _COMPONENTS = _MOST_FITTED + MOST_MODES + len(_WIDE)
 _WEIGHT_OF_MODE = 0.05
-_EM_STEPS, _MOST_ROWS = 10, 1500
+_EM_STEPS, _ROWS = 8, 1200
+# What the last proposal is worth, in draws for each dimension and as a share of the new draws.
+_IMAGINED_PER_DIMENSION, _IMAGINED_SHARE = 15, 0.5
+# Importance sampling gives the wide components more weight, and stops once it is this efficient.
+_MOST_ROUNDS, _WIDER, _EFFICIENT = 3, 4.0, 0.65
 _SCORES = np.linspace(-2.5, 2.5, 11)  # at which a marginal is matched
 _GRID = np.sinh(np.linspace(-8, 8, 1601))  # of scores, on which a marginal is inverted
 _LEAST_WIDTH = 0.15  # of a marginal, relative to the best normal's
@@ -108,36 +113,99 @@ class Proposal(NamedTuple):
         whitened = (self.whiteners * (scores - self.means)[:, None]).sum(2)
         return self.log_heights - (whitened**2).sum(1) / 2
 
-    def draw_typical(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Draw hyperparameters from the mixture without its wide components, which come first."""
-        weights = np.append(np.zeros(len(_WIDE)), self.weights[len(_WIDE) :])
-        chosen = rng.choice(len(weights), count, p=weights / weights.sum())
+    def log_densities(self, rows: np.ndarray) -> np.ndarray:
+        """The log density of some rows of hyperparameters, up to a constant."""
+        scores = self.marginals.scores(rows)
+        whitened = (scores - self.means[:, None]) @ self.whiteners.mT
+        logs = np.logaddexp.reduce(self.log_heights[:, None] - (whitened**2).sum(2) / 2)
+        return logs - np.log(self.marginals.apply(scores)[1]).sum(1)
+
+    def widened(self, factor: float) -> "Proposal":
+        """The proposal with the weights of its wide components, which come first, multiplied."""
+        factors = np.where(np.arange(_COMPONENTS) < len(_WIDE), factor, 1)
+        factors = factors / (factors @ self.weights)
+        log_heights = self.log_heights + np.log(factors.clip(1e-300))
+        return self._replace(weights=self.weights * factors, log_heights=log_heights)
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw rows of hyperparameters."""
+        chosen = rng.choice(_COMPONENTS, count, p=self.weights)
         noise = rng.standard_normal((count, self.means.shape[1], 1))
         return self.marginals.apply(self.means[chosen] + (self.roots[chosen] @ noise)[..., 0])[0]
 
 
 def fit_proposal(
-    draws: np.ndarray, effective: float, modes: Sequence[Normal], rng: np.random.Generator
+    samples: Sequence[tuple[np.ndarray, float]], modes: Sequence[Normal], rng: np.random.Generator
 ) -> Proposal:
     """Fit a proposal to some draws of the hyperparameters.
 
     Args:
-        draws: A row for each draw.
-        effective: How many independent draws they are worth.
+        samples: Pairs of some draws, as rows, and how many independent draws they are worth.
         modes: The normal approximation at each mode. If there are several, each keeps a component
             of its own, however seldom the draws visit it.
         rng: The source of the first clusters.
     """
+    effective = sum(worth for _, worth in samples)
+    draws = np.concatenate(
+        [x[np.linspace(0, len(x) - 1, round(_ROWS * n / effective), dtype=int)] for x, n in samples]
+    )
     marginals = Marginals(*np.transpose([_fit_marginal(column) for column in draws.T]))
-    scores = marginals.scores(rng.permutation(draws)[:_MOST_ROWS])
+    scores = marginals.scores(draws)
     whole = Normal(scores.mean(0), np.atleast_2d(np.cov(scores.T)))
     parts = [(weight, Normal(whole.mean, sd**2 * whole.covariance)) for weight, sd in _WIDE]
-    parts += _best_mixture(scores, min(effective, len(scores)), whole, rng)
+    parts += _best_mixture(scores, min(effective, _ROWS / 2), whole, rng)
     for mode in modes if len(modes) > 1 else ():
         mean = marginals.scores(mode.mean[None])[0]
         slopes = marginals.apply(mean)[1]
         parts.append((_WEIGHT_OF_MODE, Normal(mean, mode.covariance / np.outer(slopes, slopes))))
     return Proposal.of(marginals, parts)
+
+
+def improve_proposal(
+    proposal: Proposal,
+    draws: np.ndarray,
+    worth: float,
+    modes: Sequence[Normal],
+    rng: np.random.Generator,
+) -> Proposal:
+    """Fit a proposal to new draws, together with imagined ones of the last proposal.
+
+    A short run may miss a tail that the last proposal has, so that always keeps a share.
+    """
+    imagined = proposal.widened(0).draw(_ROWS, rng)
+    its_worth = max(_IMAGINED_PER_DIMENSION * draws.shape[1], _IMAGINED_SHARE * worth)
+    return fit_proposal([(draws, worth), (imagined, its_worth)], modes, rng)
+
+
+def refine_proposal(
+    proposal: Proposal,
+    log_density: Callable[[np.ndarray], np.ndarray],
+    count: int,
+    modes: Sequence[Normal],
+    rng: np.random.Generator,
+) -> Proposal:
+    """Improve a proposal by rounds of importance sampling, with about `count` draws in each.
+
+    The weights show a tail or a bend at once, where a chain must wait to visit it. Each round uses
+    all the draws so far (Cornuet, Marin, Mira & Robert, 2012).
+    """
+    sources: list[Proposal] = []
+    draws, values = np.zeros((0, proposal.means.shape[1])), np.zeros(0)
+    for _ in range(_MOST_ROUNDS):
+        sources.append(proposal.widened(_WIDER))
+        new = sources[-1].draw(count, rng)
+        draws, values = np.vstack([draws, new]), np.append(values, log_density(new))
+        logs = values - np.logaddexp.reduce([source.log_densities(draws) for source in sources])
+        weights = np.exp(logs - logs.max())
+        weights = np.minimum(weights, np.sqrt(len(draws)) * weights.mean())  # Ionides (2008)
+        worth = weights.sum() ** 2 / (weights**2).sum()
+        if not worth > 1:
+            break
+        places = systematic_resample(weights, _ROWS, rng)
+        proposal = improve_proposal(proposal, draws[places], worth, modes, rng)
+        if worth > _EFFICIENT * len(draws):
+            break
+    return proposal
 
 
 def _best_mixture(

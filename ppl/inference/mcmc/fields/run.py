@@ -9,7 +9,7 @@ from ppl.inference.mcmc.chains import map_over_chains
 from ppl.inference.mcmc.convergence.causes import Setup
 from ppl.inference.mcmc.fields.compiled import LONGEST, Controls, FieldSampler, Rows
 from ppl.inference.mcmc.fields.posterior import FieldPosterior
-from ppl.inference.mcmc.fields.proposal import Marginals, Normal, Proposal, fit_proposal
+from ppl.inference.mcmc.fields.proposal import Marginals, Normal, Proposal, improve_proposal
 from ppl.inference.mcmc.fields.tuning import MOST_ENTRIES, Tuner, Unsuited
 from ppl.inference.mcmc.fields.warmup import DEAR_MOVE, FieldWarmup, Summary
 from ppl.inference.mcmc.flat_run import FlatRun
@@ -22,8 +22,7 @@ _FIRST_LOGS = np.array([np.log(0.5), LONGEST[1]])
 _GAIN, _OFFSET = 1.5, 3
 _START_ATTEMPTS, _TYPICAL_DROP = 8, 20
 # The quadratics are fitted again to this many draws of the chains, if memory allows the fewest.
-_FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 32, 128
-_IMAGINED_PER_DIMENSION = 15  # the draws that the last proposal is worth, when it is fitted again
+_FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 32, 64
 # Windows double while the proposals are accepted less often than this, and less if they are dear.
 _GOOD_ACCEPTANCE, _GOOD_IF_DEAR, _MOST_ADDED = 0.65, 0.5, 4
 _SLOWEST = 100  # the autocorrelation time, in transitions, beyond which NUTS takes over
@@ -59,9 +58,9 @@ class FieldRun(FlatRun[FieldWarmup]):
         rng = np.random.default_rng([self.seed, 0, 1])
         tuner = Tuner(self._posterior, self._sampler, rng)
         with np.errstate(all="ignore"):
-            quadratics, self._modes, draws = tuner.tune(self._init)
+            quadratics, self._modes, proposal = tuner.tune(self._init)
         self.counts["evaluations"] += tuner.evaluations
-        self._use(quadratics, fit_proposal(draws, len(draws) / 4, self._modes, rng))
+        self._use(quadratics, proposal)
         self._chains = [self._start(number, rng) for number in range(self.chain_count)]
 
     def _start(self, number: int, rng: np.random.Generator) -> np.ndarray:
@@ -100,7 +99,8 @@ class FieldRun(FlatRun[FieldWarmup]):
         count, length = warmup.next_count(most), warmup.windows[0][1]
         rows = self._transitions(count, Controls(_GAIN, _OFFSET + warmup.done, True))
         snapshots = min(MOST_ENTRIES // max(len(field.design), field.size), _MOST_SNAPSHOTS)
-        warmup.record(rows, field.size, 0 if field.is_exact else snapshots // self.chain_count)
+        refits = not (field.is_exact or warmup.added)
+        warmup.record(rows, field.size, snapshots // self.chain_count if refits else 0)
         if warmup.advance(count) and length >= 10:
             with np.errstate(all="ignore"):
                 self._end_window(length)
@@ -132,13 +132,8 @@ class FieldRun(FlatRun[FieldWarmup]):
         if not keeps_proposal:
             rng = np.random.default_rng([self.seed, 1, rows.table.shape[1]])
             draws = old.marginals.apply(rows.scores.reshape(-1, rows.dimension))[0]
-            time, imagined = (
-                summary.time_of_hyperparameters,
-                _IMAGINED_PER_DIMENSION * rows.dimension,
-            )
-            more = old.draw_typical(round(imagined * time), rng)
-            effective = len(draws) / time + imagined
-            proposal = fit_proposal(np.vstack([draws, more]), effective, self._modes, rng)
+            worth = len(draws) / summary.time_of_hyperparameters
+            proposal = improve_proposal(old, draws, worth, self._modes, rng)
         places = [self._sampler.unpack(chain) for chain in self._chains]
         logs = np.mean([logs for _, _, logs in places], 0)
         logs[0] = rows.stat("log_step")[:, rows.table.shape[1] // 3 :].mean()

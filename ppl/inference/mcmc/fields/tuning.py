@@ -11,7 +11,13 @@ from ppl.inference.core.starts import Starts
 from ppl.inference.mcmc.chains import map_over_chains
 from ppl.inference.mcmc.fields.compiled import FieldSampler, Rows
 from ppl.inference.mcmc.fields.posterior import FieldPosterior
-from ppl.inference.mcmc.fields.proposal import MOST_MODES, Normal
+from ppl.inference.mcmc.fields.proposal import (
+    MOST_MODES,
+    Normal,
+    Proposal,
+    fit_proposal,
+    refine_proposal,
+)
 from ppl.inference.mode_search.masses import NEGLIGIBLE
 from ppl.inference.mode_search.maxima import LocalMaximum
 from ppl.inference.mode_search.maximizations import Maximizations
@@ -32,7 +38,9 @@ _WORTH_THREADS = 2e6
 # Each hyperparameter is followed, in its sds, until the log density has fallen by `_FALL`.
 _FALL, _DISTANCES = 7.0, 1.5 ** np.arange(20)
 _MOST_ERROR, _MOST_ERROR_IN_TAILS = 0.02, 0.2  # in the log density
-_IMAGINED_DRAWS = 1500
+_IMAGINED_DRAWS = 1200
+# A round of importance sampling has a budget of work, and needs some draws for each dimension.
+_REFINING_WORK, _MOST_REFINING, _FEWEST_REFINING = 1e8, 500, 40
 
 
 class Unsuited(Exception):
@@ -45,12 +53,12 @@ class Tuning(NamedTuple):
     Attributes:
         quadratics: Those that suit the mode with most mass.
         modes: The normal approximation of the hyperparameters at each mode, with that one first.
-        draws: Draws of a better approximation of the hyperparameters.
+        proposal: A better approximation of the hyperparameters.
     """
 
     quadratics: Quadratics
     modes: list[Normal]
-    draws: np.ndarray
+    proposal: Proposal
 
 
 class _Optimum(NamedTuple):
@@ -93,11 +101,24 @@ class Tuner:
         if not self._likelihood.is_log_concave(mode.x, centre):
             raise Unsuited
         modes = [_normal_at(optimum.maximum) for optimum in (best, *others)]
-        draws = [self._imagined_draws(modes[0], quadratics)]
-        for optimum, normal in zip(others, modes[1:], strict=True):
-            count = round(_IMAGINED_DRAWS * np.exp(optimum.log_mass - best.log_mass))
-            draws.append(self._rng.multivariate_normal(*normal, count, method="eigh"))
-        return Tuning(quadratics, modes, np.concatenate(draws))
+        shares = [np.exp(optimum.log_mass - best.log_mass) for optimum in others]
+        return Tuning(quadratics, modes, self._proposal(modes, shares, quadratics))
+
+    def _proposal(
+        self, modes: list[Normal], shares: list[float], quadratics: Quadratics
+    ) -> Proposal:
+        """`shares` are the masses of the other modes, relative to that of the first."""
+        rng, count = self._rng, _IMAGINED_DRAWS
+        samples = [(self._imagined_draws(modes[0], quadratics), count / 4)]
+        for mode, share in zip(modes[1:], shares, strict=True):
+            samples.append(
+                (rng.multivariate_normal(*mode, count, method="eigh"), share * count / 4)
+            )
+        proposal = fit_proposal(samples, modes, rng)
+        count = int(min(_REFINING_WORK / self._posterior.move_work, _MOST_REFINING))
+        if count < _FEWEST_REFINING * len(modes[0].mean):
+            return proposal
+        return refine_proposal(proposal, self._averaged_marginal, count, modes, rng)
 
     def _use(self, quadratics: Quadratics) -> Quadratics:
         self._sampler.use_weights(self._field.precision.weights(*quadratics))
@@ -119,11 +140,26 @@ class Tuner:
         return self._likelihood.predictors(rows.scores, rows.table[:, : self._field.size])
 
     def _marginal(self, points: np.ndarray) -> np.ndarray:
-        self.evaluations += len(points)
+        return self._means(points, np.zeros((1, self._field.size)))
+
+    def _averaged_marginal(self, points: np.ndarray) -> np.ndarray:
+        """A closer estimate of the marginal, from two opposite draws of the field."""
+        if self._field.is_exact:
+            return self._marginal(points)
+        return self._means(points, self._noise[::_FEW_PAIRS])
+
+    def _means(self, points: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
+        """The mean log density over some rows of coordinates, at each row of hyperparameters."""
+
+        def means(part: np.ndarray) -> np.ndarray:
+            pairs = np.repeat(part, len(coordinates), 0), np.tile(coordinates, (len(part), 1))
+            return self._sampler.evaluate(*pairs).log_densities.reshape(len(part), -1).mean(1)
+
+        self.evaluations += len(points) * len(coordinates)
         is_dear = len(points) * self._posterior.move_work > _WORTH_THREADS
-        parts = np.array_split(points, min(os.cpu_count() or 1, len(points)) if is_dear else 1)
-        rows = map_over_chains(lambda part: self._sampler.evaluate(part).log_densities, parts, True)
-        return np.concatenate(rows)
+        count = max((os.cpu_count() or 1) * is_dear, len(points) * coordinates.size // MOST_ENTRIES)
+        parts = np.array_split(points, np.clip(count, 1, len(points)))
+        return np.concatenate(map_over_chains(means, parts, is_dear))
 
     def _with_gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The marginal and its gradient, by forward differences."""
@@ -228,7 +264,9 @@ class Tuner:
         height, columns = self._marginal(mode.mean[None])[0], []
         self._require_accurate(mode.mean, quadratics, _MOST_ERROR)
         for entry, line in enumerate(mode.covariance / sds[:, None]):
-            left, right = (self._profile(mode.mean, x, height, quadratics) for x in (-line, line))
+            left, right = (
+                self._profile(mode.mean, x, entry, height, quadratics) for x in (-line, line)
+            )
             distances, roots = np.vstack([-left[::-1], [0, 0], right]).T
             grid = np.linspace(distances[0], distances[-1], 400)
             mass = np.cumsum(np.exp(-(np.interp(grid, distances, roots) ** 2) / 2))
@@ -236,23 +274,26 @@ class Tuner:
         return mode.mean + sds * np.transpose(columns)
 
     def _profile(
-        self, mode: np.ndarray, line: np.ndarray, height: float, quadratics: Quadratics
+        self, x: np.ndarray, line: np.ndarray, entry: int, height: float, quadratics: Quadratics
     ) -> np.ndarray:
-        """Rows of a distance along a line, and the root of twice the fall in log density there.
+        """Rows of a distance from the mode, and the root of twice the fall in log density there.
 
         The field's coordinates must serve as far as the posterior reaches. A very small scale makes
         the precision ill-conditioned, and a zero one makes it undefined.
         """
-        rows, inside = [], 0.0
-        for distance in _DISTANCES:
-            fall = height - self._marginal((mode + distance * line)[None])[0]
+        rows, own = [], line * (np.arange(len(x)) == entry)
+        for distance, step in zip(_DISTANCES, np.diff(_DISTANCES, prepend=0), strict=True):
+            # Once a scale is negligible the others stop following it, so that is tried as well.
+            points = x + step * np.array([line, own][: 1 + (distance > 2)])
+            values = self._marginal(points)
+            fall = height - values.max()
             if not np.isfinite(fall):
                 break
             rows.append((distance, np.sqrt(2 * max(fall, 0))))
             if fall > _FALL:
-                self._require_accurate(mode + inside * line, quadratics, _MOST_ERROR_IN_TAILS)
+                self._require_accurate(x, quadratics, _MOST_ERROR_IN_TAILS)
                 return np.array(rows)
-            inside = distance
+            x = points[values.argmax()]
         raise Unsuited
 
     def _require_accurate(self, x: np.ndarray, quadratics: Quadratics, tolerance: float) -> None:
