@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
+from scipy import stats
 
 from ppl.results import diagnostics
+from ppl.results.autocovariance import means_and_autocovariances
+from ppl.results.ranks import normal_scores, sort_rows
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -59,3 +62,28 @@ def test_edge_cases():
     assert np.isfinite(
         diagnostics.convergence(np.random.default_rng(0).random((4, 99)) < 0.5)
     ).all()
+
+
+@pytest.mark.parametrize("case", ["distinct", "ties", "signed zeros", "last bits", "extreme"])
+def test_normal_scores_follow_the_ranks(case):
+    rng = np.random.default_rng(0)
+    rows = {
+        "distinct": rng.normal(size=(5, 300)),
+        "ties": rng.poisson(1, (5, 300)) - 1.0,
+        "signed zeros": rng.choice([-0.0, 0.0, 5e-324, -1e-300, 1], (5, 300)),
+        "last bits": -1 + 2.0**-52 * rng.integers(2000, size=(5, 300)),
+        "extreme": rng.choice([-1, 1, 0.5], (5, 300)) * np.finfo(float).max,
+    }[case]
+    expected = stats.norm.ppf((stats.rankdata(rows, axis=1) - 3 / 8) / (300 + 1 / 4))
+    np.testing.assert_allclose(normal_scores(sort_rows(rows)), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("length", "lags"), [(2, 2), (63, 12), (64, 48), (129, 48), (129, 100)])
+@pytest.mark.parametrize("dtype", [bool, float])
+def test_autocovariances_equal_their_definition(length, lags, dtype):
+    chains = np.random.default_rng(0).poisson(0.7, (3, 4, length)).astype(dtype)
+    centred = chains - chains.mean(2, keepdims=True)
+    sums = [(centred[..., k:] * centred[..., : length - k]).sum((1, 2)) for k in range(lags)]
+    means, found = means_and_autocovariances(chains, lags)
+    np.testing.assert_allclose(means, chains.mean(2))
+    np.testing.assert_allclose(found, np.transpose(sums) / (4 * length), atol=1e-14)
