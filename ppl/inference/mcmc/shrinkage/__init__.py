@@ -1,0 +1,1 @@
+"""A sampler for linear and logistic regressions with global-local priors, such as the horseshoe."""

@@ -1,0 +1,93 @@
+"""The warm-up of the shrinkage sampler, which fits its proposals to the draws of all the chains."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppl.inference.mcmc.adaptation.schedule import Schedule, Windows
+from ppl.inference.mcmc.shrinkage.compiled import Controls, Draw
+from ppl.inference.mcmc.shrinkage.state import Design, Tuning
+from ppl.results import diagnostics
+
+_WINDOWS: Windows = [("initial", 15), ("metric", 15), ("metric", 25), ("metric", 45), ("trial", 50)]
+_GAINS = {"initial": 0.5, "metric": 0.2, "trial": 0.05}
+FIRST_LOG_STEP = math.log(1.5)  # in units of the posterior's sd in that direction
+_FIRST_SPREAD = 1.5  # about the sd of the logarithm of a half-Cauchy
+_FEWEST_DRAWS = 24  # A window with fewer leaves the tuning as it is.
+_SIGNIFICANT = 3.0  # standard errors
+# The globals are slow if they take more transitions than this for each effective draw.
+_SLOW, _SECOND_TRIAL, _MOST_THINNING = 5.0, 100, 8
+
+
+@dataclass
+class Warmup(Schedule):
+    """Windows that tune the proposals, and then a trial of whether the sweeps alone suffice."""
+
+    moves_marginally: bool = True  # whether the globals also move with no coefficients
+
+    @classmethod
+    def plan(cls, length: int | None) -> "Warmup":
+        """The default schedule, or one of exactly `length` transitions."""
+        if length is None:
+            return cls(list(_WINDOWS), is_flexible=True)
+        ends = np.cumsum([0, *(count for _, count in _WINDOWS)])
+        counts = np.diff(ends * length // ends[-1]).tolist()
+        windows = [(stage, n) for (stage, _), n in zip(_WINDOWS, counts, strict=True) if n]
+        return cls(windows, is_flexible=False)
+
+    def controls(self, transitions: int, design: Design) -> Controls:
+        gain = _GAINS[self.stage] if self.windows else 0.0
+        return Controls(transitions, len(design.shifts) * self.moves_marginally, gain)
+
+    def conclude_window(self, was_trial: bool, draws: Draw) -> None:
+        """Choose what follows a window, whose draws have the axes (chain, transition, entry)."""
+        if not self.is_flexible:
+            return
+        if not was_trial:
+            self.moves_marginally = self.stage != "trial"
+        elif draws.global_values.size:
+            ess = np.nan_to_num(diagnostics.ess(draws.global_values).min(), nan=1.0)
+            slowness = draws.log_density.size / ess / _SLOW
+            if slowness > 1 and self.extend("trial", _SECOND_TRIAL, limit=1):
+                self.moves_marginally = True
+            else:
+                self.thinning = min(math.ceil(slowness), _MOST_THINNING)
+
+
+def first_tuning(design: Design, local_centres: np.ndarray) -> Tuning:
+    """The tuning for the first window, in which the locals do not follow the globals."""
+    count, spreads = len(design.shifts), np.full(len(local_centres), _FIRST_SPREAD)
+    slopes, information = np.zeros((count, len(spreads))), np.sum(design.squares, 0)
+    return Tuning(np.eye(count) / 4, local_centres, slopes, spreads, information)
+
+
+def fit_tuning(design: Design, draws: Draw) -> Tuning | None:
+    """Fit a normal to the globals, and regress the locals on them. None if the draws are few."""
+    count = draws.log_density.size
+    if count < _FEWEST_DRAWS:
+        return None
+    global_values, local_values = (x.reshape(count, x.shape[-1]) for x in draws[:2])
+    deviations = global_values - global_values.mean(0)
+    covariance = deviations.T @ deviations / count
+    # The ridge keeps a direction alive in which no chain has moved.
+    root = np.linalg.cholesky(covariance + np.diag(np.diag(covariance) / count + 1e-16))
+    whitened = np.linalg.solve(root, deviations.T)
+    slopes = whitened @ (local_values - local_values.mean(0)) / count
+    errors = (local_values - whitened.T @ slopes).std(0) / math.sqrt(count)
+    slopes = np.linalg.solve(root.T, _shrunk(slopes, errors, design))
+    residuals = local_values - global_values @ slopes
+    spreads = np.where(np.ptp(local_values, 0) > 0, residuals.std(0), _FIRST_SPREAD)
+    information = draws.information.mean((0, 1))
+    return Tuning(root.T.copy(), residuals.mean(0), slopes, spreads, information)
+
+
+def _shrunk(slopes: np.ndarray, errors: np.ndarray, design: Design) -> np.ndarray:
+    """Replace each slope by the median of its site, unless it clearly differs.
+
+    The errors of many slopes add up, and would shorten the steps of the globals.
+    """
+    ends = np.cumsum([len(run) for run in design.local_runs])[:-1]
+    sites = np.split(slopes, ends, axis=1)
+    medians = np.hstack([np.broadcast_to(np.median(x, 1)[:, None], x.shape) for x in sites])
+    return np.where(np.abs(slopes - medians) > _SIGNIFICANT * errors, slopes, medians)
