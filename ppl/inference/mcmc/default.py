@@ -7,11 +7,16 @@ from ppl.inference.mcmc.base import Options, Plan
 from ppl.inference.mcmc.fields.choice import find_field
 from ppl.inference.mcmc.kernels.built_in import NUTS
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
+from ppl.inference.mcmc.shrinkage.choice import choose_regression, describe_regression
 from ppl.tracing.problem import Problem
 
 
 def plan_default(problem: Problem, options: Options) -> AbstractContextManager[Plan]:
     """Plan a sampler that is made for the model's structure if one pays, and otherwise NUTS."""
+    if options.rewrite and (regression := choose_regression(problem)):
+        from ppl.inference.mcmc.shrinkage.run import plan_shrinkage  # It is slow to import.
+
+        return plan_shrinkage(regression, options)
     if options.rewrite and (posterior := find_field(Target(problem))):
         from ppl.inference.mcmc.fields.handover import plan_field  # It is slow to import.
 
@@ -21,6 +26,8 @@ def plan_default(problem: Problem, options: Options) -> AbstractContextManager[P
 
 def describe_default(problem: Problem) -> tuple[str, ...]:
     """A line for each way in which the default sampler changes the density that it samples."""
+    if regression := choose_regression(problem):
+        return describe_regression(regression)
     plain = Target(problem)
     if posterior := find_field(plain):
         return (posterior.description,)
