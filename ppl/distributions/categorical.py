@@ -56,8 +56,7 @@ class Trials(Univariate):
     def _log_sequence(self, successes: Array, failures: Array) -> Array:
         """Return the log probability of one particular sequence with these counts."""
         if self._has_logits:
-            log_success, log_failure = self._log_outcome_probs
-            return special.times(successes, log_success) + special.times(failures, log_failure)
+            return special.log_trials(*floats(successes, failures, self.logits))
         probs, _ = self._outcome_probs
         return special.xlogy(successes, probs) + special.xlog1py(failures, -probs)
 

@@ -240,7 +240,11 @@ class NegativeBinomial2(Count):
         return as_counts(samplers.draw_poisson(count_key, rate * mean))
 
     def log_density(self, value: AnyArray) -> Array:
-        return special.log_negative_binomial(as_float(value), *self._parameters)
+        is_large = special.is_large(value)
+        formula = (
+            special.log_negative_binomial if is_large else special.log_negative_binomial_of_few
+        )
+        return formula(as_float(value), *self._parameters)
 
     def _tails(self, value: Array) -> Tails:
         mean, concentration = self._parameters

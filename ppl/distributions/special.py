@@ -16,9 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from ppl.distributions.arrays import ArrayInput, float_dtype, is_concrete
+from ppl.runtime.internals import define_primitive
 from ppl.runtime.types import Shape
 
 LOG_2 = math.log(2)
@@ -62,11 +64,10 @@ def open_uniform(key: Array, shape: Shape) -> Array:
     return jnp.maximum(jax.random.uniform(key, shape), jnp.finfo(float_dtype()).eps / 4)
 
 
-def _log1p_unit(t: Array) -> Array:
+def _log1p_series(t: Array) -> Array:
     """Return log(1 + t) for t from 0 to 1.
 
-    For float64, XLA calls the C library on one number at a time. This series is faster, because it
-    can be vectorised.
+    In float64 this series is faster than XLA's function, which older releases do not vectorise.
     """
     if t.dtype != jnp.float64:
         return jnp.log1p(t)
@@ -76,10 +77,21 @@ def _log1p_unit(t: Array) -> Array:
     return s * polynomial(s * s, [2 / k for k in range(1, 21, 2)]) + shift * LOG_2
 
 
+# The series is one operation under the usual name, so programs that read a trace see a logarithm.
+_LOG1P_UNIT = define_primitive(
+    "log1p", _log1p_series, lambda t: t, lower=_log1p_series, jvp=lambda dt, t: dt / (1 + t)
+)
+
+
+def _log1p_exp_minus_abs(x: Array) -> Array:
+    """Return log(1 + exp(-|x|)). It has a kink at 0, so callers supply their own derivative."""
+    return _LOG1P_UNIT.bind(jnp.exp(-jnp.abs(x)))
+
+
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """Return log(1 + exp(x)), without overflow."""
-    return jnp.maximum(x, 0) + _log1p_unit(jnp.exp(-jnp.abs(x)))
+    return jnp.maximum(x, 0) + _log1p_exp_minus_abs(x)
 
 
 @softplus.defjvp
@@ -104,6 +116,38 @@ def _logistic_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tu
     )
 
 
+@jax.custom_jvp
+def log_trials(successes: Array, failures: Array, logits: Array) -> Array:
+    """Return the log probability of one sequence of trials, with a single exp and logarithm."""
+    unlikely = jnp.where(logits > 0, failures, successes)
+    size = jnp.where(unlikely == 0, 0, jnp.abs(logits))  # avoids 0 × inf
+    return -(unlikely * size + (successes + failures) * _log1p_exp_minus_abs(logits))
+
+
+def _log_trials_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    successes, failures, logits = primals
+    value, exp_minus_abs = log_trials(*primals), jnp.exp(-jnp.abs(logits))
+    slopes = (
+        lambda: _log_outcome(successes, logits),
+        lambda: _log_outcome(failures, -logits),
+        lambda: (
+            successes * _logistic(-logits, exp_minus_abs)
+            - failures * _logistic(logits, exp_minus_abs)
+        ),
+    )
+    pairs = zip(slopes, tangents, strict=True)
+    terms = [slope() * step for slope, step in pairs if not isinstance(step, SymbolicZero)]
+    return value, jnp.broadcast_to(sum(terms[1:], terms[0]), value.shape)
+
+
+log_trials.defjvp(_log_trials_jvp, symbolic_zeros=True)
+
+
+def _log_outcome(count: Array, logits: Array) -> Array:
+    """Return the log probability of an outcome, or 0 if it is impossible and did not occur."""
+    return jnp.where((count == 0) & (logits == -jnp.inf), 0, -softplus(-logits))
+
+
 def _difference(a: Array, b: Array) -> Array:
     return jnp.where(a == b, 0, a - b)  # equal infinities would give NaN
 
@@ -111,7 +155,7 @@ def _difference(a: Array, b: Array) -> Array:
 @jax.custom_jvp
 def logaddexp(a: Array, b: Array) -> Array:
     """Return log(exp(a) + exp(b)), with finite gradients even where both are -inf."""
-    return jnp.maximum(a, b) + _log1p_unit(jnp.exp(-jnp.abs(_difference(a, b))))
+    return jnp.maximum(a, b) + _log1p_exp_minus_abs(_difference(a, b))
 
 
 @logaddexp.defjvp
@@ -300,6 +344,16 @@ def log_negative_binomial(count: Array, mean: Array, concentration: Array) -> Ar
     total = nan_unless(valid, mean + concentration)
     binomial = log_binomial(count, concentration, mean / total, concentration / total)
     return binomial - jnp.log1p(count / concentration)
+
+
+@jax.jit
+def log_negative_binomial_of_few(count: Array, mean: Array, concentration: Array) -> Array:
+    """Return the same as `log_negative_binomial`, more quickly, for counts that are not large."""
+    # The gamma functions do not involve the mean, so they can be shared by equal counts.
+    rising = log_gamma_ratio(concentration, count) - count * jnp.log(concentration)
+    log_coefficient = rising - lax.lgamma(count + 1)
+    normaliser = (count + concentration) * jnp.log1p(mean * (1 / concentration))
+    return log_coefficient + xlogy(count, mean) - normaliser
 
 
 @jax.jit

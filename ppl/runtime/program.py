@@ -79,6 +79,21 @@ class Program:
         code = replace(code, block=block, arrays=code.arrays + given, key=key)
         return Program((*self.constants[:count], *values, *self.constants[count:]), code)
 
+    def edited(
+        self,
+        block: Block,
+        types: Sequence[Aval],
+        new_arrays: dict[int, np.ndarray],
+        new_steps: Sequence[Operation],
+    ) -> "Program":
+        """Return the program with another block, which this one and `new_steps` must determine."""
+        code, read = self.code, block.reads()
+        given = dict(zip(code.arrays, self.constants, strict=False)) | new_arrays
+        arrays = tuple(slot for slot in given if slot in read)
+        key = (*code.key, _interned((_block_key(Block((), tuple(new_steps), ())), arrays)))
+        constants = (*(given[slot] for slot in arrays), *self.constants[len(code.arrays) :])
+        return Program(constants, replace(code, block=block, types=types, arrays=arrays, key=key))
+
     def on_host(self, *arguments: PyTree) -> PyTree:
         """Run in NumPy, which for a few calls is far quicker than compiling."""
         code = self.code

@@ -244,7 +244,10 @@ CASES = {
     "gather": (gather, MOVED),
     "cholesky": (cholesky, FLOATS),
     "triangular_solve": (solve, FLOATS),
+    "tile": (with_options(jnp.tile, reps=sizes), MOVED),
 }
+NEWER = "log2", "one_minus_square"  # The oldest JAX does not have these primitives.
+CASES |= {name: (pointwise(getattr(lax, name), 1), FLOATS) for name in NEWER if hasattr(lax, name)}
 
 
 def assert_same(found, expected):
@@ -265,6 +268,8 @@ def in_float64():
 
 @pytest.mark.parametrize("name", RULES)
 def test_a_rule_equals_jax(name, monkeypatch):
+    if name in NEWER and not hasattr(lax, name):
+        pytest.skip("This release of JAX has no such primitive.")
     assert name in CASES, "Every rule needs a case."
     (case, dtypes), rng = CASES[name], np.random.default_rng(zlib.crc32(name.encode()))
     has_options = not case.__qualname__.startswith(("pointwise", "convert"))

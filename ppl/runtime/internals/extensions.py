@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 import jax
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 from ppl.runtime.internals.jaxprs import Aval, Primitive
 from ppl.runtime.types import Shape
@@ -16,6 +16,7 @@ def define_primitive(
     *,
     batch: Callable[..., tuple[jax.Array, int]] | None = None,
     lower: Callable[..., jax.Array] | None = None,
+    jvp: Callable[..., jax.Array] | None = None,
 ) -> Primitive:
     """Define a primitive that has one result.
 
@@ -27,6 +28,7 @@ def define_primitive(
             its batch axis. By default the primitive acts on each element separately.
         lower: A JAX function that replaces the primitive in compiled code. Without one, the
             primitive cannot be compiled.
+        jvp: For a primitive of one operand, maps a tangent and the operand to the result's tangent.
     """
     primitive = Primitive(name)
     primitive.def_impl(evaluate)
@@ -38,6 +40,8 @@ def define_primitive(
     if lower is not None:
         rule = mlir.lower_fun(lower, multiple_results=False)
         mlir.register_lowering(primitive, rule, cacheable=False)
+    if jvp is not None:
+        ad.defjvp(primitive, jvp)
     return primitive
 
 

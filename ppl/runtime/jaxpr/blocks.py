@@ -29,10 +29,10 @@ Slots = tuple[int, ...]
 _POINTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
-    igamma igammac integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg
-    nextafter not or polygamma population_count pow regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
-    stop_gradient sub tan tanh xor zeta
+    igamma igammac integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg
+    nextafter not one_minus_square or polygamma population_count pow regularized_incomplete_beta rem
+    round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt
+    square stop_gradient sub tan tanh xor zeta
 """
 POINTWISE = frozenset(_POINTWISE.split())
 CUMULATIVE = frozenset(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"])

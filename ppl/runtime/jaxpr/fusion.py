@@ -9,26 +9,50 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from ppl.runtime.devices import is_vectorised
 from ppl.runtime.internals import Aval
 from ppl.runtime.jaxpr.blocks import Operation
 from ppl.runtime.jaxpr.numpy_rules import RULES, has_unknown_parameter
-from ppl.runtime.jaxpr.stand_ins import with_stand_in
+from ppl.runtime.jaxpr.passes.cells import join_factors, tabulate_gamma_functions
+from ppl.runtime.jaxpr.passes.editor import Editor
+from ppl.runtime.jaxpr.passes.indexing import simplify_indexing
+from ppl.runtime.jaxpr.passes.logarithms import simplify_logarithms
+from ppl.runtime.jaxpr.passes.reuse import store_shared_arrays
+from ppl.runtime.jaxpr.stand_ins import SCATTERS, with_stand_in
 from ppl.runtime.program import Program
 
 _NEED_LIBRARIES = {"cholesky", "triangular_solve"}
-_FUSABLE = (set(RULES) - _NEED_LIBRARIES) | {"digamma", "stand_in"}
-_LARGEST_ARRAY = 2**17
+_WITHOUT_RULES = {"erf_inv", "bessel_i0e", "bessel_i1e", "round", "stand_in"}
+_FUSABLE = (set(RULES) - _NEED_LIBRARIES) | _WITHOUT_RULES
+# A fused loop adds its terms in long runs, which in float32 would lose digits sooner.
+_LARGEST_ARRAY, _LARGEST_IN_FLOAT32 = 2**21, 2**17
 _LARGEST_PRODUCT = 2**12  # multiplications, in a product of two matrices
+_PASSES = (
+    tabulate_gamma_functions,
+    simplify_logarithms,
+    join_factors,
+    simplify_indexing,
+    store_shared_arrays,
+)
 
 
 def for_fused_loop(program: Program) -> Program | None:
     """Return a version of the program that can be fused, or None if fusing does not suit it."""
     code = program.code
-    block = code.block.mapped(lambda operation: with_stand_in(operation, code.types))
     if is_vectorised() or not all(
-        _is_fusable(operation, code.types) for operation in block.operations()
+        step.name in SCATTERS or _is_fusable(with_stand_in(step, code.types), code.types)
+        for step in code.block.operations()
     ):
+        return None
+    editor = Editor(program)
+    for simplify in _PASSES:
+        simplify(editor)
+    program = editor.result()
+    code = program.code
+    block = code.block.mapped(lambda operation: with_stand_in(operation, code.types))
+    if any(operation.name in SCATTERS for operation in block.operations()):
         return None
     return replace(program, code=replace(code, block=block, key=(*code.key, "fused")))
 
@@ -36,7 +60,9 @@ def for_fused_loop(program: Program) -> Program | None:
 def _is_fusable(operation: Operation, types: Sequence[Aval]) -> bool:
     shapes = [types[slot].shape for slot in operation.inputs + operation.outputs]
     sizes = [math.prod(shape) for shape in shapes]
-    if operation.name not in _FUSABLE or max(sizes) > _LARGEST_ARRAY:
+    is_float32 = any(types[slot].dtype == np.float32 for slot in operation.outputs)
+    largest = _LARGEST_IN_FLOAT32 if is_float32 else _LARGEST_ARRAY
+    if operation.name not in _FUSABLE or max(sizes) > largest:
         return False
     if has_unknown_parameter(operation.name, operation.params):
         return False

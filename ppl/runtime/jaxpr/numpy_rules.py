@@ -263,7 +263,7 @@ def _cumulative(function: np.ufunc, x: np.ndarray, *, axis: int, reverse: bool) 
 
 
 _SAME_NAME = "abs acos acosh asin asinh atan atan2 atanh ceil cos cosh exp exp2 expm1 floor log"
-_SAME_NAME += " log1p nextafter sign sin sinh sqrt square tan tanh"
+_SAME_NAME += " log1p log2 nextafter sign sin sinh sqrt square tan tanh"
 _RENAMED: dict[str, Rule] = {
     **{"add": np.add, "add_any": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide},
     **{
@@ -279,6 +279,7 @@ _RENAMED: dict[str, Rule] = {
     **dict.fromkeys(["copy", "stop_gradient"], lambda x: x),
     "convert_element_type": _convert,
     "rsqrt": lambda x: 1 / np.sqrt(x),
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": _select,
@@ -307,6 +308,7 @@ RULES: dict[str, Rule] = {
     "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
     "transpose": lambda x, *, permutation: x.transpose(permutation),
     "rev": lambda x, *, dimensions: np.flip(x, tuple(dimensions)),
+    "tile": lambda x, *, reps: np.tile(x, reps),
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "stack": lambda *parts, axis: np.stack(parts, axis),
     "unstack": lambda x, *, axis: list(np.moveaxis(x, axis, 0)),

@@ -12,13 +12,27 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.runtime.internals import Aval, Params
+from ppl.runtime.jaxpr import elementary
 from ppl.runtime.jaxpr.blocks import Operation
 from ppl.runtime.jaxpr.numpy_rules import has_unknown_parameter
 from ppl.runtime.types import Shape
 
 _LARGEST_FACTOR = 24  # rows; beyond this LAPACK is the faster
 _LARGEST_PRODUCT = 2**14  # multiplications; beyond this a library is the faster
+_LONGEST_WINDOW = 16  # terms of a cumulative sum; beyond this a loop is the faster
+_SHORTEST_PART = 128  # entries; a shorter part of a concatenation is not worth a loop of its own
+# How each kind of scatter combines an entry of its operand with an update.
+SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
+    "scatter": lambda _, update: update,
+    "scatter-add": jnp.add,
+    "scatter-sub": jnp.subtract,
+    "scatter-mul": jnp.multiply,
+    "scatter-min": jnp.minimum,
+    "scatter-max": jnp.maximum,
+}
 _SCATTER_PARAMETERS = {
+    "dimension_numbers",
+    "mode",
     "indices_are_sorted",
     "unique_indices",
     "out_sharding",
@@ -41,6 +55,8 @@ class StandIn:
 
 def with_stand_in(operation: Operation, types: Sequence[Aval]) -> Operation:
     """The operation, or its stand-in if it has one."""
+    if operation.name in SCATTERS:
+        return _scatter_with_stand_in(operation, [types[slot].shape for slot in operation.inputs])
     if operation.name not in _STAND_INS or has_unknown_parameter(operation.name, operation.params):
         return operation
     if types[operation.outputs[0]].dtype not in (np.float32, np.float64):
@@ -62,20 +78,18 @@ def with_row(array: Array, index: Array, row: Array) -> Array:
     return lax.dynamic_update_index_in_dim(array, row, index, 0, allow_negative_indices=False)
 
 
-def _is_by_row(
-    table: Shape,
-    index: Shape,
-    rows: Shape,
-    *,
-    mode: lax.GatherScatterMode,
-    dimension_numbers: lax.ScatterDimensionNumbers,
-    **params: object,
+def is_plain(scatter: Operation) -> bool:
+    """Whether a scatter has only the usual parameters, and combines values as its name says."""
+    applies_function = scatter.name == "scatter" and scatter.params["update_jaxpr"] is not None
+    return scatter.params.keys() <= _SCATTER_PARAMETERS and not applies_function
+
+
+def has_row_layout(
+    table: Shape, index: Shape, rows: Shape, numbers: lax.ScatterDimensionNumbers
 ) -> bool:
-    numbers = dimension_numbers
+    """Whether a scatter updates one whole row of the table for each entry of a vector."""
     return (
-        mode.name in ("CLIP", "PROMISE_IN_BOUNDS")
-        and params.keys() <= _SCATTER_PARAMETERS
-        and numbers.scatter_dims_to_operand_dims == numbers.inserted_window_dims == (0,)
+        numbers.scatter_dims_to_operand_dims == numbers.inserted_window_dims == (0,)
         and numbers.update_window_dims == tuple(range(1, len(table)))
         and len(index) == 2
         and index == (*rows[:1], 1)
@@ -83,14 +97,79 @@ def _is_by_row(
     )
 
 
-def _add_to_rows(table: Array, index: Array, rows: Array, **_: object) -> Array:
-    """`table.at[index].add(rows)`, the gradient of `effect[group]`."""
+def window_shape(rank: int, updates: Shape, numbers: lax.ScatterDimensionNumbers) -> Shape:
+    """The shape of the part of its operand that a scatter updates for each index."""
+    single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    sizes = (updates[axis] for axis in numbers.update_window_dims)
+    return tuple(1 if axis in single else next(sizes) for axis in range(rank))
 
-    def add(table: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
-        position, row = pair
-        return with_row(table, position, row_of(table, position) + row), None
 
-    return lax.scan(add, table, (index[:, 0], rows))[0]
+def _scatter_with_stand_in(scatter: Operation, shapes: Sequence[Shape]) -> Operation:
+    (table, index, rows), numbers = shapes, scatter.params["dimension_numbers"]
+    if not is_plain(scatter) or not math.prod(table) * math.prod(rows):
+        return scatter
+    mode = scatter.params["mode"].name
+    if math.prod(index[:-1]) == 1:
+        params = {"numbers": numbers, "clips": mode == "CLIP", "combine": SCATTERS[scatter.name]}
+        return replace(scatter, primitive=StandIn(_update_window), params=params)
+    is_sum = scatter.name == "scatter-add" and mode in ("CLIP", "PROMISE_IN_BOUNDS")
+    if is_sum and has_row_layout(table, index, rows, numbers):
+        return replace(scatter, primitive=StandIn(add_to_rows), params={})
+    return scatter
+
+
+def _update_window(
+    operand: Array,
+    index: Array,
+    update: Array,
+    *,
+    numbers: lax.ScatterDimensionNumbers,
+    clips: bool,
+    combine: Callable[[Array, Array], Array],
+) -> Array:
+    """A scatter at a single index. Out of range, it is clipped or else dropped."""
+    shape = window_shape(operand.ndim, update.shape, numbers)
+    given = dict(zip(numbers.scatter_dims_to_operand_dims, index.ravel(), strict=True))
+    starts = [given.get(axis, np.zeros((), index.dtype)) for axis in range(operand.ndim)]
+    old = lax.dynamic_slice(operand, starts, shape, allow_negative_indices=False)
+    new = combine(old, update.reshape(shape))
+    for axis, start in () if clips else given.items():
+        last = min(operand.shape[axis] - shape[axis], np.iinfo(index.dtype).max)
+        new = jnp.where((start >= 0) & (start <= last), new, old)
+    return lax.dynamic_update_slice(operand, new, starts, allow_negative_indices=False)
+
+
+def add_to_rows(table: Array, index: Array, rows: Array) -> Array:
+    """`table.at[index[:, 0]].add(rows)`, the gradient of `effect[group]`."""
+
+    def add(row: Array, table: Array) -> Array:
+        position = row_of(positions, row)
+        return with_row(table, position, row_of(table, position) + row_of(rows, row))
+
+    # XLA keeps an unsigned counter in range with half as many instructions as a signed one.
+    positions = index[:, 0]
+    return lax.fori_loop(np.uint32(0), np.uint32(len(rows)), add, table)
+
+
+def _is_long(array: Shape, *, axis: int, **_: object) -> bool:
+    return array[axis] > _LONGEST_WINDOW
+
+
+def _running_sum(array: Array, *, axis: int, reverse: bool) -> Array:
+    """`cumsum` in one pass. XLA adds up a window of terms for each entry."""
+    terms = jnp.moveaxis(array, axis, 0)
+    start = jnp.zeros(terms.shape[1:], terms.dtype)
+    sums = lax.scan(lambda total, term: (total + term,) * 2, start, terms, reverse=reverse)[1]
+    return jnp.moveaxis(sums, 0, axis)
+
+
+def _are_long(*parts: Shape, **_: object) -> bool:
+    return max(map(math.prod, parts)) >= _SHORTEST_PART
+
+
+def _concatenate_copies(*parts: Array, dimension: int) -> Array:
+    """Compute the parts and then copy them. XLA would choose a part for each entry in turn."""
+    return lax.optimization_barrier(lax.concatenate(lax.optimization_barrier(parts), dimension))
 
 
 def _is_slow_product(
@@ -175,7 +254,11 @@ def _triangular_solve(
 
 
 _STAND_INS: dict[str, tuple[Callable[..., bool], Callable[..., Array]]] = {
-    "scatter-add": (_is_by_row, _add_to_rows),
+    "concatenate": (_are_long, _concatenate_copies),
+    # JAX 0.12 calls a library for these, and XLA then fuses none of the loop.
+    "lgamma": (lambda _: True, elementary.lgamma),
+    "digamma": (lambda _: True, elementary.digamma),
+    "cumsum": (_is_long, _running_sum),
     "dot_general": (_is_slow_product, _product_as_sum),
     "cholesky": (_is_small, _cholesky),
     "triangular_solve": (_is_small, _triangular_solve),
