@@ -1,97 +1,167 @@
 """How each tool is run. Each is imported only in the process that uses it.
 
-A tool is a function of a posterior's name and the path of posteriordb. It returns its public
-call, a function of a seed, and a function that compiles its timed runs. A timed run is a function
-of a seed too, and gives the draws, the gradient evaluations, the divergences and the seconds.
+A tool is a function of a `Job`. It returns its public call, a function of a seed, and its
+configurations by name, the likelier winner first. A configuration is a function that compiles a
+timed run, which maps a seed to a `Run`.
 """
 
+import contextlib
+import dataclasses
 import functools
+import tempfile
 import time
+import warnings
+from typing import NamedTuple
 
 CHAINS, DRAWS, PEER_WARMUP = 4, 1000, 1000
+PATIENCE = 3
 
 
-def load(name, posteriordb, language, centred=True):
-    from benchmarks import hierarchies, posteriors, suite
+@dataclasses.dataclass
+class Job:
+    """One tool on one posterior."""
+
+    tool: str
+    name: str
+    source: str | None  # the path of posteriordb, or of a file with other hard cases
+    seeds: tuple[int, int]  # the fewest and the most
+    cold: bool  # whether to time a first public call from the start of the process
+    compiled: str | None = None  # a folder in which Stan and PyTensor keep what they compile
+    moments: str | None = None  # a folder for each run's means and sds
+    gradient_share: bool = False  # whether to time ppl's gradient by itself
+    chains: int = CHAINS  # these two are for the peers, since ppl runs with its defaults
+    draws: int = DRAWS
+    patience: float = PATIENCE  # a second configuration's time limit, over the first's time
+    earlier: dict = dataclasses.field(default_factory=dict)  # results to go on from
+
+
+class Run(NamedTuple):
+    draws: dict  # of the latents, with shapes (chain, draw, ...)
+    gradients: int
+    divergences: int
+    seconds: float  # of the start, warm-up and sampling
+    call_seconds: float  # with all else that the user waits for, once the model is compiled
+    warning: str = ""
+
+
+def load(name, source, language, centred=True):
+    from benchmarks import hard, hierarchies, posteriors, suite
 
     if name in posteriors.NAMES:
-        return suite.load(name, posteriordb, language)
-    return hierarchies.load(name, posteriordb, language, centred)
+        return suite.load(name, source, language)
+    if name in hard.NAMES:
+        return hard.load(name, source, language)
+    return hierarchies.load(name, source, language, centred)
 
 
-def ppl(name, posteriordb, rewrite=True):
+def _is_small(name):
+    """Whether the posterior is one of posteriordb's, on which full metrics tend to win."""
+    from benchmarks import posteriors
+
+    return name in posteriors.NAMES
+
+
+def _in_order(name, diagonal, full):
+    return full | diagonal if _is_small(name) else diagonal | full
+
+
+def ppl(job, rewrite=True):
     from benchmarks.languages import ppl_language
+    from ppl import ConvergenceWarning
     from ppl.inference import mcmc
+    from ppl.tracing.preparation import prepare
 
-    model, data = load(name, posteriordb, ppl_language)
+    model, data = load(job.name, job.source, ppl_language)
 
     def public(seed):
         return mcmc.fit(model, data, seed=seed, rewrite=rewrite)
 
     def timed(seed):
-        fit = public(seed)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            started = time.perf_counter()
+            fit = public(seed)
+            seconds = time.perf_counter() - started
+        draws = {site: fit.draws[site] for site in prepare(model, data).latents}
         keys = "gradient_evaluations", "divergences", "sampling_seconds"
-        return fit.draws, *map(fit.diagnostics.get, keys)
+        warning = " ".join(str(x.message) for x in caught if x.category is ConvergenceWarning)
+        warning = warning or "It did not converge." * (not fit.converged)
+        return Run(draws, *map(fit.diagnostics.get, keys), seconds, warning)
 
-    return public, lambda: {"": timed}
+    def warmed_up():
+        if not job.cold:
+            public(100)
+        return timed
+
+    return public, {"": warmed_up}
 
 
-def _numpyro_model(name, posteriordb, centred=False):
+def _numpyro_model(job, centred=False):
     """JAX peers get their best case: a device for each chain."""
     import numpyro
 
-    numpyro.set_host_device_count(CHAINS)
+    numpyro.set_host_device_count(job.chains)
     numpyro.enable_x64()
     from benchmarks.languages import numpyro_language
 
-    return load(name, posteriordb, numpyro_language, centred)
+    return load(job.name, job.source, numpyro_language, centred)
 
 
-def _compiled_beforehand(chain):
+def _compiled_beforehand(chain, chains):
     import jax
 
     def keys(seed):
-        return jax.block_until_ready(jax.random.split(jax.random.key(seed), CHAINS))
+        return jax.block_until_ready(jax.random.split(jax.random.key(seed), chains))
 
     compiled = jax.pmap(chain).lower(keys(0)).compile()
 
     def timed(seed):
         given, started = keys(seed), time.perf_counter()
         draws, steps, divergent = jax.device_get(compiled(given))
-        return draws, int(steps.sum()), int(divergent.sum()), time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        return Run(draws, int(steps.sum()), int(divergent.sum()), seconds, seconds)
 
-    return {"": timed}
+    return timed
 
 
-def numpyro(name, posteriordb, centred=False):
-    model, data = _numpyro_model(name, posteriordb, centred)
+def _constrained_latents(constrain, points):
+    import jax
+
+    return {site: x for site, x in jax.vmap(constrain)(points).items() if site in points}
+
+
+def numpyro(job, centred=False):
+    model, data = _numpyro_model(job, centred)
     import jax
     from numpyro.infer import MCMC, NUTS
 
     def public(seed):
-        sizes = {"num_warmup": PEER_WARMUP, "num_samples": DRAWS, "num_chains": CHAINS}
+        sizes = {"num_warmup": PEER_WARMUP, "num_samples": job.draws, "num_chains": job.chains}
         sampler = MCMC(NUTS(model), progress_bar=False, **sizes)
         sampler.run(jax.random.key(seed), **data)
         return jax.device_get(sampler.get_samples(group_by_chain=True))
 
-    def chain(key):
-        kernel = NUTS(model)
+    def chain(dense, key):
+        kernel = NUTS(model, dense_mass=dense)
 
         def step(state, _):
             state = kernel.sample(state, (), data)
             return state, (state.z, state.num_steps, state.diverging)
 
         start = kernel.init(key, PEER_WARMUP, None, (), data)
-        _, (points, steps, divergent) = jax.lax.scan(step, start, length=PEER_WARMUP + DRAWS)
+        _, (points, steps, divergent) = jax.lax.scan(step, start, length=PEER_WARMUP + job.draws)
         kept = jax.tree.map(lambda x: x[PEER_WARMUP:], points)
-        return jax.vmap(kernel.postprocess_fn((), data))(kept), steps, divergent[PEER_WARMUP:]
+        draws = _constrained_latents(kernel.postprocess_fn((), data), kept)
+        return draws, steps, divergent[PEER_WARMUP:]
 
-    return public, lambda: _compiled_beforehand(chain)
+    def metric(dense):
+        return lambda: _compiled_beforehand(functools.partial(chain, dense), job.chains)
+
+    return public, _in_order(job.name, {"diag": metric(False)}, {"dense": metric(True)})
 
 
-def blackjax(name, posteriordb):
+def blackjax(job):
     """NumPyro's density, with window adaptation of a dense metric up to 50 dimensions."""
-    model, data = _numpyro_model(name, posteriordb)
+    model, data = _numpyro_model(job)
     import blackjax
     import jax
     from numpyro.infer.util import initialize_model
@@ -108,38 +178,91 @@ def blackjax(name, posteriordb):
             state, info = kernel.step(key, state)
             return state, (state.position, info.num_integration_steps, info.is_divergent)
 
-        _, (points, steps, divergent) = jax.lax.scan(step, state, jax.random.split(keys[2], DRAWS))
+        step_keys = jax.random.split(keys[2], job.draws)
+        _, (points, steps, divergent) = jax.lax.scan(step, state, step_keys)
         steps = steps.sum() + history.info.num_integration_steps.sum()
-        return jax.vmap(constrain)(points), steps, divergent
+        return _constrained_latents(constrain, points), steps, divergent
 
-    return None, lambda: _compiled_beforehand(chain)
+    return None, {"": lambda: _compiled_beforehand(chain, job.chains)}
 
 
-def nutpie(name, posteriordb):
-    """PyMC's density through Numba. The time leaves out the conversion of the draws to ArviZ."""
+def _hard_data(job):
+    from benchmarks import hard
+
+    return hard.load(job.name, job.source)[1]
+
+
+def _wait_for_last_draw(sampler):
+    """In nutpie 0.16, `is_finished` waits for a millisecond and then raises, if it is not true."""
+    while True:
+        with contextlib.suppress(TimeoutError):
+            if sampler.is_finished:
+                return
+
+
+def nutpie(job):
+    """PyMC's density through Numba. Only the whole call converts the draws for ArviZ."""
     import nutpie
     import pymc
 
-    from benchmarks import posteriors, suite_pymc
+    from benchmarks import hard_pymc, posteriors, suite_pymc
 
     with pymc.Model() as model:
-        getattr(suite_pymc, name)(**posteriors.arguments(name, posteriordb))
+        if _is_small(job.name):
+            getattr(suite_pymc, job.name)(**posteriors.arguments(job.name, job.source))
+        else:
+            getattr(hard_pymc, job.name)(**_hard_data(job))
     compiled = nutpie.compile_pymc_model(model)
     sample = functools.partial(
-        nutpie.sample, compiled, chains=CHAINS, draws=DRAWS, progress_bar=False
+        nutpie.sample, compiled, chains=job.chains, draws=job.draws, progress_bar=False
     )
 
     def timed(adaptation, seed):
         started = time.perf_counter()
-        sample(seed=seed + 1, adaptation=adaptation, return_raw_trace=True)
+        sampler = sample(seed=seed + 1, adaptation=adaptation, blocking=False)
+        _wait_for_last_draw(sampler)
         seconds = time.perf_counter() - started
-        trace = sample(seed=seed + 1, adaptation=adaptation)  # the same draws, readable
-        draws = {x.name: trace.posterior[x.name].values for x in model.unobserved_RVs}
+        trace = sampler.wait()
+        call_seconds = time.perf_counter() - started
+        draws = {x.name: trace.posterior[x.name].values for x in model.free_RVs}
         steps = trace.sample_stats["n_steps"].sum() + trace.warmup_sample_stats["n_steps"].sum()
-        return draws, int(steps), int(trace.sample_stats["diverging"].sum()), seconds
+        divergences = int(trace.sample_stats["diverging"].sum())
+        return Run(draws, int(steps), divergences, seconds, call_seconds)
 
-    modes = {f" {mode}": functools.partial(timed, mode) for mode in ("diag", "low_rank")}
-    return lambda seed: sample(seed=seed), lambda: modes
+    def warmed_up(adaptation):
+        sample(draws=1, tune=1, seed=0)  # the first call imports and compiles a little more
+        return functools.partial(timed, adaptation)
+
+    diagonal, full = ({mode: functools.partial(warmed_up, mode)} for mode in ("diag", "low_rank"))
+    return lambda seed: sample(seed=seed), _in_order(job.name, diagonal, full)
+
+
+def stan(job):
+    """CmdStan's defaults. Only the whole call reads the draws back from their files."""
+    from benchmarks import hard_stan
+
+    model = hard_stan.compiled(job.name, job.compiled)
+    sample = functools.partial(
+        model.sample,
+        hard_stan.arguments(_hard_data(job)),
+        chains=job.chains,
+        iter_sampling=job.draws,
+        save_warmup=True,  # for the count of its gradients
+        show_progress=False,
+    )
+
+    def timed(seed):
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            fit = sample(seed=seed, output_dir=folder)
+            seconds = hard_stan.longest_chain(fit)
+            values = fit.stan_variables()
+            call_seconds = time.perf_counter() - started
+        draws = {site: x.reshape(job.chains, -1, *x.shape[1:]) for site, x in values.items()}
+        steps = fit.draws(inc_warmup=True)[..., fit.column_names.index("n_leapfrog__")].sum()
+        return Run(draws, int(steps), int(fit.divergences.sum()), seconds, call_seconds)
+
+    return None, {"": lambda: timed}
 
 
 TOOLS = {
@@ -149,4 +272,5 @@ TOOLS = {
     "numpyro centred": functools.partial(numpyro, centred=True),
     "blackjax": blackjax,
     "nutpie": nutpie,
+    "stan": stan,
 }

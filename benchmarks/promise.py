@@ -26,7 +26,6 @@ from ppl.inference import bp, exact, guides, laplace, mcmc, sbi, smc, svi, vbem,
 
 _HIERARCHIES = [name for name in hierarchies.NAMES if name not in ("groups_5000", "rows_100000")]
 MODELS = (*traps.CASES, *posteriors.NAMES, *_HIERARCHIES, *hard.NAMES)
-_NOT_COMPARED = {"heavy_tailed_effects": {"effects"}}  # no run pins down their variance
 
 
 def _guided(guide):
@@ -92,7 +91,7 @@ def _from_a_long_run(name, model, data, path):
         }
         with warnings.catch_warnings(action="ignore"):
             fit = mcmc.fit(model, data, **options)
-        sites = set(fit.draws) - _NOT_COMPARED.get(name, set())
+        sites = set(fit.draws) - set(hard.HEAVY_TAILED.get(name, ()))
         moments = {site: [fit.mean(site).tolist(), fit.sd(site).tolist()] for site in sites}
         quality = {key: fit.diagnostics[key] for key in ("min_ess", "max_rhat", "divergences")}
         path.write_text(json.dumps({"moments": moments, **quality}))
