@@ -18,17 +18,12 @@ from ppl.numerics import small_linalg
 from ppl.numerics.backend import namespace
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.types import AnyArray, PyTree
-from ppl.structure.graphs.graph import Numbers
+from ppl.structure.rewrites.labels import Coupled, linear_labels
 from ppl.structure.rewrites.regression import AllRows
-from ppl.structure.rewrites.traced import TracedModel, align_product
+from ppl.structure.rewrites.traced import TracedModel
 
 FEWEST_GROUPS = 3
 _MOST_PER_GROUP = 4  # the most effects in a group, as their Cholesky factor is unrolled
-_LARGEST_ARRAY = 2**26
-
-
-class _Coupled(Exception):
-    """An entry depends on the effects of two groups, or depends on effects nonlinearly."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +53,7 @@ class GroupEffects:
 def find_effects(model: TracedModel, normals: Mapping[str, AllRows]) -> GroupEffects | None:
     """Find the largest site that can be integrated out, and others that share its groups."""
     sites, found = model.problem.sites, None
-    names = [name for name in model.scales if model.families[name] in (Normal, MultivariateNormal)]
+    names = [k for k in model.spreads if model.families[k] in (Normal, MultivariateNormal)]
     for name in sorted(names, key=lambda name: -sites[name].size):
         for axis, count in enumerate(sites[name].shape):
             if count < FEWEST_GROUPS or (found and (name in found.axes or count != found.count)):
@@ -69,7 +64,7 @@ def find_effects(model: TracedModel, normals: Mapping[str, AllRows]) -> GroupEff
                 try:
                     effects.owners.update(_owners(model, effects, normals))
                     found = effects if effects.owners else found
-                except _Coupled:
+                except Coupled:
                     continue
     return found
 
@@ -83,7 +78,7 @@ def _owners(
         own = blocks.dependents(model.block, [model.free[name]])
         readers = {site for site, slot in model.totals.items() if slot in own} - {name}
         if not all(site in normals and normals[site].scale not in own for site in readers):
-            raise _Coupled
+            raise Coupled
         reached |= own
     labels = effects.by_site(np.tile(np.arange(effects.count), (effects.per_group, 1)))
     known = {model.free[name]: array for name, array in labels.items()}
@@ -91,43 +86,11 @@ def _owners(
     means = tuple(normals[site].loc for site in readers)
     for step in blocks.prune(blocks.Block((), model.block.steps, means)).steps:
         for slot in reached.intersection(step.outputs):
-            known[slot] = _labels(model, slot, known)
+            known[slot] = linear_labels(model, slot, known)
     return {
         site: np.broadcast_to(known[normals[site].loc], normals[site].value.shape)
         for site in sorted(readers)
     }
-
-
-def _labels(model: TracedModel, slot: int, known: Mapping[int, Numbers]) -> np.ndarray:
-    if slot not in model.producers or model.size(slot) > _LARGEST_ARRAY:
-        raise _Coupled
-    if (move := model.move(slot)) is not None:
-        parts = [
-            known[s].ravel() if s in known else np.full(model.size(s), -1) for s in move.operands
-        ]
-        return np.concatenate(parts)[move.positions]
-    operation, shape = model.producers[slot], model.shape(slot)
-    sides = [side for side, source in enumerate(operation.inputs) if source in known]
-    labels = [known[operation.inputs[side]] for side in sides]
-    if operation.name in ("add", "sub", "neg"):
-        return _single(np.stack([np.broadcast_to(x, shape) for x in labels]), (0,))
-    if operation.name == "reduce_sum":
-        return _single(labels[0], tuple(operation.params["axes"]))
-    if (operation.name == "mul" and len(sides) == 1) or (operation.name, sides) == ("div", [0]):
-        return np.broadcast_to(labels[0], shape)
-    if operation.name == "dot_general" and len(sides) == 1:
-        ranks = [len(model.shape(source)) for source in operation.inputs]
-        aligned = align_product(operation, sides[0], labels[0], ranks)
-        return np.broadcast_to(_single(aligned, tuple(range(len(shape), aligned.ndim))), shape)
-    raise _Coupled
-
-
-def _single(labels: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    """Return the single label along `axes`, ignoring -1. Raise `_Coupled` if there are two."""
-    highest = labels.max(axes, keepdims=True, initial=-1)
-    if ((labels != highest) & (labels >= 0)).any():
-        raise _Coupled
-    return highest.squeeze(axes)
 
 
 class Conditional(NamedTuple):

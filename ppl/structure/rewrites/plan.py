@@ -1,13 +1,12 @@
 """Choosing the rewrites for a model, and checking them against its own density."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ppl.distributions import MultivariateNormal
 from ppl.distributions.special import LOG_SQRT_2PI
 from ppl.errors import ModelError, StructureError
 from ppl.runtime.jaxpr import blocks
@@ -15,8 +14,9 @@ from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import Numbers
-from ppl.structure.rewrites import duplicates, recentring, regression, skew
+from ppl.structure.rewrites import duplicates, hierarchy, recentring, regression, skew
 from ppl.structure.rewrites.effects import Conditional, GroupEffects, find_effects, integrate
+from ppl.structure.rewrites.hierarchy import Hierarchy, Recentred
 from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.problem import Problem, Values
 from ppl.tracing.survey import SiteInfo
@@ -26,14 +26,14 @@ from ppl.tracing.unconstrained import Space
 LogDensity = Callable[[jax.Array, Values | None], jax.Array]
 DensityOf = Callable[[Problem], LogDensity]
 _CHECKS = 3
-_MOST_SKEWED = 4  # the most scale sites that get a skew correction, and entries in each
+_MOST_SKEWED = 12  # the most scale sites that get a skew correction, and entries in each
 
 
 class Rewritten:
     """A model's density in fewer or better coordinates, with the map back to its own coordinates.
 
     The methods take a `tuning`. For each `recentred` site it holds a Gaussian approximation to the
-    likelihood (see `recentring`), and for each `skewed` site the parameters of a skew correction
+    likelihood (see `hierarchy`), and for each `skewed` site the parameters of a skew correction
     (see `skew`).
     """
 
@@ -41,25 +41,28 @@ class Rewritten:
         self,
         model: TracedModel,
         density_of: DensityOf,
-        recentred: Collection[str],
+        recentred: Mapping[str, Recentred],
         effects: GroupEffects | None,
         compress: bool,
     ) -> None:
         problem, integrated = model.problem, effects.axes if effects else {}
-        self.effects, self.recentred = effects, [k for k in recentred if k not in integrated]
+        recentred = {name: site for name, site in recentred.items() if name not in integrated}
+        self.effects, self.hierarchy = effects, Hierarchy(model, recentred, integrated)
+        self.recentred = list(recentred)
         self.original = Space(problem, model.free)
         self.space = Space(problem, [name for name in model.free if name not in integrated])
-        self.untuned = {
-            name: recentring.flat_likelihood(shape, model.families[name] is MultivariateNormal)
-            for name, shape in self.space.shapes.items()
-            if name in self.recentred
-        }
+        self.untuned = self.hierarchy.untuned()
         self.noise_shape = (effects.per_group, effects.count) if effects else (0, 0)
-        if names := [*self.recentred, *integrated]:
-            wrapped = recentring.Recentre(problem.model, names, self.recentred)
-            model = TracedModel(replace(problem, model=wrapped), self._params(self.untuned))
-        scales = [name for name in self.space.shapes if _is_scale(problem.sites[name])]
-        self.skewed = [k for k in scales if k not in self.recentred][:_MOST_SKEWED] if names else []
+        self._groupings = {name: site.grouping for name, site in recentred.items()}
+        self._groupings |= {name: hierarchy.own_grouping(model, name) for name in integrated}
+        if self._groupings:
+            wrapped = recentring.Recentre(problem.model, self._groupings, recentred)
+            flat = {recentring.likelihood_name(name): self.untuned[name] for name in recentred}
+            model = TracedModel(replace(problem, model=wrapped), flat)
+        scales = [
+            k for k in self.space.shapes if _is_scale(problem.sites[k]) and k not in recentred
+        ]
+        self.skewed = scales[:_MOST_SKEWED] if self._groupings else []
         self.untuned |= {name: skew.no_skew(self.space.shapes[name]) for name in self.skewed}
         self._model, self._density_of = model, density_of
         self._normals: dict[str, regression.AllRows | regression.CompressedRows] = {}
@@ -94,25 +97,32 @@ class Rewritten:
             yield f"{name}: {sites[name].size:,} rows merge into {distinct:,} distinct ones"
         for name in self.effects.axes if self.effects else ():
             yield f"{name}: integrated out, and drawn afterwards"
-        for name in self.recentred:
-            yield f"{name}: centred as far as its data allow"
+        yield from self.hierarchy.descriptions()
 
     def log_density(self, x: AnyArray, tuning: Values) -> jax.Array:
         free, log_jacobian = self._split(x, tuning)
         if self._normals or self._merged:
             return self._evaluate(free, tuning)[0] + log_jacobian
         density = self._density_of(self._model.problem)
-        return density(self._join(free), self._params(tuning)) + log_jacobian
-
-    def _params(self, tuning: Values) -> dict[str, AnyArray]:
-        return {recentring.likelihood_name(name): tuning[name] for name in self.recentred}
+        return density(self._join(free), self.hierarchy.likelihoods(free, tuning)) + log_jacobian
 
     def _split(self, x: AnyArray, tuning: Values) -> tuple[dict[str, AnyArray], jax.Array]:
         free, log_jacobian = self.space.split(x), jnp.zeros((), float_type())
+        for name, log_factor in self.hierarchy.log_widenings(free, tuning).items():
+            free[name] = free[name] * jnp.exp(log_factor)
+            log_jacobian += free[name].size * log_factor
         for name in self.skewed:
             free[name], derivative = skew.apply_skew(free[name], tuning[name])
             log_jacobian += jnp.sum(jnp.log(derivative))
         return free, log_jacobian
+
+    def unskewed(self, points: np.ndarray, tuning: Values) -> np.ndarray:
+        """Invert the skew corrections, in rows that hold the scales' own unconstrained values."""
+        points = points.copy()
+        for name in self.skewed:
+            part = self.space.slices[name]
+            points[:, part] = skew.invert_skew(points[:, part], tuning[name].reshape(3, -1))
+        return points
 
     def _join(self, free: Values) -> jax.Array:
         return jnp.concatenate([free[name].ravel() for name in self.original.shapes])
@@ -123,9 +133,10 @@ class Rewritten:
         replaced = {*self._normals, *self._merged, *priors}
         plain = [slot for name, slot in model.totals.items() if name not in replaced]
         slots = plain, [site.slots for site in (self._normals | self._merged).values()]
+        likelihoods = self.hierarchy.likelihoods(free, tuning)
 
         def residuals(z: Values) -> tuple[list[AnyArray], Numbers]:
-            values = model.evaluate(slots, {**free, **z}, self._params(tuning))
+            values = model.evaluate(slots, {**free, **z}, likelihoods)
             terms = [values[slot] for slot in plain]
             terms += [site.log_normaliser(values) for site in self._normals.values()]
             terms += [site.log_density(values) for site in self._merged.values()]
@@ -150,7 +161,7 @@ class Rewritten:
         model, sites = self._model, self._normals | self._merged
         free = self._split(x, tuning)[0] | (self.effects.by_site(noise) if self.effects else {})
         slots = [(site.slots, model.totals[name]) for name, site in sites.items()]
-        values = model.evaluate(slots, free, self._params(tuning))
+        values = model.evaluate(slots, free, self.hierarchy.likelihoods(free, tuning))
         return [(site.log_density(values), values[model.totals[k]]) for k, site in sites.items()]
 
     def restore(self, x: AnyArray, noise: AnyArray, tuning: Values) -> tuple[jax.Array, jax.Array]:
@@ -164,40 +175,48 @@ class Rewritten:
             log_jacobian += log_volume
             free |= self.effects.by_site(z)
         for name, entries in self._standardised(free, tuning, self._model.maps).items():
-            free[name] = entries.value
+            free[name] = self._groupings[name].site(entries.value.T)
             log_jacobian += jnp.sum(entries.log_width)
         return self._join(free), log_jacobian
 
-    def standardised(self, x: AnyArray, tuning: Values) -> dict[str, recentring.Standardised]:
-        """The recentred sites at `x`."""
+    def standardised(
+        self, x: AnyArray, tuning: Values
+    ) -> tuple[dict[str, recentring.Standardised], dict[str, AnyArray]]:
+        """The recentred sites at `x`, and the matrices of their loadings."""
         zeros = self.effects.by_site(np.zeros(self.noise_shape)) if self.effects else {}
-        return self._standardised(self._split(x, tuning)[0] | zeros, tuning, self.recentred)
+        free = self._split(x, tuning)[0] | zeros
+        entries = self._standardised(free, tuning, self.recentred)
+        for name, log_factor in self.hierarchy.log_widenings(self.space.split(x), tuning).items():
+            entries[name] = entries[name].widened(log_factor)
+        return entries, self.hierarchy.loading_matrices(free)
 
     def _standardised(
         self, free: Values, tuning: Values, names: Collection[str]
     ) -> dict[str, recentring.Standardised]:
         slots = {name: self._model.maps[name] for name in names}
-        values = self._model.evaluate(slots, free, self._params(tuning))
+        values = self._model.evaluate(slots, free, self.hierarchy.likelihoods(free, tuning))
         return jax.tree.map(values.__getitem__, slots)
 
 
 def _is_scale(site: SiteInfo) -> bool:
-    return site.bounds == (0, np.inf) and not site.event_dim and 0 < site.size <= _MOST_SKEWED
+    return site.bounds[0] == 0 and not site.event_dim and 0 < site.size <= _MOST_SKEWED
 
 
 def rewrite(model: TracedModel, density_of: DensityOf) -> Rewritten | None:
     """Apply as many rewrites as agree with the model's own density. Return None if none does."""
     problem = model.problem
-    recentred = [name for name, slot in model.scales.items() if slot in model.varying]
+    centred = hierarchy.centred_sites(model)
     # The other rewrites need the individual terms. Those are not available if sites are summed out,
     # or if the problem is shielded.
     compress = len(model.free) == len(problem.latents) and not problem.shielded
     normals = {name: regression.all_rows(model, name) for name in model.rows if compress}
     effects = find_effects(model, {name: site for name, site in normals.items() if site})
+    taken = [*centred, *(effects.axes if effects else ())]
+    recentred = centred | (hierarchy.noncentred_sites(model, taken) if compress else {})
     attempts = [
         (recentred, effects, compress),
         (recentred, None, compress),
-        (recentred, None, False),
+        (centred, None, False),
     ]
     for number, attempt in enumerate(attempts):
         if attempt in attempts[:number]:

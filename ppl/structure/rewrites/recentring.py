@@ -5,11 +5,16 @@ and t it is roughly normal with precision 1/t² + I, and we sample it standardis
 With I = 0 this is the non-centred form, and for large I it is the centred one (Papaspiliopoulos,
 Roberts & Sköld, 2007).
 
+The same holds for a group's vector of effects, with matrices in place of t and I (Tan, 2021). A
+prior that is not normal is first made nearly so (see `standard_forms`).
+
 The pair (I, h) is the approximate `likelihood`. It affects only efficiency: any value gives the
 correct posterior.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -18,68 +23,125 @@ import numpy as np
 
 from ppl import distributions as dist
 from ppl.distributions.arrays import as_float
+from ppl.distributions.special import if_positive
 from ppl.distributions.subclasses import family_of
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
 from ppl.numerics import small_linalg
-from ppl.runtime.types import AnyArray, Model
+from ppl.runtime.types import AnyArray, Model, Shape
 from ppl.structure.graphs.graph import Numbers
-
-_SCALAR_FAMILIES = (
-    *(dist.Normal, dist.LogNormal, dist.StudentT),
-    *(dist.Cauchy, dist.Laplace, dist.Logistic),
+from ppl.structure.rewrites.standard_forms import (
+    NormalForm,
+    Stretched,
+    spread_parameters,
+    standard_form,
 )
-LONGEST_VECTOR = 4  # of a multivariate normal, whose entries are unrolled
+
+LONGEST_VECTOR = 6  # of a group's effects, whose Cholesky factor is unrolled
 _NOISE = 1e-4  # Curvatures below this are treated as finite-difference noise.
 
 
-class Standardised(NamedTuple):
-    """Quantities derived from an effect's sampling coordinates `x`.
+@dataclass(frozen=True)
+class Grouping:
+    """How a site's entries fall into groups. Without an `axis`, each is a group of its own."""
 
-    `width` and `z_jacobian` hold a Jacobian matrix for each event, which is 1 × 1 for a scalar.
+    shape: Shape
+    axis: int | None = None  # the axis that runs over the effects of one group
+
+    @property
+    def size(self) -> int:
+        """The number of effects in a group."""
+        return 1 if self.axis is None else self.shape[self.axis]
+
+    @property
+    def count(self) -> int:
+        """The number of groups."""
+        return math.prod(self.shape) // self.size
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each effect's position in the flattened site, with a row for each group."""
+        return self.table(np.arange(self.size * self.count).reshape(self.shape)).T
+
+    def table(self, array: Numbers) -> Numbers:
+        """Lay out an array like the site's as (effects, groups), so that work vectorises."""
+        if self.axis is not None:
+            array = array.transpose(self._order(self.axis))
+        return array.reshape(self.size, self.count)
+
+    def site(self, table: Numbers) -> Numbers:
+        """Invert `table`."""
+        if self.axis is None:
+            return table.reshape(self.shape)
+        order = self._order(self.axis)
+        return table.reshape([self.shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    def _order(self, first: int) -> list[int]:
+        return [first, *(axis for axis in range(len(self.shape)) if axis != first)]
+
+    def flat_likelihood(self) -> np.ndarray:
+        """Return the likelihood with I = 0 and h = 0, which gives the non-centred form.
+
+        A likelihood is stored as the rows of a square root R of I = RᵀR, followed by h.
+        """
+        row = self.shape if self.axis is None else (self.size, self.count)
+        return np.zeros((self.size + 1, *row))
+
+
+class Standardised(NamedTuple):
+    """Quantities derived from a site's sampling coordinates `x`.
+
+    The first axis of each array runs over the groups. The Jacobian matrices of scalars are 1 × 1.
     """
 
     value: Numbers  # in the model's own unconstrained coordinates
-    z: Numbers  # the effect standardised by its prior's location and scale
+    z: Numbers  # the effects standardised by their prior
     width: Numbers  # d value / dx
     z_jacobian: Numbers  # dz / dx
     log_width: Numbers  # the log determinant of `width`
+    reach: Numbers  # the change in z over which `width` roughly holds
+    # The value and the width if the effects were linear in z, as their normal approximation has it.
+    tangent_value: Numbers
+    tangent_width: Numbers
 
-    def _inverse(self) -> np.ndarray:
-        """Return the inverse of `width`, with 0 where that is not finite."""
-        width = np.nan_to_num(self.width, posinf=0, neginf=0)
-        return np.linalg.pinv(width) if width.shape[-1] > 1 else np.where(width > 0, 1 / width, 0)
+    def widened(self, log_factor: AnyArray) -> "Standardised":
+        """The same scalar effects, with derivatives in coordinates that a factor multiplies."""
+        factor = jnp.exp(log_factor)
+        return self._replace(
+            width=self.width * factor,
+            tangent_width=self.tangent_width * factor,
+            z_jacobian=self.z_jacobian * factor,
+            log_width=self.log_width + log_factor,
+        )
 
     def shift(self, value: np.ndarray) -> np.ndarray:
-        """Return the change in `x` that moves the effect to `value`."""
-        change = (value - self.value).reshape(*self.width.shape[:-1], 1)
-        return np.ravel(self._inverse() @ change)
+        """Return a step of Newton's method for the `x` that gives `value`."""
+        step = inverse(self.width) @ (value - self.value)[..., None]
+        excess = np.abs(self.z_jacobian @ step).max(1) / self.reach
+        return step[..., 0] / np.maximum(excess, 1)
 
     def evidence(self, gradient: np.ndarray, curvature: np.ndarray) -> np.ndarray:
         """Estimate the likelihood (I, h) by removing the prior's part from measured derivatives.
 
-        `gradient` is the gradient of the log density in `x`, and `curvature` is minus each event's
-        Hessian.
+        `gradient` is the gradient of the log density in `x`, and `curvature` is minus each group's
+        Hessian. The result has the shape (groups, rows, effects).
         """
-        value, z, gradient = (
-            x.reshape(*curvature.shape[:-1], 1) for x in (self.value, self.z, gradient)
-        )
+        value, z, gradient = (x[..., None] for x in (self.tangent_value, self.z, gradient))
         own = (curvature + curvature.mT) / 2 - self.z_jacobian.mT @ self.z_jacobian
         eigenvalues, axes = np.linalg.eigh(np.nan_to_num(own, posinf=0, neginf=0))
         axes = axes * (eigenvalues > _NOISE)[..., None, :]
-        inverse = self._inverse()
-        roots = (axes * np.sqrt(np.abs(eigenvalues))[..., None, :]).mT @ inverse
-        linear = inverse.mT @ axes @ axes.mT @ (gradient + self.z_jacobian.mT @ z)
-        rows = np.concatenate([roots, (linear + roots.mT @ roots @ value).mT], axis=-2)
-        return np.moveaxis(rows, -2, 0).reshape(-1, *self.value.shape)
+        per_value = inverse(self.tangent_width)
+        roots = (axes * np.sqrt(np.abs(eigenvalues))[..., None, :]).mT @ per_value
+        linear = per_value.mT @ axes @ axes.mT @ (gradient + self.z_jacobian.mT @ z)
+        return np.concatenate([roots, (linear + roots.mT @ roots @ value).mT], axis=-2)
 
 
-def flat_likelihood(shape: tuple[int, ...], is_vector: bool) -> np.ndarray:
-    """Return the likelihood with I = 0 and h = 0, which gives the non-centred form.
-
-    A likelihood is stored as the rows of a square root R of I = RᵀR, followed by h.
-    """
-    return np.zeros((shape[-1] + 1 if is_vector else 2, *shape))
+def inverse(matrices: np.ndarray) -> np.ndarray:
+    """Return the inverse of each matrix, with 0 where that is not finite."""
+    matrices = np.nan_to_num(matrices, posinf=0, neginf=0)
+    if matrices.shape[-1] > 1:
+        return np.linalg.pinv(matrices)
+    return np.nan_to_num(1 / matrices, posinf=0, neginf=0)
 
 
 def likelihood_name(site: str) -> str:
@@ -100,99 +162,152 @@ def elementwise(distribution: Any) -> Any:
     return elementwise(distribution.base) if is_wrapped else distribution
 
 
-def scale_of(site: Site) -> AnyArray | None:
-    """The scale of a latent's prior, or None if the site cannot be recentred."""
+def spreads_of(site: Site) -> list[AnyArray]:
+    """The scale and the shapes of a latent's prior. There are none if it cannot be recentred."""
     prior = elementwise(site.distribution)
     if site.mask is not None or site.scale is not None:
-        return None
+        return []
     if family_of(prior) is dist.MultivariateNormal and prior.event_shape[0] <= LONGEST_VECTOR:
-        return prior.scale_tril
-    return prior.scale if family_of(prior) in _SCALAR_FAMILIES else None
+        return [prior.scale_tril]
+    return spread_parameters(prior)
 
 
 class Recentre(Handler):
-    """Reparameterises the named sites. Those in `with_likelihood` read (I, h) from a param."""
+    """Reparameterises some sites. Those in `with_likelihood` read (I, h) from a param."""
 
     def __init__(
-        self, model: Model, names: Collection[str], with_likelihood: Collection[str]
+        self, model: Model, groupings: Mapping[str, Grouping], with_likelihood: Collection[str]
     ) -> None:
         super().__init__(model)
-        self.names, self.with_likelihood = names, with_likelihood
+        self.groupings, self.with_likelihood = groupings, with_likelihood
 
     def handle(self, request: Site, forward: Forward) -> Site:
         name = request.name
-        if request.kind != "sample" or name not in self.names:
+        if request.kind != "sample" or name not in self.groupings:
             return forward(request)
-        prior, shape = elementwise(request.distribution), request.distribution.shape()
-        site = forward(request.replace(distribution=dist.Flat(shape=shape)))
+        prior, grouping = elementwise(request.distribution), self.groupings[name]
+        site = forward(request.replace(distribution=dist.Flat(shape=grouping.shape)))
         likelihood = None
         if name in self.with_likelihood:
-            flat = flat_likelihood(shape, bool(prior.event_shape))
+            flat = grouping.flat_likelihood()
             likelihood = forward(Site(likelihood_name(name), "param", init=flat)).value
-        standardise = _standardise_vector if prior.event_shape else _standardise
-        entries, log_z_jacobian = standardise(site.value, prior, likelihood)
-        terms = jnp.sum(_standard(prior).log_density(entries.z)) + log_z_jacobian
-        forward(Site(prior_name(name), "factor", value=terms, line=request.line))
+        standardise = _standardise_scalars if grouping.axis is None else _standardise_vectors
+        value, entries, log_density = standardise(site.value, prior, grouping, likelihood)
+        forward(Site(prior_name(name), "factor", value=log_density, line=request.line))
         forward(Site(map_name(name), "deterministic", value=entries))
-        is_log = family_of(prior) is dist.LogNormal
-        return site.replace(value=jnp.exp(entries.value) if is_log else entries.value)
+        return site.replace(value=value)
 
 
-def _standard(prior: Any) -> dist.Distribution:
-    if family_of(prior) is dist.StudentT:
-        return dist.StudentT(prior.df, 0, 1)
-    is_normal = family_of(prior) in (dist.LogNormal, dist.MultivariateNormal)
-    return dist.Normal(0, 1) if is_normal else family_of(prior)(0, 1)
-
-
-def _standardise(
-    x: jax.Array, prior: Any, likelihood: jax.Array | None
-) -> tuple[Standardised, jax.Array]:
-    """Map coordinates `x` to a scalar effect. Also return the log determinant of dz / dx."""
-    loc, scale = as_float(prior.loc), as_float(prior.scale)
-    z, z_jacobian = x, jnp.ones(x.shape, x.dtype)
+def _standardise_scalars(
+    x: jax.Array, prior: dist.Distribution, grouping: Grouping, likelihood: jax.Array | None
+) -> tuple[jax.Array, Standardised, jax.Array]:
+    """Return the site's value at `x`, what else derives from `x`, and the prior's log density."""
+    form = standard_form(prior)
+    z, z_jacobian, tangent = x, jnp.ones(x.shape, x.dtype), Stretched(0.0, 0.0, 1.0)
     if likelihood is not None:
-        information, linear = likelihood[0] ** 2, likelihood[1]
-        z_jacobian = jax.lax.rsqrt(1 + information * scale**2)
-        z = z_jacobian * (x + scale * z_jacobian * (linear - information * loc))
+        mean, z_jacobian, tangent = _scalar_posterior(form, likelihood[0] ** 2, likelihood[1])
+        z = mean + z_jacobian * x
     # The prior has no density at a scale that is not positive, so give NaN there.
-    z, width = jnp.where(scale > 0, z, np.nan), scale * z_jacobian
-    matrices = width[..., None, None], z_jacobian[..., None, None]
-    return Standardised(loc + scale * z, z, *matrices, jnp.log(width)), jnp.log(z_jacobian).sum()
+    z = jnp.where(form.scale > 0, z, np.nan)
+    point = form.at(z)
 
+    def value_and_width(t: AnyArray, slope: AnyArray) -> tuple[jax.Array, jax.Array]:
+        width = form.scale * slope * z_jacobian
+        return (form.loc + form.scale * t).reshape(-1, 1), width.reshape(-1, 1, 1)
 
-def _standardise_vector(
-    x: jax.Array, prior: dist.MultivariateNormal, likelihood: jax.Array | None
-) -> tuple[Standardised, jax.Array]:
-    """Like `_standardise`, for vectors. With prior factor L, z has precision 1 + Lᵀ I L."""
-    size, zero = x.shape[-1], jnp.zeros(x.shape[:-1], x.dtype)
-    entries, lower = range(size), prior._factor
-    loc = jnp.unstack(jnp.broadcast_to(as_float(prior.loc), x.shape), axis=-1)
-    rows = [[lower[..., i, j] for j in entries] for i in entries]
-    columns = list(zip(*rows, strict=True))
-    units = [[zero + one for one in unit] for unit in np.eye(size)]
-    factor, shifted = [unit[: i + 1] for i, unit in enumerate(units)], jnp.unstack(x, axis=-1)
-    if likelihood is not None:
-        *roots, linear = (jnp.unstack(row, axis=-1) for row in likelihood)
-        projected = [[small_linalg.dot(root, column) for root in roots] for column in columns]
-        factor = small_linalg.cholesky(
-            [
-                [small_linalg.dot(projected[i], projected[j]) + (i == j) for j in range(i + 1)]
-                for i in entries
-            ]
-        )
-        at_loc = [small_linalg.dot(root, loc) for root in roots]
-        gradient = [
-            small_linalg.dot(columns[i], linear) - small_linalg.dot(projected[i], at_loc)
-            for i in entries
-        ]
-        shifted = tuple(map(jnp.add, shifted, small_linalg.solve_lower(factor, gradient)))
-    z = small_linalg.solve_upper(factor, list(shifted))
-    value = [mean + small_linalg.dot(row, z) for mean, row in zip(loc, rows, strict=True)]
-    z_jacobian = jnp.stack(
-        [jnp.stack(small_linalg.solve_upper(factor, unit), -1) for unit in units], -1
+    value, width = value_and_width(point.t, point.slope)
+    entries = Standardised(
+        *(value, z.reshape(-1, 1), width, z_jacobian.reshape(-1, 1, 1), jnp.log(width).ravel()),
+        as_float(np.inf if form.is_linear else 1.0),
+        *value_and_width(tangent.t + tangent.slope * (z - tangent.z), tangent.slope),
     )
-    log_width = sum(jnp.log(rows[i][i] / factor[i][i]) for i in entries)
-    matrices = lower @ z_jacobian, z_jacobian
-    found = Standardised(jnp.stack(value, -1), jnp.stack(z, -1), *matrices, log_width)
-    return found, -small_linalg.log_diagonal(factor)
+    own = form.constrained(value.reshape(grouping.shape))
+    return own, entries, jnp.sum(form.log_density(point.t) + jnp.log(point.slope * z_jacobian))
+
+
+def _scalar_posterior(
+    form: NormalForm, information: jax.Array, linear: jax.Array
+) -> tuple[jax.Array, jax.Array, Stretched]:
+    """The mean and the sd of z under the approximate likelihood, and the tangent that they assume.
+
+    If the effect is not linear in z, it is linearised where a normal prior would put it.
+    """
+    gradient = form.scale * (linear - information * form.loc)
+    information = information * form.scale**2
+    z, t, slope = tangent = form.tangent(gradient / (1 + information))
+    sd = jax.lax.rsqrt(1 + information * slope**2)
+    return z + sd**2 * (slope * (gradient - information * t) - z), sd, tangent
+
+
+def _standardise_vectors(
+    x: jax.Array, prior: Any, grouping: Grouping, likelihood: jax.Array | None
+) -> tuple[jax.Array, Standardised, jax.Array]:
+    """Like `_standardise_scalars`, for a normal or multivariate normal prior."""
+    loc, size = grouping.table(jnp.broadcast_to(as_float(prior.loc), x.shape)), grouping.size
+    if not prior.event_shape:
+        scale = if_positive(as_float(prior.scale))
+        factor = grouping.table(jnp.broadcast_to(scale, x.shape))
+    elif (lower := prior._factor).ndim == 2:
+        factor = lower[..., None]
+    else:
+        lower = jnp.broadcast_to(lower, (*x.shape, size)).reshape(-1, size, size)
+        factor = jnp.moveaxis(lower, 0, -1)
+    value, entries, log_density = _map_vectors(grouping.table(x), loc, factor, likelihood)
+    return grouping.site(value), entries, log_density
+
+
+@jax.jit
+def _map_vectors(
+    x: jax.Array, loc: jax.Array, factor: jax.Array, likelihood: jax.Array | None
+) -> tuple[jax.Array, Standardised, jax.Array]:
+    """With the prior's factor L, z has the precision 1 + Lᵀ I L. Groups run along the last axis.
+
+    `factor` has the shape (effects, effects, groups), or (effects, groups) if it is diagonal.
+    """
+    size, is_diagonal = len(x), factor.ndim == 2
+    identity = jnp.broadcast_to(np.eye(size)[..., None], (size, *x.shape)).astype(x.dtype)
+    z, z_jacobian, determinant = x, identity, jnp.ones(x.shape[1:], x.dtype)
+    if likelihood is not None:
+        roots = likelihood[:-1]
+        linear = likelihood[-1] - (roots * (roots * loc).sum(1, keepdims=True)).sum(0)
+        if is_diagonal:
+            roots, linear = roots * factor, linear * factor
+        else:
+            roots, linear = (roots[:, :, None] * factor).sum(1), (linear[:, None] * factor).sum(0)
+        precision = identity + (roots[:, :, None] * roots[:, None]).sum(0)
+        sds, weights, means = _conditionals(precision, linear)
+        z = _in_turn(sds, weights, [mean + entry for mean, entry in zip(means, x, strict=True)])
+        z_jacobian, determinant = _in_turn(sds, weights, list(identity)), math.prod(sds)
+    if is_diagonal:
+        value, width, diagonal = loc + factor * z, factor[:, None] * z_jacobian, factor
+    else:
+        value, width = loc + (factor * z).sum(1), (factor[:, :, None] * z_jacobian).sum(1)
+        diagonal = jnp.stack([factor[i, i] for i in range(size)])
+    width, z_jacobian = jnp.moveaxis(width, -1, 0), jnp.moveaxis(z_jacobian, -1, 0)
+    log_width = jnp.log(determinant) + jnp.log(diagonal).sum(0)
+    entries = Standardised(
+        value.T, z.T, width, z_jacobian, log_width, as_float(np.inf), value.T, width
+    )
+    return value, entries, dist.Normal(0, 1).log_density(z).sum() + jnp.log(determinant).sum()
+
+
+def _conditionals(precision: jax.Array, linear: jax.Array) -> tuple[list[jax.Array], ...]:
+    """Factorise a normal into the law of each entry given the earlier ones.
+
+    Entry i is `sds[i] * (means[i] - weights[i] · earlier entries + standard normal noise)`. In this
+    order, effects with much data stay where they are when a lower triangular prior factor changes.
+    """
+    sds, weights, means = [], [], []
+    for i in reversed(range(len(linear))):
+        sd = jax.lax.rsqrt(precision[i, i])
+        weight, mean = precision[:i, i] * sd, linear[i] * sd
+        precision, linear = precision[:i, :i] - weight[:, None] * weight, linear[:i] - weight * mean
+        sds, weights, means = [sd, *sds], [weight, *weights], [mean, *means]
+    return sds, weights, means
+
+
+def _in_turn(sds: list[jax.Array], weights: list[jax.Array], terms: list[jax.Array]) -> jax.Array:
+    entries: list[jax.Array] = []
+    for sd, weight, term in zip(sds, weights, terms, strict=True):
+        entries.append(sd * (term - small_linalg.dot(list(weight), entries)))
+    return jnp.stack(entries)

@@ -48,11 +48,11 @@ class TracedModel(TracedArrays):
         super().__init__(traced)
         block = self.block
         self.free, given_slots = jax.tree.unflatten(jax.tree.structure(examples), block.inputs)
-        self.totals, self.rows, self.scales, self.maps = layout.unflatten(block.outputs)
+        self.totals, self.rows, self.spreads, self.maps = layout.unflatten(block.outputs)
         from_states = blocks.dependents(block, [given_slots[name] for name in self._states])
         # Do not recentre a site whose prior depends on a discrete latent. Every term that reads the
         # site would then depend on that latent too.
-        self.scales = {k: s for k, s in self.scales.items() if self.totals[k] not in from_states}
+        self.spreads = {k: s for k, s in self.spreads.items() if self.totals[k] not in from_states}
 
     def _run(self, free: Values, given: Values) -> PyTree:
         run = self.problem.trace(given, unconstrained=free)
@@ -61,11 +61,11 @@ class TracedModel(TracedArrays):
             if not self.problem.sites[name].is_real:
                 totals[name] += run[name].notes["log_jacobian"]
         rows = {name: self._rows(site) for name, site in run.items() if self._has_rows(site)}
-        scales = {name: recentring.scale_of(run[name]) for name in free if free[name].size}
+        spreads = {name: recentring.spreads_of(run[name]) for name in free if free[name].size}
         for name in [*rows, *free]:
             self.families[name] = family_of(recentring.elementwise(run[name].distribution))
         maps = {k: run[key].value for k in free if (key := recentring.map_name(k)) in run}
-        return totals, rows, {k: x for k, x in scales.items() if x is not None}, maps
+        return totals, rows, {name: found for name, found in spreads.items() if found}, maps
 
     def _has_rows(self, site: Site) -> bool:
         if site.kind != "observe" or site.stacked_log_prob is not None:

@@ -105,3 +105,46 @@ def test_new_data_compile_nothing(model, data, caplog):
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
         mcmc.fit(model, data, seed=0)
     assert "Compiling" not in caplog.text
+
+
+def test_student_effects_of_unknown_tail_weight():
+    trials = np.full(150, 4)
+    rng = np.random.default_rng(0)
+    wins = rng.binomial(trials, special.expit(rng.standard_t(4, 150)))
+
+    def model():
+        sd, df = ppl.sample("sd", dist.HalfNormal(2)), 1 + ppl.sample("df", dist.Gamma(2, 0.1))
+        with ppl.plate("player", len(wins)):
+            logits = sd * ppl.sample("raw", dist.StudentT(df, 0, 1))
+            ppl.observe("wins", dist.Binomial(trials, logits=logits), wins)
+
+    sd, log_df = np.linspace(0.1, 2.5, 60)[:, None], np.linspace(-4, 5.5, 60)
+    raw = stats.t.ppf(np.arange(0.5, 400) / 400, 1 + np.exp(log_df)[:, None])
+    chance = special.expit(sd[..., None] * raw)
+    log_weight = stats.halfnorm.logpdf(sd, 0, 2) + 2 * log_df - 0.1 * np.exp(log_df)
+    for count, players in enumerate(np.bincount(wins)):
+        log_weight += players * np.log(np.mean(chance**count * (1 - chance) ** (4 - count), -1))
+    weight = special.softmax(log_weight)
+    fit = mcmc.fit(model, seed=0)
+    assert fit.diagnostics["rewrites"] == ("raw: centred as far as its data allow",)
+    assert_mean(fit.draws["sd"], (weight * sd).sum())
+    assert_mean(np.log(fit.draws["df"]), (weight * log_df).sum())
+    assert fit.diagnostics["gradient_evaluations"] < 120 * fit.diagnostics["min_ess"]
+
+
+def test_gamma_effects_give_the_negative_binomial():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(2 * rng.gamma(5, 1 / 5, 100))
+
+    def model():
+        shape = ppl.sample("shape", dist.LogNormal(2, 1.5))
+        with ppl.plate("area", len(counts)):
+            ppl.observe("y", dist.Poisson(2 * ppl.sample("risk", dist.Gamma(shape, shape))), counts)
+
+    log_shape = np.linspace(-2, 10, 400)
+    shape = np.exp(log_shape)[:, None]
+    log_likelihood = stats.nbinom.logpmf(counts, shape, shape / (shape + 2)).sum(1)
+    weight = special.softmax(log_likelihood + stats.norm.logpdf(log_shape, 2, 1.5))
+    fit = mcmc.fit(model, seed=0)
+    assert_mean(np.log(fit.draws["shape"]), weight @ log_shape)
+    assert_mean(fit.draws["risk"][..., :5], weight @ ((shape + counts[:5]) / (shape + 2)))

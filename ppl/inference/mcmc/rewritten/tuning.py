@@ -1,0 +1,241 @@
+"""Tuning the coordinates of a hierarchy to its posterior, before the chains start."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ppl.inference.core.reuse import once
+from ppl.inference.mcmc.rewritten.base import measure_skew
+from ppl.numerics.bfgs import BFGSState
+from ppl.numerics.evaluation import Evaluate
+from ppl.runtime.program import Program, stage
+from ppl.structure.rewrites import Rewritten, skew, widening
+from ppl.structure.rewrites.hierarchy import shift_name, widening_name
+from ppl.structure.rewrites.recentring import Standardised, inverse
+from ppl.tracing.problem import Problem, Values
+
+# Each round measures the likelihood's curvature again, and maximises for some steps.
+_ROUNDS, _STEPS = 6, 20
+_TOLERANCE = 0.01
+_PROBES = 16
+# The rounds stop once no random effect's width changes by more than this factor.
+_WIDTH_TOLERANCE = np.log(1.2)
+_NEARLY_AS_GOOD = 1.0  # A later round is preferred unless its maximum is lower by this much.
+_MOST_PASSES = 20
+# The Gauss-Hermite rule with three points, for the mean of a function of a standard normal.
+_NODES, _WEIGHTS = np.sqrt(3) * np.array([-1, 0, 1]), np.array([1, 4, 1]) / 6
+
+
+class RecentredSites:
+    """The recentred sites of a `Rewritten`, evaluated on the host.
+
+    Attributes:
+        groups: The coordinates of each site, with a row for each group.
+    """
+
+    def __init__(self, form: Rewritten) -> None:
+        self.form = form
+        self.groups = {
+            name: form.space.slices[name].start + site.grouping.positions
+            for name, site in form.hierarchy.sites.items()
+        }
+        if self.groups:
+            self._standardised = once(form.space.problem, _stage_standardised, form)
+
+    def at(self, x: np.ndarray, tuning: Values) -> tuple[dict[str, Standardised], Values]:
+        """The sites at `x`, and the matrices of their loadings."""
+        return self._standardised.on_host(x, tuning)
+
+    def moved_to(self, x: np.ndarray, values: Values, tuning: Values) -> np.ndarray:
+        """`x` with some sites at given values. Each pass fixes one level of nesting."""
+        x = x.copy()
+        for _ in range(_MOST_PASSES if values else 0):
+            entries, before = self.at(x, tuning)[0], x.copy()
+            for name, value in values.items():
+                x[self.groups[name]] += entries[name].shift(value)
+            if np.allclose(x, before, atol=1e-4):
+                break
+        return x
+
+
+def _stage_standardised(_: Problem, form: Rewritten) -> Program:
+    return stage(form.standardised, np.zeros(form.space.dimension), form.untuned)
+
+
+class Tuner:
+    """Measures the posterior near a mode, and changes the tuning to suit it.
+
+    Unlike the centred density, the recentred one has a mode. It lies near the mode of the
+    hyperparameters' marginal posterior.
+
+    Args:
+        sites: The recentred sites.
+        evaluate: The density, under the last tuning that was passed to `use`.
+        use: Puts a tuning into effect.
+        rng: The source of all randomness.
+    """
+
+    def __init__(
+        self,
+        sites: RecentredSites,
+        evaluate: Evaluate,
+        use: Callable[[Values], None],
+        rng: np.random.Generator,
+    ) -> None:
+        self.sites, self.form, self.hierarchy = sites, sites.form, sites.form.hierarchy
+        self._exact, self._use, self.rng = evaluate, use, rng
+        self.tuning, self._spread = dict(self.form.untuned), np.zeros(self.form.space.dimension)
+        self._measured_at = np.zeros(self.form.space.dimension)  # the point of the likelihoods
+
+    def tune(self, start: np.ndarray) -> None:
+        mode = self._maximised(start)
+        if self.sites.groups:
+            mode = self._recentred(mode)
+        skews = {name: self._skews(name, mode.x) for name in self.form.skewed}
+        self._update(skews | self._shifts(mode))
+        x = self.form.unskewed(mode.x[None], self.tuning)[0]
+        self._update({widening_name(k): self._widening(k, x) for k in self.hierarchy.widened})
+
+    def _update(self, changes: Values) -> None:
+        if changes:
+            self.tuning = {**self.tuning, **changes}
+            self._use(self.tuning)
+
+    def _evaluate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The density, averaged over standard normal offsets of the coordinates that are spread.
+
+        Its maximum is a variational approximation. At the mode itself, the errors of the groups'
+        normal approximations add up, and can misplace the hyperparameters by many sds.
+        """
+        if not self._spread.any():
+            return self._exact(points)
+        nodes = points[:, None] + _NODES[:, None] * self._spread
+        values, gradients = self._exact(nodes.reshape(-1, points.shape[1]))
+        gradients = _WEIGHTS.astype(gradients.dtype) @ gradients.reshape(nodes.shape)
+        return values.reshape(len(points), -1) @ _WEIGHTS, gradients
+
+    def _objective(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        values, gradients = self._evaluate(x[None])
+        return float(values[0]), gradients[0]
+
+    def _maximised(self, x: np.ndarray) -> BFGSState:
+        state = BFGSState(x, *self._objective(x), tolerance=_TOLERANCE)
+        return state.run(self._objective, _STEPS) if state.value > -np.inf else state
+
+    def _recentred(self, mode: BFGSState) -> BFGSState:
+        """Alternately update the likelihoods and maximise, until the widths stop changing.
+
+        The rounds need not improve steadily, so the best is kept.
+        """
+        signs = np.zeros(len(mode.x))
+        for groups in self.sites.groups.values():
+            if groups.shape[1] == 1:
+                signs[groups] = self.rng.choice([-1.0, 1.0], groups.shape)
+        best, best_value = (mode, self.tuning, self._spread, mode.x), -np.inf
+        for _ in range(_ROUNDS):
+            measured_at, (x, has_settled) = mode.x, self._update_likelihoods(mode)
+            self._spread = signs  # Offsets of 1 suit only coordinates that have been standardised.
+            mode = self._maximised(x)
+            if mode.value > best_value - _NEARLY_AS_GOOD:
+                best = mode, self.tuning, signs, measured_at
+                best_value = max(mode.value, best_value)
+            elif not mode.value > -np.inf:
+                self._spread = np.zeros(len(x))
+                mode = self._maximised(x)
+            if has_settled or not mode.value > -np.inf:
+                break
+        mode, tuning, self._spread, self._measured_at = best
+        self._update({} if tuning is self.tuning else tuning)
+        return mode
+
+    def _update_likelihoods(self, mode: BFGSState) -> tuple[np.ndarray, bool]:
+        """Return the mode in the new coordinates, and whether those are nearly the old ones."""
+        before, loadings = self.sites.at(mode.x, self.tuning)
+        self._update({k: self._likelihood(k, mode, before[k], loadings[k]) for k in before})
+        x = self.sites.moved_to(mode.x, {k: before[k].value for k in before}, self.tuning)
+        after = self.sites.at(x, self.tuning)[0]
+        changes = (np.abs(after[k].log_width - before[k].log_width).max() for k in before)
+        return x, all(change < _WIDTH_TOLERANCE for change in changes)
+
+    def _likelihood(
+        self, name: str, mode: BFGSState, entries: Standardised, loadings: np.ndarray
+    ) -> np.ndarray:
+        rows = entries.evidence(mode.gradient[self.sites.groups[name]], self._curvature(name, mode))
+        return np.moveaxis(rows @ inverse(loadings), 0, -1).reshape(self.tuning[name].shape)
+
+    def _curvature(self, name: str, mode: BFGSState) -> np.ndarray:
+        """Minus the Hessian within each of a site's groups.
+
+        Each finite difference moves many groups at once with random signs. That is exact if the
+        groups do not interact, as is known of a site with loadings.
+        """
+        groups = self.sites.groups[name]
+        count, size = groups.shape
+        probes = 1 if self.hierarchy.sites[name].loadings else min(_PROBES, count)
+        probe, entry = np.arange(count)[:, None] % probes, np.arange(size)
+        signs = self.rng.choice([-1.0, 1.0], groups.shape)
+        directions = np.zeros((probes, size, len(mode.x)))
+        directions[probe, entry, groups] = signs
+        changes = self._gradient_changes(mode, directions.reshape(probes * size, -1))
+        changes = changes.reshape(directions.shape)
+        return -changes[probe[..., None], entry[:, None], groups[:, None]] * signs[..., None]
+
+    def _gradient_changes(self, mode: BFGSState, directions: np.ndarray) -> np.ndarray:
+        """The derivative of the gradient along each row, or 0 if that leaves the support."""
+        step = np.finfo(mode.gradient.dtype).eps ** 0.4
+        values, gradients = self._evaluate(mode.x + step * directions)
+        return np.where(values[:, None] > -np.inf, gradients - mode.gradient, 0) / step
+
+    def _shifts(self, mode: BFGSState) -> dict[str, np.ndarray]:
+        """Measure how the likelihoods change with the fixed effects, around the mode."""
+        if not self.hierarchy.shifted:
+            return {}
+        fixed, shifts = self._coordinates(self.hierarchy.fixed), {}
+        changes = self._gradient_changes(mode, fixed[:, None] == np.arange(len(mode.x)))
+        entries, loadings = self.sites.at(mode.x, self.tuning)
+        for name in self.hierarchy.shifted:
+            by_group = np.moveaxis(changes[:, self.sites.groups[name]], 0, 1)
+            slopes = by_group @ inverse(loadings[name] @ entries[name].tangent_width)
+            slopes = np.moveaxis(slopes, 0, -1).reshape(self.tuning[shift_name(name)].shape)
+            shifts[shift_name(name)], shifts[name] = slopes, np.array(self.tuning[name])
+            shifts[name][-1] -= np.tensordot(self._measured_at[fixed], slopes, 1)
+        return shifts
+
+    def _skews(self, name: str, mode: np.ndarray) -> np.ndarray:
+        skews = [_either_skew(self._evaluate, mode, at) for at in self._coordinates([name])]
+        return np.transpose(skews).reshape(3, *self.form.space.shapes[name])
+
+    def _widening(self, name: str, mode: np.ndarray) -> np.ndarray:
+        """Measure a site's width at several values of each hyperparameter, and fit its change."""
+        own, columns = self._coordinates([name]), []
+        offsets = np.zeros((2, len(mode)))
+        offsets[:, own] = np.outer(_NODES[::2], self.rng.choice([-1.0, 1.0], len(own)))
+        for coordinate in self._coordinates(self.hierarchy.widened[name]):
+            sd = _conditional_sd(self._evaluate, mode, coordinate)
+            points = np.tile(mode + offsets, (len(widening.SCORES), 1, 1))
+            points[..., coordinate] += sd * widening.SCORES[:, None]
+            gradients = self._exact(points.reshape(-1, len(mode)))[1].reshape(points.shape)
+            # This is proportional to the mean curvature between the offsets.
+            precisions = -(gradients * offsets).sum((1, 2))
+            columns.append(widening.fit_widening(mode[coordinate], sd, precisions**-0.5))
+        return np.transpose(columns)
+
+    def _coordinates(self, names: list[str]) -> np.ndarray:
+        return np.r_[tuple(self.form.space.slices[name] for name in names)]
+
+
+def _either_skew(evaluate: Evaluate, mode: np.ndarray, coordinate: int) -> np.ndarray:
+    """The skew correction for a long left tail, or else for a right one as of a precision."""
+    left = measure_skew(evaluate, mode, coordinate)
+    if left[2]:
+        return left
+    right = measure_skew(lambda points: evaluate(-points), -mode, coordinate)
+    return right * [-1, -1, 1] if right[2] else skew.no_skew(())
+
+
+def _conditional_sd(evaluate: Evaluate, mode: np.ndarray, coordinate: int) -> float:
+    """The sd of one coordinate given the others, by the curvature at the mode. It is at most 1."""
+    points, step = np.tile(mode, (2, 1)), 0.02
+    points[:, coordinate] += [-step, step]
+    below, above = evaluate(points)[1][:, coordinate]
+    return float(np.fmax((below - above) / (2 * step), 1) ** -0.5)

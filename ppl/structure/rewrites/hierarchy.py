@@ -1,0 +1,206 @@
+"""Choosing the sites to recentre, and giving each its approximate likelihood at any point."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ppl.distributions import MultivariateNormal, Normal
+from ppl.errors import listed
+from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.evaluation import SlotValues
+from ppl.runtime.types import AnyArray
+from ppl.structure.rewrites import widening
+from ppl.structure.rewrites.effects import FEWEST_GROUPS
+from ppl.structure.rewrites.labels import rows_read_one_group
+from ppl.structure.rewrites.loadings import Loading, LoadingSearch, pull_back
+from ppl.structure.rewrites.recentring import LONGEST_VECTOR, Grouping, likelihood_name
+from ppl.structure.rewrites.standard_forms import is_stretched
+from ppl.structure.rewrites.traced import TracedModel
+from ppl.tracing.problem import Values
+
+# A model with fewer rows samples its non-centred sites in less time than recentring them takes.
+_FEWEST_ROWS = 100
+_MOST_FIXED = 16  # coordinates of the fixed effects with which a site's likelihood shifts
+# A site is widened if it has this many scalar effects, and at most this many hyperparameters.
+_FEWEST_WIDENED, _MOST_HYPERPARAMETERS = 100, 6
+
+
+class Recentred(NamedTuple):
+    """How one site is recentred."""
+
+    grouping: Grouping
+    loadings: tuple[Loading, ...] = ()
+
+
+def centred_sites(model: TracedModel) -> dict[str, Recentred]:
+    """The sites whose priors have a latent scale or shape."""
+    return {
+        name: Recentred(own_grouping(model, name))
+        for name, slots in model.spreads.items()
+        if not model.varying.isdisjoint(slots)
+    }
+
+
+def own_grouping(model: TracedModel, name: str) -> Grouping:
+    """The grouping by the events of a site's prior."""
+    shape = model.shape(model.free[name])
+    return Grouping(shape, len(shape) - 1 if model.families[name] is MultivariateNormal else None)
+
+
+def noncentred_sites(model: TracedModel, taken: Collection[str]) -> dict[str, Recentred]:
+    """The sites that have latent loadings, and whose groups are independent given the rest.
+
+    Loadings are computed before any site is mapped. So they may depend neither on these sites nor
+    on those that are `taken` by other rewrites.
+    """
+    if sum(model.size(rows.value) for rows in model.rows.values()) < _FEWEST_ROWS:
+        return {}
+    search, found = LoadingSearch(model), dict[str, Recentred]()
+    names = [name for name in model.spreads if model.problem.sites[name].is_real]
+    for name in sorted(names, key=lambda name: -model.size(model.free[name])):
+        if site := _with_loadings(model, search, name):
+            trial = found | {name: site}
+            mapped = blocks.dependents(model.block, [model.free[k] for k in (*taken, *trial)])
+            if mapped.isdisjoint(x.slot for other in trial.values() for x in other.loadings):
+                found = trial
+    return found
+
+
+def _with_loadings(model: TracedModel, search: LoadingSearch, name: str) -> Recentred | None:
+    # In a series or a smooth, rows read many entries. Each entry then seems better determined than
+    # it is, so centring it would bring the funnel back.
+    is_normal = model.families[name] in (Normal, MultivariateNormal)
+    for by_rows in _groupings(model, name):
+        grouping = by_rows if is_normal else own_grouping(model, name)
+        if loadings := search.loadings(name, grouping):
+            groups = np.tile(np.arange(by_rows.count), (by_rows.size, 1))
+            if rows_read_one_group(model, name, by_rows.site(groups)):
+                return Recentred(grouping, tuple(loadings))
+    return None
+
+
+def _groupings(model: TracedModel, name: str) -> list[Grouping]:
+    """The groupings that a site could have, starting with the smallest groups."""
+    own = own_grouping(model, name)
+    axes = range(len(own.shape)) if own.axis is None else ()
+    blocked = [Grouping(own.shape, axis) for axis in axes if 1 < own.shape[axis] <= LONGEST_VECTOR]
+    return [grouping for grouping in (own, *blocked) if grouping.count >= FEWEST_GROUPS]
+
+
+def shift_name(site: str) -> str:
+    return f"the shift of {site}"
+
+
+def widening_name(site: str) -> str:
+    return f"the widening of {site}"
+
+
+class Hierarchy:
+    """A model's recentred sites.
+
+    Their tuning is the likelihood (I, h) of each site's effects, which are its values times its
+    loadings. Where fixed effects compete with them to explain the same rows, h also changes in
+    proportion to those (Tan, 2021).
+
+    Attributes:
+        fixed: The sites of the fixed effects.
+        shifted: The sites whose likelihood depends on them.
+        stretched: The sites whose values are not linear in their coordinates.
+        widened: The sites that get a `widening`, each with the sites of its hyperparameters.
+    """
+
+    def __init__(
+        self, model: TracedModel, sites: Mapping[str, Recentred], integrated: Collection[str]
+    ) -> None:
+        self.sites, self._model = sites, model
+        self._slots = [loading.slot for site in sites.values() for loading in site.loadings]
+        self.fixed = self._fixed_effects(integrated) if sites else []
+        # If crossed factors each made up for a change of the fixed effects, they would overshoot.
+        is_one_factor = len({site.grouping.count for site in sites.values()}) == 1
+        self.shifted = list(sites) if self.fixed and is_one_factor else []
+        self.stretched = [name for name in sites if is_stretched(model.families[name])]
+        self.widened = {
+            name: above
+            for name, site in sites.items()
+            if site.grouping.size == 1 and site.grouping.count >= _FEWEST_WIDENED
+            if 0 < self._size(above := self._above(name, integrated)) <= _MOST_HYPERPARAMETERS
+        }
+
+    def _size(self, names: Collection[str]) -> int:
+        return sum(self._model.size(self._model.free[name]) for name in names)
+
+    def _above(self, name: str, integrated: Collection[str]) -> list[str]:
+        """The sites that a site's prior and loadings read, except those that are mapped too."""
+        model = self._model
+        ends = [model.totals[name], *(loading.slot for loading in self.sites[name].loadings)]
+        reads, mapped = blocks.leading_to(model.block, ends).reads(), {*self.sites, *integrated}
+        return [site for site, slot in model.free.items() if slot in reads and site not in mapped]
+
+    def _fixed_effects(self, integrated: Collection[str]) -> list[str]:
+        """The smallest unbounded sites that reach the rows, and are no hyperparameters."""
+        model, found = self._model, list[str]()
+        rows = [slot for site in model.rows.values() for slot in site.parameters]
+        to_rows, others = blocks.leading_to(model.block, rows).reads(), {*self.sites, *integrated}
+        others.update(*(self._above(name, integrated) for name in self.sites))
+        for name, slot in sorted(model.free.items(), key=lambda item: model.size(item[1])):
+            is_free = name not in others and np.isinf(model.problem.sites[name].bounds).all()
+            if is_free and slot in to_rows and 0 < self._size([*found, name]) <= _MOST_FIXED:
+                found.append(name)
+        return found
+
+    def descriptions(self) -> Iterator[str]:
+        for name, site in self.sites.items():
+            size = site.grouping.size
+            blocks = f", in groups of {size}" if size > 1 else ""
+            given = f", given {listed(self.fixed)}" if name in self.shifted else ""
+            yield f"{name}: centred as far as its data allow{blocks}{given}"
+
+    def untuned(self) -> dict[str, np.ndarray]:
+        """The tuning that gives the non-centred form."""
+        tuning = {name: site.grouping.flat_likelihood() for name, site in self.sites.items()}
+        for name in self.shifted:
+            tuning[shift_name(name)] = np.zeros((self._size(self.fixed), *tuning[name].shape[1:]))
+        for name, above in self.widened.items():
+            tuning[widening_name(name)] = widening.no_widening(self._size(above))
+        return tuning
+
+    def log_widenings(self, coordinates: Values, tuning: Values) -> dict[str, AnyArray]:
+        """The log of the factor by which each widened site's coordinates are multiplied."""
+        return {
+            name: widening.log_widening(_joined(coordinates, above), tuning[widening_name(name)])
+            for name, above in self.widened.items()
+        }
+
+    def likelihoods(self, free: Values, tuning: Values) -> dict[str, AnyArray]:
+        """The params from which `Recentre` reads the likelihood of each site's own values."""
+        values, params = self._loading_values(free), {}
+        for name, (grouping, loadings) in self.sites.items():
+            rows = tuning[name]
+            if name in self.shifted:
+                slopes = tuning[shift_name(name)]
+                change = _joined(free, self.fixed) @ slopes.reshape(len(slopes), -1)
+                rows = jnp.concatenate([rows[:-1], rows[-1:] + change.reshape(rows.shape[1:])])
+            table = rows.reshape(-1, grouping.size, grouping.count)
+            params[likelihood_name(name)] = pull_back(loadings, table, values).reshape(rows.shape)
+        return params
+
+    def loading_matrices(self, free: Values) -> dict[str, AnyArray]:
+        """For each site and group, the matrix that turns its values into its effects."""
+        values, matrices = self._loading_values(free), {}
+        for name, (grouping, loadings) in self.sites.items():
+            identity = np.repeat(np.eye(grouping.size)[..., None], grouping.count, -1)
+            matrices[name] = jnp.moveaxis(pull_back(loadings, identity, values), -1, 0)
+        return matrices
+
+    def _loading_values(self, free: Values) -> SlotValues:
+        if not self._slots:
+            return {}
+        model = self._model
+        unread = {name: np.zeros(model.shape(slot)) for name, slot in model.free.items()}
+        return model.evaluate(self._slots, {**unread, **free}, {})
+
+
+def _joined(free: Values, names: list[str]) -> AnyArray:
+    return jnp.concatenate([jnp.ravel(free[name]) for name in names])
