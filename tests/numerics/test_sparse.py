@@ -1,10 +1,14 @@
 """The sparse Cholesky factorisation against dense linear algebra."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
-from ppl.numerics.sparse import factorize, plan_elimination
+from ppl.numerics.sparse import factorize, plan_elimination, sequential
+from ppl.numerics.sparse.columns import plan_columns
+from ppl.runtime.compilation import jit
 
 
 def band(size, width):
@@ -38,6 +42,7 @@ PATTERNS = {
     "band": lambda rng: band(400, 12),
     "lattice": lambda rng: with_hub(*lattice(16)),
     "crossed": crossed,
+    "wide": lambda rng: crossed(rng, 300, 120, 6000),
     "blocks": uneven_blocks,
     "random": lambda rng: tuple(rng.integers(250, size=(2, 400))),
     "single": lambda rng: (np.zeros(1, int), np.zeros(1, int)),
@@ -100,3 +105,51 @@ def test_a_plan_that_costs_too_much_is_refused():
 
 def test_a_lattice_with_an_intercept_takes_few_rounds():
     assert len(plan_elimination(*with_hub(*lattice(50)), 2501).stages) < 15
+
+
+@functools.partial(jit, contains_fused_loop=True)
+def column_by_column(columns, stored, vector):
+    factor = sequential.factorize_columns(columns, stored)
+    half = sequential.solve_lower(columns, factor, vector)
+    return half, sequential.solve_upper(columns, factor, half), factor.log_det()
+
+
+def solved_by_columns(matrix, vector):
+    upper = np.nonzero(np.triu(matrix))
+    plan = plan_columns(*upper, len(matrix))
+    stored = np.zeros(plan.columns.stored)
+    stored[plan.locate(*upper)] = matrix[upper]
+    half, solution, log_det = column_by_column(
+        plan.columns, stored, vector[np.argsort(plan.positions)]
+    )
+    return np.asarray(half), np.asarray(solution)[plan.positions], float(log_det)
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_the_sequential_factor_solves(name, x64):
+    matrix = problem(name)[0]
+    vector = np.random.default_rng(1).normal(size=len(matrix))
+    half, solution, log_det = solved_by_columns(matrix, vector)
+    np.testing.assert_allclose(matrix @ solution, vector, atol=1e-10)
+    assert half @ half == pytest.approx(vector @ solution)
+    assert 2 * log_det == pytest.approx(np.linalg.slogdet(matrix)[1])
+
+
+@pytest.mark.parametrize("name", ["chain", "wide"])
+def test_the_sequential_factor_of_an_indefinite_matrix_is_nan(name, x64):
+    matrix = problem(name)[0]
+    matrix[7, 7] = -1
+    assert np.isnan(solved_by_columns(matrix, np.ones(len(matrix)))[2])
+
+
+def test_a_sequential_plan_is_linear_in_steps_and_in_groups():
+    rng = np.random.default_rng(0)
+    for pattern in (lambda n: with_hub(*band(n, 3)), lambda n: crossed(rng, n, 30, 5 * n)):
+        ends = [pattern(n) for n in (1000, 10_000)]
+        short, long = (plan_columns(*x, np.max(x) + 1) for x in ends)
+        assert long.work < 10.5 * short.work
+
+
+def test_two_large_crossed_factors_are_refused():
+    ends = crossed(np.random.default_rng(0), 20_000, 20_000, 400_000)
+    assert plan_columns(*ends, 40_000, most_work=1e9) is None

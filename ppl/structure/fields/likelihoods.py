@@ -12,6 +12,7 @@ from ppl.tracing.unconstrained import Space
 # Concavity is checked at these distances from a predictor, and to this relative error.
 _DISTANCES = np.geomspace(0.1, 1000, 12)
 _OFFSETS, _ROUNDING = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES]), 1e-3
+_SEARCHED = np.geomspace(1e-4, 1e5, 100)  # distances, for the maximum of a row
 
 
 class Quadratics(NamedTuple):
@@ -109,3 +110,13 @@ class Likelihood:
                     return False
                 earlier = slopes
         return True
+
+    def row_maxima(self, hyperparameters: np.ndarray, centre: np.ndarray) -> np.ndarray:
+        """Roughly where each row's likelihood is highest, uphill from `centre`, if anywhere."""
+        uphill, found = np.sign(self._staged.on_host(centre, hyperparameters)[1]), centre.copy()
+        is_open = np.ones(len(centre), bool)
+        for distance in _SEARCHED:
+            moved = np.where(is_open, centre + distance * uphill, found)
+            has_turned = is_open & (uphill * self._staged.on_host(moved, hyperparameters)[1] <= 0)
+            found[has_turned], is_open = moved[has_turned], is_open & ~has_turned
+        return found

@@ -1,4 +1,6 @@
-"""NUTS through a latent Gaussian field, against quadrature."""
+"""The sampler for latent Gaussian fields, against quadrature."""
+
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +10,9 @@ from scipy import stats
 
 import ppl
 from ppl import distributions as dist
+from ppl.errors import ConvergenceWarning
 from ppl.inference import mcmc
-from ppl.inference.mcmc.run import ChainsRun
+from ppl.inference.mcmc.fields.run import FieldRun
 from ppl.results.diagnostics import mcse
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
@@ -19,6 +22,7 @@ RNG = np.random.default_rng(0)
 LEVELS = np.cumsum(0.3 * RNG.normal(size=N))
 Y = np.where(np.isin(np.arange(N), [4, 17, 28, 29]), np.nan, 100 + LEVELS + RNG.normal(size=N))
 COUNTS = RNG.poisson(np.exp(LEVELS))
+GRID = np.linspace(-7, 5, 601)
 SCALES = (np.arange(120) + 0.5) / 40
 
 
@@ -43,6 +47,20 @@ def assert_moments(fit, log_likelihoods, means, squares):
         assert abs(draws.mean() - np.average(given, weights=weights)) < 4 * mcse(draws)
 
 
+def filtered_on_a_grid(emissions):
+    """A walk's log likelihood and the moments of its last level, for each of `SCALES`."""
+    rows = []
+    for scale in SCALES:
+        transition = stats.norm.pdf(GRID[:, None], GRID, scale)
+        transition /= transition.sum(0)
+        filtered = stats.norm.pdf(GRID) * emissions[0]
+        for emission in emissions[1:]:
+            filtered = transition @ filtered * emission
+        total = filtered.sum()
+        rows.append((np.log(total), filtered @ GRID / total, filtered @ GRID**2 / total))
+    return np.transpose(rows)
+
+
 @pytest.mark.long
 def test_a_local_level_with_gaps_is_integrated_out():
     fit, seen, rows = mcmc.fit(local_level, Y, seed=0), ~np.isnan(Y), []
@@ -60,27 +78,18 @@ def test_a_local_level_with_gaps_is_integrated_out():
 
 @pytest.mark.long
 def test_a_poisson_walk_is_standardised_and_resumes(tmp_path, monkeypatch):
-    fit, grid, rows = mcmc.fit(poisson_walk, COUNTS, seed=0), np.linspace(-7, 5, 601), []
+    fit = mcmc.fit(poisson_walk, COUNTS, seed=0)
     assert "standardised" in fit.diagnostics["rewrites"][0]
-    emissions = stats.poisson.pmf(COUNTS[:, None], np.exp(grid))
-    for scale in SCALES:
-        transition = stats.norm.pdf(grid[:, None], grid, scale)
-        transition /= transition.sum(0)
-        filtered = stats.norm.pdf(grid) * emissions[0]
-        for emission in emissions[1:]:
-            filtered = transition @ filtered * emission
-        total = filtered.sum()
-        rows.append((np.log(total), filtered @ grid / total, filtered @ grid**2 / total))
-    assert_moments(fit, *np.transpose(rows))
+    assert_moments(fit, *filtered_on_a_grid(stats.poisson.pmf(COUNTS[:, None], np.exp(GRID))))
 
     def stop_after_a_while(run, most):
         if run.step > 300:
             raise KeyboardInterrupt
         advance(run, min(most, 100))
 
-    advance, path = ChainsRun.advance, tmp_path / "walk.npz"
+    advance, path = FieldRun.advance, tmp_path / "walk.npz"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ChainsRun, "advance", stop_after_a_while)
+        patch.setattr(FieldRun, "advance", stop_after_a_while)
         mcmc.fit(poisson_walk, COUNTS, seed=0, checkpoint=path)
     resumed = mcmc.fit(poisson_walk, COUNTS, checkpoint=path)
     np.testing.assert_array_equal(resumed.draws["level"], fit.draws["level"])
@@ -130,16 +139,79 @@ def test_a_plain_regression_needs_no_field():
     assert not ppl.explain(regression, (np.eye(N) + 1, LEVELS)).rewrites
 
 
-@pytest.mark.parametrize(
-    "likelihood", [lambda x: dist.Normal(x**2, 0.5), lambda x: dist.StudentT(3.0, x, 0.5)]
-)
-def test_a_field_that_may_have_several_modes_is_left_alone(likelihood):
-    def model(y):
-        scale = ppl.sample("scale", dist.HalfNormal(1.0))
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::ppl.errors.ConvergenceWarning")
+def test_a_field_with_two_modes_goes_to_nuts_and_resumes(tmp_path):
+    def squared(y):
+        scale = ppl.sample("scale", dist.Uniform(0.05, 0.1))
         walk = dist.MarkovChain(dist.Normal(0.0, 3.0), lambda x: dist.Normal(x, scale), N)
-        ppl.observe("y", likelihood(ppl.sample("level", walk)), y)
+        ppl.observe("y", dist.Normal(ppl.sample("level", walk) ** 2, 0.5), y)
 
-    assert not ppl.explain(model, 8 + LEVELS).rewrites
+    options = {"draws": 100, "warmup": 100, "seed": 0, "checkpoint": tmp_path / "fit.npz"}
+    fit = mcmc.fit(squared, 8 + LEVELS, **options)
+    assert fit.method == "NUTS"
+    assert not fit.converged or 0.3 < (fit.draws["level"] > 0).mean() < 0.7
+    again = mcmc.fit(squared, 8 + LEVELS, **options)
+    np.testing.assert_array_equal(again.draws["level"], fit.draws["level"])
+
+
+@pytest.mark.long
+def test_a_walk_with_heavy_tailed_noise_is_right():
+    def robust_walk(y):
+        scale = ppl.sample("scale", dist.HalfNormal(1.0))
+        walk = dist.MarkovChain(dist.Normal(0.0, 1.0), lambda x: dist.Normal(x, scale), N)
+        ppl.observe("y", dist.StudentT(3.0, ppl.sample("level", walk), 0.5), y)
+
+    y = LEVELS + 0.5 * np.random.default_rng(2).standard_t(3, N)
+    fit = mcmc.fit(robust_walk, y, seed=0)
+    assert fit.method == "LatentGaussian"
+    assert_moments(fit, *filtered_on_a_grid(stats.t.pdf(y[:, None], 3, GRID, 0.5)))
+
+
+@pytest.mark.long
+def test_two_modes_of_a_hyperparameter_get_their_shares():
+    def either_sign(y):
+        gain = ppl.sample("gain", dist.Normal(0.15, 0.5))
+        steps = ppl.sample("steps", dist.Normal(jnp.zeros(N), 1.0))
+        ppl.observe("y", dist.Normal(gain * jnp.cumsum(steps), 0.1), y)
+
+    gains, walk = np.linspace(-1, 1, 400), 1 + np.minimum.outer(np.arange(N), np.arange(N))
+    weights = stats.norm.pdf(gains, 0.15, 0.5) * [
+        stats.multivariate_normal.pdf(LEVELS, cov=x**2 * walk + 0.01 * np.eye(N)) for x in gains
+    ]
+    fit = mcmc.fit(either_sign, LEVELS, seed=0)
+    assert (fit.method, fit.diagnostics["modes"]) == ("LatentGaussian", 2)
+    is_positive = (fit.draws["gain"] > 0).astype(float)
+    assert abs(is_positive.mean() - np.average(gains > 0, weights=weights)) < 4 * mcse(is_positive)
+
+
+@pytest.mark.long
+def test_the_ranks_of_simulated_truths_are_uniform():
+    """Simulation-based calibration (Talts et al., 2018), which also ranks the log likelihood."""
+
+    def counts_about_a_mean(counts):
+        scale = ppl.sample("scale", dist.HalfNormal(0.5))
+        memory = ppl.sample("memory", dist.Uniform(0.0, 1.0))
+        walk = dist.MarkovChain(dist.Normal(0.0, 1.0), lambda x: dist.Normal(memory * x, scale), N)
+        ppl.observe("counts", dist.Poisson(log_rate=1 + ppl.sample("level", walk)), counts)
+
+    rng, ranks = np.random.default_rng(0), []
+    for seed in range(60):
+        scale, memory, level = abs(rng.normal(0, 0.5)), rng.uniform(), rng.normal(size=N)
+        for step in range(1, N):
+            level[step] = memory * level[step - 1] + scale * level[step]
+        counts = rng.poisson(np.exp(1 + level))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            fit = mcmc.fit(counts_about_a_mean, counts, chains=1, draws=39, thin=8, seed=seed)
+        assert fit.method == "LatentGaussian"
+        draws = [fit.draws[name][0] for name in ("scale", "memory", "level")]
+        drawn, true = (
+            [a, b, x[..., 0], x[..., -1], (counts * x - np.exp(1 + x)).sum(-1)]
+            for a, b, x in (draws, (scale, memory, level))
+        )
+        ranks.append([(x < y).sum() for x, y in zip(drawn, true, strict=True)])
+    for column in np.transpose(ranks):
+        assert stats.chisquare(np.bincount(column // 8, minlength=5)).pvalue > 0.002
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,5 +1,7 @@
 """Derived fields against the dense Hessian of each model's own log density."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +10,14 @@ import pytest
 import ppl
 from ppl import distributions as dist
 from ppl.inference.core.target import Target
+from ppl.runtime.compilation import jit
 from ppl.runtime.program import stage
-from ppl.structure.fields.density import FieldDensity
+from ppl.structure.fields.conditional import map_of
 from ppl.structure.fields.derivation import derive_field
 from ppl.structure.fields.membership import choose_sites
 from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.preparation import prepare
+from ppl.tracing.unconstrained import Space
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -136,69 +140,87 @@ PREDICTORS = [
 ]
 
 
-def density_of(model):
-    problem = prepare(model, None)
-    traced, target = TracedModel(problem, {}), Target(problem)
-    field = derive_field(traced, choose_sites(traced), np.inf)
-    return FieldDensity(field, target.space, target.log_density), target
+class Derived:
+    """A model's field, with the places of its sites among the model's coordinates."""
+
+    def __init__(self, model):
+        problem = prepare(model, None)
+        traced, self.target = TracedModel(problem, {}), Target(problem)
+        self.field = field = derive_field(traced, choose_sites(traced), np.inf)
+        space, everything = self.target.space, np.arange(self.target.dimension)
+        self.own = np.concatenate([everything[space.slices[name]] for name in field.shapes])
+        self.others = np.setdiff1d(everything, self.own)
+        self.map = map_of(field, space, Space(problem, field.hyperparameters))
+
+    def linear_map(self, point, slopes=(), curvatures=()):
+        """The sites' mean and their derivative with respect to the coordinates, and more."""
+        weights = self.field.precision.weights(np.array(slopes), np.array(curvatures))
+        columns = replace(self.map.columns, is_fused=True)
+        mapping = replace(self.map, weights=self.map.all_weights(weights), columns=columns)
+        conditional, points, pulled = jax.device_get(_columns_of(mapping, point[self.others]))
+        np.testing.assert_array_equal(points[0, self.others], point[self.others])
+        mean, root = points[0, self.own], (points[1:] - points[0])[:, self.own].T
+        np.testing.assert_allclose(pulled[self.own], root, atol=1e-7)
+        return mean, root, conditional
 
 
-def joined(sites):
-    return np.concatenate([x.ravel() for x in sites.values()])
+@jit
+def _columns_of(mapping, hyperparameters):
+    given, size = mapping.given(hyperparameters), mapping.columns.size
+    moves = np.eye(size + 1, size, -1)
+    points = jax.lax.map(lambda x: mapping.point(given, mapping.variables(given, x)), moves)
+    gradients = np.eye(len(mapping.copies))
+    return (
+        given,
+        points,
+        jax.lax.map(lambda x: given.projected(mapping.pull_back(given, x)), gradients),
+    )
 
 
-def linear_map(conditional, size):
-    """The sites' mean, and their derivative with respect to the coordinates."""
-    variables = conditional.variables(np.eye(size, size + 1, 1))
-    mean, *moved = (joined(conditional.sites(column[:, None])) for column in variables.T)
-    return mean, (np.array(moved) - mean).T
+QUICK = (random_walk, summing_to_zero)
 
 
-@pytest.mark.parametrize("predictor", PREDICTORS)
+@pytest.mark.parametrize(
+    "predictor", [x if x in QUICK else pytest.param(x, marks=pytest.mark.long) for x in PREDICTORS]
+)
 def test_a_normal_likelihood_gives_the_exact_conditional(predictor):
     def model():
         ppl.observe("y", dist.Normal(predictor(), scale("noise")), Y)
 
-    density, target = density_of(model)
-    field, space, offsets = density.field, target.space, []
+    derived, offsets = Derived(model), []
+    field, own, dimension = derived.field, derived.own, derived.target.dimension
     assert field.is_exact
     assert not any(name in field.hyperparameters for name in ("start", "first", "mean", "slope"))
-    own = np.concatenate([np.arange(space.dimension)[space.slices[k]] for k in field.shapes])
-    moves = np.vstack([np.zeros(space.dimension), np.eye(space.dimension)[own]])
-    gradients = stage(jax.vmap(jax.grad(target.log_density)), moves)
-    weights = field.precision.weights(np.zeros(0), np.zeros(0))
+    moves = np.vstack([np.zeros(dimension), np.eye(dimension)[own]])
+    gradients = stage(jax.vmap(jax.grad(derived.target.log_density)), moves)
     for seed in (0, 1):
-        point = np.random.default_rng(seed).uniform(-1, 1, space.dimension)
+        point = np.random.default_rng(seed).uniform(-1, 1, dimension)
         point[own] = 0
         shift, *moved = gradients.on_host(point + moves)[:, own]
         precision = shift - np.array(moved)
-        conditional = density.conditional(density.convert(point, weights), weights)
-        mean, root = linear_map(conditional, field.size)
+        mean, root, conditional = derived.linear_map(point)
         np.testing.assert_allclose(mean, np.linalg.solve(precision, shift), atol=1e-6)
         np.testing.assert_allclose(root @ root.T, np.linalg.inv(precision), atol=1e-6)
-        offsets.append(conditional.log_jacobian() + np.linalg.slogdet(precision)[1] / 2)
+        offsets.append(conditional.log_jacobian + np.linalg.slogdet(precision)[1] / 2)
     assert offsets[0] == pytest.approx(offsets[1], abs=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("predictor", [autoregression, correlated_effects, summing_to_zero])
 def test_any_quadratics_give_a_change_of_variables(predictor):
     def model():
         ppl.observe("y", dist.Poisson(log_rate=predictor()), COUNTS)
 
-    density, _ = density_of(model)
-    field, offsets = density.field, []
+    derived, offsets = Derived(model), []
     for seed in (0, 1):
-        rng, count = np.random.default_rng(seed), len(field.design)
-        weights = field.precision.weights(rng.normal(size=count), rng.uniform(1, 3, count))
-        conditional = density.conditional(rng.uniform(-1, 1, density.dimension), weights)
-        _, root = linear_map(conditional, field.size)
-        offsets.append(conditional.log_jacobian() - np.linalg.slogdet(root @ root.T)[1] / 2)
+        rng, count = np.random.default_rng(seed), len(derived.field.design)
+        point = rng.uniform(-1, 1, derived.target.dimension)
+        _, root, given = derived.linear_map(point, rng.normal(size=count), rng.uniform(1, 3, count))
+        offsets.append(given.log_jacobian - np.linalg.slogdet(root @ root.T)[1] / 2)
         # The part of the coordinates that moves no site must be standard normal.
-        coordinates = rng.normal(size=(field.size, 1))
-        found = conditional.coordinates(conditional.sites(conditional.variables(coordinates)))
-        np.testing.assert_allclose(root @ found, root @ coordinates, atol=1e-8)
-        spare = -np.sum((coordinates - found) ** 2) / 2
-        assert conditional.spare_log_density(coordinates[:, 0]) == pytest.approx(spare, abs=1e-8)
+        coordinates = rng.normal(size=derived.field.size)
+        unused = coordinates - np.linalg.pinv(root) @ root @ coordinates
+        assert given.spare_log_density(coordinates) == pytest.approx(-unused @ unused / 2, abs=1e-8)
     assert offsets[0] == pytest.approx(offsets[1], abs=1e-6)
 
 

@@ -25,11 +25,13 @@ from ppl.runtime.program import Program
 from ppl.runtime.types import AnyArray
 from ppl.structure.fields.conditional import FieldMap
 
-_TARGET_OF_FIELD, _TARGET_OF_HYPERPARAMETERS = 0.8, 0.3  # acceptance probabilities
-# The logs of the longest useful step and reach. At that reach a fifth of the proposals are local.
-LONGEST = np.log([3.0, 5.0])
+# Mean acceptance probabilities. The hyperparameters' target rises with the log of the reach, so
+# that only a proposal that fits very well goes nearly without local moves.
+_TARGET_OF_FIELD, _TARGET_OF_HYPERPARAMETERS, _TARGET_PER_REACH = 0.8, 0.3, 0.13
+_LONGEST = np.log([3.0, 25.0])  # of the step size and the reach
 _SHORTEST = np.log([0.005, 0.02])
 _ENTRIES_PER_CALL = 2**15
+_LARGE_FACTOR, _FEWEST_IF_LARGE = 2**17, 24  # entries, and transitions
 
 
 class Controls(NamedTuple):
@@ -123,19 +125,17 @@ def _transitions(
 
     def advance(number: Array, carry: tuple[_Chain, Array]) -> tuple[_Chain, Array]:
         (logs, state), table = carry
-        normals, tries, asked = jnp.split(row_of(noise, number), [-dimension - 1, -dimension])
+        normals, (tries,), asked = jnp.split(row_of(noise, number), [-dimension - 1, -dimension])
         random, (step, reach) = Noise.from_normals(normals), jnp.unstack(jnp.exp(logs))
         state, accepted, info = _transition(
-            moves, state, random, tries[0].astype(np.int32), step, reach, is_query > 0, asked
+            moves, state, random, tries.astype(np.int32), step, reach, is_query > 0, asked
         )
-        excess = (
-            info.acceptance - _TARGET_OF_FIELD,
-            accepted - tries[0] * _TARGET_OF_HYPERPARAMETERS,
-        )
-        logs += gain * lax.rsqrt(offset + number) * jnp.array(excess) / jnp.append(1, tries.clip(1))
-        logs, place = logs.clip(_SHORTEST, LONGEST), state.place
+        target = _TARGET_OF_HYPERPARAMETERS + _TARGET_PER_REACH * logs[1].clip(0)
+        excess = info.acceptance - _TARGET_OF_FIELD, (accepted - tries * target) / tries.clip(1)
+        logs += gain * lax.rsqrt(offset + number) * jnp.array(excess)
+        logs, place = logs.clip(_SHORTEST, _LONGEST), state.place
         padded = (jnp.pad(x, (0, width - len(x))) for x in (place.variables, place.point))
-        info = info._replace(acceptance=(info.acceptance + accepted) / (1 + tries[0]))
+        info = info._replace(acceptance=(info.acceptance + accepted) / (1 + tries))
         stats = jnp.array([state.log_density, accepted, place.log_joint, logs[0], *info])
         row = jnp.concatenate([jnp.where(shows_variables > 0, *padded), state.scores, stats])
         return (logs, state), with_row(table, number, row)
@@ -187,6 +187,7 @@ class FieldSampler:
     Attributes:
         size: The number of the field's variables.
         dimension: The number of the hyperparameters' coordinates.
+        fewest_transitions: How many a call should make, to be worth its fixed cost.
     """
 
     def __init__(
@@ -201,7 +202,12 @@ class FieldSampler:
             field = replace(field, columns=columns, coefficients=coefficients)
         self.size, self.dimension = field.columns.size, dimension
         self._run, self._field = _FUSED if is_fused else _IN_PARTS, field
-        self._most_rows = int(np.clip(_ENTRIES_PER_CALL // self.size, 8, 64))
+        # Every call copies the factor several times, which for a large one takes many transitions
+        # to repay.
+        is_large = field.columns.stored > max(_LARGE_FACTOR, _FEWEST_IF_LARGE * self.size)
+        self.fewest_transitions = _FEWEST_IF_LARGE if is_large else 1
+        fewest = max(8, self.fewest_transitions)
+        self._most_rows = int(np.clip(_ENTRIES_PER_CALL // self.size, fewest, 64))
         self._empty = np.zeros(sum(x.size for x in jax.tree.leaves(_empty_chain(field, dimension))))
         with on_this_thread():
             self._parts = jax.device_put(_Parts(field, value, slope))

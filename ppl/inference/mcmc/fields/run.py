@@ -7,7 +7,7 @@ import numpy as np
 from ppl.inference.mcmc.base import Sizes
 from ppl.inference.mcmc.chains import map_over_chains
 from ppl.inference.mcmc.convergence.causes import Setup
-from ppl.inference.mcmc.fields.compiled import LONGEST, Controls, FieldSampler, Rows
+from ppl.inference.mcmc.fields.compiled import Controls, FieldSampler, Rows
 from ppl.inference.mcmc.fields.posterior import FieldPosterior
 from ppl.inference.mcmc.fields.proposal import Marginals, Normal, Proposal, improve_proposal
 from ppl.inference.mcmc.fields.tuning import MOST_ENTRIES, Tuner, Unsuited
@@ -18,7 +18,7 @@ from ppl.structure.fields.likelihoods import Quadratics
 from ppl.tracing.problem import Values
 
 METHOD = "LatentGaussian"
-_FIRST_LOGS = np.array([np.log(0.5), LONGEST[1]])
+_FIRST_LOGS = np.log([0.5, 10.0])  # of the step size and the reach
 _GAIN, _OFFSET = 1.5, 3
 _START_ATTEMPTS, _TYPICAL_DROP = 8, 20
 # The quadratics are fitted again to this many draws of the chains, if memory allows the fewest.
@@ -48,6 +48,9 @@ class FieldRun(FlatRun[FieldWarmup]):
         self._modes: list[Normal] = []
         self._proposal = Proposal.standard(dimension)
         self._quadratics = Quadratics.around(np.zeros(len(posterior.field.design)))
+
+    def advance(self, most: int) -> None:
+        super().advance(max(most, self._sampler.fewest_transitions))
 
     def _use(self, quadratics: Quadratics, proposal: Proposal) -> None:
         self._quadratics, self._proposal = quadratics, proposal

@@ -38,6 +38,7 @@ _WORTH_THREADS = 2e6
 # Each hyperparameter is followed, in its sds, until the log density has fallen by `_FALL`.
 _FALL, _DISTANCES = 7.0, 1.5 ** np.arange(20)
 _MOST_ERROR, _MOST_ERROR_IN_TAILS = 0.02, 0.2  # in the log density
+_PULL = 10  # the precision that holds a predictor at a start, relative to its posterior's
 _IMAGINED_DRAWS = 1200
 # A round of importance sampling has a budget of work, and needs some draws for each dimension.
 _REFINING_WORK, _MOST_REFINING, _FEWEST_REFINING = 1e8, 500, 40
@@ -99,7 +100,7 @@ class Tuner:
         quadratics = self._fit(self._use(best.quadratics), mode.x, self._antithetic(pairs), 1)
         centre = self._predictors(mode.x, np.zeros((1, self._field.size)))[0]
         if not self._likelihood.is_log_concave(mode.x, centre):
-            raise Unsuited
+            self._require_one_field(mode.x, centre, quadratics)
         modes = [_normal_at(optimum.maximum) for optimum in (best, *others)]
         shares = [np.exp(optimum.log_mass - best.log_mass) for optimum in others]
         return Tuning(quadratics, modes, self._proposal(modes, shares, quadratics))
@@ -251,6 +252,27 @@ class Tuner:
         if not 0 < len(found) <= MOST_MODES or not all(loss < NEGLIGIBLE / 2 for loss in losses):
             raise Unsuited
         return found
+
+    def _require_one_field(self, x: np.ndarray, centre: np.ndarray, best: Quadratics) -> None:
+        """Check that quadratics fitted from dispersed starts lead to no rival mode of the field.
+
+        `centre` holds the predictors' means under the `best` quadratics. One start follows every
+        row, outliers included, and one is the mirror image.
+        """
+        rows = self._at(x, self._noise)
+        elbo, sds = rows.log_densities.mean(), self._predictors_in(rows).std(0)
+        spread = np.abs(centre) + sds
+        random = self._rng.standard_normal((2, len(centre)))
+        starts = self._likelihood.row_maxima(x, centre), -centre, *(2 * spread * random)
+        curvatures = _PULL / (sds**2).clip(np.median(sds**2))
+        for start in starts:
+            pulled = self._use(Quadratics(curvatures * start, curvatures))
+            self._fit(pulled, x, self._noise, _MOST_ROUNDS * _FITTING_STEPS)
+            rows = self._at(x, self._noise)
+            is_elsewhere = (np.abs(self._predictors_in(rows).mean(0) - centre) > 4 * sds).any()
+            if is_elsewhere and rows.log_densities.mean() > elbo - NEGLIGIBLE:
+                raise Unsuited
+        self._use(best)
 
     def _imagined_draws(self, mode: Normal, quadratics: Quadratics) -> np.ndarray:
         """Draws with the correlations at the mode, and with marginals that are measured.
