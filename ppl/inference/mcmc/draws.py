@@ -9,6 +9,7 @@ from ppl.inference.core.target import Target
 from ppl.inference.mcmc.kernels.transition import STATS
 from ppl.inference.mcmc.rewritten import RewrittenTarget
 from ppl.inference.mcmc.values import ValueTarget
+from ppl.runtime import hosts
 from ppl.runtime.limits import fits_in_memory, require_memory
 from ppl.runtime.precision import float_type
 from ppl.runtime.types import PyTree
@@ -56,7 +57,8 @@ class FlatDraws:
 
     def can_hold(self, draws: int) -> bool:
         # The earlier draws are copied when the later ones join them.
-        return fits_in_memory(_size_of_draws(self.target.problem, 2 * self.chains * draws))
+        size = _size_of_draws(self.target.problem, 2 * self.chains * draws)
+        return bool(hosts.gathered(fits_in_memory(size)).all())  # All processes must decide alike.
 
     def reserve(self, draws: int) -> None:
         self.draws = draws
