@@ -132,10 +132,7 @@ class Binomial(Trials, Count):
         total, successes = checked_total(self.total_count), as_float(value)
         failures = total - successes
         if not special.is_large(self.total_count):
-            log_coefficient = (
-                lax.lgamma(total + 1) - lax.lgamma(successes + 1) - lax.lgamma(failures + 1)
-            )
-            return self._log_sequence(successes, failures) + log_coefficient
+            return self._log_sequence(successes, failures) + _log_choices(total, successes)
         if not self._has_logits:
             return special.log_binomial(successes, failures, *self._outcome_probs)
         return _log_binomial_from_logits(successes, failures, as_float(self.logits))
@@ -157,6 +154,11 @@ def checked_total(total_count: ArrayInput) -> Array:
     """Return a number of trials as a float, or NaN if it is not a non-negative integer."""
     total = as_float(total_count)
     return special.nan_unless((total >= 0) & (jnp.floor(total) == total), total)
+
+
+def _log_choices(total: Array, chosen: Array) -> Array:
+    """Return the logarithm of the binomial coefficient."""
+    return lax.lgamma(total + 1) - lax.lgamma(chosen + 1) - lax.lgamma(total - chosen + 1)
 
 
 @jax.jit
@@ -304,6 +306,11 @@ class BetaBinomial(Univariate):
 
     def log_density(self, value: AnyArray) -> Array:
         value, total = as_float(value), checked_total(self.total_count)
+        if not special.is_large(self.total_count):
+            a, b = floats(self.concentration1, self.concentration0)
+            rising = special.log_gamma_ratio(a, value) + special.log_gamma_ratio(b, total - value)
+            log_sequence = rising - special.log_gamma_ratio(a + b, total)
+            return log_sequence + _log_choices(total, value)
         counts = jnp.stack(jnp.broadcast_arrays(value, total - value), -1)
         return special.log_dirichlet_multinomial(counts, self._prior._as_dirichlet.concentration)
 

@@ -219,3 +219,34 @@ def test_a_fused_program_calls_no_library():
 
     program = fused(jax.value_and_grad(density), np.ones(3))
     assert "custom_call" not in jax.jit(program.unpacked()).lower(np.ones(3)).as_text()
+
+
+def test_products_of_a_large_matrix_with_vectors():
+    matrix, x = RNG.normal(size=(60, 40)), RNG.normal(size=40)
+    program = fused(lambda x: jnp.tanh(matrix @ (2 * x)) @ matrix, x)
+    np.testing.assert_allclose(RUN(program, x), np.tanh(matrix @ (2 * x)) @ matrix, atol=1e-12)
+
+
+def test_single_entries_of_a_matrix_and_their_gradient():
+    x, index = RNG.normal(size=(6, 5)), (RNG.integers(6, size=ROWS), RNG.integers(5, size=ROWS))
+    gradient = np.zeros_like(x)
+    np.add.at(gradient, index, 2 * WEIGHTS * x[index])
+    program = fused(jax.value_and_grad(lambda x: WEIGHTS @ x[index] ** 2), x)
+    assert "gather" not in steps_of(program)
+    expected = [WEIGHTS @ x[index] ** 2, *gradient.ravel()]
+    np.testing.assert_allclose(RUN(program, x), expected, atol=1e-11)
+
+
+def test_binomial_logits_have_two_derivatives_everywhere():
+    def derivatives(logit, successes):
+        density = jax.value_and_grad(lambda x: dist.Binomial(5, logits=x).log_prob(successes))
+        (value, slope), (_, curvature) = jax.jvp(density, [logit], [1.0])
+        return value, slope, curvature
+
+    logits = np.array([0, 1.5, -40, 40, np.inf, -np.inf, np.inf])
+    successes = np.array([2, 1, 0, 5, 5, 0, 4])
+    p, q = special.expit(logits), special.expit(-logits)
+    value, slope, curvature = jax.jit(jax.vmap(derivatives))(logits, successes)
+    np.testing.assert_allclose(value, stats.binom.logpmf(successes, 5, p), atol=1e-13)
+    np.testing.assert_allclose(slope, successes * q - (5 - successes) * p, rtol=1e-13)
+    np.testing.assert_allclose(curvature, -5 * p * q, rtol=1e-13)

@@ -29,7 +29,9 @@ FUSED_LOOP_OPTIONS = {
     **CPU_OPTIONS,
     "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors
     # These passes split a loop into pieces that cannot be fused into one function.
-    "xla_disable_hlo_passes": ",".join(["tree_reduction_rewriter", *_HOISTING]),
+    "xla_disable_hlo_passes": ",".join(
+        ["tree_reduction_rewriter", "cpu-parallel-task-assigner", *_HOISTING]
+    ),
 }
 
 # Newer JAX tags messages between CPUs with the program that sends them, so processes that run

@@ -24,10 +24,11 @@ from ppl.runtime.jaxpr.stand_ins import SCATTERS, with_stand_in
 from ppl.runtime.program import Program
 
 _NEED_LIBRARIES = {"cholesky", "triangular_solve"}
-_WITHOUT_RULES = {"erf_inv", "bessel_i0e", "bessel_i1e", "round", "stand_in"}
-_FUSABLE = (set(RULES) - _NEED_LIBRARIES) | _WITHOUT_RULES
-# A fused loop adds its terms in long runs, which in float32 would lose digits sooner.
-_LARGEST_ARRAY, _LARGEST_IN_FLOAT32 = 2**21, 2**17
+_WITHOUT_RULES = "bessel_i0e bessel_i1e bitcast_convert_type erf_inv polynomial round stand_in"
+_FUSABLE = (set(RULES) - _NEED_LIBRARIES) | set(_WITHOUT_RULES.split())
+_LARGEST_ARRAY = 2**18  # entries; longer arrays gain more from threads
+_LARGEST_IN_FLOAT32 = 2**17  # A fused loop adds its terms in long runs, which loses digits.
+_LARGEST_DESIGN = 2**21  # entries of a matrix that multiplies a vector
 _LARGEST_PRODUCT = 2**12  # multiplications, in a product of two matrices
 _PASSES = (
     tabulate_gamma_functions,
@@ -39,11 +40,13 @@ _PASSES = (
 
 
 def for_fused_loop(program: Program) -> Program | None:
-    """Return a version of the program that can be fused, or None if fusing does not suit it."""
+    """Return a version of the program that can be fused, or None if fusing does not suit it.
+
+    The passes read the constants, so call this before the program is put on a device.
+    """
     code = program.code
     if is_vectorised() or not all(
-        step.name in SCATTERS or _is_fusable(with_stand_in(step, code.types), code.types)
-        for step in code.block.operations()
+        step.name in SCATTERS or _is_fusable(step, code.types) for step in code.block.operations()
     ):
         return None
     editor = Editor(program)
@@ -58,14 +61,24 @@ def for_fused_loop(program: Program) -> Program | None:
 
 
 def _is_fusable(operation: Operation, types: Sequence[Aval]) -> bool:
+    if not _is_small_enough(operation, types):
+        return False
+    operation = with_stand_in(operation, types)
+    params = {name: value for name, value in operation.params.items() if name != "accuracy"}
+    if operation.name not in _FUSABLE or has_unknown_parameter(operation.name, params):
+        return False
     shapes = [types[slot].shape for slot in operation.inputs + operation.outputs]
-    sizes = [math.prod(shape) for shape in shapes]
-    is_float32 = any(types[slot].dtype == np.float32 for slot in operation.outputs)
-    largest = _LARGEST_IN_FLOAT32 if is_float32 else _LARGEST_ARRAY
-    if operation.name not in _FUSABLE or max(sizes) > largest:
-        return False
-    if has_unknown_parameter(operation.name, operation.params):
-        return False
     if operation.name == "dot_general" and min(map(len, shapes)) > 1:
-        return math.sqrt(math.prod(sizes)) <= _LARGEST_PRODUCT
+        return math.sqrt(math.prod(map(math.prod, shapes))) <= _LARGEST_PRODUCT
     return True
+
+
+def _is_small_enough(operation: Operation, types: Sequence[Aval]) -> bool:
+    arrays = [types[slot] for slot in operation.inputs + operation.outputs]
+    largest = max((math.prod(getattr(array, "shape", ())) for array in arrays), default=0)
+    if largest <= _LARGEST_IN_FLOAT32:
+        return True
+    if any(array.dtype == np.float32 for array in arrays):
+        return False
+    is_design = operation.name == "dot_general" and arrays[-1].ndim == 1
+    return largest <= (_LARGEST_DESIGN if is_design else _LARGEST_ARRAY)

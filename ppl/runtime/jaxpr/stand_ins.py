@@ -19,8 +19,8 @@ from ppl.runtime.types import Shape
 
 _LARGEST_FACTOR = 24  # rows; beyond this LAPACK is the faster
 _LARGEST_PRODUCT = 2**14  # multiplications; beyond this a library is the faster
+_LARGEST_MATRIX = 2**10  # entries; beyond this XLA's product with a vector beats an explicit sum
 _LONGEST_WINDOW = 16  # terms of a cumulative sum; beyond this a loop is the faster
-_SHORTEST_PART = 128  # entries; a shorter part of a concatenation is not worth a loop of its own
 # How each kind of scatter combines an entry of its operand with an update.
 SCATTERS: dict[str, Callable[[Array, Array], Array]] = {
     "scatter": lambda _, update: update,
@@ -163,31 +163,23 @@ def _running_sum(array: Array, *, axis: int, reverse: bool) -> Array:
     return jnp.moveaxis(sums, 0, axis)
 
 
-def _are_long(*parts: Shape, **_: object) -> bool:
-    return max(map(math.prod, parts)) >= _SHORTEST_PART
-
-
-def _concatenate_copies(*parts: Array, dimension: int) -> Array:
-    """Compute the parts and then copy them. XLA would choose a part for each entry in turn."""
-    return lax.optimization_barrier(lax.concatenate(lax.optimization_barrier(parts), dimension))
-
-
 def _is_slow_product(
     left: Shape, right: Shape, *, dimension_numbers: lax.DotDimensionNumbers, **_: object
 ) -> bool:
     """Whether a product would run 6 to 8 times slower than the equivalent explicit sum.
 
-    That holds for two small matrices, and for the rows of a matrix with a vector.
+    That holds for two small matrices, and can hold for a matrix with a vector.
     """
     (on_left, on_right), batch = dimension_numbers[0], dimension_numbers[1][0]
     if batch or len(on_left) != 1:
         return False
     if len(left) == len(right) == 2:
         return math.prod(left) * right[1 - on_right[0]] <= _LARGEST_PRODUCT
-    return sorted([len(left), len(right)]) == [1, 2] and on_left[0] + on_right[0] == 1
+    is_large = max(math.prod(left), math.prod(right)) > _LARGEST_MATRIX
+    return sorted([len(left), len(right)]) == [1, 2] and (is_large or on_left[0] + on_right[0] == 1)
 
 
-def _product_as_sum(
+def _product(
     left: Array,
     right: Array,
     *,
@@ -198,6 +190,10 @@ def _product_as_sum(
     ((on_left,), (on_right,)), dtype = dimension_numbers[0], preferred_element_type
     if dtype is not None:
         left, right = left.astype(dtype), right.astype(dtype)
+    if left.ndim != right.ndim and max(left.size, right.size) > _LARGEST_MATRIX:
+        # XLA's own product vectorises, unless the steps that make an operand are merged into it.
+        left, right = lax.optimization_barrier((left, right))
+        return lax.dot_general(left, right, dimension_numbers)
     if left.ndim != right.ndim:
         return jnp.sum(left * right, -1, dtype)
     left, right = jnp.moveaxis(left, on_left, 1), jnp.moveaxis(right, on_right, 0)
@@ -254,12 +250,11 @@ def _triangular_solve(
 
 
 _STAND_INS: dict[str, tuple[Callable[..., bool], Callable[..., Array]]] = {
-    "concatenate": (_are_long, _concatenate_copies),
     # JAX 0.12 calls a library for these, and XLA then fuses none of the loop.
     "lgamma": (lambda _: True, elementary.lgamma),
     "digamma": (lambda _: True, elementary.digamma),
     "cumsum": (_is_long, _running_sum),
-    "dot_general": (_is_slow_product, _product_as_sum),
+    "dot_general": (_is_slow_product, _product),
     "cholesky": (_is_small, _cholesky),
     "triangular_solve": (_is_small, _triangular_solve),
 }

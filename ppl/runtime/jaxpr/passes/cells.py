@@ -34,6 +34,7 @@ def _divided(cells: _Cells | None, column: np.ndarray) -> _Cells | None:
     """Divide cells, or else all the rows, by a column of integers. None if they are too many."""
     most = len(column) // _FEWEST_PER_CELL
     codes = column if cells is None else cells.of_row * (column.max() + 1) + column
+    codes = codes.astype(np.min_scalar_type(codes.max()))  # Short integers sort quickly.
     if len(np.unique(codes[: 2 * most])) > most:
         return None
     _, firsts, of_row = np.unique(codes, return_index=True, return_inverse=True)
@@ -154,24 +155,31 @@ class _Tables:
         self._costly: set[int] = set()
         self._cells: dict[frozenset[int], _Cells | None] = {}
         self._tables: dict[tuple[int, bytes], int] = {}
-        self._outermost = {step.outputs for step in editor.block.steps}
+        self._sums: set[int] = set()
+        for step in editor.block.steps:
+            if isinstance(step, Operation):
+                self._note(step)
+                if step.name == "reduce_sum" and not editor.shape(step.outputs[0]):
+                    self._sums.add(step.outputs[0])
 
     def rule(self, operation: Operation) -> int | None:
         editor, result = self._editor, operation.outputs[0]
-        if operation.outputs not in self._outermost:
-            return None
-        if operation.name == "reduce_sum" and not editor.shape(result):
-            if (cells := self._cells_of(operation.inputs[0])) is None:
-                return None
+        if result in self._sums and (cells := self._cells_of(operation.inputs[0])):
             counts = np.bincount(cells.of_row, minlength=len(cells.examples))
             weights = editor.constant(counts.astype(editor.dtype(result)))
-            return editor.emit(
-                _weighted_sum, [self._table(operation.inputs[0], cells), weights], ()
-            )
-        self._note(operation)
-        if (cells := self._cells_of(result)) is None:
-            return None
-        return take(editor, self._table(result, cells), cells.of_row)
+            table = self._table(operation.inputs[0], cells)
+            return editor.emit(_weighted_sum, [table, weights], ())
+        if (cells := self._cells_of(result)) and self._is_read_by_row(result):
+            return take(editor, self._table(result, cells), cells.of_row)
+        return None
+
+    def _is_read_by_row(self, slot: int) -> bool:
+        """Whether any reader of an array needs more than its table."""
+        return not all(
+            isinstance(reader, Operation)
+            and (reader.outputs[0] in self._sums or self._cells_of(reader.outputs[0]))
+            for reader in self._editor.readers[slot]
+        )
 
     def _note(self, operation: Operation) -> None:
         """Record the data behind an operation's result, if it reads only those and scalars."""
@@ -185,7 +193,8 @@ class _Tables:
         if any(editor.shape(slot) != editor.shape(result) for slot in arrays):
             return
         for slot in arrays:
-            if slot not in self._data and editor.known(slot) is not None:
+            is_real = editor.dtype(slot).kind != "c"
+            if slot not in self._data and is_real and editor.known(slot) is not None:
                 self._data[slot] = frozenset([slot])
         if all(slot in self._data for slot in arrays) and not (
             arrays and operation.name == "broadcast_in_dim"

@@ -18,6 +18,7 @@ from ppl.runtime.jaxpr.numpy_rules import apply_rule
 from ppl.runtime.jaxpr.passes.editor import MANY_ROWS, Editor
 
 _FEWEST_REPEATS = 4  # of each entry of a pattern
+_SHORTEST_STRIP = 256  # entries
 _FEWEST_PER_LEVEL = 12  # rows, on average; with fewer, blocks would be mostly padding
 _MOST_SHUFFLED = 2**16  # entries; a longer array is not in the cache, and is best read in order
 
@@ -26,11 +27,14 @@ def simplify_indexing(editor: Editor) -> None:
     """Replace the gathers and scatters whose indices are known."""
 
     def rule(operation: Operation) -> int | None:
-        if (index := row_index(editor, operation)) is None:
-            return _flattened(editor, operation) if operation.name in stand_ins.SCATTERS else None
+        index = row_index(editor, operation)
         if operation.name == "gather":
+            if index is None:
+                return _flat_gather(editor, operation)
             return take(editor, operation.inputs[0], index)
-        return add_rows(editor, operation.inputs[0], index, operation.inputs[2])
+        if index is not None:
+            return add_rows(editor, operation.inputs[0], index, operation.inputs[2])
+        return _flat_scatter(editor, operation) if operation.name in stand_ins.SCATTERS else None
 
     editor.apply(rule)
 
@@ -59,7 +63,7 @@ def row_index(editor: Editor, operation: Operation) -> np.ndarray | None:
 def take(editor: Editor, table: int, index: np.ndarray) -> int:
     """Add `table[index]` to the program."""
     levels, *rest = editor.shape(table)
-    if np.array_equal(index, np.arange(levels)) and levels >= _FEWEST_REPEATS:
+    if np.array_equal(index, np.arange(levels)):
         return table
     shape = (len(index), *rest)
     if (pattern := _pattern(index)) is None:
@@ -71,7 +75,7 @@ def take(editor: Editor, table: int, index: np.ndarray) -> int:
 def add_rows(editor: Editor, table: int, index: np.ndarray, rows: int) -> int:
     """Add `table.at[index].add(rows)` to the program."""
     levels, *rest = shape = editor.shape(table)
-    if np.array_equal(index, np.arange(levels)) and levels >= _FEWEST_REPEATS:
+    if np.array_equal(index, np.arange(levels)):
         return editor.emit(jnp.add, [table, rows], shape)
     if (pattern := _pattern(index)) is not None:
         labels, tiles, run = pattern
@@ -79,9 +83,9 @@ def add_rows(editor: Editor, table: int, index: np.ndarray, rows: int) -> int:
         return add_rows(editor, table, labels, sums)
     if not rest and _suits_blocks(index, levels):
         members, index = _blocks(index, levels)
-        inputs = rows, _positions(editor, members, editor.size(rows) + 1)
+        inputs = [rows, _positions(editor, members, editor.size(rows) + 1)]
         rows = editor.emit(_sum_blocks, inputs, index.shape)
-    inputs = table, _positions(editor, index[:, None], levels), rows
+    inputs = [table, _positions(editor, index[:, None], levels), rows]
     return editor.emit(stand_ins.add_to_rows, inputs, shape)
 
 
@@ -119,16 +123,28 @@ def _pattern(index: np.ndarray) -> _Pattern | None:
     return _Pattern(labels[:period], tiles, run) if tiles * run >= _FEWEST_REPEATS else None
 
 
+def _tiles_per_strip(tiles: int, entries: int) -> int:
+    """How many tiles to handle as one. XLA vectorises over a tile only if it has many entries."""
+    counts = range(-(-_SHORTEST_STRIP // entries), tiles)
+    return next((count for count in counts if tiles % count == 0), tiles)
+
+
 def _spread(table: Array, *, tiles: int, run: int) -> Array:
+    def stored(array: Array) -> Array:
+        # Without both barriers, each reader would divide to find its row, and could not vectorise.
+        return lax.optimization_barrier(lax.optimization_barrier(array.squeeze()).ravel())
+
     table, rest = lax.optimization_barrier(table), table.shape[1:]
-    rows = jnp.broadcast_to(table[:, None], (tiles, len(table), run, *rest)).squeeze()
-    # Without both barriers, each reader would divide to find its row, and could not vectorise.
-    return lax.optimization_barrier(lax.optimization_barrier(rows).reshape(-1, *rest))
+    count = _tiles_per_strip(tiles, table.size * run)
+    strip = stored(jnp.broadcast_to(table[:, None], (count, len(table), run, *rest)))
+    return stored(jnp.broadcast_to(strip, (tiles // count, len(strip)))).reshape(-1, *rest)
 
 
 def _collect(rows: Array, *, tiles: int, run: int) -> Array:
-    rows = lax.optimization_barrier(rows).reshape(tiles, -1, run, *rows.shape[1:])
-    return rows.sum(0, rows.dtype).sum(1, rows.dtype)
+    count, dtype = _tiles_per_strip(tiles, rows.size // tiles), rows.dtype
+    strip = lax.optimization_barrier(rows).reshape(tiles // count, -1).sum(0, dtype)
+    strip = lax.optimization_barrier(strip).reshape(count, -1, run, *rows.shape[1:])
+    return strip.sum(0, dtype).sum(1, dtype)
 
 
 def _suits_blocks(index: np.ndarray, levels: int) -> bool:
@@ -163,7 +179,22 @@ def _sum_blocks(rows: Array, members: Array) -> Array:
     return jnp.where(members < len(rows), _take(rows, members), 0).sum(0, rows.dtype)
 
 
-def _flattened(editor: Editor, scatter: Operation) -> int | None:
+def _flat_gather(editor: Editor, gather: Operation) -> int | None:
+    """Replace a gather of many single entries, if its index is known and within range."""
+    (table, indices), (result,) = gather.inputs, gather.outputs
+    if editor.size(result) < MANY_ROWS or math.prod(gather.params["slice_sizes"]) != 1:
+        return None
+    if (index := editor.known(indices)) is None:
+        return None
+    positions = np.arange(editor.size(table)).reshape(editor.shape(table))
+    sources = apply_rule("gather", [positions, index], gather.params | {"fill_value": -1})
+    if sources is NotImplemented or sources.min() < 0:
+        return None
+    sources = np.broadcast_to(sources, editor.shape(result)).ravel()
+    return take(editor, editor.emit(jnp.ravel, [table], (positions.size,)), sources)
+
+
+def _flat_scatter(editor: Editor, scatter: Operation) -> int | None:
     """Replace a scatter of any layout with an operation on flat arrays, if its index is known."""
     operand, indices, updates = scatter.inputs
     if math.prod(editor.shape(indices)[:-1]) == 1:  # A single window has a quicker stand-in.
