@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import pytest
 
+from ppl.inference.core import reuse
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 # The tests spend most of their time tracing and compiling, and these settings shorten that.
@@ -36,6 +38,12 @@ def few_executables():
     """Each executable maps some pages, and Linux lets a process have only 65,530 mappings."""
     if next(_MODULES) % 20 == 0:
         jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered():
+    """A test that patches a rewrite must neither meet nor leave what an earlier fit derived."""
+    reuse.forget()
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.base import Options, Plan
-from ppl.inference.mcmc.fields.choice import find_field
+from ppl.inference.mcmc.fields.choice import choose_field
 from ppl.inference.mcmc.kernels.built_in import NUTS
 from ppl.inference.mcmc.rewritten import RewrittenTarget, rewritten
 from ppl.inference.mcmc.shrinkage.choice import choose_regression, describe_regression
@@ -17,7 +17,7 @@ def plan_default(problem: Problem, options: Options) -> AbstractContextManager[P
         from ppl.inference.mcmc.shrinkage.run import plan_shrinkage  # It is slow to import.
 
         return plan_shrinkage(regression, options)
-    if options.rewrite and (posterior := find_field(Target(problem))):
+    if options.rewrite and (posterior := choose_field(problem)):
         from ppl.inference.mcmc.fields.handover import plan_field  # It is slow to import.
 
         return plan_field(posterior, options)
@@ -28,8 +28,7 @@ def describe_default(problem: Problem) -> tuple[str, ...]:
     """A line for each way in which the default sampler changes the density that it samples."""
     if regression := choose_regression(problem):
         return describe_regression(regression)
-    plain = Target(problem)
-    if posterior := find_field(plain):
+    if posterior := choose_field(problem):
         return (posterior.description,)
-    target = rewritten(plain)
+    target = rewritten(Target(problem))
     return target.descriptions if isinstance(target, RewrittenTarget) else ()

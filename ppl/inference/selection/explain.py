@@ -38,7 +38,7 @@ class Report:
         structure: Sentences on the latents' graphs.
         engines: For each engine's name, whether it `applies`, and the `reason`.
         updates: For "gibbs" and "vbem", a line for each update that is derived for them.
-        rewrites: How NUTS changes the density before it samples.
+        rewrites: How `mcmc.fit` changes the density before it samples.
         recommended: The name of the engine that `ppl.fit` tries first, or None.
         choice: A sentence on why it does.
     """
@@ -91,7 +91,7 @@ class Report:
     def __repr__(self) -> str:
         lines = ["Sites", *_table(self._site_rows()), "", "Structure"]
         lines += [_wrapped(sentence, "  ") for sentence in self.structure]
-        lines += _section("Rewrites for NUTS (rewrite=False turns them off)", self.rewrites)
+        lines += _section("Rewrites for mcmc.fit (rewrite=False turns them off)", self.rewrites)
         for name, updates in self.updates.items():
             lines += _section(f"Updates of {_title(name)}", updates)
         lines += ["", "Engines"]

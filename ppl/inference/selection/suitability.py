@@ -144,7 +144,7 @@ def _first_sampler(analysis: ModelAnalysis) -> Choice | None:
 
 
 def _nuts(reason: str) -> Choice:
-    return Choice("mcmc", reason, {"kernel": mcmc.NUTS()})
+    return Choice("mcmc", reason)
 
 
 def _gibbs(analysis: ModelAnalysis, reason: str) -> Choice:

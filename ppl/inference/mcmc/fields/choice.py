@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ppl.inference.core.reuse import once
 from ppl.inference.core.target import Target
 from ppl.runtime import devices, hosts
 from ppl.runtime.jaxpr.work import work_of
@@ -11,6 +12,7 @@ from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.structure.fields import membership
 from ppl.structure.rewrites.traced import TracedModel
+from ppl.tracing.problem import Problem
 
 if TYPE_CHECKING:
     from ppl.inference.mcmc.fields.posterior import FieldPosterior
@@ -27,18 +29,24 @@ _DEAR = 10**9
 _SMALL_MODEL = 15_000  # NUTS samples independent effects in a density this cheap within a second.
 
 
-def find_field(plain: Target) -> "FieldPosterior | None":
+def choose_field(problem: Problem) -> "FieldPosterior | None":
     """The posterior in the terms of a field, if the model has one that pays."""
-    sizes = [part.stop - part.start for part in plain.space.slices.values()]
-    if max(sizes, default=0) < _FEWEST_ENTRIES or plain.hidden or plain.problem.shielded:
+    latents = problem.latents.values()
+    if problem.shielded or any(site.discrete for site in latents):
+        return None
+    if max((site.size for site in latents), default=0) < _FEWEST_ENTRIES:
         return None
     # The factorisation needs float64, and its scalar loops suit only a CPU.
     if float_type() != np.float64 or devices.is_vectorised() or hosts.count() > 1:
         return None
+    return once(problem, _find_field)
+
+
+def _find_field(problem: Problem) -> "FieldPosterior | None":
     with np.errstate(all="ignore"):
-        model = TracedModel(plain.problem, {})
+        model = TracedModel(problem, {})
         sites = _field_sites(model)
-        return _if_it_pays(plain, model, sites) if sites else None
+        return _if_it_pays(once(problem, Target), model, sites) if sites else None
 
 
 def _field_sites(model: TracedModel) -> list[str]:

@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from ppl.inference.core.reuse import once
 from ppl.inference.mcmc.fields.moves import Moves, Place, State, uniforms_of_move
+from ppl.inference.mcmc.fields.posterior import FieldPosterior
 from ppl.inference.mcmc.fields.proposal import Proposal
 from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, STATS, Info, Noise
 from ppl.numerics.sparse.columns import LARGEST_FUSED_TAIL
@@ -24,13 +26,14 @@ from ppl.runtime.jaxpr.stand_ins import row_of, with_row
 from ppl.runtime.program import Program
 from ppl.runtime.types import AnyArray
 from ppl.structure.fields.conditional import FieldMap
+from ppl.tracing.problem import Problem
 
 # Mean acceptance probabilities. The hyperparameters' target rises with the log of the reach, so
 # that only a proposal that fits very well goes nearly without local moves.
 _TARGET_OF_FIELD, _TARGET_OF_HYPERPARAMETERS, _TARGET_PER_REACH = 0.8, 0.3, 0.13
 _LONGEST = np.log([3.0, 25.0])  # of the step size and the reach
 _SHORTEST = np.log([0.005, 0.02])
-_ENTRIES_PER_CALL = 2**15
+_ENTRIES_PER_CALL = 2**14  # XLA declines to fuse a loop over much larger tables.
 _LARGE_FACTOR, _FEWEST_IF_LARGE = 2**17, 24  # entries, and transitions
 
 
@@ -95,6 +98,18 @@ class _Parts(NamedTuple):
     field: FieldMap
     log_joint: _Density
     gradient: _Density | None
+
+
+def _parts_of(problem: Problem, posterior: FieldPosterior) -> _Parts:
+    """The parts of a sampler, which is one fused loop if they all allow it."""
+    field, value = posterior.map, _Density.of(posterior.log_joint)
+    gradient = _Density.of(posterior.gradient) if posterior.gradient else None
+    may_fuse = value.fusable and (gradient is None or gradient.fusable)
+    may_fuse = may_fuse and field.columns.tail_size <= LARGEST_FUSED_TAIL
+    if may_fuse and (coefficients := for_fused_loop(field.coefficients)):
+        columns = replace(field.columns, is_fused=True)
+        field = replace(field, columns=columns, coefficients=coefficients)
+    return _Parts(field, value, gradient)
 
 
 # The log step size and the log reach, and the state.
@@ -190,18 +205,11 @@ class FieldSampler:
         fewest_transitions: How many a call should make, to be worth its fixed cost.
     """
 
-    def __init__(
-        self, field: FieldMap, dimension: int, log_joint: Program, gradient: Program | None
-    ) -> None:
-        value, slope = _Density.of(log_joint), _Density.of(gradient) if gradient else None
-        coefficients = for_fused_loop(field.coefficients)
-        is_fused = bool(coefficients and value.fusable and (slope is None or slope.fusable))
-        is_fused &= field.columns.tail_size <= LARGEST_FUSED_TAIL
-        if coefficients and is_fused:
-            columns = replace(field.columns, is_fused=True)
-            field = replace(field, columns=columns, coefficients=coefficients)
-        self.size, self.dimension = field.columns.size, dimension
-        self._run, self._field = _FUSED if is_fused else _IN_PARTS, field
+    def __init__(self, posterior: FieldPosterior) -> None:
+        parts = once(posterior.plain.problem, _parts_of, posterior)
+        self._field = field = parts.field
+        self.size, self.dimension = field.columns.size, posterior.space.dimension
+        self._run, dimension = _FUSED if field.columns.is_fused else _IN_PARTS, self.dimension
         # Every call copies the factor several times, which for a large one takes many transitions
         # to repay.
         is_large = field.columns.stored > max(_LARGE_FACTOR, _FEWEST_IF_LARGE * self.size)
@@ -210,7 +218,7 @@ class FieldSampler:
         self._most_rows = int(np.clip(_ENTRIES_PER_CALL // self.size, fewest, 64))
         self._empty = np.zeros(sum(x.size for x in jax.tree.leaves(_empty_chain(field, dimension))))
         with on_this_thread():
-            self._parts = jax.device_put(_Parts(field, value, slope))
+            self._parts = jax.device_put(parts)
             self._standard = self._proposal = jax.device_put(Proposal.standard(dimension))
         # Compile now, so that the run's timing excludes compilation.
         self._call(self._empty, self._standard, self._noise(0), Controls())

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from ppl.inference.core.driver import Outcome, Run
+from ppl.inference.core.reuse import as_given
 from ppl.inference.mcmc.base import Options, Plan
 from ppl.inference.mcmc.draws import require_room_for_draws
 from ppl.inference.mcmc.fields.posterior import FieldPosterior
@@ -16,7 +17,7 @@ from ppl.runtime.types import PyTree
 
 @contextlib.contextmanager
 def plan_field(posterior: FieldPosterior, options: Options) -> Iterator[Plan]:
-    problem, sizes = posterior.plain.problem, options.sizes
+    problem, sizes = as_given(posterior.plain.problem), options.sizes
     require_room_for_draws(problem, sizes["draws"] * sizes["chains"])
     with contextlib.ExitStack() as stack:
 

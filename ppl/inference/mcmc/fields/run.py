@@ -40,9 +40,7 @@ class FieldRun(FlatRun[FieldWarmup]):
         super().__init__(posterior.plain, METHOD, seed, sizes, warmup)
         self._posterior, self._init, dimension = posterior, init, posterior.space.dimension
         self._knows_step_size = not posterior.field.is_exact
-        self._sampler = FieldSampler(
-            posterior.map, dimension, posterior.log_joint, posterior.gradient
-        )
+        self._sampler = FieldSampler(posterior)
         self._streams = [np.random.default_rng([seed, n]) for n in range(self.chain_count)]
         self._chains: list[np.ndarray] = []
         self._modes: list[Normal] = []
