@@ -140,7 +140,9 @@ def _transitions(
 
     def advance(number: Array, carry: tuple[_Chain, Array]) -> tuple[_Chain, Array]:
         (logs, state), table = carry
-        normals, (tries,), asked = jnp.split(row_of(noise, number), [-dimension - 1, -dimension])
+        normals, (tries,), asked = jnp.split(
+            row_of(noise, number), np.cumsum([size + SEED_COLUMNS, 1])
+        )
         random, (step, reach) = Noise.from_normals(normals), jnp.unstack(jnp.exp(logs))
         state, accepted, info = _transition(
             moves, state, random, tries.astype(np.int32), step, reach, is_query > 0, asked
