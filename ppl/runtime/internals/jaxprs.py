@@ -175,8 +175,12 @@ def hashable(value: object) -> Hashable:
     if type(value) is tuple or type(value) is list:
         return tuple(map(hashable, value))
     if isinstance(value, np.ndarray | float) or _is_plain_array(value):
-        # It is compared by its bytes, since NaN is not equal to itself.
-        return np.shape(value), np.asarray(value).dtype, np.asarray(value).tobytes()
+        array = np.asarray(value)
+        return (
+            array.shape,
+            array.dtype,
+            array.tobytes(),
+        )  # by bytes, since NaN is not equal to itself
     try:
         hash(value)
     except TypeError:
