@@ -12,7 +12,7 @@ import numpy as np
 
 from ppl.numerics.backend import namespace
 from ppl.numerics.control_flow import cond, keep_rows
-from ppl.numerics.metrics import LowRankMetric, most_directions
+from ppl.numerics.metrics import LowRankMetric, most_directions, work_of_directions
 from ppl.runtime.types import AnyArray
 
 _RIDGE = 1e-5
@@ -26,7 +26,7 @@ _FEWEST_MOVES = 3
 
 
 def updated_metric(
-    metric: LowRankMetric, draws: AnyArray, gradients: AnyArray | None
+    metric: LowRankMetric, draws: AnyArray, gradients: AnyArray | None, step_work: float = np.inf
 ) -> LowRankMetric:
     """Estimate a metric from some chains, or keep the current one if they have hardly moved.
 
@@ -34,6 +34,7 @@ def updated_metric(
         metric: The current metric.
         draws: Successive unconstrained positions, of shape (chains, n, d).
         gradients: The log density's gradients at `draws`, or None if the kernel computes none.
+        step_work: As for `fisher_metric`.
     """
     xp, dimension = namespace(draws), draws.shape[-1]
     moves = (draws[:, 1:] != draws[:, :-1]).any(-1).sum()
@@ -43,21 +44,25 @@ def updated_metric(
         pooled = draws.reshape(-1, dimension)
         if gradients is None:
             return covariance_metric(pooled, moves, metric)
-        return fisher_metric(pooled, gradients.reshape(-1, dimension), metric)
+        return fisher_metric(pooled, gradients.reshape(-1, dimension), metric, step_work)
 
     return cond((moves >= _FEWEST_MOVES) & has_no_overflow, estimate, lambda: _fixed_rank(metric))
 
 
-def fisher_metric(draws: AnyArray, gradients: AnyArray, fallback: LowRankMetric) -> LowRankMetric:
+def fisher_metric(
+    draws: AnyArray, gradients: AnyArray, fallback: LowRankMetric, step_work: float = np.inf
+) -> LowRankMetric:
     """Estimate a dense, low-rank or diagonal metric by minimising the Fisher divergence.
 
     Candidates of several ranks are fitted to half of the draws, and the simplest one that scores
-    nearly best on the other half is refitted to all.
+    nearly best on the other half is refitted to all. It keeps the directions that repay their work.
 
     Args:
         draws: Unconstrained positions, of shape (n, d).
         gradients: The log density's gradients at `draws`, of shape (n, d).
         fallback: The current metric, which supplies the scales that cannot be estimated.
+        step_work: The work of a leapfrog step under a diagonal metric. By default it is so large
+            that directions cost nothing beside it.
 
     Returns:
         The new metric. It is diagonal if there are fewer than six draws.
@@ -80,6 +85,9 @@ def fisher_metric(draws: AnyArray, gradients: AnyArray, fallback: LowRankMetric)
     def low_rank(cutoff: AnyArray) -> LowRankMetric:
         directions, stretches = _directions(x, g)
         kept = xp.abs(xp.log(stretches)) > cutoff
+        if step_work < np.inf and work_of_directions(dimension, np.int32(1)):
+            significant = xp.where(kept, stretches, 1.0)
+            kept &= _repay_their_work(significant, xp.exp(cutoff), dimension, step_work)
         parts = keep_rows(kept, directions, 0), keep_rows(kept, stretches, 1)
         return _fixed_rank(LowRankMetric(scales, *map(xp.asarray, parts)))
 
@@ -100,6 +108,27 @@ def _best_cutoff(x: AnyArray, g: AnyArray, cutoffs: AnyArray) -> AnyArray:
     variances = xp.where(xp.abs(xp.log(stretches)) > cutoffs[:, None], stretches**2, 1.0)
     scores = (x_variances / variances + g_variances * variances).sum(1)
     return cutoffs[xp.argmax(scores < scores.min() + _NEAR_ENOUGH * x.shape[1])]
+
+
+def _repay_their_work(
+    stretches: AnyArray, longest_unknown: AnyArray, dimension: int, step_work: float
+) -> AnyArray:
+    """Flag the directions to keep, for the least work per effective draw.
+
+    For a normal with sds σ along its axes, HMC needs max(σ) (Σ σ⁻⁴)^¼ leapfrog steps, up to a
+    constant (Langmore et al., 2019). A direction that is kept has σ = 1, and makes each step
+    dearer. So every number of the longest directions is tried with every number of the shortest.
+    The axes that are not among the directions may be as long as `longest_unknown`.
+    """
+    xp, counts = namespace(stretches), np.arange(len(stretches) + 1)
+    excesses = xp.maximum(stretches**-4.0 - 1, 0)
+    # Entry n of each is the largest that remains when n directions are kept.
+    longest = xp.maximum(xp.sort(xp.append(stretches, 1))[::-1], longest_unknown)
+    stiffest = xp.sort(xp.append(excesses, 0))[::-1]
+    steps = longest[:, None] * (dimension + xp.cumsum(stiffest[::-1])[::-1]) ** 0.25
+    work = steps * (step_work + work_of_directions(dimension, counts[:, None] + counts))
+    long_count, short_count = xp.unravel_index(xp.argmin(work), work.shape)
+    return (stretches > longest[long_count]) | (excesses > stiffest[short_count])
 
 
 def _directions(x: AnyArray, g: AnyArray) -> tuple[AnyArray, AnyArray]:

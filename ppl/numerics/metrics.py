@@ -13,15 +13,23 @@ import numpy as np
 from jax import Array, lax
 
 from ppl.numerics.backend import namespace, put
+from ppl.runtime.types import AnyArray
 
 _MATRIX_LIMIT = 40  # up to this dimension, L is applied as one matrix
 _BLOCK = 8  # In higher dimensions, the directions in use are applied in blocks of this size.
 _DIRECTION_ENTRIES = 2**17
+_WORK_PER_ENTRY = 1.5  # for its four multiplications, in the units of `runtime.jaxpr.work`
 
 
 def most_directions(dimension: int) -> int:
     """The highest rank that a metric may have: full up to 362 dimensions, never under 16."""
     return min(dimension, max(2 * _BLOCK, _DIRECTION_ENTRIES // dimension))
+
+
+def work_of_directions(dimension: int, ranks: AnyArray) -> AnyArray:
+    """The work that so many directions add to a gradient in whitened coordinates."""
+    entries = dimension * _BLOCK * -(-ranks // _BLOCK)
+    return entries * (_WORK_PER_ENTRY if dimension > _MATRIX_LIMIT else 0.0)
 
 
 class Metric(Protocol):
@@ -191,15 +199,18 @@ class Whitening:
         return self.packed @ gradient if self.is_matrix else self._stretch(self.scales * gradient)
 
     def _stretch(self, vector: Array) -> Array:
+        def rows(table: Array, first: Array, count: int) -> Array:
+            return lax.dynamic_slice_in_dim(table, first, count, allow_negative_indices=False)
+
         def add_block(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            # XLA would copy the block for a matrix product. These sums read it in place.
             first, result = state
-            directions, excess = jax.tree.map(
-                lambda rows: lax.dynamic_slice_in_dim(
-                    rows, first, _BLOCK, allow_negative_indices=False
-                ),
-                (self.packed, self.excess),
-            )
-            return first + _BLOCK, result + (directions @ vector * excess) @ directions
+            weights = jnp.sum(rows(self.packed, first, _BLOCK) * vector, axis=1)
+            for number, weight in enumerate(
+                jnp.unstack(weights * rows(self.excess, first, _BLOCK))
+            ):
+                result += weight * rows(self.packed, first + number, 1)[0]
+            return first + _BLOCK, result
 
         start: tuple[Array, Array] = np.int32(0), vector  # type: ignore[assignment]
         return lax.while_loop(lambda state: state[0] < self.rank, add_block, start)[1]

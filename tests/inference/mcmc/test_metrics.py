@@ -62,3 +62,15 @@ def test_degenerate_draws_give_a_usable_metric(draws):
 def test_a_given_warm_up_has_exactly_that_length(length, dimension, uses_gradients):
     plan = plan_warmup(length, dimension, uses_gradients)
     assert plan.remaining == length and all(count > 0 for _, count in plan.windows)
+
+
+@pytest.mark.parametrize(
+    ("long", "step_work", "rank"), [(1.3, 1e3, 0), (1.3, 1e7, 41), (30, 1e3, 8)]
+)
+def test_directions_are_kept_only_if_they_repay_their_work(long, step_work, rank):
+    axes = np.linalg.qr(np.random.default_rng(0).normal(size=(100, 100)))[0]
+    sds = np.r_[long, np.full(40, 0.8), np.ones(59)]
+    metric = fisher_metric(*gaussian_draws(axes * sds, 400), identity(100), step_work)
+    assert len(metric.stretches) >= rank if step_work > 1e6 else len(metric.stretches) <= rank
+    if long > 2:
+        assert abs(metric.directions[0] @ axes[:, 0]) > 0.8
