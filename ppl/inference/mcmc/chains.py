@@ -61,7 +61,7 @@ class Chain:
 
     def _use(self, metric: LowRankMetric) -> None:
         if metric is not getattr(self, "metric", None):
-            self.metric, self._packed = metric, metric.packed().astype(self.sampler.dtype)
+            self.metric, self._packed = metric, self.sampler.pack(metric)
 
     def set_metric(self, metric: LowRankMetric) -> None:
         self.place(*self.point, metric)

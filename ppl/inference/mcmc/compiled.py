@@ -2,7 +2,8 @@
 
 The metric, the step size, the number of transitions and the data are all arguments, and the density
 is called in one place. So a fit compiles once, and the next fit reuses the result. A kernel that is
-not built in needs a second compiled function, which only evaluates the density.
+not built in needs a second compiled function, which only evaluates the density. So does a run
+that refines its steps, since that code would slow the compilation of all others.
 """
 
 import functools
@@ -33,6 +34,7 @@ from ppl.numerics.metrics import LowRankMetric, Whitening
 from ppl.runtime import devices
 from ppl.runtime.compilation import jit, on_this_thread
 from ppl.runtime.jaxpr.fusion import for_fused_loop
+from ppl.runtime.jaxpr.work import shared_work, work_of
 from ppl.runtime.placing import place
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program
@@ -42,6 +44,9 @@ from ppl.runtime.types import AnyArray
 _MOST_DIFFERENCED = 50
 # Transitions are numbered modulo this, so that float32 holds their numbers exactly.
 ITERATION_PERIOD = 2**20
+# The work of a kernel's own arithmetic in a step, for each coordinate. Its scalars count as 20.
+_TREE_WORK = 16
+_WORTH_PLACING = 2**14  # entries of a packed metric
 
 # The state, the packed metric and the noise of one chain, as `_transitions` takes them.
 Inputs = tuple[np.ndarray, AnyArray, np.ndarray]
@@ -191,6 +196,7 @@ class Sampler:
         self.is_vectorised = devices.is_vectorised()
         self.evaluations = 0
         self._evaluator: Sampler | None = None
+        self._refined: StagedKernel | None = None  # the variant that makes the transitions, if any
         self.use(program)
         if not kernel.is_built_in:
             self._evaluator = Sampler(_Evaluation(kernel.uses_gradients), program, dimension, 0)
@@ -198,36 +204,68 @@ class Sampler:
         with on_this_thread():
             self._identity = jax.device_put(identity)
         self._query = np.zeros(3 * dimension + len(_Scalars._fields), self.dtype)
-        state = np.zeros(len(self._query) + kernel.auxiliary_size, self.dtype)
+        self._chains = chains
+        self._compile()
+
+    def _compile(self) -> None:
+        """Make an idle call, so that the run's timing can exclude compilation."""
+        state = np.zeros(len(self._query) + self.kernel.auxiliary_size, self.dtype)
         idle = state, self._identity, self.empty_noise()
-        self.run(*idle)  # Compile now, so that the run's timing excludes compilation.
-        if self.is_vectorised and chains:
-            self.run_all([jax.device_get(idle)] * chains)
+        if not (self.is_vectorised and self._refined):  # Single calls then only make queries.
+            self.run(*idle)
+        if self.is_vectorised and self._chains:
+            self.run_all([jax.device_get(idle)] * self._chains)
+
+    def set_refinement(self, is_on: bool) -> None:
+        """Choose whether transitions adapt their steps within a trajectory, if the kernel can."""
+        if is_on != (self._refined is not None):
+            self._refined = self.kernel.refined() if is_on else None
+            self._compile()
 
     def use(self, program: Program) -> None:
         """Sample this density from now on."""
         if self._evaluator:
             self._evaluator.use(program)
+        # The work of a leapfrog step under a diagonal metric, which all processes agree on.
+        self.step_work = shared_work(work_of(program)) + _TREE_WORK * (self.dimension + 20)
         may_fuse = self.kernel.is_built_in and not jax.tree.leaves(self.kernel)
         fused = for_fused_loop(program) if may_fuse else None
         self._run = _UNFUSED if fused is None else _FUSED
         with on_this_thread():
-            self._arguments = jax.device_put(self.kernel), place(fused or program)
+            self._placed_kernel, self._program = (
+                jax.device_put(self.kernel),
+                place(fused or program),
+            )
+
+    def _arguments(self, is_query: bool) -> tuple[StagedKernel, Program]:
+        # A query is a step from a log density of -inf, which no refinement would satisfy.
+        return (None if is_query else self._refined) or self._placed_kernel, self._program
+
+    def pack(self, metric: LowRankMetric) -> AnyArray:
+        """A metric as `run` takes it. A large one is placed, or each call would copy it."""
+        packed = metric.packed().astype(self.dtype, copy=False)
+        if self.is_vectorised or packed.size < _WORTH_PLACING:
+            return packed
+        with on_this_thread():
+            return jax.device_put(packed)
 
     def empty_noise(self) -> np.ndarray:
         return np.zeros((self.max_transitions, self.dimension + SEED_COLUMNS), self.dtype)
 
-    def run(self, state: np.ndarray, metric: AnyArray, noise: np.ndarray) -> np.ndarray:
+    def run(
+        self, state: np.ndarray, metric: AnyArray, noise: np.ndarray, is_query: bool = False
+    ) -> np.ndarray:
         if self.is_vectorised:
-            return self.run_all([(state, metric, noise)])[0]
+            return self.run_all([(state, metric, noise)], is_query)[0]
+        inputs = state.astype(self.dtype), metric, noise
         with on_this_thread():
-            return np.asarray(self._run(*self._arguments, state.astype(self.dtype), metric, noise))
+            return np.asarray(self._run(*self._arguments(is_query), *inputs))
 
-    def run_all(self, inputs: Sequence[Inputs]) -> np.ndarray:
+    def run_all(self, inputs: Sequence[Inputs], is_query: bool = False) -> np.ndarray:
         """Like `run`, for several chains that share their controls."""
         stacked = [np.stack(column, dtype=self.dtype) for column in zip(*inputs, strict=True)]
         mesh = devices.task_mesh() if len(inputs) > 1 else None
-        return np.asarray(_vectorised(mesh)(*self._arguments, stacked))
+        return np.asarray(_vectorised(mesh)(*self._arguments(is_query), stacked))
 
     def evaluate_all(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density at each row, and the gradient, which is 0 if the kernel uses none."""
@@ -241,7 +279,7 @@ class Sampler:
             part, noise = points[first : first + self.max_transitions], self.empty_noise()
             noise[: len(part), :dimension] = part
             self._query[3 * dimension :] = -np.inf, -np.inf, *Controls(len(part), 1, is_query=True)
-            tables.append(run(self._query, self._identity, noise)[: len(part)])
+            tables.append(run(self._query, self._identity, noise, is_query=True)[: len(part)])
         table = np.concatenate(tables)
         return table[:, 2 * dimension].astype(float), table[:, dimension : 2 * dimension]
 

@@ -151,6 +151,7 @@ class ChainsRun(FlatRun[Warmup]):
             sizes["warmup"], target.dimension, self.kernel.uses_gradients
         )
         warmup = Warmup(**vars(schedule), trajectory_length=adaptation.trajectory_length)
+        warmup.can_refine = kernel.refined() is not None
         super().__init__(target, method, seed, sizes, warmup)
         self.chains = [Chain(sampler, np.random.default_rng([seed, n])) for n in range(count)]
         self._knows_step_size = adaptation.is_adaptive
@@ -204,37 +205,50 @@ class ChainsRun(FlatRun[Warmup]):
         return self.kernel.adaptation.is_adaptive and can_jump(self.modes)
 
     def _warm_up(self, most: int) -> int:
-        controls = self.warmup.controls(most)
-        self.warmup.absorb(self._transitions(controls), self.chains)
+        controls = self.warmup.controls(self.warmup.until_review(most))
+        passed_trial = self.warmup.absorb(self._transitions(controls), self.chains)
         if self._will_jump and not self.warmup.windows:
             self._jumps = Jumps.after_warmup(self.modes, self.chains)
+        elif passed_trial and passed_trial.table.shape[1] < self.draws * self.thin:
+            self._keep(passed_trial)
+            return controls.transitions - self.counts["sampled"]
         return controls.transitions
 
     def _sample(self, most: int) -> None:
         """Sample up to `most` transitions.
 
-        After each number of draws in `_REVIEWS`, if a small share of the transitions diverged, the
-        draws are discarded and sampling restarts with a smaller step size.
+        After each number of draws in `_REVIEWS`, if warm-up has a remedy left for the divergences,
+        the draws are discarded and sampling restarts with it.
         """
         sampled, wanted = self.counts["sampled"], self.draws * self.thin
         reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
         end = min([review for review in reviews if review > sampled], default=wanted)
-        self._keep(self._transitions(Controls(min(most, end - sampled))))
-        if self.counts["sampled"] not in reviews:
-            return
-        divergent_share = self.counts["divergences"] / (end * self.chain_count)
-        if change := self.warmup.log_step_change_for_retry(divergent_share):
-            self._discard_draws()
-            self._visits = self._visits[:, :0]
-            for chain in self.chains:
-                chain.log_step += change
-            if self._jumps:
-                self._jumps.change_log_steps(change)
-            self.warmup.set_trajectory_steps(self.chains)
+        refined, count = self.warmup.refines, self.warmup.until_review(min(most, end - sampled))
+        self._keep(self._transitions(Controls(count)))
+        if refined and not self.warmup.refines and self.warmup.is_flexible:
+            self._restart(
+                0.0
+            )  # Only refinement counts a small jump of the density as a divergence.
+        elif self.counts["sampled"] in reviews:
+            counts = self.counts["divergences"], end * self.chain_count
+            if (change := self.warmup.log_step_change_for_retry(*counts)) is not None:
+                self._restart(change)
+
+    def _restart(self, log_step_change: float) -> None:
+        self._discard_draws()
+        self._visits = self._visits[:, :0]
+        for chain in self.chains:
+            chain.log_step += log_step_change
+        if self._jumps:
+            self._jumps.change_log_steps(log_step_change)
+        self.warmup.set_trajectory_steps(self.chains)
 
     def _transitions(self, controls: Controls) -> Transitions:
         steps = self.warmup.trajectory_steps
         controls = controls._replace(trajectory_steps=steps, iteration=self.step)
+        started = time.perf_counter()
+        self.sampler.set_refinement(self.warmup.refines)
+        self.seconds -= time.perf_counter() - started  # Compilation does not count.
         with self._timed(controls.transitions) as in_threads:
             if self._jumps is None:
                 made = advance_all(self.chains, controls, in_threads)
@@ -246,6 +260,7 @@ class ChainsRun(FlatRun[Warmup]):
             with_gradients = self.kernel.returns_gradients and self._jumps is None
             require_current(self.chains, made, self.step, with_gradients)
         self.counts["evaluations"] += int(made.stat("n_steps").sum(dtype=float))
+        self.warmup.review_refinement(made)
         return made
 
     def _keep(self, made: Transitions) -> None:

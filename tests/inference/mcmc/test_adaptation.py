@@ -48,7 +48,7 @@ def test_numpy_and_jitted_jax_agree_on_a_window(dimension, uses_gradients, decis
             windows.chains_agree(window, parameters.metric),
             windows.fisher_divergence(window, parameters.metric),
             windows.autocorrelation_time(window),
-            windows.nearly_diverged(window),
+            windows.near_divergences(window),
         ]
 
     identity = stack_metrics([LowRankMetric.diagonal(np.ones(dimension))] * CHAINS)

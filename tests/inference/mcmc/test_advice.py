@@ -41,7 +41,8 @@ def test_noncentre_mends_the_funnel_of_a_series(series):
     def model():
         series(ppl.sample("scale", dist.HalfNormal(1)))
 
-    text = complaint(model)
+    # NUTS would refine its steps and a flexible warm-up shorten them, and then few might diverge.
+    text = complaint(model, kernel=mcmc.HMC(), warmup=500)
     assert mended(advised(r"ppl.effects.noncentre\(.*?\)", text, model=model))
 
 
@@ -50,7 +51,7 @@ def test_noncentre_is_not_advised_where_it_refuses_but_a_prior_is():
         scale = ppl.sample("scale", prior())
         ppl.sample("x", dist.Truncated(dist.Normal(0, scale), low=-100).expand((9,)))
 
-    text = complaint(lambda: model(lambda: dist.LogNormal(0, 2.5)))
+    text = complaint(lambda: model(lambda: dist.LogNormal(0, 2.5)), kernel=mcmc.HMC())
     assert "noncentre" not in text and "prior that keeps it from 0" in text
     assert mended(lambda: model(lambda: dist.LogNormal(0, 0.2)))
 
@@ -61,11 +62,16 @@ def walled():
 
 
 @pytest.mark.parametrize(
-    "kernel", [mcmc.NUTS(target_accept=0.5), mcmc.Gibbs(blocks={"x": mcmc.NUTS(target_accept=0.5)})]
+    ("kernel", "warmup"),
+    [
+        (mcmc.HMC(target_accept=0.5), 500),  # A flexible warm-up would shorten the steps itself.
+        (mcmc.Gibbs(blocks={"x": mcmc.NUTS(target_accept=0.5)}), None),
+    ],
 )
-def test_shorter_steps_mend_divergences(kernel):
-    text = complaint(walled, kernel=kernel)
-    assert mended(walled, kernel=advised(r"mcmc\.\S+( \S+)?\)(?=[.,])", text), draws=2000)
+def test_shorter_steps_mend_divergences(kernel, warmup):
+    text = complaint(walled, kernel=kernel, warmup=warmup)
+    kernel = advised(r"mcmc\.\S+( \S+)?\)(?=[.,])", text)
+    assert mended(walled, kernel=kernel, warmup=warmup, draws=2000)
 
 
 def test_a_support_mends_an_invalid_parameter():

@@ -120,7 +120,7 @@ def test_huge_numbers_come_out_right(first, gap, offset):
 @pytest.mark.long
 def test_a_funnel_is_named():
     def funnel():
-        spread = ppl.sample("spread", dist.LogNormal(0, 1.5))
+        spread = ppl.sample("spread", dist.LogNormal(0, 5))  # too deep even for refined steps
         ppl.sample("x", dist.Normal(0, spread).expand(9))
 
     with pytest.warns(ppl.ConvergenceWarning, match="'spread' is small.*funnel.*noncentre"):

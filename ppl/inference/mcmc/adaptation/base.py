@@ -25,6 +25,7 @@ class Decision(NamedTuple):
     pools: bool  # The chains agree, so they share one estimate.
     keeps_metric: bool = False  # The metric fits well already.
     is_curved: bool = False  # No metric makes the posterior look Gaussian.
+    step_work: float = np.inf  # that of one step under a diagonal metric, as `work_of` counts it
 
 
 class Adaptation(abc.ABC):
@@ -108,12 +109,12 @@ class WindowAdaptation(Adaptation):
             average = windows.average_log_step(window, decision.pools)
             return parameters._replace(log_step=average + _SHORTER_IF_CURVED * decision.is_curved)
         if decision.stage == "trial":
-            change = _SHORTER_AFTER_TRIAL * windows.nearly_diverged(window)
+            change = _SHORTER_AFTER_TRIAL * (windows.near_divergences(window) > 0)
             return parameters._replace(log_step=log_step + change)
         if decision.keeps_metric:
             return parameters
         recent = window if earlier is None else windows.joined(earlier, window)
-        new = windows.updated_metrics(recent, old, decision.pools)
+        new = windows.updated_metrics(recent, old, decision.pools, decision.step_work)
         log_step = windows.log_step_for_new_metric(log_step, old, new)
         return parameters._replace(log_step=log_step, metric=new)
 

@@ -10,6 +10,7 @@ from ppl.inference.mode_search.masses import estimate_masses
 from ppl.inference.mode_search.maxima import LocalMaximum
 
 _APART = 8  # standard deviations
+_WORK_OF_A_TEST = 1e9  # A costly density has the masses estimated by fewer chains.
 
 
 def find_stuck_chains(
@@ -48,7 +49,8 @@ def find_stuck_chains(
         suspect = int(is_suspect.argmax())
         group = np.flatnonzero(is_suspect & ~apart_from(suspect)).tolist()
         modes = [mode_of(best), mode_of(suspect)]
-        kept, _ = estimate_masses(sampler.with_gradients, modes, chains[best].rng)
+        budget = _WORK_OF_A_TEST / sampler.step_work
+        kept, _ = estimate_masses(sampler.with_gradients, modes, chains[best].rng, budget)
         (substantial if modes[1] in kept else negligible).extend(group)
         is_suspect[group] = False
     return negligible, substantial

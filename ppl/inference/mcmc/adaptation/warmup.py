@@ -2,11 +2,12 @@
 
 Initial windows repeat until the log density stops rising, and metric windows until the metric stops
 changing. If some transition nearly diverged, trial windows follow the step-size window, and shorten
-the step for as long as they nearly diverge too.
+the step for as long as they nearly diverge too. NUTS turns to refinement instead, as `remedies`
+describes.
 
-If the first draws still have rare divergences, they are counted as warm-up and the step size
-shrinks again. If the chains mix slowly even under the final metric, each kept draw takes two or
-three transitions.
+If the first draws still have divergences that a remedy may mend, they are counted as warm-up and
+sampling begins again. If the chains mix slowly even under the final metric, each kept draw takes
+several transitions.
 
 This module only takes decisions. The arithmetic on the draws is in `window` and in the kernel's
 `Adaptation`.
@@ -20,6 +21,7 @@ import numpy as np
 from ppl.inference.mcmc.adaptation import chees
 from ppl.inference.mcmc.adaptation import window as windows
 from ppl.inference.mcmc.adaptation.base import Decision
+from ppl.inference.mcmc.adaptation.remedies import Remedies, is_rare
 from ppl.inference.mcmc.adaptation.schedule import (
     NO_LIMIT,
     SHALLOW,
@@ -39,18 +41,20 @@ from ppl.runtime.types import AnyArray
 _GAIN_AND_OFFSET = {"initial": (2.0, 1), "metric": (1.5, 2), "step size": (1.5, 3)}
 _MOST_ADDED = {"initial": 60, "metric": 4, "trial": 4}
 _MOST_ADDED_SHALLOW = 10  # After this many added initial windows, trees may grow to full depth.
-_TRIAL_LENGTH = 150
+_TRIAL_LENGTH, _RETUNING = 150, 30
 _GOOD_FIT = 0.25  # A metric whose Fisher divergence is below this is not updated.
 # Above this Fisher divergence per dimension, the step is shortened to cope with the tails.
 _CURVED = 0.1
 _STILL_CHANGING = np.log(1.3)  # If any scale changes by more than this factor, a window is added.
 _MOST_THINNING = 3
+# A chain takes a hundred transitions or so to cross a funnel. So refined chains may be thinned
+# further, as long as a draw takes no more than this work.
+_MOST_REFINED_THINNING, _CHEAP_DRAW = 32, 300_000
 _MOST_RETRIES, _SHORTER_FOR_RETRY = 3, np.log(0.6)
-_RARE = 0.005  # A larger share of divergent transitions than this points to a fault of the model.
 
 
 @dataclass
-class Warmup(Schedule):
+class Warmup(Remedies, Schedule):
     """A schedule, with what its windows have shown so far."""
 
     tables: list[AnyArray] = field(default_factory=list)  # the current window's transitions
@@ -72,28 +76,43 @@ class Warmup(Schedule):
         depth_limit = SHALLOW if is_early else NO_LIMIT
         return Controls(self.next_count(most), depth_limit, gain, offset + self.done)
 
-    def absorb(self, transitions: Transitions, chains: Sequence[Chain]) -> None:
-        """Record some transitions, and adapt the chains if they complete a window."""
+    def absorb(self, transitions: Transitions, chains: Sequence[Chain]) -> Transitions | None:
+        """Record some transitions, and adapt the chains if they complete a window.
+
+        If they complete a trial that has passed, return all of its transitions. Those were made
+        just as sampling will make the rest, so they can be kept as draws.
+        """
         if self.stage != "burn-in":
             self.tables.append(transitions.table)
         stage = self.advance(transitions.table.shape[1])
         if stage is None or stage == "burn-in":
-            return
+            return None
         table, self.tables = np.concatenate(self.tables, axis=1, dtype=float), []
         log_steps, metric = np.array([chain.log_step for chain in chains]), _metrics_of(chains)
         parameters = Parameters(log_steps, metric, self.trajectory_length)
         with np.errstate(all="ignore"):
             window = Window.of(Transitions(table), metric, chains[0].sampler.kernel.uses_gradients)
+            if stage in ("metric", "step size"):
+                self.refine_if_frequent(int(windows.near_divergences(window)), window.size)
             if stage in ("initial", "metric"):
                 self._end_metric_window(stage, window, parameters, chains)
             else:
                 self._end_step_size_window(stage, window, parameters, chains)
         self.set_trajectory_steps(chains)
+        # The trials of ChEES still explore longer trajectories.
+        has_passed = stage == "trial" and not windows.near_divergences(window)
+        is_kept = has_passed and not self.trajectory_length
+        return Transitions(table.astype(transitions.table.dtype)) if is_kept else None
 
-    def log_step_change_for_retry(self, divergent_share: float) -> float:
-        """The change in log step size with which to restart sampling, or 0 for no restart."""
-        if not (self.is_flexible and 0 < divergent_share <= _RARE and self.retries < _MOST_RETRIES):
+    def log_step_change_for_retry(self, divergences: int, transitions: int) -> float | None:
+        """The change in log step size with which to restart sampling, or None for no restart."""
+        # Beside the many halvings of refinement, a slightly shorter step would change nothing.
+        if self.refines or not (self.is_flexible and divergences and self.retries < _MOST_RETRIES):
+            return None
+        if self.refine_or_shorten(divergences, transitions):
             return 0.0
+        if not is_rare(divergences, transitions):
+            return None  # They point to a fault of the model.
         self.retries += 1
         return _SHORTER_FOR_RETRY
 
@@ -112,11 +131,12 @@ class Warmup(Schedule):
         divergence = float(windows.fisher_divergence(window, parameters.metric))
         highest = max(_GOOD_FIT, _CURVED * window.draws.shape[-1])
         self.mean_log_density = means
-        self.nearly_diverged |= stage == "metric" and bool(windows.nearly_diverged(window))
+        self.nearly_diverged |= stage == "metric" and bool(windows.near_divergences(window))
         self.pools = bool(windows.chains_agree(window, parameters.metric))
         self.is_curved = window.gradients is not None and divergence > highest
         fits_well = self.pools and not is_rising.any() and divergence < _GOOD_FIT
-        self._adapt(window, parameters, chains, Decision(stage, self.pools, fits_well))
+        decision = Decision(stage, self.pools, fits_well, step_work=chains[0].sampler.step_work)
+        self._adapt(window, parameters, chains, decision)
         is_reusable = not (fits_well or is_rising.any())
         self.earlier = (window.transitions.table, window.gradients) if is_reusable else None
         if fits_well:
@@ -125,8 +145,9 @@ class Warmup(Schedule):
                 self.windows = self.windows[-2:] if stage == "initial" else self.windows[-1:]
             return
         if self.stage == "step size":
-            self.thinning = self._thinning_for(window)
-        if not self.pools and self.stage != "initial":
+            self.thinning = self._thinning_for(window, chains)
+        # After an initial window, a chain that is merely slow to arrive would look stuck.
+        if not self.pools and stage == "metric":
             self._restart_stuck_chains(window, chains, ~is_rising)
         if self.stage != stage:
             change = windows.scale_change(parameters.metric, _metrics_of(chains)).max()
@@ -138,14 +159,21 @@ class Warmup(Schedule):
     def _end_step_size_window(
         self, stage: Stage, window: Window, parameters: Parameters, chains: Sequence[Chain]
     ) -> None:
-        decision = Decision(stage, self.pools, keeps_metric=True, is_curved=self.is_curved)
+        troubled = int(windows.near_divergences(window))
+        if stage == "trial":
+            self.thinning = max(self.thinning, self._thinning_for(window, chains))
+            if troubled and self.refine_or_shorten(troubled, window.size):
+                self.extend(
+                    "step size", _RETUNING, 1
+                )  # Earlier trials may have shortened the step.
+                return
+        is_curved = self.is_curved and not self.refines
+        decision = Decision(stage, self.pools, keeps_metric=True, is_curved=is_curved)
         self._adapt(window, parameters, chains, decision)
         self.earlier = None
-        if stage == "trial":
-            self.thinning = max(self.thinning, self._thinning_for(window))
         # Adaptation also tries steps that are too long, so a near-divergence before the trials only
         # calls for one.
-        if windows.nearly_diverged(window) or (stage == "step size" and self.nearly_diverged):
+        if (troubled or (stage == "step size" and self.nearly_diverged)) and not self.refines:
             length = min(_TRIAL_LENGTH, max(20, WINDOW_ENTRIES // window.draws.shape[-1]))
             self.extend("trial", length, _MOST_ADDED["trial"])
 
@@ -164,14 +192,16 @@ class Warmup(Schedule):
             if not np.array_equal(metric.scales, chain.metric.scales):
                 chain.set_metric(metric)
 
-    def _thinning_for(self, window: Window) -> int:
+    def _thinning_for(self, window: Window, chains: Sequence[Chain]) -> int:
         """The thinning that gives an effective sample size of about a third of the draws."""
         if window.gradients is None:
             return self.thinning
-        if not (self.is_flexible and self.pools):
+        if not (self.is_flexible and (self.pools or self.refines)):
             return 1
-        thinning = round(float(windows.autocorrelation_time(window)) / 3)
-        return min(max(thinning, 1), _MOST_THINNING)
+        work = chains[0].sampler.step_work * max(window.transitions.stat("n_steps").mean(), 1)
+        affordable = np.clip(_CHEAP_DRAW // work, _MOST_THINNING, _MOST_REFINED_THINNING)
+        most = affordable if self.refines else _MOST_THINNING
+        return int(np.clip(round(float(windows.autocorrelation_time(window)) / 3), 1, most))
 
     def _restart_stuck_chains(
         self, window: Window, chains: Sequence[Chain], is_stationary: np.ndarray

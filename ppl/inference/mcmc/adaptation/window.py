@@ -50,6 +50,11 @@ class Window(NamedTuple):
         return self.transitions.positions
 
     @property
+    def size(self) -> int:
+        """The number of transitions of all the chains."""
+        return self.draws.shape[0] * self.draws.shape[1]
+
+    @property
     def mean_log_density(self) -> AnyArray:
         """The mean for each chain."""
         return self.transitions.stat("lp").mean(1)
@@ -101,9 +106,9 @@ def autocorrelation_time(window: Window) -> AnyArray:
     return xp.nan_to_num(4 * window.draws.var((0, 1)) / squared_jumps - 1, posinf=0).max()
 
 
-def nearly_diverged(window: Window) -> AnyArray:
-    """Whether any transition had a very large energy error."""
-    return ~namespace(window).all(window.transitions.stat("max_energy_error") < _NEAR_DIVERGENCE)
+def near_divergences(window: Window) -> AnyArray:
+    """How many transitions had a very large energy error."""
+    return (~(window.transitions.stat("max_energy_error") < _NEAR_DIVERGENCE)).sum()
 
 
 def joined(earlier: Window, later: Window) -> Window:
@@ -112,15 +117,18 @@ def joined(earlier: Window, later: Window) -> Window:
     return jax.tree.map(lambda *parts: xp.concatenate(parts, axis=1), earlier, later)
 
 
-def updated_metrics(window: Window, metric: LowRankMetric, pools: bool) -> LowRankMetric:
+def updated_metrics(
+    window: Window, metric: LowRankMetric, pools: bool, step_work: float
+) -> LowRankMetric:
     """A new metric for each chain: from its own draws, or if `pools` from those of all chains."""
     xp, draws, gradients = namespace(window), window.draws, window.gradients
     if pools:
-        shared = metric_estimation.updated_metric(_first(metric), draws, gradients)
+        shared = metric_estimation.updated_metric(_first(metric), draws, gradients, step_work)
         return jax.tree.map(lambda x: xp.broadcast_to(x, (len(draws), *x.shape)), shared)
 
     def alone(own: LowRankMetric, x: AnyArray, g: AnyArray | None = None) -> LowRankMetric:
-        return metric_estimation.updated_metric(own, x[None], None if g is None else g[None])
+        own_gradients = None if g is None else g[None]
+        return metric_estimation.updated_metric(own, x[None], own_gradients, step_work)
 
     return map_chains(alone, metric, draws, *(() if gradients is None else (gradients,)))
 

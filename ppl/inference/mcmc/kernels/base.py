@@ -98,13 +98,17 @@ class Kernel:
         """
         return WindowAdaptation(self.target_accept)
 
-    # Three private hooks remain, for kernels that are more than a step on the usual flat vector.
+    # Four private hooks remain, for kernels that are more than a step on the usual flat vector.
 
     _suits_blocks = True  # Whether `Gibbs` can use the kernel for some latents given the others.
 
     @property
     def _proposal(self) -> Proposal | None:
         """A proposal for the latents' own values, which `Gibbs` then uses in place of `step`."""
+        return None
+
+    def _refined(self) -> "Kernel | None":
+        """A built-in kernel's variant that adapts its steps within a trajectory, if it has one."""
         return None
 
     def _plan(self, problem: Problem, options: Options) -> AbstractContextManager[Plan]:

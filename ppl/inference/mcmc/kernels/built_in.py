@@ -44,7 +44,8 @@ class NUTS(Kernel):
 
     Args:
         target_accept: The mean acceptance probability for which warm-up tunes the step size.
-            Warm-up shortens the step further while it sees divergences.
+            If it sees divergences, warm-up shortens the step further, or lets each trajectory halve
+            its steps where they are too long.
         max_tree_depth: How often a trajectory may double in length, at most 20.
 
     Raises:
@@ -57,6 +58,8 @@ class NUTS(Kernel):
     target_accept: float = 0.8
     max_tree_depth: int = 10
 
+    _refines = False
+
     def __post_init__(self) -> None:
         _require_probability(self.target_accept)
         if require_count("max_tree_depth", self.max_tree_depth) > _DEEPEST:
@@ -65,8 +68,19 @@ class NUTS(Kernel):
     def step(
         self, noise: Noise, state: Point, density: Density, tuning: Tuning
     ) -> tuple[Point, Info]:
-        limit = jnp.minimum(tuning.max_depth, self.max_tree_depth)
-        return nuts_transition(density, state, tuning.step_size, noise, limit, self.max_tree_depth)
+        step, deepest = tuning.step_size, self.max_tree_depth
+        limit = jnp.minimum(tuning.max_depth, deepest)
+        return nuts_transition(density, state, step, noise, limit, deepest, self._refines)
+
+    def _refined(self) -> Kernel:
+        return _RefinedNUTS(target_accept=self.target_accept, max_tree_depth=self.max_tree_depth)
+
+
+@built_in
+class _RefinedNUTS(NUTS):
+    """NUTS that halves its steps where they are too long. Warm-up turns to it if need be."""
+
+    _refines = True
 
 
 @built_in

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ppl.inference.mcmc.kernels.refinement import refined_step, whole_step
 from ppl.inference.mcmc.kernels.transition import (
     Density,
     Info,
@@ -17,13 +18,12 @@ from ppl.inference.mcmc.kernels.transition import (
     Point,
     choose,
     energy,
-    leapfrog,
     relative_weight,
 )
 
-# The status of a tree. After a U-turn inside its newest half, or a divergence, that half must be
-# discarded.
-_GROWING, _TURNED, _TURNED_INSIDE, _DIVERGED = map(np.int32, range(4))
+# The status of a tree. After a U-turn or an irreversible step inside its newest half, or after a
+# divergence, that half must be discarded.
+_GROWING, _TURNED, _CUT_SHORT, _DIVERGED = map(np.int32, range(4))
 # A depth. Loops start it from a NumPy scalar, which is cheaper to trace than a JAX array.
 _Depth = Array | np.int32
 
@@ -43,6 +43,7 @@ class _Tree(NamedTuple):
     acceptance: Array  # summed over the points
     highest_energy: Array
     status: Array
+    extra_evaluations: Array  # beyond one for each step
 
 
 # The depth, the signed step size, the end that is not growing, and the tree.
@@ -52,28 +53,45 @@ _Merging = tuple[_Depth, Array, Array, Array | np.bool_]
 
 
 def nuts_transition(
-    density: Density, start: Point, step: Array, noise: Noise, depth_limit: Array, max_depth: int
+    density: Density,
+    start: Point,
+    step: Array,
+    noise: Noise,
+    depth_limit: Array,
+    max_depth: int,
+    refines: bool = False,
 ) -> tuple[Point, Info]:
-    """Double a trajectory until it makes a U-turn. `max_depth` statically bounds `depth_limit`."""
+    """Double a trajectory until it makes a U-turn. `max_depth` statically bounds `depth_limit`.
+
+    If `refines`, a step that changes the energy too much is taken in parts. It counts as rejected
+    in the acceptance rate, so that warm-up still finds a step size that usually needs no parts.
+    """
+    take_step = refined_step if refines else whole_step
     start_energy = energy(start, noise.normal)
 
     def add_point(tree: _Tree, signed_step: Array, depth: _Depth) -> _Tree:
-        point, momentum = leapfrog(density, *tree.end, signed_step)
-        point_energy = energy(point, momentum)
+        new = take_step(density, *tree.end, signed_step)
+        point, momentum, point_energy = new[:3]
         weight, diverged = relative_weight(start_energy, point_energy)
         total = tree.weight + weight
         sample = choose(noise.uniform(tree.size) * total < weight, point, tree.sample)
         spans, merged, turned = _merge(tree.spans, tree.size, momentum)
-        status = jnp.where(turned, jnp.where(merged > depth, _TURNED, _TURNED_INSIDE), _GROWING)
+        status = jnp.where(turned, jnp.where(merged > depth, _TURNED, _CUT_SHORT), _GROWING)
+        acceptance, extra_evaluations = jnp.minimum(weight, 1.0), tree.extra_evaluations
+        if refines:
+            status = jnp.where(new.is_reversible, status, _CUT_SHORT)
+            acceptance *= new.evaluations == 1
+            extra_evaluations += new.evaluations - 1
         return _Tree(
             _End(point, momentum),
             tree.size + 1,
             spans,
             sample,
             total,
-            tree.acceptance + jnp.minimum(weight, 1.0),
+            tree.acceptance + acceptance,
             jnp.maximum(tree.highest_energy, point_energy),
             jnp.where(diverged, _DIVERGED, status),
+            extra_evaluations,
         )
 
     def double(state: _Doubling) -> _Doubling:
@@ -95,14 +113,15 @@ def nuts_transition(
 
     zero, end = jnp.zeros_like(step), _End(start, noise.normal)
     spans = jnp.broadcast_to(noise.normal, (max_depth + 1, 3, len(noise.normal)))
-    tree = _Tree(end, np.int32(1), spans, start, zero + 1, zero, start_energy, _GROWING)  # type: ignore[arg-type]
-    undoubled: _Doubling = np.int32(0), step, end, tree
+    one, none = np.int32(1), np.int32(0)
+    tree = _Tree(end, one, spans, start, zero + 1, zero, start_energy, _GROWING, none)  # type: ignore[arg-type]
+    undoubled: _Doubling = none, step, end, tree
     *_, tree = lax.while_loop(
         lambda state: (state[3].status == _GROWING) & (state[0] < depth_limit), double, undoubled
     )
     steps, error = tree.size - 1, tree.highest_energy - start_energy
-    info = Info(tree.acceptance / steps, steps, tree.status == _DIVERGED, start_energy, error)
-    return tree.sample, info
+    evaluations, diverged = steps + tree.extra_evaluations, tree.status == _DIVERGED
+    return tree.sample, Info(tree.acceptance / steps, evaluations, diverged, start_energy, error)
 
 
 def _merge(spans: Array, number: Array, momentum: Array) -> tuple[Array, _Depth, Array | np.bool_]:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import jax
@@ -13,7 +13,7 @@ from ppl.inference.mcmc.kernels.transition import Density, Info, Noise, Point, S
 
 
 class KernelMethods(Protocol):
-    """The public part of `mcmc.Kernel`."""
+    """The part of `mcmc.Kernel` that a staged kernel calls."""
 
     @property
     def uses_gradients(self) -> bool: ...
@@ -25,6 +25,8 @@ class KernelMethods(Protocol):
     ) -> tuple[State, Info]: ...
 
     def adaptation(self, dimension: int) -> Adaptation: ...
+
+    def _refined(self) -> "KernelMethods | None": ...
 
 
 class StagedKernel(abc.ABC):
@@ -60,6 +62,10 @@ class StagedKernel(abc.ABC):
     ) -> tuple[Point, Array, Info]:
         """Make one transition. `auxiliary` is the rest of the state, and is zero at a start."""
 
+    def refined(self) -> "StagedKernel | None":
+        """Its variant that adapts the steps within a trajectory, if it has one."""
+        return None
+
     def settings(self) -> Mapping[str, object]:
         """What tells it from another kernel in a checkpoint."""
         return vars(self)
@@ -82,6 +88,10 @@ class BuiltInKernel(StagedKernel):
     ) -> tuple[Point, Array, Info]:
         point, info = self.kernel.step(noise, point, density, tuning)
         return point, auxiliary, info
+
+    def refined(self) -> StagedKernel | None:
+        variant = self.kernel._refined()
+        return None if variant is None else replace(self, kernel=variant)
 
     def settings(self) -> Mapping[str, object]:
         return vars(self.kernel)
