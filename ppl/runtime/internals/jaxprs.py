@@ -176,11 +176,7 @@ def hashable(value: object) -> Hashable:
         return tuple(map(hashable, value))
     if isinstance(value, np.ndarray | float) or _is_plain_array(value):
         array = np.asarray(value)
-        return (
-            array.shape,
-            array.dtype,
-            array.tobytes(),
-        )  # by bytes, since NaN is not equal to itself
+        return array.shape, array.dtype, array.tobytes()  # by bytes, so that NaN equals NaN
     try:
         hash(value)
     except TypeError:
