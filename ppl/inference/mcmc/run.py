@@ -73,7 +73,7 @@ def plan_chains(
     may_rewrite = may_rewrite and options.rewrite and hosts.count() == 1
     target: AnyTarget = plain
     if isinstance(plain, Target):
-        target = _untuned(once(plain.problem, _easiest_target if may_rewrite else Target))
+        target = _untuned(once(plain.problem, easiest_target if may_rewrite else Target))
     kernel = stage_kernel(target.dimension)
     program, starts = _density_and_starts(target, kernel.uses_gradients, options.init)
 
@@ -91,7 +91,8 @@ def plan_chains(
         yield Plan(start, method, {"kernel": kernel.settings(), "rewrites": _rewrites(target)})
 
 
-def _easiest_target(problem: Problem) -> Target | RewrittenTarget:
+def easiest_target(problem: Problem) -> Target | RewrittenTarget:
+    """The target that a gradient kernel samples, with its density staged."""
     target = rewritten(once(problem, Target))
     if isinstance(target, RewrittenTarget):
         _ = target.program  # Once it is staged, all copies of the target share it.

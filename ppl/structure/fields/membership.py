@@ -1,9 +1,13 @@
 """Choosing the sites that make up a model's latent Gaussian field."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import jax
 
 from ppl.runtime.jaxpr import blocks
-from ppl.runtime.jaxpr.blocks import Block, Loop
+from ppl.runtime.jaxpr.blocks import Block, Loop, Operation
+from ppl.runtime.jaxpr.moves import MOVES
 from ppl.structure.fields.degrees import (
     LINEAR,
     PRODUCTS,
@@ -13,9 +17,43 @@ from ppl.structure.fields.degrees import (
     find_degrees,
 )
 from ppl.structure.rewrites.traced import TracedModel
+from ppl.tracing.problem import Problem
 
 LARGE_SITE = 8  # A site with fewer entries joins a field only if it is added to it.
 _MOST_SITES = 64  # Each site takes a pass over the program, so only the largest are tried.
+_KEEP_ORDER = frozenset(["broadcast_in_dim", "reshape", "squeeze", "copy", "convert_element_type"])
+_KEEP_TRUTH = _KEEP_ORDER | {"reduce_and", "and"}
+_COMBINE = {
+    "loop",
+    "dot_general",
+    "triangular_solve",
+    "cumsum",
+    "reduce_sum",
+    "scatter-add",
+    "split",
+}
+
+
+def traced_for_field(problem: Problem) -> TracedModel:
+    """Trace a model, without its tests of whether a function of the latents is finite.
+
+    `log_prob` makes such a test, which would hide that a normal density in a factor is quadratic.
+    """
+    model = TracedModel(problem, {})
+    tests: set[int] = set()
+    for operation in model.block.operations():
+        is_test = operation.name == "is_finite" and operation.inputs[0] in model.varying
+        if is_test or (operation.name in _KEEP_TRUTH and tests.issuperset(operation.inputs)):
+            tests.update(operation.outputs)
+
+    def assuming_finite(operation: Operation) -> Operation:
+        if operation.name != "select_n" or operation.inputs[0] not in tests:
+            return operation
+        return replace(operation, primitive=jax.lax.copy_p, params={}, inputs=operation.inputs[2:])
+
+    if tests:
+        model.block = model.block.mapped(assuming_finite)
+    return model
 
 
 def choose_sites(model: TracedModel) -> list[str]:
@@ -52,23 +90,13 @@ def degrees_in(model: TracedModel, sites: Iterable[str]) -> Degrees:
     return find_degrees(model.block, model.types, [model.free[name] for name in sites])
 
 
-def is_centred(model: TracedModel, sites: list[str]) -> bool:
-    """Whether hyperparameters scale some large site of a field inside a prior or a factor."""
-    observed = model.problem.of_kind("observe")
-    priors = [slot for name, slot in model.totals.items() if name not in observed]
-    return _is_scaled_before(model, sites, priors)
+def is_scaled(model: TracedModel, sites: list[str]) -> bool:
+    """Whether hyperparameters scale some large site of a field, centred or not.
 
-
-def is_noncentred(model: TracedModel, sites: list[str]) -> bool:
-    """Whether hyperparameters scale some large site on its way into an observed site's parameters.
-
-    So the noise of a regression does not count.
+    The noise of a regression does not count, if the observed site's parameters are known.
     """
     parameters = [slot for rows in model.rows.values() for slot in rows.parameters]
-    return _is_scaled_before(model, sites, parameters)
-
-
-def _is_scaled_before(model: TracedModel, sites: list[str], ends: list[int]) -> bool:
+    ends = parameters + [slot for name, slot in model.totals.items() if name not in model.rows]
     large = [name for name in sites if model.size(model.free[name]) >= LARGE_SITE]
     degrees, in_field = degrees_in(model, large), degrees_in(model, sites)
     hyperparameters = [slot for name, slot in model.free.items() if name not in sites]
@@ -79,6 +107,24 @@ def _is_scaled_before(model: TracedModel, sites: list[str], ends: list[int]) -> 
         and not varying.isdisjoint(operation.inputs)
         for operation in blocks.leading_to(model.block, ends).operations()
     )
+
+
+def may_be_dependent(model: TracedModel, sites: list[str]) -> bool:
+    """Whether anything could combine the entries of one large site, as a series or a smooth does.
+
+    That takes a loop, a sum, or two rearrangements of the site, such as two slices.
+    """
+    for name in (name for name in sites if model.size(model.free[name]) >= LARGE_SITE):
+        degrees = degrees_in(model, [name])
+        names = [
+            "loop" if isinstance(step, Loop) else step.name
+            for step in model.block.steps
+            if isinstance(step, Loop) or LINEAR in map(degrees.get, step.outputs)
+        ]
+        rearrangements = sum(name in MOVES and name not in _KEEP_ORDER for name in names)
+        if rearrangements > 1 or not _COMBINE.isdisjoint(names):
+            return True
+    return False
 
 
 def _loops(block: Block) -> Iterator[Loop]:

@@ -10,6 +10,7 @@ from ppl.numerics.sparse.columns import PER_LISTED_OPERATION, plan_columns
 from ppl.structure.fields.forms import ONE, Coefficients, Form, NoField
 
 _MOST_MULTIPLICATIONS = 10**9  # in a sum over the rows, which is done a few dozen times
+_MOST_TERMS = 10**7  # These take some seconds and a gigabyte to derive.
 
 
 class Precision:
@@ -40,7 +41,7 @@ class Precision:
 
         `sources` gives each variable a number that it shares with the other entries of its array.
         """
-        most_terms = 2 * most_work / PER_LISTED_OPERATION
+        most_terms = min(2 * most_work / PER_LISTED_OPERATION, _MOST_TERMS)
         # The column of ones makes the slopes' terms a part of the same product.
         self._design, ones = predictors.numbers, Form.of(len(predictors))
         pairs = [*products, (predictors, predictors), (predictors, ones)]
@@ -48,6 +49,8 @@ class Precision:
         sums = [sparse.coo_array(left.numbers.T @ right.numbers) for left, right in products]
         self._pattern = sparse.coo_array(abs(self._design).T @ abs(self._design))
         sums += [self._pattern, sparse.coo_array(np.ones((self._design.shape[1], 1)))]
+        if sum(x.nnz for x in sums) > most_terms:
+            raise NoField
         columns = [_columns_of(x, *pair, table) for x, pair in zip(sums, pairs, strict=True)]
         first, second, coefficients = map(np.concatenate, zip(*columns, strict=True))
         in_matrix = (first != ONE) & (second != ONE)
@@ -87,10 +90,11 @@ def _largest_block(rows: np.ndarray, columns: np.ndarray, sources: np.ndarray) -
 
 def _require_affordable(pairs: Sequence[tuple[Form, Form]], most_terms: float) -> None:
     for left, right in pairs:
-        multiplications = left.term_counts().astype(float) @ right.term_counts()
-        terms = min(multiplications, len(left.variables) * len(right.variables))
+        counts = right.term_counts().astype(float)
+        by_column = np.bincount(left.numbers.indices, np.repeat(counts, left.term_counts()))
+        terms = by_column.clip(max=len(right.variables)).sum()
         # Rows that share variables also share terms, so the bound on the terms is a loose one.
-        if multiplications > _MOST_MULTIPLICATIONS or terms > 8 * most_terms:
+        if by_column.sum() > _MOST_MULTIPLICATIONS or terms > 4 * most_terms:
             raise NoField
 
 

@@ -14,6 +14,7 @@ from ppl.errors import ConvergenceWarning
 from ppl.inference import mcmc
 from ppl.inference.mcmc.fields.run import FieldRun
 from ppl.results.diagnostics import mcse
+from tests.distributions import covariances
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
 
@@ -125,6 +126,27 @@ def test_a_precision_lost_to_rounding_is_not_used():
     assert not any("field" in line for line in fit.diagnostics["rewrites"])
     truth = (np.nansum(Y) + 100 / 25) / (np.isfinite(Y).sum() + 1 / 25)
     assert abs(fit.mean("start") - truth) < 4 * mcse(fit.draws["start"])
+
+
+@pytest.mark.long
+def test_a_bym2_site_gets_a_sparse_field_and_keeps_its_posterior():
+    edges = covariances.lattice(5)  # with five more areas, which are islands
+
+    def disease_map(y):
+        share = ppl.sample("share", dist.Beta(0.5, 0.5))
+        ppl.observe("y", dist.Normal(ppl.sample("level", dist.BYM2(edges, N, 1.0, share)), 0.3), y)
+
+    fit, spatial, rows = mcmc.fit(disease_map, LEVELS, seed=0), covariances.icar(edges, N), []
+    assert (fit.method, set(fit.draws)) == ("LatentGaussian", {"share", "level"})
+    shares = stats.beta.ppf((np.arange(400) + 0.5) / 400, 0.5, 0.5)
+    for share in shares:
+        prior = share * spatial + (1 - share) * np.eye(N)
+        total = prior + 0.09 * np.eye(N)
+        mean = prior[0] @ np.linalg.solve(total, LEVELS)
+        rows.append((stats.multivariate_normal.pdf(LEVELS, cov=total), mean))
+    weights, means = np.transpose(rows)
+    for draws, given in (fit.draws["share"], shares), (fit.draws["level"][..., 0], means):
+        assert abs(draws.mean() - np.average(given, weights=weights)) < 4 * mcse(draws)
 
 
 def test_explain_reports_the_field():

@@ -14,7 +14,7 @@ from ppl.runtime.compilation import jit
 from ppl.runtime.program import stage
 from ppl.structure.fields.conditional import map_of
 from ppl.structure.fields.derivation import derive_field
-from ppl.structure.fields.membership import choose_sites
+from ppl.structure.fields.membership import choose_sites, traced_for_field
 from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.preparation import prepare
 from ppl.tracing.unconstrained import Space
@@ -117,6 +117,12 @@ def softly_centred():
     return scale() * field
 
 
+def scored_in_a_factor():
+    walk = ppl.sample("walk", dist.Flat(dist.constraints.real, (N,)))
+    ppl.factor("steps", dist.Normal(walk[:-1], scale()).log_prob(walk[1:]).sum())
+    return walk
+
+
 def scattered_and_switched():
     sd, effects = scale(), normals("effects", N)
     totals = jax.ops.segment_sum(effects, FIRST, 10).at[3].set(effects[0]).at[:2].multiply(sd)
@@ -136,6 +142,7 @@ PREDICTORS = [
     basis_expansion,
     summing_to_zero,
     softly_centred,
+    scored_in_a_factor,
     scattered_and_switched,
 ]
 
@@ -145,7 +152,7 @@ class Derived:
 
     def __init__(self, model):
         problem = prepare(model, None)
-        traced, self.target = TracedModel(problem, {}), Target(problem)
+        traced, self.target = traced_for_field(problem), Target(problem)
         self.field = field = derive_field(traced, choose_sites(traced), np.inf)
         space, everything = self.target.space, np.arange(self.target.dimension)
         self.own = np.concatenate([everything[space.slices[name]] for name in field.shapes])

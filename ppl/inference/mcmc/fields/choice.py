@@ -6,25 +6,29 @@ import numpy as np
 
 from ppl.inference.core.reuse import once
 from ppl.inference.core.target import Target
+from ppl.inference.mcmc.rewritten import RewrittenTarget
+from ppl.inference.mcmc.run import easiest_target
 from ppl.runtime import devices, hosts
 from ppl.runtime.jaxpr.work import work_of
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.structure.fields import membership
+from ppl.structure.fields.augmentation import augmented
 from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.problem import Problem
 
 if TYPE_CHECKING:
     from ppl.inference.mcmc.fields.posterior import FieldPosterior
 
-# A field takes longer to compile and to tune, which a site with fewer entries would not repay.
-_FEWEST_ENTRIES = 24
+_MANY_ENTRIES = 24  # A smaller dense tail, or density for NUTS, holds no large set of effects.
 # Proposals are accepted less often in more dimensions. NUTS is slowest on a dependent field.
 _MOST_HYPERPARAMETERS, _MOST_IF_DEPENDENT = 12, 32
-# The rest are in the units of `runtime.jaxpr.work`. A factorisation may cost as much as this many
-# evaluations of the log density, since NUTS would need far more of those than it needs of these.
-_MOST_EVALUATIONS, _MOST_EVALUATIONS_IF_DEPENDENT = 100, 600
-_CHEAP = 200_000  # Even 20,000 factorisations of this cost take only a few seconds.
+# About what one effective draw takes: the field sampler's moves and gradients, and NUTS's gradients
+# on a dependent field, on independent effects, and where the large sites are integrated out.
+_MOVES, _GRADIENTS = 4, 6
+_NUTS_IF_DEPENDENT, _NUTS_IF_INDEPENDENT, _NUTS_IF_INTEGRATED = 400, 60, 5
+# The rest are in the units of `runtime.jaxpr.work`.
+_CHEAP = 100_000  # Even 20,000 factorisations of this cost take only a second or two.
 _DEAR = 10**9
 _SMALL_MODEL = 15_000  # NUTS samples independent effects in a density this cheap within a second.
 
@@ -34,7 +38,7 @@ def choose_field(problem: Problem) -> "FieldPosterior | None":
     latents = problem.latents.values()
     if problem.shielded or any(site.discrete for site in latents):
         return None
-    if max((site.size for site in latents), default=0) < _FEWEST_ENTRIES:
+    if max((site.size for site in latents), default=0) < membership.LARGE_SITE:
         return None
     # The factorisation needs float64, and its scalar loops suit only a CPU.
     if float_type() != np.float64 or devices.is_vectorised() or hosts.count() > 1:
@@ -44,41 +48,55 @@ def choose_field(problem: Problem) -> "FieldPosterior | None":
 
 def _find_field(problem: Problem) -> "FieldPosterior | None":
     with np.errstate(all="ignore"):
-        model = TracedModel(problem, {})
-        sites = _field_sites(model)
-        return _if_it_pays(once(problem, Target), model, sites) if sites else None
+        extended = augmented(problem)
+        model = membership.traced_for_field(extended)
+        sites = membership.choose_sites(model)
+        others = sum(model.size(slot) for name, slot in model.free.items() if name not in sites)
+        # With no hyperparameter to change its shape, a fixed metric suits the field.
+        if not (sites and 0 < others <= _MOST_IF_DEPENDENT and membership.is_scaled(model, sites)):
+            return None
+        own = once(problem, Target)
+        posterior = _derived(own, own if extended is problem else Target(extended), model, sites)
+        return posterior if posterior and _pays(posterior) else None
 
 
-def _field_sites(model: TracedModel) -> list[str]:
-    """The sites of a field that is worth deriving, if any."""
-    sites = membership.choose_sites(model)
-    if max((model.size(model.free[name]) for name in sites), default=0) < _FEWEST_ENTRIES:
-        return []
-    if not 0 < _count_of_others(model, sites) <= _MOST_IF_DEPENDENT:
-        return []
-    # With no hyperparameter to change its shape, a fixed metric suits the field.
-    is_scaled = membership.is_centred(model, sites) or membership.is_noncentred(model, sites)
-    return sites if is_scaled else []
-
-
-def _count_of_others(model: TracedModel, sites: list[str]) -> int:
-    return sum(model.size(slot) for name, slot in model.free.items() if name not in sites)
-
-
-def _if_it_pays(plain: Target, model: TracedModel, sites: list[str]) -> "FieldPosterior | None":
+def _derived(
+    own: Target, plain: Target, model: TracedModel, sites: list[str]
+) -> "FieldPosterior | None":
+    """The posterior, unless its field is plainly not worth deriving or factorising."""
+    log_joint = stage(plain.log_density, np.zeros(plain.dimension))
+    work = work_of(log_joint)
+    if work < _SMALL_MODEL and not membership.may_be_dependent(model, sites):
+        return None
     # These load SciPy's sparse matrices, which most fits do not need.
     from ppl.inference.mcmc.fields.posterior import FieldPosterior
     from ppl.structure.fields.derivation import derive_field
 
-    log_joint = stage(plain.log_density, np.zeros(plain.dimension))
-    work = work_of(log_joint)
-    field = derive_field(model, sites, min(_CHEAP + _MOST_EVALUATIONS_IF_DEPENDENT * work, _DEAR))
-    if field is None:
-        return None
+    most_work = min(_CHEAP + 2 * work * _NUTS_IF_DEPENDENT / _MOVES, _DEAR)
+    field = derive_field(model, sites, most_work)
+    return FieldPosterior(own, plain, field, log_joint) if field else None
+
+
+def _pays(posterior: "FieldPosterior") -> bool:
+    """Whether an effective draw is likely to cost less than it would by NUTS."""
+    field, work = posterior.field, work_of(posterior.log_joint)
     # If the entries of a site depend on each other, no centring of single entries can suit them.
-    if field.precision.largest_block < _FEWEST_ENTRIES:
-        is_affordable = field.precision.work < _CHEAP + _MOST_EVALUATIONS * work
-        are_few = _count_of_others(model, sites) <= _MOST_HYPERPARAMETERS
-        if not (is_affordable and are_few and work > _SMALL_MODEL):
-            return None
-    return FieldPosterior(plain, field, log_joint)
+    is_dependent = field.precision.largest_block >= membership.LARGE_SITE
+    are_few = posterior.space.dimension <= _MOST_HYPERPARAMETERS
+    if not (is_dependent or (are_few and work > _SMALL_MODEL)):
+        return False
+    count, gradient = _NUTS_IF_DEPENDENT if is_dependent else _NUTS_IF_INDEPENDENT, 2 * work
+    # NUTS's rewrites may merge the rows or integrate effects out, but they take time to find.
+    has_many_rows = work > max(3 * field.precision.work, _SMALL_MODEL)
+    is_nested = not is_dependent and posterior.map.columns.tail_size < _MANY_ENTRIES
+    if has_many_rows or (field.is_exact and is_nested):
+        rewritten = once(posterior.own.problem, easiest_target)
+        if isinstance(rewritten, RewrittenTarget):
+            gradient = work_of(rewritten.program)
+            count = (
+                _NUTS_IF_INTEGRATED if rewritten.dimension < _MANY_ENTRIES and is_nested else count
+            )
+    cost = (
+        _MOVES * posterior.move_work + (not field.is_exact) * _GRADIENTS * posterior.gradient_work
+    )
+    return cost < count * gradient + is_dependent * _MOVES * _CHEAP

@@ -208,7 +208,7 @@ class FieldSampler:
     """
 
     def __init__(self, posterior: FieldPosterior) -> None:
-        parts = once(posterior.plain.problem, _parts_of, posterior)
+        parts = once(posterior.own.problem, _parts_of, posterior)
         self._field = field = parts.field
         self.size, self.dimension = field.columns.size, posterior.space.dimension
         self._run, dimension = _FUSED if field.columns.is_fused else _IN_PARTS, self.dimension

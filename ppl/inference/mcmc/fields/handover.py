@@ -17,7 +17,7 @@ from ppl.runtime.types import PyTree
 
 @contextlib.contextmanager
 def plan_field(posterior: FieldPosterior, options: Options) -> Iterator[Plan]:
-    problem, sizes = as_given(posterior.plain.problem), options.sizes
+    problem, sizes = as_given(posterior.own.problem), options.sizes
     require_room_for_draws(problem, sizes["draws"] * sizes["chains"])
     with contextlib.ExitStack() as stack:
 

@@ -20,22 +20,23 @@ class FieldPosterior:
     """What the field sampler needs of a model.
 
     Attributes:
-        plain: The target in the model's own coordinates.
+        own: The target in the model's own coordinates.
+        plain: The same, with any latents that `augmented` has added after them.
         field: The field.
         space: The layout of the hyperparameters.
         likelihood: The terms that are not quadratic in the field.
         log_joint: The model's log density, staged.
     """
 
-    def __init__(self, plain: Target, field: Field, log_joint: Program) -> None:
-        self.plain, self.field, self.log_joint = plain, field, log_joint
+    def __init__(self, own: Target, plain: Target, field: Field, log_joint: Program) -> None:
+        self.own, self.plain, self.field, self.log_joint = own, plain, field, log_joint
         self.space = Space(plain.problem, field.hyperparameters)
         self.likelihood = Likelihood(field, self.space)
         self.map = map_of(field, plain.space, self.space)
 
     @property
     def sites(self) -> list[str]:
-        return list(self.field.shapes)
+        return [name for name in self.field.shapes if name in self.own.problem.sites]
 
     @property
     def description(self) -> str:

@@ -37,7 +37,7 @@ class FieldRun(FlatRun[FieldWarmup]):
         self, posterior: FieldPosterior, init: Values | None, seed: int, sizes: Sizes
     ) -> None:
         warmup = FieldWarmup.plan(sizes["warmup"], posterior)
-        super().__init__(posterior.plain, METHOD, seed, sizes, warmup)
+        super().__init__(posterior.own, METHOD, seed, sizes, warmup)
         self._posterior, self._init, dimension = posterior, init, posterior.space.dimension
         self._knows_step_size = not posterior.field.is_exact
         self._sampler = FieldSampler(posterior)
@@ -149,7 +149,7 @@ class FieldRun(FlatRun[FieldWarmup]):
         reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
         end = min([review for review in reviews if review > sampled], default=wanted)
         rows = self._transitions(min(most, end - sampled), Controls())
-        self._keep_rows(rows.table[..., : self._posterior.plain.dimension], rows.stats)
+        self._keep_rows(rows.table[..., : self._posterior.own.dimension], rows.stats)
         may_retry = self.warmup.is_flexible and self.warmup.retries < _MOST_RETRIES
         if self.counts["sampled"] in reviews and self.counts["divergences"] and may_retry:
             self.warmup.retries += 1
