@@ -81,7 +81,7 @@ def _owners(
             raise Coupled
         reached |= own
     labels = effects.by_site(np.tile(np.arange(effects.count), (effects.per_group, 1)))
-    known = {model.free[name]: array for name, array in labels.items()}
+    known = {model.free[name]: np.asarray(array) for name, array in labels.items()}
     readers = {site for site in normals if normals[site].loc in reached}
     means = tuple(normals[site].loc for site in readers)
     for step in blocks.prune(blocks.Block((), model.block.steps, means)).steps:

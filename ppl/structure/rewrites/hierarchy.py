@@ -1,6 +1,7 @@
 """Choosing the sites to recentre, and giving each its approximate likelihood at any point."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,8 +15,8 @@ from ppl.runtime.types import AnyArray
 from ppl.structure.rewrites import widening
 from ppl.structure.rewrites.effects import FEWEST_GROUPS
 from ppl.structure.rewrites.labels import rows_read_one_group
-from ppl.structure.rewrites.loadings import Loading, LoadingSearch, pull_back
-from ppl.structure.rewrites.recentring import LONGEST_VECTOR, Grouping, likelihood_name
+from ppl.structure.rewrites.loadings import Loading, LoadingSearch, multipliers, pull_back
+from ppl.structure.rewrites.recentring import LONGEST_VECTOR, Grouping, Likelihood, likelihood_name
 from ppl.structure.rewrites.standard_forms import is_stretched
 from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.problem import Values
@@ -25,6 +26,9 @@ _FEWEST_ROWS = 100
 _MOST_FIXED = 16  # coordinates of the fixed effects with which a site's likelihood shifts
 # A site is widened if it has this many scalar effects, and at most this many hyperparameters.
 _FEWEST_WIDENED, _MOST_HYPERPARAMETERS = 100, 6
+
+# Gives a recentred site's unconstrained value, from the likelihoods of those that it depends on.
+ValueOf = Callable[[str, Values], AnyArray]
 
 
 class Recentred(NamedTuple):
@@ -49,32 +53,43 @@ def own_grouping(model: TracedModel, name: str) -> Grouping:
     return Grouping(shape, len(shape) - 1 if model.families[name] is MultivariateNormal else None)
 
 
-def noncentred_sites(model: TracedModel, taken: Collection[str]) -> dict[str, Recentred]:
+def noncentred_sites(model: TracedModel, integrated: Collection[str]) -> dict[str, Recentred]:
     """The sites that have latent loadings, and whose groups are independent given the rest.
 
-    Loadings are computed before any site is mapped. So they may depend neither on these sites nor
-    on those that are `taken` by other rewrites.
+    No site's loadings depend on itself, even through another's. So the sites can be mapped one
+    after another, and their Jacobian is triangular.
     """
     if sum(model.size(rows.value) for rows in model.rows.values()) < _FEWEST_ROWS:
         return {}
-    search, found = LoadingSearch(model), dict[str, Recentred]()
-    names = [name for name in model.spreads if model.problem.sites[name].is_real]
+    found: dict[str, Recentred] = {}
+    names = [k for k in model.spreads if model.problem.sites[k].is_real and k not in integrated]
     for name in sorted(names, key=lambda name: -model.size(model.free[name])):
-        if site := _with_loadings(model, search, name):
-            trial = found | {name: site}
-            mapped = blocks.dependents(model.block, [model.free[k] for k in (*taken, *trial)])
-            if mapped.isdisjoint(x.slot for other in trial.values() for x in other.loadings):
-                found = trial
+        later = {name, *integrated}
+        while readers := {k for k in found.keys() - later if later & _read_by(model, found[k])}:
+            later |= readers
+        barred = blocks.dependents(model.block, [model.free[site] for site in later])
+        if site := _with_loadings(model, name, barred):
+            found[name] = site
     return found
 
 
-def _with_loadings(model: TracedModel, search: LoadingSearch, name: str) -> Recentred | None:
+def _read_by(model: TracedModel, site: Recentred) -> set[str]:
+    """The sites on which a site's loadings depend."""
+    return set(_sites_behind(model, [loading.slot for loading in site.loadings]))
+
+
+def _sites_behind(model: TracedModel, slots: Iterable[int]) -> list[str]:
+    reads = blocks.leading_to(model.block, slots).reads()
+    return [name for name, slot in model.free.items() if slot in reads]
+
+
+def _with_loadings(model: TracedModel, name: str, barred: Collection[int]) -> Recentred | None:
     # In a series or a smooth, rows read many entries. Each entry then seems better determined than
     # it is, so centring it would bring the funnel back.
     is_normal = model.families[name] in (Normal, MultivariateNormal)
     for by_rows in _groupings(model, name):
         grouping = by_rows if is_normal else own_grouping(model, name)
-        if loadings := search.loadings(name, grouping):
+        if loadings := LoadingSearch(model, grouping, barred).loadings(name):
             groups = np.tile(np.arange(by_rows.count), (by_rows.size, 1))
             if rows_read_one_group(model, name, by_rows.site(groups)):
                 return Recentred(grouping, tuple(loadings))
@@ -115,7 +130,9 @@ class Hierarchy:
         self, model: TracedModel, sites: Mapping[str, Recentred], integrated: Collection[str]
     ) -> None:
         self.sites, self._model = sites, model
-        self._slots = [loading.slot for site in sites.values() for loading in site.loadings]
+        # The recentred sites that each site's loadings read. Those come before it.
+        reads = {name: sorted(_read_by(model, site) & sites.keys()) for name, site in sites.items()}
+        self._reads = {name: reads[name] for name in TopologicalSorter(reads).static_order()}
         self.fixed = self._fixed_effects(integrated) if sites else []
         # If crossed factors each made up for a change of the fixed effects, they would overshoot.
         is_one_factor = len({site.grouping.count for site in sites.values()}) == 1
@@ -132,21 +149,19 @@ class Hierarchy:
         return sum(self._model.size(self._model.free[name]) for name in names)
 
     def _above(self, name: str, integrated: Collection[str]) -> list[str]:
-        """The sites that a site's prior and loadings read, except those that are mapped too."""
-        model = self._model
-        ends = [model.totals[name], *(loading.slot for loading in self.sites[name].loadings)]
-        reads, mapped = blocks.leading_to(model.block, ends).reads(), {*self.sites, *integrated}
-        return [site for site, slot in model.free.items() if slot in reads and site not in mapped]
+        """The sites that a site's prior and multipliers read, except those that are mapped too."""
+        ends = [self._model.totals[name], *multipliers(self.sites[name].loadings)]
+        return [k for k in _sites_behind(self._model, ends) if k not in (*self.sites, *integrated)]
 
     def _fixed_effects(self, integrated: Collection[str]) -> list[str]:
         """The smallest unbounded sites that reach the rows, and are no hyperparameters."""
         model, found = self._model, list[str]()
         rows = [slot for site in model.rows.values() for slot in site.parameters]
-        to_rows, others = blocks.leading_to(model.block, rows).reads(), {*self.sites, *integrated}
+        to_rows, others = _sites_behind(model, rows), {*self.sites, *integrated}
         others.update(*(self._above(name, integrated) for name in self.sites))
-        for name, slot in sorted(model.free.items(), key=lambda item: model.size(item[1])):
+        for name in sorted(to_rows, key=lambda name: self._size([name])):
             is_free = name not in others and np.isinf(model.problem.sites[name].bounds).all()
-            if is_free and slot in to_rows and 0 < self._size([*found, name]) <= _MOST_FIXED:
+            if is_free and 0 < self._size([*found, name]) <= _MOST_FIXED:
                 found.append(name)
         return found
 
@@ -173,33 +188,41 @@ class Hierarchy:
             for name, above in self.widened.items()
         }
 
-    def likelihoods(self, free: Values, tuning: Values) -> dict[str, AnyArray]:
-        """The params from which `Recentre` reads the likelihood of each site's own values."""
-        values, params = self._loading_values(free), {}
-        for name, (grouping, loadings) in self.sites.items():
-            rows = tuning[name]
-            if name in self.shifted:
-                slopes = tuning[shift_name(name)]
-                change = _joined(free, self.fixed) @ slopes.reshape(len(slopes), -1)
-                rows = jnp.concatenate([rows[:-1], rows[-1:] + change.reshape(rows.shape[1:])])
-            table = rows.reshape(-1, grouping.size, grouping.count)
-            params[likelihood_name(name)] = pull_back(loadings, table, values).reshape(rows.shape)
-        return params
-
-    def loading_matrices(self, free: Values) -> dict[str, AnyArray]:
-        """For each site and group, the matrix that turns its values into its effects."""
-        values, matrices = self._loading_values(free), {}
-        for name, (grouping, loadings) in self.sites.items():
-            identity = np.repeat(np.eye(grouping.size)[..., None], grouping.count, -1)
-            matrices[name] = jnp.moveaxis(pull_back(loadings, identity, values), -1, 0)
-        return matrices
-
-    def _loading_values(self, free: Values) -> SlotValues:
-        if not self._slots:
-            return {}
-        model = self._model
+    def likelihoods(
+        self, free: Values, tuning: Values, value_of: ValueOf
+    ) -> tuple[dict[str, Likelihood], SlotValues]:
+        """Return the params from which `Recentre` reads likelihoods, and the loadings' values."""
+        model, loading_values, mapped = self._model, SlotValues(), dict[str, AnyArray]()
+        params = {likelihood_name(name): self._shifted(name, free, tuning) for name in self.sites}
         unread = {name: np.zeros(model.shape(slot)) for name, slot in model.free.items()}
-        return model.evaluate(self._slots, {**unread, **free}, {})
+        for name, reads in self._reads.items():
+            if not (loadings := self.sites[name].loadings):
+                continue
+            mapped |= {other: value_of(other, params) for other in reads if other not in mapped}
+            slots = [loading.slot for loading in loadings]
+            loading_values |= model.evaluate(slots, {**unread, **free, **mapped}, {})
+            key = likelihood_name(name)
+            params[key] = pull_back(loadings, params[key], loading_values)
+        return params, loading_values
+
+    def _shifted(self, name: str, free: Values, tuning: Values) -> Likelihood:
+        """The likelihood of a site's effects, given the fixed effects."""
+        roots, linear = Likelihood.of(tuning[name], self.sites[name].grouping)
+        if name in self.shifted:
+            slopes = tuning[shift_name(name)].reshape(-1, linear.size)
+            linear = linear + (_joined(free, self.fixed) @ slopes).reshape(linear.shape)
+        return Likelihood(roots, linear)
+
+    def unit_likelihoods(self, loading_values: SlotValues) -> dict[str, Likelihood]:
+        """The likelihood of each site's values, if that of its effects were standard normal.
+
+        For effects A x + c, its parts are A and -Aᵀc.
+        """
+        units = {}
+        for name, (grouping, loadings) in self.sites.items():
+            rows = np.eye(grouping.size + 1, grouping.size)[..., None].repeat(grouping.count, -1)
+            units[name] = pull_back(loadings, Likelihood.of(rows, grouping), loading_values)
+        return units
 
 
 def _joined(free: Values, names: list[str]) -> AnyArray:

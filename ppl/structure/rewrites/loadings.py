@@ -1,11 +1,16 @@
 """Finding what multiplies a non-centred site, such as `sd` and `L` in `sd * (raw @ L.T)`.
 
 The likelihood of the product, the effect, does not depend on these loadings. So it is measured
-once, and then gives the likelihood of the raw site for any hyperparameters.
+once, and then gives the likelihood of the raw site for any hyperparameters. The mean in
+`mean + sd * raw` counts as a loading too.
+
+A product of effects, such as `a[item] * (ability[person] - b[item])`, is treated alike: `a` is the
+loading of `b`, and its typical size is that of `ability`. The data cannot tell a larger `a` from a
+smaller `ability` and `b`, and these then follow `a` along that curved ridge.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +21,7 @@ import numpy as np
 from ppl.runtime.jaxpr import blocks
 from ppl.runtime.jaxpr.blocks import Loop, Operation
 from ppl.runtime.jaxpr.evaluation import SlotValues
-from ppl.runtime.types import AnyArray
-from ppl.structure.rewrites.recentring import Grouping
+from ppl.structure.rewrites.recentring import Grouping, Likelihood
 from ppl.structure.rewrites.traced import TracedModel
 
 _DEEPEST = 40  # the most operations between a site and its last loading
@@ -32,13 +36,21 @@ class Scaling:
     positions: np.ndarray
     divides: bool
 
-    def pull_back(self, rows: AnyArray, array: jax.Array) -> jax.Array:
-        flat, positions = jnp.ravel(array), self.positions
-        if np.array_equal(positions.ravel(), np.arange(flat.size)):
-            factors = flat.reshape(positions.shape)
-        else:
-            factors = jnp.where(positions < 0, 1, flat[np.maximum(positions, 0)])
-        return rows * (1 / factors if self.divides else factors)
+    def pull_back(self, likelihood: Likelihood, array: jax.Array) -> Likelihood:
+        factors = _entries(array, self.positions, 1)
+        return likelihood.times(1 / factors if self.divides else factors)
+
+
+@dataclass(frozen=True, eq=False)
+class Offset:
+    """Adds an entry of the array in `slot` to each effect, or subtracts it."""
+
+    slot: int
+    positions: np.ndarray  # as of a `Scaling`
+    sign: int
+
+    def pull_back(self, likelihood: Likelihood, array: jax.Array) -> Likelihood:
+        return likelihood.around(self.sign * _entries(array, self.positions, 0))
 
 
 @dataclass(frozen=True)
@@ -48,72 +60,104 @@ class Mixing:
     slot: int
     summed_axis: int  # of the matrix
 
-    def pull_back(self, rows: AnyArray, array: jax.Array) -> jax.Array:
-        matrix = jnp.moveaxis(array, self.summed_axis, 1)
-        return jnp.sum(rows[:, :, None] * matrix[..., None], 1)
+    def pull_back(self, likelihood: Likelihood, array: jax.Array) -> Likelihood:
+        return likelihood.times(jnp.moveaxis(array, self.summed_axis, 1)[..., None])
 
 
-Loading = Scaling | Mixing
+@dataclass(frozen=True, eq=False)
+class Magnitude:
+    """Multiplies each effect by the root mean square of the entries in `slot` that it meets."""
+
+    slot: int
+    shares: np.ndarray  # of shape (effects, entries); a row of zeros leaves an effect as it is
+
+    def pull_back(self, likelihood: Likelihood, array: jax.Array) -> Likelihood:
+        squares = (self.shares * jnp.ravel(array) ** 2).sum(1) + ~self.shares.any(1)
+        return likelihood.times(jnp.sqrt(squares + jnp.finfo(array.dtype).tiny)[:, None])
 
 
-def pull_back(loadings: Sequence[Loading], rows: AnyArray, values: SlotValues) -> AnyArray:
-    """Turn linear functions of the effects into functions of the raw site.
+Loading = Scaling | Offset | Mixing | Magnitude
 
-    `rows` holds their coefficients, with the shape (functions, effects, groups).
-    """
+
+def pull_back(
+    loadings: Sequence[Loading], likelihood: Likelihood, values: SlotValues
+) -> Likelihood:
+    """Turn the likelihood of the effects into that of the raw site."""
     for loading in reversed(loadings):
-        rows = loading.pull_back(rows, values[loading.slot])
-    return rows
+        likelihood = loading.pull_back(likelihood, values[loading.slot])
+    return likelihood
+
+
+def multipliers(loadings: Sequence[Loading]) -> list[int]:
+    """The slots of the loadings that change the effects' widths."""
+    return [loading.slot for loading in loadings if not isinstance(loading, Offset)]
+
+
+def _entries(array: jax.Array, positions: np.ndarray, otherwise: int) -> jax.Array:
+    flat = jnp.ravel(array)
+    if np.array_equal(positions.ravel(), np.arange(flat.size)):
+        return flat.reshape(positions.shape)
+    return jnp.where(positions < 0, otherwise, flat[np.maximum(positions, 0)])
 
 
 class _Branch(NamedTuple):
-    """An array whose entries are multiples of single effects."""
+    """An array whose entries are multiples of single effects, plus terms without them."""
 
     slot: int
     effects: np.ndarray  # each entry's position in the flattened table of (effects, groups)
     is_part: bool = False  # whether other branches hold some of the effects
+    is_exact: bool = True  # whether the loadings so far account for all of the multiple
+
+
+class _Step(NamedTuple):
+    """What an operation does to a branch."""
+
+    loadings: list[Loading]
+    branches: list[_Branch]
 
 
 class LoadingSearch:
-    """Follows sites through the operations that compute the observed sites' parameters."""
+    """Follows a site through the operations that compute the observed sites' parameters.
 
-    def __init__(self, model: TracedModel) -> None:
-        self.model = model
+    It stops at a loading that is in one of the `barred` slots.
+    """
+
+    def __init__(self, model: TracedModel, grouping: Grouping, barred: Collection[int]) -> None:
+        self.model, self.grouping, self.barred = model, grouping, barred
         self._ends = {slot for rows in model.rows.values() for slot in rows.parameters}
         self._uses: dict[int, list[Operation | Loop]] = defaultdict(list)
         for step in blocks.leading_to(model.block, self._ends).steps:
             for slot in step.inputs:
                 self._uses[slot].append(step)
 
-    def loadings(self, name: str, grouping: Grouping) -> list[Loading]:
+    def loadings(self, name: str) -> list[Loading]:
         """A site's loadings in the order in which they apply, or none if no latent affects them."""
-        table = np.arange(grouping.size * grouping.count).reshape(grouping.size, -1)
-        found = self._follow(_Branch(self.model.free[name], grouping.site(table)), grouping, 0)
-        return found if any(loading.slot in self.model.varying for loading in found) else []
+        table = np.arange(self.grouping.size * self.grouping.count).reshape(self.grouping.size, -1)
+        found = self._follow(_Branch(self.model.free[name], self.grouping.site(table)), 0)
+        return [] if self.model.varying.isdisjoint(multipliers(found)) else found
 
-    def _follow(self, branch: _Branch, grouping: Grouping, depth: int) -> list[Loading]:
-        if branch.slot in self._ends or depth > _DEEPEST:
+    def _follow(self, branch: _Branch, depth: int) -> list[Loading]:
+        if branch.slot in self._ends or depth > _DEEPEST or not (step := self._step(branch)):
             return []
-        found: list[Loading] = []
-        branches: list[_Branch] = []
-        for step in self._uses[branch.slot]:
-            if isinstance(step, Loop):
-                return []
-            if moved := self._moved(step, branch):
-                branches += moved
-            elif len(self._uses[branch.slot]) == 1 and (
-                after := self._times(step, branch, grouping)
-            ):
-                found, branches = after[0], [after[1]]
-            else:
-                return []
+        if any(loading.slot in self.barred for loading in step.loadings):
+            return []
+        return step.loadings + [x for part in step.branches for x in self._follow(part, depth + 1)]
+
+    def _step(self, branch: _Branch) -> _Step | None:
+        uses, branches = self._uses[branch.slot], []
+        for use in uses:
+            if isinstance(use, Loop):
+                return None
+            if not (moved := self._moved(use, branch)):
+                return self._arithmetic(use, branch) if len(uses) == 1 else None
+            branches += moved
+        if len(branches) < 2:
+            return _Step([], branches)
         # An effect that is used in two ways has no further loading that both uses share.
-        if len(branches) > 1:
-            used = np.concatenate([np.unique(part.effects) for part in branches])
-            if len(np.unique(used)) < len(used):
-                return []
-            branches = [part._replace(is_part=True) for part in branches]
-        return found + [x for part in branches for x in self._follow(part, grouping, depth + 1)]
+        used = np.concatenate([np.unique(part.effects) for part in branches])
+        if len(np.unique(used)) < len(used):
+            return None
+        return _Step([], [part._replace(is_part=True) for part in branches])
 
     def _moved(self, operation: Operation, branch: _Branch) -> list[_Branch]:
         """The results of an operation that only rearranges the branch's entries."""
@@ -125,37 +169,58 @@ class LoadingSearch:
             moved.append(branch._replace(slot=slot, effects=branch.effects.ravel()[move.positions]))
         return moved
 
-    def _times(
-        self, operation: Operation, branch: _Branch, grouping: Grouping
-    ) -> tuple[list[Loading], _Branch] | None:
-        """The loading that a product applies, if any, and its result."""
-        side, result = operation.inputs.index(branch.slot), operation.outputs[0]
-        if operation.name == "dot_general":
-            return self._mixed(operation, side, branch, grouping)
-        if operation.name != "mul" and (operation.name, side) != ("div", 0):
+    def _arithmetic(self, operation: Operation, branch: _Branch) -> _Step | None:
+        name, side = operation.name, operation.inputs.index(branch.slot)
+        if name == "dot_general":
+            return self._matrix_product(operation, side, branch)
+        if name not in ("add", "sub", "neg", "mul") and (name, side) != ("div", 0):
             return None
-        other = operation.inputs[1 - side]
-        effects = np.broadcast_to(branch.effects, self.model.shape(result))
-        branch = branch._replace(slot=result, effects=effects)
-        if other not in self.model.varying:
-            return [], branch  # A constant, such as a covariate, counts as part of the likelihood.
-        slot, positions = self._origin(other)
-        table = _by_effect(np.broadcast_to(positions, branch.effects.shape), branch, grouping)
-        return None if table is None else ([Scaling(slot, table, operation.name == "div")], branch)
+        effects = np.broadcast_to(branch.effects, self.model.shape(operation.outputs[0]))
+        branch = branch._replace(slot=operation.outputs[0], effects=effects)
+        if name == "add" or (name, side) == ("sub", 0):
+            return _Step(self._offsets(operation.inputs[1 - side], branch, name == "sub"), [branch])
+        # A sign or a constant factor, such as a covariate, counts as part of the likelihood.
+        if name in ("sub", "neg") or operation.inputs[1 - side] not in self.model.varying:
+            return _Step([], [branch._replace(is_exact=False)])
+        slot, positions = self._origin(operation.inputs[1 - side])
+        positions = np.broadcast_to(positions, effects.shape)
+        if (table := self._by_effect(positions, branch)) is not None:
+            return _Step([Scaling(slot, table, name == "div")], [branch])
+        return self._magnitude(slot, positions, effects) if name == "mul" else None
 
-    def _mixed(
-        self, operation: Operation, side: int, branch: _Branch, grouping: Grouping
-    ) -> tuple[list[Loading], _Branch] | None:
-        (summed, batch), size = operation.params["dimension_numbers"], grouping.size
+    def _offsets(self, term: int, branch: _Branch, is_subtracted: bool) -> list[Loading]:
+        """The offset that a term gives, if it is latent and equal for all copies of an effect."""
+        if not branch.is_exact or term not in self.model.varying or term in self.barred:
+            return []
+        slot, positions = self._origin(term)
+        table = self._by_effect(np.broadcast_to(positions, branch.effects.shape), branch)
+        return [] if table is None else [Offset(slot, table, -1 if is_subtracted else 1)]
+
+    def _matrix_product(self, operation: Operation, side: int, branch: _Branch) -> _Step | None:
+        (summed, batch), size = operation.params["dimension_numbers"], self.grouping.size
         matrix = operation.inputs[1 - side]
-        if any(batch) or len(summed[0]) != 1 or self.model.shape(matrix) != (size, size):
+        if any(batch) or len(summed[0]) != 1 or len(self.model.shape(matrix)) != 2:
             return None
-        vectors = np.moveaxis(branch.effects, summed[side][0], -1)
-        if (vectors != vectors[..., :1] + grouping.count * np.arange(size)).any():
+        own_axis, matrix_axis = summed[side][0], summed[1 - side][0]
+        vectors, firsts = np.moveaxis(branch.effects, own_axis, -1), np.arange(size)
+        firsts *= self.grouping.count
+        if vectors.shape[-1] != size or (vectors != vectors[..., :1] + firsts).any():
             return None
+        if self.model.shape(matrix) != (size, size):
+            slot, positions = self._origin(matrix)
+            return self._magnitude(slot, np.moveaxis(positions, matrix_axis, -1), firsts)
         effects = np.moveaxis(vectors, -1, 0) if side else vectors
         result = branch._replace(slot=operation.outputs[0], effects=effects)
-        return [Mixing(matrix, summed[1 - side][0])], result
+        return _Step([Mixing(matrix, matrix_axis)], [result])
+
+    def _magnitude(self, slot: int, positions: np.ndarray, effects: np.ndarray) -> _Step | None:
+        """The last loading of effects that each meet several entries of a smaller array."""
+        size, count, entries = self.grouping.size, self.grouping.count, self.model.size(slot)
+        if entries >= size * count:
+            return None
+        pairs = (effects // count * entries + positions).ravel()
+        counts = np.bincount(pairs, minlength=size * entries).reshape(size, entries)
+        return _Step([Magnitude(slot, counts / np.maximum(counts.sum(1, keepdims=True), 1))], [])
 
     def _origin(self, slot: int) -> tuple[int, np.ndarray]:
         """The array that a slot's entries are copied from, and their positions in it."""
@@ -165,14 +230,12 @@ class LoadingSearch:
             slot, positions = move.operands[0], move.positions.ravel()[positions]
         return slot, positions
 
-
-def _by_effect(positions: np.ndarray, branch: _Branch, grouping: Grouping) -> np.ndarray | None:
-    """The position that goes with each effect, or None if the copies of one effect disagree."""
-    table = np.full(grouping.size * grouping.count, -1)
-    table[branch.effects] = positions
-    if (table[branch.effects] != positions).any():
-        return None
-    table = table.reshape(grouping.size, -1)
-    shared = table.max(1, keepdims=True)
-    is_unused = (table < 0) & (not branch.is_part)
-    return shared if ((table == shared) | is_unused).all() else table
+    def _by_effect(self, positions: np.ndarray, branch: _Branch) -> np.ndarray | None:
+        """The position that goes with each effect, or None if the copies of one effect disagree."""
+        table = np.full(self.grouping.size * self.grouping.count, -1)
+        table[branch.effects] = positions
+        if (table[branch.effects] != positions).any():
+            return None
+        rows = table.reshape(self.grouping.size, -1)
+        shared, is_unused = rows.max(1, keepdims=True), (rows < 0) & (not branch.is_part)
+        return shared if ((rows == shared) | is_unused).all() else rows

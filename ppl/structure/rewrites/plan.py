@@ -10,6 +10,7 @@ import numpy as np
 from ppl.distributions.special import LOG_SQRT_2PI
 from ppl.errors import ModelError, StructureError
 from ppl.runtime.jaxpr import blocks
+from ppl.runtime.jaxpr.evaluation import SlotValues
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray
@@ -57,7 +58,10 @@ class Rewritten:
         self._groupings |= {name: hierarchy.own_grouping(model, name) for name in integrated}
         if self._groupings:
             wrapped = recentring.Recentre(problem.model, self._groupings, recentred)
-            flat = {recentring.likelihood_name(name): self.untuned[name] for name in recentred}
+            flat = {
+                recentring.likelihood_name(k): recentring.Likelihood.of(self.untuned[k], x.grouping)
+                for k, x in recentred.items()
+            }
             model = TracedModel(replace(problem, model=wrapped), flat)
         scales = [
             k for k in self.space.shapes if _is_scale(problem.sites[k]) and k not in recentred
@@ -104,7 +108,7 @@ class Rewritten:
         if self._normals or self._merged:
             return self._evaluate(free, tuning)[0] + log_jacobian
         density = self._density_of(self._model.problem)
-        return density(self._join(free), self.hierarchy.likelihoods(free, tuning)) + log_jacobian
+        return density(self._join(free), self._likelihoods(free, tuning)[0]) + log_jacobian
 
     def _split(self, x: AnyArray, tuning: Values) -> tuple[dict[str, AnyArray], jax.Array]:
         free, log_jacobian = self.space.split(x), jnp.zeros((), float_type())
@@ -115,6 +119,16 @@ class Rewritten:
             free[name], derivative = skew.apply_skew(free[name], tuning[name])
             log_jacobian += jnp.sum(jnp.log(derivative))
         return free, log_jacobian
+
+    def _likelihoods(self, free: Values, tuning: Values) -> tuple[Values, SlotValues]:
+        zeros = self.effects.by_site(np.zeros(self.noise_shape)) if self.effects else {}
+
+        def value_of(name: str, likelihoods: Values) -> AnyArray:
+            slot = self._model.maps[name].value
+            value = self._model.evaluate(slot, {**free, **zeros}, likelihoods)[slot]
+            return self._groupings[name].site(value.T)
+
+        return self.hierarchy.likelihoods(free, tuning, value_of)
 
     def unskewed(self, points: np.ndarray, tuning: Values) -> np.ndarray:
         """Invert the skew corrections, in rows that hold the scales' own unconstrained values."""
@@ -133,7 +147,7 @@ class Rewritten:
         replaced = {*self._normals, *self._merged, *priors}
         plain = [slot for name, slot in model.totals.items() if name not in replaced]
         slots = plain, [site.slots for site in (self._normals | self._merged).values()]
-        likelihoods = self.hierarchy.likelihoods(free, tuning)
+        likelihoods = self._likelihoods(free, tuning)[0]
 
         def residuals(z: Values) -> tuple[list[AnyArray], Numbers]:
             values = model.evaluate(slots, {**free, **z}, likelihoods)
@@ -161,7 +175,7 @@ class Rewritten:
         model, sites = self._model, self._normals | self._merged
         free = self._split(x, tuning)[0] | (self.effects.by_site(noise) if self.effects else {})
         slots = [(site.slots, model.totals[name]) for name, site in sites.items()]
-        values = model.evaluate(slots, free, self.hierarchy.likelihoods(free, tuning))
+        values = model.evaluate(slots, free, self._likelihoods(free, tuning)[0])
         return [(site.log_density(values), values[model.totals[k]]) for k, site in sites.items()]
 
     def restore(self, x: AnyArray, noise: AnyArray, tuning: Values) -> tuple[jax.Array, jax.Array]:
@@ -181,20 +195,20 @@ class Rewritten:
 
     def standardised(
         self, x: AnyArray, tuning: Values
-    ) -> tuple[dict[str, recentring.Standardised], dict[str, AnyArray]]:
-        """The recentred sites at `x`, and the matrices of their loadings."""
+    ) -> tuple[dict[str, recentring.Standardised], dict[str, recentring.Likelihood]]:
+        """The recentred sites at `x`, and their `Hierarchy.unit_likelihoods`."""
         zeros = self.effects.by_site(np.zeros(self.noise_shape)) if self.effects else {}
         free = self._split(x, tuning)[0] | zeros
         entries = self._standardised(free, tuning, self.recentred)
         for name, log_factor in self.hierarchy.log_widenings(self.space.split(x), tuning).items():
             entries[name] = entries[name].widened(log_factor)
-        return entries, self.hierarchy.loading_matrices(free)
+        return entries, self.hierarchy.unit_likelihoods(self._likelihoods(free, tuning)[1])
 
     def _standardised(
         self, free: Values, tuning: Values, names: Collection[str]
     ) -> dict[str, recentring.Standardised]:
         slots = {name: self._model.maps[name] for name in names}
-        values = self._model.evaluate(slots, free, self.hierarchy.likelihoods(free, tuning))
+        values = self._model.evaluate(slots, free, self._likelihoods(free, tuning)[0])
         return jax.tree.map(values.__getitem__, slots)
 
 
@@ -211,8 +225,8 @@ def rewrite(model: TracedModel, density_of: DensityOf) -> Rewritten | None:
     compress = len(model.free) == len(problem.latents) and not problem.shielded
     normals = {name: regression.all_rows(model, name) for name in model.rows if compress}
     effects = find_effects(model, {name: site for name, site in normals.items() if site})
-    taken = [*centred, *(effects.axes if effects else ())]
-    recentred = centred | (hierarchy.noncentred_sites(model, taken) if compress else {})
+    integrated = effects.axes if effects else ()
+    recentred = centred | (hierarchy.noncentred_sites(model, integrated) if compress else {})
     attempts = [
         (recentred, effects, compress),
         (recentred, None, compress),

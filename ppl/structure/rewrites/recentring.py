@@ -27,10 +27,10 @@ from ppl.distributions.special import if_positive
 from ppl.distributions.subclasses import family_of
 from ppl.effects import Handler, Site
 from ppl.effects.stack import Forward
-from ppl.numerics import small_linalg
 from ppl.runtime.types import AnyArray, Model, Shape
 from ppl.structure.graphs.graph import Numbers
 from ppl.structure.rewrites.standard_forms import (
+    IDENTITY,
     NormalForm,
     Stretched,
     spread_parameters,
@@ -86,6 +86,31 @@ class Grouping:
         """
         row = self.shape if self.axis is None else (self.size, self.count)
         return np.zeros((self.size + 1, *row))
+
+
+class Likelihood(NamedTuple):
+    """The approximate likelihood of a site's values. Groups run along the last axis."""
+
+    roots: Numbers  # R, with I = RᵀR, of shape (effects, effects, groups)
+    linear: Numbers  # h, of shape (1, effects, groups)
+
+    @classmethod
+    def of(cls, rows: AnyArray, grouping: Grouping) -> "Likelihood":
+        """Split a likelihood that is stored like `Grouping.flat_likelihood`."""
+        table = rows.reshape(-1, grouping.size, grouping.count)
+        return cls(table[:-1], table[-1:])
+
+    def around(self, centre: AnyArray) -> "Likelihood":
+        """The likelihood of the values less `centre`, which has the shape (effects, groups)."""
+        at_centre = (self.roots * centre).sum(1, keepdims=True)
+        return self._replace(linear=self.linear - (self.roots * at_centre).sum(0))
+
+    def times(self, factor: AnyArray) -> "Likelihood":
+        """The likelihood of what `factor` multiplies to give the values.
+
+        It has the shape (effects, effects, groups), or (effects, groups) if it is diagonal.
+        """
+        return Likelihood(*(x * factor if factor.ndim == 2 else _product(x, factor) for x in self))
 
 
 class Standardised(NamedTuple):
@@ -189,7 +214,7 @@ class Recentre(Handler):
         site = forward(request.replace(distribution=dist.Flat(shape=grouping.shape)))
         likelihood = None
         if name in self.with_likelihood:
-            flat = grouping.flat_likelihood()
+            flat = Likelihood.of(grouping.flat_likelihood(), grouping)
             likelihood = forward(Site(likelihood_name(name), "param", init=flat)).value
         standardise = _standardise_scalars if grouping.axis is None else _standardise_vectors
         value, entries, log_density = standardise(site.value, prior, grouping, likelihood)
@@ -199,19 +224,20 @@ class Recentre(Handler):
 
 
 def _standardise_scalars(
-    x: jax.Array, prior: dist.Distribution, grouping: Grouping, likelihood: jax.Array | None
+    x: jax.Array, prior: dist.Distribution, grouping: Grouping, likelihood: Likelihood | None
 ) -> tuple[jax.Array, Standardised, jax.Array]:
     """Return the site's value at `x`, what else derives from `x`, and the prior's log density."""
     form = standard_form(prior)
-    z, z_jacobian, tangent = x, jnp.ones(x.shape, x.dtype), Stretched(0.0, 0.0, 1.0)
+    z, z_jacobian, tangent = x, jnp.ones(x.shape, x.dtype), IDENTITY
     if likelihood is not None:
-        mean, z_jacobian, tangent = _scalar_posterior(form, likelihood[0] ** 2, likelihood[1])
+        root, linear = (part.reshape(x.shape) for part in likelihood)
+        mean, z_jacobian, tangent = _scalar_posterior(form, root**2, linear)
         z = mean + z_jacobian * x
     # The prior has no density at a scale that is not positive, so give NaN there.
     z = jnp.where(form.scale > 0, z, np.nan)
     point = form.at(z)
 
-    def value_and_width(t: AnyArray, slope: AnyArray) -> tuple[jax.Array, jax.Array]:
+    def value_and_width(t: Numbers, slope: Numbers) -> tuple[jax.Array, jax.Array]:
         width = form.scale * slope * z_jacobian
         return (form.loc + form.scale * t).reshape(-1, 1), width.reshape(-1, 1, 1)
 
@@ -235,12 +261,12 @@ def _scalar_posterior(
     gradient = form.scale * (linear - information * form.loc)
     information = information * form.scale**2
     z, t, slope = tangent = form.tangent(gradient / (1 + information))
-    sd = jax.lax.rsqrt(1 + information * slope**2)
-    return z + sd**2 * (slope * (gradient - information * t) - z), sd, tangent
+    variance = 1 / (1 + information * slope**2)
+    return z + variance * (slope * (gradient - information * t) - z), jnp.sqrt(variance), tangent
 
 
 def _standardise_vectors(
-    x: jax.Array, prior: Any, grouping: Grouping, likelihood: jax.Array | None
+    x: jax.Array, prior: Any, grouping: Grouping, likelihood: Likelihood | None
 ) -> tuple[jax.Array, Standardised, jax.Array]:
     """Like `_standardise_scalars`, for a normal or multivariate normal prior."""
     loc, size = grouping.table(jnp.broadcast_to(as_float(prior.loc), x.shape)), grouping.size
@@ -258,56 +284,56 @@ def _standardise_vectors(
 
 @jax.jit
 def _map_vectors(
-    x: jax.Array, loc: jax.Array, factor: jax.Array, likelihood: jax.Array | None
+    x: jax.Array, loc: jax.Array, factor: jax.Array, likelihood: Likelihood | None
 ) -> tuple[jax.Array, Standardised, jax.Array]:
     """With the prior's factor L, z has the precision 1 + Lᵀ I L. Groups run along the last axis.
 
-    `factor` has the shape (effects, effects, groups), or (effects, groups) if it is diagonal.
+    `factor` is as in `Likelihood.times`.
     """
-    size, is_diagonal = len(x), factor.ndim == 2
-    identity = jnp.broadcast_to(np.eye(size)[..., None], (size, *x.shape)).astype(x.dtype)
-    z, z_jacobian, determinant = x, identity, jnp.ones(x.shape[1:], x.dtype)
+    identity = np.eye(len(x))[..., None]
+    z, z_jacobian = x, jnp.broadcast_to(identity, (len(x), *x.shape)).astype(x.dtype)
     if likelihood is not None:
-        roots = likelihood[:-1]
-        linear = likelihood[-1] - (roots * (roots * loc).sum(1, keepdims=True)).sum(0)
-        if is_diagonal:
-            roots, linear = roots * factor, linear * factor
-        else:
-            roots, linear = (roots[:, :, None] * factor).sum(1), (linear[:, None] * factor).sum(0)
-        precision = identity + (roots[:, :, None] * roots[:, None]).sum(0)
-        sds, weights, means = _conditionals(precision, linear)
-        z = _in_turn(sds, weights, [mean + entry for mean, entry in zip(means, x, strict=True)])
-        z_jacobian, determinant = _in_turn(sds, weights, list(identity)), math.prod(sds)
-    if is_diagonal:
-        value, width, diagonal = loc + factor * z, factor[:, None] * z_jacobian, factor
+        roots, linear = likelihood.around(loc).times(factor)
+        z_jacobian = _covariance_factor(z_jacobian + _product(roots.swapaxes(0, 1), roots))
+        z = (z_jacobian * (_product(linear, z_jacobian) + x)).sum(1)
+    if factor.ndim == 2:
+        value, width = loc + factor * z, factor[:, None] * z_jacobian
     else:
-        value, width = loc + (factor * z).sum(1), (factor[:, :, None] * z_jacobian).sum(1)
-        diagonal = jnp.stack([factor[i, i] for i in range(size)])
+        value, width = loc + (factor * z).sum(1), _product(factor, z_jacobian)
+    log_width, log_z_jacobian = (jnp.log((a * identity).sum(0)).sum(0) for a in (width, z_jacobian))
     width, z_jacobian = jnp.moveaxis(width, -1, 0), jnp.moveaxis(z_jacobian, -1, 0)
-    log_width = jnp.log(determinant) + jnp.log(diagonal).sum(0)
-    entries = Standardised(
-        value.T, z.T, width, z_jacobian, log_width, as_float(np.inf), value.T, width
-    )
-    return value, entries, dist.Normal(0, 1).log_density(z).sum() + jnp.log(determinant).sum()
+    reach = as_float(np.inf)
+    entries = Standardised(value.T, z.T, width, z_jacobian, log_width, reach, value.T, width)
+    return value, entries, dist.Normal(0, 1).log_density(z).sum() + log_z_jacobian.sum()
 
 
-def _conditionals(precision: jax.Array, linear: jax.Array) -> tuple[list[jax.Array], ...]:
-    """Factorise a normal into the law of each entry given the earlier ones.
+def _product(left: jax.Array, right: AnyArray) -> jax.Array:
+    """The product of each group's matrices."""
+    return (left[:, :, None] * right).sum(1)
 
-    Entry i is `sds[i] * (means[i] - weights[i] · earlier entries + standard normal noise)`. In this
-    order, effects with much data stay where they are when a lower triangular prior factor changes.
+
+@jax.custom_jvp
+def _covariance_factor(precision: jax.Array) -> jax.Array:
+    """The lower Cholesky factor of the inverse of each group's matrix, by Gauss-Jordan elimination.
+
+    With this factor, effects with much data stay where they are when the prior's factor changes.
     """
-    sds, weights, means = [], [], []
-    for i in reversed(range(len(linear))):
-        sd = jax.lax.rsqrt(precision[i, i])
-        weight, mean = precision[:i, i] * sd, linear[i] * sd
-        precision, linear = precision[:i, :i] - weight[:, None] * weight, linear[:i] - weight * mean
-        sds, weights, means = [sd, *sds], [weight, *weights], [mean, *means]
-    return sds, weights, means
+    size = len(precision)
+    identity = jnp.broadcast_to(np.eye(size)[..., None], precision.shape)
+    table = jnp.concatenate([precision, identity.astype(precision.dtype)], 1)
+    for i in reversed(range(1, size)):
+        above = (np.arange(size) < i).astype(table.dtype)[:, None, None]
+        table -= above * table[:, i, None] / table[i, i] * table[i]
+    pivots = (table[:, :size] * identity).sum(1)
+    return table[:, size:].swapaxes(0, 1) * jnp.sqrt(pivots) / pivots
 
 
-def _in_turn(sds: list[jax.Array], weights: list[jax.Array], terms: list[jax.Array]) -> jax.Array:
-    entries: list[jax.Array] = []
-    for sd, weight, term in zip(sds, weights, terms, strict=True):
-        entries.append(sd * (term - small_linalg.dot(list(weight), entries)))
-    return jnp.stack(entries)
+@_covariance_factor.defjvp
+def _covariance_factor_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    # This has far fewer operations to compile than the derivative of the elimination.
+    factor, size = _covariance_factor(*primals), len(primals[0])
+    whitened = _product(factor.swapaxes(0, 1), _product(tangents[0], factor))
+    lower_half = (np.tri(size) - np.eye(size) / 2)[..., None].astype(factor.dtype)
+    return factor, -_product(factor, lower_half * whitened)

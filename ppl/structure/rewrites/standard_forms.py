@@ -20,6 +20,7 @@ from ppl.distributions.bijectors import biject_to
 from ppl.distributions.special import LOG_2, if_positive
 from ppl.distributions.subclasses import family_of
 from ppl.runtime.types import AnyArray
+from ppl.structure.graphs.graph import Numbers
 
 _LEAST_DF = 2.5
 
@@ -27,9 +28,12 @@ _LEAST_DF = 2.5
 class Stretched(NamedTuple):
     """A point of the map that turns z into t, an effect with a location of 0 and a scale of 1."""
 
-    z: Array | float
-    t: Array | float
-    slope: Array | float  # dt / dz
+    z: Numbers
+    t: Numbers
+    slope: Numbers  # dt / dz
+
+
+IDENTITY = Stretched(0.0, 0.0, 1.0)
 
 
 class NormalForm:
@@ -45,7 +49,7 @@ class NormalForm:
 
     def tangent(self, t: Array) -> Stretched:
         """A point whose tangent is the map's own near `t`."""
-        return Stretched(0.0, 0.0, 1.0)
+        return IDENTITY
 
     def log_density(self, t: Array) -> Array:
         return dist.Normal(0, 1).log_density(t)

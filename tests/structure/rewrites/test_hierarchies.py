@@ -14,6 +14,7 @@ from ppl.inference.mcmc.rewritten.tuning import RecentredSites, Tuner
 from ppl.runtime.program import stage
 from ppl.structure.rewrites.hierarchy import noncentred_sites
 from ppl.structure.rewrites.loadings import pull_back
+from ppl.structure.rewrites.recentring import Grouping, Likelihood
 from ppl.structure.rewrites.standard_forms import standard_form
 from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.preparation import prepare
@@ -60,6 +61,11 @@ SPELLINGS = {
     "by entry": (lambda z, s, L: s[0] * z[0, group] + s[1] * z[1, group] * x, (2, J), np.diag(SD)),
     "correlated": (lambda z, s, L: by_row(s * (z @ L.T)), (J, 2), SD[:, None] * ROOT),
     "brms": (lambda z, s, L: by_row((jnp.diag(s) @ L @ z).T), (2, J), SD[:, None] * ROOT),
+    "item response": (
+        lambda z, s, L: s[flags] * (z[group] - x),
+        (J,),
+        [[np.mean(SD[flags] ** 2) ** 0.5]],
+    ),
     "mixed by row": (lambda z, s, L: (z[group] @ L.T * X).sum(1), (J, 2), ROOT),
 }
 
@@ -74,7 +80,10 @@ def test_loadings_are_found_in_any_spelling(name):
 
     def matrices(point):
         values = model.evaluate([part.slot for part in loadings], target.space.split(point), {})
-        return pull_back(loadings, np.eye(grouping.size)[..., None], values)
+        unit = Likelihood.of(
+            np.eye(grouping.size + 1, grouping.size), Grouping((grouping.size,), 0)
+        )
+        return pull_back(loadings, unit, values).roots
 
     assert grouping.count == J
     np.testing.assert_allclose(on_host(matrices, point)[..., 0], expected, atol=1e-12)
@@ -104,7 +113,19 @@ def with_prior(prior):
     return model
 
 
+def item_response():
+    ability = ppl.sample("ability", dist.Normal(0, 1).expand(30))
+    sd = ppl.sample("sd", dist.HalfNormal(1))
+    slope = ppl.sample("slope", dist.LogNormal(0, sd).expand(4))
+    level = ppl.sample("level", dist.Normal(0, 1)) + sd * ppl.sample(
+        "raw", dist.Normal(0, 1).expand(4)
+    )
+    logits = slope * (ability[:, None] - level)
+    ppl.observe("y", dist.Bernoulli(logits=logits), flags.reshape(30, 4))
+
+
 MODELS = {
+    "item response": item_response,
     "brms": binary(*SPELLINGS["brms"][:2]),
     "student": with_prior(lambda shape: dist.StudentT(shape, 1, 2)),
     "gamma": with_prior(lambda shape: dist.Gamma(shape, 2)),
@@ -122,7 +143,7 @@ def test_any_tuning_is_a_change_of_variables(name):
     def restore(point):
         return form.restore(point, np.zeros((0, 0)), tuning)[0]
 
-    assert form.hierarchy.shifted
+    assert form.hierarchy.shifted or set(form.recentred) == {"ability", "slope", "raw"}
     volume = np.linalg.slogdet(on_host(jax.jacfwd(restore), point))[1]
     truth = on_host(lambda point: target.log_density(restore(point)), point) + volume
     assert on_host(form.log_density, point, tuning) == pytest.approx(truth)
@@ -155,7 +176,8 @@ def test_under_a_normal_likelihood_tuned_effects_are_standard_normal_for_any_hyp
         raw = ppl.sample("raw", dist.Normal(0, 1).expand((J, 2)))
         sd = ppl.sample("sd", dist.LogNormal(0, 0.5).expand(2))
         effects = sd * (raw @ ppl.sample("root", dist.LKJCholesky(2, 4)).T)
-        mean = by_row(effects) + X @ ppl.sample("b", dist.Flat(shape=(2,)))
+        effects += ppl.sample("means", dist.Normal(0, 1).expand(2))
+        mean = by_row(effects) + X**2 @ ppl.sample("b", dist.Flat(shape=(2,)))
         # Under `Normal` itself, the effects would be integrated out.
         ppl.observe("y", dist.StudentT(1e9, mean, 1), x**2)
 

@@ -11,7 +11,7 @@ from ppl.numerics.evaluation import Evaluate
 from ppl.runtime.program import Program, stage
 from ppl.structure.rewrites import Rewritten, skew, widening
 from ppl.structure.rewrites.hierarchy import shift_name, widening_name
-from ppl.structure.rewrites.recentring import Standardised, inverse
+from ppl.structure.rewrites.recentring import Likelihood, Standardised, inverse
 from ppl.tracing.problem import Problem, Values
 
 # Each round measures the likelihood's curvature again, and maximises for some steps.
@@ -42,8 +42,10 @@ class RecentredSites:
         if self.groups:
             self._standardised = once(form.space.problem, _stage_standardised, form)
 
-    def at(self, x: np.ndarray, tuning: Values) -> tuple[dict[str, Standardised], Values]:
-        """The sites at `x`, and the matrices of their loadings."""
+    def at(
+        self, x: np.ndarray, tuning: Values
+    ) -> tuple[dict[str, Standardised], dict[str, Likelihood]]:
+        """The sites at `x`, and their `Hierarchy.unit_likelihoods`."""
         return self._standardised.on_host(x, tuning)
 
     def moved_to(self, x: np.ndarray, values: Values, tuning: Values) -> np.ndarray:
@@ -150,18 +152,23 @@ class Tuner:
 
     def _update_likelihoods(self, mode: BFGSState) -> tuple[np.ndarray, bool]:
         """Return the mode in the new coordinates, and whether those are nearly the old ones."""
-        before, loadings = self.sites.at(mode.x, self.tuning)
-        self._update({k: self._likelihood(k, mode, before[k], loadings[k]) for k in before})
+        before, units = self.sites.at(mode.x, self.tuning)
+        self._update({k: self._likelihood(k, mode, before[k], units[k]) for k in before})
         x = self.sites.moved_to(mode.x, {k: before[k].value for k in before}, self.tuning)
         after = self.sites.at(x, self.tuning)[0]
         changes = (np.abs(after[k].log_width - before[k].log_width).max() for k in before)
         return x, all(change < _WIDTH_TOLERANCE for change in changes)
 
     def _likelihood(
-        self, name: str, mode: BFGSState, entries: Standardised, loadings: np.ndarray
+        self, name: str, mode: BFGSState, entries: Standardised, unit: Likelihood
     ) -> np.ndarray:
+        """Measure the likelihood of a site's values, and convert it to that of its effects."""
         rows = entries.evidence(mode.gradient[self.sites.groups[name]], self._curvature(name, mode))
-        return np.moveaxis(rows @ inverse(loadings), 0, -1).reshape(self.tuning[name].shape)
+        loadings, linear = (np.moveaxis(part, -1, 0) for part in unit)
+        per_effect = inverse(loadings)
+        rows, offset = rows @ per_effect, -linear @ per_effect
+        rows[:, -1:] += offset @ rows[:, :-1].mT @ rows[:, :-1]
+        return np.moveaxis(rows, 0, -1).reshape(self.tuning[name].shape)
 
     def _curvature(self, name: str, mode: BFGSState) -> np.ndarray:
         """Minus the Hessian within each of a site's groups.
@@ -192,10 +199,11 @@ class Tuner:
             return {}
         fixed, shifts = self._coordinates(self.hierarchy.fixed), {}
         changes = self._gradient_changes(mode, fixed[:, None] == np.arange(len(mode.x)))
-        entries, loadings = self.sites.at(mode.x, self.tuning)
+        entries, units = self.sites.at(mode.x, self.tuning)
         for name in self.hierarchy.shifted:
             by_group = np.moveaxis(changes[:, self.sites.groups[name]], 0, 1)
-            slopes = by_group @ inverse(loadings[name] @ entries[name].tangent_width)
+            loadings = np.moveaxis(units[name].roots, -1, 0)
+            slopes = by_group @ inverse(loadings @ entries[name].tangent_width)
             slopes = np.moveaxis(slopes, 0, -1).reshape(self.tuning[shift_name(name)].shape)
             shifts[shift_name(name)], shifts[name] = slopes, np.array(self.tuning[name])
             shifts[name][-1] -= np.tensordot(self._measured_at[fixed], slopes, 1)
