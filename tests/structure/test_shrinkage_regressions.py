@@ -185,8 +185,8 @@ def test_other_structures_are_refused_by_the_proof_alone(model, monkeypatch):
 
 def test_a_large_sparse_design_is_left_to_nuts():
     def means():
-        local = ppl.sample("local", dist.HalfCauchy(np.ones(1200)))
-        respond(ppl.sample("mean", dist.Normal(0.0, local)), np.zeros(1200))
+        local = ppl.sample("local", dist.HalfCauchy(np.ones(2500)))
+        respond(ppl.sample("mean", dist.Normal(0.0, local)), np.zeros(2500))
 
     with fitting_context(means, None, None, None) as problem:
         assert choose_regression(problem) is None

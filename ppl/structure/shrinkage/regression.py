@@ -23,7 +23,7 @@ from ppl.structure.shrinkage.predictor import (
 from ppl.structure.shrinkage.terms import Response, Terms
 from ppl.tracing.problem import Problem
 
-_LARGEST_MATRIX = 2**25  # entries
+_LARGEST_MATRIX = 2**24  # entries
 
 
 class Scales(NamedTuple):

@@ -12,7 +12,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
 from ppl.inference.mcmc.base import MCMCRun
-from ppl.inference.mcmc.shrinkage.polya_gamma import update_weights
+from ppl.inference.mcmc.shrinkage import polya_gamma, warmup
 from ppl.results import diagnostics
 
 POINTS = 2**17
@@ -56,7 +56,7 @@ def horseshoe(X, y):
 
 
 @pytest.mark.long
-def test_a_wide_horseshoe_has_the_posterior_of_brute_force():
+def test_a_wide_horseshoe_has_the_posterior_of_brute_force(monkeypatch):
     y, u = np.array([3.0, -2.0, 0.5, 4.0]), uniforms(8)
     sigma, local = np.exp(stats.norm.ppf(u[0], -0.5, 0.5)), stats.halfcauchy.ppf(u[2:].T)
     tau = sigma * stats.halfnorm.ppf(u[1])
@@ -64,7 +64,9 @@ def test_a_wide_horseshoe_has_the_posterior_of_brute_force():
     evidence, drawn = normal_regression(np.column_stack([np.ones(4), WIDE]), y - 1, sds, sigma)
     exact = {"level": 1 + drawn[:, 0], "raw": drawn[:, 1:] / sds[:, 1:]}
     exact |= {"sigma": np.log(sigma), "tau": np.log(tau), "local": np.log(local)}
-    # With a given warm-up, the globals always make both kinds of move.
+    # The marginal updates then come in every transition, and move the globals.
+    monkeypatch.setattr(warmup, "_SLOW", 0.0)
+    monkeypatch.setattr(warmup, "marginal_cost", lambda _: 0.1)
     fit = mcmc.fit(horseshoe, {"X": WIDE, "y": y}, warmup=150, draws=3000, seed=0)
     assert fit.diagnostics["gradient_evaluations"] == fit.diagnostics["divergences"] == 0
     draws = {k: fit.draws[k] if k in ("level", "raw") else np.log(fit.draws[k]) for k in exact}
@@ -122,10 +124,12 @@ def test_a_logistic_regularised_horseshoe_has_the_posterior_of_brute_force():
 
 def test_polya_gamma_weights_have_their_laplace_transform(x64):
     rng, logits = np.random.default_rng(0), np.array([[0.0], [-1.5], [6.0], [60.0]])
-    weights, update = np.full((4, 20_000), 0.25), jax.jit(update_weights)
-    for _ in range(12):
-        noise = rng.normal(size=weights.shape), rng.exponential(size=weights.shape)
-        weights = np.asarray(update(weights, logits, *noise))
+    scores, update = np.zeros((4, 50_000)), jax.jit(polya_gamma.update_scores)
+    for _ in range(6):
+        noise = rng.normal(size=scores.shape), rng.exponential(size=scores.shape)
+        scores = update(scores, logits, *noise)
+    weights = np.asarray(polya_gamma.weights_from(scores, logits))
+    np.testing.assert_allclose(polya_gamma.scores_from(weights, logits), scores, atol=1e-9)
     for t in (0.5, 5.0, 50.0):
         exact = np.cosh(logits / 2) / np.cosh(np.sqrt(logits**2 / 4 + t / 2))
         errors = np.exp(-t * weights) - exact

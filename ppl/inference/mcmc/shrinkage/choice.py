@@ -13,13 +13,13 @@ from ppl.tracing.problem import Problem
 if TYPE_CHECKING:
     from ppl.structure.shrinkage.regression import Regression
 
+SWEEPS = 8  # in a transition
 # The costs are in the units of `runtime.jaxpr.work`.
-_PER_PRODUCT, _PER_LIBRARY_PRODUCT = 0.25, 0.07  # in a matrix with a vector, and with a matrix
-_PER_COEFFICIENT = 50  # of its scales and their priors
-_PER_FACTORISATION = 30_000
-_FEWEST_SWEEPS, _MOST_SWEEPS = 6, 24
-_SWEEPS_PER_UPDATE = 2  # The sweeps take about this multiple of the marginal update's work.
-_GRADIENTS_PER_TRANSITION = 1000  # what NUTS would need for as many effective draws, at the least
+_PER_PRODUCT = 0.11  # of an entry of a matrix
+_PER_COEFFICIENT = 18  # of its scales and their priors
+_PER_OUTCOME = 60  # of its Pólya-gamma weight
+_PER_ENTRY, _PER_FACTORISATION = 8, 30_000  # of a marginal update, apart from its products
+_GRADIENTS_PER_TRANSITION = 300  # fewer than NUTS needs for as many effective draws
 
 
 def choose_regression(problem: Problem) -> "Regression | None":
@@ -35,9 +35,8 @@ def choose_regression(problem: Problem) -> "Regression | None":
         return None
     # A sparse design, such as one of indexed effects, makes gradients cheap but not these moves.
     gradient = 2 * sum(map(np.count_nonzero, regression.rows[:2])) * _PER_PRODUCT
-    gradient += 2 * _PER_COEFFICIENT * regression.size(regression.shrunk)
-    sweep, update = _work(regression)
-    pays = sweep_count(regression) * sweep + update < _GRADIENTS_PER_TRANSITION * gradient
+    gradient += 2 * _PER_COEFFICIENT * sum(_shape(regression))
+    pays = 2 * _sweeps_work(regression) < _GRADIENTS_PER_TRANSITION * gradient
     return regression if pays else None
 
 
@@ -52,22 +51,22 @@ def _has_suitable_sites(problem: Problem) -> bool:
     return any(size <= largest <= 2 * size + MOST_GLOBALS for size in scales)
 
 
-def sweep_count(regression: "Regression") -> int:
-    """How many sweeps follow each marginal update."""
-    sweep, update = _work(regression)
-    return int(np.clip(_SWEEPS_PER_UPDATE * update / sweep, _FEWEST_SWEEPS, _MOST_SWEEPS))
+def marginal_cost(regression: "Regression") -> float:
+    """The cost of a marginal update that moves no global, in transitions."""
+    rows, columns = _shape(regression)
+    per_entry = min(rows, columns) * _PER_PRODUCT + _PER_ENTRY
+    return (rows * columns * per_entry + _PER_FACTORISATION) / _sweeps_work(regression)
 
 
-def _work(regression: "Regression") -> tuple[float, float]:
-    """The cost of a sweep, and of a marginal update."""
-    rows, columns = (
-        len(regression.rows.values),
-        regression.size(regression.shrunk + regression.fixed),
-    )
-    passes = regression.size(regression.global_sites) + 4
-    sweep = passes * columns * (rows * _PER_PRODUCT + _PER_COEFFICIENT)
-    update = min(rows, columns) * rows * columns * _PER_LIBRARY_PRODUCT + _PER_FACTORISATION
-    return sweep, update
+def _sweeps_work(regression: "Regression") -> float:
+    rows, columns = _shape(regression)
+    per_pass = columns * (rows * _PER_PRODUCT + _PER_COEFFICIENT)
+    per_pass += rows * _PER_OUTCOME * regression.is_logistic
+    return SWEEPS * (regression.size(regression.global_sites) + 4) * per_pass
+
+
+def _shape(regression: "Regression") -> tuple[int, int]:
+    return len(regression.rows.values), regression.size(regression.shrunk + regression.fixed)
 
 
 def describe_regression(regression: "Regression") -> tuple[str, ...]:

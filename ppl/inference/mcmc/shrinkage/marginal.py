@@ -5,13 +5,23 @@ They cost a matrix factorisation, and in return no correlation between the colum
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import cholesky, solve_triangular
 
-from ppl.inference.mcmc.shrinkage.state import Design, Rows, State, Tuning, adapted, two_humped
-from ppl.inference.mcmc.shrinkage.sweeps import choose, is_usable
+from ppl.inference.mcmc.shrinkage.state import (
+    Design,
+    Rows,
+    State,
+    Tuning,
+    adapted,
+    choose,
+    computed,
+    is_usable,
+    two_humped,
+)
 from ppl.runtime.jaxpr.stand_ins import row_of
 
 # Rounding errors in a factor are about 1e-16 of the ratio of the signal's variance to the noise's.
@@ -45,7 +55,7 @@ class _Marginal(NamedTuple):
 
 
 def is_wide(design: Design) -> bool:
-    return design.shrunk_count > design.columns.shape[1]
+    return design.shrunk_count > len(design.squares)
 
 
 def marginal_update(
@@ -54,35 +64,38 @@ def marginal_update(
     """Move the globals in their first `moves` directions, and then draw all the coefficients."""
     steps = two_humped(noise.global_normals, noise.global_uniforms)
 
-    def step(direction: Array, carry: tuple[State, _Marginal]) -> tuple[State, _Marginal]:
-        state, current = carry
+    def step(number: Array, carry: tuple[State, _Marginal]) -> tuple[State, _Marginal]:
+        (state, current), direction = carry, jnp.maximum(number - 1, 0)
         distance = jnp.exp(row_of(state.marginal_log_steps, direction)) * row_of(steps, direction)
-        moved = tuning.moved(state, direction, distance)
+        moved = tuning.moved(state, direction, jnp.where(number > 0, distance, 0))
         proposed = _marginal(design, moved)
         change = proposed.log_density - current.log_density  # NaN if either is unusable
         is_accepted = change > -row_of(noise.global_exponentials, direction)
-        state, current = choose(is_accepted, (moved, proposed), carry)
-        log_steps = adapted(state.marginal_log_steps, direction, is_accepted, gain)
+        state, current = choose(computed(is_accepted | (number == 0)), (moved, proposed), carry)
+        own_gain = 2 * gain * (number > 0)  # These steps are few, so each counts for more.
+        log_steps = adapted(state.marginal_log_steps, direction, is_accepted, own_gain)
         return state._replace(marginal_log_steps=log_steps), current
 
     marginal = _marginal(design, state)
     if len(steps):
-        state, marginal = lax.fori_loop(np.int32(0), moves, step, (state, marginal))
-    drawn = _draw(design, marginal, noise)
-    is_drawn = jnp.isfinite(marginal.log_density)
-    return state._replace(coefficients=jnp.where(is_drawn, drawn, state.coefficients))
+        # The first step stays in place, so that the factorisation is compiled only once.
+        blank = jax.tree.map(jnp.zeros_like, marginal)
+        state, marginal = lax.fori_loop(np.int32(0), moves + 1, step, (state, blank))
+    shrunk, fixed = jnp.split(_draw(design, marginal, noise), [design.shrunk_count])
+    drawn = state._replace(shrunk=shrunk, fixed=fixed)
+    return choose(jnp.isfinite(marginal.log_density), drawn, state)
 
 
 def _marginal(design: Design, state: State) -> _Marginal:
     scales = design.scales(state.global_values, state.local_values)
-    rows, variances, count = design.rows(state, scales), scales.variances, design.shrunk_count
+    rows, variances = design.rows(state, scales), scales.variances
     roots = jnp.sqrt(rows.weights)
-    columns, targets = design.columns * roots, rows.targets * roots
-    precisions = jnp.zeros(len(columns) - count)
+    columns, targets = jnp.vstack([design.shrunk, design.fixed]) * roots, rows.targets * roots
+    precisions = jnp.zeros(len(design.fixed))
     if is_wide(design):
-        scaled = columns[:count] * jnp.sqrt(variances)[:, None]
+        scaled = design.shrunk * roots * jnp.sqrt(variances)[:, None]
         covariance_root = _root(scaled.T @ scaled + jnp.eye(len(targets)))
-        both = jnp.vstack([columns[count:], targets])
+        both = jnp.vstack([design.fixed * roots, targets])
         both = solve_triangular(covariance_root, both.T, lower=True).T
         columns, targets, log_volume = both[:-1], both[-1], _log_determinant(covariance_root)
     else:
@@ -100,7 +113,7 @@ def _marginal(design: Design, state: State) -> _Marginal:
 
 def _draw(design: Design, marginal: _Marginal, noise: Noise) -> Array:
     """Draw the coefficients, if wide as Bhattacharya, Chakraborty & Mallick (2016) do."""
-    count = len(design.columns) - len(marginal.mean)
+    count = design.shrunk_count * is_wide(design)
     normals = noise.coefficient_normals
     last = marginal.mean + solve_triangular(marginal.precision_root.T, normals[count:])
     if not is_wide(design):
@@ -109,13 +122,14 @@ def _draw(design: Design, marginal: _Marginal, noise: Noise) -> Array:
         jnp.sqrt(marginal.variances) * normals[:count],
         jnp.sqrt(marginal.rows.weights),
     )
-    residuals = marginal.rows.targets - jnp.hstack([from_prior, last]) @ design.columns
+    residuals = marginal.rows.targets - from_prior @ design.shrunk - last @ design.fixed
     solved = roots * _solve(marginal.covariance_root, roots * residuals - noise.row_normals)
-    return jnp.hstack([from_prior + marginal.variances * (design.columns @ solved)[:count], last])
+    return jnp.hstack([from_prior + marginal.variances * (design.shrunk @ solved), last])
 
 
 def _root(matrix: Array) -> Array:
-    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+    # JAX 0.12.2 can fail to compile `lax.linalg.cholesky` here, but not this jitted form of it.
+    return cholesky(matrix, lower=True)
 
 
 def _solve(root: Array, vector: Array) -> Array:

@@ -15,12 +15,12 @@ from ppl.inference.mcmc.chains import map_over_chains
 from ppl.inference.mcmc.draws import require_room_for_draws
 from ppl.inference.mcmc.flat_run import FlatRun
 from ppl.inference.mcmc.kernels.transition import STATS
-from ppl.inference.mcmc.shrinkage.choice import describe_regression, sweep_count
+from ppl.inference.mcmc.shrinkage.choice import describe_regression
 from ppl.inference.mcmc.shrinkage.compiled import DISTRIBUTIONS, Draw, Sampler
 from ppl.inference.mcmc.shrinkage.state import State, Tuning
 from ppl.inference.mcmc.shrinkage.warmup import FIRST_LOG_STEP, Warmup, first_tuning, fit_tuning
 from ppl.runtime.blas import one_blas_thread
-from ppl.runtime.types import PyTree
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.shrinkage.regression import Regression
 from ppl.tracing.problem import Problem
 
@@ -43,11 +43,11 @@ def plan_shrinkage(regression: Regression, options: Options) -> Iterator[Plan]:
 
 
 def _sampler(_: Problem, regression: Regression) -> Sampler:
-    return Sampler(regression, sweep_count(regression))
+    return Sampler(regression)
 
 
 class ShrinkageRun(FlatRun[Warmup]):
-    """Chains that alternate a marginal update with some sweeps. They share one tuning."""
+    """Chains that make sweeps and marginal updates. They share one tuning."""
 
     _knows_step_size = False
 
@@ -94,11 +94,13 @@ class ShrinkageRun(FlatRun[Warmup]):
         x = self.starts.draw(objective, rng)[0]
         log_steps = np.full(len(design.shifts), FIRST_LOG_STEP)
         mixing = np.full(len(design.values) * design.is_logistic, _MEAN_MIXING)
-        coefficients = np.zeros(len(design.columns))
-        return State(x[places[0]], x[places[1]], coefficients, mixing, log_steps, log_steps)
+        coefficients = np.zeros(len(design.shrunk)), np.zeros(len(design.fixed))
+        return State._make(
+            [*(x[own] for own in places), *coefficients, mixing, log_steps, log_steps]
+        )
 
     def _transitions(self, count: int) -> np.ndarray:
-        controls = self.warmup.controls(count, self.sampler.design)
+        controls = self.warmup.controls(count, self.step, self.regression)
 
         def advance(chain: int) -> tuple[State, np.ndarray]:
             return self.sampler.run(self.chains[chain], self.tuning, controls, self.rngs[chain])
@@ -169,7 +171,7 @@ class ShrinkageRun(FlatRun[Warmup]):
 
 def _stats(draws: Draw) -> np.ndarray:
     """The columns of `STATS`. There is no trajectory, so it has no steps and no energy."""
-    known = {"lp": draws.log_density, "acceptance_rate": draws.acceptance}
+    known: dict[str, AnyArray] = {"lp": draws.log_density, "acceptance_rate": draws.acceptance}
     known |= dict.fromkeys(["n_steps", "diverging"], np.zeros_like(draws.log_density))
     undefined = np.full_like(draws.log_density, np.nan)
     return np.concatenate([known.get(name, undefined) for name in STATS], axis=-1)

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from ppl.runtime.program import Program
-from ppl.runtime.types import AnyArray
+from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.shrinkage.regression import Regression, Scales
 
+_SMALLEST_VARIANCE = 1e-290  # Beyond this the squares of the coefficients underflow.
 _BIMODALITY = 0.95
 _ACCEPTANCE = 0.3  # the best rate for the two-humped proposal
 
@@ -23,7 +24,8 @@ class State(NamedTuple):
 
     global_values: Array
     local_values: Array
-    coefficients: Array
+    shrunk: Array
+    fixed: Array
     mixing: Array  # the Pólya-gamma weights of a logistic regression; otherwise empty
     sweep_log_steps: Array  # for each direction of the globals, in a sweep
     marginal_log_steps: Array  # and with the coefficients integrated out
@@ -40,6 +42,8 @@ class Tuning(NamedTuple):
     slopes: AnyArray
     spreads: AnyArray  # the sd of each local about its prediction
     information: AnyArray  # the typical precision that the rows give to each shrunk coefficient
+    evidence: AnyArray  # that precision times their estimate of it, given the other coefficients
+    precision: AnyArray  # the typical precision of the noise
 
     def moved(self, state: State, direction: Array, distance: Array) -> State:
         """Move the globals, and the locals with their predictions.
@@ -64,19 +68,20 @@ class Rows(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Design:
-    """A regression as weighted least squares, with the shrunk coefficients first.
+    """A regression as weighted least squares.
 
-    The other coefficients have flat priors here, and their own priors are extra rows. They are
-    changed linearly so that their columns are orthogonal to all others. Otherwise an intercept
+    The priors of the fixed coefficients, which are not shrunk, are extra rows. Those coefficients
+    are changed linearly so that their columns are orthogonal to all others. Otherwise an intercept
     would hold the coefficient of an uncentred column in place.
     """
 
-    columns: AnyArray  # with the axes (coefficient, row)
-    squares: AnyArray  # of the shrunk columns, with the axes (row, coefficient)
-    shifts: AnyArray  # the columns of the globals
-    offset: AnyArray
-    values: AnyArray
-    fixed_precisions: AnyArray
+    shrunk: Array  # the columns, with the axes (coefficient, row)
+    fixed: Array
+    squares: Array  # of the shrunk columns, with the axes (row, coefficient)
+    shifts: Array  # the columns of the globals
+    offset: Array
+    values: Array
+    fixed_precisions: Array
     program: Program  # `Regression.scales`
     local_runs: tuple[range, ...] = field(metadata={"static": True})  # each site's coefficients
     is_logistic: bool = field(metadata={"static": True})
@@ -86,20 +91,12 @@ class Design:
         rows, starts = regression.rows, regression.local_sites
         shear = np.linalg.lstsq(rows.fixed, rows.shrunk, rcond=1e-8)[0]
         rotation = np.linalg.eigh(rows.fixed.T @ rows.fixed)[1]
-        matrix = np.block(
-            [[rows.shrunk - rows.fixed @ shear, rows.fixed @ rotation], [-shear, rotation]]
-        )
-        return cls(
-            np.ascontiguousarray(matrix.T),
-            matrix[:, : rows.shrunk.shape[1]] ** 2,
-            np.ascontiguousarray(rows.shifts.T),
-            rows.offset,
-            rows.values,
-            regression.fixed_precisions,
-            program,
-            tuple(range(start, start + regression.size([k])) for k, start in starts.items()),
-            regression.is_logistic,
-        )
+        shrunk = np.vstack([rows.shrunk - rows.fixed @ shear, -shear])
+        columns = shrunk.T, np.vstack([rows.fixed @ rotation, rotation]).T, shrunk**2, rows.shifts.T
+        arrays = *columns, rows.offset, rows.values, regression.fixed_precisions
+        runs = tuple(range(start, start + regression.size([k])) for k, start in starts.items())
+        placed = jax.device_put([*map(np.ascontiguousarray, arrays), program])
+        return cls(*placed, local_runs=runs, is_logistic=regression.is_logistic)  # type: ignore[misc]
 
     @property
     def shrunk_count(self) -> int:
@@ -109,6 +106,14 @@ class Design:
     def scales(self) -> Callable[[Array, Array], Scales]:
         """Use it first outside any loop, since that unpacks the program's constants."""
         return self.program.unpacked()
+
+    def fitted(self, state: State) -> Array:
+        """The columns times the coefficients."""
+        return state.shrunk @ self.shrunk + jnp.sum(state.fixed[:, None] * self.fixed, 0)
+
+    def logits(self, state: State, fitted: Array) -> Array:
+        shifts = combination(state.global_values, self.shifts)
+        return self.offset + shifts + fitted[: len(self.offset)]
 
     def rows(self, state: State, scales: Scales) -> Rows:
         if self.is_logistic:
@@ -146,3 +151,16 @@ def adapted(log_steps: Array, direction: Array, is_accepted: Array, gain: Array)
     """Lengthen a direction's step after an acceptance, and shorten it after a rejection."""
     is_own = jax.lax.iota(np.int32, len(log_steps)) == direction
     return log_steps + jnp.where(is_own, gain * (is_accepted - _ACCEPTANCE), 0)
+
+
+def choose(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
+
+
+def computed(arrays: PyTree) -> PyTree:
+    """Compute arrays once. The compiler would otherwise repeat their work for each reader."""
+    return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if x.size else x, arrays)
+
+
+def is_usable(variances: Array) -> Array:
+    return (variances > _SMALLEST_VARIANCE) & (variances < 1 / _SMALLEST_VARIANCE)
