@@ -22,6 +22,8 @@ from ppl.distributions.subclasses import family_of
 from ppl.runtime.types import AnyArray
 from ppl.structure.graphs.graph import Numbers
 
+# The quantiles of a t with fewer degrees of freedom grow so fast that a likelihood would be a wall
+# in z. So its map assumes about this many.
 _LEAST_DF = 2.5
 
 
@@ -74,13 +76,6 @@ class _LogisticForm(NormalForm):
         return dist.Logistic(0, 1 / self._SD).log_density(t)
 
 
-class _CauchyForm(NormalForm):
-    """Its quantiles grow so fast that any likelihood would be a wall in z, so t is left as z."""
-
-    def log_density(self, t: Array) -> Array:
-        return dist.Cauchy(0, 1).log_density(t)
-
-
 class _LaplaceForm(NormalForm):
     """|t| = y + y² / 2, with y proportional to |z|. Its Jacobian cancels the density's kink."""
 
@@ -105,10 +100,9 @@ class _StudentForm(NormalForm):
 
     is_linear = False
 
-    def __init__(self, prior: dist.StudentT) -> None:
+    def __init__(self, prior: dist.StudentT | dist.Cauchy) -> None:
         super().__init__(prior)
-        self.df = as_float(prior.df)
-        # The map never assumes tails as heavy as a Cauchy's, for the reason given there.
+        self.df = as_float(prior.df if isinstance(prior, dist.StudentT) else 1.0)
         self._map_df = jnp.sqrt(jnp.hypot(self.df**2, _LEAST_DF**2))
 
     def at(self, z: Array) -> Stretched:
@@ -177,7 +171,7 @@ _FAMILIES: dict[type, tuple[type[NormalForm], list[str]]] = {
     dist.LogNormal: (_LogNormalForm, ["scale"]),
     dist.Logistic: (_LogisticForm, ["scale"]),
     dist.Laplace: (_LaplaceForm, ["scale"]),
-    dist.Cauchy: (_CauchyForm, ["scale"]),
+    dist.Cauchy: (_StudentForm, ["scale"]),
     dist.StudentT: (_StudentForm, ["scale", "df"]),
     dist.Gamma: (_MomentForm, ["concentration"]),
     dist.InverseGamma: (_MomentForm, ["concentration"]),
