@@ -95,20 +95,23 @@ class Likelihood:
         slopes = gradients.mean(0) + curvatures * means
         return Quadratics(*np.where(np.isfinite(slopes), [slopes, curvatures], fallback))
 
-    def is_log_concave(self, hyperparameters: np.ndarray, centre: np.ndarray) -> bool:
-        """Whether each row is concave in each predictor, on a wide grid about `centre`.
+    def is_log_concave(
+        self, hyperparameters: np.ndarray, centre: np.ndarray, rng: np.random.Generator
+    ) -> bool:
+        """Whether each row is concave in a predictor of its own, on a wide grid about `centre`.
 
-        If not, the field may have several modes, of which the quadratics would suit only one.
+        If not, the field may have several modes, of which the quadratics would suit only one. Terms
+        that read two predictors can be concave in each but not in both, as a product is.
         """
-        sizes = [self._field.program.size(slot) for slot in self._field.predictors]
-        owners = np.repeat(np.arange(len(sizes)), sizes)
-        for is_own in (owners == number for number in range(len(sizes))):
-            earlier = np.full(is_own.sum(), np.inf)
-            for offset in _OFFSETS:
-                slopes = self._staged.on_host(centre + offset * is_own, hyperparameters)[1][is_own]
-                if (slopes - earlier > _ROUNDING * (_ROUNDING + np.abs(slopes))).any():
-                    return False
-                earlier = slopes
+        if len(self._field.predictors) != 1:
+            return self._field.is_exact
+        # Rows that read each other's entries fail along a direction of random signs.
+        signs, earlier = rng.choice([-1, 1], len(centre)), np.full(len(centre), np.inf)
+        for offset in _OFFSETS:
+            slopes = signs * self._staged.on_host(centre + offset * signs, hyperparameters)[1]
+            if (slopes - earlier > _ROUNDING * (_ROUNDING + np.abs(slopes))).any():
+                return False
+            earlier = slopes
         return True
 
     def row_maxima(self, hyperparameters: np.ndarray, centre: np.ndarray) -> np.ndarray:

@@ -12,8 +12,12 @@ import ppl
 from ppl import distributions as dist
 from ppl.errors import ConvergenceWarning
 from ppl.inference import mcmc
+from ppl.inference.mcmc.fields import tuning
+from ppl.inference.mcmc.fields.choice import choose_field
+from ppl.inference.mcmc.fields.compiled import FieldSampler
 from ppl.inference.mcmc.fields.run import FieldRun
 from ppl.results.diagnostics import mcse
+from ppl.tracing.preparation import prepare
 from tests.distributions import covariances
 
 pytestmark = pytest.mark.filterwarnings("ignore:Missing values")
@@ -205,6 +209,37 @@ def test_two_modes_of_a_hyperparameter_get_their_shares():
     assert (fit.method, fit.diagnostics["modes"]) == ("LatentGaussian", 2)
     is_positive = (fit.draws["gain"] > 0).astype(float)
     assert abs(is_positive.mean() - np.average(gains > 0, weights=weights)) < 4 * mcse(is_positive)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
+def test_a_search_with_few_starts_still_finds_four_mirrored_modes(seed, monkeypatch, x64):
+    def two_factors(y):
+        loadings = ppl.sample("loadings", dist.Normal(jnp.zeros(2), 1.0))
+        steps = ppl.sample("steps", dist.Normal(jnp.zeros((N, 2)), 1.0))
+        ppl.observe("y", dist.Normal(loadings * jnp.cumsum(steps, 0), 0.1), y)
+
+    monkeypatch.setattr(tuning, "_SEARCH_WORK", 0)  # as for a long series
+    assert_left_to_nuts(two_factors, np.column_stack([LEVELS, LEVELS[::-1]]), seed)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
+def test_a_product_of_two_predictors_has_rival_fields(seed, x64):
+    def products(y):
+        scale = ppl.sample("scale", dist.HalfNormal(1.0))
+        walk = dist.MarkovChain(dist.Normal(0.0, 3.0), lambda x: dist.Normal(x, scale), N)
+        level = ppl.sample("level", walk)
+        ppl.observe("y", dist.Normal(level[1:] * level[:-1], 0.5), y)
+
+    assert_left_to_nuts(products, 6 + LEVELS[1:], seed)
+
+
+def assert_left_to_nuts(model, data, seed):
+    posterior = choose_field(prepare(model, data))
+    tuner = tuning.Tuner(posterior, FieldSampler(posterior), np.random.default_rng(seed))
+    with np.errstate(all="ignore"), pytest.raises(tuning.Unsuited):
+        tuner.tune(None)
 
 
 @pytest.mark.long

@@ -30,7 +30,7 @@ from ppl.tracing.problem import Problem
 
 # Mean acceptance probabilities. The hyperparameters' target rises with the log of the reach, so
 # that only a proposal that fits very well goes nearly without local moves.
-_TARGET_OF_FIELD, _TARGET_OF_HYPERPARAMETERS, _TARGET_PER_REACH = 0.8, 0.3, 0.13
+_TARGET_OF_FIELD, _TARGET_OF_HYPERPARAMETERS, _TARGET_PER_REACH = 0.88, 0.3, 0.13
 _LONGEST = np.log([3.0, 25.0])  # of the step size and the reach
 _SHORTEST = np.log([0.005, 0.02])
 _ENTRIES_PER_CALL = 2**14  # XLA declines to fuse a loop over much larger tables.

@@ -32,8 +32,8 @@ _FEW_PAIRS, _MANY_PAIRS = 4, 32  # of antithetic draws, for the rounds and for t
 MOST_ENTRIES = 2**20  # of the predictors, over all the draws of one fit
 _DIFFERENCE = 1e-6  # the relative step of a finite difference
 # The search for other modes has a budget of work. One start needs about this many gradients.
-_SEARCH_WORK, _GRADIENTS_PER_START, _FEWEST_STARTS, _MOST_STARTS = 2e8, 25, 2, 12
-_POOL_PER_START = 8
+_SEARCH_WORK, _GRADIENTS_PER_START, _FEWEST_STARTS, _MOST_STARTS = 2e8, 25, 3, 12
+_POOL_PER_START = 6
 _WORTH_THREADS = 2e6
 # Each hyperparameter is followed, in its sds, until the log density has fallen by `_FALL`.
 _FALL, _DISTANCES = 7.0, 1.5 ** np.arange(20)
@@ -99,7 +99,7 @@ class Tuner:
         pairs = np.clip(MOST_ENTRIES // (2 * len(self._field.design) + 1), _FEW_PAIRS, _MANY_PAIRS)
         quadratics = self._fit(self._use(best.quadratics), mode.x, self._antithetic(pairs), 1)
         centre = self._predictors(mode.x, np.zeros((1, self._field.size)))[0]
-        if not self._likelihood.is_log_concave(mode.x, centre):
+        if not self._likelihood.is_log_concave(mode.x, centre, self._rng):
             self._require_one_field(mode.x, centre, quadratics)
         modes = [_normal_at(optimum.maximum) for optimum in (best, *others)]
         shares = [np.exp(optimum.log_mass - best.log_mass) for optimum in others]
@@ -110,7 +110,7 @@ class Tuner:
     ) -> Proposal:
         """`shares` are the masses of the other modes, relative to that of the first."""
         rng, count = self._rng, _IMAGINED_DRAWS
-        samples = [(self._imagined_draws(modes[0], quadratics), count / 4)]
+        samples = [(self._imagined_draws(modes[0], quadratics) + self._bias(modes[0]), count / 4)]
         for mode, share in zip(modes[1:], shares, strict=True):
             samples.append(
                 (rng.multivariate_normal(*mode, count, method="eigh"), share * count / 4)
@@ -226,32 +226,59 @@ class Tuner:
         return quadratics
 
     def _with_other_modes(self, first: _Optimum, starts: Starts) -> list[_Optimum]:
-        """Maximise from dispersed starts. Return the modes that matter, by decreasing mass."""
-        known, found = first.maximum, [first]
-        work = _GRADIENTS_PER_START * (len(known.x) + 1) * self._posterior.move_work
+        """Return the modes that matter, by decreasing mass.
+
+        Where there are two there may be more, so the search goes on until it finds nothing new.
+        """
+        work = _GRADIENTS_PER_START * (len(first.maximum.x) + 1) * self._posterior.move_work
         count = int(np.clip(_SEARCH_WORK / work, _FEWEST_STARTS, _MOST_STARTS))
+        known, found, unexplored = [first.maximum], [first], [first]
+        while unexplored:
+            self._use(found[0].quadratics)
+            points = [self._dispersed(starts, count), *(self._mirrored(x.maximum) for x in found)]
+            maxima = maxima_from(self._with_gradients, np.vstack(points), self._rng, known)
+            new, known, count = list(found), maxima[: len(known)], _MOST_STARTS
+            for maximum in maxima[len(known) :]:
+                optimum = self._under_own_quadratics(maximum, found[0].quadratics)
+                if all(other.maximum.distance(optimum.maximum.x) > 1 for other in new):
+                    new.append(optimum)
+            new.sort(key=lambda optimum: -optimum.log_mass)
+            new = [x for x in new if x.log_mass > new[0].log_mass - NEGLIGIBLE]
+            if not 0 < len(new) <= MOST_MODES:
+                raise Unsuited
+            unexplored = [x for x in new if not any(x is earlier for earlier in found)]
+            known, found = maxima, new
+        self._use(found[0].quadratics)
+        # A chain could hardly enter a mode whose field is far from the approximation.
+        if not all(x.log_mass - self._log_mass(x.maximum) < NEGLIGIBLE / 2 for x in found[1:]):
+            raise Unsuited
+        return found
+
+    def _dispersed(self, starts: Starts, count: int) -> np.ndarray:
+        """Starts from all over the prior. Half are random, and half are the best of a pool."""
         pool = starts.disperse(_POOL_PER_START * count, self._rng)
         pool = self._posterior.hyperparameters_of(pool)
         values = self._marginal(pool)
-        # Half of the starts are random, and half are the best of the others.
-        pool, values = pool[values > -np.inf], values[values > -np.inf]
-        half = count // 2
-        chosen = np.append(np.arange(len(pool))[:half], half + np.argsort(-values[half:]))[:count]
-        for maximum in maxima_from(self._with_gradients, pool[chosen], self._rng, [known])[1:]:
-            if self._field.is_exact:
-                optimum = _Optimum(maximum, first.quadratics, maximum.laplace_log_mass)
-            else:  # The first mode's quadratics may understate this one.
-                optimum = self._optimize(maximum.x, self._use(first.quadratics))
-            if all(other.maximum.distance(optimum.maximum.x) > 1 for other in found):
-                found.append(optimum)
-        found.sort(key=lambda optimum: -optimum.log_mass)
-        found = [x for x in found if x.log_mass > found[0].log_mass - NEGLIGIBLE]
-        self._use(found[0].quadratics)
-        # A chain could hardly enter a mode whose field is far from the approximation.
-        losses = [x.log_mass - self._log_mass(x.maximum) for x in found[1:]]
-        if not 0 < len(found) <= MOST_MODES or not all(loss < NEGLIGIBLE / 2 for loss in losses):
-            raise Unsuited
-        return found
+        pool, values, half = pool[values > -np.inf], values[values > -np.inf], count // 2
+        return np.vstack([pool[:half], pool[half:][np.argsort(-values[half:])]])[:count]
+
+    def _mirrored(self, mode: LocalMaximum) -> np.ndarray:
+        """The images of a mode with one sign changed, or one site's, or all, that are not low.
+
+        A loading and the field that it multiplies can change their signs together.
+        """
+        signs = [*(1 - 2 * np.eye(len(mode.x))), -np.ones(len(mode.x))]
+        for part in self._posterior.space.slices.values():
+            signs.append(np.ones(len(mode.x)))
+            signs[-1][part] = -1
+        images = np.unique(signs, axis=0) * mode.x
+        return images[self._marginal(images) > mode.value - 2 * NEGLIGIBLE]
+
+    def _under_own_quadratics(self, maximum: LocalMaximum, quadratics: Quadratics) -> _Optimum:
+        """A mode that was found under another's quadratics, which may understate it."""
+        if self._field.is_exact:
+            return _Optimum(maximum, quadratics, maximum.laplace_log_mass)
+        return self._optimize(maximum.x, self._use(quadratics))
 
     def _require_one_field(self, x: np.ndarray, centre: np.ndarray, best: Quadratics) -> None:
         """Check that quadratics fitted from dispersed starts lead to no rival mode of the field.
@@ -273,6 +300,20 @@ class Tuner:
             if is_elsewhere and rows.log_densities.mean() > elbo - NEGLIGIBLE:
                 raise Unsuited
         self._use(best)
+
+    def _bias(self, mode: Normal) -> np.ndarray:
+        """One Newton step from a mode towards that of the density averaged over the field.
+
+        With many groups of few rows, the two can be several sds apart.
+        """
+        if self._field.is_exact:
+            return np.zeros(len(mode.mean))
+        axes = np.linalg.cholesky(mode.covariance).T
+        values = self._means(mode.mean + np.vstack([axes, -axes]) / 4, self._noise)
+        return (
+            np.nan_to_num(2 * (values[: len(axes)] - values[len(axes) :]), posinf=0, neginf=0)
+            @ axes
+        )
 
     def _imagined_draws(self, mode: Normal, quadratics: Quadratics) -> np.ndarray:
         """Draws with the correlations at the mode, and with marginals that are measured.
