@@ -162,6 +162,24 @@ def with_a_latent_mean():
     respond(X @ ppl.sample("raw", dist.Normal(ppl.sample("mean", dist.Normal(0.0, 1.0)), local)))
 
 
+def with_a_rounded_level():
+    respond(ppl.sample("level", dist.Cauchy(0.0, 1.0)).astype(int) + noncentred())
+
+
+def reordered():
+    local = ppl.sample("local", dist.HalfCauchy(np.ones((4, 4))))
+    respond(
+        X
+        @ (
+            local * jnp.reshape(ppl.sample("raw", dist.Normal(0, ONES.reshape(2, 8))), (4, 4), "F")
+        ).ravel()
+    )
+
+
+def with_two_flat_levels():
+    respond(ppl.sample("levels", dist.Flat(shape=(2,))).sum() + noncentred())
+
+
 def counts():
     ppl.observe("y", dist.Poisson(log_rate=noncentred()), (Y > 0).astype(int))
 
@@ -175,6 +193,7 @@ def counts():
         through(lambda local: jnp.where(local[0] > 1e3, 1.0, local)),
         *(coupled_by_a_factor, in_the_noise, in_the_mean, with_a_constraint_far_out),
         *(with_a_penalty_far_out, clipped, with_a_latent_mean, counts),
+        *(with_a_rounded_level, reordered, with_two_flat_levels),
     ],
 )
 def test_other_structures_are_refused_by_the_proof_alone(model, monkeypatch):

@@ -1,6 +1,7 @@
 """Proving that each entry of a latent changes the terms of only one coefficient."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,22 +38,30 @@ class Locals(NamedTuple):
     summands: dict[int, int]  # by slot
 
 
-def summands(terms: Terms, slot: int, weight: float = 1.0) -> Iterator[Summand]:
-    """Split a scalar into the arrays that it is the weighted sum of."""
-    operation = terms.producers.get(slot) if slot in terms.varying else None
-    name, inputs = (operation.name, operation.inputs) if operation else ("", ())
-    data = [source for source in inputs if source not in terms.varying]
-    if terms.size(slot) != 1:
-        yield Summand(slot, weight)
-    elif name in ("add", "sub", "neg", "reduce_sum", "reshape", "squeeze", "broadcast_in_dim"):
-        for source in inputs[:-1]:
-            yield from summands(terms, source, weight)
-        yield from summands(terms, inputs[-1], -weight if name in ("sub", "neg") else weight)
-    elif name == "mul" and data:
-        (source,) = set(inputs) - set(data)
-        yield from summands(terms, source, weight * terms.data(data[0]).item())
-    else:
-        yield Summand(slot, weight)
+def find_summands(terms: Terms, totals: Iterable[int]) -> list[Summand]:
+    """Split the sum of some scalars into the arrays that it is the weighted sum of."""
+    weights = defaultdict[int, float](float)
+    for slot in totals:
+        weights[slot] += 1
+    for slot, operation in reversed(terms.producers.items()):
+        if slot in weights and slot in terms.varying and terms.size(slot) == 1:
+            parts = _added(terms, operation)
+            weight = weights.pop(slot) if parts else 0.0
+            for source, factor in parts:
+                weights[source] += weight * factor
+    return [Summand(*pair) for pair in weights.items()]
+
+
+def _added(terms: Terms, operation: Operation) -> list[Summand]:
+    """The operands that a scalar is the weighted sum of, or none if it is no such sum."""
+    name, (*first, last) = operation.name, operation.inputs
+    if name in ("add", "sub", "neg", "reduce_sum", "reshape", "squeeze", "broadcast_in_dim"):
+        sign = -1 if name in ("sub", "neg") else 1
+        return [*(Summand(slot, 1) for slot in first), Summand(last, sign)]
+    if name == "mul" and not terms.varying.issuperset(operation.inputs):
+        data, source = (*first, last) if last in terms.varying else (last, *first)
+        return [Summand(source, terms.data(data).item())]
+    return []
 
 
 def find_locals(

@@ -78,7 +78,8 @@ def find_multipliers(terms: Terms, predictor: int, coefficients: Collection[str]
         else:
             found[slot] = multipliers
             if slot not in names:
-                if slot not in terms.producers or depth > _DEEPEST:
+                is_rounded = terms.types[slot].dtype != np.float64
+                if slot not in terms.producers or is_rounded or depth > _DEEPEST:
                     raise NoShrinkage
                 for source, inner in _operands(terms, terms.producers[slot], linear, multipliers):
                     visit(source, inner, depth + 1)
@@ -113,6 +114,7 @@ def _operands(
         raise NoShrinkage
     # A multiplier with several entries must line up with those of a site.
     keeps_entries = name in _ENTRYWISE and terms.size(operands[0]) == terms.size(result)
+    keeps_entries &= operation.params.get("dimensions") is None or name != "reshape"
     if any(x.shape for x in outer) and not keeps_entries:
         raise NoShrinkage
     return [(slot, outer) for slot in operands]

@@ -13,7 +13,7 @@ from ppl.runtime.jaxpr.evaluation import SlotValues, run_on_host
 from ppl.runtime.program import stage
 from ppl.runtime.types import AnyArray
 from ppl.structure.shrinkage import MOST_GLOBALS
-from ppl.structure.shrinkage.locality import Variance, find_locals, summands
+from ppl.structure.shrinkage.locality import Variance, find_locals, find_summands
 from ppl.structure.shrinkage.predictor import (
     NoShrinkage,
     choose_coefficients,
@@ -77,7 +77,7 @@ class Regression:
         if not self.shrunk or any(terms.priors[k].scale is None for k in self.shrunk):
             raise NoShrinkage
         others = [slot for k, slot in terms.totals.items() if k not in (name, *sites)]
-        self._summands = [x for slot in others for x in summands(terms, slot)]
+        self._summands = find_summands(terms, others)
         self._split_scales([k for k in terms.free if k not in sites])
         self._read_priors()
         self._read_rows()
@@ -139,6 +139,9 @@ class Regression:
         is_weighted = (weights != 1).any() if self.is_logistic else (weights < 0).any()
         if is_weighted or not weights.size or not all(np.isfinite(x).all() for x in rows):
             raise NoShrinkage
+        flat = rows.fixed[:, self.fixed_precisions == 0]
+        if flat.size and np.linalg.matrix_rank(flat) < flat.shape[1]:
+            raise NoShrinkage  # The posterior is improper, which NUTS explains.
         if not self.is_logistic:
             self.rows = _compressed(rows, np.sqrt(weights), self._has_one_scale)
 

@@ -71,6 +71,15 @@ def test_a_wide_horseshoe_has_the_posterior_of_brute_force(monkeypatch):
     assert fit.diagnostics["gradient_evaluations"] == fit.diagnostics["divergences"] == 0
     draws = {k: fit.draws[k] if k in ("level", "raw") else np.log(fit.draws[k]) for k in exact}
     assert_same_moments(draws, exact, evidence)
+    first = {name: x[0, :20] for name, x in draws.items()}
+    # The statistic "lp" is the model's unconstrained log density, up to a constant.
+    own = {name: x[0, :20] for name, x in fit.draws.items()}
+    mean = own["level"][:, None] + own["beta"] @ WIDE.T
+    lp = stats.norm.logpdf(y, mean, own["sigma"][:, None]).sum(1)
+    lp += stats.norm.logpdf(own["level"], 1, 2) + stats.norm.logpdf(first["sigma"], -0.5, 0.5)
+    lp += stats.halfnorm.logpdf(own["tau"], scale=own["sigma"]) + first["tau"]
+    lp += (stats.halfcauchy.logpdf(own["local"]) + first["local"] - own["raw"] ** 2 / 2).sum(1)
+    assert np.ptp(lp - fit._posterior.stats["lp"][0, :20]) < 1e-8
 
 
 @pytest.mark.long
