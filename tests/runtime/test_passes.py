@@ -162,10 +162,10 @@ def test_the_logarithm_of_an_exponential_keeps_its_limits():
 
     def logarithms(x, xp):
         powers = xp.exp(x), exposure * xp.exp(x), xp.where(exposure > 0, xp.sqrt(xp.exp(x)), 3.0)
-        return [xp.log(power) for power in powers]
+        return [xp.log(power) for power in (*powers, -x[0] * (exposure * xp.exp(x)))]
 
     program = fused(lambda x: logarithms(x, jnp), x)
-    assert steps_of(program).count("_with_limits") == 3
+    assert steps_of(program).count("_with_limits") == 4
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(RUN(program, x), np.ravel(logarithms(x, np)), rtol=1e-14)
 

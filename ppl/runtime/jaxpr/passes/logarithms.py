@@ -51,13 +51,13 @@ def _has_cheap_log(editor: Editor, slot: int) -> bool:
 
 
 def _exponent(editor: Editor, slot: int) -> int:
-    """Add the logarithm of an exponential, which is right wherever that is positive and finite."""
+    """Add the logarithm of an exponential's size. Two of its factors may be negative."""
     shape = editor.shape(slot)
     if editor.size(slot) > 1 and (data := editor.known(slot)) is not None:
         with np.errstate(all="ignore"):
-            return editor.constant(np.log(data))
+            return editor.constant(np.log(np.abs(data)))
     if _has_cheap_log(editor, slot):
-        return editor.emit(jnp.log, [slot], shape)
+        return editor.emit(_log_size, [slot], shape)
     step = editor.producers[slot]
     if step.name == "exp":
         return step.inputs[0]
@@ -66,6 +66,10 @@ def _exponent(editor: Editor, slot: int) -> int:
         return editor.repeat(step, [step.inputs[0], *cases], shape)
     terms = [_exponent(editor, part) for part in step.inputs]
     return editor.emit(jnp.add if step.name == "mul" else _half, terms, shape)
+
+
+def _log_size(x: Array) -> Array:
+    return jnp.log(jnp.abs(x))
 
 
 def _half(x: Array) -> Array:
