@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ppl.runtime.program import stage
+from ppl.runtime.batching import HostMap
 from ppl.structure.fields.field import Field
 from ppl.tracing.unconstrained import Space
 
@@ -37,7 +37,7 @@ class Quadratics(NamedTuple):
 class Likelihood:
     """The terms that are not quadratic in the field, evaluated in NumPy.
 
-    In every method, `hyperparameters` has a row for each row of the other array.
+    In every method, `hyperparameters` is one vector, or has a row for each row of the other array.
     """
 
     def __init__(self, field: Field, space: Space) -> None:
@@ -52,19 +52,16 @@ class Likelihood:
         def log_density(predictors: jax.Array, x: jax.Array) -> jax.Array:
             return field.other_log_density(space.split(x), predictors)
 
-        if not field.is_exact:
-            x, predictors = np.zeros(space.dimension), np.zeros(len(design))
-            self._staged_coefficients = stage(coefficients, x)
-            self._staged = stage(jax.value_and_grad(log_density), predictors, x)
+        self._coefficients_at = HostMap(coefficients)
+        self._with_gradients = HostMap(jax.value_and_grad(log_density))
 
     def predictors(self, hyperparameters: np.ndarray, variables: np.ndarray) -> np.ndarray:
         """The predictors, given each row of variables."""
         if self._field.is_exact:
             return variables[:, :0]
-        distinct, inverse = np.unique(hyperparameters, axis=0, return_inverse=True)
-        values = np.array([self._staged_coefficients.on_host(x) for x in distinct])
         padded = np.hstack([np.ones((len(variables), 1)), variables])
-        columns = values[inverse.ravel()][:, self._coefficients] * padded[:, self._variables]
+        values = self._coefficients_at(hyperparameters)
+        columns = values[:, self._coefficients] * padded[:, self._variables]
         return (self._field.design.numbers @ columns.T).T
 
     def evaluate(
@@ -73,10 +70,8 @@ class Likelihood:
         """The sum of the terms, and its gradient with respect to the predictors."""
         if self._field.is_exact:
             return np.zeros(len(predictors)), predictors
-        values, gradients = zip(
-            *map(self._staged.on_host, predictors, hyperparameters), strict=True
-        )
-        return np.array(values), np.array(gradients)
+        shape = len(predictors), hyperparameters.shape[-1]
+        return self._with_gradients(predictors, np.broadcast_to(hyperparameters, shape))
 
     def regress(
         self, hyperparameters: np.ndarray, predictors: np.ndarray, fallback: Quadratics
@@ -106,20 +101,17 @@ class Likelihood:
         if len(self._field.predictors) != 1:
             return self._field.is_exact
         # Rows that read each other's entries fail along a direction of random signs.
-        signs, earlier = rng.choice([-1, 1], len(centre)), np.full(len(centre), np.inf)
-        for offset in _OFFSETS:
-            slopes = signs * self._staged.on_host(centre + offset * signs, hyperparameters)[1]
-            if (slopes - earlier > _ROUNDING * (_ROUNDING + np.abs(slopes))).any():
-                return False
-            earlier = slopes
-        return True
+        signs = rng.choice([-1, 1], len(centre))
+        slopes = signs * self.evaluate(hyperparameters, centre + np.outer(_OFFSETS, signs))[1]
+        return not (np.diff(slopes, axis=0) > _ROUNDING * (_ROUNDING + np.abs(slopes[1:]))).any()
 
     def row_maxima(self, hyperparameters: np.ndarray, centre: np.ndarray) -> np.ndarray:
         """Roughly where each row's likelihood is highest, uphill from `centre`, if anywhere."""
-        uphill, found = np.sign(self._staged.on_host(centre, hyperparameters)[1]), centre.copy()
-        is_open = np.ones(len(centre), bool)
-        for distance in _SEARCHED:
-            moved = np.where(is_open, centre + distance * uphill, found)
-            has_turned = is_open & (uphill * self._staged.on_host(moved, hyperparameters)[1] <= 0)
-            found[has_turned], is_open = moved[has_turned], is_open & ~has_turned
-        return found
+        uphill = np.sign(self.evaluate(hyperparameters, centre[None])[1][0])
+        distances = np.zeros(len(centre))
+        for some in np.split(_SEARCHED, len(_SEARCHED) // len(_OFFSETS)):
+            slopes = self.evaluate(hyperparameters, centre + np.outer(some, uphill))[1]
+            has_turned = uphill * slopes <= 0
+            is_new = (distances == 0) & has_turned.any(0)
+            distances[is_new] = some[has_turned.argmax(0)[is_new]]
+        return centre + distances * uphill
