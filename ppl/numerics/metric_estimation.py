@@ -85,7 +85,7 @@ def fisher_metric(
     def low_rank(cutoff: AnyArray) -> LowRankMetric:
         directions, stretches = _directions(x, g)
         kept = xp.abs(xp.log(stretches)) > cutoff
-        if step_work < np.inf and work_of_directions(dimension, np.int32(1)):
+        if step_work < np.inf and work_of_directions(dimension, np.array(1)):
             significant = xp.where(kept, stretches, 1.0)
             kept &= _repay_their_work(significant, xp.exp(cutoff), dimension, step_work)
         parts = keep_rows(kept, directions, 0), keep_rows(kept, stretches, 1)

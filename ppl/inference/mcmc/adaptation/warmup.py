@@ -49,7 +49,7 @@ _STILL_CHANGING = np.log(1.3)  # If any scale changes by more than this factor, 
 _MOST_THINNING = 3
 # A chain takes a hundred transitions or so to cross a funnel. So refined chains may be thinned
 # further, as long as a draw takes no more than this work.
-_MOST_REFINED_THINNING, _CHEAP_DRAW = 32, 300_000
+_MOST_REFINED_THINNING, _CHEAP_DRAW = 32, 8_000_000
 _MOST_RETRIES, _SHORTER_FOR_RETRY = 3, np.log(0.6)
 
 
