@@ -21,7 +21,10 @@ _RIDGE = 1e-5
 _CUTOFFS = np.log([np.inf, 2.0, 1.4, 1.0])
 # The simplest metric that scores within this of the best, per dimension, is chosen.
 _NEAR_ENOUGH = 0.01
-_MOST_ROWS = 128  # draws used to find directions, if the dimension is too high for full rank
+_MOST_ROWS = 96  # draws used to find directions, if the dimension is too high for full rank
+_SIGNIFICANT = 4.0  # standard errors, as if the rows were independent
+_WEAKEST = np.log(1.1)  # A weaker direction than this gains nothing, however well it is known.
+_LONGEST_UNSEEN = 1.4  # In high dimensions, the draws seldom reveal a smaller stretch.
 _FEWEST_MOVES = 3
 
 
@@ -55,7 +58,9 @@ def fisher_metric(
     """Estimate a dense, low-rank or diagonal metric by minimising the Fisher divergence.
 
     Candidates of several ranks are fitted to half of the draws, and the simplest one that scores
-    nearly best on the other half is refitted to all. It keeps the directions that repay their work.
+    nearly best on the other half is refitted to all. If the dimension is too high for full rank,
+    each direction is instead confirmed on draws that were held out. Either way, the metric keeps
+    only the directions that repay their work.
 
     Args:
         draws: Unconstrained positions, of shape (n, d).
@@ -74,35 +79,69 @@ def fisher_metric(
     scales = xp.where(xp.isfinite(scales) & (scales > 0), scales, old)
     scales = xp.clip(scales, xp.maximum(1e-4 * old, 1e-30), xp.minimum(1e4 * old, 1e30))
     x, g = (draws - draws.mean(0)) / scales, (gradients - gradients.mean(0)) * scales
-    cutoffs = _CUTOFFS
-    if most_directions(dimension) < dimension:
-        x, g = (rows[:: -(-len(rows) // _MOST_ROWS)] for rows in (x, g))
-        cutoffs = _CUTOFFS[:-1]  # here a weak direction costs more time than it saves
+    may_be_dense = most_directions(dimension) == dimension
 
     def diagonal() -> LowRankMetric:
         return _fixed_rank(LowRankMetric.diagonal(scales))
 
-    def low_rank(cutoff: AnyArray) -> LowRankMetric:
-        directions, stretches = _directions(x, g)
-        kept = xp.abs(xp.log(stretches)) > cutoff
+    def low_rank(
+        directions: AnyArray, stretches: AnyArray, unit: AnyArray | float = 1.0
+    ) -> LowRankMetric:
+        kept = stretches != 1
         if step_work < np.inf and work_of_directions(dimension, np.array(1)):
-            significant = xp.where(kept, stretches, 1.0)
-            kept &= _repay_their_work(significant, xp.exp(cutoff), dimension, step_work)
+            longest_unknown = 1.0 if may_be_dense else _LONGEST_UNSEEN
+            kept = _repay_their_work(stretches, longest_unknown, dimension, step_work)
         parts = keep_rows(kept, directions, 0), keep_rows(kept, stretches, 1)
-        return _fixed_rank(LowRankMetric(scales, *map(xp.asarray, parts)))
+        return _fixed_rank(LowRankMetric(scales * unit, *map(xp.asarray, parts)))
+
+    def refitted(cutoff: AnyArray) -> LowRankMetric:
+        directions, stretches = _directions(x, g)
+        return low_rank(directions, xp.where(xp.abs(xp.log(stretches)) > cutoff, stretches, 1.0))
 
     def best() -> LowRankMetric:
-        cutoff = _best_cutoff(x, g, xp.asarray(cutoffs))
-        return cond(cutoff < np.inf, lambda: low_rank(cutoff), diagonal)
+        if not may_be_dense:
+            return low_rank(*_confirmed_directions(x, g))
+        cutoff = _best_cutoff(x, g)
+        return cond(cutoff < np.inf, lambda: refitted(cutoff), diagonal)
 
     if len(x) < 6 or dimension == 1:
         return diagonal()
     return cond(xp.maximum(xp.abs(x).max(), xp.abs(g).max()) < 1e30, best, diagonal)
 
 
-def _best_cutoff(x: AnyArray, g: AnyArray, cutoffs: AnyArray) -> AnyArray:
+def _confirmed_directions(x: AnyArray, g: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """Find directions in most of the rows, and measure their stretches in the other rows.
+
+    With few rows for each dimension, sampling noise alone gives strong directions. Fresh rows show
+    that those have a stretch near 1, and any stretch that is not significant is set to 1.
+
+    Returns:
+        The directions, their stretches, and the unit of those: the stretch of all other axes.
+    """
+    xp, count = namespace(x), len(x)
+    split = count - max(count // 4, 3)
+    fitted = np.linspace(0, split - 1, min(split, _MOST_ROWS)).astype(int)
+    directions, found = _directions(x[fitted], g[fitted])
+    along_x, along_g = (rows[split:] @ directions.T for rows in (x, g))
+    x_sds, g_sds = (xp.sqrt(along.var(0) + _RIDGE) for along in (along_x, along_g))
+    x_rest, g_rest = (
+        (rows[split:] - along @ directions).var(0).mean() + _RIDGE
+        for rows, along in ((x, along_x), (g, along_g))
+    )
+    unit = (x_rest / g_rest) ** 0.25
+    log_stretches = xp.log(x_sds / g_sds) / 2 - xp.log(unit)
+    # Along an axis of a normal, the gradient is a multiple of the position, and the error is 0.
+    correlations = (along_x * (along_g - along_g.mean(0))).mean(0) / (x_sds * g_sds)
+    errors = xp.sqrt(xp.maximum(1 - correlations**2, 0) / (count - split - 2)) / 2
+    is_significant = xp.sign(xp.log(found / unit)) * log_stretches > _SIGNIFICANT * errors
+    is_confirmed = is_significant & (found != 1) & (xp.abs(log_stretches) > _WEAKEST)
+    return directions, xp.where(is_confirmed, xp.exp(log_stretches), 1.0), unit
+
+
+def _best_cutoff(x: AnyArray, g: AnyArray) -> AnyArray:
     """The highest cutoff whose metric, fitted to half of the rows, is nearly best on the others."""
     xp, half = namespace(x), len(x) // 2
+    cutoffs = xp.asarray(_CUTOFFS)
     directions, stretches = _directions(x[:half], g[:half])
     x_variances, g_variances = ((rows[half:] @ directions.T).var(0) for rows in (x, g))
     variances = xp.where(xp.abs(xp.log(stretches)) > cutoffs[:, None], stretches**2, 1.0)
@@ -111,7 +150,7 @@ def _best_cutoff(x: AnyArray, g: AnyArray, cutoffs: AnyArray) -> AnyArray:
 
 
 def _repay_their_work(
-    stretches: AnyArray, longest_unknown: AnyArray, dimension: int, step_work: float
+    stretches: AnyArray, longest_unknown: float, dimension: int, step_work: float
 ) -> AnyArray:
     """Flag the directions to keep, for the least work per effective draw.
 

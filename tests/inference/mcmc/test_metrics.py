@@ -74,3 +74,9 @@ def test_directions_are_kept_only_if_they_repay_their_work(long, step_work, rank
     assert len(metric.stretches) >= rank if step_work > 1e6 else len(metric.stretches) <= rank
     if long > 2:
         assert abs(metric.directions[0] @ axes[:, 0]) > 0.8
+
+
+def test_in_many_dimensions_sampling_noise_gives_no_strong_direction():
+    draws = np.random.default_rng(0).standard_t(5, (400, 500))
+    metric = fisher_metric(draws, -6 * draws / (5 + draws**2), identity(500))
+    assert len(metric.stretches) < 8 and np.all(np.abs(np.log(metric.stretches)) < 0.3)

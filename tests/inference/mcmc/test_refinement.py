@@ -9,7 +9,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference import mcmc
-from ppl.inference.mcmc import Noise, Point, Tuning
+from ppl.inference.mcmc import Noise, Point, Tuning, run
 from ppl.inference.mcmc.adaptation.remedies import Remedies
 from ppl.inference.mcmc.kernels import nuts, refinement
 from ppl.inference.mcmc.kernels.transition import SEED_COLUMNS, STATS, Transitions
@@ -103,18 +103,39 @@ def test_refinement_is_reviewed_at_the_same_point_in_any_chunks(stat, value, goe
         assert remedies.refines == remedies.can_refine == goes_on
 
 
+def neals_funnel():
+    v = ppl.sample("v", dist.Normal(0, 3))
+    ppl.sample("x", dist.Normal(0, jnp.exp(v / 2)).expand(9))
+
+
 @pytest.mark.long
 def test_a_centred_funnel_converges():
-    def model():
-        v = ppl.sample("v", dist.Normal(0, 3))
-        ppl.sample("x", dist.Normal(0, jnp.exp(v / 2)).expand(9))
-
-    fit = mcmc.fit(model, seed=0, rewrite=False)
+    fit = mcmc.fit(neals_funnel, seed=0, rewrite=False)
     assert fit.converged and fit.diagnostics["divergences"] == 0
     v = fit.draws["v"]
     assert_mean(v, 0)
     assert_mean(v**2, 9)
     assert_mean(v < -5, stats.norm.cdf(-5 / 3))
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::ppl.ConvergenceWarning")  # too few draws
+def test_a_refined_run_resumes_to_the_same_draws(tmp_path, monkeypatch):
+    options = {"draws": 50, "seed": 1, "rewrite": False}
+    whole, advance = mcmc.fit(neals_funnel, **options).draws["v"], run.ChainsRun.advance
+
+    def stop_while_refining(self, most):
+        if self.warmup.refined_transitions > 25:
+            raise KeyboardInterrupt
+        advance(self, min(most, 37))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run.ChainsRun, "advance", stop_while_refining)
+        patch.setattr("ppl.runtime.stepping._CHECKPOINT_SECONDS", 0)
+        patch.setattr("ppl.runtime.stepping._CHECKPOINT_SHARE", np.inf)
+        mcmc.fit(neals_funnel, checkpoint=tmp_path / "run.npz", **options)
+    resumed = mcmc.fit(neals_funnel, checkpoint=tmp_path / "run.npz", **options)
+    np.testing.assert_array_equal(resumed.draws["v"], whole)
 
 
 @pytest.mark.long
