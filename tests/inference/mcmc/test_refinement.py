@@ -68,7 +68,7 @@ def test_the_funnel_is_not_invariant_without_the_check_of_reversibility(x64, mon
     assert move_exact_draws()[0] < 1e-6
 
 
-@pytest.mark.parametrize(("drop", "most_evaluations"), [(np.inf, 64), (5.0, 2**15)])
+@pytest.mark.parametrize(("drop", "most_evaluations"), [(np.inf, 64), (5.0, 2**16)])
 def test_a_step_across_a_wall_or_a_jump_fails_with_infinite_energy(x64, drop, most_evaluations):
     density = as_density(lambda z: -jnp.where(z[0] > 0.3, drop, 0.0))
 

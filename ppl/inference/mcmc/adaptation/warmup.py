@@ -42,6 +42,7 @@ _GAIN_AND_OFFSET = {"initial": (2.0, 1), "metric": (1.5, 2), "step size": (1.5, 
 _MOST_ADDED = {"initial": 60, "metric": 4, "trial": 4}
 _MOST_ADDED_SHALLOW = 10  # After this many added initial windows, trees may grow to full depth.
 _TRIAL_LENGTH, _RETUNING = 150, 30
+_REFINED_TRIAL_LENGTH = 500  # It measures the thinning, for which other windows are too short.
 _GOOD_FIT = 0.25  # A metric whose Fisher divergence is below this is not updated.
 # Above this Fisher divergence per dimension, the step is shortened to cope with the tails.
 _CURVED = 0.1
@@ -50,6 +51,7 @@ _MOST_THINNING = 3
 # A chain takes a hundred transitions or so to cross a funnel. So refined chains may be thinned
 # further, as long as a draw takes no more than this work.
 _MOST_REFINED_THINNING, _CHEAP_DRAW = 32, 8_000_000
+_LONG_MEMORY = 2  # In a funnel, correlations last longer than those of an AR(1) process.
 _MOST_RETRIES, _SHORTER_FOR_RETRY = 3, np.log(0.6)
 
 
@@ -110,6 +112,7 @@ class Warmup(Remedies, Schedule):
         if self.refines or not (self.is_flexible and divergences and self.retries < _MOST_RETRIES):
             return None
         if self.refine_or_shorten(divergences, transitions):
+            self.extend("step size", _RETUNING, 1)
             return 0.0
         if not is_rare(divergences, transitions):
             return None  # They point to a fault of the model.
@@ -159,23 +162,24 @@ class Warmup(Remedies, Schedule):
     def _end_step_size_window(
         self, stage: Stage, window: Window, parameters: Parameters, chains: Sequence[Chain]
     ) -> None:
-        troubled = int(windows.near_divergences(window))
+        troubled, self.earlier = int(windows.near_divergences(window)), None
         if stage == "trial":
             self.thinning = max(self.thinning, self._thinning_for(window, chains))
+            if self.refines:
+                return
             if troubled and self.refine_or_shorten(troubled, window.size):
-                self.extend(
-                    "step size", _RETUNING, 1
-                )  # Earlier trials may have shortened the step.
+                self.extend("step size", _RETUNING, 1)  # Earlier trials may have shortened it.
                 return
         is_curved = self.is_curved and not self.refines
         decision = Decision(stage, self.pools, keeps_metric=True, is_curved=is_curved)
         self._adapt(window, parameters, chains, decision)
-        self.earlier = None
+        longest = max(20, WINDOW_ENTRIES // window.draws.shape[-1])
+        if self.refines:
+            self.extend("trial", min(_REFINED_TRIAL_LENGTH, longest), _MOST_ADDED["trial"])
         # Adaptation also tries steps that are too long, so a near-divergence before the trials only
         # calls for one.
-        if (troubled or (stage == "step size" and self.nearly_diverged)) and not self.refines:
-            length = min(_TRIAL_LENGTH, max(20, WINDOW_ENTRIES // window.draws.shape[-1]))
-            self.extend("trial", length, _MOST_ADDED["trial"])
+        elif troubled or (stage == "step size" and self.nearly_diverged):
+            self.extend("trial", min(_TRIAL_LENGTH, longest), _MOST_ADDED["trial"])
 
     def _adapt(
         self, window: Window, parameters: Parameters, chains: Sequence[Chain], decision: Decision
@@ -198,10 +202,12 @@ class Warmup(Remedies, Schedule):
             return self.thinning
         if not (self.is_flexible and (self.pools or self.refines)):
             return 1
-        work = chains[0].sampler.step_work * max(window.transitions.stat("n_steps").mean(), 1)
-        affordable = np.clip(_CHEAP_DRAW // work, _MOST_THINNING, _MOST_REFINED_THINNING)
-        most = affordable if self.refines else _MOST_THINNING
-        return int(np.clip(round(float(windows.autocorrelation_time(window)) / 3), 1, most))
+        time, most = float(windows.autocorrelation_time(window)), _MOST_THINNING
+        if self.refines:
+            work = chains[0].sampler.step_work * window.transitions.stat("n_steps").mean()
+            most = int(np.clip(_CHEAP_DRAW // work, most, _MOST_REFINED_THINNING))
+            time *= _LONG_MEMORY
+        return min(max(round(time / 3), 1), most)
 
     def _restart_stuck_chains(
         self, window: Window, chains: Sequence[Chain], is_stationary: np.ndarray

@@ -15,7 +15,7 @@ from jax import Array, lax
 from ppl.inference.mcmc.kernels.transition import Density, Point, choose, energy, leapfrog
 
 # A step that still fails after this many halvings is a divergence.
-_MOST_HALVINGS = 14
+_MOST_HALVINGS = 15
 # So is one that meets a density of zero, or an undefined one, after this many.
 _HALVINGS_AT_A_WALL = 5
 _TOLERANCE = 2.0  # on the range of the energy within one step
