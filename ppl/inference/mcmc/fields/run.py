@@ -25,7 +25,9 @@ _START_ATTEMPTS, _TYPICAL_DROP = 8, 20
 _FEWEST_SNAPSHOTS, _MOST_SNAPSHOTS = 32, 64
 # Windows double while the proposals are accepted less often than this, and less if they are dear.
 _GOOD_ACCEPTANCE, _GOOD_IF_DEAR, _MOST_ADDED = 0.65, 0.5, 4
-_SLOWEST = 100  # the autocorrelation time, in transitions, beyond which NUTS takes over
+# Beyond this autocorrelation time, in transitions, NUTS takes over. It is a better match for a
+# series that is written by its innovations.
+_SLOWEST, _SLOWEST_IF_NONCENTRED = 100, 30
 _REVIEWS = (100, 250, 500, 1000)  # the numbers of draws after which divergences are reviewed
 _MOST_RETRIES, _SHORTER = 3, np.log(0.6)
 
@@ -117,7 +119,8 @@ class FieldRun(FlatRun[FieldWarmup]):
             needs_more = summary.time > length / 25
             warmup.extend("metric", 2 * length, _MOST_ADDED if needs_more else 0)
         if not warmup.windows and warmup.is_flexible:
-            if summary.time > _SLOWEST:
+            is_noncentred = len(posterior.field.divisors) > 0
+            if summary.time > (_SLOWEST_IF_NONCENTRED if is_noncentred else _SLOWEST):
                 raise Unsuited
             warmup.choose_pace(summary, posterior, self.draws)
         self._adapt(rows, snapshots, summary, keeps_proposal=is_good)
