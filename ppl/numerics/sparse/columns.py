@@ -16,7 +16,6 @@ from scipy.sparse import csgraph
 from scipy.sparse.linalg import spilu
 
 from ppl.numerics.sparse.ordering import as_graph, find_layers
-from ppl.runtime.types import AnyArray
 
 LARGEST_FUSED_TAIL = 80  # rows; beyond this LAPACK is the faster
 # Costs in the units of `runtime.jaxpr.work`.
@@ -47,10 +46,10 @@ class Columns:
         is_fused: Whether the caller is a fused loop. If not, each loop is fused by itself.
     """
 
-    entries: AnyArray
-    by_row: AnyArray
-    updates: AnyArray
-    border: AnyArray
+    entries: jax.Array
+    by_row: jax.Array
+    updates: jax.Array
+    border: jax.Array
     sparse_size: int = field(metadata={"static": True})
     tail_size: int = field(metadata={"static": True})
     is_fused: bool = field(default=False, metadata={"static": True})

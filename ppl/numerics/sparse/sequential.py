@@ -42,7 +42,7 @@ def natively(is_fused: bool, function: Callable[..., Array], *arguments: PyTree)
 
 
 def add_products(
-    x: Array, pairs: AnyArray, numbers: AnyArray, source: Array, *, transpose: bool = False
+    x: Array, pairs: Array, numbers: Array, source: Array, *, transpose: bool = False
 ) -> Array:
     """Add a sparse matrix, or its transpose, times `source`. `pairs` holds its rows and columns."""
 

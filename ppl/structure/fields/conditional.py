@@ -11,7 +11,7 @@ are projected away have no effect on the field, and are given standard normal de
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from ppl.numerics.sparse import sequential
 from ppl.numerics.sparse.columns import PER_LISTED_OPERATION, Columns
 from ppl.numerics.sparse.sequential import Factor, add_products, natively, take
 from ppl.runtime.program import Program, stage
-from ppl.runtime.types import AnyArray
+from ppl.runtime.types import AnyArray, Shape
 from ppl.structure.fields.field import Field
 from ppl.structure.fields.forms import ONE
 from ppl.tracing.unconstrained import Space
@@ -108,9 +108,10 @@ class FieldMap:
     def empty_conditional(self, dimension: int) -> Conditional:
         """Zeros of the shapes that `given` returns, for that many hyperparameters."""
         columns, size, count = self.columns, self.columns.size, len(self.constraints)
-        factor = Factor(*map(np.zeros, (len(columns.entries), size, (columns.tail_size,) * 2)))
-        rest = map(np.zeros, (size, (count, size), count, len(self.site_terms), ()))
-        return Conditional(np.zeros(dimension), factor, *rest)  # type: ignore[arg-type]
+        tail = columns.tail_size, columns.tail_size
+        factor = Factor(*zeros_of(len(columns.entries), size, tail))
+        rest = zeros_of(size, (count, size), count, len(self.site_terms), ())
+        return Conditional(zeros_of(dimension)[0], factor, *rest)
 
     def given(self, hyperparameters: Array) -> Conditional:
         columns, size = self.columns, self.columns.size
@@ -129,7 +130,7 @@ class FieldMap:
             sequential.solve_lower(columns, factor, shift),
             normals,
             offsets,
-            self.site_numbers * take(values, self.site_coefficients),
+            take(values, self.site_coefficients) * self.site_numbers,
             values[-1] - factor.log_det() - log_lengths,
         )
 
@@ -158,6 +159,11 @@ class FieldMap:
 
     def _natively(self, function: Callable[..., Array], *arguments: AnyArray) -> Array:
         return natively(self.columns.is_fused, function, *arguments)
+
+
+def zeros_of(*shapes: int | Shape) -> list[Array]:
+    """Arrays that stand for those of a compiled function, and take no time to make."""
+    return [cast(Array, np.zeros(shape)) for shape in shapes]
 
 
 def _add_transposed(*arguments: Array) -> Array:
@@ -221,7 +227,7 @@ def _staged_coefficients(field: Field, space: Space, numbers: np.ndarray) -> Pro
 
     def coefficients(x: Array) -> Array:
         factors, table = field.factors(space.split(x)), field.coefficients
-        log_jacobian = -jnp.sum(counts * jnp.log(abs(table.evaluate(divisors, factors))))
+        log_jacobian = -jnp.sum(counts * jnp.log(jnp.abs(table.evaluate(divisors, factors))))
         return jnp.append(table.evaluate(numbers, factors), log_jacobian)
 
     return stage(coefficients, np.zeros(space.dimension))

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ppl.runtime.batching import HostMap
+from ppl.runtime.types import AnyArray
 from ppl.structure.fields.field import Field
 from ppl.tracing.unconstrained import Space
 
@@ -46,7 +47,7 @@ class Likelihood:
         self._variables = np.append(0, 1 + field.precision.plan.positions)[design.variables]
         distinct, self._coefficients = np.unique(design.coefficients, return_inverse=True)
 
-        def coefficients(x: jax.Array) -> jax.Array:
+        def coefficients(x: jax.Array) -> AnyArray:
             return field.coefficients.evaluate(distinct, field.factors(space.split(x)))
 
         def log_density(predictors: jax.Array, x: jax.Array) -> jax.Array:

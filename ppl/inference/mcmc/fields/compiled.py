@@ -25,7 +25,7 @@ from ppl.runtime.jaxpr.fusion import for_fused_loop
 from ppl.runtime.jaxpr.stand_ins import row_of, with_row
 from ppl.runtime.program import Program
 from ppl.runtime.types import AnyArray
-from ppl.structure.fields.conditional import FieldMap
+from ppl.structure.fields.conditional import FieldMap, zeros_of
 from ppl.tracing.problem import Problem
 
 # Mean acceptance probabilities. The hyperparameters' target rises with the log of the reach, so
@@ -104,8 +104,8 @@ def _parts_of(problem: Problem, posterior: FieldPosterior) -> _Parts:
     """The parts of a sampler, which is one fused loop if they all allow it."""
     field, value = posterior.map, _Density.of(posterior.log_joint)
     gradient = _Density.of(posterior.gradient) if posterior.gradient else None
-    may_fuse = value.fusable and (gradient is None or gradient.fusable)
-    may_fuse = may_fuse and field.columns.tail_size <= LARGEST_FUSED_TAIL
+    may_fuse = all(density is None or density.fusable for density in (value, gradient))
+    may_fuse &= field.columns.tail_size <= LARGEST_FUSED_TAIL
     if may_fuse and (coefficients := for_fused_loop(field.coefficients)):
         columns = replace(field.columns, is_fused=True)
         field = replace(field, columns=columns, coefficients=coefficients)
@@ -118,9 +118,9 @@ _Chain = tuple[Array, State]
 
 def _empty_chain(field: FieldMap, dimension: int) -> _Chain:
     size = field.columns.size
-    place = Place(*map(np.zeros, (size, size, len(field.copies), ())))
-    state = State(np.zeros(dimension), place, field.empty_conditional(dimension), np.zeros(()))  # type: ignore[arg-type]
-    return np.zeros(2), state  # type: ignore[return-value]
+    logs, scores, log_jacobian = zeros_of(2, dimension, ())
+    place = Place(*zeros_of(size, size, len(field.copies), ()))
+    return logs, State(scores, place, field.empty_conditional(dimension), log_jacobian)
 
 
 def _transitions(
@@ -140,16 +140,17 @@ def _transitions(
 
     def advance(number: Array, carry: tuple[_Chain, Array]) -> tuple[_Chain, Array]:
         (logs, state), table = carry
-        normals, (tries,), asked = jnp.split(
+        normals, asked_tries, asked = jnp.split(
             row_of(noise, number), np.cumsum([size + SEED_COLUMNS, 1])
         )
+        tries = asked_tries[0]
         random, (step, reach) = Noise.from_normals(normals), jnp.unstack(jnp.exp(logs))
         state, accepted, info = _transition(
             moves, state, random, tries.astype(np.int32), step, reach, is_query > 0, asked
         )
         target = _TARGET_OF_HYPERPARAMETERS + _TARGET_PER_REACH * logs[1].clip(0)
         excess = info.acceptance - _TARGET_OF_FIELD, (accepted - tries * target) / tries.clip(1)
-        logs += gain * lax.rsqrt(offset + number) * jnp.array(excess)
+        logs += gain * lax.rsqrt(offset + number) * jnp.stack(excess)
         logs, place = logs.clip(_SHORTEST, _LONGEST), state.place
         padded = (jnp.pad(x, (0, width - len(x))) for x in (place.variables, place.point))
         info = info._replace(acceptance=(info.acceptance + accepted) / (1 + tries))

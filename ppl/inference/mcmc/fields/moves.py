@@ -87,8 +87,8 @@ class Moves(NamedTuple):
         totals = jnp.sum(np.tri(len(logs)) * weights, 1)
         chosen = jnp.sum(totals <= uniforms[2] * totals[-1], dtype=np.uint32)
         normals = jnp.sqrt(-2 * jnp.log1p(-radii)) * jnp.cos(2 * np.pi * angles)
-        mean, offset = row_of(proposal.means, chosen), row_of(proposal.roots, chosen) * normals
-        return mean + jnp.sqrt(1 - size**2) * (scores - mean) + size * jnp.sum(offset, 1)
+        mean, root = (row_of(jnp.asarray(x), chosen) for x in (proposal.means, proposal.roots))
+        return mean + jnp.sqrt(1 - size**2) * (scores - mean) + size * jnp.sum(root * normals, 1)
 
     def move_field(
         self, state: State, noise: Noise, step: Array, forced: Array
@@ -98,11 +98,11 @@ class Moves(NamedTuple):
         Without the remainder of the likelihood, a quarter turn would give an independent draw.
         """
         start = state.place.coordinates
-        coordinates, momentum, count = noise.normal, start, np.int32(0)
+        coordinates, momentum, count = noise.normal, start, jnp.zeros((), np.int32)
         if self.gradient is not None:
             angle = np.pi / 2 * (0.8 + 0.4 * noise.uniform(0))
             steps = jnp.ceil(angle / (step * (0.6 + 0.8 * noise.uniform(1)))).clip(1, _MOST_STEPS)
-            count = jnp.where(forced, 0, steps).astype(np.int32)  # type: ignore[assignment]
+            count = jnp.where(forced, 0, steps).astype(np.int32)
             end = self._trajectory(state.conditional, start, noise.normal, angle / steps, count)
             coordinates, momentum = jnp.where(forced, noise.normal, end[0]), end[1]
         new = state._replace(place=self._place(state.conditional, coordinates))

@@ -6,15 +6,17 @@ mixture of normals, which bends around ridges and covers separate modes.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from scipy import special
 
 from ppl.numerics.backend import namespace
 from ppl.numerics.kmeans import cluster
 from ppl.numerics.resampling import systematic_resample
-from ppl.runtime.types import AnyArray
+
+Scores = TypeVar("Scores", np.ndarray, jax.Array)
 
 MOST_MODES = 3
 _MOST_FITTED = 4  # components
@@ -40,16 +42,16 @@ class Normal(NamedTuple):
 class Marginals(NamedTuple):
     """For each hyperparameter, a line in its score, plus a square in either tail."""
 
-    centre: AnyArray
-    width: AnyArray
-    left: AnyArray
-    right: AnyArray
+    centre: np.ndarray
+    width: np.ndarray
+    left: np.ndarray
+    right: np.ndarray
 
-    def apply(self, scores: AnyArray) -> tuple[AnyArray, AnyArray]:
+    def apply(self, scores: Scores) -> tuple[Scores, Scores]:
         """The hyperparameters, and their derivatives."""
         below, above, root = _tails(scores)
-        values = self.centre + self.width * scores - self.left * below + self.right * above
-        return values, self.width + 2 * (self.left * below + self.right * above) / root
+        values = scores * self.width - below * self.left + above * self.right + self.centre
+        return values, 2 * (below * self.left + above * self.right) / root + self.width
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         """An approximate inverse of `apply`."""
@@ -57,7 +59,7 @@ class Marginals(NamedTuple):
         return np.transpose([np.interp(x, y, _GRID) for x, y in zip(rows.T, tables, strict=True)])
 
 
-def _tails(scores: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+def _tails(scores: Scores) -> tuple[Scores, Scores, Scores]:
     """Smooth versions of min(score, 0)², max(score, 0)² and |score|."""
     root = namespace(scores).sqrt(scores * scores + 1)
     return (root - scores) ** 2 / 4, (root + scores) ** 2 / 4, root
@@ -86,11 +88,11 @@ class Proposal(NamedTuple):
     """
 
     marginals: Marginals
-    weights: AnyArray
-    means: AnyArray
-    roots: AnyArray
-    whiteners: AnyArray
-    log_heights: AnyArray
+    weights: np.ndarray
+    means: np.ndarray
+    roots: np.ndarray
+    whiteners: np.ndarray
+    log_heights: np.ndarray
 
     @classmethod
     def of(cls, marginals: Marginals, parts: Sequence[tuple[float, Normal]]) -> "Proposal":
@@ -108,10 +110,10 @@ class Proposal(NamedTuple):
         marginals = Marginals(zeros, zeros + 1, zeros, zeros)
         return cls.of(marginals, [(1.0, Normal(zeros, np.eye(dimension)))])
 
-    def log_parts(self, scores: AnyArray) -> AnyArray:
+    def log_parts(self, scores: jax.Array) -> jax.Array:
         """The log density of each weighted component, at one vector of scores."""
-        whitened = (self.whiteners * (scores - self.means)[:, None]).sum(2)
-        return self.log_heights - (whitened**2).sum(1) / 2
+        whitened = ((scores - self.means)[:, None] * self.whiteners).sum(2)
+        return -(whitened**2).sum(1) / 2 + self.log_heights
 
     def log_densities(self, rows: np.ndarray) -> np.ndarray:
         """The log density of some rows of hyperparameters, up to a constant."""
