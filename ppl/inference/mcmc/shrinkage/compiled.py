@@ -83,7 +83,8 @@ def _sweeps(design: Design, tuning: Tuning, state: State, noise: list[Array], ga
         own = _unpacked(sizes, given[1:])
         point = sweeps.update_coefficients(design, tuning, point, own, given[0])
         if design.is_logistic:
-            return logistic.update_weights_and_globals(design, tuning, point, own, gain), None
+            point = logistic.update_weights_and_globals(design, tuning, point, own, given[0], gain)
+            return point, None
         log_likelihood = functools.partial(sweeps.normal_log_likelihood, design)
         return sweeps.update_globals(design, tuning, point, own, gain, log_likelihood), None
 

@@ -10,7 +10,7 @@ from ppl.inference.mcmc.shrinkage.sweeps import LogLikelihood, Noise, Point, upd
 
 
 def update_weights_and_globals(
-    design: Design, tuning: Tuning, point: Point, noise: Noise, gain: Array
+    design: Design, tuning: Tuning, point: Point, noise: Noise, number: Array, gain: Array
 ) -> Point:
     """Update the Pólya-gamma weights, and then make two kinds of move with their scores held."""
     logits = computed(design.logits(point.state, point.fitted))
@@ -24,10 +24,18 @@ def update_weights_and_globals(
         priors = design.fixed_precisions * point.fitted[len(logits) :] ** 2
         return jnp.sum(terms) - jnp.sum(priors) / 2
 
-    point = update_globals(design, tuning, point, noise, gain, log_likelihood)
+    # Where the classes are separable, the outcomes let all coefficients grow with a global scale.
+    own = choose(number % 2 == 1, tuning.noncentred(), tuning)
+    point = update_globals(design, own, point, noise, gain, log_likelihood)
     point = _stretch(design, tuning, point, noise, log_likelihood)
     mixing = polya_gamma.weights_from(scores, design.logits(point.state, point.fitted))
-    return point._replace(state=point.state._replace(mixing=mixing))
+    # The two tunings alternate, and a transition has an even number of sweeps.
+    state = point.state._replace(
+        mixing=mixing,
+        sweep_log_steps=point.state.noncentred_log_steps,
+        noncentred_log_steps=point.state.sweep_log_steps,
+    )
+    return point._replace(state=state)
 
 
 def _stretch(

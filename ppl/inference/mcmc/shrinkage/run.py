@@ -95,9 +95,7 @@ class ShrinkageRun(FlatRun[Warmup]):
         log_steps = np.full(len(design.shifts), FIRST_LOG_STEP)
         mixing = np.full(len(design.values) * design.is_logistic, _MEAN_MIXING)
         coefficients = np.zeros(len(design.shrunk)), np.zeros(len(design.fixed))
-        return State._make(
-            [*(x[own] for own in places), *coefficients, mixing, log_steps, log_steps]
-        )
+        return State._make([*(x[own] for own in places), *coefficients, mixing, *[log_steps] * 3])
 
     def _transitions(self, count: int) -> np.ndarray:
         controls = self.warmup.controls(count, self.step, self.regression)
@@ -128,6 +126,7 @@ class ShrinkageRun(FlatRun[Warmup]):
         self.chains = [
             state._replace(
                 sweep_log_steps=state.sweep_log_steps + old - new,
+                noncentred_log_steps=state.noncentred_log_steps + old - new,
                 marginal_log_steps=state.marginal_log_steps + old - new,
             )
             for state in self.chains

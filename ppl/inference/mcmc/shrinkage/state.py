@@ -28,6 +28,7 @@ class State(NamedTuple):
     fixed: Array
     mixing: Array  # the Pólya-gamma weights of a logistic regression; otherwise empty
     sweep_log_steps: Array  # for each direction of the globals, in a sweep
+    noncentred_log_steps: Array  # in the sweeps that use `Tuning.noncentred`
     marginal_log_steps: Array  # and with the coefficients integrated out
 
 
@@ -40,10 +41,16 @@ class Tuning(NamedTuple):
     directions: AnyArray  # a row for each direction in which the globals move
     centres: AnyArray
     slopes: AnyArray
+    median_slopes: AnyArray  # of each site, which are those of its small coefficients
     spreads: AnyArray  # the sd of each local about its prediction
     information: AnyArray  # the typical precision that the rows give to each shrunk coefficient
     evidence: AnyArray  # that precision times their estimate of it, given the other coefficients
     precision: AnyArray  # the typical precision of the noise
+
+    def noncentred(self) -> "Tuning":
+        """The tuning under which every coefficient keeps its ratio to its prior sd."""
+        zeros = jnp.zeros_like(self.information)
+        return self._replace(slopes=self.median_slopes, information=zeros, evidence=zeros)
 
     def moved(self, state: State, direction: Array, distance: Array) -> State:
         """Move the globals, and the locals with their predictions.

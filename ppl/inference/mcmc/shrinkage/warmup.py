@@ -82,15 +82,8 @@ def first_tuning(design: Design, local_centres: np.ndarray) -> Tuning:
     """The tuning for the first window, in which the locals do not follow the globals."""
     count, spreads = len(design.shifts), np.full(len(local_centres), _FIRST_SPREAD)
     slopes, information = np.zeros((count, len(spreads))), np.asarray(design.squares).sum(0)
-    return Tuning(
-        np.eye(count) / 4,
-        local_centres,
-        slopes,
-        spreads,
-        information,
-        np.zeros_like(information),
-        np.ones(1),
-    )
+    of_rows = information, np.zeros_like(information), np.ones(1)
+    return Tuning(np.eye(count) / 4, local_centres, slopes, slopes, spreads, *of_rows)
 
 
 def fit_tuning(design: Design, draws: Draw) -> Tuning | None:
@@ -106,19 +99,18 @@ def fit_tuning(design: Design, draws: Draw) -> Tuning | None:
     whitened = np.linalg.solve(root, deviations.T)
     slopes = whitened @ (local_values - local_values.mean(0)) / count
     errors = (local_values - whitened.T @ slopes).std(0) / math.sqrt(count)
-    slopes = np.linalg.solve(root.T, _shrunk(slopes, errors, design))
+    medians = _site_medians(slopes, design)
+    # The errors of many slopes add up, and would shorten the steps of the globals.
+    slopes = np.where(np.abs(slopes - medians) > _SIGNIFICANT * errors, slopes, medians)
+    slopes, medians = np.linalg.solve(root.T, slopes), np.linalg.solve(root.T, medians)
     residuals = local_values - global_values @ slopes
     spreads = np.where(np.ptp(local_values, 0) > 0, residuals.std(0), _FIRST_SPREAD)
     typical = (x.mean((0, 1)) for x in (draws.information, draws.evidence, draws.precision))
-    return Tuning(root.T.copy(), residuals.mean(0), slopes, spreads, *typical)
+    return Tuning(root.T.copy(), residuals.mean(0), slopes, medians, spreads, *typical)
 
 
-def _shrunk(slopes: np.ndarray, errors: np.ndarray, design: Design) -> np.ndarray:
-    """Replace each slope by the median of its site, unless it clearly differs.
-
-    The errors of many slopes add up, and would shorten the steps of the globals.
-    """
+def _site_medians(slopes: np.ndarray, design: Design) -> np.ndarray:
+    """Replace each slope by the median of its site."""
     ends = np.cumsum([len(run) for run in design.local_runs])[:-1]
     sites = np.split(slopes, ends, axis=1)
-    medians = np.hstack([np.broadcast_to(np.median(x, 1)[:, None], x.shape) for x in sites])
-    return np.where(np.abs(slopes - medians) > _SIGNIFICANT * errors, slopes, medians)
+    return np.hstack([np.broadcast_to(np.median(x, 1)[:, None], x.shape) for x in sites])
