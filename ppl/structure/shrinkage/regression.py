@@ -209,7 +209,7 @@ class Regression:
         totals, errors = [], []
         for _ in range(3):
             point = [rng.uniform(-1, 1, self.size(names)) for names in groups]
-            free = {k: x for pair in zip(point, groups) for k, x in self.by_site(*pair).items()}  # noqa: B905
+            free = self.by_site(np.concatenate(point), [k for names in groups for k in names])
             found = run_on_host(terms.block, terms.types, terms.constants, jax.tree.leaves(free))
             totals.append(sum(found[: len(terms.totals)]))
             scales, fixed = program.on_host(*point[:2]), point[3] - self.fixed_means

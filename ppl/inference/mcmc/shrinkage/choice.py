@@ -46,9 +46,9 @@ def _has_suitable_sites(problem: Problem) -> bool:
     if problem.shielded or problem.hard_bounds or any(site.discrete for site in latents):
         return False
     largest = max((site.size for site in latents if site.is_real), default=0)
-    scales = [site.size for site in latents if not site.is_real and site.size >= FEWEST_LOCALS]
+    scales = [x.size for x in latents if not x.is_real and x.unconstrained_shape == x.shape]
     # Local scales are about as many as the largest site of coefficients.
-    return any(size <= largest <= 2 * size + MOST_GLOBALS for size in scales)
+    return any(FEWEST_LOCALS <= size <= largest <= 2 * size + MOST_GLOBALS for size in scales)
 
 
 def marginal_cost(regression: "Regression") -> float:

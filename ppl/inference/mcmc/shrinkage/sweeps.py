@@ -84,7 +84,8 @@ def update_coefficients(
         return residuals - (value - own.value) * column, (value, is_accepted)
 
     residuals = targets - point.fitted
-    residuals, (shrunk, accepted) = lax.scan(update, residuals, (design.shrunk, table))
+    residuals, results = lax.scan(update, residuals, (design.shrunk, table))
+    shrunk, accepted = results
     residuals, fixed = _draw_fixed(design, state.fixed, residuals, weights, of_fixed)
     local_values = jnp.where(design.by_local(accepted), proposed, state.local_values)
     state = state._replace(local_values=local_values, shrunk=shrunk, fixed=fixed)
