@@ -120,6 +120,7 @@ class Hierarchy:
     proportion to those (Tan, 2021).
 
     Attributes:
+        hyperparameters: The other sites that the priors and the multipliers read.
         fixed: The sites of the fixed effects.
         shifted: The sites whose likelihood depends on them.
         stretched: The sites whose values are not linear in their coordinates.
@@ -133,16 +134,18 @@ class Hierarchy:
         # The recentred sites that each site's loadings read. Those come before it.
         reads = {name: sorted(_read_by(model, site) & sites.keys()) for name, site in sites.items()}
         self._reads = {name: reads[name] for name in TopologicalSorter(reads).static_order()}
+        above = {name: self._above(name, integrated) for name in sites}
+        self.hyperparameters = {site for names in above.values() for site in names}
         self.fixed = self._fixed_effects(integrated) if sites else []
         # If crossed factors each made up for a change of the fixed effects, they would overshoot.
         is_one_factor = len({site.grouping.count for site in sites.values()}) == 1
         self.shifted = list(sites) if self.fixed and is_one_factor else []
         self.stretched = [name for name in sites if is_stretched(model.families[name])]
         self.widened = {
-            name: above
+            name: above[name]
             for name, site in sites.items()
             if site.grouping.size == 1 and site.grouping.count >= _FEWEST_WIDENED
-            if 0 < self._size(above := self._above(name, integrated)) <= _MOST_HYPERPARAMETERS
+            if 0 < self._size(above[name]) <= _MOST_HYPERPARAMETERS
         }
 
     def _size(self, names: Collection[str]) -> int:
@@ -157,9 +160,8 @@ class Hierarchy:
         """The smallest unbounded sites that reach the rows, and are no hyperparameters."""
         model, found = self._model, list[str]()
         rows = [slot for site in model.rows.values() for slot in site.parameters]
-        to_rows, others = _sites_behind(model, rows), {*self.sites, *integrated}
-        others.update(*(self._above(name, integrated) for name in self.sites))
-        for name in sorted(to_rows, key=lambda name: self._size([name])):
+        others = {*self.sites, *self.hyperparameters, *integrated}
+        for name in sorted(_sites_behind(model, rows), key=lambda name: self._size([name])):
             is_free = name not in others and np.isinf(model.problem.sites[name].bounds).all()
             if is_free and 0 < self._size([*found, name]) <= _MOST_FIXED:
                 found.append(name)

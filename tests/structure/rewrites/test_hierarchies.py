@@ -9,7 +9,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference.core.target import Target
-from ppl.inference.mcmc.rewritten.effects import find_rewrites
+from ppl.inference.mcmc.rewritten.effects import EffectsTarget, find_rewrites
 from ppl.inference.mcmc.rewritten.tuning import RecentredSites, Tuner
 from ppl.runtime.program import stage
 from ppl.structure.rewrites.hierarchy import noncentred_sites
@@ -147,6 +147,17 @@ def test_any_tuning_is_a_change_of_variables(name):
     volume = np.linalg.slogdet(on_host(jax.jacfwd(restore), point))[1]
     truth = on_host(lambda point: target.log_density(restore(point)), point) + volume
     assert on_host(form.log_density, point, tuning) == pytest.approx(truth)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "site"), [("brms", "raw"), ("student", "a")])
+def test_a_start_is_where_init_puts_it(name, site):
+    plain, form = rewritten(MODELS[name])
+    target, wanted = EffectsTarget(plain, form), 10 * rng.normal(size=plain.space.shapes[site])
+    target.tuning = {key: rng.uniform(0.5, 1, array.shape) for key, array in form.untuned.items()}
+    start = target.starts({site: wanted}).draw(lambda x: (0.0, 0 * x), rng)[0]
+    found = plain.space.split(target.restore(start[None], rng)[0])[site]
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from ppl.tracing.problem import Problem, Values
 
 # The starts of heavy-tailed effects shrink by this factor, or some would be astronomically large.
 _NEAR_CENTRE = 0.1
+_TUNING_STARTS = 8  # Recentring begins at the best of these, since a wild one can mislead it.
 
 
 def find_rewrites(target: Target, model: TracedModel) -> Rewritten | None:
@@ -95,7 +96,9 @@ class EffectsStarts(RewrittenStarts):
         if self.target.tuning:
             use = functools.partial(self.target.use_tuning, sampler=sampler)
             tuner = Tuner(self._sites, sampler.evaluate_all, use, rng)
-            tuner.tune(self.draw(sampler.evaluate, rng)[0])
+            count = _TUNING_STARTS if self.form.recentred else 1
+            starts = [self.draw(sampler.evaluate, rng) for _ in range(count)]
+            tuner.tune(max(starts, key=lambda start: start[1])[0])
         return True
 
 

@@ -8,6 +8,7 @@ from ppl.inference.core.reuse import once
 from ppl.inference.mcmc.rewritten.base import measure_skew
 from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.evaluation import Evaluate
+from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
 from ppl.structure.rewrites import Rewritten, skew, widening
 from ppl.structure.rewrites.hierarchy import shift_name, widening_name
@@ -16,10 +17,13 @@ from ppl.tracing.problem import Problem, Values
 
 # Each round measures the likelihood's curvature again, and maximises for some steps.
 _ROUNDS, _STEPS = 6, 20
+# After a poor start the rounds go on, for as long as each raises the maximum by this much.
+_MOST_ROUNDS, _LARGE_GAIN = 20, 10.0
 _TOLERANCE = 0.01
 _PROBES = 16
-# The rounds stop once no random effect's width changes by more than this factor.
-_WIDTH_TOLERANCE = np.log(1.2)
+# The rounds stop once no random effect's width changes by more than this factor, and no coordinate
+# moves further than this.
+_WIDTH_TOLERANCE, _MOVE_TOLERANCE = np.log(1.2), 1.0
 _NEARLY_AS_GOOD = 1.0  # A later round is preferred unless its maximum is lower by this much.
 _MOST_PASSES = 20
 # The Gauss-Hermite rule with three points, for the mean of a function of a standard normal.
@@ -87,14 +91,14 @@ class Tuner:
         self.sites, self.form, self.hierarchy = sites, sites.form, sites.form.hierarchy
         self._exact, self._use, self.rng = evaluate, use, rng
         self.tuning, self._spread = dict(self.form.untuned), np.zeros(self.form.space.dimension)
-        self._measured_at = np.zeros(self.form.space.dimension)  # the point of the likelihoods
 
     def tune(self, start: np.ndarray) -> None:
-        mode = self._maximised(start)
+        # A scale that collapsed before its effects' likelihood was measured would hardly recover.
+        scales = [name for name in self.form.skewed if name in self.hierarchy.hyperparameters]
+        mode = self._maximised(start, held=self._coordinates(scales))
         if self.sites.groups:
             mode = self._recentred(mode)
-        skews = {name: self._skews(name, mode.x) for name in self.form.skewed}
-        self._update(skews | self._shifts(mode))
+        self._update({name: self._skews(name, mode.x) for name in self.form.skewed})
         x = self.form.unskewed(mode.x[None], self.tuning)[0]
         self._update({widening_name(k): self._widening(k, x) for k in self.hierarchy.widened})
 
@@ -116,13 +120,18 @@ class Tuner:
         gradients = _WEIGHTS.astype(gradients.dtype) @ gradients.reshape(nodes.shape)
         return values.reshape(len(points), -1) @ _WEIGHTS, gradients
 
-    def _objective(self, x: np.ndarray) -> tuple[float, np.ndarray]:
-        values, gradients = self._evaluate(x[None])
-        return float(values[0]), gradients[0]
+    def _maximised(self, x: np.ndarray, held: np.ndarray | None = None) -> BFGSState:
+        """Take some steps toward the maximum, without moving the coordinates that are `held`."""
+        is_held = np.isin(np.arange(len(x)), [] if held is None else held)
 
-    def _maximised(self, x: np.ndarray) -> BFGSState:
-        state = BFGSState(x, *self._objective(x), tolerance=_TOLERANCE)
-        return state.run(self._objective, _STEPS) if state.value > -np.inf else state
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            values, gradients = self._evaluate(np.where(is_held, x, point)[None])
+            # The optimiser needs some curvature along the coordinates that the density ignores.
+            moves = np.where(is_held, point - x, 0).astype(gradients.dtype)
+            return float(values[0] - moves @ moves / 2), np.where(is_held, -moves, gradients[0])
+
+        state = BFGSState(x, *objective(x), tolerance=_TOLERANCE)
+        return state.run(objective, _STEPS) if state.value > -np.inf else state
 
     def _recentred(self, mode: BFGSState) -> BFGSState:
         """Alternately update the likelihoods and maximise, until the widths stop changing.
@@ -131,31 +140,37 @@ class Tuner:
         """
         signs = np.zeros(len(mode.x))
         for groups in self.sites.groups.values():
-            if groups.shape[1] == 1:
-                signs[groups] = self.rng.choice([-1.0, 1.0], groups.shape)
-        best, best_value = (mode, self.tuning, self._spread, mode.x), -np.inf
-        for _ in range(_ROUNDS):
-            measured_at, (x, has_settled) = mode.x, self._update_likelihoods(mode)
+            signs[groups] = self.rng.choice([-1.0, 1.0], groups.shape)
+        best, best_value = (mode, self.tuning, self._spread), -np.inf
+        for number in range(1, _MOST_ROUNDS + 1):
+            x, has_settled = self._update_likelihoods(mode)
             self._spread = signs  # Offsets of 1 suit only coordinates that have been standardised.
             mode = self._maximised(x)
-            if mode.value > best_value - _NEARLY_AS_GOOD:
-                best = mode, self.tuning, signs, measured_at
-                best_value = max(mode.value, best_value)
+            has_settled &= mode.finished and bool(np.abs(mode.x - x).max() < _MOVE_TOLERANCE)
+            gain = mode.value - best_value
+            if gain > -_NEARLY_AS_GOOD:
+                best, best_value = (mode, self.tuning, signs), max(mode.value, best_value)
             elif not mode.value > -np.inf:
                 self._spread = np.zeros(len(x))
                 mode = self._maximised(x)
-            if has_settled or not mode.value > -np.inf:
+            is_stalled = number >= _ROUNDS and not gain > _LARGE_GAIN
+            if has_settled or is_stalled or not mode.value > -np.inf:
                 break
-        mode, tuning, self._spread, self._measured_at = best
+        mode, tuning, self._spread = best
         self._update({} if tuning is self.tuning else tuning)
         return mode
 
     def _update_likelihoods(self, mode: BFGSState) -> tuple[np.ndarray, bool]:
         """Return the mode in the new coordinates, and whether those are nearly the old ones."""
         before, units = self.sites.at(mode.x, self.tuning)
-        self._update({k: self._likelihood(k, mode, before[k], units[k]) for k in before})
+        unshifted = {key: self.form.untuned[key] for key in map(shift_name, self.hierarchy.shifted)}
+        measured = {
+            name: self._likelihood(name, mode, before[name], units[name]) for name in before
+        }
+        self._update(measured | unshifted)
         x = self.sites.moved_to(mode.x, {k: before[k].value for k in before}, self.tuning)
         after = self.sites.at(x, self.tuning)[0]
+        self._update(self._shifts(x, after, units) if unshifted else {})
         changes = (np.abs(after[k].log_width - before[k].log_width).max() for k in before)
         return x, all(change < _WIDTH_TOLERANCE for change in changes)
 
@@ -183,30 +198,30 @@ class Tuner:
         signs = self.rng.choice([-1.0, 1.0], groups.shape)
         directions = np.zeros((probes, size, len(mode.x)))
         directions[probe, entry, groups] = signs
-        changes = self._gradient_changes(mode, directions.reshape(probes * size, -1))
+        changes = self._gradient_changes(mode.x, directions.reshape(probes * size, -1))
         changes = changes.reshape(directions.shape)
         return -changes[probe[..., None], entry[:, None], groups[:, None]] * signs[..., None]
 
-    def _gradient_changes(self, mode: BFGSState, directions: np.ndarray) -> np.ndarray:
+    def _gradient_changes(self, x: np.ndarray, directions: np.ndarray) -> np.ndarray:
         """The derivative of the gradient along each row, or 0 if that leaves the support."""
-        step = np.finfo(mode.gradient.dtype).eps ** 0.4
-        values, gradients = self._evaluate(mode.x + step * directions)
-        return np.where(values[:, None] > -np.inf, gradients - mode.gradient, 0) / step
+        step = np.finfo(float_type()).eps ** 0.4
+        values, gradients = self._evaluate(np.vstack([x, x + step * directions]))
+        is_possible = np.minimum(values[0], values[1:, None]) > -np.inf
+        return np.where(is_possible, gradients[1:] - gradients[0], 0) / step
 
-    def _shifts(self, mode: BFGSState) -> dict[str, np.ndarray]:
-        """Measure how the likelihoods change with the fixed effects, around the mode."""
-        if not self.hierarchy.shifted:
-            return {}
+    def _shifts(
+        self, x: np.ndarray, entries: dict[str, Standardised], units: dict[str, Likelihood]
+    ) -> dict[str, np.ndarray]:
+        """Measure how the likelihoods change with the fixed effects. At `x` they stay the same."""
         fixed, shifts = self._coordinates(self.hierarchy.fixed), {}
-        changes = self._gradient_changes(mode, fixed[:, None] == np.arange(len(mode.x)))
-        entries, units = self.sites.at(mode.x, self.tuning)
+        changes = self._gradient_changes(x, fixed[:, None] == np.arange(len(x)))
         for name in self.hierarchy.shifted:
             by_group = np.moveaxis(changes[:, self.sites.groups[name]], 0, 1)
             loadings = np.moveaxis(units[name].roots, -1, 0)
             slopes = by_group @ inverse(loadings @ entries[name].tangent_width)
             slopes = np.moveaxis(slopes, 0, -1).reshape(self.tuning[shift_name(name)].shape)
             shifts[shift_name(name)], shifts[name] = slopes, np.array(self.tuning[name])
-            shifts[name][-1] -= np.tensordot(self._measured_at[fixed], slopes, 1)
+            shifts[name][-1] -= np.tensordot(x[fixed], slopes, 1)
         return shifts
 
     def _skews(self, name: str, mode: np.ndarray) -> np.ndarray:
@@ -229,7 +244,7 @@ class Tuner:
         return np.transpose(columns)
 
     def _coordinates(self, names: list[str]) -> np.ndarray:
-        return np.r_[tuple(self.form.space.slices[name] for name in names)]
+        return np.r_[0:0, *(self.form.space.slices[name] for name in names)]
 
 
 def _either_skew(evaluate: Evaluate, mode: np.ndarray, coordinate: int) -> np.ndarray:
