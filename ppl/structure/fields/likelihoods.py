@@ -10,10 +10,12 @@ from ppl.runtime.types import AnyArray
 from ppl.structure.fields.field import Field
 from ppl.tracing.unconstrained import Space
 
-# Concavity is checked at these distances from a predictor, and to this relative error.
-_DISTANCES = np.geomspace(0.1, 1000, 12)
-_OFFSETS, _ROUNDING = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES]), 1e-3
-_SEARCHED = np.geomspace(1e-4, 1e5, 100)  # distances, for the maximum of a row
+# Concavity is checked at these distances from a predictor, in its sds, and to this relative error.
+_DISTANCES, _ROUNDING = np.append(0, np.geomspace(0.3, 1e5, 34)), 1e-3
+_DEEP = (
+    15  # Once a row has fallen this far, a probability may round to 0 or 1 at the next distance.
+)
+_SEPARATIONS = 7  # random halves of the predictors, which are moved to see what the others read
 
 
 class Quadratics(NamedTuple):
@@ -91,28 +93,59 @@ class Likelihood:
         slopes = gradients.mean(0) + curvatures * means
         return Quadratics(*np.where(np.isfinite(slopes), [slopes, curvatures], fallback))
 
-    def is_log_concave(
-        self, hyperparameters: np.ndarray, centre: np.ndarray, rng: np.random.Generator
+    def is_concave_in_each(
+        self, hyperparameters: np.ndarray, centre: np.ndarray, sds: np.ndarray
     ) -> bool:
-        """Whether each row is concave in a predictor of its own, on a wide grid about `centre`.
+        """Whether each row is concave in each of its predictors, on a wide grid about `centre`.
 
-        If not, the field may have several modes, of which the quadratics would suit only one. Terms
-        that read two predictors can be concave in each but not in both, as a product is.
+        If not, as with Student-t noise, any run of rows may be either signal or outliers. The field
+        then has modes that no few starts would find, and the quadratics would suit only one.
+        """
+        sizes = [self._field.program.size(slot) for slot in self._field.predictors]
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        for is_own in (owners == number for number in range(len(sizes))):
+            for sign in (-1, 1):
+                unit = sign * sds * is_own
+                values, slopes = self.evaluate(hyperparameters, centre + np.outer(_DISTANCES, unit))
+                if not _is_concave((slopes * unit)[:, is_own], np.isfinite(values)):
+                    return False
+        return True
+
+    def is_separable(
+        self,
+        hyperparameters: np.ndarray,
+        centre: np.ndarray,
+        sds: np.ndarray,
+        rng: np.random.Generator,
+    ) -> bool:
+        """Whether each row reads one entry of one predictor, so that concave rows give one mode.
+
+        Terms that read two can be concave in each but not in both, as a product is.
         """
         if len(self._field.predictors) != 1:
             return self._field.is_exact
-        # Rows that read each other's entries fail along a direction of random signs.
-        signs = rng.choice([-1, 1], len(centre))
-        slopes = signs * self.evaluate(hyperparameters, centre + np.outer(_OFFSETS, signs))[1]
-        return not (np.diff(slopes, axis=0) > _ROUNDING * (_ROUNDING + np.abs(slopes[1:]))).any()
+        # Rows that read each other's entries change their slopes when only the others move.
+        is_moved = rng.random((_SEPARATIONS, len(centre))) < 0.5
+        slopes = self.evaluate(hyperparameters, np.vstack([centre, centre + sds * is_moved]))[1]
+        return bool((is_moved | np.isclose(slopes[1:], slopes[0], 1e-9, 0)).all())
 
-    def row_maxima(self, hyperparameters: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    def row_maxima(
+        self, hyperparameters: np.ndarray, centre: np.ndarray, sds: np.ndarray
+    ) -> np.ndarray:
         """Roughly where each row's likelihood is highest, uphill from `centre`, if anywhere."""
-        uphill = np.sign(self.evaluate(hyperparameters, centre[None])[1][0])
-        distances = np.zeros(len(centre))
-        for some in np.split(_SEARCHED, len(_SEARCHED) // len(_OFFSETS)):
-            slopes = self.evaluate(hyperparameters, centre + np.outer(some, uphill))[1]
-            has_turned = uphill * slopes <= 0
-            is_new = (distances == 0) & has_turned.any(0)
-            distances[is_new] = some[has_turned.argmax(0)[is_new]]
-        return centre + distances * uphill
+        uphill = sds * np.sign(self.evaluate(hyperparameters, centre[None])[1][0])
+        slopes = self.evaluate(hyperparameters, centre + np.outer(_DISTANCES, uphill))[1]
+        return centre + _DISTANCES[(uphill * slopes <= 0).argmax(0)] * uphill
+
+
+def _is_concave(slopes: np.ndarray, is_finite: np.ndarray) -> bool:
+    """Whether each column of slopes falls along `_DISTANCES`.
+
+    Far down, the slopes may be lost to rounding, so there they need only stay negative. They do not
+    count at all where the likelihood overflows, as `is_finite` says for each distance.
+    """
+    slopes = np.where(np.isfinite(slopes), slopes, np.nan)
+    inner, outer = slopes[:-1], slopes[1:]
+    falls = np.nancumsum(-inner.clip(max=0) * np.diff(_DISTANCES)[:, None], 0)
+    limits = np.where(falls > _DEEP, np.where(is_finite[1:, None], 0, np.inf), inner)
+    return not (outer - limits > _ROUNDING * (_ROUNDING**2 + np.abs(outer))).any()

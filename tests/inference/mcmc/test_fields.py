@@ -12,8 +12,7 @@ import ppl
 from ppl import distributions as dist
 from ppl.errors import ConvergenceWarning
 from ppl.inference import mcmc
-from ppl.inference.mcmc.fields import tuning
-from ppl.inference.mcmc.fields.choice import choose_field
+from ppl.inference.mcmc.fields import choice, tuning
 from ppl.inference.mcmc.fields.compiled import FieldSampler
 from ppl.inference.mcmc.fields.run import FieldRun
 from ppl.results.diagnostics import mcse
@@ -118,7 +117,7 @@ def test_a_scale_that_may_be_zero_is_not_divided_by():
 
 
 @pytest.mark.long
-def test_a_precision_lost_to_rounding_is_not_used():
+def test_a_precision_lost_to_rounding_goes_to_nuts_and_resumes(tmp_path):
     def constant_level(y):
         scale = ppl.sample("scale", dist.LogNormal(-17.0, 0.3))
         steps = ppl.sample("steps", dist.Normal(jnp.zeros(N), 1.0))
@@ -126,7 +125,10 @@ def test_a_precision_lost_to_rounding_is_not_used():
         _, levels = jax.lax.scan(lambda x, step: (x + scale * step,) * 2, start, steps)
         ppl.observe("y", dist.Normal(levels, 1.0), y)
 
-    fit = mcmc.fit(constant_level, Y, seed=0)
+    fit = mcmc.fit(constant_level, Y, seed=0, checkpoint=tmp_path / "fit.npz")
+    again = mcmc.fit(constant_level, Y, checkpoint=tmp_path / "fit.npz")
+    np.testing.assert_array_equal(again.draws["start"], fit.draws["start"])
+    assert fit.method == again.method == "NUTS"
     assert not any("field" in line for line in fit.diagnostics["rewrites"])
     truth = (np.nansum(Y) + 100 / 25) / (np.isfinite(Y).sum() + 1 / 25)
     assert abs(fit.mean("start") - truth) < 4 * mcse(fit.draws["start"])
@@ -165,33 +167,32 @@ def test_a_plain_regression_needs_no_field():
     assert not ppl.explain(regression, (np.eye(N) + 1, LEVELS)).rewrites
 
 
-@pytest.mark.long
-@pytest.mark.filterwarnings("ignore::ppl.errors.ConvergenceWarning")
-def test_a_field_with_two_modes_goes_to_nuts_and_resumes(tmp_path):
-    def squared(y):
-        scale = ppl.sample("scale", dist.Uniform(0.05, 0.1))
-        walk = dist.MarkovChain(dist.Normal(0.0, 3.0), lambda x: dist.Normal(x, scale), N)
-        ppl.observe("y", dist.Normal(ppl.sample("level", walk) ** 2, 0.5), y)
-
-    options = {"draws": 100, "warmup": 100, "seed": 0, "checkpoint": tmp_path / "fit.npz"}
-    fit = mcmc.fit(squared, 8 + LEVELS, **options)
-    assert fit.method == "NUTS"
-    assert not fit.converged or 0.3 < (fit.draws["level"] > 0).mean() < 0.7
-    again = mcmc.fit(squared, 8 + LEVELS, **options)
-    np.testing.assert_array_equal(again.draws["level"], fit.draws["level"])
-
-
-@pytest.mark.long
-def test_a_walk_with_heavy_tailed_noise_is_right():
-    def robust_walk(y):
+def walk_under(likelihood):
+    def model(y):
         scale = ppl.sample("scale", dist.HalfNormal(1.0))
-        walk = dist.MarkovChain(dist.Normal(0.0, 1.0), lambda x: dist.Normal(x, scale), N)
-        ppl.observe("y", dist.StudentT(3.0, ppl.sample("level", walk), 0.5), y)
+        walk = dist.MarkovChain(dist.Normal(0.0, 3.0), lambda x: dist.Normal(x, scale), N)
+        ppl.observe("y", likelihood(ppl.sample("level", walk)), y)
 
-    y = LEVELS + 0.5 * np.random.default_rng(2).standard_t(3, N)
-    fit = mcmc.fit(robust_walk, y, seed=0)
-    assert fit.method == "LatentGaussian"
-    assert_moments(fit, *filtered_on_a_grid(stats.t.pdf(y[:, None], 3, GRID, 0.5)))
+    return model
+
+
+@pytest.mark.parametrize(
+    "likelihood", [lambda x: dist.Normal((x - 9) ** 2, 0.1), lambda x: dist.StudentT(3.0, x, 0.5)]
+)
+def test_a_field_that_may_have_many_modes_is_left_alone(likelihood):
+    assert not ppl.explain(walk_under(likelihood), 30 + LEVELS).rewrites
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda x: dist.Bernoulli(probs=jax.scipy.stats.norm.cdf(x)),
+        lambda x: dist.NegativeBinomial2(jnp.exp(x), 2.0),
+        lambda x: dist.StudentT(5.0, 0.5, jnp.exp(x / 2)),
+    ],
+)
+def test_rounding_far_down_a_likelihood_is_not_taken_for_a_mode(likelihood):
+    assert "field" in ppl.explain(walk_under(likelihood), COUNTS % 2).rewrites[0]
 
 
 @pytest.mark.long
@@ -224,7 +225,7 @@ def test_a_search_with_few_starts_still_finds_four_mirrored_modes(seed, monkeypa
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_product_of_two_predictors_has_rival_fields(seed, x64):
     def products(y):
         scale = ppl.sample("scale", dist.HalfNormal(1.0))
@@ -235,8 +236,20 @@ def test_a_product_of_two_predictors_has_rival_fields(seed, x64):
     assert_left_to_nuts(products, 6 + LEVELS[1:], seed)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("unit", [1e-5, 1e6])
+def test_heavy_tailed_noise_is_noticed_in_any_units(unit, x64, monkeypatch):
+    def robust(y):
+        scale = unit * ppl.sample("scale", dist.HalfNormal(1.0))
+        walk = dist.MarkovChain(dist.Normal(0.0, 3 * unit), lambda x: dist.Normal(x, scale), N)
+        ppl.observe("y", dist.StudentT(3.0, ppl.sample("level", walk), 0.5 * unit), y)
+
+    monkeypatch.setattr(choice, "_MOST_CHECKED_TWICE", 0)
+    assert_left_to_nuts(robust, unit * LEVELS, 0)
+
+
 def assert_left_to_nuts(model, data, seed):
-    posterior = choose_field(prepare(model, data))
+    posterior = choice.choose_field(prepare(model, data))
     tuner = tuning.Tuner(posterior, FieldSampler(posterior), np.random.default_rng(seed))
     with np.errstate(all="ignore"), pytest.raises(tuning.Unsuited):
         tuner.tune(None)

@@ -1,5 +1,6 @@
 """Finding the modes of the hyperparameters, and the approximations that the sampler starts with."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ _WORTH_THREADS = 2e6
 # Each hyperparameter is followed, in its sds, until the log density has fallen by `_FALL`.
 _FALL, _DISTANCES = 7.0, 1.5 ** np.arange(20)
 _MOST_ERROR, _MOST_ERROR_IN_TAILS = 0.02, 0.2  # in the log density
+_APART = 6  # sds between the means of a predictor in two different modes of the field
 _PULL = 10  # the precision that holds a predictor at a start, relative to its posterior's
 _IMAGINED_DRAWS = 1200
 # A round of importance sampling has a budget of work, and needs some draws for each dimension.
@@ -94,13 +96,15 @@ class Tuner:
         starts = Starts(self._posterior.plain, init)
         quadratics = self._use(Quadratics.around(np.zeros(len(self._field.design))))
         first = self._optimize(self._first_start(starts), quadratics)
+        self._require_concave(first)
+        if not self._likelihood.is_separable(first.maximum.x, *self._spread(first), self._rng):
+            first = self._only_field(first, starts)
         best, *others = self._with_other_modes(first, starts)
+        for optimum in (x for x in (best, *others) if x is not first):
+            self._require_concave(optimum)
         mode = best.maximum
         pairs = np.clip(MOST_ENTRIES // (2 * len(self._field.design) + 1), _FEW_PAIRS, _MANY_PAIRS)
         quadratics = self._fit(self._use(best.quadratics), mode.x, self._antithetic(pairs), 1)
-        centre = self._predictors(mode.x, np.zeros((1, self._field.size)))[0]
-        if not self._likelihood.is_log_concave(mode.x, centre, self._rng):
-            self._require_one_field(mode.x, centre, quadratics)
         modes = [_normal_at(optimum.maximum) for optimum in (best, *others)]
         shares = [np.exp(optimum.log_mass - best.log_mass) for optimum in others]
         return Tuning(quadratics, modes, self._proposal(modes, shares, quadratics))
@@ -133,9 +137,6 @@ class Tuner:
         """The density at one value of the hyperparameters, and at rows of coordinates."""
         self.evaluations += len(coordinates)
         return self._sampler.evaluate(np.tile(hyperparameters, (len(coordinates), 1)), coordinates)
-
-    def _predictors(self, hyperparameters: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
-        return self._predictors_in(self._at(hyperparameters, coordinates))
 
     def _predictors_in(self, rows: Rows) -> np.ndarray:
         return self._likelihood.predictors(rows.scores, rows.table[:, : self._field.size])
@@ -280,26 +281,41 @@ class Tuner:
             return _Optimum(maximum, quadratics, maximum.laplace_log_mass)
         return self._optimize(maximum.x, self._use(quadratics))
 
-    def _require_one_field(self, x: np.ndarray, centre: np.ndarray, best: Quadratics) -> None:
-        """Check that quadratics fitted from dispersed starts lead to no rival mode of the field.
+    def _spread(self, optimum: _Optimum) -> tuple[np.ndarray, np.ndarray]:
+        """The predictors' means and rough sds at a mode, whose quadratics are put in use."""
+        self._use(optimum.quadratics)
+        predictors = self._predictors_in(self._at(optimum.maximum.x, self._noise))
+        return predictors.mean(0), predictors.std(0)
 
-        `centre` holds the predictors' means under the `best` quadratics. One start follows every
-        row, outliers included, and one is the mirror image.
+    def _require_concave(self, optimum: _Optimum) -> None:
+        if not self._likelihood.is_concave_in_each(optimum.maximum.x, *self._spread(optimum)):
+            raise Unsuited
+
+    def _only_field(self, first: _Optimum, starts: Starts) -> _Optimum:
+        """The best optimum from dispersed fields, provided that no other field is a rival.
+
+        One start follows every row, two are random, and the last is the best one's mirror image.
         """
-        rows = self._at(x, self._noise)
-        elbo, sds = rows.log_densities.mean(), self._predictors_in(rows).std(0)
-        spread = np.abs(centre) + sds
-        random = self._rng.standard_normal((2, len(centre)))
-        starts = self._likelihood.row_maxima(x, centre), -centre, *(2 * spread * random)
+        x, (centre, sds), optima = first.maximum.x, self._spread(first), [first]
         curvatures = _PULL / (sds**2).clip(np.median(sds**2))
-        for start in starts:
-            pulled = self._use(Quadratics(curvatures * start, curvatures))
-            self._fit(pulled, x, self._noise, _MOST_ROUNDS * _FITTING_STEPS)
-            rows = self._at(x, self._noise)
-            is_elsewhere = (np.abs(self._predictors_in(rows).mean(0) - centre) > 4 * sds).any()
-            if is_elsewhere and rows.log_densities.mean() > elbo - NEGLIGIBLE:
+
+        def best_after_trying(point: np.ndarray, field: np.ndarray) -> _Optimum:
+            pulled = self._use(Quadratics(curvatures * field, curvatures))
+            with contextlib.suppress(Unsuited):  # This start leads to no maximum.
+                optima.append(self._optimize(point, pulled))
+            return max(optima, key=lambda optimum: optimum.log_mass)
+
+        best = best_after_trying(x, self._likelihood.row_maxima(x, centre, sds))
+        for point in self._dispersed(starts, 2):
+            random = self._rng.standard_normal(len(centre))
+            best = best_after_trying(point, 2 * (np.abs(centre) + sds) * random)
+        best = best_after_trying(best.maximum.x, -self._spread(best)[0])
+        centre, sds = self._spread(best)
+        for optimum in (x for x in optima if x.log_mass > best.log_mass - NEGLIGIBLE):
+            means, its_sds = self._spread(optimum)
+            if (np.abs(means - centre) > _APART * np.hypot(sds, its_sds)).any():
                 raise Unsuited
-        self._use(best)
+        return best
 
     def _bias(self, mode: Normal) -> np.ndarray:
         """One Newton step from a mode towards that of the density averaged over the field.
