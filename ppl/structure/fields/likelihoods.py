@@ -15,6 +15,7 @@ _DISTANCES, _ROUNDING = np.append(0, np.geomspace(0.3, 1e5, 34)), 1e-3
 _DEEP = (
     15  # Once a row has fallen this far, a probability may round to 0 or 1 at the next distance.
 )
+_BISECTIONS = 12
 _SEPARATIONS = 7  # random halves of the predictors, which are moved to see what the others read
 
 
@@ -132,10 +133,16 @@ class Likelihood:
     def row_maxima(
         self, hyperparameters: np.ndarray, centre: np.ndarray, sds: np.ndarray
     ) -> np.ndarray:
-        """Roughly where each row's likelihood is highest, uphill from `centre`, if anywhere."""
+        """Where each row's likelihood is highest, uphill from `centre`, if anywhere."""
         uphill = sds * np.sign(self.evaluate(hyperparameters, centre[None])[1][0])
         slopes = self.evaluate(hyperparameters, centre + np.outer(_DISTANCES, uphill))[1]
-        return centre + _DISTANCES[(uphill * slopes <= 0).argmax(0)] * uphill
+        turn = (uphill * slopes <= 0).argmax(0)
+        near, far = _DISTANCES[(turn - 1).clip(0)], _DISTANCES[turn]
+        for _ in range(_BISECTIONS):
+            middle = (near + far) / 2
+            slopes = self.evaluate(hyperparameters, (centre + middle * uphill)[None])[1][0]
+            near, far = np.where(uphill * slopes > 0, [middle, far], [near, middle])
+        return centre + far * uphill
 
 
 def _is_concave(slopes: np.ndarray, is_finite: np.ndarray) -> bool:

@@ -177,22 +177,47 @@ def walk_under(likelihood):
 
 
 @pytest.mark.parametrize(
-    "likelihood", [lambda x: dist.Normal((x - 9) ** 2, 0.1), lambda x: dist.StudentT(3.0, x, 0.5)]
-)
-def test_a_field_that_may_have_many_modes_is_left_alone(likelihood):
-    assert not ppl.explain(walk_under(likelihood), 30 + LEVELS).rewrites
-
-
-@pytest.mark.parametrize(
-    "likelihood",
+    ("likelihood", "is_concave"),
     [
-        lambda x: dist.Bernoulli(probs=jax.scipy.stats.norm.cdf(x)),
-        lambda x: dist.NegativeBinomial2(jnp.exp(x), 2.0),
-        lambda x: dist.StudentT(5.0, 0.5, jnp.exp(x / 2)),
+        (lambda x: dist.Bernoulli(probs=jax.scipy.stats.norm.cdf(x)), True),
+        (lambda x: dist.NegativeBinomial2(jnp.exp(x), 2.0), True),
+        (lambda x: dist.StudentT(5.0, 0.5, jnp.exp(x / 2)), True),
+        (lambda x: dist.StudentT(3.0, x, 0.5), False),
+        (lambda x: dist.Normal((x - 9) ** 2 - 30, 0.1), False),
     ],
 )
-def test_rounding_far_down_a_likelihood_is_not_taken_for_a_mode(likelihood):
-    assert "field" in ppl.explain(walk_under(likelihood), COUNTS % 2).rewrites[0]
+def test_concavity_is_told_from_rounding_far_down_a_likelihood(likelihood, is_concave, x64):
+    posterior = choice.choose_field(prepare(walk_under(likelihood), COUNTS % 2))
+    found = posterior.likelihood.is_concave_in_each(np.zeros(1), LEVELS, np.full(N, 0.3))
+    assert found == is_concave
+
+
+def robust_level(y):
+    scale, noise = (ppl.sample(name, dist.HalfNormal(1.0)) for name in ("scale", "noise"))
+    walk = dist.MarkovChain(dist.Normal(0.0, 3.0), lambda x: dist.Normal(x, scale), len(y))
+    ppl.observe("y", dist.StudentT(3.0, ppl.sample("level", walk), noise), y)
+
+
+def with_shifted_run(length, shift, seed):
+    in_run = (np.arange(60) >= 20) & (np.arange(60) < 20 + length)
+    return np.random.default_rng(seed).normal(0, 0.1, 60) + shift * in_run
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::ppl.errors.ConvergenceWarning")
+def test_nuts_starts_in_the_main_mode_of_a_robust_field():
+    # By a forward-backward pass on a grid, the level follows this run with probability 5e-7.
+    fit = mcmc.fit(robust_level, with_shifted_run(7, 3.0, 0), draws=100, seed=0)
+    assert fit.method == "NUTS"
+    assert (fit.draws["level"][..., 23] < 1.5).all()
+
+
+@pytest.mark.long
+def test_rival_fields_that_nuts_has_not_weighed_are_reported():
+    # Here that probability is 0.43.
+    with pytest.warns(ConvergenceWarning, match="The field of level has separate modes"):
+        fit = mcmc.fit(robust_level, with_shifted_run(6, 1.2, 3), draws=100, seed=0)
+    assert not fit.converged
 
 
 @pytest.mark.long
@@ -238,13 +263,12 @@ def test_a_product_of_two_predictors_has_rival_fields(seed, x64):
 
 @pytest.mark.long
 @pytest.mark.parametrize("unit", [1e-5, 1e6])
-def test_heavy_tailed_noise_is_noticed_in_any_units(unit, x64, monkeypatch):
+def test_heavy_tailed_noise_is_noticed_in_any_units(unit, x64):
     def robust(y):
         scale = unit * ppl.sample("scale", dist.HalfNormal(1.0))
         walk = dist.MarkovChain(dist.Normal(0.0, 3 * unit), lambda x: dist.Normal(x, scale), N)
         ppl.observe("y", dist.StudentT(3.0, ppl.sample("level", walk), 0.5 * unit), y)
 
-    monkeypatch.setattr(choice, "_MOST_CHECKED_TWICE", 0)
     assert_left_to_nuts(robust, unit * LEVELS, 0)
 
 

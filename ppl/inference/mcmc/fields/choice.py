@@ -31,7 +31,6 @@ _NUTS_IF_DEPENDENT, _NUTS_IF_INDEPENDENT, _NUTS_IF_INTEGRATED = 400, 60, 5
 _CHEAP = 100_000  # Even 20,000 factorisations of this cost take only a second or two.
 _DEAR = 10**9
 _SMALL_MODEL = 15_000  # NUTS samples independent effects in a density this cheap within a second.
-_MOST_CHECKED_TWICE = 20_000  # predictors; with more, a check takes about as long as compiling
 
 
 def choose_field(problem: Problem) -> "FieldPosterior | None":
@@ -58,7 +57,7 @@ def _find_field(problem: Problem) -> "FieldPosterior | None":
             return None
         own = once(problem, Target)
         posterior = _derived(own, own if extended is problem else Target(extended), model, sites)
-        return posterior if posterior and _may_be_concave(posterior) and _pays(posterior) else None
+        return posterior if posterior and _pays(posterior) else None
 
 
 def _derived(
@@ -76,14 +75,6 @@ def _derived(
     most_work = min(_CHEAP + 2 * work * _NUTS_IF_DEPENDENT / _MOVES, _DEAR)
     field = derive_field(model, sites, most_work)
     return FieldPosterior(own, plain, field, log_joint) if field else None
-
-
-def _may_be_concave(posterior: "FieldPosterior") -> bool:
-    """A first check of the likelihood, before anything is compiled. The tuning repeats it."""
-    if len(posterior.field.design) > _MOST_CHECKED_TWICE:
-        return True
-    origin, predictors = np.zeros(posterior.space.dimension), np.zeros(len(posterior.field.design))
-    return posterior.likelihood.is_concave_in_each(origin, predictors, predictors + 0.1)
 
 
 def _pays(posterior: "FieldPosterior") -> bool:

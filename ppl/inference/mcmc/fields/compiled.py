@@ -244,6 +244,12 @@ class FieldSampler:
         controls = Controls(shows_variables=True, is_query=True)
         return Rows(self._call(self._empty, self._standard, noise, controls)[1], self.dimension)
 
+    def mean_point(self, hyperparameters: np.ndarray) -> np.ndarray:
+        """The model's own coordinates, with the field at its approximate mean."""
+        noise = self._query(hyperparameters[None], 0.0)
+        table = self._call(self._empty, self._standard, noise, Controls(is_query=True))[1]
+        return table[0, : len(self._field.copies)]
+
     def place(
         self, scores: np.ndarray, coordinates: np.ndarray, logs: np.ndarray
     ) -> tuple[np.ndarray, float]:

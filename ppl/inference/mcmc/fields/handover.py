@@ -2,7 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+import numpy as np
+
+from ppl.errors import listed
 from ppl.inference.core.driver import Outcome, Run
 from ppl.inference.core.reuse import as_given
 from ppl.inference.mcmc.base import Options, Plan
@@ -14,6 +18,12 @@ from ppl.inference.mcmc.kernels.built_in import NUTS
 from ppl.results.fit import Fit
 from ppl.runtime.types import PyTree
 
+_RIVALS = (
+    "The field of {sites} has separate modes, as it does if some rows can be either signal or "
+    "outliers, and the chains have not weighed them. Use priors that rule out all but "
+    "one, or smc.fit."
+)
+
 
 @contextlib.contextmanager
 def plan_field(posterior: FieldPosterior, options: Options) -> Iterator[Plan]:
@@ -22,10 +32,14 @@ def plan_field(posterior: FieldPosterior, options: Options) -> Iterator[Plan]:
     with contextlib.ExitStack() as stack:
 
         def start(seed: int) -> Run:
-            def start_reserve() -> Run:
-                return stack.enter_context(NUTS()._plan(problem, options)).start(seed)
+            def start_reserve(point: np.ndarray | None) -> Run:
+                own = options
+                if point is not None and not options.init:
+                    own = options._replace(init=posterior.latents_at(point))
+                return stack.enter_context(NUTS()._plan(problem, own)).start(seed)
 
-            return _Handover(FieldRun(posterior, options.init, seed, sizes), start_reserve)
+            first = FieldRun(posterior, options.init, seed, sizes)
+            return _Handover(first, start_reserve, _RIVALS.format(sites=listed(posterior.sites)))
 
         yield Plan(start, METHOD, {"rewrites": (posterior.description,)})
 
@@ -33,9 +47,14 @@ def plan_field(posterior: FieldPosterior, options: Options) -> Iterator[Plan]:
 class _Handover:
     """A run that is replaced by another if it raises `Unsuited`, before it has kept any draws."""
 
-    def __init__(self, first: Run, start_reserve: Callable[[], Run]) -> None:
-        self._first = self._run = first
-        self._start_reserve = start_reserve
+    def __init__(
+        self, first: Run, start_reserve: Callable[[np.ndarray | None], Run], about_rivals: str
+    ) -> None:
+        self._run, self._start_reserve, self._about_rivals = first, start_reserve, about_rivals
+        self._reason: Unsuited | None = None
+
+    def _hand_over(self, reason: Unsuited) -> None:
+        self._reason, self._run = reason.with_traceback(None), self._start_reserve(reason.start)
 
     @property
     def step(self) -> int:
@@ -53,22 +72,27 @@ class _Handover:
         return self._run.status()
 
     def advance(self, most: int) -> None:
-        with contextlib.suppress(Unsuited):
-            self._run.advance(most)
-            return
-        self._run = self._start_reserve()
+        try:
+            return self._run.advance(most)
+        except Unsuited as raised:
+            reason = raised
+        self._hand_over(reason)
         self._run.advance(1)
 
     def state(self) -> PyTree:
-        return {"in_reserve": self._run is not self._first, "run": self._run.state()}
+        return {"reason": self._reason and vars(self._reason), "run": self._run.state()}
 
     def restore(self, state: PyTree) -> None:
-        if state["in_reserve"]:
-            self._run = self._start_reserve()
+        if state["reason"]:
+            self._hand_over(Unsuited(**state["reason"]))
         self._run.restore(state["run"])
 
     def fit_so_far(self) -> Fit | None:
         return self._run.fit_so_far()
 
     def conclude(self) -> Outcome:
-        return self._run.conclude()
+        outcome = self._run.conclude()
+        if not (self._reason and self._reason.has_rivals) or outcome.fit.diagnostics["modes"] > 1:
+            return outcome
+        warning = " ".join(filter(None, [outcome.warning, self._about_rivals]))
+        return outcome._replace(fit=replace(outcome.fit, converged=False), warning=warning)

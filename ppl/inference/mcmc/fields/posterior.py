@@ -71,3 +71,8 @@ class FieldPosterior:
         """The hyperparameters among the model's own coordinates, along the last axis."""
         slices = self.plain.space.slices
         return np.concatenate([points[..., slices[name]] for name in self.space.shapes], -1)
+
+    def latents_at(self, point: np.ndarray) -> dict[str, np.ndarray]:
+        """The values of the model's own latents, at a point of `plain`."""
+        values = self.own.draws(point[None, : self.own.dimension], None, 0)
+        return {name: values[name][0] for name in self.own.problem.latents}

@@ -40,6 +40,8 @@ _WORTH_THREADS = 2e6
 _FALL, _DISTANCES = 7.0, 1.5 ** np.arange(20)
 _MOST_ERROR, _MOST_ERROR_IN_TAILS = 0.02, 0.2  # in the log density
 _APART = 6  # sds between the means of a predictor in two different modes of the field
+_RIVAL = 7  # A mode whose rough log mass is within this of the best's may hold real mass.
+_SHIFT = 3  # of an unconstrained hyperparameter, which multiplies a scale by 20
 _PULL = 10  # the precision that holds a predictor at a start, relative to its posterior's
 _IMAGINED_DRAWS = 1200
 # A round of importance sampling has a budget of work, and needs some draws for each dimension.
@@ -47,7 +49,16 @@ _REFINING_WORK, _MOST_REFINING, _FEWEST_REFINING = 1e8, 500, 40
 
 
 class Unsuited(Exception):
-    """The field sampler would not serve this posterior."""
+    """The field sampler would not serve this posterior.
+
+    Attributes:
+        has_rivals: Whether the field has separate modes that hold real mass.
+        start: A point in the field's main mode, if it has minor ones that could trap a chain.
+    """
+
+    def __init__(self, *, has_rivals: bool = False, start: np.ndarray | None = None) -> None:
+        super().__init__()
+        self.has_rivals, self.start = has_rivals, start
 
 
 class Tuning(NamedTuple):
@@ -96,12 +107,12 @@ class Tuner:
         starts = Starts(self._posterior.plain, init)
         quadratics = self._use(Quadratics.around(np.zeros(len(self._field.design))))
         first = self._optimize(self._first_start(starts), quadratics)
-        self._require_concave(first)
-        if not self._likelihood.is_separable(first.maximum.x, *self._spread(first), self._rng):
-            first = self._only_field(first, starts)
+        is_concave, spread = self._is_concave(first), self._spread(first)
+        if not (is_concave and self._likelihood.is_separable(first.maximum.x, *spread, self._rng)):
+            first = self._only_field(first, starts, is_concave)
         best, *others = self._with_other_modes(first, starts)
-        for optimum in (x for x in (best, *others) if x is not first):
-            self._require_concave(optimum)
+        if is_concave and not all(x is first or self._is_concave(x) for x in (best, *others)):
+            raise Unsuited
         mode = best.maximum
         pairs = np.clip(MOST_ENTRIES // (2 * len(self._field.design) + 1), _FEW_PAIRS, _MANY_PAIRS)
         quadratics = self._fit(self._use(best.quadratics), mode.x, self._antithetic(pairs), 1)
@@ -287,35 +298,46 @@ class Tuner:
         predictors = self._predictors_in(self._at(optimum.maximum.x, self._noise))
         return predictors.mean(0), predictors.std(0)
 
-    def _require_concave(self, optimum: _Optimum) -> None:
-        if not self._likelihood.is_concave_in_each(optimum.maximum.x, *self._spread(optimum)):
-            raise Unsuited
+    def _is_concave(self, optimum: _Optimum) -> bool:
+        return self._likelihood.is_concave_in_each(optimum.maximum.x, *self._spread(optimum))
 
-    def _only_field(self, first: _Optimum, starts: Starts) -> _Optimum:
-        """The best optimum from dispersed fields, provided that no other field is a rival.
+    def _only_field(self, first: _Optimum, starts: Starts, is_concave: bool) -> _Optimum:
+        """The best optimum from dispersed fields, provided that it is the only one that matters.
 
         One start follows every row, two are random, and the last is the best one's mirror image.
+        If rows may be outliers, each hyperparameter is also moved far each way, since a stiffer
+        field leaves a run of rows and a looser one takes it up. Such a model is left to NUTS, with
+        what the search has shown.
         """
         x, (centre, sds), optima = first.maximum.x, self._spread(first), [first]
-        curvatures = _PULL / (sds**2).clip(np.median(sds**2))
+        pull = _PULL / (sds**2).clip(np.median(sds**2))
 
-        def best_after_trying(point: np.ndarray, field: np.ndarray) -> _Optimum:
-            pulled = self._use(Quadratics(curvatures * field, curvatures))
+        def best_after_trying(point: np.ndarray, quadratics: Quadratics) -> _Optimum:
             with contextlib.suppress(Unsuited):  # This start leads to no maximum.
-                optima.append(self._optimize(point, pulled))
+                optima.append(self._optimize(point, self._use(quadratics)))
             return max(optima, key=lambda optimum: optimum.log_mass)
 
-        best = best_after_trying(x, self._likelihood.row_maxima(x, centre, sds))
+        following = Quadratics(pull * self._likelihood.row_maxima(x, centre, sds), pull)
+        best = best_after_trying(x, following)
         for point in self._dispersed(starts, 2):
-            random = self._rng.standard_normal(len(centre))
-            best = best_after_trying(point, 2 * (np.abs(centre) + sds) * random)
-        best = best_after_trying(best.maximum.x, -self._spread(best)[0])
-        centre, sds = self._spread(best)
-        for optimum in (x for x in optima if x.log_mass > best.log_mass - NEGLIGIBLE):
-            means, its_sds = self._spread(optimum)
-            if (np.abs(means - centre) > _APART * np.hypot(sds, its_sds)).any():
-                raise Unsuited
-        return best
+            field = 2 * (np.abs(centre) + sds) * self._rng.standard_normal(len(centre))
+            best = best_after_trying(point, Quadratics(pull * field, pull))
+        for shift in () if is_concave else _SHIFT * np.vstack([np.eye(len(x)), -np.eye(len(x))]):
+            best = best_after_trying(best.maximum.x + shift, best.quadratics)
+        slopes, curvatures = best.quadratics
+        best = best_after_trying(best.maximum.x, Quadratics(-slopes, curvatures))
+        elsewhere = [x.log_mass for x in optima if self._are_apart(x, best)]
+        if max(elsewhere, default=-np.inf) > best.log_mass - _RIVAL:
+            raise Unsuited(has_rivals=True)
+        if is_concave:
+            return best
+        # Mass may also lie on shoulders that have no maximum, which only long trajectories reach.
+        self._use(best.quadratics)
+        raise Unsuited(start=self._sampler.mean_point(best.maximum.x) if elsewhere else None)
+
+    def _are_apart(self, one: _Optimum, other: _Optimum) -> bool:
+        (means, sds), (other_means, other_sds) = self._spread(one), self._spread(other)
+        return bool((np.abs(means - other_means) > _APART * np.hypot(sds, other_sds)).any())
 
     def _bias(self, mode: Normal) -> np.ndarray:
         """One Newton step from a mode towards that of the density averaged over the field.
