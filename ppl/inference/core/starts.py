@@ -83,7 +83,7 @@ class Starts(Generic[TargetType]):
         first = self.centre
         for attempt in range(_ATTEMPTS):
             # After a first few failures, try boxes both smaller and larger.
-            factor = 1 if attempt < 10 else 10 ** rng.uniform(-2, attempt / 25)
+            factor = 1 if attempt < 10 else 10 ** rng.uniform(-1 - attempt / 10, attempt / 25)
             x = self.centre + factor * self.radius * rng.uniform(-1, 1, len(self.centre))
             x = self.target.space.with_values(x, self.init, self.params)
             first = first if attempt else x

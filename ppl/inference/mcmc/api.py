@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from ppl.errors import ModelError, StructureError
 from ppl.inference.core.analysis import ModelAnalysis
 from ppl.inference.core.driver import RunOptions, drive
-from ppl.inference.core.engine import Engine, check_gradients
+from ppl.inference.core.engine import Engine, Verdict, check_gradients
 from ppl.inference.core.reuse import reusing
 from ppl.inference.core.sharding import fitting_context
 from ppl.inference.mcmc.base import Options, Sizes
@@ -40,7 +40,7 @@ def fit(
     checkpoint: FilePath | None = None,
     devices: "Devices | None" = None,
 ) -> Fit:
-    """Draw from the posterior, by default with NUTS.
+    """Draw from the posterior, by default with NUTS or a sampler made for the model's structure.
 
     Args:
         model: The model function.
@@ -129,6 +129,9 @@ def _describe(analysis: ModelAnalysis) -> tuple[str, ...]:
     return describe_default(analysis.problem)
 
 
-ENGINE = Engine(
-    fit, lambda analysis: check_gradients(analysis, "NUTS"), _describe, learns_params=False
-)
+def _verdict(analysis: ModelAnalysis) -> Verdict:
+    others = "" if analysis.has_discrete else ", or a sampler that is made for the structure"
+    return check_gradients(analysis, f"NUTS{others}")
+
+
+ENGINE = Engine(fit, _verdict, _describe, learns_params=False)

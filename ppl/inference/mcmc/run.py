@@ -79,11 +79,6 @@ def plan_chains(
 
     def start(seed: int) -> ChainsRun:
         run = ChainsRun(target, kernel, program, starts, method, seed, sizes)
-        if run.tune() or not isinstance(target, RewrittenTarget) or target.fallback is None:
-            return run
-        other = target.fallback
-        parts = stage_kernel(other.dimension), *_density_and_starts(other, True, options.init)
-        run = ChainsRun(other, *parts, method, seed, sizes)
         run.tune()
         return run
 
@@ -101,10 +96,7 @@ def easiest_target(problem: Problem) -> Target | RewrittenTarget:
 
 def _untuned(target: Target | RewrittenTarget) -> Target | RewrittenTarget:
     """A copy of a shared target, which a run is free to tune."""
-    if isinstance(target, RewrittenTarget):
-        target = copy.copy(target)
-        target.fallback = target.fallback and _untuned(target.fallback)
-    return target
+    return copy.copy(target) if isinstance(target, RewrittenTarget) else target
 
 
 def _density_and_starts(
@@ -168,15 +160,14 @@ class ChainsRun(FlatRun[Warmup]):
         self.counts["evaluations"] += self.sampler.evaluations
         self.sampler.evaluations = 0
 
-    def tune(self) -> bool:
-        """Tune a rewritten target, and return whether it proves accurate. The seed decides both."""
+    def tune(self) -> None:
+        """Tune a rewritten target. The outcome depends only on the seed."""
         if not isinstance(self.starts, RewrittenStarts):
-            return True
+            return
         started, rng = time.perf_counter(), np.random.default_rng([self.seed, 0, 1])
         with np.errstate(all="ignore"):
-            is_accurate = self.starts.tune(self.sampler, rng)
+            self.starts.tune(self.sampler, rng)
         self.seconds += time.perf_counter() - started
-        return is_accurate
 
     def _initialize(self) -> None:
         """Search for modes and initialise the chains. The outcome depends only on the seed."""

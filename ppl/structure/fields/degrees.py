@@ -10,7 +10,7 @@ CONSTANT, LINEAR, QUADRATIC, NONLINEAR = range(4)
 Degrees = dict[int, int]  # by slot; a slot that is left out is constant
 
 SUMS = frozenset(["add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "scatter-add", "scatter"])
-PRODUCTS = frozenset(["mul", "dot_general"])
+PRODUCTS = frozenset(["mul", "dot_general", "conv_general_dilated"])
 # For each of these, the operand that must be constant.
 SCALINGS = {"div": 1, "triangular_solve": 0, "scatter-mul": 2}
 

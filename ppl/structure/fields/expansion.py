@@ -10,6 +10,7 @@ from scipy import sparse
 
 from ppl.runtime.jaxpr.arrays import TracedArrays
 from ppl.runtime.jaxpr.blocks import Block, Operation
+from ppl.runtime.jaxpr.evaluation import run_on_host
 from ppl.runtime.jaxpr.numpy_rules import has_unknown_parameter
 from ppl.runtime.program import stage
 from ppl.structure.fields.degrees import CONSTANT, LINEAR, Degrees, is_square
@@ -17,6 +18,7 @@ from ppl.structure.fields.forms import ONE, Coefficients, Form, NoField, concate
 from ppl.structure.rewrites.traced import align_product
 
 _SHORT_SUM = 32  # Sums of up to this many terms are written out wherever they are used.
+_LONGEST_FILTER = 400  # entries; a season of daily data has fewer
 _MOST_TOTALS = 4  # Each long sum adds a right-hand side to every solve.
 
 
@@ -112,6 +114,8 @@ class Expansion:
             return Form.of(0)
         if move := self._program.move(slot):
             return self._take(concatenate([*map(self._form, move.operands)]), move.positions)
+        if name == "conv_general_dilated":
+            return self._convolution(operation)
         if has_unknown_parameter(name, operation.params) and not name.startswith("scatter"):
             raise NoField
         if name in ("add", "add_any", "sub"):
@@ -184,6 +188,24 @@ class Expansion:
         terms = self._multiply((operation.inputs[0], left), (operation.inputs[1], right))
         size = math.prod(shape)
         return _summed_into(terms, np.repeat(np.arange(size), left.size // size), size)
+
+    def _convolution(self, operation: Operation) -> Form:
+        """A short filter of the field, as a sum over the filter's entries."""
+        signal, taps = operation.inputs
+        if taps in self._degrees or self._program.size(taps) > _LONGEST_FILTER:
+            raise NoField
+        types, alone = self._program.types, Block(operation.inputs, (operation,), operation.outputs)
+        if types[signal].dtype != np.float64:
+            raise NoField  # The positions must survive the convolution.
+        positions, numbers, parts = self._positions(taps), self._positions(signal) + 1.0, []
+        for tap in range(positions.size):
+            # With one entry of 1, the filter returns the number of what that entry reads, or 0.
+            (read,) = run_on_host(alone, types, {}, [numbers, 1.0 * (positions == tap)])
+            sources = read.ravel().round().astype(int) - 1
+            term = self._multiply((signal, sources.clip(0)), (taps, np.full(len(sources), tap)))
+            parts.append(term.scaled(sources >= 0))
+            self._require_room(len(sources) * len(parts))
+        return sum(parts[1:], parts[0])
 
     def _as_total(self, slot: int, form: Form) -> Form:
         """Give variables of their own to a few long sums that go into a product or a predictor."""

@@ -23,15 +23,8 @@ LARGE_SITE = 8  # A site with fewer entries joins a field only if it is added to
 _MOST_SITES = 64  # Each site takes a pass over the program, so only the largest are tried.
 _KEEP_ORDER = frozenset(["broadcast_in_dim", "reshape", "squeeze", "copy", "convert_element_type"])
 _KEEP_TRUTH = _KEEP_ORDER | {"reduce_and", "and"}
-_COMBINE = {
-    "loop",
-    "dot_general",
-    "triangular_solve",
-    "cumsum",
-    "reduce_sum",
-    "scatter-add",
-    "split",
-}
+_COMBINE = {"loop", "dot_general", "conv_general_dilated", "triangular_solve", "cumsum"}
+_COMBINE |= {"reduce_sum", "scatter-add", "split"}
 
 
 def traced_for_field(problem: Problem) -> TracedModel:

@@ -155,6 +155,34 @@ def test_a_bym2_site_gets_a_sparse_field_and_keeps_its_posterior():
         assert abs(draws.mean() - np.average(given, weights=weights)) < 4 * mcse(draws)
 
 
+@pytest.mark.long
+def test_an_improper_field_is_reported():
+    def unanchored(y):
+        walk = ppl.sample("walk", dist.Flat(dist.constraints.real, (N,)))
+        scale, mean = ppl.sample("scale", dist.HalfNormal(1.0)), ppl.sample("mean", dist.Flat())
+        ppl.factor("steps", dist.Normal(0.0, scale).log_prob(jnp.diff(walk)).sum())
+        ppl.observe("y", dist.Normal(mean + walk, 0.3), y)
+
+    with pytest.warns(ConvergenceWarning):
+        assert mcmc.fit(unanchored, LEVELS, draws=100, warmup=60, seed=0).method == "NUTS"
+
+
+@pytest.mark.long
+def test_huge_counts_and_covariates_are_no_obstacle():
+    def trend(income, counts):
+        slope, scale = ppl.sample("slope", dist.Flat()), ppl.sample("scale", dist.HalfNormal(1.0))
+        walk = dist.MarkovChain(dist.Normal(14.0, 2.0), lambda x: dist.Normal(x, scale), N)
+        log_rate = slope * income + ppl.sample("level", walk)
+        ppl.observe("counts", dist.Poisson(jnp.exp(log_rate)), counts)
+
+    rng = np.random.default_rng(3)
+    income = rng.normal(3e6, 5e5, N)
+    counts = rng.poisson(np.exp(14 + 1e-7 * income + 0.1 * LEVELS))
+    fit = mcmc.fit(trend, (income, counts), seed=0)
+    assert fit.method == "LatentGaussian"
+    assert abs(fit.mean("slope") - 1e-7) < 4 * fit.sd("slope") < 1e-7
+
+
 def test_explain_reports_the_field():
     assert "level: a latent Gaussian field" in str(ppl.explain(poisson_walk, COUNTS))
 

@@ -123,6 +123,11 @@ def scored_in_a_factor():
     return walk
 
 
+def moving_average():
+    taps = jnp.stack([1.0, scale("second"), -0.5])
+    return jnp.convolve(scale() * normals("shocks", N), taps, "same")
+
+
 def scattered_and_switched():
     sd, effects = scale(), normals("effects", N)
     totals = jax.ops.segment_sum(effects, FIRST, 10).at[3].set(effects[0]).at[:2].multiply(sd)
@@ -142,6 +147,7 @@ PREDICTORS = [
     basis_expansion,
     summing_to_zero,
     softly_centred,
+    moving_average,
     scored_in_a_factor,
     scattered_and_switched,
 ]

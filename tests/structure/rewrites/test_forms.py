@@ -9,10 +9,9 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference.core.target import Target
-from ppl.inference.mcmc.rewritten.effects import find_rewrites
+from ppl.inference.mcmc.rewritten import target as rewriting
 from ppl.runtime.program import stage
 from ppl.structure.rewrites import regression
-from ppl.structure.rewrites.traced import TracedModel
 from ppl.tracing.preparation import prepare
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("ignore::ppl.DataWarning")]
@@ -24,7 +23,7 @@ x, other = X[:, 0], rng.integers(0, 2, N)
 
 def forms(model, data=None):
     target = Target(prepare(model, data))
-    return target, find_rewrites(target, TracedModel(target.problem, {}))
+    return target, getattr(rewriting.rewritten(target), "form", None)
 
 
 def on_host(function, *arguments):

@@ -9,7 +9,7 @@ from scipy import stats
 import ppl
 from ppl import distributions as dist
 from ppl.inference.core.target import Target
-from ppl.inference.mcmc.rewritten.effects import EffectsTarget, find_rewrites
+from ppl.inference.mcmc.rewritten import target as rewriting
 from ppl.inference.mcmc.rewritten.tuning import RecentredSites, Tuner
 from ppl.runtime.program import stage
 from ppl.structure.rewrites.hierarchy import noncentred_sites
@@ -33,7 +33,7 @@ def on_host(function, *arguments):
 
 def rewritten(model):
     target = Target(prepare(model, None))
-    return target, find_rewrites(target, TracedModel(target.problem, {}))
+    return target, getattr(rewriting.rewritten(target), "form", None)
 
 
 def binary(predictor, shape):
@@ -153,7 +153,10 @@ def test_any_tuning_is_a_change_of_variables(name):
 @pytest.mark.parametrize(("name", "site"), [("brms", "raw"), ("student", "a")])
 def test_a_start_is_where_init_puts_it(name, site):
     plain, form = rewritten(MODELS[name])
-    target, wanted = EffectsTarget(plain, form), 10 * rng.normal(size=plain.space.shapes[site])
+    target, wanted = (
+        rewriting.RewrittenTarget(plain, form),
+        10 * rng.normal(size=plain.space.shapes[site]),
+    )
     target.tuning = {key: rng.uniform(0.5, 1, array.shape) for key, array in form.untuned.items()}
     start = target.starts({site: wanted}).draw(lambda x: (0.0, 0 * x), rng)[0]
     found = plain.space.split(target.restore(start[None], rng)[0])[site]

@@ -28,6 +28,7 @@ _GOOD_ACCEPTANCE, _GOOD_IF_DEAR, _MOST_ADDED = 0.65, 0.5, 4
 # Beyond this autocorrelation time, in transitions, NUTS takes over. It is a better match for a
 # series that is written by its innovations.
 _SLOWEST, _SLOWEST_IF_NONCENTRED = 100, 30
+_MOST_GRADIENTS = 50  # in one move of the field; more show that its approximation is of no use
 _REVIEWS = (100, 250, 500, 1000)  # the numbers of draws after which divergences are reviewed
 _MOST_RETRIES, _SHORTER = 3, np.log(0.6)
 
@@ -113,6 +114,8 @@ class FieldRun(FlatRun[FieldWarmup]):
         warmup, posterior = self.warmup, self._posterior
         rows, snapshots = warmup.take_window(self._sampler.dimension)
         summary = warmup.summarize(rows)
+        if warmup.is_flexible and summary.gradients > _MOST_GRADIENTS:
+            raise Unsuited
         is_dear = posterior.move_work > DEAR_MOVE
         is_good = summary.acceptance > (_GOOD_IF_DEAR if is_dear else _GOOD_ACCEPTANCE)
         if not warmup.windows and not (is_good and summary.time < length / 5):

@@ -27,7 +27,9 @@ from ppl.structure.fields.likelihoods import Quadratics
 from ppl.tracing.problem import Values
 
 # Each round fits the quadratics, and then maximises over the hyperparameters.
-_MOST_ROUNDS, _FITTING_STEPS, _MAXIMIZING_STEPS, _MOST_HALVINGS = 12, 6, 12, 12
+_MOST_ROUNDS, _FITTING_STEPS, _MAXIMIZING_STEPS = 12, 25, 12
+# The shares of a step that are tried. From a poor start, huge counts need a tiny one.
+_SHARES = 0.5 ** np.array([0, 1, 2, 3, *range(4, 41, 2)])
 _LEAST_GAIN = 0.3  # in the log density, for which another step or round is worth taking
 _FEW_PAIRS, _MANY_PAIRS = 4, 32  # of antithetic draws, for the rounds and for the last fit
 MOST_ENTRIES = 2**20  # of the predictors, over all the draws of one fit
@@ -168,6 +170,8 @@ class Tuner:
             pairs = np.repeat(part, len(coordinates), 0), np.tile(coordinates, (len(part), 1))
             return self._sampler.evaluate(*pairs).log_densities.reshape(len(part), -1).mean(1)
 
+        if not len(points):
+            raise Unsuited  # The density is finite at none of a pool of starts.
         self.evaluations += len(points) * len(coordinates)
         is_dear = len(points) * self._posterior.move_work > _WORTH_THREADS
         count = max((os.cpu_count() or 1) * is_dear, len(points) * coordinates.size // MOST_ENTRIES)
@@ -224,8 +228,8 @@ class Tuner:
         rows = self._at(x, noise)
         for _ in range(steps):
             aim = self._likelihood.regress(rows.scores, self._predictors_in(rows), quadratics)
-            for halvings in range(_MOST_HALVINGS):
-                trial = self._use(quadratics.towards(aim, 0.5**halvings))
+            for share in _SHARES:
+                trial = self._use(quadratics.towards(aim, share))
                 tried = self._at(x, noise)
                 gain = tried.log_densities.mean() - rows.log_densities.mean()
                 if gain > -_LEAST_GAIN:

@@ -1,6 +1,5 @@
 """Sampling a posterior in better coordinates, or with some of its latents integrated out."""
 
-from ppl.inference.mcmc.rewritten.base import RewrittenStarts, RewrittenTarget
-from ppl.inference.mcmc.rewritten.choice import rewritten
+from ppl.inference.mcmc.rewritten.target import RewrittenStarts, RewrittenTarget, rewritten
 
 __all__ = ["RewrittenStarts", "RewrittenTarget", "rewritten"]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from ppl.inference.core.reuse import once
-from ppl.inference.mcmc.rewritten.base import measure_skew
 from ppl.numerics.bfgs import BFGSState
 from ppl.numerics.evaluation import Evaluate
 from ppl.runtime.precision import float_type
@@ -28,6 +27,8 @@ _NEARLY_AS_GOOD = 1.0  # A later round is preferred unless its maximum is lower 
 _MOST_PASSES = 20
 # The Gauss-Hermite rule with three points, for the mean of a function of a standard normal.
 _NODES, _WEIGHTS = np.sqrt(3) * np.array([-1, 0, 1]), np.array([1, 4, 1]) / 6
+# Where the density of a log scale is measured, relative to its mode.
+_OFFSETS = np.array([-9, -4, -2.5, -1.5, -1, -0.6, -0.3, 0, 0.2, 0.4, 0.7, 1, 1.5, 2, 3, 5])
 
 
 class RecentredSites:
@@ -262,3 +263,13 @@ def _conditional_sd(evaluate: Evaluate, mode: np.ndarray, coordinate: int) -> fl
     points[:, coordinate] += [-step, step]
     below, above = evaluate(points)[1][:, coordinate]
     return float(np.fmax((below - above) / (2 * step), 1) ** -0.5)
+
+
+def measure_skew(evaluate: Evaluate, mode: np.ndarray, coordinate: int) -> np.ndarray:
+    """Fit a transform that removes the skew of one log scale, unless its left tail is short."""
+    points = np.tile(mode, (len(_OFFSETS), 1))
+    points[:, coordinate] += _OFFSETS
+    values = np.maximum(evaluate(points)[0], -1e30)
+    if values[_OFFSETS == -1] < values[_OFFSETS == 0] - 8:
+        return skew.no_skew(())
+    return skew.fit_skew(points[:, coordinate], values)

@@ -24,7 +24,7 @@ from ppl.runtime.types import AnyArray, PyTree
 from ppl.structure.shrinkage.regression import Regression
 from ppl.tracing.problem import Problem
 
-_METHOD = "collapsed Gibbs"
+_METHOD = "CollapsedGibbs"
 _MEAN_MIXING = 0.25  # of a Pólya-gamma weight whose logit is 0
 
 

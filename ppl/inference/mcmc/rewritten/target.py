@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from ppl.inference.core.reuse import once
+from ppl.inference.core.starts import Starts
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.compiled import Sampler
-from ppl.inference.mcmc.rewritten.base import RewrittenStarts, RewrittenTarget
 from ppl.inference.mcmc.rewritten.tuning import RecentredSites, Tuner
+from ppl.inference.mode_search.copies import LabelCopies
+from ppl.numerics.evaluation import Objective
 from ppl.runtime.batching import HostMap
 from ppl.runtime.precision import float_type
 from ppl.runtime.program import Program, stage
@@ -23,8 +25,8 @@ _NEAR_CENTRE = 0.1
 _TUNING_STARTS = 8  # Recentring begins at the best of these, since a wild one can mislead it.
 
 
-def find_rewrites(target: Target, model: TracedModel) -> Rewritten | None:
-    """The rewrites of a target's effects and rows. `model` is the trace of its problem."""
+def rewritten(target: Target) -> "Target | RewrittenTarget":
+    """Return the target to sample, which is the given one if no rewrite helps."""
     targets = {id(target.problem): target}
 
     def density_of(problem: Problem) -> Callable[..., jax.Array]:
@@ -33,14 +35,24 @@ def find_rewrites(target: Target, model: TracedModel) -> Rewritten | None:
         return targets[id(problem)].log_density
 
     with np.errstate(all="ignore"):
-        return rewrite(model, density_of)
+        form = rewrite(TracedModel(target.problem, {}), density_of)
+        return target if form is None else RewrittenTarget(target, form)
 
 
-class EffectsTarget(RewrittenTarget):
-    """The target that a `Rewritten` defines."""
+class RewrittenTarget:
+    """A `Target` in other coordinates, with the same posterior.
+
+    Attributes:
+        plain: The target in the model's own coordinates.
+        form: The rewrites.
+        tuning: The arrays that adjust the coordinates. Any values give the right posterior.
+        descriptions: A line for each rewrite.
+        recentred: The sites whose funnels the coordinates remove.
+    """
 
     def __init__(self, plain: Target, form: Rewritten) -> None:
-        super().__init__(plain, form.space.dimension, form.untuned)
+        self.plain, self.problem, self.dimension = plain, plain.problem, form.space.dimension
+        self.tuning: Values = form.untuned
         self.form, self.recentred = form, form.recentred
         self.descriptions = tuple(form.descriptions())
         self._restoring = HostMap(lambda x, noise, tuning: form.restore(x, noise, tuning)[0])
@@ -49,23 +61,49 @@ class EffectsTarget(RewrittenTarget):
         return self.form.log_density(x, tuning)
 
     def restore(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Convert rows to the model's own coordinates, and draw what was integrated out."""
         form = self.form
         if not (form.effects or form.recentred):
             return points
         noise = rng.standard_normal((len(points), *form.noise_shape), float_type())
         return self._restoring(points, noise, shared=(self.tuning,))
 
-    def starts(self, init: Values | None) -> "EffectsStarts":
-        return EffectsStarts(self, init)
+    def starts(self, init: Values | None) -> "RewrittenStarts":
+        return RewrittenStarts(self, init)
+
+    @property
+    def program(self) -> Program:
+        """The log density and its gradient, under the current tuning."""
+        return self._staged.with_last(self.tuning)
+
+    @functools.cached_property
+    def _staged(self) -> Program:
+        return stage(jax.value_and_grad(self.log_density), np.zeros(self.dimension), self.tuning)
+
+    def use_tuning(self, tuning: Values, sampler: Sampler) -> None:
+        self.tuning = dict(tuning)
+        sampler.use(self.program)
+
+    def draws(self, points: np.ndarray, params: Values | None, seed: int) -> dict[str, np.ndarray]:
+        points = self.restore(points, np.random.default_rng([seed, 1, 1]))
+        return self.plain.draws(points, params, seed)
 
 
-class EffectsStarts(RewrittenStarts):
-    """The starts of an `EffectsTarget`, and its tuning."""
+class RewrittenStarts:
+    """The plain target's starts in the coordinates of a rewritten one, and the tuning of that."""
 
-    def __init__(self, target: EffectsTarget, init: Values | None) -> None:
-        super().__init__(target.plain, init, target.form.space.slices)
+    def __init__(self, target: RewrittenTarget, init: Values | None) -> None:
+        self.plain, self.problem = Starts(target.plain, init), target.problem
+        self.slices, self.init = target.form.space.slices, self.plain.init
+        self.is_copy = LabelCopies(target.plain, to_target=self._in_plain)
         self.target, self.form = target, target.form
         self._sites = RecentredSites(self.form)
+
+    def draw(
+        self, objective: Objective, rng: np.random.Generator
+    ) -> tuple[np.ndarray, float, np.ndarray]:
+        point, value, gradient = self.plain.draw(lambda point: objective(self._convert(point)), rng)
+        return self._convert(point), value, gradient
 
     def disperse(self, count: int, rng: np.random.Generator, tied: bool) -> np.ndarray:
         return self._convert_rows(self.plain.disperse(count, rng, tied))
@@ -86,20 +124,21 @@ class EffectsStarts(RewrittenStarts):
         return self._sites.moved_to(self._convert_rows(point[None])[0], given, self.target.tuning)
 
     def _in_plain(self, x: np.ndarray) -> np.ndarray:
+        """The plain target's coordinates, with what was integrated out at its conditional mean."""
         return self._restore.on_host(x, np.zeros(self.form.noise_shape), self.target.tuning)[0]
 
     @functools.cached_property
     def _restore(self) -> Program:
         return once(self.problem, _stage_restore, self.form)
 
-    def tune(self, sampler: Sampler, rng: np.random.Generator) -> bool:
+    def tune(self, sampler: Sampler, rng: np.random.Generator) -> None:
+        """Tune the target to the posterior near a mode."""
         if self.target.tuning:
             use = functools.partial(self.target.use_tuning, sampler=sampler)
             tuner = Tuner(self._sites, sampler.evaluate_all, use, rng)
             count = _TUNING_STARTS if self.form.recentred else 1
             starts = [self.draw(sampler.evaluate, rng) for _ in range(count)]
             tuner.tune(max(starts, key=lambda start: start[1])[0])
-        return True
 
 
 def _stage_restore(_: Problem, form: Rewritten) -> Program:
