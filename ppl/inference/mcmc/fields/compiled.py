@@ -152,10 +152,12 @@ def _transitions(
         excess = info.acceptance - _TARGET_OF_FIELD, (accepted - tries * target) / tries.clip(1)
         logs += gain * lax.rsqrt(offset + number) * jnp.stack(excess)
         logs, place = logs.clip(_SHORTEST, _LONGEST), state.place
-        padded = (jnp.pad(x, (0, width - len(x))) for x in (place.variables, place.point))
+        variables, point = (jnp.pad(x, (0, width - len(x))) for x in (place.variables, place.point))
         info = info._replace(acceptance=(info.acceptance + accepted) / (1 + tries))
         stats = jnp.array([state.log_density, accepted, place.log_joint, logs[0], *info])
-        row = jnp.concatenate([jnp.where(shows_variables > 0, *padded), state.scores, stats])
+        row = jnp.concatenate(
+            [jnp.where(shows_variables > 0, variables, point), state.scores, stats]
+        )
         return (logs, state), with_row(table, number, row)
 
     chain = ravel_pytree(_empty_chain(field, dimension))[1](packed)
