@@ -60,7 +60,7 @@ def choice(model, data=None):
     [
         (screening, None, "exact.fit, because all the latents are finite"),
         (level, None, "exact.fit, because all the latents are linear-Gaussian"),
-        (log_linear, None, "NUTS()), because 'log_rate' has no conjugate conditional"),
+        (log_linear, None, "mcmc.fit, because 'log_rate' has no conjugate conditional"),
         (unseen, None, "Gibbs(), thin=5), because total cannot be summed out"),
         (arrivals, {"batch": 2}, "vbem.fit, because plate 'hour' asks for minibatches"),
         (log_linear, {"batch": 2}, "svi.fit(guide=guides.FullRank()), because plate 'hour'"),
