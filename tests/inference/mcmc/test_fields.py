@@ -12,8 +12,9 @@ import ppl
 from ppl import distributions as dist
 from ppl.errors import ConvergenceWarning
 from ppl.inference import mcmc
-from ppl.inference.mcmc.fields import choice, tuning
+from ppl.inference.mcmc.fields import choice, search, tuning
 from ppl.inference.mcmc.fields.compiled import FieldSampler
+from ppl.inference.mcmc.fields.explorer import Explorer, Unsuited
 from ppl.inference.mcmc.fields.run import FieldRun
 from ppl.results.diagnostics import mcse
 from ppl.tracing.preparation import prepare
@@ -273,7 +274,7 @@ def test_a_search_with_few_starts_still_finds_four_mirrored_modes(seed, monkeypa
         steps = ppl.sample("steps", dist.Normal(jnp.zeros((N, 2)), 1.0))
         ppl.observe("y", dist.Normal(loadings * jnp.cumsum(steps, 0), 0.1), y)
 
-    monkeypatch.setattr(tuning, "_SEARCH_WORK", 0)  # as for a long series
+    monkeypatch.setattr(search, "_SEARCH_WORK", 0)  # as for a long series
     assert_left_to_nuts(two_factors, np.column_stack([LEVELS, LEVELS[::-1]]), seed)
 
 
@@ -302,9 +303,35 @@ def test_heavy_tailed_noise_is_noticed_in_any_units(unit, x64):
 
 def assert_left_to_nuts(model, data, seed):
     posterior = choice.choose_field(prepare(model, data))
-    tuner = tuning.Tuner(posterior, FieldSampler(posterior), np.random.default_rng(seed))
-    with np.errstate(all="ignore"), pytest.raises(tuning.Unsuited):
-        tuner.tune(None)
+    explorer = Explorer(posterior, FieldSampler(posterior), np.random.default_rng(seed))
+    with np.errstate(all="ignore"), pytest.raises(Unsuited):
+        tuning.tune(explorer, None)
+
+
+@pytest.mark.long
+def test_an_arm_where_one_scale_takes_over_from_another_gets_its_mass():
+    fine = np.repeat(np.arange(8), 12)
+    coarse, rng = fine // 2, np.random.default_rng(4)
+    y = np.array([-0.7, 0.1, 0.2, 0.8])[coarse] + 0.12 * rng.normal(size=8)[fine]
+    y += 0.3 * rng.normal(size=len(fine))
+
+    def nested(y):
+        sd = ppl.sample("sd", dist.HalfNormal(jnp.ones(2)))
+        raw = ppl.sample("raw", dist.Normal(jnp.zeros(12), 1.0))
+        design = np.hstack([np.eye(4)[coarse], np.eye(8)[fine]])
+        ppl.observe("y", dist.Normal(design @ (jnp.repeat(sd, np.array([4, 8])) * raw), 0.3), y)
+
+    means, same = y.reshape(8, 12).mean(1), np.kron(np.eye(4), np.ones((2, 2)))
+    grid = (np.arange(150) + 0.5) / 50
+    totals = grid[:, None, None, None] ** 2 * same + (grid**2 + 0.09 / 12)[:, None, None] * np.eye(
+        8
+    )
+    logs = np.linalg.slogdet(totals)[1] + np.linalg.inv(totals) @ means @ means
+    weights = np.exp(-(logs + grid[:, None] ** 2 + grid**2) / 2).sum(1)
+    fit = mcmc.fit(nested, y, seed=0)
+    assert fit.method == "LatentGaussian"
+    in_arm = (fit.draws["sd"][..., 0] < 0.1).astype(float)
+    assert abs(in_arm.mean() - np.average(grid < 0.1, weights=weights)) < 4 * mcse(in_arm) < 0.02
 
 
 @pytest.mark.long

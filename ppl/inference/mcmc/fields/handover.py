@@ -11,9 +11,9 @@ from ppl.inference.core.driver import Outcome, Run
 from ppl.inference.core.reuse import as_given
 from ppl.inference.mcmc.base import Options, Plan
 from ppl.inference.mcmc.draws import require_room_for_draws
+from ppl.inference.mcmc.fields.explorer import Unsuited
 from ppl.inference.mcmc.fields.posterior import FieldPosterior
 from ppl.inference.mcmc.fields.run import METHOD, FieldRun
-from ppl.inference.mcmc.fields.tuning import Unsuited
 from ppl.inference.mcmc.kernels.built_in import NUTS
 from ppl.results.fit import Fit
 from ppl.runtime.types import PyTree

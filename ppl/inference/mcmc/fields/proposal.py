@@ -18,12 +18,12 @@ from ppl.numerics.resampling import systematic_resample
 
 Scores = TypeVar("Scores", np.ndarray, jax.Array)
 
-MOST_MODES = 3
+MOST_ANCHORS = 5
 _MOST_FITTED = 4  # components
 # The weights and the relative sds of wide components, which reach wherever the others fall short.
 _WIDE = (0.1, 1.7), (0.015, 4.0)
-_COMPONENTS = _MOST_FITTED + MOST_MODES + len(_WIDE)
-_WEIGHT_OF_MODE = 0.05
+_COMPONENTS = _MOST_FITTED + MOST_ANCHORS + len(_WIDE)
+_WEIGHT_OF_ANCHOR = 0.04
 _EM_STEPS, _ROWS = 8, 1200
 # What the last proposal is worth, in draws for each dimension and as a share of the new draws.
 _IMAGINED_PER_DIMENSION, _IMAGINED_SHARE = 15, 0.5
@@ -137,14 +137,13 @@ class Proposal(NamedTuple):
 
 
 def fit_proposal(
-    samples: Sequence[tuple[np.ndarray, float]], modes: Sequence[Normal], rng: np.random.Generator
+    samples: Sequence[tuple[np.ndarray, float]], anchors: Sequence[Normal], rng: np.random.Generator
 ) -> Proposal:
     """Fit a proposal to some draws of the hyperparameters.
 
     Args:
         samples: Pairs of some draws, as rows, and how many independent draws they are worth.
-        modes: The normal approximation at each mode. If there are several, each keeps a component
-            of its own, however seldom the draws visit it.
+        anchors: Regions that each keep a component of their own, however seldom the draws visit.
         rng: The source of the first clusters.
     """
     effective = sum(worth for _, worth in samples)
@@ -156,10 +155,12 @@ def fit_proposal(
     whole = Normal(scores.mean(0), np.atleast_2d(np.cov(scores.T)))
     parts = [(weight, Normal(whole.mean, sd**2 * whole.covariance)) for weight, sd in _WIDE]
     parts += _best_mixture(scores, min(effective, _ROWS / 2), whole, rng)
-    for mode in modes if len(modes) > 1 else ():
-        mean = marginals.scores(mode.mean[None])[0]
+    for anchor in anchors:
+        mean = marginals.scores(anchor.mean[None])[0]
         slopes = marginals.apply(mean)[1]
-        parts.append((_WEIGHT_OF_MODE, Normal(mean, mode.covariance / np.outer(slopes, slopes))))
+        parts.append(
+            (_WEIGHT_OF_ANCHOR, Normal(mean, anchor.covariance / np.outer(slopes, slopes)))
+        )
     return Proposal.of(marginals, parts)
 
 
@@ -167,7 +168,7 @@ def improve_proposal(
     proposal: Proposal,
     draws: np.ndarray,
     worth: float,
-    modes: Sequence[Normal],
+    anchors: Sequence[Normal],
     rng: np.random.Generator,
 ) -> Proposal:
     """Fit a proposal to new draws, together with imagined ones of the last proposal.
@@ -176,14 +177,14 @@ def improve_proposal(
     """
     imagined = proposal.widened(0).draw(_ROWS, rng)
     its_worth = max(_IMAGINED_PER_DIMENSION * draws.shape[1], _IMAGINED_SHARE * worth)
-    return fit_proposal([(draws, worth), (imagined, its_worth)], modes, rng)
+    return fit_proposal([(draws, worth), (imagined, its_worth)], anchors, rng)
 
 
 def refine_proposal(
     proposal: Proposal,
     log_density: Callable[[np.ndarray], np.ndarray],
     count: int,
-    modes: Sequence[Normal],
+    anchors: Sequence[Normal],
     rng: np.random.Generator,
 ) -> Proposal:
     """Improve a proposal by rounds of importance sampling, with about `count` draws in each.
@@ -204,7 +205,7 @@ def refine_proposal(
         if not worth > 1:
             break
         places = systematic_resample(weights, _ROWS, rng)
-        proposal = improve_proposal(proposal, draws[places], worth, modes, rng)
+        proposal = improve_proposal(proposal, draws[places], worth, anchors, rng)
         if worth > _EFFICIENT * len(draws):
             break
     return proposal

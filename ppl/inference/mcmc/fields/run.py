@@ -8,9 +8,10 @@ from ppl.inference.mcmc.base import Sizes
 from ppl.inference.mcmc.chains import map_over_chains
 from ppl.inference.mcmc.convergence.causes import Setup
 from ppl.inference.mcmc.fields.compiled import Controls, FieldSampler, Rows
+from ppl.inference.mcmc.fields.explorer import MOST_ENTRIES, Explorer, Unsuited
 from ppl.inference.mcmc.fields.posterior import FieldPosterior
 from ppl.inference.mcmc.fields.proposal import Marginals, Normal, Proposal, improve_proposal
-from ppl.inference.mcmc.fields.tuning import MOST_ENTRIES, Tuner, Unsuited
+from ppl.inference.mcmc.fields.tuning import tune
 from ppl.inference.mcmc.fields.warmup import DEAR_MOVE, FieldWarmup, Summary
 from ppl.inference.mcmc.flat_run import FlatRun
 from ppl.runtime.types import PyTree
@@ -47,6 +48,7 @@ class FieldRun(FlatRun[FieldWarmup]):
         self._streams = [np.random.default_rng([seed, n]) for n in range(self.chain_count)]
         self._chains: list[np.ndarray] = []
         self._modes: list[Normal] = []
+        self._anchors: list[Normal] = []
         self._proposal = Proposal.standard(dimension)
         self._quadratics = Quadratics.around(np.zeros(len(posterior.field.design)))
 
@@ -60,10 +62,10 @@ class FieldRun(FlatRun[FieldWarmup]):
 
     def _initialize(self) -> None:
         rng = np.random.default_rng([self.seed, 0, 1])
-        tuner = Tuner(self._posterior, self._sampler, rng)
+        explorer = Explorer(self._posterior, self._sampler, rng)
         with np.errstate(all="ignore"):
-            quadratics, self._modes, proposal = tuner.tune(self._init)
-        self.counts["evaluations"] += tuner.evaluations
+            quadratics, self._modes, self._anchors, proposal = tune(explorer, self._init)
+        self.counts["evaluations"] += explorer.evaluations
         self._use(quadratics, proposal)
         self._chains = [self._start(number, rng) for number in range(self.chain_count)]
 
@@ -140,7 +142,7 @@ class FieldRun(FlatRun[FieldWarmup]):
             rng = np.random.default_rng([self.seed, 1, rows.table.shape[1]])
             draws = old.marginals.apply(rows.scores.reshape(-1, rows.dimension))[0]
             worth = len(draws) / summary.time_of_hyperparameters
-            proposal = improve_proposal(old, draws, worth, self._modes, rng)
+            proposal = improve_proposal(old, draws, worth, self._anchors, rng)
         places = [self._sampler.unpack(chain) for chain in self._chains]
         logs = np.mean([logs for _, _, logs in places], 0)
         logs[0] = rows.stat("log_step")[:, rows.table.shape[1] // 3 :].mean()
@@ -166,6 +168,7 @@ class FieldRun(FlatRun[FieldWarmup]):
         return super().state() | {
             "chains": list(self._chains),
             "streams": [rng.bit_generator.state for rng in self._streams],
+            "anchors": [list(anchor) for anchor in self._anchors],
             "modes": [list(mode) for mode in self._modes],
             "quadratics": list(self._quadratics),
             "proposal": [list(self._proposal.marginals), *self._proposal[1:]],
@@ -174,6 +177,7 @@ class FieldRun(FlatRun[FieldWarmup]):
     def restore(self, state: PyTree) -> None:
         super().restore(state)
         self._chains = list(state["chains"])
+        self._anchors = [Normal(*anchor) for anchor in state["anchors"]]
         self._modes = [Normal(*mode) for mode in state["modes"]]
         for rng, saved in zip(self._streams, state["streams"], strict=True):
             rng.bit_generator.state = saved
