@@ -309,7 +309,7 @@ def assert_left_to_nuts(model, data, seed):
 
 
 @pytest.mark.long
-def test_an_arm_where_one_scale_takes_over_from_another_gets_its_mass():
+def test_an_arm_where_one_scale_takes_over_from_another_gets_its_mass(monkeypatch):
     fine = np.repeat(np.arange(8), 12)
     coarse, rng = fine // 2, np.random.default_rng(4)
     y = np.array([-0.7, 0.1, 0.2, 0.8])[coarse] + 0.12 * rng.normal(size=8)[fine]
@@ -323,11 +323,11 @@ def test_an_arm_where_one_scale_takes_over_from_another_gets_its_mass():
 
     means, same = y.reshape(8, 12).mean(1), np.kron(np.eye(4), np.ones((2, 2)))
     grid = (np.arange(150) + 0.5) / 50
-    totals = grid[:, None, None, None] ** 2 * same + (grid**2 + 0.09 / 12)[:, None, None] * np.eye(
-        8
-    )
+    within = (grid**2 + 0.09 / 12)[:, None, None] * np.eye(8)
+    totals = grid[:, None, None, None] ** 2 * same + within
     logs = np.linalg.slogdet(totals)[1] + np.linalg.inv(totals) @ means @ means
     weights = np.exp(-(logs + grid[:, None] ** 2 + grid**2) / 2).sum(1)
+    monkeypatch.setattr(choice, "_pays", lambda posterior: True)
     fit = mcmc.fit(nested, y, seed=0)
     assert fit.method == "LatentGaussian"
     in_arm = (fit.draws["sd"][..., 0] < 0.1).astype(float)

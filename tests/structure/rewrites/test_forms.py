@@ -46,7 +46,7 @@ MEANS = {
     "non-linear in the latents": (lambda b, a, s: X @ jax.nn.softplus(b * s), 4),
     "constant": (lambda b, a, s: b[0], 2),
     "groups": (lambda b, a, s: a[group] + X @ b, J + 4),
-    "scaled groups": (lambda b, a, s: s * (a[group] + x), J + 2),
+    "scaled groups": (lambda b, a, s: s * (jnp.sin(a)[group] + x), J + 2),
     "slopes": (lambda b, a, s: a[group] + jnp.sin(a)[group] * x, 2 * J + 1),
     "crossed": (lambda b, a, s: a[group] + b[other], 4 * J + 1),
     "where": (lambda b, a, s: jnp.where(x > 0, b[0] * x, b[1]), 3),
@@ -72,6 +72,12 @@ def test_a_linear_mean_shrinks(name):
     (words,) = form.descriptions()
     assert f"120 rows shrink to {rows or ''}" in words
     assert_same_density(target, form)
+
+
+def test_scaled_groups_both_shrink_and_are_recentred():
+    form = forms(linear(lambda b, a, s: s * (a[group] + x)))[1]
+    assert f"120 rows shrink to {J + 2}" in " ".join(form.descriptions())
+    assert list(form.recentred) == ["a"]
 
 
 @pytest.mark.long
