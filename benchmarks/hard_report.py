@@ -29,7 +29,7 @@ def best(row, peer):
 
 
 def advantage(row, peer, our_key, their_key):
-    if (theirs := best(row, peer)) is None:
+    if (theirs := best(row, peer)) is None or not row["ppl"][our_key]:
         return None
     ratio = row["ppl"][our_key] / theirs[their_key]
     return 1 / ratio if our_key == "efficiency" else ratio
