@@ -120,7 +120,7 @@ def test_a_scale_that_may_be_zero_is_not_divided_by():
 @pytest.mark.long
 def test_a_precision_lost_to_rounding_goes_to_nuts_and_resumes(tmp_path):
     def constant_level(y):
-        scale = ppl.sample("scale", dist.LogNormal(-17.0, 0.3))
+        scale = ppl.sample("scale", dist.LogNormal(-20.0, 0.3))
         steps = ppl.sample("steps", dist.Normal(jnp.zeros(N), 1.0))
         start = ppl.sample("start", dist.Normal(100.0, 5.0))
         _, levels = jax.lax.scan(lambda x, step: (x + scale * step,) * 2, start, steps)
