@@ -1,6 +1,6 @@
 """The part of a run that is common to all samplers whose draws are flat vectors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -44,6 +44,15 @@ class FlatRun(MCMCRun[WarmupType]):
         self.store.add(positions[:, kept], stats[:, kept])
         self.counts["sampled"] += positions.shape[1]
         self.counts["divergences"] += int(stats[..., STATS.index("diverging")].sum())
+
+    def _next_review(self, reviews: Sequence[int]) -> tuple[int, bool]:
+        """The count of sampled transitions at which to pause next, and whether that is a review.
+
+        `reviews` are numbers of draws. A run that is shorter than one is reviewed at its end.
+        """
+        ends = [min(draws, self.draws) * self.thin for draws in reviews]
+        ahead = [end for end in ends if end > self.counts["sampled"]]
+        return min(ahead, default=self.draws * self.thin), bool(ahead)
 
     def _discard_draws(self) -> None:
         """Count all transitions so far as warm-up, so that sampling begins again."""

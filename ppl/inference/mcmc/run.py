@@ -212,16 +212,13 @@ class ChainsRun(FlatRun[Warmup]):
         After each number of draws in `_REVIEWS`, if warm-up has a remedy left for the divergences,
         the draws are discarded and sampling restarts with it.
         """
-        sampled, wanted = self.counts["sampled"], self.draws * self.thin
-        reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
-        end = min([review for review in reviews if review > sampled], default=wanted)
+        sampled, (end, is_review) = self.counts["sampled"], self._next_review(_REVIEWS)
         refined, count = self.warmup.refines, self.warmup.until_review(min(most, end - sampled))
         self._keep(self._transitions(Controls(count)))
         if refined and not self.warmup.refines and self.warmup.is_flexible:
-            self._restart(
-                0.0
-            )  # Only refinement counts a small jump of the density as a divergence.
-        elif self.counts["sampled"] in reviews:
+            # Only refinement counts a small jump of the density as a divergence.
+            self._restart(0.0)
+        elif is_review and self.counts["sampled"] == end:
             counts = self.counts["divergences"], end * self.chain_count
             if (change := self.warmup.log_step_change_for_retry(*counts)) is not None:
                 self._restart(change)

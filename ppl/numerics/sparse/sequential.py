@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from ppl.numerics.sparse.columns import LARGEST_FUSED_TAIL, Columns
 from ppl.runtime.internals import as_fused_loop
-from ppl.runtime.jaxpr.stand_ins import row_of, with_row
+from ppl.runtime.jaxpr.stand_ins import row_of, upper_root, with_row
 from ppl.runtime.types import AnyArray, PyTree
 
 
@@ -64,7 +64,7 @@ def factorize_columns(columns: Columns, stored: Array) -> Factor:
     if size > LARGEST_FUSED_TAIL:
         tail = lax.linalg.cholesky(tail.T, symmetrize_input=False).T
     elif size:
-        tail = natively(columns.is_fused, _upper_root, tail)
+        tail = natively(columns.is_fused, upper_root, tail)
     diagonal = take(tail.ravel(), np.arange(size, dtype=np.uint32) * (size + 1))
     scales = jnp.concatenate([lax.rsqrt(pivots), 1 / diagonal])
     return Factor(entries / take(pivots, columns.entries[:, 1]), scales, tail)
@@ -97,18 +97,6 @@ def _eliminate(columns: Columns, stored: Array) -> Array:
     if len(columns.updates):
         stored = lax.scan(update, stored, columns.updates)[0]
     return lax.scan(update_row, stored, columns.border)[0] if len(columns.border) else stored
-
-
-def _upper_root(upper: Array) -> Array:
-    """The transposed Cholesky factor of a small matrix, given its upper triangle."""
-    positions = np.arange(len(upper), dtype=np.int32)
-
-    def add_row(j: Array, root: Array) -> Array:
-        above = lax.dynamic_index_in_dim(root, j, 1, False, allow_negative_indices=False)
-        rest = row_of(upper, j) - above @ root
-        return with_row(root, j, jnp.where(positions >= j, rest * lax.rsqrt(row_of(rest, j)), 0))
-
-    return lax.fori_loop(0, len(upper), add_row, jnp.zeros_like(upper))
 
 
 def solve_lower(columns: Columns, factor: Factor, vector: Array) -> Array:

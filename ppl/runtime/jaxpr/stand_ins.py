@@ -205,17 +205,22 @@ def _is_small(matrix: Shape, *_: object, **__: object) -> bool:
 
 
 def _cholesky(matrix: Array, **_: object) -> Array:
-    """Compute a Cholesky factor column by column, reading only the lower triangle.
+    return upper_root(matrix.T).T
+
+
+def upper_root(upper: Array) -> Array:
+    """The transposed Cholesky factor of a small matrix, of which only the upper triangle is read.
 
     The result contains NaN if the matrix is not positive definite.
     """
-    positions = np.arange(len(matrix), dtype=np.int32)
+    positions = np.arange(len(upper), dtype=np.int32)
 
-    def add_column(j: Array, upper: Array) -> Array:
-        rest = row_of(matrix.T, j) - row_of(upper.T, j) @ upper
-        return with_row(upper, j, jnp.where(positions >= j, rest * lax.rsqrt(row_of(rest, j)), 0))
+    def add_row(j: Array, root: Array) -> Array:
+        above = lax.dynamic_index_in_dim(root, j, 1, False, allow_negative_indices=False)
+        rest = row_of(upper, j) - above @ root
+        return with_row(root, j, jnp.where(positions >= j, rest * lax.rsqrt(row_of(rest, j)), 0))
 
-    return lax.fori_loop(0, len(matrix), add_column, jnp.zeros_like(matrix)).T
+    return lax.fori_loop(0, len(upper), add_row, jnp.zeros_like(upper))
 
 
 def _diagonal(matrix: Array) -> Array:

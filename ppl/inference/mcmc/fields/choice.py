@@ -8,9 +8,7 @@ from ppl.inference.core.reuse import once
 from ppl.inference.core.target import Target
 from ppl.inference.mcmc.rewritten import RewrittenTarget
 from ppl.inference.mcmc.run import easiest_target
-from ppl.runtime import devices, hosts
 from ppl.runtime.jaxpr.work import work_of
-from ppl.runtime.precision import float_type
 from ppl.runtime.program import stage
 from ppl.structure.fields import membership
 from ppl.structure.fields.augmentation import augmented
@@ -39,9 +37,6 @@ def choose_field(problem: Problem) -> "FieldPosterior | None":
     if problem.shielded or any(site.discrete for site in latents):
         return None
     if max((site.size for site in latents), default=0) < membership.LARGE_SITE:
-        return None
-    # The factorisation needs float64, and its scalar loops suit only a CPU.
-    if float_type() != np.float64 or devices.is_vectorised() or hosts.count() > 1:
         return None
     return once(problem, _find_field)
 

@@ -153,13 +153,11 @@ class FieldRun(FlatRun[FieldWarmup]):
 
     def _sample(self, most: int) -> None:
         """Sample up to `most` transitions. At a review, divergences restart with a shorter step."""
-        sampled, wanted = self.counts["sampled"], self.draws * self.thin
-        reviews = [min(draws * self.thin, wanted) for draws in _REVIEWS]
-        end = min([review for review in reviews if review > sampled], default=wanted)
-        rows = self._transitions(min(most, end - sampled), Controls())
+        end, is_review = self._next_review(_REVIEWS)
+        rows = self._transitions(min(most, end - self.counts["sampled"]), Controls())
         self._keep_rows(rows.table[..., : self._posterior.own.dimension], rows.stats)
         may_retry = self.warmup.is_flexible and self.warmup.retries < _MOST_RETRIES
-        if self.counts["sampled"] in reviews and self.counts["divergences"] and may_retry:
+        if is_review and self.counts["sampled"] == end and self.counts["divergences"] and may_retry:
             self.warmup.retries += 1
             self._discard_draws()
             self._chains = [np.append(x[0] + _SHORTER, x[1:]) for x in self._chains]

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl.inference.core.reuse import once
-from ppl.runtime import devices, hosts
-from ppl.runtime.precision import float_type
 from ppl.structure.shrinkage import FEWEST_LOCALS, MOST_GLOBALS
 from ppl.tracing.problem import Problem
 
@@ -24,9 +22,7 @@ _GRADIENTS_PER_TRANSITION = 300  # fewer than NUTS needs for as many effective d
 
 def choose_regression(problem: Problem) -> "Regression | None":
     """The model as a shrinkage regression, if it is one and its sampler pays."""
-    # The factorisations need float64, and the costs have been measured only on a CPU.
-    is_elsewhere = float_type() != np.float64 or devices.is_vectorised() or hosts.count() > 1
-    if is_elsewhere or not _has_suitable_sites(problem):
+    if not _has_suitable_sites(problem):
         return None
     from ppl.structure.shrinkage.regression import find_regression
 
